@@ -1,0 +1,33 @@
+"""Pictures for people to look at. Each is 8-bit RGB, [H, W, 3]."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from onecard.data.images import Array
+
+
+def heat_map(values: Array, top: float) -> Array:
+    """0 is dark blue, `top` and above dark red, and unknown (not finite) black."""
+    known = np.isfinite(values)
+    levels = np.rint(np.where(known, values, 0).clip(0, top) * (255 / top)).astype(np.uint8)
+    return cv2.applyColorMap(levels, cv2.COLORMAP_TURBO)[..., ::-1] * known[..., None]
+
+
+def captioned(picture: Array, text: str) -> Array:
+    """The picture under a strip of text."""
+    strip = np.full((20, picture.shape[1], 3), 255, np.uint8)
+    cv2.putText(strip, text, (3, 15), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
+    return np.concatenate([strip, picture])
+
+
+def grid(pictures: Sequence[Array], columns: int, gap: int = 4) -> Array:
+    """Pictures in reading order on white, each in a cell as large as the largest."""
+    height, width = (max(picture.shape[axis] for picture in pictures) + gap for axis in (0, 1))
+    rows = -(-len(pictures) // columns)
+    sheet = np.full((rows * height - gap, min(columns, len(pictures)) * width - gap, 3), 255, np.uint8)
+    for index, picture in enumerate(pictures):
+        top, left = index // columns * height, index % columns * width
+        sheet[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
+    return sheet

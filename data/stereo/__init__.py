@@ -1,0 +1,1 @@
+"""Rectified stereo pairs with the left view's disparity: left (x, y) matches right (x - d, y)."""

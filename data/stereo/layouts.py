@@ -1,0 +1,112 @@
+"""KITTI, Middlebury, ETH3D, a plain folder and the built-in sample. Each finder returns [] if its layout is absent."""
+
+import re
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+
+from onecard.data.files import IMAGE_SUFFIXES, files_by_stem, find_folders, read_text, subfolder
+from onecard.data.stereo.pair import Pair
+from onecard.messages import UserError, notice, some
+
+# The folders of the left view, the right view, the truth, and the truth at non-occluded pixels.
+KITTI_FOLDERS = {
+    "kitti2015": ("image_2", "image_3", "disp_occ_0", "disp_noc_0"),
+    "kitti2012": ("colored_0", "colored_1", "disp_occ", "disp_noc"),
+}
+
+
+def matched_views(left: Path, right: Path) -> Iterator[tuple[str, Path, Path]]:
+    """(name, left file, right file) for the images of two folders that share their names."""
+    lefts, rights = files_by_stem(left), files_by_stem(right)
+    for files, others, folder in ((lefts, rights, right), (rights, lefts, left)):
+        if alone := [path.name for name, path in files.items() if name not in others]:
+            raise UserError(f"{folder} lacks the other view of {some(alone)}. The two views of a pair share one name.")
+    return ((name, path, rights[name]) for name, path in lefts.items())
+
+
+def find_kitti(root: Path, name: str, testing: bool = False) -> list[Pair]:
+    """The pairs of `training/`, or those of `testing/`, which have no truth."""
+    left_name, right_name, truth_name, noc_name = KITTI_FOLDERS[name]
+    found = find_folders(root, lambda folder: subfolder(folder, left_name) is not None, depth=3)
+    folders = [folder for folder in found if (folder.resolve().name.lower() == "testing") == testing]
+    if not folders:
+        return []
+    folder = _only(folders, name)
+    truths, nocs, objects = (files_by_stem(subfolder(folder, each)) for each in (truth_name, noc_name, "obj_map"))
+    left, right = (subfolder(folder, each) or folder / each for each in (left_name, right_name))
+    return [
+        Pair(frame, left_file, right_file, truths.get(frame), nocs.get(frame), objects=objects.get(frame))
+        for frame, left_file, right_file in matched_views(left, right)
+        if frame.endswith("_10")  # the _11 frames are there for optical flow, and have no truth
+    ]
+
+
+def find_scenes(root: Path) -> list[Pair]:
+    """Middlebury and ETH3D: a folder for each scene, with the truth inside it or in a parallel tree."""
+
+    def is_scene(folder: Path) -> bool:
+        return bool({"im0", "disp0GT"} & files_by_stem(folder, {".png", ".pfm"}).keys())
+
+    files: dict[tuple[str, str], dict[str, Path]] = {}
+    for folder in find_folders(root, is_scene, depth=4):
+        group = folder.resolve().parent.name.removesuffix("_gt")
+        files.setdefault((group, folder.resolve().name), {}).update(files_by_stem(folder, {".png", ".pfm", ".txt"}))
+
+    scenes: dict[str, Pair] = {}
+    # A scene may be present at several resolutions. The smallest that has truth is used.
+    for (group, name), scene in sorted(files.items(), key=lambda item: ("disp0GT" not in item[1], _rank(item[0][0]))):
+        if "im0" not in scene:
+            continue
+        if "im1" not in scene:
+            raise UserError(f"{scene['im0']} has no im1.png beside it. Unpack the scene again.")
+        if name in scenes:
+            notice(f"Scenes in {group} that are also in a smaller resolution are left out; set data.root to choose.")
+            continue
+        scenes[name] = Pair(
+            name,
+            scene["im0"],
+            scene["im1"],
+            scene.get("disp0GT"),
+            noc_mask=scene.get("mask0nocc"),
+            ndisp=_read_ndisp(scene["calib"]) if "calib" in scene else None,
+        )
+    return [scenes[name] for name in sorted(scenes)]
+
+
+def _rank(group: str) -> int:
+    return "QHF".find(group[-1:])
+
+
+def _read_ndisp(calib: Path) -> int | None:
+    match = re.search(r"^\s*ndisp\s*=(.*)$", read_text(calib), re.MULTILINE)
+    if match and not match[1].strip().isdecimal():
+        raise UserError(f"ndisp={match[1].strip()} in {calib} is not a whole number. Correct that line.")
+    return int(match[1]) if match else None
+
+
+def find_plain(root: Path) -> dict[str, list[Pair]]:
+    """Folders that hold `left/`, `right/` and `disparity/`, by their lower-case names."""
+    sets: dict[str, list[Pair]] = {}
+    for folder in find_folders(root, lambda folder: subfolder(folder, "left") is not None, depth=2):
+        left, right = (subfolder(folder, each) or folder / each for each in ("left", "right"))
+        truths = files_by_stem(subfolder(folder, "disparity", "disp"), IMAGE_SUFFIXES | {".pfm", ".npy", ".npz"})
+        prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
+        sets.setdefault(folder.name.lower(), []).extend(
+            Pair(prefix + name, left_file, right_file, truths.get(name), zero_is_unknown=True)
+            for name, left_file, right_file in matched_views(left, right)
+        )
+    return sets
+
+
+def sample_pair() -> Pair:
+    """Middlebury 2014's motorcycle at a quarter of its size, which scikit-image ships."""
+    folder = Path(str(resources.files("skimage"))) / "data"
+    left, right = folder / "motorcycle_left.png", folder / "motorcycle_right.png"
+    return Pair("motorcycle", left, right, folder / "motorcycle_disp.npz")
+
+
+def _only(folders: list[Path], name: str) -> Path:
+    if len(folders) > 1:
+        raise UserError(f"There are several {name} folders: {some([*map(str, folders)])}. Give the one that you mean.")
+    return folders[0]

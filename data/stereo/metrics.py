@@ -1,0 +1,99 @@
+"""The benchmarks' own scores. Errors are in pixels, rates in percent, and every threshold is strict.
+
+A protocol turns one image into a (sum, count) for each figure, and a data set's figure is the ratio of their totals.
+So a count of pixels pools the pixels of all images, and a count of 1 averages over images.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from onecard.data.images import Array
+from onecard.data.stereo.pair import Truth
+
+Tally = dict[str, tuple[float, int]]
+Protocol = Callable[[Array, Truth], Tally]
+
+SCENEFLOW_LIMIT = 192  # part of the protocol, whatever the network's range
+
+
+def combine(tallies: Iterable[Tally]) -> dict[str, float]:
+    totals: Tally = {}
+    for tally in tallies:
+        for name, (amount, count) in tally.items():
+            amount_so_far, count_so_far = totals.get(name, (0.0, 0))
+            totals[name] = amount_so_far + amount, count_so_far + count
+    return {name: amount / count for name, (amount, count) in totals.items() if count}
+
+
+def general(prediction: Array, truth: Truth) -> Tally:
+    """Every known pixel; means over images."""
+    error, disparity = _errors(prediction, truth.disparity)
+    tally = {"epe": _per_image(error), "d1_all": _per_image(100 * _is_d1(error, disparity))}
+    return tally | {f"bad_{limit}": _per_image(100 * (error > limit)) for limit in (1, 2, 3)}
+
+
+def sceneflow(prediction: Array, truth: Truth) -> Tally:
+    return general(prediction, Truth(np.where(truth.disparity < SCENEFLOW_LIMIT, truth.disparity, np.inf)))
+
+
+def kitti2015(prediction: Array, truth: Truth) -> Tally:
+    """D1 with the pixels of all images pooled."""
+    tally = {"epe": _per_image(_errors(prediction, truth.disparity)[0])}
+    for region, disparity in _regions(truth):
+        suffix = "" if region == "all" else f"_{region}"
+        outliers = 100 * _is_d1(*_errors(prediction, disparity))
+        tally[f"d1_all{suffix}"] = _pooled(outliers)
+        if truth.foreground is not None:
+            foreground = truth.foreground[np.isfinite(disparity)]
+            tally[f"d1_bg{suffix}"] = _pooled(outliers[~foreground])
+            tally[f"d1_fg{suffix}"] = _pooled(outliers[foreground])
+    return tally
+
+
+def kitti2012(prediction: Array, truth: Truth) -> Tally:
+    """Out-N, which has no relative test, and Avg; means over images."""
+    tally = {"epe": _per_image(_errors(prediction, truth.disparity)[0])}
+    for region, disparity in _regions(truth):
+        error, _ = _errors(prediction, disparity)
+        tally |= {f"out_{limit}_{region}": _per_image(100 * (error > limit)) for limit in (1, 2, 3, 4, 5)}
+        tally[f"avg_{region}"] = _per_image(error)
+    return tally
+
+
+def middlebury(prediction: Array, truth: Truth) -> Tally:
+    """bad-N and avgerr after clipping to the scene's range, at the files' own resolution; means over images."""
+    tally = {"epe": _per_image(_errors(prediction, truth.disparity)[0])}
+    clipped = prediction.clip(0, truth.ndisp)
+    for region, disparity in _regions(truth):
+        error, _ = _errors(clipped, disparity)
+        tally |= {f"bad_{limit}_{region}": _per_image(100 * (error > limit)) for limit in (0.5, 1, 2, 4)}
+        tally[f"avgerr_{region}"] = _per_image(error)
+    return tally
+
+
+def _regions(truth: Truth) -> Iterator[tuple[str, Array]]:
+    yield "all", truth.disparity
+    if truth.noc_disparity is not None:
+        yield "noc", truth.noc_disparity
+
+
+def _errors(prediction: Array, disparity: Array) -> tuple[Array, Array]:
+    """The absolute error and the truth, at the known pixels. A NaN is as wrong as can be."""
+    known = np.isfinite(disparity)
+    true = disparity[known].astype(np.float64)
+    error = np.abs(prediction[known] - true)
+    return np.where(np.isnan(error), np.inf, error), true
+
+
+def _is_d1(error: Array, disparity: Array) -> Array:
+    return (error > 3) & (20 * error > disparity)  # over 3 px and over 5%
+
+
+def _pooled(values: Array) -> tuple[float, int]:
+    return float(values.sum()), values.size
+
+
+def _per_image(values: Array) -> tuple[float, int]:
+    """An image without a scored pixel is skipped."""
+    return (float(values.mean()), 1) if values.size else (0.0, 0)

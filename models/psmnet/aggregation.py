@@ -1,0 +1,88 @@
+"""The 3D part: the cost volume and the layers that regularise it. Volumes are [N, C, D/4, H/4, W/4]."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from onecard.models.marks import Rewritten
+from onecard.models.psmnet.features import relu
+
+
+def conv_bn_3d(channels_in: int, channels_out: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv3d(channels_in, channels_out, 3, stride, 1, bias=False), nn.BatchNorm3d(channels_out))
+
+
+def _deconv_bn_3d(channels_in: int, channels_out: int) -> nn.Sequential:
+    convolution = nn.ConvTranspose3d(channels_in, channels_out, 3, stride=2, padding=1, output_padding=1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm3d(channels_out))
+
+
+def cost_volume(left: Tensor, right: Tensor, planes: int) -> Tensor:
+    """Two [N, C, h, w] maps -> [N, 2C, planes, h, w].
+
+    Plane i holds left(x) beside right(x - i). Where x < i, both halves are zero.
+    """
+    width = left.shape[-1]
+    plane = torch.arange(planes, device=left.device).view(-1, 1, 1)
+    in_view = torch.arange(width, device=left.device) >= plane
+    # Window j of the padded row is the row moved right by planes - 1 - j.
+    moved = F.pad(right, (planes - 1, 0)).unfold(3, width, 1).transpose(2, 3).flip(2)
+    return torch.cat([torch.where(in_view, left.unsqueeze(2), 0), moved], dim=1)
+
+
+class VolumeEntry(Rewritten, nn.Sequential):
+    """Builds the cost volume from two feature maps and takes it from 64 channels to 32."""
+
+    def __init__(self) -> None:
+        super().__init__(conv_bn_3d(64, 32), relu(), conv_bn_3d(32, 32), relu())
+
+    def forward(self, left: Tensor, right: Tensor, planes: int) -> Tensor:  # type: ignore[override]
+        first, *rest = self
+        convolution, norm = first.children()
+
+        def convolve(left: Tensor, right: Tensor) -> Tensor:
+            return convolution(cost_volume(left, right, planes))
+
+        if self.rewrite and torch.is_grad_enabled():
+            # Backward rebuilds the volume. The replay stops there, so the convolution is not repeated.
+            x = checkpoint(convolve, left, right, use_reentrant=False, preserve_rng_state=False)
+        else:
+            x = convolve(left, right)
+        for layer in (norm, *rest):
+            x = layer(x)
+        return x
+
+
+class Residual3d(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(conv_bn_3d(32, 32), relu(), conv_bn_3d(32, 32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + x
+
+
+class Hourglass(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1 = nn.Sequential(conv_bn_3d(32, 64, stride=2), relu())
+        self.conv2 = conv_bn_3d(64, 64)
+        self.conv3 = nn.Sequential(conv_bn_3d(64, 64, stride=2), relu())
+        self.conv4 = nn.Sequential(conv_bn_3d(64, 64), relu())
+        self.conv5 = _deconv_bn_3d(64, 64)
+        self.conv6 = _deconv_bn_3d(64, 32)
+
+    def forward(
+        self, x: Tensor, cost: Tensor, earlier_pre: Tensor | None = None, earlier_post: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the output, to which `cost` is added, and the half-size volumes before and after the waist."""
+        pre = self.conv2(self.conv1(x))
+        pre = F.relu(pre if earlier_post is None else pre + earlier_post)
+        waist = self.conv4(self.conv3(pre))
+        post = F.relu(self.conv5(waist) + (pre if earlier_pre is None else earlier_pre))
+        return self.conv6(post) + cost, pre, post
+
+
+def head() -> nn.Sequential:
+    """A volume of 32 channels -> one logit for each cell."""
+    return nn.Sequential(conv_bn_3d(32, 32), relu(), nn.Conv3d(32, 1, 3, padding=1, bias=False))
