@@ -1,0 +1,1 @@
+"""Presets. Each opens with its command and the setup that it reproduces."""

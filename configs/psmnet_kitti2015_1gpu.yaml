@@ -1,0 +1,15 @@
+# python train.py --config psmnet_kitti2015_1gpu.yaml data.root=/path/to/kitti2015 weights=runs/psmnet_1gpu
+#
+# Fine-tunes a Scene Flow model on KITTI 2015 with the authors' batch of 12 on four cards: 160 pairs to
+# train and 40 to validate. For a submission, see docs/psmnet.md.
+base: psmnet_1gpu
+
+data:
+  name: kitti2015
+
+optim:
+  milestones: [200]
+  gamma: 0.1
+
+train:
+  epochs: 300

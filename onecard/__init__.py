@@ -1,0 +1,46 @@
+"""Train the published multi-GPU step of classic vision papers on one small card.
+
+The names in `__all__` are the public Python interface. Everything in the submodules is internal.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onecard.messages import UserError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+__all__ = ["UserError", "load_model"]
+__version__ = "0.1.0"
+
+# In a checkout models/, data/ and configs/ lie beside this package; the wheel puts them inside it.
+if not (Path(__file__).parent / "models").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
+
+
+def load_model(
+    config: str | os.PathLike[str],
+    weights: str | os.PathLike[str] | None = None,
+    *,
+    overrides: Sequence[str] = (),
+) -> nn.Module:
+    """Return a config's network in eval mode, on the CPU.
+
+    Args:
+        config: A preset's name, or the path of a YAML file.
+        weights: One of our checkpoints, or the authors' file as downloaded.
+        overrides: `key=value` settings, as on the command line.
+
+    Raises:
+        UserError: The config or the weights are at fault; the message says how.
+    """
+    # Imported here so that `onecard --help` does not wait for torch.
+    from onecard.engine.setup import prepare
+
+    given = [] if weights is None else [f"weights={os.fspath(weights)}"]
+    return prepare(os.fspath(config), [*overrides, *given], purpose="predict").build_model().eval()

@@ -1,0 +1,114 @@
+"""The command line: arguments in; text or JSON, and an exit status, out."""
+
+import argparse
+import importlib
+import json
+import logging
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from tqdm import tqdm
+
+from onecard import __version__
+from onecard.messages import UserError, log
+
+COMMANDS = {
+    "train": "train a preset or a config file; also under torchrun",
+    "eval": "score weights=FILE with the benchmark's official metrics",
+    "predict": "write results and pictures for FILES to out=DIR",
+    "plan": "say whether a run fits memory.card, and how",
+    "data": "count a data set's splits and read every sample",
+}
+_SETTING = re.compile(r"[A-Za-z_][\w.]*=")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parse(argv)
+    is_main_process = os.environ.get("RANK", "0") == "0"
+    stdout = sys.stdout
+    # With --json nothing else may reach standard output, not even a library's print.
+    with redirect_stdout(sys.stderr if args.json else stdout), _console(is_main_process):
+        try:
+            result = importlib.import_module(f"onecard.commands.{args.command}").run(args)
+        except UserError as error:
+            log.error(str(error))
+            return 2
+        except KeyboardInterrupt:
+            log.error("Interrupted." + " Add --resume to go on from the last checkpoint." * (args.command == "train"))
+            return 130
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":
+                raise
+            log.error(
+                f"The card ran out of memory. {str(error).splitlines()[0]}\nClose what else is using it, name a "
+                "smaller memory.card for training, or scale large images down with data.resize."
+            )
+            return 2
+    if args.json and is_main_process:
+        print(json.dumps(_finite(result)), file=stdout)
+    return 2 if result.get("problems") else 0
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("onecard", description="Train a paper's published step on one small card.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        usage = f"onecard {name} --config CONFIG [options] [key=value ...]" + " FILES" * (name == "predict")
+        command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+        command.epilog = "Any config key can be set as key=value, such as memory.card=8GB or data.crop=[256,512]."
+        command.add_argument("--config", required=True, help="a preset's name, a YAML file or a run's folder")
+        command.add_argument("--json", action="store_true", help="print one JSON value, and nothing else")
+        if name == "train":
+            command.add_argument("--resume", action="store_true", help="continue from the run's last checkpoint")
+    # The words that are left may stand anywhere among the options.
+    args, words = parser.parse_known_args(argv)
+    if options := [word for word in words if word.startswith("-")]:
+        commands.choices[args.command].error(f"unknown option {options[0]}. Settings take no dashes: batch.size=12")
+    args.files = [word for word in words if args.command == "predict" and not _SETTING.match(word)]
+    args.overrides = [word for word in words if args.command != "predict" or _SETTING.match(word)]
+    return args
+
+
+class _Console(logging.Handler):
+    """Writes above any progress bar: news to standard output; notices, once each, and errors to standard error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        stream = sys.stdout if record.levelno == logging.INFO else sys.stderr
+        if record.levelno == logging.WARNING:
+            if text in self.said:
+                return
+            self.said.add(text)
+        prefix = {logging.WARNING: "Notice: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        encoding = stream.encoding or "utf-8"  # a file's name may have letters that the console lacks
+        tqdm.write((prefix + text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()
+
+
+@contextmanager
+def _console(is_main_process: bool) -> Iterator[None]:
+    handler, level = _Console(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO if is_main_process else logging.ERROR)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

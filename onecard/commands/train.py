@@ -1,0 +1,99 @@
+"""`onecard train`: put a run together, say what it is, and hand it to the loop."""
+
+import dataclasses
+from argparse import Namespace
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from onecard.config.schema import SAMPLE
+from onecard.engine.batches import TrainingBatches
+from onecard.engine.checkpoint import read_checkpoint
+from onecard.engine.device import choose_precision, device_name, open_device
+from onecard.engine.logbook import Logbook
+from onecard.engine.planning import plan_run
+from onecard.engine.run_folder import BEST, LAST, choose_folder, claimed, written_atomically
+from onecard.engine.setup import Setup, prepare
+from onecard.engine.step import Step
+from onecard.engine.trainer import Trainer
+from onecard.engine.world import World
+from onecard.memory.report import describe, remedy
+from onecard.messages import UserError, log, notice
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    setup = prepare(args.config, args.overrides, "train")
+    config, world = setup.config, World.from_environment()
+    if world.size > config.batch.replicas:
+        raise UserError(
+            f"There are {world.size} processes for batch.replicas={config.batch.replicas}, so some would have no "
+            "work. Start fewer; raising batch.replicas would change the step."
+        )
+    device = open_device(config.device, world)
+    with world.connected(device), ExitStack() as stack:
+        _announce(setup)
+        folder = world.from_main(lambda: choose_folder(config.out, setup.layers.name, args.resume))
+        config.out = str(folder)
+        trainer = _assemble(setup, folder, args.resume, device, world)
+        if trainer.finished:
+            log.info(f"{folder} is complete at step {trainer.done}. Raise train.epochs or train.max_steps to go on.")
+        else:
+            logbook = None
+            world.from_main(lambda: stack.enter_context(claimed(folder)))
+            if world.is_main:
+                with written_atomically(folder / "config.yaml") as file:
+                    file.write(OmegaConf.to_yaml(dataclasses.asdict(config)).encode())
+                logbook = stack.enter_context(closing(Logbook(folder, trainer.done, trainer.owes_validation)))
+            trainer.run(logbook)
+            log.info(
+                f"Done. The best weights are {folder / BEST}; see the curves with `tensorboard --logdir {folder}`."
+            )
+    if config.data.name == SAMPLE:
+        how = setup.missing_data or "For real data, leave out data.name=sample and give data.root=FOLDER."
+        log.info(f"That was the built-in sample, which shows fitting, not generalisation. {how}")
+    return {"out": str(folder), "step": trainer.done}
+
+
+def _announce(setup: Setup) -> None:
+    if setup.config.data.name == SAMPLE:
+        reason = "No data was found, so this" if setup.missing_data else "This"
+        notice(f"{reason} is a short, scaled-down run on the built-in sample. {setup.task.sample_note}")
+    if departures := setup.layers.departures():
+        notice(f"This run departs from the published setup: {', '.join(departures)}.")
+
+
+def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, world: World) -> Trainer:
+    """Everything that can be refused is checked here, before anything is written."""
+    task, config = setup.task, setup.config
+    batches = TrainingBatches(task, world, pin=device.type == "cuda")
+    val_set = task.eval_set("val")
+
+    def latest() -> dict[str, Any] | None:
+        found = resume and (folder / LAST).exists()
+        return read_checkpoint(folder / LAST, config, len(batches.samples)) if found else None
+
+    checkpoint = world.from_main(latest)
+    model = setup.build_model(initialise=checkpoint is None)
+    precision = choose_precision(config.memory.precision, device, world)
+    plan = plan_run(task, model, precision, device, world)
+    if not plan.fits:
+        raise UserError(f"This run does not fit memory.card={config.memory.card}. {remedy(plan)}")
+    log.info(describe(plan))
+
+    model.to(device)
+    world.copy_from_main_([*model.parameters(), *model.buffers()])
+    trainer = Trainer(Step(task, model, precision, plan.savings, world), batches, val_set, folder)
+    if checkpoint:
+        trainer.restore(checkpoint)
+        log.info(f"Resuming {folder / LAST} after step {trainer.done}.")
+    elif resume:
+        log.info(f"{folder} has no checkpoint yet, so the run starts afresh.")
+    log.info(
+        f"Training on {device_name(device)} in {world.size} process(es): {len(batches.samples):,} samples, "
+        f"batches of {config.batch.size} as {batches.cutter.replica_sizes(config.batch.size)}, "
+        f"{trainer.total:,} steps, into {folder}"
+    )
+    return trainer

@@ -1,0 +1,1 @@
+"""Typed configs: the schema, the YAML files, and how their layers combine."""

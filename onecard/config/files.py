@@ -1,0 +1,60 @@
+"""Finding and reading config files. Settings are kept flat, as `{"batch.size": 12}`."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from onecard import configs
+from onecard.data.files import read_text
+from onecard.messages import UserError
+
+Settings = dict[str, Any]
+
+_LARGEST_FILE = 2**20
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(configs.__file__).resolve().parent.glob("*.yaml"))}
+
+
+def is_preset(path: Path) -> bool:
+    return path.resolve() in presets().values()
+
+
+def find_config(name: str, beside: Path = Path()) -> Path:
+    """The file that `name` stands for: a path relative to `beside`, or else a preset. `.yaml` may be left out."""
+    path = beside / Path(name).expanduser()
+    for candidate in (path, Path(f"{path}.yaml"), path / "config.yaml"):
+        if candidate.is_file():
+            return candidate
+    known = presets()
+    stem = path.name.removesuffix(".yaml")
+    if stem in known and Path(name).parent in (Path(), Path("configs")):
+        return known[stem]
+    close = difflib.get_close_matches(stem, known, n=1)
+    guess = f" Did you mean {close[0]}?" if close else ""
+    raise UserError(f"{name} is neither a config file nor a preset.{guess} The presets are {', '.join(known)}.")
+
+
+def read_settings(path: Path) -> Settings:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise UserError(f"{path} is larger than 1 MiB, so it is not a config. Weights go in weights=FILE.")
+    try:
+        tree = OmegaConf.to_container(OmegaConf.create(read_text(path)))
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML. Mend it where this says:\n{error}") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold `key: value` lines. Start from a copy of a preset.")
+    return flatten(tree)
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat

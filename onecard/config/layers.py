@@ -1,0 +1,90 @@
+"""A config as layers: the preset, then what onecard works out, then what the user said, which always wins."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onecard.config.files import Settings, find_config, is_preset, presets, read_settings
+from onecard.config.schema import Config, changes_the_result
+from onecard.config.typed import build, checked, parse_overrides, settings_of
+from onecard.messages import UserError
+
+
+@dataclass(frozen=True)
+class Layers:
+    name: str  # names the run's folder
+    schema: type[Config]
+    published: Settings  # every key
+    implied: Settings  # by the built-in sample or by the weights
+    explicit: Settings
+
+    def config(self) -> Config:
+        return build(self.schema, self.published | self.implied | self.explicit)
+
+    def implying(self, settings: Settings, source: str) -> "Layers":
+        return replace(self, implied=self.implied | checked(self.schema, settings, source))
+
+    def departures(self) -> list[str]:
+        """The ways in which the computation differs from the published one."""
+        return [
+            f"{key}={value} (published: {self.published[key]})"
+            for key, value in settings_of(self.config()).items()
+            if changes_the_result(key) and value != self.published[key]
+        ]
+
+
+def load_layers(name: str, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]) -> Layers:
+    """Read a preset or a user's file, the files that it names as its `base`, and the command line."""
+    path = find_config(name)
+    files = _with_bases(path)
+    task = next((settings["task"] for settings in reversed(files.values()) if settings.get("task")), None)
+    if not isinstance(task, str):
+        raise UserError(f"{path} names no task. Start it with a line such as `base: {next(iter(presets()))}`.")
+    schema = schema_of(task)
+
+    preset = next((file for file in reversed(files) if is_preset(file)), None)
+    explicit: Settings = {}
+    for file, settings in files.items():
+        if not is_preset(file):
+            explicit |= checked(schema, settings, str(file))
+    explicit.pop("base", None)
+
+    if preset is not None:
+        published = _published(schema, preset)
+    else:
+        # A file without a base is taken for an edited copy of the preset that it is nearest to.
+        own = settings_of(build(schema, explicit))
+        family = [_published(schema, file) for file in presets().values() if _task_of(file) == task]
+        published = min(family, key=lambda other: sum(own[key] != other[key] for key in own), default=own)
+        explicit = {key: value for key, value in own.items() if value != published[key] and key != "base"}
+
+    given = parse_overrides(schema, overrides)
+    if fixed := given.keys() & {"task", "base"}:
+        raise UserError(f"{fixed.pop()} cannot be set on the command line. Choose another --config.")
+    is_run_config = path.name == "config.yaml" and preset is not None
+    return Layers(preset.stem if preset and is_run_config else path.stem, schema, published, {}, explicit | given)
+
+
+def _with_bases(path: Path) -> dict[Path, Settings]:
+    """The settings of `path` and of its bases, the deepest base first."""
+    files = {path.resolve(): read_settings(path)}
+    while base := next(iter(files.values())).get("base"):
+        child = next(iter(files))
+        parent = find_config(str(base), beside=child.parent).resolve()
+        if parent == child and child.stem in presets():
+            parent = presets()[child.stem]  # the user's file has the name of the preset that it builds on
+        if parent in files:
+            raise UserError(f"The `base: {base}` line in {child} leads back to {parent}. Remove it.")
+        files = {parent: read_settings(parent)} | files
+    return files
+
+
+def _task_of(preset: Path) -> str:
+    return next(settings["task"] for settings in _with_bases(preset).values() if "task" in settings)
+
+
+def _published(schema: type[Config], preset: Path) -> Settings:
+    published = settings_of(schema())
+    for file, settings in _with_bases(preset).items():
+        published |= checked(schema, settings, str(file))
+    return published | {"base": preset.stem}

@@ -1,0 +1,102 @@
+"""Flat settings into a typed config, with errors that name the key and where it was set."""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from onecard.config.files import Settings, flatten
+from onecard.config.schema import Config
+from onecard.messages import UserError
+
+C = TypeVar("C", bound=Config)
+
+
+def key_types(schema: type, prefix: str = "") -> dict[str, Any]:
+    types: dict[str, Any] = {}
+    for name, hint in typing.get_type_hints(schema).items():
+        is_section = isinstance(hint, type) and dataclasses.is_dataclass(hint)
+        types |= key_types(hint, f"{prefix}{name}.") if is_section else {prefix + name: hint}
+    return types
+
+
+def settings_of(config: Config) -> Settings:
+    return flatten(dataclasses.asdict(config))
+
+
+def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
+    """Read `key=value` words. A value is YAML, except that paths and names stay as typed (`out=007`)."""
+    types = key_types(schema)
+    settings: Settings = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"'{override}' is not a setting. Write key=value without spaces, as in batch.size=12.")
+        if types.get(key) in (str, str | None):
+            settings[key] = None if text in ("", "null") else text
+            continue
+        try:
+            settings[key] = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
+        except (yaml.YAMLError, OmegaConfBaseException) as error:
+            raise UserError(f"Cannot read the value in '{override}'. Write a list without spaces: [1,2].") from error
+    return checked(schema, settings, "the command line")
+
+
+def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
+    """Return `settings` with each value converted to its key's type."""
+    types = key_types(schema)
+    tree = OmegaConf.structured(schema)
+    for key, value in settings.items():
+        if key not in types:
+            if value is None and any(known.startswith(f"{key}.") for known in types):
+                continue  # a section whose lines are all commented out
+            raise UserError(f"Unknown key {key} in {source}. {_suggestion(key, list(types))}")
+        try:
+            if isinstance(value, list) and any(isinstance(item, list | dict) for item in value):
+                raise ValueError("a list may hold plain values only")
+            OmegaConf.update(tree, key, value, merge=False)
+        except (OmegaConfBaseException, ValueError) as error:
+            raise UserError(f"{key}={value} in {source} is not valid: it must be {_describe(types[key])}.") from error
+    try:
+        converted = flatten(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
+    except OmegaConfBaseException as error:
+        raise UserError(f"Give {error.full_key} in {source} a plain value: {str(error).splitlines()[0]}") from error
+    return {key: converted[key] for key in settings if key in types}
+
+
+def build(schema: type[C], settings: Settings) -> C:
+    """The schema's defaults with `settings`, which have been `checked`, on top."""
+    config = schema()
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        owner = config
+        for section in sections:
+            owner = getattr(owner, section)
+        setattr(owner, name, value)
+    return config
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    if inside := [name for name in known if name.startswith(f"{key}.")]:
+        return f"It is a section: set one of {', '.join(inside)}."
+    leaf = key.rpartition(".")[2]
+    same_leaf = [name for name in known if name.rpartition(".")[2] == leaf]
+    close = difflib.get_close_matches(key, same_leaf or known, n=1, cutoff=0 if same_leaf else 0.6)
+    return f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin is list:
+        return f"a list such as [a,b], each {_describe(arguments[0])}"
+    if arguments:
+        return ", or ".join(_describe(argument) for argument in arguments)
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+    return words[hint]

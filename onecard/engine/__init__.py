@@ -1,0 +1,1 @@
+"""Training, validation and checkpoints, for any task."""

@@ -1,0 +1,88 @@
+"""The training batches of a run. Step n's batch depends on the seed and n alone, so a run can resume anywhere."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+from onecard.engine.loading import load_groups
+from onecard.engine.replicas import Cutter
+from onecard.engine.world import World
+from onecard.seeds import Seeds
+from onecard.step_types import Batch, Inputs, Replica
+from onecard.tasks.base import Task
+
+
+def cutter_for(task: Task[Any]) -> Cutter:
+    batch = task.config.batch
+    return Cutter(batch, 1 if batch.norm == "frozen" else task.smallest_replica())
+
+
+def make_batch(task: Task[Any], own: dict[int, Inputs], sizes: Sequence[int], seeds: Seeds, world: World) -> Batch:
+    """Complete this process's replicas with what they need to know of the whole batch.
+
+    Args:
+        own: This process's inputs, by replica index.
+        sizes: The sample count of every replica, other processes' included.
+        seeds: The step's.
+    """
+    totals: dict[str, float] = {"samples": sum(sizes), "replicas": len(sizes)} | task.draws(seeds.at("draws").rng())
+    gathered = world.gather({index: task.counts(inputs) for index, inputs in own.items()})
+    for _, counts in sorted(item for process in gathered for item in process.items()):
+        for name, count in counts.items():
+            totals[name] = totals.get(name, 0) + count
+    starts = [0, *accumulate(sizes)]
+    replicas = [
+        Replica(index, inputs, [seeds.at(place).value for place in range(starts[index], starts[index + 1])])
+        for index, inputs in own.items()
+    ]
+    return Batch(replicas, totals)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    step: int  # counted from 0
+    epoch_seeds: Seeds
+    replicas: list[Sequence[int]]  # sample indices
+
+
+class TrainingBatches:
+    def __init__(self, task: Task[Any], world: World, pin: bool) -> None:
+        self.task = task
+        self.world = world
+        self.pin = pin
+        self.samples = task.train_set()
+        self.seeds = Seeds(task.config.seed)
+        self.cutter = cutter_for(task)
+        self._starts = [0, *accumulate(self.cutter.batch_sizes(len(self.samples)))]
+        self.per_epoch = len(self._starts) - 1
+
+    def between(self, start: int, stop: int) -> Iterator[Batch]:
+        """Each process reads only its own replicas: every `world.size`-th one."""
+        jobs = (
+            (layout.replicas[index], layout.epoch_seeds)
+            for layout in self._layouts(start, stop)
+            for index in self._own(layout)
+        )
+        groups = load_groups(self.samples, self.task.collate, jobs, self.task.config.data.workers, self.pin)
+        for layout in self._layouts(start, stop):
+            own = {index: next(groups) for index in self._own(layout)}
+            sizes = [len(replica) for replica in layout.replicas]
+            yield make_batch(self.task, own, sizes, self.seeds.at("step", layout.step), self.world)
+
+    def names(self, step: int) -> list[str]:
+        layout = next(self._layouts(step, step + 1))
+        return [self.samples.name(index) for replica in layout.replicas for index in replica]
+
+    def _own(self, layout: _Layout) -> range:
+        return range(self.world.rank, len(layout.replicas), self.world.size)
+
+    def _layouts(self, start: int, stop: int) -> Iterator[_Layout]:
+        order: Sequence[int] = ()
+        for step in range(start, stop):
+            epoch, place = divmod(step, self.per_epoch)
+            if step == start or place == 0:
+                order = self.samples.order(self.seeds.at("order", epoch).rng())
+            batch = order[self._starts[place] : self._starts[place + 1]]
+            cuts = pairwise([0, *accumulate(self.cutter.replica_sizes(len(batch)))])
+            yield _Layout(step, self.seeds.at("epoch", epoch), [batch[begin:end] for begin, end in cuts])

@@ -1,0 +1,75 @@
+"""Inference without autograd, and scoring a split with each sample counted once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from onecard.data.images import Array
+from onecard.engine.device import choose_precision
+from onecard.engine.loading import load_groups
+from onecard.engine.progress import counted
+from onecard.engine.setup import Setup
+from onecard.engine.world import World
+from onecard.memory.precision import Precision
+from onecard.messages import UserError
+from onecard.models.numerics import at_least_fp32
+from onecard.seeds import Seeds
+from onecard.step_types import Inputs, map_tensors
+from onecard.tasks.base import Samples, Task
+
+EVALUATION_SEEDS = Seeds(0).at("evaluation")  # the same in every run, so that scores compare
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    task: Task[Any]
+    model: nn.Module
+    precision: Precision
+    world: World
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @torch.no_grad()
+    def infer(self, inputs: Inputs) -> Any:
+        with self.precision.autocast(self.device):
+            outputs = self.task.infer(self.model.eval(), self.precision.send(inputs, self.device))
+        return map_tensors(lambda x: at_least_fp32(x.cpu()) if x.is_floating_point() else x.cpu(), outputs)
+
+    @torch.no_grad()
+    def score(
+        self, samples: Samples, indices: Sequence[int] | None = None
+    ) -> tuple[dict[str, float], dict[str, Array]]:
+        """Return the metrics and, in the main process, pictures of the first batch."""
+        indices = range(len(samples)) if indices is None else indices
+        if not indices:
+            raise UserError("The split to be scored is empty. Check data.root, data.split and data.val_fraction.")
+        self.world.copy_from_main_(self.model.buffers())  # only replica 0 has moved its running statistics
+        size = self.task.eval_batch_size()
+        # Batches are dealt out as they are. Padding the last round would count samples twice.
+        starts = range(0, len(indices), size)[self.world.rank :: self.world.size]
+        jobs = [(indices[start : start + size], EVALUATION_SEEDS) for start in starts]
+        workers = self.task.config.data.workers if len(jobs) > 2 else 0
+        groups = load_groups(samples, self.task.collate, jobs, workers, pin=self.device.type == "cuda")
+
+        records, pictures = {}, {}
+        for start, inputs in zip(starts, counted(groups, len(jobs), "Scoring"), strict=True):
+            outputs = self.infer(inputs)
+            records[start] = self.task.score(inputs, outputs)
+            if start == 0:
+                pictures = self.task.pictures(inputs, outputs)
+        merged = {start: batch for part in self.world.gather_on_main(records) for start, batch in part.items()}
+        ordered = [record for start in sorted(merged) for record in merged[start]]
+        return self.world.from_main(lambda: self.task.summarise(self.model.eval(), ordered)), pictures
+
+
+def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator:
+    """For the commands that use trained weights."""
+    if setup.weights is None:
+        raise UserError(f"{setup.purpose} needs weights=FILE: a run's folder, a checkpoint, or the authors' file.")
+    precision = choose_precision(setup.config.memory.precision, device, world)
+    return Evaluator(setup.task, setup.build_model().to(device).eval(), precision, world)

@@ -1,0 +1,55 @@
+"""Reading groups of samples in worker processes, in a fixed order."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+from torch.utils.data import DataLoader, Dataset
+
+from onecard.messages import UserError
+from onecard.seeds import Seeds
+from onecard.step_types import Inputs
+from onecard.tasks.base import Sample, Samples
+
+Job = tuple[Sequence[int], Seeds]  # the indices of a group, and the seeds of their epoch
+
+
+@dataclass
+class _Groups(Dataset[Any]):
+    samples: Samples
+    collate: Callable[[Sequence[Sample]], Inputs]
+
+    def __getitem__(self, job: Job) -> Inputs | UserError:
+        indices, seeds = job
+        try:
+            return self.collate([self.samples.sample(index, seeds) for index in indices])
+        except UserError as error:
+            return error  # if raised, the DataLoader would wrap its message in a traceback
+
+
+def load_groups(
+    samples: Samples, collate: Callable[[Sequence[Sample]], Inputs], jobs: Iterable[Job], workers: int, pin: bool
+) -> Iterator[Inputs]:
+    loader = DataLoader(
+        _Groups(samples, collate),
+        batch_size=None,
+        sampler=jobs,
+        num_workers=min(workers, os.cpu_count() or 1),
+        collate_fn=_unchanged,
+        pin_memory=pin,
+        worker_init_fn=_start_worker,
+    )
+    for group in loader:
+        if isinstance(group, UserError):
+            raise group
+        yield group
+
+
+def _unchanged(group: Any) -> Any:
+    return group
+
+
+def _start_worker(worker: int) -> None:
+    cv2.setNumThreads(0)  # the workers are the parallelism

@@ -1,0 +1,49 @@
+"""A run's figures and pictures: metrics.jsonl, TensorBoard events and PNG files."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch.utils.tensorboard import SummaryWriter
+
+from onecard.data.images import Array, write_image
+from onecard.engine.run_folder import written_atomically
+
+
+class Logbook:
+    def __init__(self, folder: Path, start: int, owes_validation: bool) -> None:
+        """Whatever an earlier attempt logged after step `start` is dropped, since it will be done again."""
+        self.folder = folder
+        self.path = folder / "metrics.jsonl"
+        lines = self.path.read_bytes().splitlines(keepends=True) if start and self.path.exists() else []
+        last = (start, "train" if owes_validation else "val")
+        with written_atomically(self.path) as file:
+            file.writelines(line for line in lines if _place_of(line) <= last)
+        self.board = SummaryWriter(str(folder), purge_step=start + 1 if start else 0)
+
+    def write(self, step: int, split: str, epoch: int, figures: Mapping[str, float]) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}  # JSON has no NaN
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, "split": split, "epoch": epoch, **finite}) + "\n")
+        for name, value in figures.items():
+            self.board.add_scalar(f"{split}/{name}", value, step)
+
+    def show(self, step: int, pictures: Mapping[str, Array]) -> None:
+        """TensorBoard keeps every validation's pictures, and the PNG files the latest."""
+        for name, picture in pictures.items():
+            self.board.add_image(f"val/{name}", picture, step, dataformats="HWC")
+            write_image(self.folder / f"val_{name}.png", picture)
+        self.board.flush()
+
+    def close(self) -> None:
+        self.board.close()
+
+
+def _place_of(line: bytes) -> tuple[float, str]:
+    """(step, split), which sorts as the lines were written. A line that a kill cut short comes after all others."""
+    try:
+        entry = json.loads(line if line.endswith(b"\n") else b"")
+    except ValueError:
+        return math.inf, ""
+    return entry["step"], entry["split"]

@@ -1,0 +1,65 @@
+"""Cutting epochs into batches, and batches into the published run's replicas."""
+
+from dataclasses import dataclass
+
+from onecard.config.schema import BatchConfig
+from onecard.messages import UserError, notice
+
+
+@dataclass(frozen=True)
+class Cutter:
+    batch: BatchConfig
+    smallest: int = 1  # the fewest samples that a replica's BatchNorm can work with
+
+    def __post_init__(self) -> None:
+        if self.batch.size < self.smallest:
+            raise UserError(
+                f"batch.size={self.batch.size} gives a BatchNorm layer a single value with this model and "
+                f"data.crop. Use batch.size={self.smallest} or more, or batch.norm=frozen."
+            )
+
+    def replica_sizes(self, samples: int) -> list[int]:
+        """As DataParallel scatters: runs of ceil(n / replicas). One that is too small joins its neighbour."""
+        sizes = self._scattered(samples)
+        joined = [sizes[0]]
+        for size in sizes[1:]:
+            if joined[-1] < self.smallest:
+                joined[-1] += size
+            else:
+                joined.append(size)
+        if len(joined) > 1 and joined[-1] < self.smallest:
+            joined[-2:] = [sum(joined[-2:])]
+        return joined
+
+    def _scattered(self, samples: int) -> list[int]:
+        run = -(-samples // self.batch.replicas)
+        return [min(run, samples - start) for start in range(0, samples, run)]
+
+    def largest_replica(self) -> int:
+        """In any batch that can occur. Joining can make a short batch's replica the largest."""
+        return max(max(self.replica_sizes(samples)) for samples in range(self.smallest, self.batch.size + 1))
+
+    def batch_sizes(self, samples: int) -> list[int]:
+        """The batches of an epoch, with a notice of whatever is not as configured."""
+        if samples < self.smallest:
+            raise UserError(
+                f"The training split has {samples} sample(s), and this setup needs {self.smallest} or more. "
+                "Check data.root and data.val_fraction."
+            )
+        full, rest = divmod(samples, self.batch.size)
+        sizes = [self.batch.size] * full
+        if not full:
+            notice(
+                f"There are {samples} training sample(s), fewer than batch.size={self.batch.size}: batches are short."
+            )
+            sizes = [rest]
+        elif rest >= self.smallest and not self.batch.drop_last:
+            sizes.append(rest)
+        elif rest and not self.batch.drop_last:
+            notice(f"Each epoch's last {rest} sample(s) are too few for BatchNorm, and are left out.")
+        for size in sorted(set(sizes)):
+            if (joined := self.replica_sizes(size)) != self._scattered(size):
+                notice(
+                    f"A batch of {size} runs as replicas of {joined}, since BatchNorm needs {self.smallest} in each."
+                )
+        return sizes

@@ -1,0 +1,96 @@
+"""From a config's name and overrides to a task and its network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from onecard.config.files import Settings
+from onecard.config.layers import Layers, load_layers
+from onecard.config.schema import SAMPLE, Config
+from onecard.config.typed import settings_of
+from onecard.messages import UserError, log
+from onecard.models.marks import set_rewrites
+from onecard.tasks import find_task
+from onecard.tasks.base import Task
+from onecard.weights import Weights, load_into, read_weights
+
+Purpose = Literal["train", "eval", "predict", "plan", "data"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    task: Task[Any]
+    layers: Layers
+    weights: Weights | None
+    purpose: Purpose
+    missing_data: str = ""  # why the built-in sample stands in, and how to get the real data
+
+    @property
+    def config(self) -> Config:
+        return self.task.config
+
+    def build_model(self, initialise: bool = True) -> nn.Module:
+        """The network on the CPU, with its starting weights unless the caller has others."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.config.seed)
+            model = self.task.build_model()
+            if self.config.memory.precision == "fp64":
+                model.double()  # before loading, which would round the weights
+            if initialise and self.weights:
+                tensors = self.task.adapt_weights(model, self.weights, training=self.purpose == "train")
+                load_into(model, tensors, self.weights.path)
+            elif initialise:
+                self.task.initialise(model)
+        set_rewrites(model, self.config.memory.rewrites)
+        return model
+
+
+def prepare(config_name: str, overrides: Sequence[str], purpose: Purpose) -> Setup:
+    layers = load_layers(config_name, overrides, lambda task: find_task(task).schema)
+    config = layers.config()
+    config.check()
+    task_type = find_task(config.task)
+
+    missing_data = ""
+    if config.data.name != SAMPLE and purpose != "predict" and not config.data.folder.is_dir():
+        how = f"{task_type(config).data_help()} Unpack it in {config.data.folder}, or give data.root=FOLDER."
+        if config.data.root is not None:
+            raise UserError(f"data.root={config.data.root} is not a folder. Correct the path.")
+        if purpose in ("train", "eval") and "data.name" not in layers.explicit:
+            missing_data = f"There is no {config.data.name} data in {config.data.folder}. {how}"
+        elif purpose != "plan":
+            raise UserError(f"There is no {config.data.name} data in {config.data.folder}. {how}")
+    if config.data.name == SAMPLE and config.data.root is not None:
+        raise UserError("data.name=sample reads no folder. Leave data.root out, or name the data set that it holds.")
+    if missing_data or config.data.name == SAMPLE:
+        layers = replace(layers, name=f"{layers.name}_{SAMPLE}")
+        layers = layers.implying({"data.name": SAMPLE, **task_type.sample_settings}, "the sample's settings")
+
+    weights = read_weights(config.weights) if config.weights else None
+    if weights:
+        layers = _with_settings_of(weights, layers, task_type, training=purpose in ("train", "plan"))
+    task = task_type(layers.config())
+    task.config.check()
+    if purpose in ("train", "plan"):
+        task.check_training()
+    return Setup(task, layers, weights, purpose, missing_data)
+
+
+def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any]], training: bool) -> Layers:
+    """A network is scored as it was trained. Fine-tuning keeps only what the weights depend on."""
+    present = settings_of(layers.config())
+    settings: Settings
+    if weights.settings is None:
+        settings = task_type.settings_for(weights, layers.explicit)
+    elif weights.settings.get("task") != present["task"]:
+        other = weights.settings.get("task")
+        raise UserError(f"{weights.path} was trained for {other}, but the config is for {present['task']}. Change one.")
+    else:
+        keys = task_type.weight_keys if training else [key for key in present if key.startswith("model.")]
+        settings = {key: weights.settings[key] for key in keys if key in weights.settings}
+    if taken := [f"{key}={new}" for key, new in settings.items() if new != present[key] and key not in layers.explicit]:
+        log.info(f"From {weights.path}: {', '.join(taken)}")
+    return layers.implying(settings, str(weights.path))

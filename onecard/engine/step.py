@@ -1,0 +1,122 @@
+"""One training step: each update in order, on the whole batch, across all processes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onecard.engine.world import World
+from onecard.memory.eager import EagerRunner
+from onecard.memory.plan import Savings
+from onecard.memory.precision import Precision
+from onecard.memory.statistics import norm_layers
+from onecard.models.marks import set_rewrites
+from onecard.step_types import Batch, Update, learning_only
+from onecard.tasks.base import Task
+
+
+class NotFinite(Exception):
+    """An update's loss or gradient was not finite. It was not applied, and the running statistics are as before."""
+
+
+def enter_training(task: Task[Any], model: nn.Module) -> None:
+    task.train_mode(model)
+    if task.config.batch.norm == "frozen":
+        for layer in norm_layers(model):
+            layer.eval()
+
+
+class Step:
+    """Owns the optimisers and loss scalers. `model` is already on its device."""
+
+    def __init__(self, task: Task[Any], model: nn.Module, precision: Precision, savings: Savings, world: World) -> None:
+        self.task = task
+        self.model = model
+        self.precision = precision
+        self.world = world
+        self.device = next(model.parameters()).device
+        set_rewrites(model, savings.rewrites)
+        self.runner = EagerRunner(model, precision, savings.recompute)
+        self.updates = task.updates(model)
+        self.scalers = [torch.amp.GradScaler(self.device.type, enabled=precision.name == "fp16") for _ in self.updates]
+        for update in self.updates:
+            for group in update.optimizer.param_groups:
+                group["initial_lr"] = group["lr"]
+
+    def __call__(self, batch: Batch, rate_factor: float = 1.0) -> dict[str, float]:
+        """Take the step, and return its figures. Those of a named update start with its name."""
+        for update in self.updates:
+            for group in update.optimizer.param_groups:
+                group["lr"] = group["initial_lr"] * rate_factor
+        figures: dict[str, float] = {}
+        for update, scaler in zip(self.updates, self.scalers, strict=True):
+            try:
+                terms = self.gradients(update, scaler, batch)
+                if (limit := self.task.config.optim.clip_value) is not None:
+                    nn.utils.clip_grad_value_(update.parameters, limit)
+                update.optimizer.step()
+            finally:
+                update.optimizer.zero_grad()  # frees them, which validation's budget relies on
+            terms["lr"] = update.optimizer.param_groups[0]["lr"]
+            figures |= {f"{update.name}_{name}".lstrip("_"): value for name, value in terms.items()}
+        return figures
+
+    def gradients(self, update: Update, scaler: torch.amp.GradScaler, batch: Batch) -> dict[str, float]:
+        """Leave the whole batch's gradient in `.grad`, and return the loss terms.
+
+        When fp16 overflows, the batch is run again with a smaller scale instead of being skipped.
+        """
+        enter_training(self.task, self.model)
+        totals = {name: self._scalar(value) for name, value in batch.totals.items()}
+        before = [buffer.clone() for buffer in self.model.buffers()]
+        while True:
+            update.optimizer.zero_grad()
+            with learning_only(self.model, update):
+                shares = self.runner(update.loss, batch.replicas, totals, scaler.scale(self._scalar(1)))
+            terms = self._combine(update, shares)
+            scale = scaler.get_scale()
+            if math.isfinite(terms["loss"]):
+                scaler.unscale_(update.optimizer)
+                scaler.update()
+                gradients = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
+                if math.isfinite(norm := nn.utils.get_total_norm(gradients).item()):
+                    return terms | {"gradient_norm": norm}
+            for buffer, value in zip(self.model.buffers(), before, strict=True):
+                buffer.copy_(value)
+            if not 2**-8 <= scaler.get_scale() < scale:
+                raise NotFinite("gradient" if math.isfinite(terms["loss"]) else "loss")
+
+    def _scalar(self, value: float) -> Tensor:
+        return torch.full((), value, dtype=self.precision.dtype, device=self.device)
+
+    def _combine(self, update: Update, shares: dict[str, Tensor]) -> dict[str, float]:
+        """Sum gradients and terms over the processes. A parameter that none of them used keeps no gradient."""
+        parameters = update.parameters
+        used = {index for index, parameter in enumerate(parameters) if parameter.grad is not None}
+        reports = self.world.gather(({name: share.item() for name, share in shares.items()}, used))
+        gradients = []
+        for index in sorted(set().union(*(indices for _, indices in reports))):
+            parameter = parameters[index]
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        self.world.sum_(gradients)
+        return {name: sum(terms.get(name, 0.0) for terms, _ in reports) for name in reports[0][0]}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "optimizers": [update.optimizer.state_dict() for update in self.updates],
+            "scalers": [scaler.state_dict() for scaler in self.scalers],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        for update, scaler, optimizer, scaling in zip(
+            self.updates, self.scalers, state["optimizers"], state["scalers"], strict=True
+        ):
+            update.optimizer.state.clear()  # first, so that the card never holds two sets
+            update.optimizer.load_state_dict(optimizer)
+            if scaling:  # empty unless the checkpoint comes from an fp16 run
+                scaler.load_state_dict(scaling)

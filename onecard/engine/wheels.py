@@ -1,0 +1,84 @@
+"""Noticing an NVIDIA card that the installed torch cannot use, and naming the build that can."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+
+import torch
+
+from onecard.messages import UserError
+
+_INSTALL = (
+    "pip install --force-reinstall torch==2.14.1 torchvision==0.29.1 --index-url https://download.pytorch.org/whl/"
+)
+_OLDEST_CARD = (5, 0)  # that the cu126 build serves
+_CU130_CARD = (7, 5)
+_CU130_DRIVER = 580
+_CU126_DRIVER = 528
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: tuple[int, int] | None  # old drivers do not report it
+    driver: int | None = None
+
+
+def require_no_idle_card() -> None:
+    """Call when torch sees no CUDA device: raise if the machine does have a card."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (card := _ask_driver()):
+        return
+    if torch.version.cuda is None:
+        cause = "is built for the CPU only"
+    else:
+        cause = f"is built for CUDA {torch.version.cuda}, which does not start with driver {card.driver}"
+    raise UserError(_advice(card, cause))
+
+
+def require_kernels_for(device: torch.device) -> None:
+    """Raise if torch sees the card but has no code for it, as the default build has none for Pascal and Volta."""
+    if torch.version.cuda is None:  # a ROCm build, whose architectures have other names
+        return
+    capability = torch.cuda.get_device_capability(device)
+    if not any(_runs_on(architecture, capability) for architecture in torch.cuda.get_arch_list()):
+        card = Card(torch.cuda.get_device_name(device), capability)
+        raise UserError(_advice(card, "has no code for compute capability {}.{}".format(*capability)))
+
+
+def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
+    """Binary code (sm_) serves later cards of its generation; PTX (compute_) serves every later card."""
+    match = re.match(r"(sm|compute)_(\d+)(\d)", architecture)
+    if not match:
+        return False
+    built = int(match[2]), int(match[3])
+    return built <= capability and (match[1] == "compute" or built[0] == capability[0])
+
+
+def _advice(card: Card, cause: str) -> str:
+    capability, driver = card.capability or _OLDEST_CARD, card.driver or _CU130_DRIVER
+    # cu126 has no code for capability 10 and later, so those cards need cu130 whatever their driver.
+    modern = capability >= (10, 0) or (capability >= _CU130_CARD and driver >= _CU130_DRIVER)
+    remedy = f"Install the build that can:\n\n    {_INSTALL}{'cu130' if modern else 'cu126'}\n\n"
+    if capability < _OLDEST_CARD:
+        remedy = "No build that onecard runs on supports so old a card. "
+    elif driver < (needed := _CU130_DRIVER if modern else _CU126_DRIVER):
+        remedy = f"Update the NVIDIA driver to {needed} or later. {remedy}"
+    return (
+        f"This machine's {card.name} cannot be used: torch {torch.__version__} {cause}. {remedy}"
+        "To run on the CPU all the same, add device=cpu."
+    )
+
+
+def _ask_driver() -> Card | None:
+    for fields in ("name,driver_version,compute_cap", "name,driver_version"):
+        try:
+            command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+            answer = subprocess.run(command, capture_output=True, timeout=20, check=True).stdout.decode(
+                errors="replace"
+            )
+        except (OSError, subprocess.SubprocessError):
+            continue
+        if match := re.match(r"(.+?), (\d+)\.[\d.]+(?:, (\d+)\.(\d+))?", answer):
+            return Card(match[1], (int(match[3]), int(match[4])) if match[3] else None, int(match[2]))
+    return None

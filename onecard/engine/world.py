@@ -1,0 +1,94 @@
+"""The processes of a run. With one process every method is trivial, and no process group exists.
+
+Gradients are summed here rather than by the DistributedDataParallel wrapper. A process may have several
+replicas or, in a short batch, none; and the replicas' losses are already shares that add up.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from onecard.messages import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @classmethod
+    def from_environment(cls) -> "World":
+        """As torchrun describes it."""
+        if "RANK" not in os.environ:
+            return cls()
+        defaults = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+        return cls(*(int(os.environ.get(name, default)) for name, default in defaults.items()))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @contextmanager
+    def connected(self, device: torch.device) -> Iterator[None]:
+        if self.size == 1:
+            yield
+            return
+        # Beside NCCL, gloo carries the Python objects, so that they take no memory on the card.
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
+        yield
+        dist.destroy_process_group()  # not after an error, where it could wait for ever on the other ranks
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def gather_on_main(self, value: T) -> list[T]:
+        """Like `gather`, for large values: the other processes get an empty list."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_main else []
+        dist.gather_object(value, values if self.is_main else None, dst=0)
+        return values
+
+    def from_main(self, function: Callable[[], T]) -> T:
+        """Call `function` in the main process, and hand its result or its UserError to all."""
+        if self.size == 1:
+            return function()
+        box: list[Any] = [None]
+        if self.is_main:
+            try:
+                box[0] = function()
+            except UserError as error:
+                box[0] = error
+        dist.broadcast_object_list(box, src=0)
+        if isinstance(box[0], UserError):
+            raise box[0]
+        return box[0]
+
+    def sum_(self, tensors: Iterable[Tensor]) -> None:
+        """In place and tensor by tensor, so that no bucket adds to the planned peak."""
+        if self.size > 1:
+            _wait([dist.all_reduce(tensor, async_op=True) for tensor in tensors])
+
+    def copy_from_main_(self, tensors: Iterable[Tensor]) -> None:
+        if self.size > 1:
+            _wait([dist.broadcast(tensor.detach(), src=0, async_op=True) for tensor in tensors])
+
+
+def _wait(transfers: list[Any]) -> None:
+    for transfer in transfers:
+        transfer.wait()

@@ -1,0 +1,127 @@
+"""Running the real step on fake tensors, which have shapes but no data: it takes seconds and no memory."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from onecard.memory.counter import Counter, Work
+from onecard.memory.eager import EagerRunner
+from onecard.memory.patching import replaced_forwards
+from onecard.memory.precision import Precision
+from onecard.models.marks import blocks_of, set_rewrites
+from onecard.step_types import Inputs, Replica, Update, learning_only, map_tensors, tensors_in
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A run, as far as memory is concerned. Only the shapes of its tensors are used."""
+
+    model: nn.Module  # in training mode
+    updates: Callable[[nn.Module], list[Update]]
+    inputs: Callable[[int], Inputs]  # of a replica with that many samples
+    totals: Sequence[str]
+    batch_size: int
+    largest_replica: int
+    shares: Sequence[int]  # the replica sizes of the busiest process in a full step
+    infer: Callable[[nn.Module, Inputs], Any]
+    eval_inputs: Inputs
+
+
+@dataclass(frozen=True)
+class Count:
+    peak: int
+    work: Work  # of one replica of the largest size
+
+
+@dataclass
+class BlockCost:
+    kept: int = 0  # bytes that the block holds for backward, beside its output
+    seconds: float = 0.0
+
+
+class Rehearsal:
+    """A fake copy of a workload, with its optimiser state alive, on which savings are tried."""
+
+    def __init__(self, workload: Workload, precision: Precision) -> None:
+        self.workload = workload
+        self.precision = precision
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.counter = Counter()
+        self._inputs = workload.inputs(workload.largest_replica)
+        with self.counting():
+            tensors = [*workload.model.parameters(), *workload.model.buffers()]
+            stand_ins = {id(tensor): self.fake(tensor) for tensor in tensors}
+        self.model = copy.deepcopy(workload.model, stand_ins)
+        with self.counting():
+            self.updates = workload.updates(self.model)
+            for update in self.updates:
+                _fill_gradients(update)
+                update.optimizer.step()
+                update.optimizer.zero_grad()
+        self.resting = self.counter.live  # weights, buffers and optimiser state
+        self.update_peak = self.counter.peak
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        self.counter.restart()
+        with self.mode, self.counter:
+            yield
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        dtype = self.precision.dtype if tensor.is_floating_point() else tensor.dtype
+        fake = torch.empty(tensor.shape, dtype=dtype)
+        return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+
+    def eager(self, recompute: Sequence[str], rewrites: bool) -> Count:
+        """Count a replica's forward and backward in every update, and the optimisers' own peak."""
+        set_rewrites(self.model, rewrites)
+        runner = EagerRunner(self.model, self.precision, recompute)
+        with torch.random.fork_rng(devices=[]), self.counting():
+            totals = {name: torch.ones((), dtype=self.precision.dtype) for name in self.workload.totals}
+            replica = Replica(0, map_tensors(self.fake, self._inputs), [0] * self.workload.largest_replica)
+            for update in self.updates:
+                if len(self.workload.shares) > 1:  # all replicas but the first run beside the gradients so far
+                    _fill_gradients(update)
+                with learning_only(self.model, update):
+                    runner(update.loss, [replica], totals, torch.ones(()))
+                update.optimizer.zero_grad()
+        return Count(max(self.counter.peak, self.update_peak), self.counter.work)
+
+    def profile(self, rewrites: bool) -> tuple[Count, dict[str, BlockCost]]:
+        """Count the step with nothing recomputed, and what recomputing each block would save and cost."""
+        blocks = blocks_of(self.model)
+        costs = {name: BlockCost() for name in blocks}
+
+        def watched(cost: BlockCost, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            live, seconds = self.counter.live, self.counter.work.seconds
+            result = forward(*args, **kwargs)
+            cost.kept += self.counter.live - live - sum(tensor.nbytes for tensor in tensors_in(result))
+            cost.seconds += self.counter.work.seconds - seconds
+            return result
+
+        with replaced_forwards({block: partial(watched, costs[name], block.forward) for name, block in blocks.items()}):
+            return self.eager((), rewrites), costs
+
+    def validation_peak(self, rewrites: bool) -> int:
+        set_rewrites(self.model, rewrites)
+        modes = {module: module.training for module in self.model.modules()}
+        with self.counting(), torch.no_grad(), self.precision.autocast(CPU):
+            self.workload.infer(self.model.eval(), map_tensors(self.fake, self.workload.eval_inputs))
+        for module, training in modes.items():
+            module.training = training
+        return self.counter.peak
+
+
+def _fill_gradients(update: Update) -> None:
+    for parameter in update.parameters:
+        if parameter.requires_grad:
+            parameter.grad = torch.empty_like(parameter)

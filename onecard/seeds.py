@@ -1,0 +1,21 @@
+"""Randomness as a pure function of its place in the run, whatever the workers, the plan or the process count."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """A node in a tree of seeds: `Seeds(7).at("epoch", 3).at(index).rng()`."""
+
+    value: int
+
+    def at(self, *place: int | str) -> "Seeds":
+        """An independent seed below this one. It fits a signed 64-bit integer."""
+        text = "/".join(map(str, (self.value, *place)))
+        return Seeds(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1)
+
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.value)

@@ -1,0 +1,79 @@
+"""What a task, the engine and the memory savings hand to one another in a step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Collated samples: tensors whose first axis is the sample, or lists with an entry for each sample.
+Inputs = dict[str, Any]
+# Scalars that hold for the whole batch: `samples`, `replicas`, and whatever the task counts or draws.
+Totals = Mapping[str, Tensor]
+# One replica's share of each term, so that the shares add up to the step's. The term `loss` is minimised.
+Loss = Callable[[nn.Module, Inputs, Totals], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser step on the whole batch. Most systems have one; a GAN has several, in order."""
+
+    optimizer: torch.optim.Optimizer
+    loss: Loss
+    name: str = ""
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+
+@contextmanager
+def learning_only(model: nn.Module, update: Update) -> Iterator[None]:
+    """Spare the gradients of the parameters that `update` does not move."""
+    own = set(update.parameters)
+    others = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in own]
+    for parameter in others:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in others:
+            parameter.requires_grad_(True)
+
+
+@dataclass(frozen=True)
+class Replica:
+    """What one GPU of the published run was given."""
+
+    index: int
+    inputs: Inputs
+    seeds: list[int]  # one for each sample, from which its dropout masks follow
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This process's replicas, in host memory, and the totals of the whole batch."""
+
+    replicas: list[Replica]
+    totals: dict[str, float]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Apply `function` to every tensor in nested dicts, lists and tuples."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, dict):
+        return {key: map_tensors(function, value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [map_tensors(function, value) for value in tree]
+    if isinstance(tree, tuple):
+        return tuple(map_tensors(function, value) for value in tree)
+    return tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, tree)
+    return found

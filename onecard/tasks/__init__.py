@@ -1,0 +1,25 @@
+"""A task ties a family's model to its data, metrics and pictures. `task: name` is `TASK` in `onecard.tasks.name`."""
+
+import importlib
+import pkgutil
+from typing import Any
+
+from onecard.messages import UserError
+from onecard.tasks.base import Task
+
+
+def find_task(name: str) -> type[Task[Any]]:
+    """A family by name, or a task of the user's own as `module:Class`."""
+    module, colon, attribute = name.partition(":")
+    if not colon:
+        families = [found.name for found in pkgutil.iter_modules(__path__) if found.ispkg]
+        if name not in families:
+            raise UserError(f"task: {name} is unknown. The tasks are {', '.join(families)}.")
+        return importlib.import_module(f"{__name__}.{name}").TASK
+    try:
+        task = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"task: {name} cannot be imported ({error}). Put its folder on PYTHONPATH.") from error
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise UserError(f"task: {name} must name a subclass of onecard.tasks.base.Task.")
+    return task

@@ -1,0 +1,52 @@
+"""PSMNet's keys. The defaults are the published Scene Flow run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from onecard.config.schema import BatchConfig, Config, DataConfig, ModelConfig, TrainConfig, require
+from onecard.data.stereo.catalogue import DATA_SETS
+from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
+
+
+@dataclass
+class PSMNetModel(ModelConfig):
+    variant: Literal["stackhourglass", "basic"] = "stackhourglass"
+    max_disparity: int = 192
+    align_corners: bool = False
+    spp_padding: int = 0
+    disparity_scale: float = 1.0
+
+    def check(self) -> None:
+        multiple = 4 if self.variant == "basic" else 16  # an hourglass halves the quarter-size volume twice
+        fits = self.max_disparity > 0 and self.max_disparity % multiple == 0
+        require(fits, "model.max_disparity", self.max_disparity, f"a positive multiple of {multiple}")
+        require(self.spp_padding in (0, 1), "model.spp_padding", self.spp_padding, "0 or 1")
+        require(self.disparity_scale > 0, "model.disparity_scale", self.disparity_scale, "above 0")
+
+
+@dataclass
+class StereoData(DataConfig):
+    name: str = "sceneflow"
+    crop: list[int] = field(default_factory=lambda: [256, 512])
+    render_pass: Literal["clean", "final"] = "clean"
+
+    def check(self) -> None:
+        super().check()
+        require(self.name in DATA_SETS, "data.name", self.name, f"one of {', '.join(DATA_SETS)}")
+        fits = all(side >= SMALLEST_SIDE and side % SIZE_MULTIPLE == 0 for side in self.crop)
+        require(fits, "data.crop", self.crop, f"multiples of {SIZE_MULTIPLE}, each at least {SMALLEST_SIDE}")
+        require(self.split in ("train", "val", "all"), "data.split", self.split, "train, val or all")
+
+
+@dataclass
+class StereoPredict:
+    format: Literal["auto", "png", "pfm"] = "auto"
+
+
+@dataclass
+class PSMNetConfig(Config):
+    model: PSMNetModel = field(default_factory=PSMNetModel)
+    data: StereoData = field(default_factory=StereoData)
+    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=12, replicas=4))
+    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=10))
+    predict: StereoPredict = field(default_factory=StereoPredict)

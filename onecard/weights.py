@@ -1,0 +1,106 @@
+"""Reading weight files, ours and other people's, without running anything that they name."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from onecard.config.files import Settings, flatten
+from onecard.messages import UserError, notice, some
+
+CHECKPOINT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    tensors: dict[str, Tensor]  # without DataParallel's `module.` prefix
+    settings: Settings | None  # the config that trained them, if the file is one of ours
+
+
+def read_weights(name: str) -> Weights:
+    """Read one of our checkpoints, a run's folder (its best checkpoint), or a state dict in any usual wrapper."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        found = [path / file for file in ("best.pt", "last.pt") if (path / file).is_file()]
+        if not found:
+            raise UserError(f"weights={name} is a folder without best.pt or last.pt. Give the file, not unpacked.")
+        path = found[0]
+    content = load_file(path)
+    if is_checkpoint(content, path):
+        return Weights(path, content["model"], flatten(content["config"]))
+    if isinstance(content, Mapping):
+        for state in (content.get("state_dict"), content.get("model"), content):
+            if isinstance(state, Mapping) and state and all(isinstance(value, Tensor) for value in state.values()):
+                return Weights(path, {str(key).removeprefix("module."): value for key, value in state.items()}, None)
+    raise UserError(f"{path} holds no state dict. Give a checkpoint of onecard's, or the authors' file as downloaded.")
+
+
+def is_checkpoint(content: Any, path: Path) -> bool:
+    if not (isinstance(content, dict) and {"format", "config", "model"} <= content.keys()):
+        return False
+    if content["format"] > CHECKPOINT_FORMAT:
+        raise UserError(f"{path} has checkpoint format {content['format']}, from a newer onecard. Upgrade onecard.")
+    return True
+
+
+def load_file(path: Path) -> Any:
+    """The tensors and plain values in a `torch.save` file, on the CPU."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Check the path in weights=.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_numpy_scalars()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is not a file of tensors and plain values, so it was not loaded. If it is a download, fetch it "
+            "again; if it holds whole objects, save the network's state_dict() instead."
+        ) from error
+    except Exception as error:  # a damaged file can make the reader fail in any way
+        raise UserError(f"{path} is damaged or is not a PyTorch file ({error}). Fetch or copy it again.") from error
+
+
+def _numpy_scalars() -> list[Any]:
+    """Training scripts often store a score as a NumPy scalar beside the weights."""
+    scalar = np.float64(0).__reduce__()[0]
+    dtypes = [type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")]
+    return [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]
+
+
+def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
+    """For fine-tuning: the file's tensors, but the model's own for a part that is missing or of another size."""
+    tensors = dict(weights.tensors)
+    for prefix in prefixes:
+        own = {key: value for key, value in model.state_dict().items() if key.startswith(prefix)}
+        if any(key not in tensors or tensors[key].shape != own[key].shape for key in own if own[key].ndim):
+            notice(f"{weights.path} has no {prefix.rstrip('.')} of this network's size, so that part starts anew.")
+            tensors |= own
+    return tensors
+
+
+def load_into(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Load every tensor, or explain how the file and the network differ."""
+    own = model.state_dict()
+    # Files from before torch 0.4.1 have no batch counters.
+    state = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")} | dict(tensors)
+    faults = {
+        "Missing from the file": [key for key in own if key not in state],
+        "Not in the network": [key for key in state if key not in own],
+        "Of another shape": [
+            f"{key} ({list(state[key].shape)} in the file, {list(value.shape)} here)"
+            for key, value in own.items()
+            if key in state and state[key].shape != value.shape
+        ],
+    }
+    if any(faults.values()):
+        details = "".join(f"\n  {fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
+        raise UserError(f"{path} holds the weights of another network. Check --config and the model.* keys.{details}")
+    model.load_state_dict(state)
