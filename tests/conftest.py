@@ -1,0 +1,59 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from onecard.cli import main
+from tests.helpers import ROOT
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    """So that no test sees the checkout's datasets/ or writes to its runs/."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def samples():
+    """Real files in the benchmarks' formats, whose licences keep them out of the repository."""
+    folder = Path(os.environ.get("ONECARD_SAMPLES", ROOT.parent / "shared" / "samples"))
+    if not folder.is_dir():
+        pytest.skip("set ONECARD_SAMPLES to a folder of real benchmark files")
+    return folder
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process, on the CPU unless it names a device, and check its exit status."""
+
+    def run(command, *words, status=0):
+        capsys.readouterr()
+        code = main([command, "device=cpu", *map(str, words)])
+        result = Result(code, *capsys.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    return run

@@ -1,0 +1,61 @@
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import assert_same_tensors, checkpoint, finish, logged, start, torchrun
+from tests.standin import CONFIG
+
+# The last batch has 2 samples, which leaves a third process without a replica.
+RUN = ("train", "--config", CONFIG, "data.train=22")
+
+
+def assert_same_result(one, other):
+    assert_same_tensors(checkpoint(one)["model"], checkpoint(other)["model"])
+    for split in ("train", "val"):
+        assert logged(one, split) == [pytest.approx(line, rel=1e-9) for line in logged(other, split)]
+
+
+@pytest.mark.parametrize("processes", [2, 3])
+def test_any_process_count_gives_one_result(cli, processes):
+    cli(*RUN, "out=alone")
+    output = torchrun(processes, *RUN, "out=shared")
+
+    assert output.count("Plan in fp64") == 1
+    assert_same_result("shared", "alone")
+    assert {(line["count"], line["in_place"]) for line in logged("shared", "val")} == {(7, 7)}
+
+
+def test_two_nodes_resume_without_a_shared_disk(cli):
+    """Two updates a step and ragged inputs, too."""
+    Path("gan.yaml").write_text(f"base: {CONFIG.as_posix()}\ntask: tests.standin:Adversarial\n")
+    run = ("train", "--config", "gan.yaml", "device=cpu")
+    cli(*run, "out=alone")
+    cli(*run, "out=node0", "train.max_steps=3")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    nodes = [
+        start(*launcher, f"--node-rank={rank}", "-m", "onecard", *run, f"out=node{rank}", "--resume") for rank in (0, 1)
+    ]
+    for node in nodes:
+        finish(node)
+
+    assert_same_result("node0", "alone")
+    assert not Path("node1").exists()
+
+
+def test_more_processes_than_replicas_are_refused(cli, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "5")
+    assert "5 processes for batch.replicas=4" in cli(*RUN, status=2).err
+
+
+def test_workers_can_be_spawned(cli):
+    cli(*RUN, "out=alone", "train.epochs=1")
+    script = (
+        "import multiprocessing as mp, sys, onecard.cli; mp.set_start_method('spawn'); sys.exit(onecard.cli.main())"
+    )
+    finish(start("-c", script, *RUN, "out=spawned", "train.epochs=1", "data.workers=1", "device=cpu"))
+    assert_same_result("spawned", "alone")

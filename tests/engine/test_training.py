@@ -1,0 +1,170 @@
+import errno
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import onecard
+from onecard.engine.run_folder import claimed
+from tests.helpers import assert_same_tensors, checkpoint, logged
+from tests.standin import CONFIG, Data, Noise
+
+
+@pytest.fixture
+def train(cli):
+    return lambda *words, **options: cli("train", "--config", CONFIG, *words, **options)
+
+
+def assert_same_run(one, other):
+    ours, theirs = checkpoint(one), checkpoint(other)
+    assert ours["step"] == theirs["step"]
+    assert_same_tensors(ours["model"], theirs["model"], 0)
+    torch.testing.assert_close(ours["optimizers"][0]["state"], theirs["optimizers"][0]["state"], rtol=0, atol=0)
+    assert ours["scalers"] == theirs["scalers"]
+    assert logged(one, "train") == logged(other, "train")
+
+
+def test_a_run_learns_and_fills_its_folder(train):
+    result = train("out=run", "train.epochs=8", "optim.milestones=[6]")
+
+    assert {"config.yaml", "metrics.jsonl", "last.pt", "best.pt", "val_output.png"} <= {
+        each.name for each in Path("run").iterdir()
+    }
+    steps, scores = logged("run", "train"), logged("run", "val")
+    assert [line["step"] for line in steps] == list(range(1, 25))
+    assert [line["lr"] for line in steps] == [1e-2] * 18 + [pytest.approx(1e-3)] * 6
+    assert scores[-1]["mse"] < 0.9 * scores[0]["mse"]
+    assert checkpoint("run", "best.pt")["step"] == min(scores, key=lambda line: line["mse"])["step"]
+    assert {"format", "step", "config", "model"} <= checkpoint("run").keys()
+    events = EventAccumulator("run", size_guidance={"images": 0}).Reload()
+    assert [event.value for event in events.Scalars("train/loss")] == pytest.approx([line["loss"] for line in steps])
+    assert len(events.Images("val/output")) == len(scores)
+    for words in ("Plan in fp64", "loss", "s/step", "left", "peak RAM"):
+        assert words in result.out
+    assert not torch.distributed.is_initialized()
+
+
+def test_eval_and_load_model_give_the_trained_network(train, cli):
+    train("out=run", "model.width=4")
+    scores = cli("eval", "--config", CONFIG, "weights=run/last.pt", "--json").json  # the width comes from the file
+    assert scores["mse"] == logged("run", "val")[-1]["mse"]
+    model = onecard.load_model(CONFIG, "run/last.pt")
+    assert not model.training
+    assert_same_tensors(model.state_dict(), checkpoint("run")["model"], 0)
+
+
+@pytest.mark.parametrize(("stop", "precision"), [(1, "fp64"), (3, "fp32"), (4, "fp16")])
+def test_resuming_is_bit_for_bit(train, stop, precision):
+    setting = f"memory.precision={precision}"
+    train("out=straight", setting)
+    train("out=broken", setting, f"train.max_steps={stop}")
+    assert logged("broken", "val")[-1]["step"] == stop
+    train("out=broken", setting, "--resume", "data.workers=2", "memory.recompute=all")
+    assert_same_run("broken", "straight")
+
+
+def test_steps_after_the_checkpoint_are_not_logged_twice(train):
+    train("out=straight")
+    train("out=broken", "train.max_steps=2")
+    shutil.copy("straight/metrics.jsonl", "broken/metrics.jsonl")
+    with Path("broken/metrics.jsonl").open("a") as file:
+        file.write('{"step": 1, "spl')
+    train("out=broken", "--resume")
+    assert_same_run("broken", "straight")
+
+
+def test_a_run_s_folder_serves_as_its_config(train, cli):
+    train("out=straight", "model.width=3")
+    train("out=broken", "model.width=3", "train.max_steps=2")
+    cli("train", "--config", "broken", "--resume", "train.max_steps=null")
+    assert_same_run("broken", "straight")
+
+
+def test_resuming_refuses_another_computation(train):
+    train("out=run", "train.max_steps=1")
+    assert "batch.replicas was 4 and is now 2" in train("out=run", "--resume", "batch.replicas=2", status=2).err
+    assert "seed was 0" in train("out=run", "--resume", "seed=1", status=2).err
+    assert checkpoint("run")["config"]["batch"]["replicas"] == 4
+
+
+def test_one_command_starts_continues_and_then_does_nothing(train):
+    assert "starts afresh" in train("--resume", "train.max_steps=2").out
+    assert "after step 2" in train("--resume").out
+    assert "is complete" in train("--resume").out
+    assert [each.name for each in Path("runs").iterdir()] == ["standin_sample"]
+
+
+def test_a_new_run_never_takes_another_s_folder(train):
+    assert [Path(train("train.max_steps=1", "--json").json["out"]).name for _ in range(2)] == [
+        "standin_sample",
+        "standin_sample_2",
+    ]
+    assert "already holds a run" in train("out=runs/standin_sample", status=2).err
+    with claimed(Path("busy")):
+        assert "Another run" in train("out=busy", status=2).err
+
+
+def test_a_failed_save_leaves_the_last_checkpoint(train, monkeypatch):
+    train("out=run", "train.max_steps=1")
+
+    def full_disk(content, file):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", full_disk)
+    assert "No space left" in train("out=run", "--resume", "train.save_every=1", status=2).err
+    assert checkpoint("run")["step"] == 1
+    assert not list(Path("run").glob("*.partial"))
+
+
+def test_validation_is_tried_before_the_first_step(train):
+    assert "noise-1 is broken" in train("out=run", "data.broken=[1]", status=2).err
+    assert logged("run", "train") == []
+
+
+def test_a_late_validation_failure_loses_nothing(train, monkeypatch):
+    train("out=straight")
+    with monkeypatch.context() as patch:
+        patch.setattr("tests.standin.StandIn.eval_set", lambda self, _: Noise(Data(broken=[6]), training=False))
+        result = train("out=broken", "data.workers=1", status=2)
+    assert result.err.endswith("Error: noise-6 is broken.\n")
+    assert checkpoint("broken")["step"] == 3
+
+    train("out=broken", "--resume")
+    assert_same_run("broken", "straight")
+    assert logged("broken", "val") == logged("straight", "val")
+
+
+def test_a_bad_sample_is_named_and_its_step_skipped(train):
+    result = train("out=run", "data.poisoned=[4]")
+    assert "noise-4" in result.err
+    assert sum(line["loss"] is None for line in logged("run", "train")) == 2
+    assert all(tensor.isfinite().all() for tensor in checkpoint("run")["model"].values())
+
+
+def test_a_series_of_bad_steps_stops_the_run(train):
+    assert "10 steps in a row" in train("data.train=5", "data.poisoned=[4]", "train.epochs=20", status=2).err
+
+
+def test_rollback_returns_to_the_best_checkpoint(train, monkeypatch):
+    scores = iter([9, 1, 2, 2])  # the trial, the best, and two misses
+    monkeypatch.setattr("tests.standin.StandIn.summarise", lambda *_: {"mse": next(scores)})
+    train("out=run", "optim.schedule=rollback", "optim.gamma=0.5", "train.epochs=3")
+    last, best = checkpoint("run"), checkpoint("run", "best.pt")
+    assert (best["step"], last["step"], last["history"]["factor"]) == (3, 9, 0.5)
+    assert_same_tensors(last["model"], best["model"], 0)
+
+
+def test_fine_tuning_starts_from_the_weights_with_a_fresh_optimiser(train):
+    train("out=first")
+    train("out=second", "weights=first/last.pt", "train.max_steps=1", "optim.lr=1e-9")
+    first, second = checkpoint("first"), checkpoint("second")
+    torch.testing.assert_close(second["model"]["head.weight"], first["model"]["head.weight"], atol=2e-9, rtol=0)
+    assert second["optimizers"][0]["state"][0]["step"] == 1
+
+
+def test_data_lists_every_problem(cli):
+    report = cli("data", "--config", CONFIG, "data.broken=[2,5]", "--json", status=2).json
+    assert report == {"splits": {"train": 23, "val": 7}, "problems": ["noise-2 is broken.", "noise-5 is broken."]}

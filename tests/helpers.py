@@ -1,0 +1,108 @@
+"""What the tests of every family share."""
+
+import json
+import os
+import subprocess
+import sys
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import pytest
+import torch
+
+from onecard.engine.batches import cutter_for, make_batch
+from onecard.engine.setup import prepare
+from onecard.engine.step import Step
+from onecard.engine.world import World
+from onecard.memory.plan import Savings
+from onecard.memory.precision import Precision
+from onecard.seeds import Seeds
+from tests import fingerprint
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def reference(family):
+    """What the authors' code computes from `fingerprint`'s weights and inputs."""
+    return json.loads((ROOT / "tests" / "reference" / f"{family}.json").read_text(encoding="utf-8"))
+
+
+def assert_summary(tensor, expected, tolerance=1e-9, name=""):
+    """Each figure of a reference summary, to within `tolerance` times the tensor's rms."""
+    assert fingerprint.summary(tensor) == pytest.approx(expected, abs=tolerance * expected["rms"], rel=0), name
+
+
+def task_for(config, *overrides):
+    return prepare(str(config), overrides, "plan").task
+
+
+def batch_of(task, inputs):
+    """A whole batch's inputs, cut into the task's replicas."""
+    sizes = cutter_for(task).replica_sizes(len(next(iter(inputs.values()))))
+    cuts = pairwise([0, *accumulate(sizes)])
+    own = {index: {key: value[a:b] for key, value in inputs.items()} for index, (a, b) in enumerate(cuts)}
+    return make_batch(task, own, sizes, Seeds(0), World())
+
+
+def engine_step(task, model, inputs, savings=None, precision="fp64"):
+    """Take one step of the real engine. Return its figures, and the gradients as the optimisers saw them."""
+    step = Step(task, model, Precision(precision), savings or Savings(), World())
+    gradients = {}
+    for update in step.updates:
+        update.optimizer.register_step_pre_hook(lambda *_: gradients.update(gradients_of(model)))
+    return step(batch_of(task, inputs)), gradients
+
+
+def gradients_of(model):
+    return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
+
+
+def relative_error(actual, expected):
+    """The L2 error over all tensors of two dicts, relative to the second's norm."""
+    assert actual.keys() == expected.keys()
+    one, other = (
+        torch.cat([each[key].detach().double().cpu().flatten() for key in expected]) for each in (actual, expected)
+    )
+    return ((one - other).norm() / other.norm()).item()
+
+
+def assert_same_tensors(actual, expected, tolerance=1e-9):
+    assert actual.keys() == expected.keys()
+    for key in expected:
+        torch.testing.assert_close(
+            actual[key], expected[key], rtol=tolerance, atol=tolerance, msg=lambda text, key=key: f"{key}: {text}"
+        )
+
+
+def checkpoint(folder, name="last.pt"):
+    return torch.load(Path(folder, name), weights_only=True)
+
+
+def logged(folder, split):
+    lines = map(json.loads, Path(folder, "metrics.jsonl").read_text(encoding="utf-8").splitlines())
+    return [line for line in lines if line.pop("split") == split]
+
+
+def start(*words, **environment):
+    """Python in a process of its own, able to import the checkout."""
+    return subprocess.Popen(
+        [sys.executable, *map(str, words)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process):
+    try:
+        output, _ = process.communicate(timeout=1800)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def torchrun(processes, *words):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return finish(start(*launcher, f"--nproc-per-node={processes}", "-m", "onecard", *words, "device=cpu"))
