@@ -87,7 +87,10 @@ def _errors(prediction: Array, disparity: Array) -> tuple[Array, Array]:
 
 
 def _is_d1(error: Array, disparity: Array) -> Array:
-    return (error > 3) & (20 * error > disparity)  # over 3 px and over 5%
+    """Over 3 px and over 5%. KITTI's kit divides in float32, which rounds exactly 5% up, so that counts too."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        relative = error.astype(np.float32) / np.abs(disparity).astype(np.float32)
+    return (error > 3) & (relative.astype(np.float64) > 0.05)
 
 
 def _pooled(values: Array) -> tuple[float, int]:

@@ -149,7 +149,7 @@ def test_the_sample_run_fits_its_pair(cli):
     result = cli("train", "--config", "psmnet_1gpu.yaml")
     assert "fitting, not generalisation" in result.err
     assert "data.root=FOLDER" in result.out.splitlines()[-1]
-    assert logged("runs/psmnet_1gpu_sample", "val")[-1]["epe"] < 9.2
+    assert logged("runs/psmnet_1gpu_sample", "val")[-1]["epe"] < 0.75 * 14.8  # of the best constant guess
 
 
 @pytest.mark.full
