@@ -14,13 +14,13 @@ from onecard.engine.batches import TrainingBatches
 from onecard.engine.checkpoint import read_checkpoint
 from onecard.engine.device import choose_precision, device_name, open_device
 from onecard.engine.logbook import Logbook
-from onecard.engine.planning import plan_run
+from onecard.engine.planning import plan_run, require_room
 from onecard.engine.run_folder import BEST, LAST, choose_folder, claimed, written_atomically
 from onecard.engine.setup import Setup, prepare
 from onecard.engine.step import Step
 from onecard.engine.trainer import Trainer
 from onecard.engine.world import World
-from onecard.memory.report import describe, remedy
+from onecard.memory.report import describe
 from onecard.messages import UserError, log, notice
 
 
@@ -79,8 +79,7 @@ def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, wo
     model = setup.build_model(initialise=checkpoint is None)
     precision = choose_precision(config.memory.precision, device, world)
     plan = plan_run(task, model, precision, device, world)
-    if not plan.fits:
-        raise UserError(f"This run does not fit memory.card={config.memory.card}. {remedy(plan)}")
+    require_room(plan, config.memory.card, device, world)
     log.info(describe(plan))
 
     model.to(device)

@@ -55,7 +55,7 @@ class DataConfig:
 class BatchConfig:
     size: int = 1
     replicas: int = 1
-    norm: Literal["replica", "frozen"] = "replica"
+    norm: Literal["replica", "global", "frozen"] = "replica"
     drop_last: bool = False
 
     def check(self) -> None:
@@ -104,9 +104,15 @@ class TrainConfig:
 @dataclass
 class MemoryConfig:
     card: str = "auto"
+    host: str = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
+    step: Literal["auto", "eager", "scheduled"] = "auto"
+    chunk: int | None = None
     recompute: Literal["auto", "none", "all"] | list[str] = "auto"
     rewrites: bool = True
+
+    def check(self) -> None:
+        require(self.chunk is None or self.chunk > 0, "memory.chunk", self.chunk, "1 or more, or null")
 
 
 @dataclass
@@ -125,7 +131,7 @@ class Config:
     device: str = "auto"
 
     def check(self) -> None:
-        for section in (self.model, self.data, self.batch, self.optim, self.train):
+        for section in (self.model, self.data, self.batch, self.optim, self.train, self.memory):
             section.check()
         require(0 <= self.seed < 2**63, "seed", self.seed, "0 or more, and below 2^63")
 

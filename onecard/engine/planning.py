@@ -2,16 +2,19 @@
 
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
 from onecard.engine.batches import cutter_for, make_batch
-from onecard.engine.step import enter_training
+from onecard.engine.step import enter_training, spans_replicas
 from onecard.engine.world import World
-from onecard.memory.cards import tensor_budget
-from onecard.memory.plan import Plan, make_plan
+from onecard.memory.cards import host_budget, tensor_budget
+from onecard.memory.plan import Budget, Plan, make_plan
 from onecard.memory.precision import Precision
 from onecard.memory.rehearsal import Workload
+from onecard.memory.report import remedy
+from onecard.messages import UserError, gib
 from onecard.seeds import Seeds
 from onecard.tasks.base import Task
 
@@ -27,6 +30,8 @@ def workload_of(task: Task[Any], model: nn.Module, processes: int = 1) -> Worklo
         batch_size=task.config.batch.size,
         largest_replica=cutter.largest_replica(),
         shares=cutter.replica_sizes(task.config.batch.size)[::processes],
+        spans_replicas=spans_replicas(task),
+        may_split=task.loss_adds_over_samples,
         infer=task.infer,
         eval_inputs=task.collate([task.eval_example()] * task.eval_batch_size()),
     )
@@ -35,7 +40,23 @@ def workload_of(task: Task[Any], model: nn.Module, processes: int = 1) -> Worklo
 def plan_run(task: Task[Any], model: nn.Module, precision: Precision, device: torch.device, world: World) -> Plan:
     """One plan for all processes, within the smallest of their budgets. Call it before `model` is on the card."""
     memory = task.config.memory
-    budget = tensor_budget(memory.card, device, sharers=world.local_size if device.type == "cpu" else 1)
-    if budget is not None:
-        budget = min(world.gather(budget))
+    card = tensor_budget(memory.card, device, sharers=world.local_size if device.type == "cpu" else 1)
+    host = host_budget(memory.host, world.local_size)
+    if device.type == "cpu" and memory.card.strip().lower() == "auto":
+        host = 0  # the card is all of the RAM already
+    budget = Budget(None if card is None else min(world.gather(card)), min(world.gather(host)))
     return world.from_main(lambda: make_plan(workload_of(task, model, world.size), memory, precision, budget))
+
+
+def require_room(plan: Plan, card: str, device: torch.device, world: World) -> None:
+    """Refuse a run that would outgrow its card or this machine's RAM, before it starts."""
+    if not plan.fits:
+        raise UserError(f"This run does not fit memory.card={card}. {remedy(plan)}")
+    on_card = max(plan.train_peak, plan.val_peak) if device.type == "cpu" else 0
+    needed, free = (plan.host + on_card) * world.local_size, psutil.virtual_memory().available
+    for needed_there, free_there in world.gather((needed, free)):
+        if needed_there > free_there:
+            raise UserError(
+                f"This plan needs {gib(needed_there)} of RAM, and {gib(free_there)} is free. Close other programs, "
+                "or set a smaller memory.host, so that the plan recomputes more instead of parking."
+            )

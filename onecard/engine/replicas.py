@@ -9,7 +9,7 @@ from onecard.messages import UserError, notice
 @dataclass(frozen=True)
 class Cutter:
     batch: BatchConfig
-    smallest: int = 1  # the fewest samples that a replica's BatchNorm can work with
+    smallest: int = 1  # the fewest samples that BatchNorm can work with
 
     def __post_init__(self) -> None:
         if self.batch.size < self.smallest:
@@ -21,6 +21,8 @@ class Cutter:
     def replica_sizes(self, samples: int) -> list[int]:
         """As DataParallel scatters: runs of ceil(n / replicas). One that is too small joins its neighbour."""
         sizes = self._scattered(samples)
+        if self.batch.norm == "global":
+            return sizes
         joined = [sizes[0]]
         for size in sizes[1:]:
             if joined[-1] < self.smallest:

@@ -10,6 +10,8 @@ from onecard.engine.world import World
 from onecard.memory.eager import EagerRunner
 from onecard.memory.plan import Savings
 from onecard.memory.precision import Precision
+from onecard.memory.scheduled.runner import ScheduledRunner
+from onecard.memory.scheduled.search import Strategy
 from onecard.memory.statistics import norm_layers
 from onecard.models.marks import set_rewrites
 from onecard.step_types import Batch, Update, learning_only
@@ -27,6 +29,10 @@ def enter_training(task: Task[Any], model: nn.Module) -> None:
             layer.eval()
 
 
+def spans_replicas(task: Task[Any]) -> bool:
+    return task.config.batch.norm == "global" and task.config.batch.replicas > 1
+
+
 class Step:
     """Owns the optimisers and loss scalers. `model` is already on its device."""
 
@@ -37,7 +43,13 @@ class Step:
         self.world = world
         self.device = next(model.parameters()).device
         set_rewrites(model, savings.rewrites)
-        self.runner = EagerRunner(model, precision, savings.recompute)
+        self.runner: EagerRunner | ScheduledRunner
+        if spans_replicas(task):
+            self.runner = ScheduledRunner(model, precision, savings.schedule or Strategy(), peers=world)
+        elif savings.schedule:
+            self.runner = ScheduledRunner(model, precision, savings.schedule)
+        else:
+            self.runner = EagerRunner(model, precision, savings.recompute)
         self.updates = task.updates(model)
         self.scalers = [torch.amp.GradScaler(self.device.type, enabled=precision.name == "fp16") for _ in self.updates]
         for update in self.updates:

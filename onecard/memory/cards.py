@@ -1,4 +1,4 @@
-"""How many bytes of tensors a card can hold."""
+"""How many bytes of tensors a card can hold, and how many may be parked in RAM."""
 
 import re
 
@@ -13,6 +13,7 @@ GIB = 2**30
 # the CUDA context, less a tenth for cuDNN's workspace and fragmentation.
 _BUDGETS = {0: -0.45, 4: 2.8, 6: 4.6, 8: 6.4, 11: 9.0, 12: 10.0}
 _USABLE = 0.9
+_HOST_RESERVE = 2 * GIB  # for each process's batches and loader workers
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([gm])(?:i?b)?)?", re.IGNORECASE)
 
 
@@ -37,3 +38,10 @@ def tensor_budget(card: str, device: torch.device, sharers: int = 1) -> int | No
     if size > largest:
         return int(size * _BUDGETS[largest] / largest * GIB)
     return max(0, int(np.interp(size, list(_BUDGETS), list(_BUDGETS.values())) * GIB))
+
+
+def host_budget(host: str, sharers: int = 1) -> int:
+    """The bytes that each of this machine's `sharers` processes may park in RAM."""
+    if host.strip().lower() == "auto":
+        return max(0, psutil.virtual_memory().available // sharers - _HOST_RESERVE)
+    return int(parse_gigabytes(host, "memory.host", "auto") * GIB / sharers)

@@ -1,6 +1,5 @@
-"""Running the real step on fake tensors, which have shapes but no data: it takes seconds and no memory."""
+"""Running a workload's real step on fake tensors, to count what it needs."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,17 +7,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from onecard.memory.counter import Counter, Work
+from onecard.memory.counter import Counter, Work, allocated
 from onecard.memory.eager import EagerRunner
+from onecard.memory.fakes import CPU, fake_like, fake_model
 from onecard.memory.patching import replaced_forwards
 from onecard.memory.precision import Precision
+from onecard.memory.scheduled.capture import capture
+from onecard.memory.scheduled.graph import Capture
 from onecard.models.marks import blocks_of, set_rewrites
 from onecard.step_types import Inputs, Replica, Update, learning_only, map_tensors, tensors_in
-
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Workload:
     batch_size: int
     largest_replica: int
     shares: Sequence[int]  # the replica sizes of the busiest process in a full step
+    spans_replicas: bool  # whether BatchNorm sees more than one replica
+    may_split: bool  # whether the loss allows chunks smaller than a replica
     infer: Callable[[nn.Module, Inputs], Any]
     eval_inputs: Inputs
 
@@ -39,7 +41,7 @@ class Workload:
 @dataclass(frozen=True)
 class Count:
     peak: int
-    work: Work  # of one replica of the largest size
+    work: Work  # of one replica
 
 
 @dataclass
@@ -56,11 +58,9 @@ class Rehearsal:
         self.precision = precision
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.counter = Counter()
-        self._inputs = workload.inputs(workload.largest_replica)
-        with self.counting():
-            tensors = [*workload.model.parameters(), *workload.model.buffers()]
-            stand_ins = {id(tensor): self.fake(tensor) for tensor in tensors}
-        self.model = copy.deepcopy(workload.model, stand_ins)
+        self.model = fake_model(workload.model, precision, self.mode)
+        for tensor in [*self.model.parameters(), *self.model.buffers()]:
+            self.counter.adopt(tensor)
         with self.counting():
             self.updates = workload.updates(self.model)
             for update in self.updates:
@@ -69,6 +69,9 @@ class Rehearsal:
                 update.optimizer.zero_grad()
         self.resting = self.counter.live  # weights, buffers and optimiser state
         self.update_peak = self.counter.peak
+        self.gradient_bytes = max(
+            sum(allocated(each.nbytes) for each in update.parameters if each.requires_grad) for update in self.updates
+        )
 
     @contextmanager
     def counting(self) -> Iterator[None]:
@@ -76,18 +79,18 @@ class Rehearsal:
         with self.mode, self.counter:
             yield
 
-    def fake(self, tensor: Tensor) -> Tensor:
-        dtype = self.precision.dtype if tensor.is_floating_point() else tensor.dtype
-        fake = torch.empty(tensor.shape, dtype=dtype)
-        return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+    def _fake(self, inputs: Inputs) -> Inputs:
+        return map_tensors(lambda tensor: fake_like(tensor, self.precision), inputs)
 
-    def eager(self, recompute: Sequence[str], rewrites: bool) -> Count:
+    def eager(self, recompute: Sequence[str], rewrites: bool, samples: int | None = None) -> Count:
         """Count a replica's forward and backward in every update, and the optimisers' own peak."""
         set_rewrites(self.model, rewrites)
+        samples = samples or self.workload.largest_replica
+        inputs = self.workload.inputs(samples)
         runner = EagerRunner(self.model, self.precision, recompute)
         with torch.random.fork_rng(devices=[]), self.counting():
             totals = {name: torch.ones((), dtype=self.precision.dtype) for name in self.workload.totals}
-            replica = Replica(0, map_tensors(self.fake, self._inputs), [0] * self.workload.largest_replica)
+            replica = Replica(0, self._fake(inputs), [0] * samples)
             for update in self.updates:
                 if len(self.workload.shares) > 1:  # all replicas but the first run beside the gradients so far
                     _fill_gradients(update)
@@ -95,6 +98,20 @@ class Rehearsal:
                     runner(update.loss, [replica], totals, torch.ones(()))
                 update.optimizer.zero_grad()
         return Count(max(self.counter.peak, self.update_peak), self.counter.work)
+
+    def plain_flops(self) -> float:
+        """Of one sample, in the original's formulation with no saving."""
+        samples = max(2, self.workload.largest_replica)  # eager BatchNorm may refuse a single sample
+        return self.eager((), rewrites=False, samples=samples).work.flops / samples
+
+    def captures(self, samples: int, rewrites: bool) -> list[Capture]:
+        """A chunk of this size, traced for each update."""
+        set_rewrites(self.model, rewrites)
+        inputs, captures = self.workload.inputs(samples), []
+        for update in self.updates:
+            with learning_only(self.model, update):
+                captures.append(capture(self.model, update.loss, inputs, self.workload.totals, self.precision))
+        return captures
 
     def profile(self, rewrites: bool) -> tuple[Count, dict[str, BlockCost]]:
         """Count the step with nothing recomputed, and what recomputing each block would save and cost."""
@@ -115,7 +132,7 @@ class Rehearsal:
         set_rewrites(self.model, rewrites)
         modes = {module: module.training for module in self.model.modules()}
         with self.counting(), torch.no_grad(), self.precision.autocast(CPU):
-            self.workload.infer(self.model.eval(), map_tensors(self.fake, self.workload.eval_inputs))
+            self.workload.infer(self.model.eval(), self._fake(self.workload.eval_inputs))
         for module, training in modes.items():
             module.training = training
         return self.counter.peak

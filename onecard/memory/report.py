@@ -1,5 +1,6 @@
 """A plan in words, and as JSON."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from onecard.memory.plan import Plan, Savings
@@ -10,7 +11,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
     return {
         "fits": plan.fits,
         "precision": plan.precision.name,
-        "budget_bytes": plan.budget,
+        "budget_bytes": plan.budget.card,
         "train_peak_bytes": plan.train_peak,
         "val_peak_bytes": plan.val_peak,
         "host_bytes": plan.host,
@@ -18,22 +19,24 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "parameters": plan.parameters,
         "flops": plan.flops,
         "flops_ratio": plan.flops_ratio,
-        "recompute": list(plan.savings.recompute),
+        "step": "scheduled" if plan.savings.schedule else "eager",
     }
 
 
 def describe(plan: Plan) -> str:
-    if plan.budget is None:
+    if plan.budget.card is None:
         verdict = "the least memory"
     else:
-        verdict = f"{'fits' if plan.fits else 'does NOT fit'} a tensor budget of {gib(plan.budget)}"
+        verdict = f"{'fits' if plan.fits else 'does NOT fit'} a tensor budget of {gib(plan.budget.card)}"
     rows = {
         "training peak": gib(plan.train_peak),
         "validation peak": gib(plan.val_peak),
         "weights, optimiser": f"{gib(plan.resting)} of each, for {plan.parameters:,} parameters",
         "arithmetic": f"{plan.flops / 1e12:.2f} TFLOP a step, {plan.flops_ratio:.2f} times the plain step",
-        "savings": _savings(plan.savings),
+        "savings": "; ".join(_savings(plan.savings)),
     }
+    if plan.host:
+        rows["parked in RAM"] = f"{gib(plan.host)}, with {gib(plan.moved)} copied in a step"
     lines = [f"Plan in {plan.precision.name}: {verdict} (counted on fake tensors, not measured)"]
     lines += [f"  {name:<20}{text}" for name, text in rows.items()]
     return "\n".join(lines if plan.fits else [*lines, f"  {remedy(plan)}"])
@@ -45,7 +48,8 @@ def remedy(plan: Plan) -> str:
     if not plan.precision.is_half:
         exact.append("memory.precision=bf16 or fp16")
     if plan.train_peak >= plan.val_peak:
-        part, departure = "Training", "a smaller data.crop or more batch.replicas"
+        part, departure = "Training", "a smaller data.crop or batch.size"
+        exact.append(f"more RAM for parking than the {gib(plan.budget.host)} that memory.host allows")
         exact.append("leaving the other memory.* keys at their defaults")
     else:
         part, departure = "Validation", "data.resize"
@@ -53,10 +57,16 @@ def remedy(plan: Plan) -> str:
     return f"{part} needs {needed}. Try {', or '.join(exact)}; or {departure}, which changes the result."
 
 
-def _savings(savings: Savings) -> str:
-    parts = ["replicas in turn"]
+def _savings(savings: Savings) -> Iterator[str]:
+    schedule = savings.schedule
+    if schedule is None:
+        yield "replicas in turn"
+    else:
+        yield f"scheduled, in chunks of {f'{schedule.chunk} sample(s)' if schedule.chunk else 'one replica'}"
     if savings.rewrites:
-        parts.append("the model's exact rewrites")
-    if savings.recompute:
-        parts.append(f"recomputing {some(list(savings.recompute))}")
-    return "; ".join(parts)
+        yield "the model's exact rewrites"
+    if blocks := schedule.rule.blocks if schedule else savings.recompute:
+        yield f"recomputing {some(list(blocks))}"
+    if schedule and schedule.rule.reads:
+        convolutions = f" and convolutions of up to {schedule.rule.flops:g} FLOPs a byte" if schedule.rule.flops else ""
+        yield f"redoing cheap operations{convolutions}"

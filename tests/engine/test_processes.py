@@ -59,3 +59,13 @@ def test_workers_can_be_spawned(cli):
     )
     finish(start("-c", script, *RUN, "out=spawned", "train.epochs=1", "data.workers=1", "device=cpu"))
     assert_same_result("spawned", "alone")
+
+
+@pytest.mark.parametrize("processes", [2, 3])
+def test_whole_batch_norm_equals_one_undivided_batch(cli, processes):
+    """Streamed in uneven chunks, with dropout, redoing and parking, against the eager step on one replica."""
+    assert "replicas in turn" in cli(*RUN, "out=whole", "batch.replicas=1").out
+    output = torchrun(processes, *RUN, "out=streamed", "batch.norm=global", "memory.card=min", "memory.chunk=2")
+
+    assert "parked in RAM" in output
+    assert_same_result("streamed", "whole")

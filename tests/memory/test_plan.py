@@ -1,27 +1,32 @@
 import gc
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from onecard.config.schema import MemoryConfig
 from onecard.engine.planning import workload_of
 from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.memory.cards import GIB, tensor_budget
 from onecard.memory.counter import Counter
-from onecard.memory.plan import make_plan
+from onecard.memory.plan import Budget, make_plan
 from onecard.memory.precision import Precision
 from onecard.messages import UserError
 from onecard.step_types import map_tensors
 from tests.helpers import batch_of, task_for
-from tests.standin import CONFIG, whole_batch
+from tests.standin import CONFIG, Adversarial, whole_batch
 
 CPU = torch.device("cpu")
 LARGER = ("model.width=32", "data.crop=[32,32]", "memory.precision=fp32")
 
 
 def plan_for(budget, *overrides, precision="fp32"):
-    task = task_for(CONFIG, *LARGER, *overrides)
-    return make_plan(workload_of(task, task.build_model()), task.config.memory, Precision(precision), budget)
+    task = task_for(CONFIG, *LARGER, "memory.step=eager", *overrides)
+    return make_plan(
+        workload_of(task, task.build_model()), task.config.memory, Precision(precision), Budget(budget, GIB)
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,8 +97,85 @@ def test_blocks_named_by_hand_stand():
 
 
 def test_plan_reports_and_training_refuses_what_does_not_fit(cli):
-    words = ("--config", CONFIG, "model.width=64", "data.crop=[512,512]", "memory.card=1GB")
+    words = ("--config", CONFIG, "model.width=64", "data.crop=[512,512]", "memory.card=1GB", "memory.host=0")
     report = cli("plan", *words, "--json").json
     assert not report["fits"]
     assert report["train_peak_bytes"] > report["budget_bytes"]
     assert "Training needs" in cli("train", *words, status=2).err
+
+
+SCHEDULES = {
+    "inside a replica": ["memory.step=scheduled"],
+    "in chunks of one": ["memory.chunk=1"],
+    "whole batch": ["batch.norm=global"],
+}
+
+
+def scheduled_plan(card, host, *overrides):
+    task = task_for(CONFIG, *LARGER, "batch.size=12", *overrides)
+    workload = workload_of(task, task.build_model())
+    return task, make_plan(workload, task.config.memory, Precision("fp32"), Budget(card, host))
+
+
+class CardCounter(Counter):
+    """Leaves out the parking buffer, which is on the host."""
+
+    def adopt(self, tensor):
+        if tensor.dtype != torch.uint8 and not tensor.is_meta:
+            super().adopt(tensor)
+
+
+@pytest.mark.parametrize("card", [GIB, None])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
+    task, plan = scheduled_plan(card, GIB, *SCHEDULES[name])
+    batch = batch_of(task, whole_batch(task, 12))
+    step = Step(task, task.build_model(), plan.precision, plan.savings, World())
+    step(batch)  # traces
+    gc.collect()
+    with CardCounter() as counter:
+        step(batch)
+    assert plan.train_peak == pytest.approx(plan.resting + counter.peak, rel=0.05)
+    assert plan.host == len(step.runner.parking.buffer)
+    assert plan.flops == counter.work.flops
+
+
+def test_with_parking_the_least_peak_does_not_grow_with_the_batch():
+    small, large = (
+        scheduled_plan(None, GIB, "batch.norm=global", f"batch.size={n}", f"batch.replicas={n}")[1] for n in (8, 32)
+    )
+    assert large.train_peak == pytest.approx(small.train_peak, rel=0.05)
+    assert large.host > 3 * small.host
+
+
+def test_a_short_host_means_more_recomputation_and_then_a_refusal():
+    words = ("batch.norm=global", "batch.size=16", "batch.replicas=16", "model.width=128")
+    card = scheduled_plan(GIB, GIB, *words)[1].train_peak // 3
+    roomy = scheduled_plan(card, GIB, *words)[1]
+    short = scheduled_plan(card, int(0.4 * roomy.host), *words)[1]
+    assert short.fits
+    assert short.host <= 0.4 * roomy.host
+    assert short.flops_ratio > roomy.flops_ratio
+    assert not scheduled_plan(card // 8, 0, *words)[1].fits
+
+
+def test_a_plan_beyond_the_machine_s_ram_is_refused_at_the_start(cli, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**16))
+    words = ("--config", CONFIG, *LARGER, "batch.norm=global", "memory.card=min", "memory.host=1GB", "out=run")
+    assert "smaller memory.host" in cli("train", *words, status=2).err
+    assert not Path("run").exists()
+
+
+def test_the_eager_step_is_never_passed_off_as_whole_batch_norm(cli):
+    assert (
+        "need the scheduled step"
+        in cli("plan", "--config", CONFIG, "batch.norm=global", "memory.step=eager", status=2).err
+    )
+
+
+def test_what_cannot_be_scheduled_stays_eager():
+    task = Adversarial(task_for(CONFIG, *LARGER).config)  # its loss reads a ragged input
+    workload = workload_of(task, task.build_model())
+    assert make_plan(workload, task.config.memory, Precision("fp32"), Budget(None, GIB)).savings.schedule is None
+    with pytest.raises(UserError, match="'points'"):
+        make_plan(workload, MemoryConfig(step="scheduled"), Precision("fp32"), Budget(None, GIB))

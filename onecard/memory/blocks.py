@@ -1,0 +1,50 @@
+"""Which of a model's marked blocks the eager step recomputes."""
+
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from onecard.memory.rehearsal import BlockCost, Count, Rehearsal
+from onecard.messages import UserError, some
+from onecard.models.marks import blocks_of
+
+
+def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None) -> tuple[list[str], Count]:
+    """Take blocks by bytes freed per second until the step fits, then give back those that are not needed.
+
+    A block's figures only guide the search: every answer is a count of the whole step.
+    """
+    count, costs = rehearsal.profile(rewrites)
+    waiting = sorted((name for name in costs if costs[name].kept > 0), key=lambda name: _price(costs[name]))
+    limit = budget or 0
+    chosen: list[str] = []
+    while count.peak > limit and waiting:
+        excess = count.peak - limit
+        while excess > 0 and waiting:
+            chosen.append(waiting.pop(0))
+            excess -= costs[chosen[-1]].kept
+        count = rehearsal.eager(chosen, rewrites)
+
+    slack, fewer = limit - count.peak, list(chosen)
+    for name in sorted(chosen, key=lambda name: -costs[name].seconds):
+        if costs[name].kept <= slack:
+            slack -= costs[name].kept
+            fewer.remove(name)
+    if fewer != chosen and (recount := rehearsal.eager(fewer, rewrites)).peak <= limit:
+        chosen, count = fewer, recount
+    return [name for name in costs if name in chosen], count
+
+
+def _price(cost: BlockCost) -> float:
+    return cost.seconds / cost.kept
+
+
+def named_blocks(model: nn.Module, setting: str | list[str]) -> list[str]:
+    """What `memory.recompute` names: all, none, or shell-style patterns."""
+    blocks = list(blocks_of(model))
+    if isinstance(setting, str):
+        return blocks if setting == "all" else []
+    for pattern in setting:
+        if not any(fnmatchcase(name, pattern) for name in blocks):
+            raise UserError(f"{pattern} in memory.recompute matches no block. The blocks are {some(blocks, 60)}.")
+    return [name for name in blocks if any(fnmatchcase(name, pattern) for pattern in setting)]

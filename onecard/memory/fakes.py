@@ -1,0 +1,24 @@
+"""Fake tensors have shapes but no data, so a step on them takes seconds and no memory."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from onecard.memory.precision import Precision
+
+CPU = torch.device("cpu")
+
+
+def fake_like(tensor: Tensor, precision: Precision) -> Tensor:
+    """Call this under a FakeTensorMode."""
+    fake = torch.empty(tensor.shape, dtype=precision.dtype if tensor.is_floating_point() else tensor.dtype)
+    return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+
+
+def fake_model(model: nn.Module, precision: Precision, mode: FakeTensorMode) -> nn.Module:
+    """A copy whose weights and buffers are fake, and on the CPU."""
+    with mode:
+        stand_ins = {id(tensor): fake_like(tensor, precision) for tensor in [*model.parameters(), *model.buffers()]}
+    return copy.deepcopy(model, stand_ins)
