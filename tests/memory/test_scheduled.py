@@ -232,6 +232,7 @@ def refused(layer, words, chunk=None, loss=plain_loss):
             Apply(lambda x, norm: x + norm.running_mean.add_(1), nn.BatchNorm2d(WIDTH)),
             r"would change 2\.parts\.0\.running_mean",
         ),
+        (Apply(lambda x: F.scaled_dot_product_attention(x, x, x)), "on the CPU only"),
         (nn.SyncBatchNorm(WIDTH), "2, a SyncBatchNorm"),
     ],
 )
@@ -249,6 +250,7 @@ def test_what_cannot_be_run_exactly_is_refused_by_name(layer, words):
         (lambda x: x.softmax(-4), "_softmax"),
         (lambda x: x - x.roll(1, 0), "roll"),
         (lambda x: x - x[:1], "slice"),
+        (lambda x: torch.cdist(x.flatten(1), x.flatten(1)), "_cdist_forward"),
         (lambda x: x.flatten(1) @ x.flatten(1).T, "permute"),
         (lambda x: x.reshape(1, -1).cumsum(1), "view"),
         (lambda x: x * torch.arange(len(x)).view(-1, 1, 1, 1), "mul"),
@@ -256,7 +258,7 @@ def test_what_cannot_be_run_exactly_is_refused_by_name(layer, words):
     ],
 )
 def test_a_reduction_across_chunks_is_refused_by_name(function, name, chunk):
-    refused(Apply(function), rf"aten\.{name}\..* in 2, which works across samples", chunk)
+    refused(Apply(function), rf"aten\.{name}\..* in 2, which may work across samples", chunk)
 
 
 @pytest.mark.parametrize("after", [torch.sqrt, lambda total: total + 1, lambda total: total * total])

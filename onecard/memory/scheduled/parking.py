@@ -11,6 +11,7 @@ Only the side stream ever touches the host buffer, so its order protects that. O
 made at once, but they are made, so that the same memory is needed and the same code is tested.
 """
 
+import mmap
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -48,7 +49,7 @@ class Parking:
             return
         self.drain()
         self.buffer = self.buffer.new_empty(0)  # the old one goes first
-        self.buffer = torch.empty(size, dtype=torch.uint8)
+        self.buffer = _unforked(size)
         if self.device.type == "cuda":
             self._stream = self._stream or torch.cuda.Stream(self.device)
             _pin(self.buffer)
@@ -86,6 +87,14 @@ class Parking:
 def _copy(transfer: Transfer) -> None:
     for name, copy in transfer.copies.items():
         copy.copy_(transfer.originals[name], non_blocking=True)
+
+
+def _unforked(size: int) -> Tensor:
+    """Bytes that loader workers do not inherit: forking may copy pinned pages at once."""
+    pages = mmap.mmap(-1, size)
+    if hasattr(mmap, "MADV_DONTFORK"):
+        pages.madvise(mmap.MADV_DONTFORK)
+    return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 def _pin(buffer: Tensor) -> None:

@@ -5,12 +5,13 @@ with the samples on the first axis. An operation along that axis must be a sum, 
 only be scaled and added to others on its way into the loss.
 """
 
+import re
 from enum import Enum
 from typing import Any
 
 from torch import Tag, fx
 
-from onecard.memory.scheduled.graph import Capture, Unschedulable, aten, in_words
+from onecard.memory.scheduled.graph import Capture, Unschedulable, aten, in_words, is_view
 from onecard.memory.scheduled.norm import CHUNK_MOMENTS
 from onecard.step_types import tensors_in
 
@@ -24,6 +25,14 @@ class Kind(Enum):
 _AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dimension")
 _SUM_REDUCTION = 2  # in the `reduction` argument of ATen's losses
 _SUMS_TO_SUM = {aten.add, aten.sub, aten.neg, aten.sum, aten.stack, aten.cat, aten.view, aten.unsqueeze, aten._to_copy}
+# Beside pointwise operations, views and those that name their axes, these treat the first axis as a batch.
+# Any other operation is refused, since it might not.
+_BATCHED = re.compile(
+    r"aten::(convolution|(add|b)?mm|mv|native_(batch|group|layer)_norm|.*pool\dd.*|upsample_.*|.*_pad(_nd|\dd)"
+    r"|grid_sampler_\dd|pixel_(un)?shuffle|im2col|col2im|embedding|index|.*_like|new_.*|_to_copy|_unsafe_view"
+    r"|.*_loss|nll_loss(2d)?_forward|binary_cross_entropy.*|_prelu_kernel|hard(swish|sigmoid|tanh)|leaky_relu"
+    r"|masked_fill|where|floor_divide)_?|onecard::.*"
+)
 # The arguments whose first axis these do not treat as a batch.
 _NOT_A_BATCH = {
     aten.mm: ("mat2",),
@@ -32,8 +41,6 @@ _NOT_A_BATCH = {
     aten.t: ("self",),
     aten.convolution: ("weight", "bias"),
     aten.index: ("self",),
-    aten.index_put: ("self", "indices", "values"),
-    aten.repeat: ("self",),
     aten.embedding: ("weight",),
     aten.native_batch_norm: ("weight", "bias"),
 }
@@ -51,7 +58,7 @@ def require_separable(captured: Capture, samples: int) -> None:
         elif node.op == "call_function" and node.meta.get("forward") and node.target is not CHUNK_MOMENTS:
             kind = _kind_of(node, {value: kinds.get(value, Kind.SAME) for value in op.reads}, samples)
             if kind is None:
-                raise _refusal(f"{in_words(node)}, which works across samples")
+                raise _refusal(f"{in_words(node)}, which may work across samples")
             kinds |= dict.fromkeys(op.makes, kind)
 
 
@@ -78,8 +85,12 @@ def _kind_of(node: fx.Node, reads: dict[fx.Node, Kind], samples: int) -> Kind | 
     if target is aten.index.Tensor and arguments["indices"][0] is None:
         misused = []
     broadcast = Tag.pointwise in target.tags or target.overloadpacket is aten.expand
+    known = (
+        broadcast or is_view(node) or arguments.keys() & set(_AXIS_ARGUMENTS) or _BATCHED.fullmatch(target._schema.name)
+    )
     mixes = (
-        result.ndim == 0
+        not known
+        or result.ndim == 0
         or len(result) % samples
         or _works_along_samples(node, arguments, source.ndim)
         or any(value in rows for each in misused for value in (each if isinstance(each, list) else [each]))

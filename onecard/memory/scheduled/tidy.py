@@ -1,5 +1,6 @@
 """From `make_fx`'s trace to a graph whose values never change, so that any of them may be kept, parked or redone."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,7 +79,7 @@ def tidy(traced: fx.GraphModule, trace: Trace) -> Capture:
             sink(contribution, "add_gradient", name)
     graph.erase_node(output)
 
-    _refuse_side_effects(graph)
+    _refuse_the_unsafe(graph)
     for node in reversed(list(graph.nodes)):
         if not node.users and node.target not in SINKS and node is not turn:
             graph.erase_node(node)
@@ -96,11 +97,13 @@ def _contributions(gradient: fx.Node) -> list[fx.Node]:
     return [contribution for term in terms for contribution in _contributions(term)]
 
 
-def _refuse_side_effects(graph: fx.Graph) -> None:
+def _refuse_the_unsafe(graph: fx.Graph) -> None:
     """An in-place call is treated as making a new value. That is exact unless something still sees the old memory."""
     position = {node: index for index, node in enumerate(graph.nodes)}
     aliases: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
+        if re.search("mkldnn|for_cpu", str(node.target)):
+            raise Unschedulable(f"{in_words(node)}, whose traced kernel exists on the CPU only", "Use the eager step.")
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             what = f"{in_words(node)}, which would give other random numbers when redone"
             raise Unschedulable(what, "Use an nn.Dropout module, or draw the numbers into the batch.")
