@@ -1,6 +1,8 @@
-"""How onecard speaks to its user: progress lines, notices, and errors that need no traceback."""
+"""Talking with the user: progress lines, notices, errors that need no traceback, and paths as they are typed."""
 
 import logging
+import os
+from pathlib import Path
 
 log = logging.getLogger("onecard")
 
@@ -23,3 +25,8 @@ def some(names: list[str], most: int = 4) -> str:
     """The first few names, and a count of the rest."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def user_path(text: str) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, a home that does not exist is left for the usual messages."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

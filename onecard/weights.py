@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings, flatten
-from onecard.messages import UserError, notice, some
+from onecard.messages import UserError, notice, some, user_path
 
 CHECKPOINT_FORMAT = 1
 
@@ -26,7 +26,7 @@ class Weights:
 
 def read_weights(name: str) -> Weights:
     """Read one of our checkpoints, a run's folder (its best checkpoint), or a state dict in any usual wrapper."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         found = [path / file for file in ("best.pt", "last.pt") if (path / file).is_file()]
         if not found:

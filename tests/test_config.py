@@ -64,6 +64,7 @@ def test_overrides_are_typed():
         ("model.max_disparity=100", "multiple of 16"),
         ("data.name=kitti", "kitti2015"),
         ("data.root=nowhere", "data.root=nowhere is not a folder"),
+        ("data.root=~no-such-user/data", "is not a folder"),
         ("out=${nothing}", "plain value"),
         ("weights=absent.pt", "no file absent.pt"),
     ],

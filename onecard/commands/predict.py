@@ -1,24 +1,23 @@
 """`onecard predict`: results and pictures for the user's own files."""
 
 from argparse import Namespace
-from pathlib import Path
 
 from onecard.engine.device import open_device
 from onecard.engine.evaluation import evaluator_for
 from onecard.engine.setup import prepare
 from onecard.engine.world import World
-from onecard.messages import UserError, log
+from onecard.messages import UserError, log, user_path
 
 
 def run(args: Namespace) -> dict[str, list[str]]:
-    files = [Path(name).expanduser() for name in args.files]
+    files = [user_path(name) for name in args.files]
     if not files:
         raise UserError("predict needs the files or folders to work on, after the settings.")
     for file in files:
         if not file.exists():
             raise UserError(f"There is no file or folder {file}. Check the path.")
     setup = prepare(args.config, args.overrides, "predict")
-    out = Path(setup.config.out or "predictions").expanduser()
+    out = user_path(setup.config.out or "predictions")
     evaluator = evaluator_for(setup, open_device(setup.config.device, World()), World())
     try:
         out.mkdir(parents=True, exist_ok=True)

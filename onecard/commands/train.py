@@ -87,6 +87,10 @@ def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, wo
     trainer = Trainer(Step(task, model, precision, plan.savings, world), batches, val_set, folder)
     if checkpoint:
         trainer.restore(checkpoint)
+        started_from = checkpoint["config"]["weights"]
+        if config.weights not in (None, started_from):
+            notice(f"The run started from {started_from}, and goes on from its checkpoint: weights= is not loaded.")
+        config.weights = started_from
         log.info(f"Resuming {folder / LAST} after step {trainer.done}.")
     elif resume:
         log.info(f"{folder} has no checkpoint yet, so the run starts afresh.")

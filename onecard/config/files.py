@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from onecard import configs
 from onecard.data.files import read_text
-from onecard.messages import UserError
+from onecard.messages import UserError, user_path
 
 Settings = dict[str, Any]
 
@@ -28,7 +28,7 @@ def is_preset(path: Path) -> bool:
 
 def find_config(name: str, beside: Path = Path()) -> Path:
     """The file that `name` stands for: a path relative to `beside`, or else a preset. `.yaml` may be left out."""
-    path = beside / Path(name).expanduser()
+    path = beside / user_path(name)
     for candidate in (path, Path(f"{path}.yaml"), path / "config.yaml"):
         if candidate.is_file():
             return candidate

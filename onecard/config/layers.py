@@ -17,6 +17,8 @@ class Layers:
     published: Settings  # every key
     implied: Settings  # by the built-in sample or by the weights
     explicit: Settings
+    run: Path | None = None  # the folder, if the config is a run's own
+    given: frozenset[str] = frozenset()  # the keys on the command line
 
     def config(self) -> Config:
         return build(self.schema, self.published | self.implied | self.explicit)
@@ -61,8 +63,9 @@ def load_layers(name: str, overrides: Sequence[str], schema_of: Callable[[str], 
     given = parse_overrides(schema, overrides)
     if fixed := given.keys() & {"task", "base"}:
         raise UserError(f"{fixed.pop()} cannot be set on the command line. Choose another --config.")
-    is_run_config = path.name == "config.yaml" and preset is not None
-    return Layers(preset.stem if preset and is_run_config else path.stem, schema, published, {}, explicit | given)
+    run = path.parent if path.name == "config.yaml" and (path.parent / "metrics.jsonl").exists() else None
+    name = preset.stem if preset and run else path.stem
+    return Layers(name, schema, published, {}, explicit | given, run, frozenset(given))
 
 
 def _with_bases(path: Path) -> dict[Path, Settings]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from onecard.messages import UserError
+from onecard.messages import UserError, user_path
 
 SAMPLE = "sample"  # the data.name of each family's built-in sample
 
@@ -40,7 +40,7 @@ class DataConfig:
 
     @property
     def folder(self) -> Path:
-        return Path("datasets", self.name) if self.root is None else Path(self.root).expanduser()
+        return Path("datasets", self.name) if self.root is None else user_path(self.root)
 
     def check(self) -> None:
         require(is_size(self.crop), "data.crop", self.crop, "[height,width] in pixels")

@@ -36,6 +36,8 @@ def read_checkpoint(path: Path, config: Config, train_samples: int) -> dict[str,
         for key, value in settings_of(config).items()
         if value != then[key] and (key in ("task", "seed") or changes_the_result(key)) and key not in _MAY_GROW
     ]
+    if config.weights and not then["weights"]:  # any others may simply have moved
+        changes.append(f"it started without weights, and cannot take weights={config.weights} now")
     if not changes and content["train_samples"] != train_samples:
         changes.append(f"data.root had {content['train_samples']} training samples and now has {train_samples}")
     if changes:

@@ -1,33 +1,38 @@
 """Where a run lives. A new run never overwrites an old one, and no file is ever seen half written."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from onecard.messages import UserError
+from onecard.messages import UserError, user_path
 
 LAST, BEST = "last.pt", "best.pt"
 
 
 def choose_folder(out: str | None, name: str, resume: bool) -> Path:
-    """`out`, or else runs/NAME, runs/NAME_2, ...: the first free one, or with `resume` the latest one."""
-    if out is not None:
-        folder = Path(out).expanduser()
-        if not resume and any((folder / file).exists() for file in (LAST, BEST)):
-            raise UserError(f"out={out} already holds a run. Add --resume to continue it, or choose another folder.")
-        return folder
-    numbered = (Path("runs", name if number == 1 else f"{name}_{number}") for number in count(1))
-    latest = None
-    for folder in numbered:
-        if not folder.exists():
-            break
-        latest = folder
-    return latest if resume and latest else folder
+    """`out`, or else runs/NAME, runs/NAME_2, ...: a new one, or with `resume` the latest that has a checkpoint."""
+    if out is None:
+        numbered = {1: Path("runs", name)} if Path("runs", name).exists() else {}
+        for folder in Path("runs").glob(f"{glob.escape(name)}_*"):
+            if (number := folder.name.removeprefix(f"{name}_")).isdecimal():
+                numbered[int(number)] = folder
+        if not (resume and numbered):
+            return Path("runs", f"{name}_{max(numbered) + 1}" if numbered else name)
+        folder = numbered[max(numbered, key=lambda number: ((numbered[number] / LAST).exists(), number))]
+    else:
+        folder = user_path(out)
+    if (folder / LAST).exists() and not resume:
+        raise UserError(
+            f"{folder} already holds a run. Add --resume to continue it, or choose another folder with out=."
+        )
+    if (folder / BEST).exists() and not (folder / LAST).exists():
+        raise UserError(f"{folder} has no {LAST}. Copy {BEST} to that name and add --resume, or choose another out=.")
+    return folder
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -50,6 +51,8 @@ class Setup:
 
 def prepare(config_name: str, overrides: Sequence[str], purpose: Purpose) -> Setup:
     layers = load_layers(config_name, overrides, lambda task: find_task(task).schema)
+    if layers.run:
+        layers = _for_its_run(layers, layers.run, purpose)
     config = layers.config()
     config.check()
     task_type = find_task(config.task)
@@ -71,12 +74,21 @@ def prepare(config_name: str, overrides: Sequence[str], purpose: Purpose) -> Set
 
     weights = read_weights(config.weights) if config.weights else None
     if weights:
+        log.info(f"Weights: {weights.path}")
         layers = _with_settings_of(weights, layers, task_type, training=purpose in ("train", "plan"))
     task = task_type(layers.config())
     task.config.check()
     if purpose in ("train", "plan"):
         task.check_training()
     return Setup(task, layers, weights, purpose, missing_data)
+
+
+def _for_its_run(layers: Layers, run: Path, purpose: Purpose) -> Layers:
+    """A run's config records where that run started and was written. It is now to be continued, or used."""
+    wanted = {"out": str(run)} if purpose == "train" else {"out": None, "weights": None}
+    if purpose in ("eval", "predict") and any((run / file).exists() for file in ("best.pt", "last.pt")):
+        wanted["weights"] = str(run)
+    return replace(layers, explicit=layers.explicit | {key: wanted[key] for key in wanted.keys() - layers.given})
 
 
 def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any]], training: bool) -> Layers:

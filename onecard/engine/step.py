@@ -81,7 +81,7 @@ class Step:
         """
         enter_training(self.task, self.model)
         totals = {name: self._scalar(value) for name, value in batch.totals.items()}
-        before = [buffer.clone() for buffer in self.model.buffers()]
+        before, scaling = [buffer.clone() for buffer in self.model.buffers()], scaler.state_dict()
         while True:
             update.optimizer.zero_grad()
             with learning_only(self.model, update):
@@ -97,6 +97,7 @@ class Step:
             for buffer, value in zip(self.model.buffers(), before, strict=True):
                 buffer.copy_(value)
             if not 2**-8 <= scaler.get_scale() < scale:
+                scaler.load_state_dict(scaling)  # the batch is at fault, and so low a scale would flush every gradient
                 raise NotFinite("gradient" if math.isfinite(terms["loss"]) else "loss")
 
     def _scalar(self, value: float) -> Tensor:

@@ -73,7 +73,7 @@ class World:
             try:
                 box[0] = function()
             except UserError as error:
-                box[0] = error
+                box[0] = UserError(str(error))  # a subclass might not survive pickling
         dist.broadcast_object_list(box, src=0)
         if isinstance(box[0], UserError):
             raise box[0]

@@ -151,3 +151,13 @@ def test_cuda_agrees_with_the_cpu(precision, tolerance):
     on_card = model.to("cuda", Precision(precision).dtype)
     _, actual = engine_step(task, on_card, batch, Savings(recompute=("joint",)), precision)
     assert relative_error(actual, expected) < tolerance
+
+
+def test_a_gradient_that_no_scale_can_mend_leaves_the_scale_alone():
+    task = task_for(CONFIG)
+    model = task.build_model()
+    model.head.weight.register_hook(lambda gradient: gradient * torch.nan)
+    step = Step(task, model, Precision("fp16"), Savings(), World())
+    with pytest.raises(NotFinite, match="gradient"):
+        step(batch_of(task, whole_batch(task, 3)))
+    assert step.scalers[0].get_scale() == 2**16

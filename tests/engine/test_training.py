@@ -168,3 +168,29 @@ def test_fine_tuning_starts_from_the_weights_with_a_fresh_optimiser(train):
 def test_data_lists_every_problem(cli):
     report = cli("data", "--config", CONFIG, "data.broken=[2,5]", "--json", status=2).json
     assert report == {"splits": {"train": 23, "val": 7}, "problems": ["noise-2 is broken.", "noise-5 is broken."]}
+
+
+def test_a_run_s_config_means_that_run_wherever_it_now_lies(train, cli):
+    train("out=first", "train.max_steps=1")
+    train("out=tuned", "weights=first", "train.max_steps=3")
+    assert cli("eval", "--config", "tuned", "--json").json["mse"] == logged("tuned", "val")[-1]["mse"]
+
+    shutil.copytree("tuned", "copy")
+    cli("train", "--config", "copy", "--resume", "train.max_steps=4")
+    assert (checkpoint("tuned")["step"], checkpoint("copy")["step"]) == (3, 4)
+
+
+def test_resuming_finds_the_latest_checkpoint_and_never_overwrites_the_best(train):
+    for steps in (1, 2):
+        train(f"train.max_steps={steps}")
+    shutil.rmtree("runs/standin_sample")
+    Path("runs/standin_sample_3").mkdir()
+    assert "after step 2" in train("--resume", "train.max_steps=3").out
+
+    Path("runs/standin_sample_2/last.pt").unlink()
+    assert "Copy best.pt" in train("--resume", "out=runs/standin_sample_2", status=2).err
+
+
+def test_a_run_from_scratch_cannot_be_resumed_as_a_fine_tuning(train):
+    train("out=run", "train.max_steps=1")
+    assert "started without weights" in train("out=run", "--resume", "weights=run", status=2).err
