@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from torch import nn
+
 from onecard.messages import UserError, log
-from onecard.weights import Weights, read_weights
+from onecard.weights import Weights, load_into, read_weights
 
 
 def trunk_weights(trunk: str, pretrained: bool | str) -> Weights | None:
@@ -16,12 +18,50 @@ def trunk_weights(trunk: str, pretrained: bool | str) -> Weights | None:
         return None
     import timm  # slow to import, and most commands do without it
 
+    repository = _repository_of(trunk)
     log.info(f"Fetching the ImageNet weights of {trunk}, unless they are cached.")
     try:
         return Weights(Path(trunk), timm.create_model(trunk, pretrained=True).state_dict(), None)
     except Exception as error:  # the hub's client, the network and timm each have their own errors
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
-            f"The ImageNet weights of {trunk} could not be fetched ({str(error).strip().partition(chr(10))[0]}).\n"
-            f"Download model.safetensors from huggingface.co/timm/{trunk} elsewhere and give model.pretrained=FILE; "
+            f"The ImageNet weights of {trunk} could not be fetched ({reason}).\n"
+            f"Download model.safetensors from huggingface.co/{repository} elsewhere and give model.pretrained=FILE; "
             "or start from a checkpoint with weights=FILE; or start from random weights with model.pretrained=false."
         ) from error
+
+
+def _repository_of(trunk: str) -> str:
+    """Where the hub keeps a model's weights. A name without a tag stands for timm's default ones."""
+    import timm
+
+    try:
+        source = timm.models.get_pretrained_cfg(trunk)
+    except RuntimeError:  # a known network with an unknown tag
+        source = None
+    if source is None or not source.has_weights:
+        raise UserError(
+            f"timm has no weights for model.trunk={trunk}. Name one of timm.list_pretrained(), "
+            "or give model.pretrained=FILE or model.pretrained=false."
+        )
+    return source.hf_hub_id or f"timm/{trunk}"
+
+
+def load_trunk(network: nn.Module, trunk: str, pretrained: bool | str) -> None:
+    """Start timm's network `trunk` as `model.pretrained` asks. A file may have any classifier, or none."""
+    weights = trunk_weights(trunk, pretrained)
+    if weights is None:
+        log.info("The trunk starts from random weights.")
+        return
+    names = vars(network)["pretrained_cfg"]["classifier"]
+    classifier = tuple(f"{name}." for name in ([names] if isinstance(names, str) else names))
+    tensors = {key: value for key, value in weights.tensors.items() if not key.startswith(classifier)}
+    tensors |= {key: value for key, value in network.state_dict().items() if key.startswith(classifier)}
+    try:
+        load_into(network, tensors, weights.path)
+    except UserError as error:
+        raise UserError(
+            f"model.pretrained={pretrained} does not fit model.trunk={trunk}. Change one of them; a whole "
+            f"checkpoint goes in weights=FILE.\n{str(error).partition(chr(10))[2]}"
+        ) from error
+    log.info(f"The trunk starts from {weights.path}.")

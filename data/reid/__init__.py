@@ -1,0 +1,1 @@
+"""Person re-identification: data sets, the pair sampler, augmentation, ranking and metrics."""

@@ -1,0 +1,62 @@
+"""The built-in sample: drawn figures who keep their clothes, while the scene, the light and their pose change."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from onecard.data.images import Array
+from onecard.data.reid.people import People, Shot
+from onecard.seeds import Seeds
+
+_SEEDS = Seeds(0).at("drawn people")
+_HEIGHT, _WIDTH = 128, 64  # Market-1501's
+_CAMERAS = 4
+_TRAIN, _VAL, _TEST = range(192), range(192, 232), range(232, 272)  # identities
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn(Shot):
+    """Its path is only a name."""
+
+    def read(self) -> Array:
+        rng = _SEEDS.at("shot", self.path.name).rng()
+        picture = _scene(rng)
+        _draw_figure(picture, _SEEDS.at("identity", self.identity).rng(), rng)
+        lit = picture * rng.uniform(0.8, 1.15) + rng.normal(0, 4, picture.shape)
+        return lit.clip(0, 255).astype(np.uint8)
+
+
+def drawn_people() -> People:
+    def shots(identities: range) -> list[Shot]:
+        return [
+            Drawn(Path(f"{identity:04d}_c{camera}"), str(identity), str(camera))
+            for identity in identities
+            for camera in range(1, _CAMERAS + 1)
+        ]
+
+    test = shots(_TEST)
+    query, gallery = [shot for shot in test if shot.camera == "1"], [shot for shot in test if shot.camera != "1"]
+    return People(shots(_TRAIN), query, gallery, shots(_VAL))
+
+
+def _scene(rng: np.random.Generator) -> Array:
+    """A blur of muted colours, unrelated to who stands in front of it."""
+    patches = rng.uniform(30, 225) + rng.normal(0, 12, 3) + rng.normal(0, 30, (6, 3, 1)) + rng.normal(0, 8, (6, 3, 3))
+    return cv2.resize(patches.clip(0, 255).astype(np.uint8), (_WIDTH, _HEIGHT), interpolation=cv2.INTER_CUBIC)
+
+
+def _draw_figure(picture: Array, looks: np.random.Generator, pose: np.random.Generator) -> None:
+    shirt, trousers, stripes = looks.integers(256, size=(3, 3)).tolist()
+    skin = (np.array([235, 190, 160]) * looks.uniform(0.35, 1)).tolist()
+    half, striped = int(looks.integers(13, 18)), looks.random() < 0.3
+    x, y = _WIDTH // 2 + int(pose.integers(-5, 6)), int(pose.integers(-4, 5))
+    for side in (-1, 1):
+        stride, swing = pose.integers(0, 9, size=2).tolist()
+        cv2.line(picture, (x + 7 * side, y + 70), (x + (6 + stride) * side, y + 116), trousers, 14, cv2.LINE_AA)
+        cv2.line(picture, (x + half * side, y + 30), (x + (half + swing) * side, y + 62), shirt, 7, cv2.LINE_AA)
+    cv2.rectangle(picture, (x - half, y + 26), (x + half, y + 68), shirt, cv2.FILLED)
+    for row in (34, 46, 58) if striped else ():
+        cv2.line(picture, (x - half, y + row), (x + half, y + row), stripes, 3)
+    cv2.ellipse(picture, (x, y + 15), (8, 10), 0, 0, 360, skin, cv2.FILLED, cv2.LINE_AA)

@@ -1,0 +1,53 @@
+"""The published augmentation, on 8-bit [H, W, 3] images. Sizes are (height, width)."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from onecard.data.images import Array
+
+Erasing = Literal["released", "uniform", "none"]
+_ERASING_CHANCE = {"released": 0.75, "uniform": 0.5, "none": 0.0}
+_CROP_TRIES = 10
+_PATCH_TRIES = 100  # at 256x128 nearly every patch fits; in a very long image none may
+
+
+def resize(rgb: Array, size: tuple[int, int]) -> Array:
+    """Pillow's bilinear filter, which unlike OpenCV's averages when it shrinks."""
+    return np.array(Image.fromarray(rgb).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+
+
+def augment(rgb: Array, size: tuple[int, int], erasing: Erasing, rng: np.random.Generator) -> Array:
+    rgb = erase(resize(random_crop(rgb, rng), size), erasing, rng)
+    return rgb[:, ::-1] if rng.random() < 0.5 else rgb
+
+
+def random_crop(rgb: Array, rng: np.random.Generator) -> Array:
+    """At least 64% of the area, 2 to 3 times as high as wide; or the whole image, if no such box is found."""
+    rows, columns = rgb.shape[:2]
+    for _ in range(_CROP_TRIES):
+        area, ratio = rng.uniform(0.64, 1) * rows * columns, rng.uniform(2, 3)
+        height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if height <= rows and 0 < width <= columns:
+            top, left = rng.integers(rows - height + 1), rng.integers(columns - width + 1)
+            return rgb[top : top + height, left : left + width]
+    return rgb
+
+
+def erase(rgb: Array, erasing: Erasing, rng: np.random.Generator) -> Array:
+    """Paint a rectangle in one random colour. `released` puts its corner at its own size, as the authors' code does."""
+    if rng.random() >= _ERASING_CHANCE[erasing]:
+        return rgb
+    rows, columns = rgb.shape[:2]
+    for _ in range(_PATCH_TRIES):
+        area, ratio = rng.uniform(0.02, 0.2) * rows * columns, rng.uniform(0.3, 1 / 0.3)
+        if area * ratio <= rows**2 and area / ratio <= columns**2:
+            top, left = height, width = int(math.sqrt(area * ratio)), int(math.sqrt(area / ratio))
+            if erasing == "uniform":
+                top, left = int(rng.integers(rows - height + 1)), int(rng.integers(columns - width + 1))
+            rgb = rgb.copy()
+            rgb[top : top + height, left : left + width] = rng.integers(256, size=3)
+            break
+    return rgb

@@ -1,0 +1,131 @@
+"""People as the network takes them: augmented pairs for training, single resized images for everything else."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from onecard.data.images import Array, normalise
+from onecard.data.reid.people import Shot
+from onecard.data.reid.protocols import Search
+from onecard.data.reid.sampler import PairSampler
+from onecard.data.reid.transforms import Erasing, augment, resize
+from onecard.seeds import Seeds
+from onecard.tasks.base import Sample, Samples
+
+PREVIEW_QUERIES, PREVIEW_MATCHES = 6, 3
+
+
+def as_input(rgb: Array, size: tuple[int, int]) -> Tensor:
+    return torch.from_numpy(normalise(resize(rgb, size)))
+
+
+@dataclass(frozen=True)
+class Photos(Samples):
+    """Images as they are on disk."""
+
+    shots: list[Shot]
+
+    def __len__(self) -> int:
+        return len(self.shots)
+
+    def name(self, index: int) -> str:
+        return str(self.shots[index].path)
+
+    def sample(self, index: int, seeds: Seeds) -> Sample:
+        return {"photo": self.shots[index].read()}
+
+
+@dataclass(frozen=True)
+class Pairs(Samples):
+    """Each appearance of an image is augmented afresh."""
+
+    sampler: PairSampler
+    size: tuple[int, int]
+    erasing: Erasing
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def name(self, index: int) -> str:
+        return f"a pair with {self.sampler.anchor(index).path}"
+
+    def order(self, rng: np.random.Generator) -> Sequence[int]:
+        return self.sampler.order(rng)
+
+    def sample(self, index: int, seeds: Seeds) -> Sample:
+        anchor, partner = self.sampler.pair(index, seeds)
+        rng = seeds.at(index).rng()
+        first, second = (
+            torch.from_numpy(normalise(augment(shot.read(), self.size, self.erasing, rng)))
+            for shot in (anchor, partner)
+        )
+        return {"first": first, "second": second, "same": torch.tensor(int(anchor.identity == partner.identity))}
+
+
+@dataclass(frozen=True, slots=True)
+class Role:
+    """An image's part in a search."""
+
+    place: int  # in the data set's order, which settles ties
+    identity: int
+    view: int
+    is_query: bool
+    in_gallery: bool
+
+
+class Candidates(Samples):
+    """Every image of a search, once.
+
+    A few queries and their matches come first, so that the trial validation and the picture of the first
+    batch each have a small search of their own.
+    """
+
+    def __init__(self, search: Search, size: tuple[int, int], whole_trial: bool = False) -> None:
+        self.size = size
+        queries, gallery = set(search.query), set(search.gallery)
+        identities: dict[str, int] = {}
+        views: dict[Hashable, int] = {}
+        roles = {
+            shot: Role(
+                place,
+                identities.setdefault(shot.identity, len(identities)),
+                views.setdefault(search.view(shot), len(views)),
+                shot in queries,
+                shot in gallery,
+            )
+            for place, shot in enumerate(dict.fromkeys(search.gallery + search.query))
+        }
+        preview = _preview(search)
+        self.shots = list(dict.fromkeys([*preview, *roles]))
+        self.roles = [roles[shot] for shot in self.shots]
+        self.trial_size = len(self.shots if whole_trial else preview)
+
+    def __len__(self) -> int:
+        return len(self.shots)
+
+    def name(self, index: int) -> str:
+        return str(self.shots[index].path)
+
+    def trial(self) -> Sequence[int]:
+        return range(self.trial_size)
+
+    def sample(self, index: int, seeds: Seeds) -> Sample:
+        return {"image": as_input(self.shots[index].read(), self.size), "role": self.roles[index]}
+
+
+def _preview(search: Search) -> list[Shot]:
+    one_each = list({shot.identity: shot for shot in search.answerable()}.values())
+    queries = one_each[:: max(1, len(one_each) // PREVIEW_QUERIES)][:PREVIEW_QUERIES]
+    images = defaultdict(list)
+    for shot in search.gallery:
+        images[shot.identity].append(shot)
+    shots = list(queries)
+    for query in queries:
+        matches = (shot for shot in images[query.identity] if search.view(shot) != search.view(query))
+        shots += islice(matches, PREVIEW_MATCHES)
+    return shots

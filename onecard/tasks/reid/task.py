@@ -1,0 +1,158 @@
+"""The Siamese ReID network on the engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, cast
+
+import torch
+from torch import Tensor, nn
+
+from onecard.config.schema import SAMPLE
+from onecard.data.images import Array, resized_size
+from onecard.data.reid.catalogue import DATA_SETS, find_people
+from onecard.data.reid.people import People, Shot
+from onecard.data.reid.protocols import Search, all_against_all, published_validation, search_of, with_validation
+from onecard.data.reid.sampler import PairSampler
+from onecard.messages import UserError, log, notice
+from onecard.models.reid.loss import verification_loss
+from onecard.models.reid.network import SiameseNet
+from onecard.models.reid.released import without_wrappers
+from onecard.step_types import Inputs, Totals
+from onecard.tasks.base import Infer, Sample, Samples, Task
+from onecard.tasks.pretrained import load_trunk
+from onecard.tasks.reid import scoring
+from onecard.tasks.reid.config import ReIDConfig
+from onecard.tasks.reid.predict import predict_rankings
+from onecard.tasks.reid.samples import Candidates, Pairs, Photos, as_input
+from onecard.weights import Weights, with_new_parts
+
+
+class ReIDTask(Task[ReIDConfig]):
+    schema = ReIDConfig
+    loss_adds_over_samples = True
+    weight_keys = ("model.trunk",)
+    sample_settings: ClassVar[Mapping[str, Any]] = {
+        "model.pretrained": False,
+        "data.crop": [64, 32],
+        "data.workers": 0,
+        "batch.size": 32,
+        "batch.replicas": 1,
+        "train.epochs": 1,
+        "train.val_every_steps": 24,
+    }
+    sample_note = (
+        "It is drawn figures in changing scenes, and the trunk starts from random weights. Validation ranks 40 "
+        "figures that are never trained on, but says nothing about photographs."
+    )
+
+    def build_model(self) -> nn.Module:
+        return SiameseNet(self.config.model.trunk)
+
+    def initialise(self, model: nn.Module) -> None:
+        load_trunk(cast(SiameseNet, model).base_model.base, self.config.model.trunk, self.config.model.pretrained)
+
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+        tensors = without_wrappers(weights.tensors)
+        if "layer1.0.conv1.weight" in tensors:
+            raise UserError(
+                f"{weights.path} holds a bare trunk, not a Siamese network. To train from it, give it as "
+                "model.pretrained=FILE instead of weights=FILE."
+            )
+        if weights.settings and not training:
+            trained = resized_size(weights.settings["data.crop"], weights.settings["data.resize"])
+            if tuple(trained) != self.config.data.size:
+                notice(
+                    f"{weights.path} was trained on images of another size, and will do worse on these. "
+                    f"Add data.crop=[{trained[0]},{trained[1]}]."
+                )
+        # The ImageNet classifier is never run, so a file may have any, or none.
+        tensors |= {key: each.detach() for key, each in model.named_parameters() if not each.requires_grad}
+        return with_new_parts(model, replace(weights, tensors=tensors), ("embed_model.",)) if training else tensors
+
+    @cached_property
+    def people(self) -> People:
+        data = self.config.data
+        return with_validation(find_people(data.name, data.folder, data.boxes), data.val_fraction)
+
+    def search(self, split: str) -> Search:
+        people, rules = self.people, self.config.eval
+        if split == "test":
+            return search_of(people, rules.protocol, rules.camera_filter)
+        shots = people.train if split == "train" else people.val or published_validation(people.train)
+        return all_against_all(shots, rules.camera_filter)
+
+    def data_help(self) -> str:
+        return DATA_SETS[self.config.data.name].source
+
+    def splits(self) -> Mapping[str, Samples]:
+        test = self.search("test")
+        if problem := test.problem():
+            notice(f"The test split cannot be scored: {problem}")
+        parts = {"train": self.people.train, "query": test.query, "gallery": test.gallery}
+        if self.people.val:
+            parts["val"] = self.people.val
+        return {name: Photos(shots) for name, shots in parts.items()}
+
+    def train_set(self) -> Samples:
+        return Pairs(PairSampler(self.people.train), self.config.data.size, self.config.data.erasing)
+
+    def eval_set(self, split: str) -> Samples:
+        search = self.search(split)
+        if problem := search.problem():
+            raise UserError(f"The {split} split cannot be scored: {problem}")
+        depth = min(self.config.eval.cascade, len(search.gallery))
+        stages = f"; cascade_* is after the head reorders the nearest {depth}" if depth else ""
+        log.info(f"The {split} split: {search.describe()}{stages}.")
+        if split != "train" and not set(search.query).isdisjoint(self.people.train):
+            notice(
+                f"The {split} split's identities are trained on, as in the authors' validation, so its scores show "
+                "fitting. data.val_fraction=0.1 holds identities out."
+            )
+        return Candidates(search, self.config.data.size, whole_trial=self.config.data.name == SAMPLE)
+
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        _, _, logits = model(inputs["first"], inputs["second"])
+        return verification_loss(logits, inputs["same"], totals["samples"])
+
+    def smallest_replica(self) -> int:
+        return 2  # the head's BatchNorm sees one value of each pair
+
+    def example(self) -> Sample:
+        image = torch.zeros(3, *self.config.data.size)
+        return {"first": image, "second": image, "same": torch.tensor(0)}
+
+    def eval_batch_size(self) -> int:
+        return 32
+
+    def eval_example(self) -> Sample:
+        return {"image": torch.zeros(3, *self.config.data.size)}
+
+    def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        return cast(SiameseNet, model).embed(inputs["image"])
+
+    def score(self, inputs: Inputs, outputs: Tensor) -> list[scoring.Record]:
+        return list(zip(inputs["role"], outputs.numpy(), strict=True))
+
+    def summarise(self, model: nn.Module, records: list[scoring.Record]) -> dict[str, float]:
+        head, single_shot = cast(SiameseNet, model).embed_model, DATA_SETS[self.config.data.name].single_shot
+        return scoring.summarise(records, head, self.config.eval.cascade, single_shot)
+
+    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+        return "cascade_map" if self.config.eval.cascade else "map", "max"
+
+    def pictures(self, inputs: Inputs, outputs: Tensor) -> dict[str, Array]:
+        return {"ranking": scoring.preview_picture(inputs["image"], inputs["role"], outputs)}
+
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        def embed(shots: list[Shot]) -> Tensor:
+            size, step = self.config.data.size, self.eval_batch_size()
+            batches = (
+                torch.stack([as_input(shot.read(), size) for shot in shots[start : start + step]])
+                for start in range(0, len(shots), step)
+            )
+            return torch.cat([infer({"image": images}) for images in batches])
+
+        verify = scoring.verifier(cast(SiameseNet, model).embed_model)
+        return predict_rankings(embed, verify, files, out, self.config)
