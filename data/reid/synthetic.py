@@ -43,7 +43,7 @@ def drawn_people() -> People:
 
 def _scene(rng: np.random.Generator) -> Array:
     """A blur of muted colours, unrelated to who stands in front of it."""
-    patches = rng.uniform(30, 225) + rng.normal(0, 12, 3) + rng.normal(0, 30, (6, 3, 1)) + rng.normal(0, 8, (6, 3, 3))
+    patches = rng.uniform(80, 175) + rng.normal(0, 12, 3) + rng.normal(0, 30, (6, 3, 1)) + rng.normal(0, 8, (6, 3, 3))
     return cv2.resize(patches.clip(0, 255).astype(np.uint8), (_WIDTH, _HEIGHT), interpolation=cv2.INTER_CUBIC)
 
 
