@@ -58,6 +58,8 @@ def has_identity_folders(folder: Path) -> bool:
 
 
 def read_identity_folders(root: Path) -> People:
+    if all(child.name.lower() in _SPLIT_FOLDERS for child in subfolders(root)):
+        raise UserError(f"The images in {root} are sorted by split only. Give each identity a folder inside its split.")
     return People(_filed_shots(root))
 
 

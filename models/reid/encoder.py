@@ -22,6 +22,7 @@ class Encoder(nn.Module):
         self.base.get_classifier().requires_grad_(False)
         for unit in _units(self.base):
             block(unit)
+            _open_if_downsampling(unit)
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised [N, 3, H, W] of any size -> [N, width] in at least float32, not L2-normalised."""
@@ -61,3 +62,11 @@ def _units(module: nn.Module) -> Iterator[nn.Module]:
             yield from _units(child)
         elif any(list(layer.parameters()) for layer in child.children()):
             yield child
+
+
+def _open_if_downsampling(unit: Any) -> None:
+    """timm starts every residual branch at zero, which leaves a strided shortcut blind to three pixels in four."""
+    if getattr(unit, "downsample", None) is not None:
+        for layer in unit.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.reset_parameters()

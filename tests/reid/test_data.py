@@ -120,6 +120,12 @@ def test_a_folders_own_splits_stand():
     assert counts(task_on("folder")) == {"train": 9, "query": 12, "gallery": 12, "val": 6}
 
 
+def test_splits_are_not_taken_for_identities():
+    write_folders("root", ["train", "query", "gallery"])
+    with pytest.raises(UserError, match="sorted by split only"):
+        task_on("folder").splits()
+
+
 def test_validation_is_the_authors_unless_a_fraction_is_held_out(caplog, monkeypatch):
     monkeypatch.setattr("onecard.data.reid.protocols.PUBLISHED_VAL_IDENTITIES", 2)
     write_market("root")

@@ -39,6 +39,8 @@ class ReIDTask(Task[ReIDConfig]):
         "data.workers": 0,
         "batch.size": 32,
         "batch.replicas": 1,
+        "optim.name": "adam",
+        "optim.lr": 5e-4,
         "train.epochs": 1,
         "train.val_every_steps": 24,
     }
