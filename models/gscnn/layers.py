@@ -1,0 +1,85 @@
+"""The layers of the shape stream and of the fusion module."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from onecard.models.numerics import bilinear
+
+Norm = type[nn.BatchNorm2d]
+
+
+def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int = 1) -> nn.Conv2d:
+    """Without a bias, and padded to keep the size."""
+    return nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, bias=False)
+
+
+def conv_norm_relu(inputs: int, outputs: int, kernel: int, norm: Norm, dilation: int = 1) -> nn.Sequential:
+    return nn.Sequential(conv(inputs, outputs, kernel, dilation=dilation), norm(outputs), nn.ReLU(inplace=True))
+
+
+def enlarge(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Bilinear with aligned corners, in the dtype of `x`: for wide maps, which CUDA's autocast would copy to fp32."""
+    if x.shape[-2:] == tuple(size):
+        return x
+    with torch.autocast(x.device.type, enabled=False):
+        return F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, width: int, norm: Norm) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = conv(width, width, 3), norm(width)
+        self.conv2, self.bn2 = conv(width, width, 3), norm(width)
+        for layer in (self.conv1, self.conv2):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)), inplace=True)))
+        return F.relu(branch + x, inplace=True)
+
+
+class GatedConv(nn.Module):
+    """The gated convolutional layer: the regular stream tells the shape stream where boundaries matter."""
+
+    def __init__(self, width: int, norm: Norm) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(nn.init.xavier_normal_(torch.empty(width, width, 1, 1)))
+        self._gate_conv = nn.Sequential(
+            norm(width + 1),
+            nn.Conv2d(width + 1, width + 1, 1),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(width + 1, 1, 1),
+            norm(1),
+            nn.Sigmoid(),
+        )
+
+    def forward(self, shape: Tensor, side: Tensor) -> Tensor:
+        """[N, C, H, W], and a one-channel map of the regular stream at any size -> [N, C, H, W]."""
+        attention = self._gate_conv(torch.cat([shape, bilinear(side, shape.shape[-2:], align_corners=True)], 1))
+        return F.conv2d(shape * (1 + attention), self.weight)
+
+
+class ASPP(nn.Module):
+    """Atrous spatial pyramid pooling, with one more branch for the shape stream's boundaries."""
+
+    WIDTH = 256
+    DILATIONS = (12, 24, 36)
+    OUTPUTS = WIDTH * (3 + len(DILATIONS))
+
+    def __init__(self, inputs: int, norm: Norm) -> None:
+        super().__init__()
+        atrous = [conv_norm_relu(inputs, self.WIDTH, 3, norm, dilation) for dilation in self.DILATIONS]
+        self.features = nn.ModuleList([conv_norm_relu(inputs, self.WIDTH, 1, norm), *atrous])
+        self.img_conv = conv_norm_relu(inputs, self.WIDTH, 1, norm)
+        self.edge_conv = conv_norm_relu(1, self.WIDTH, 1, norm)
+
+    def forward(self, x: Tensor, boundaries: Tensor) -> Tensor:
+        """[N, C, h, w] and [N, 1, H, W] -> [N, 1536, h, w]."""
+        size = x.shape[-2:]
+        # This BatchNorm sees one value of each image, which is why the batch cannot be cut into single images.
+        pooled = self.img_conv(x.mean((2, 3), keepdim=True)).expand(-1, -1, *size)
+        edges = self.edge_conv(bilinear(boundaries, size, align_corners=True))
+        return torch.cat([pooled, edges, *(branch(x) for branch in self.features)], 1)

@@ -1,0 +1,102 @@
+"""The regular stream, the shape stream, and their fusion."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from onecard.models.gscnn.canny import CannyMode, canny_map
+from onecard.models.gscnn.layers import ASPP, BasicBlock, GatedConv, Norm, conv, conv_norm_relu, enlarge
+from onecard.models.gscnn.trunks import WIDER_RESNET, build_trunk
+from onecard.models.marks import block
+from onecard.models.norm import BiasedBatchNorm2d
+from onecard.models.numerics import at_least_fp32, bilinear
+
+CLASSIFIER = "final_seg.6."  # the only weights that depend on the number of classes
+
+
+class GatedSCNN(nn.Module):
+    """Semantic segmentation of images of any size.
+
+    Args:
+        classes: How many there are.
+        trunk: `wider_resnet38`, or the name of a ResNet in timm.
+        canny: The kind of Canny map that the weights were trained with.
+        dropout: The rates in WiderResNet's last two modules.
+        norm: The BatchNorm layer. The authors' keeps a biased running variance.
+    """
+
+    def __init__(
+        self,
+        classes: int = 19,
+        trunk: str = WIDER_RESNET,
+        canny: CannyMode = "released",
+        dropout: Sequence[float] = (0.3, 0.5),
+        norm: Norm = BiasedBatchNorm2d,
+    ) -> None:
+        super().__init__()
+        self.canny = canny
+
+        regular = build_trunk(trunk, norm, dropout)
+        self.stages, self.taps = tuple(regular.stages), tuple(regular.taps)
+        for name, stage in regular.stages.items():
+            self.add_module(name, stage)
+        first, fine, *sides = regular.taps.values()
+
+        self.dsn1 = nn.Conv2d(first, 1, 1)  # never used, but part of the authors' checkpoint
+        self.dsn3, self.dsn4, self.dsn7 = (nn.Conv2d(width, 1, 1) for width in sides)
+        self.res1, self.res2, self.res3 = (block(BasicBlock(width, norm)) for width in (64, 32, 16))
+        self.d1, self.d2, self.d3 = (nn.Conv2d(width, width // 2, 1) for width in (64, 32, 16))
+        self.gate1, self.gate2, self.gate3 = (block(GatedConv(width, norm)) for width in (32, 16, 8))
+        self.fuse = conv(8, 1, 1)
+        self.cw = conv(2, 1, 1)
+
+        self.aspp = block(ASPP(sides[-1], norm))
+        self.bot_fine = conv(fine, 48, 1)
+        self.bot_aspp = conv(ASPP.OUTPUTS, 256, 1)
+        decoder = [*conv_norm_relu(48 + 256, 256, 3, norm), *conv_norm_relu(256, 256, 3, norm), conv(256, classes, 1)]
+        self.final_seg = block(nn.Sequential(*decoder))
+        for layer in decoder:
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight)
+
+    def forward(self, image: Tensor, canny: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """A normalised [N, 3, H, W] image -> class logits, [N, K, H, W], and the edge probability, [N, 1, H, W].
+
+        Without `canny`, the images' `canny_map`s are computed here, which takes a round trip to the host.
+        """
+        if canny is None:
+            canny = torch.stack([canny_map(each, self.canny) for each in image]).to(image.device)
+        logits, edge_logits = self.logits(image, canny)
+        return logits, edge_logits.sigmoid()
+
+    def logits(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits of the classes and of the edges, in at least float32."""
+        fine, context, edge_logits = self.encode(image, canny)
+        logits = self.final_seg(torch.cat([fine, enlarge(context, fine.shape[-2:])], 1))
+        # Of all the authors' resizes, this one alone does not align the corners.
+        return bilinear(at_least_fp32(logits), image.shape[-2:], align_corners=False), edge_logits
+
+    def encode(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """All that comes before the decoder, so that the streams' wide maps are freed before it runs."""
+        first, fine, early, middle, last = self.regular_stream(image)
+        sides = self.dsn3(early), self.dsn4(middle), self.dsn7(last)
+        fine = self.bot_fine(fine)
+        edge_logits = self.shape_stream(enlarge(first, image.shape[-2:]), sides)
+        boundaries = self.cw(torch.cat([edge_logits.sigmoid(), canny.to(edge_logits.dtype)], 1)).sigmoid()
+        return fine, self.bot_aspp(self.aspp(last, boundaries)), edge_logits
+
+    def regular_stream(self, x: Tensor) -> list[Tensor]:
+        tapped = []
+        for name in self.stages:
+            x = self.get_submodule(name)(x)
+            if name in self.taps:
+                tapped.append(x)
+        return tapped
+
+    def shape_stream(self, x: Tensor, sides: Sequence[Tensor]) -> Tensor:
+        """64 channels at the image's size, and a map for each gate -> edge logits, [N, 1, H, W]."""
+        x = self.gate1(self.d1(self.res1(x)), sides[0])
+        x = self.gate2(self.d2(self.res2(x)), sides[1])
+        x = self.gate3(self.d3(self.res3(x)), sides[2])
+        return at_least_fp32(self.fuse(x))

@@ -1,0 +1,5 @@
+"""Semantic segmentation with Gated-SCNN."""
+
+from onecard.tasks.gscnn.task import GatedSCNNTask
+
+TASK = GatedSCNNTask

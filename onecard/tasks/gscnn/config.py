@@ -1,0 +1,85 @@
+"""Gated-SCNN's keys. The defaults are those of the authors' released code, on Cityscapes."""
+
+from dataclasses import dataclass, field
+from math import inf
+from typing import Literal
+
+from onecard.config.schema import BatchConfig, Config, DataConfig, ModelConfig, OptimConfig, TrainConfig, require
+from onecard.data.segmentation.catalogue import DATA_SETS
+from onecard.data.segmentation.classes import MOST_CLASSES, metric_name
+from onecard.models.gscnn.trunks import RESNETS, WIDER_RESNET
+
+SMALLEST_CROP = 16
+
+
+@dataclass
+class GatedSCNNModel(ModelConfig):
+    trunk: str = WIDER_RESNET
+    pretrained: bool | str = True
+    classes: int | list[str] | None = None
+    dropout: list[float] = field(default_factory=lambda: [0.3, 0.5])
+    canny: Literal["released", "plain"] = "released"
+    running_variance: Literal["biased", "unbiased"] = "biased"
+    edge_loss: Literal["released", "logits"] = "released"
+    dual_loss: Literal["released", "spatial"] = "released"
+    gumbel_temperature: float = 0.5
+
+    def check(self) -> None:
+        is_known = self.trunk == WIDER_RESNET or self.trunk.partition(".")[0] in RESNETS
+        wanted = f"{WIDER_RESNET}, or one of {', '.join(RESNETS)} with or without a tag of timm's, such as .a1_in1k"
+        require(is_known, "model.trunk", self.trunk, wanted)
+        if isinstance(self.classes, list):
+            distinct = 2 <= len(self.classes) == len(set(map(metric_name, self.classes)))
+            require(distinct, "model.classes", self.classes, "two or more different names")
+        elif self.classes is not None:
+            require(2 <= self.classes <= MOST_CLASSES, "model.classes", self.classes, f"from 2 to {MOST_CLASSES}")
+        two_rates = len(self.dropout) == 2 and all(0 <= rate < 1 for rate in self.dropout)
+        require(two_rates, "model.dropout", self.dropout, "two rates, at least 0 and below 1")
+        require(0 < self.gumbel_temperature < inf, "model.gumbel_temperature", self.gumbel_temperature, "above 0")
+
+
+@dataclass
+class SegmentationData(DataConfig):
+    name: str = "cityscapes"
+    crop: list[int] = field(default_factory=lambda: [720, 720])
+    scale_range: list[float] = field(default_factory=lambda: [0.5, 2.0])
+    jitter: float = 0.25
+    edge_targets: Literal["auto", "released", "all"] = "auto"
+    ignore_label: int | None = 255
+
+    def check(self) -> None:
+        super().check()
+        require(self.name in DATA_SETS, "data.name", self.name, f"one of {', '.join(DATA_SETS)}")
+        require(min(self.crop) >= SMALLEST_CROP, "data.crop", self.crop, f"at least {SMALLEST_CROP} on each side")
+        require(self.split in ("train", "val", "test"), "data.split", self.split, "train, val or test")
+        ordered = len(self.scale_range) == 2 and 0 < self.scale_range[0] <= self.scale_range[1] <= 8
+        require(ordered, "data.scale_range", self.scale_range, "[smallest,largest], above 0 and at most 8")
+        require(0 <= self.jitter <= 0.5, "data.jitter", self.jitter, "from 0 to 0.5")
+        require(0 <= (self.ignore_label or 0) < 2**16, "data.ignore_label", self.ignore_label, "0 to 65535, or null")
+
+
+@dataclass
+class SegmentationEval:
+    scales: list[float] = field(default_factory=lambda: [1.0])
+    flip: bool = False
+    boundary_tolerances: list[float] = field(default_factory=lambda: [3.0, 5.0, 9.0, 12.0])
+
+    def check(self) -> None:
+        usable = bool(self.scales) and all(0 < scale <= 8 for scale in self.scales)
+        require(usable, "eval.scales", self.scales, "one or more factors, above 0 and at most 8")
+        positive = all(0 < tolerance < inf for tolerance in self.boundary_tolerances)
+        require(positive, "eval.boundary_tolerances", self.boundary_tolerances, "numbers above 0, or []")
+
+
+@dataclass
+class GatedSCNNConfig(Config):
+    model: GatedSCNNModel = field(default_factory=GatedSCNNModel)
+    data: SegmentationData = field(default_factory=SegmentationData)
+    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=8, replicas=8, drop_last=True))
+    optim: OptimConfig = field(default_factory=lambda: OptimConfig("sgd", 0.01, weight_decay=1e-4, schedule="linear"))
+    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=175))
+    eval: SegmentationEval = field(default_factory=SegmentationEval)
+
+    def check(self) -> None:
+        super().check()
+        self.eval.check()

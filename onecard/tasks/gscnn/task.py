@@ -1,0 +1,196 @@
+"""Gated-SCNN on the engine."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from onecard.config.files import Settings
+from onecard.config.schema import SAMPLE
+from onecard.data.images import Array, image_size
+from onecard.data.pictures import captioned, grid
+from onecard.data.segmentation import metrics
+from onecard.data.segmentation.catalogue import DATA_SETS, SegmentationSet, find_splits, own_classes
+from onecard.data.segmentation.classes import CITYSCAPES, Classes, classes_of
+from onecard.data.segmentation.scene import Scene, SceneFiles
+from onecard.data.segmentation.streets import street_splits
+from onecard.data.segmentation.transforms import resize_image
+from onecard.messages import UserError, notice
+from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
+from onecard.models.gscnn.network import GatedSCNN
+from onecard.models.gscnn.trunks import WIDER_RESNET
+from onecard.models.norm import BiasedBatchNorm2d
+from onecard.step_types import Inputs, Totals
+from onecard.tasks.base import Infer, Sample, Samples, Task
+from onecard.tasks.gscnn.checkpoints import is_wider_resnet, load_trunk, state_for
+from onecard.tasks.gscnn.config import GatedSCNNConfig
+from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
+from onecard.tasks.gscnn.samples import Crops, Scenes, as_uniform, training_sample
+from onecard.tasks.gscnn.views import segment, whole_image
+from onecard.weights import Weights
+
+ASSUMED_SIZE = (720, 960)  # for planning, when a data set's size varies and it is not on disk
+PANEL_WIDTH = 480
+
+
+class GatedSCNNTask(Task[GatedSCNNConfig]):
+    schema = GatedSCNNConfig
+    weight_keys = ("model.trunk", "model.canny")
+    sample_settings: ClassVar[Mapping[str, Any]] = {
+        "model.pretrained": False,
+        "data.crop": [48, 48],
+        "data.scale_range": [0.75, 1.25],
+        "data.jitter": 0.05,
+        "data.workers": 0,
+        "batch.size": 4,
+        "batch.replicas": 2,
+        "train.epochs": 8,
+        "train.val_every": 4,
+    }
+    sample_note = "It has 20 drawn street scenes in six classes, of which 4 are for validation."
+
+    def __init__(self, config: GatedSCNNConfig) -> None:
+        super().__init__(config)
+        # Classes other than Cityscapes' go into the config, so that a checkpoint says what it tells apart.
+        if config.model.classes is None and self.data_set.classes is not CITYSCAPES:
+            if self.data_set.classes:
+                config.model.classes = list(self.data_set.classes.names)
+            elif config.data.folder.is_dir():
+                config.model.classes = own_classes(config.data.folder, config.data.ignore_label)
+
+    @property
+    def data_set(self) -> SegmentationSet:
+        return DATA_SETS[self.config.data.name]
+
+    @cached_property
+    def classes(self) -> Classes:
+        described, own = self.config.model.classes, self.data_set.classes
+        if own and described in (None, len(own)):
+            return own
+        if described is None:
+            raise UserError("With data.name=folder, give data.root=FOLDER or the number of classes as model.classes.")
+        return classes_of(described)
+
+    def build_model(self) -> nn.Module:
+        model = self.config.model
+        norm = BiasedBatchNorm2d if model.running_variance == "biased" else nn.BatchNorm2d
+        return GatedSCNN(len(self.classes), model.trunk, model.canny, model.dropout, norm)
+
+    def initialise(self, model: nn.Module) -> None:
+        load_trunk(cast(GatedSCNN, model), self.config.model.trunk, self.config.model.pretrained)
+
+    @classmethod
+    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
+        return {"model.trunk": WIDER_RESNET} if is_wider_resnet(weights) else {}
+
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+        return state_for(cast(GatedSCNN, model), weights, training)
+
+    @cached_property
+    def files(self) -> dict[str, list[SceneFiles]]:
+        data = self.config.data
+        return find_splits(data.name, data.folder, data.val_fraction, len(self.classes), data.ignore_label)
+
+    @cached_property
+    def scenes(self) -> Mapping[str, Sequence[Scene]]:
+        name, own = self.config.data.name, self.data_set.classes
+        if own and len(own) != len(self.classes):
+            raise UserError(
+                f"data.name={name} has {len(own)} classes, but the network has {len(self.classes)} (model.classes). "
+                "Name the data that it was trained on, or leave model.classes out and fine-tune it on this one."
+            )
+        return street_splits() if name == SAMPLE else self.files
+
+    def data_help(self) -> str:
+        return self.data_set.source
+
+    def splits(self) -> Mapping[str, Samples]:
+        return {name: Scenes(scenes, self.config) for name, scenes in self.scenes.items()}
+
+    def train_set(self) -> Samples:
+        return Crops(self.scenes["train"], self.config, len(self.classes))
+
+    def eval_set(self, split: str) -> Samples:
+        scenes = self.scenes.get(split, [])
+        if any(isinstance(scene, SceneFiles) and scene.labels is None for scene in scenes):
+            raise UserError(
+                f"The {split} split lacks labels, so it cannot be scored here. Run `onecard predict` on it."
+            )
+        return Scenes(scenes, self.config)
+
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        options, labels = self.config.model, inputs["labels"]
+        logits, edge_logits = cast(GatedSCNN, model).logits(inputs["image"], inputs["canny"])
+        edges = edge_logits.sigmoid()
+        seg, att = segmentation_losses(logits, labels, edges)
+        # The released code hands the probability to a loss that expects logits.
+        edge = edge_loss(edges if options.edge_loss == "released" else edge_logits, inputs["edges"])
+        uniform = as_uniform(inputs["noise"], logits.dtype)
+        dual = dual_task_loss(logits, labels, uniform, options.gumbel_temperature, options.dual_loss == "spatial")
+        terms = {
+            "loss": seg + edge + att + dual,
+            "seg_loss": seg,
+            "edge_loss": edge,
+            "att_loss": att,
+            "dual_loss": dual,
+        }
+        return {name: term / totals["replicas"] for name, term in terms.items()}
+
+    def smallest_replica(self) -> int:
+        return 2  # ASPP normalises one pooled value of each image
+
+    def example(self) -> Sample:
+        crop = self.config.data.crop
+        noise = torch.zeros(len(self.classes), *crop, dtype=torch.int16)
+        return training_sample(torch.zeros(3, *crop), np.zeros(crop, np.int16), noise, self.config)
+
+    def eval_example(self) -> Sample:
+        if self.data_set.size:
+            size = self.data_set.size
+        elif self.config.data.folder.is_dir() and self.files["val"]:
+            size = max((image_size(scene.image) for scene in self.files["val"]), key=math.prod)
+        else:
+            notice(f"With no data to look at, the plan assumes {ASSUMED_SIZE[1]}x{ASSUMED_SIZE[0]} validation images.")
+            size = ASSUMED_SIZE
+        return whole_image(np.zeros((*size, 3), np.uint8), self.config)
+
+    def infer(self, model: nn.Module, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        return segment(model, inputs, self.config)
+
+    def score(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> list[metrics.Tally]:
+        labels, _ = _maps(outputs)
+        return [metrics.tally(labels, inputs["truth"][0], self.classes, self.config.eval.boundary_tolerances)]
+
+    def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
+        return metrics.combine(records, self.classes, self.config.eval.boundary_tolerances)
+
+    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+        return "miou", "max"
+
+    def pictures(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> dict[str, Array]:
+        (labels, edges), photo = _maps(outputs), inputs["photo"][0]
+        panels = {
+            "prediction over the image": overlay(photo, labels, self.classes),
+            "edge probability": np.dstack([edge_picture(edges)] * 3),
+            "prediction": self.classes.paint(labels),
+            "truth (black: ignored)": self.classes.paint(inputs["truth"][0]),
+        }
+        size = math.ceil(PANEL_WIDTH * photo.shape[0] / photo.shape[1]), PANEL_WIDTH
+        return {"segmentation": grid([captioned(resize_image(each, size), text) for text, each in panels.items()], 2)}
+
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        def segment_photo(photo: Array) -> tuple[Array, Array]:
+            return _maps(infer(self.collate([whole_image(photo, self.config)])))
+
+        return predict_images(segment_photo, self.classes, files, out)
+
+
+def _maps(outputs: tuple[Tensor, Tensor]) -> tuple[Array, Array]:
+    """The labels and edges of a batch of one: sizes vary, so whole images are never batched."""
+    labels, edges = outputs
+    return labels[0].numpy(), edges[0].numpy()
