@@ -75,7 +75,7 @@ class SegmentationEval:
 class GatedSCNNConfig(Config):
     model: GatedSCNNModel = field(default_factory=GatedSCNNModel)
     data: SegmentationData = field(default_factory=SegmentationData)
-    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=8, replicas=8, drop_last=True))
+    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=8, replicas=8, norm="global", drop_last=True))
     optim: OptimConfig = field(default_factory=lambda: OptimConfig("sgd", 0.01, weight_decay=1e-4, schedule="linear"))
     train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=175))
     eval: SegmentationEval = field(default_factory=SegmentationEval)
