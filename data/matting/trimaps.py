@@ -1,0 +1,116 @@
+"""Trimaps: making them from mattes and masks, and reading them in any usual encoding."""
+
+from functools import cache
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from onecard.data.images import Array, is_16_bit, open_image, read_rgb
+from onecard.messages import UserError, notice
+
+BACKGROUND, UNKNOWN, FOREGROUND = 0, 128, 255
+_CUTS = (85, 170)  # other greys are unknown from the first of these to just below the second
+_NOISE = 16  # how far compression may move a grey
+_MOST_STRAYS = 0.2  # the share of pixels that may lie further than that from all three, as soft edges do
+_REMEDY = "A trimap is black for background, white for foreground and mid-grey where alpha is to be found."
+
+
+def make_trimap(alpha: Array, erosion: int, dilation: int, passes: int = 1) -> Array:
+    """Known where alpha is still 255 after erosion, or still 0 after dilation, by ellipses of these sizes."""
+    eroded = cv2.erode(alpha, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (erosion, erosion)), iterations=passes)
+    dilated = cv2.dilate(alpha, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (dilation, dilation)), iterations=passes)
+    trimap = np.full_like(alpha, UNKNOWN)
+    trimap[eroded == 255] = FOREGROUND
+    trimap[dilated == 0] = BACKGROUND
+    return trimap
+
+
+def default_trimap(alpha: Array, rng: np.random.Generator, most_passes: int) -> Array:
+    size = int(rng.integers(1, 5))
+    return make_trimap(alpha, size, size, int(rng.integers(1, most_passes + 1)))
+
+
+def mmagic_trimap(alpha: Array, rng: np.random.Generator) -> Array:
+    erosion, dilation = rng.integers(1, 30, 2).tolist()
+    return make_trimap(alpha, erosion, dilation)
+
+
+def with_known(alpha: Array, trimap: Array) -> Array:
+    """`alpha`, except where the trimap already gives the answer."""
+    return np.where(trimap == UNKNOWN, alpha, trimap)
+
+
+def read_matte(path: Path) -> Array:
+    """An image's transparency if it has any, and otherwise its grey levels."""
+    transparency = read_transparency(path)
+    return read_rgb(path)[..., 0].copy() if transparency is None else transparency
+
+
+def read_transparency(path: Path) -> Array | None:
+    image = open_image(path)
+    if is_16_bit(image) or not image.has_transparency_data:
+        return None
+    opacity = np.array(image.convert("RGBA").getchannel("A"))
+    return opacity if opacity.min() < 255 else None
+
+
+def read_trimap(path: Path) -> Array:
+    """Any usual trimap as 0, 128 and 255."""
+    grey = _levels(path)
+    counts = np.bincount(grey.ravel(), minlength=256)
+    levels = np.flatnonzero(counts).tolist()
+    between = [level for level in levels if level not in (BACKGROUND, FOREGROUND)]
+    if levels[-1] in (1, 2):
+        cuts, reading = (1, 2), "the labels 0, 1 and 2 as background, unknown and foreground"
+    elif len(between) == 1 and _NOISE < between[0] < 255 - _NOISE:
+        cuts, reading = (1, 255), f"grey {between[0]} as unknown"
+    else:
+        cuts, reading = _CUTS, f"greys from {_CUTS[0]} to {_CUTS[1] - 1} as unknown"
+        middle = _CUTS[0] + counts[slice(*_CUTS)].argmax()
+        distance = np.abs(np.arange(256)[:, None] - [BACKGROUND, middle, FOREGROUND]).min(axis=1)
+        if counts[distance > _NOISE].sum() > _MOST_STRAYS * grey.size:
+            raise UserError(f"{path} has {len(levels)} grey levels, so it is not a trimap. {_REMEDY}")
+    if not counts[slice(*cuts)].any():
+        raise UserError(
+            f"{path} has no unknown pixels. {_REMEDY} If it is a mask, `onecard predict` makes a trimap of it "
+            "with predict.mask_band=10."
+        )
+    if between != [UNKNOWN]:
+        _report(reading)
+    table = np.array([BACKGROUND, UNKNOWN, FOREGROUND], np.uint8)[np.digitize(np.arange(256), cuts)]
+    return table[grey]
+
+
+def trimap_from_mask(path: Path, band: int) -> Array:
+    """Unknown within `band` pixels of the outline of a mask: black and white, labels above 0, or a transparency."""
+    mask = read_transparency(path)
+    if mask is None:
+        mask = _levels(path)
+    inside = mask > (127 if mask.max() > 127 else 0)
+    if inside.all() or not inside.any():
+        raise UserError(f"{path} is of one value, so it has no outline. Give a mask that is white on the object only.")
+    # Unlike an erosion's, the cost of a distance transform does not grow with the band.
+    depth = sum(
+        cv2.distanceTransform(side.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE) for side in (inside, ~inside)
+    )
+    return np.where(np.asarray(depth) <= band, UNKNOWN, FOREGROUND * inside).astype(np.uint8)
+
+
+def _levels(path: Path) -> Array:
+    """Grey levels, or labels where the file holds those."""
+    image = open_image(path)
+    raw = np.asarray(image)
+    if is_16_bit(image) and raw.max() < 256:
+        return raw.astype(np.uint8)
+    rgb = read_rgb(path)
+    if (np.ptp(rgb, axis=2) > _NOISE).mean() < 0.01:
+        return rgb[..., 0]
+    if image.mode == "P" and raw.max() <= 2:  # labels, with colours for viewing only
+        return raw
+    raise UserError(f"{path} is in colour, so it is not a trimap or a mask. {_REMEDY} It comes after its image.")
+
+
+@cache  # a data set has thousands of files in one encoding
+def _report(reading: str) -> None:
+    notice(f"A trimap is not in 0, 128 and 255. Reading {reading}.")

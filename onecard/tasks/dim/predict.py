@@ -1,0 +1,86 @@
+"""`onecard predict` for matting: which images and trimaps the arguments mean, and what is written for each."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onecard.data.files import describe, files_by_stem, subfolder
+from onecard.data.images import Array, open_image, read_rgb, require_same_size, write_image
+from onecard.data.matting.plain import IMAGES, TRIMAPS
+from onecard.data.matting.scene import composite
+from onecard.data.matting.trimaps import read_trimap, trimap_from_mask
+from onecard.data.pictures import captioned, grid
+from onecard.messages import UserError, log, some
+
+_USAGE = "Give IMAGE TRIMAP (two files or two folders, as often as you like), or one folder with image/ and trimap/."
+_SQUARE = 16  # pixels of the chequerboard behind a cut-out
+
+
+def predict_mattes(
+    solve: Callable[[Array, Array], Array], files: Sequence[Path], out: Path, mask_band: int | None
+) -> list[Path]:
+    pairs, written = _pairs_in(files), []
+    uses = Counter(image.stem for image, _ in pairs)
+    for number, (image, guide) in enumerate(pairs, start=1):
+        rgb, trimap = read_rgb(image), _read_guide(guide, mask_band)
+        require_same_size({image: rgb, guide: trimap})
+        alpha = solve(rgb, trimap)
+        results = {"alpha": alpha, "cutout": np.dstack([rgb, alpha]), "preview": grid(panels(rgb, trimap, alpha), 2)}
+        if mask_band:
+            results["trimap"] = trimap
+        name = image.stem if uses[image.stem] == 1 else f"{number}_{image.stem}"
+        for kind, picture in results.items():
+            written.append(out / f"{name}_{kind}.png")
+            write_image(written[-1], picture)
+        log.info(f"{image} -> {out / name}_alpha.png")
+    return written
+
+
+def panels(rgb: Array, trimap: Array, alpha: Array) -> list[Array]:
+    rows, columns = np.indices(alpha.shape) // _SQUARE
+    board = np.where((rows + columns) % 2, 200, 255).astype(np.uint8)
+    return [
+        captioned(rgb, "image"),
+        captioned(as_rgb(trimap), "trimap"),
+        captioned(as_rgb(alpha), "prediction"),
+        captioned(composite(rgb, as_rgb(board), alpha), "cut-out"),
+    ]
+
+
+def as_rgb(grey: Array) -> Array:
+    return np.dstack([grey] * 3)
+
+
+def _read_guide(path: Path, mask_band: int | None) -> Array:
+    if mask_band:
+        return trimap_from_mask(path, mask_band)
+    # In a data set these would be labels without a foreground. On its own such a file is far more often a mask.
+    if (image := open_image(path)).mode == "L" and image.getextrema() == (0, 1):
+        raise UserError(f"{path} holds only 0 and 1, like a mask. Make a trimap of it with predict.mask_band=10.")
+    return read_trimap(path)
+
+
+def _pairs_in(files: Sequence[Path]) -> list[tuple[Path, Path]]:
+    if len(files) == 1 and files[0].is_dir():
+        images, guides = subfolder(files[0], *IMAGES), subfolder(files[0], *TRIMAPS, "mask", "masks")
+        if images is None or guides is None:
+            raise UserError(f"{files[0]} lacks image/ or trimap/: it holds {describe(files[0])}. {_USAGE}")
+        files = [images, guides]
+    if len(files) % 2:
+        raise UserError(f"Matting needs a trimap or a mask for each image, and {files[-1]} has none. {_USAGE}")
+    return [pair for image, guide in zip(files[::2], files[1::2], strict=True) for pair in _matched(image, guide)]
+
+
+def _matched(image: Path, guide: Path) -> list[tuple[Path, Path]]:
+    if not image.is_dir() and not guide.is_dir():
+        return [(image, guide)]
+    if not (image.is_dir() and guide.is_dir()):
+        raise UserError(f"{image} and {guide} must be two files or two folders. {_USAGE}")
+    images, guides = files_by_stem(image), files_by_stem(guide)
+    if not images:
+        raise UserError(f"There is no image in {image}, which holds {describe(image)}. {_USAGE}")
+    if missing := [path.name for stem, path in images.items() if stem not in guides]:
+        raise UserError(f"{guide} has no trimap for {some(missing)}. Give each the name of its image.")
+    return [(path, guides[stem]) for stem, path in images.items()]

@@ -1,0 +1,57 @@
+"""What a matting network starts from: VGG-16, the previous stage, or somebody's file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from onecard.config.schema import SAMPLE
+from onecard.messages import UserError, log, notice
+from onecard.models.dim.vgg import from_vgg
+from onecard.tasks.dim.config import DIMConfig
+from onecard.tasks.pretrained import trunk_weights
+from onecard.weights import Weights, load_into, read_weights, with_new_parts
+
+TRUNKS = {"default": "vgg16_bn.tv_in1k", "mmagic": "vgg16.tv_in1k"}
+REFINER = "refiner."
+
+
+def start_from_vgg(model: nn.Module, config: DIMConfig) -> None:
+    if vgg := trunk_weights(TRUNKS[config.model.variant], config.model.pretrained):
+        try:
+            encoder = from_vgg(model, vgg.tensors)
+        except ValueError as error:
+            raise UserError(
+                f"model.pretrained={vgg.path} does not suit the encoder: {error}. Give torchvision's or timm's "
+                "VGG-16, or give a matting checkpoint as weights=."
+            ) from error
+        load_into(model, model.state_dict() | encoder, vgg.path)
+
+
+def start_from_last_stage(model: nn.Module, config: DIMConfig) -> None:
+    """Without `weights=`, stages 2 and 3 look in the folder that the previous preset writes by default."""
+    stage, preset = config.model.stage, f"dim_stage{config.model.stage - 1}_1gpu"
+    run = Path("runs", f"{preset}_{SAMPLE}" if config.data.name == SAMPLE else preset)
+    if (run / "best.pt").is_file():
+        weights = read_weights(str(run))
+        log.info(f"Stage {stage} starts from {weights.path}. Another run can be given with weights=.")
+        load_into(model, for_stage(model, weights, stage, training=True), weights.path)
+        return
+    notice(
+        f"Stage {stage} goes on from stage {stage - 1}, but there is no {run} and no weights= was given, so this run "
+        f"starts from an untrained matting network{', which it freezes' * (stage == 2)}. Train {preset} first."
+    )
+    start_from_vgg(model, config)
+
+
+def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) -> Mapping[str, Tensor]:
+    """A file's tensors, with a refiner added or left out as the stage needs."""
+    backbone = {key: value for key, value in weights.tensors.items() if not key.startswith(REFINER)}
+    has_refiner = len(backbone) < len(weights.tensors)
+    if stage == 1:
+        if has_refiner:
+            notice(f"model.stage=1 leaves out the refiner in {weights.path}. With model.stage=3 it is used.")
+        return backbone
+    if not has_refiner and not training:
+        raise UserError(f"{weights.path} has no refiner, which model.stage={stage} needs. Set model.stage=1.")
+    return with_new_parts(model, weights, (REFINER,))
