@@ -1,18 +1,18 @@
 """Reading weight files, ours and other people's, without running anything that they name."""
 
-import pickle
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings, flatten
 from onecard.messages import UserError, notice, some
+from onecard.pickles import load_inertly
 
 CHECKPOINT_FORMAT = 1
 
@@ -25,7 +25,7 @@ class Weights:
 
 
 def read_weights(name: str) -> Weights:
-    """Read one of our checkpoints, a run's folder (its best checkpoint), or a state dict in any usual wrapper."""
+    """Read one of our checkpoints, a run's folder (its best checkpoint), or a network in any usual wrapper."""
     path = Path(name).expanduser()
     if path.is_dir():
         found = [path / file for file in ("best.pt", "last.pt") if (path / file).is_file()]
@@ -51,28 +51,17 @@ def is_checkpoint(content: Any, path: Path) -> bool:
 
 
 def load_file(path: Path) -> Any:
-    """The tensors and plain values in a `torch.save` file, on the CPU."""
+    """The tensors and plain values in a `torch.save` file, on the CPU. Whole objects in it are read as data."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path in weights=.")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_numpy_scalars()):
+        with suppress(Exception):  # it refuses objects, Python 2's strings and the oldest format, each in its own way
             return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{path} is not a file of tensors and plain values, so it was not loaded. If it is a download, fetch it "
-            "again; if it holds whole objects, save the network's state_dict() instead."
-        ) from error
+        return load_inertly(path)
     except Exception as error:  # a damaged file can make the reader fail in any way
         raise UserError(f"{path} is damaged or is not a PyTorch file ({error}). Fetch or copy it again.") from error
-
-
-def _numpy_scalars() -> list[Any]:
-    """Training scripts often store a score as a NumPy scalar beside the weights."""
-    scalar = np.float64(0).__reduce__()[0]
-    dtypes = [type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")]
-    return [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *dtypes]
 
 
 def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]) -> dict[str, Tensor]:

@@ -1,4 +1,10 @@
+import argparse
+import io
 import os
+import pickle
+import struct
+import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +13,7 @@ import torch
 from torch import nn
 
 from onecard.messages import UserError
-from onecard.weights import load_into, read_weights
+from onecard.weights import load_file, load_into, read_weights
 
 
 class Trap:
@@ -17,7 +23,12 @@ class Trap:
 
 @pytest.mark.parametrize("legacy", [False, True])
 @pytest.mark.parametrize(
-    "wrap", [lambda state: state, lambda state: {"state_dict": state, "epoch": 3, "loss": np.float64(1.5)}]
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: {"state_dict": state, "epoch": 3, "loss": np.float64(1.5)},
+        lambda state: {"model": state, "args": argparse.Namespace(lr=0.1), "rng": np.random.default_rng(0)},
+    ],
 )
 def test_state_dicts_load_in_any_wrapper(legacy, wrap):
     source, target = nn.BatchNorm1d(3), nn.BatchNorm1d(3)
@@ -31,11 +42,107 @@ def test_state_dicts_load_in_any_wrapper(legacy, wrap):
     assert torch.equal(target.weight, source.weight)
 
 
-def test_a_file_cannot_run_code():
-    torch.save({"state_dict": Trap()}, "trap.pt")
-    with pytest.raises(UserError, match=r"trap\.pt"):
+def network():
+    """With a shared layer, a view into a larger storage, several dtypes, and entries that a state dict leaves out."""
+    shared = nn.Linear(3, 3, bias=False)
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.Sequential(shared, nn.ReLU(), shared))
+    model.register_buffer("view", torch.arange(24.0).view(4, 6).T[1:4, 1:])
+    model.register_buffer("halves", torch.rand(3).bfloat16())
+    model.register_buffer("nothing", torch.empty(0, 2))
+    model.register_buffer("scratch", torch.ones(1), persistent=False)
+    return model
+
+
+def assert_holds(path, state):
+    torch.testing.assert_close(read_weights(path).tensors, dict(state), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_pickled_network_gives_its_state_dict(legacy, bare):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    optimizer.state[model[0].weight]["momentum_buffer"] = torch.ones(1)
+    model[0].owner = [model]  # a cycle
+    content = model if bare else {"epoch": 1, "model": nn.DataParallel(model), "optimizer": optimizer}
+    torch.save(content, "objects.tar", _use_new_zipfile_serialization=not legacy)
+    assert_holds("objects.tar", model.state_dict())
+
+
+def test_any_other_object_gives_its_attributes():
+    torch.save([argparse.Namespace(size=(2, 3), fields={"scores": torch.tensor([0.5])})], "boxes.pt")
+    assert load_file(Path("boxes.pt")) == [{"size": (2, 3), "fields": {"scores": torch.tensor([0.5])}}]
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_file_cannot_run_code(legacy):
+    torch.save({"state_dict": Trap()}, "trap.pt", _use_new_zipfile_serialization=not legacy)
+    with pytest.raises(UserError, match=r"trap\.pt holds no state dict"):
         read_weights("trap.pt")
+    state = {"weight": torch.ones(2)}
+    torch.save({"state_dict": state, "extra": Trap()}, "beside.pt", _use_new_zipfile_serialization=not legacy)
+    assert_holds("beside.pt", state)
     assert not Path("sprung").exists()
+
+
+def test_the_modules_that_a_file_names_are_not_imported(monkeypatch, tmp_path):
+    Path("their_code.py").write_text("import torch\nclass Net(torch.nn.Linear): pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    model = __import__("their_code").Net(2, 2)
+    torch.save({"model": model}, "theirs.pt", _use_new_zipfile_serialization=False)
+    del sys.modules["their_code"]
+    assert_holds("theirs.pt", model.state_dict())
+    assert "their_code" not in sys.modules
+
+
+def text(value):
+    """A Python 2 `str` in a pickle."""
+    return b"U" + bytes([len(value)]) + value
+
+
+def ordered_dict(key, value):
+    """As Python 2 pickles one: its class, called on a list of pairs."""
+    return b"ccollections\nOrderedDict\n((l(l" + text(key) + b"a" + value + b"aatR"
+
+
+def storage(values):
+    return struct.pack(f"<q{len(values)}f", len(values), *values)
+
+
+def test_a_python_2_file_saved_on_a_gpu():
+    view = b"(" + text(b"8") + b"K\x01K\x03t"  # elements 1 to 3 of the storage
+    reference = b"(" + text(b"storage") + b"ctorch.cuda\nFloatStorage\n" + text(b"7") + text(b"cuda:3") + b"K\x04"
+    tensor = b"ctorch._utils\n_rebuild_tensor\n(" + reference + view + b"tQK\x01(K\x02t(K\x01ttR"
+    content = b"}" + text(b"state_dict") + ordered_dict(b"w", tensor) + b"s" + text(b"note") + text(b"caf\xe9") + b"s."
+    header = b"".join(pickle.dumps(each, 2) for each in (0x1950A86A20F9469CFC6C, 1001, {}))
+    Path("old.pth").write_bytes(header + content + pickle.dumps(["7"], 2) + storage([1, 2, 3, 4]))
+    assert_holds("old.pth", {"w": torch.tensor([3.0, 4.0])})
+    assert load_file(Path("old.pth"))["note"] == "café"
+
+
+def test_the_oldest_format_which_is_a_tar():
+    parameter = b"ctorch.nn.parameter\nParameter\n)R(" + text(b"2") + b"QNN\x88\x89tb"
+    members = {
+        "storages": b"K\x01.(K\x01" + text(b"cpu") + b"ctorch\nFloatStorage\nt." + storage([1, 2, 3, 4, 5]) + b"].",
+        "tensors": b"K\x01.(K\x02K\x01ctorch\nFloatTensor\nt." + struct.pack("<6q", 2, 2, 2, 1, 2, 1),
+        "pickle": ordered_dict(b"w", parameter) + b".",
+    }
+    with tarfile.open("resnet.pth", "w", format=tarfile.PAX_FORMAT) as archive:
+        for name, raw in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(raw)
+            archive.addfile(member, io.BytesIO(raw))
+    assert_holds("resnet.pth", {"w": torch.tensor([[2.0, 4.0], [3.0, 5.0]])})
+    # torch's own unguarded reader confirms that this file, written just above, is in that format.
+    assert torch.load("resnet.pth", weights_only=False)["w"].tolist() == [[2, 4], [3, 5]]
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_cut_off_file_of_objects_is_named(legacy):
+    torch.save(nn.Linear(9, 9), "file.pt", _use_new_zipfile_serialization=not legacy)
+    Path("file.pt").write_bytes(Path("file.pt").read_bytes()[:-24])
+    with pytest.raises(UserError, match=r"file\.pt.*again"):
+        read_weights("file.pt")
 
 
 @pytest.mark.parametrize("damage", [lambda raw: raw[:200], lambda raw: b"", lambda raw: b"<html>Quota exceeded</html>"])
