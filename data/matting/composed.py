@@ -35,7 +35,9 @@ _COCO = "COCO's train2014 (or train2017) images from cocodataset.org"
 _VOC = "PASCAL VOC 2012's trainval archive (VOCdevkit)"
 PARTS = {
     "composition1k": {
-        "train": Part("training_set", "training_fg_names.txt", "training_bg_names.txt", "training_list.json", "", _COCO),
+        "train": Part(
+            "training_set", "training_fg_names.txt", "training_bg_names.txt", "training_list.json", "", _COCO
+        ),
         "test": Part("test_set", "test_fg_names.txt", "test_bg_names.txt", "test_list.json", "_test", _VOC),
     },
     "distinctions646": {
@@ -88,7 +90,9 @@ class Benchmark:
                 "equally. Restore the lists and the foregrounds from the data set's archive."
             )
         if lost := [stem for stem in stems if stem not in mattes or not (stem in foregrounds or merged)]:
-            raise UserError(f"{self.root} lacks the foreground or the matte of {some(lost)}. Unpack the data set again.")
+            raise UserError(
+                f"{self.root} lacks the foreground or the matte of {some(lost)}. Unpack the data set again."
+            )
 
         found, absent = [], []
         for index, name in enumerate(backgrounds):

@@ -30,7 +30,9 @@ class Furball:
         own = Seeds(0).at(self.name).rng()
         alpha = _furry_shape(own)
         foreground = fit_background(_picture(str(own.choice(_FOREGROUNDS))), self.size(), own)
-        return Scene(alpha, foreground, fit_background(_picture(str(own.choice(_BACKGROUNDS))), self.size(), rng or own))
+        return Scene(
+            alpha, foreground, fit_background(_picture(str(own.choice(_BACKGROUNDS))), self.size(), rng or own)
+        )
 
     def given_trimap(self) -> Array | None:
         return None
