@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from onecard.data.files import describe
 from onecard.data.matting.composed import PARTS, Benchmark
-from onecard.data.matting.plain import find_alphamatting, find_plain
+from onecard.data.matting.plain import MOST_SCORED_BACKGROUNDS, find_alphamatting, find_plain
 from onecard.data.matting.sample import SIDE, furballs
 from onecard.data.matting.scene import Files, Source
 from onecard.data.splits import hold_out
@@ -107,9 +108,11 @@ class Splits:
         val = self._part("val") or self._part("test")
         if not train or (val and not self.val_fraction):
             return train, val
-        mattes = list(dict.fromkeys(each.alpha for each in train))
-        kept, held = map(set, hold_out(mattes, self.val_fraction))
-        return [each for each in train if each.alpha in kept], [each for each in train if each.alpha in held]
+        by_matte: dict[Path, list[Files]] = {}
+        for each in train:
+            by_matte.setdefault(each.alpha, []).append(each)
+        kept, held = hold_out(list(by_matte.values()), self.val_fraction)
+        return list(chain(*kept)), list(chain(*(group[:MOST_SCORED_BACKGROUNDS] for group in held)))
 
     def _not_found(self, split: str) -> str:
         data_set = DATA_SETS[self.name]

@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array, image_size, read_rgb, require_same_size
-from onecard.data.matting.trimaps import read_matte, read_transparency, read_trimap
+from onecard.data.images import Array, image_size, open_image, read_rgb, require_same_size
+from onecard.data.matting.trimaps import read_matte, read_trimap, transparency
 from onecard.messages import UserError
 
 
@@ -90,7 +90,7 @@ class Files:
         return image_size(self.alpha)
 
     def read(self, rng: np.random.Generator | None = None) -> Scene:
-        alpha = read_transparency(self.alpha) if self.alpha == self.foreground else read_matte(self.alpha)
+        alpha = transparency(open_image(self.alpha)) if self.alpha == self.foreground else read_matte(self.alpha)
         if alpha is None:
             raise UserError(f"{self.alpha} has no transparency. Save it as RGBA, or put its matte in alpha/.")
 

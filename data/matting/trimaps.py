@@ -5,6 +5,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from onecard.data.images import Array, is_16_bit, open_image, read_rgb
 from onecard.messages import UserError, notice
@@ -43,12 +44,12 @@ def with_known(alpha: Array, trimap: Array) -> Array:
 
 def read_matte(path: Path) -> Array:
     """An image's transparency if it has any, and otherwise its grey levels."""
-    transparency = read_transparency(path)
-    return read_rgb(path)[..., 0].copy() if transparency is None else transparency
-
-
-def read_transparency(path: Path) -> Array | None:
     image = open_image(path)
+    opacity = transparency(image)
+    return _rgb(image, path)[..., 0].copy() if opacity is None else opacity
+
+
+def transparency(image: Image.Image) -> Array | None:
     if is_16_bit(image) or not image.has_transparency_data:
         return None
     opacity = np.array(image.convert("RGBA").getchannel("A"))
@@ -84,7 +85,7 @@ def read_trimap(path: Path) -> Array:
 
 def trimap_from_mask(path: Path, band: int) -> Array:
     """Unknown within `band` pixels of the outline of a mask: black and white, labels above 0, or a transparency."""
-    mask = read_transparency(path)
+    mask = transparency(open_image(path))
     if mask is None:
         mask = _levels(path)
     inside = mask > (127 if mask.max() > 127 else 0)
@@ -103,12 +104,17 @@ def _levels(path: Path) -> Array:
     raw = np.asarray(image)
     if is_16_bit(image) and raw.max() < 256:
         return raw.astype(np.uint8)
-    rgb = read_rgb(path)
+    rgb = _rgb(image, path)
     if (np.ptp(rgb, axis=2) > _NOISE).mean() < 0.01:
         return rgb[..., 0]
     if image.mode == "P" and raw.max() <= 2:  # labels, with colours for viewing only
         return raw
     raise UserError(f"{path} is in colour, so it is not a trimap or a mask. {_REMEDY} It comes after its image.")
+
+
+def _rgb(image: Image.Image, path: Path) -> Array:
+    """The usual kinds of file are not decoded a second time. Grey keeps its one channel."""
+    return np.atleast_3d(np.asarray(image)) if image.mode in ("L", "RGB") else read_rgb(path)
 
 
 @cache  # a data set has thousands of files in one encoding

@@ -76,6 +76,8 @@ def test_folders_are_matched_by_name_and_results_never_overwrite_each_other():
     files = [Path(root, folder) for root in "ab" for folder in ("image", "trimap")]
     assert len(set(predict_mattes(lambda rgb, guide: guide, files, Path("out"), None))) == 12
     assert len(predict_mattes(lambda rgb, guide: guide, [Path("a")], Path("out"), None)) == 6
+    with pytest.raises(UserError, match="would overwrite the input"):
+        predict_mattes(lambda rgb, guide: guide, [Path("a/image/0.jpg"), Path("out/0_alpha.png")], Path("out"), None)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ def predict_mattes(
     solve: Callable[[Array, Array], Array], files: Sequence[Path], out: Path, mask_band: int | None
 ) -> list[Path]:
     pairs, written = _pairs_in(files), []
+    given = {path.resolve() for pair in pairs for path in pair}
     uses = Counter(image.stem for image, _ in pairs)
     for number, (image, guide) in enumerate(pairs, start=1):
         rgb, trimap = read_rgb(image), _read_guide(guide, mask_band)
@@ -33,6 +34,8 @@ def predict_mattes(
         name = image.stem if uses[image.stem] == 1 else f"{number}_{image.stem}"
         for kind, picture in results.items():
             written.append(out / f"{name}_{kind}.png")
+            if written[-1].resolve() in given:
+                raise UserError(f"A result would overwrite the input {written[-1]}. Choose another folder with out=.")
             write_image(written[-1], picture)
         log.info(f"{image} -> {out / name}_alpha.png")
     return written
