@@ -7,10 +7,12 @@ from torch.nn import functional as F
 
 from onecard.memory.cards import GIB
 from onecard.memory.plan import Savings
+from onecard.memory.scheduled.search import Strategy
+from onecard.memory.scheduled.segments import RedoRule
 from onecard.models.dim.pooling import Pool, unpool
 from onecard.models.marks import blocks_of, set_rewrites
 from tests.dim.files import write_folder
-from tests.helpers import assert_same_tensors, checkpoint, engine_step, relative_error, task_for, torchrun
+from tests.helpers import assert_same_tensors, checkpoint, engine_step, task_for, torchrun
 from tests.plain import data_parallel_step
 
 
@@ -42,22 +44,33 @@ def inputs_of(samples):
     return {"input": 4 * draw(4) - 2, "alpha": draw(), "unknown": unknown} | layers
 
 
-def test_all_savings_together_equal_the_plain_step():
-    task, inputs = task_for("dim_1gpu"), inputs_of(3)
+STREAMED = Savings(schedule=Strategy(1, RedoRule(2.2, 700), room=0))
+
+
+@pytest.mark.parametrize(
+    ("norm", "savings"),
+    [
+        ("replica", None),
+        pytest.param("replica", STREAMED, marks=pytest.mark.full),
+        pytest.param("global", STREAMED, marks=pytest.mark.full),
+    ],
+    ids=["recomputed", "streamed", "streamed whole"],
+)
+def test_all_savings_together_equal_the_plain_step(norm, savings):
+    task, inputs = task_for("dim_1gpu", f"batch.norm={norm}"), inputs_of(3)
     model, mask = task.build_model().double(), inputs["unknown"].double()
 
     def plain_loss(alpha):
         return (((alpha - inputs["alpha"]) * mask) ** 2 + 1e-12).sqrt().sum() / (mask.sum() + 1e-6)
 
     set_rewrites(model, False)
-    loss, gradients, buffers = data_parallel_step(model, [inputs["input"]], [2, 1], plain_loss)
-    _, unsplit, _ = data_parallel_step(model, [inputs["input"]], [3], plain_loss)
-    figures, ours = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_of(model))))
+    sizes = [2, 1] if norm == "replica" else [3]
+    loss, gradients, buffers = data_parallel_step(model, [inputs["input"]], sizes, plain_loss)
+    figures, ours = engine_step(task, model, inputs, savings or Savings(recompute=tuple(blocks_of(model))))
 
     assert figures["loss"] == pytest.approx(loss, rel=1e-12)
     assert_same_tensors(ours, gradients)
     assert_same_tensors(dict(model.named_buffers()), buffers)
-    assert relative_error(ours, unsplit) > 0.1
 
 
 @pytest.mark.full
