@@ -51,7 +51,7 @@ class DIMTask(Task[DIMConfig]):
         "data.recipe": "mmagic",
         "data.workers": 0,
         "batch.size": 8,
-        "train.max_steps": 100,
+        "train.max_steps": 160,
         "train.val_every_steps": 20,
     }
     sample_note = (
