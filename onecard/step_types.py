@@ -1,6 +1,6 @@
 """What a task, the engine and the memory savings hand to one another in a step."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +50,10 @@ class Replica:
     index: int
     inputs: Inputs
     seeds: list[int]  # one for each sample, from which its dropout masks follow
+
+
+# Adds the gradient of (a scale times the replicas' loss) to `.grad`, and returns their summed terms.
+Runner = Callable[[Loss, Sequence[Replica], Totals, Tensor], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -94,6 +95,7 @@ class Noise(Samples):
 class StandIn(Task):
     schema = StandInConfig
     loss_adds_over_samples = True
+    verify_settings: ClassVar = {"data.crop": [8, 8], "batch.size": 7, "batch.replicas": 2}
 
     def build_model(self):
         return Network(self.config.model.width, self.config.model.dropout)

@@ -4,7 +4,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from onecard.models.dim.pooling import Pool, Switches, unpool
+from onecard.models.bands import Banded
+from onecard.models.dim.pooling import REACH, SMALLEST_SIDE, Pool, Switches, unpool
 from onecard.models.dim.vgg import CONVOLUTIONS, VGG16
 from onecard.models.marks import block
 from onecard.models.numerics import at_least_fp32
@@ -51,7 +52,7 @@ class Up(nn.Module):
         return x
 
 
-class DefaultNetwork(nn.Module):
+class DefaultNetwork(Banded):
     """[N, 4, H, W] -> alpha [N, H, W], for any H and W of at least 32."""
 
     def __init__(self) -> None:
@@ -66,6 +67,9 @@ class DefaultNetwork(nn.Module):
             nn.init.zeros_(conv.get_parameter("bias"))
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.in_bands(lambda band: [self.alpha(band)], [x], REACH, SMALLEST_SIDE)[0]
+
+    def alpha(self, x: Tensor) -> Tensor:
         pools = []
         for down in (self.down1, self.down2, self.down3, self.down4, self.down5):
             x, switches = down(x)

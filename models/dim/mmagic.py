@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from onecard.models.dim.pooling import SMALLEST_SIDE, Pool, Switches, unpool
+from onecard.models.bands import Banded
+from onecard.models.dim.pooling import REACH, SMALLEST_SIDE, Pool, Switches, unpool
 from onecard.models.dim.vgg import VGG16
 from onecard.models.marks import block
 from onecard.models.numerics import at_least_fp32
@@ -84,7 +85,7 @@ class Refiner(nn.Module):
         return at_least_fp32(self.refine_pred(x))
 
 
-class ThreeStageNetwork(nn.Module):
+class ThreeStageNetwork(Banded):
     """[N, 4, H, W] -> alpha [N, H, W], refined if there is a refiner, for any H and W of at least 32."""
 
     def __init__(self, refiner: bool) -> None:
@@ -104,4 +105,4 @@ class ThreeStageNetwork(nn.Module):
         return [matte.squeeze(1).narrow(1, 0, height).narrow(2, 0, width) for matte in mattes]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.mattes(x)[-1]
+        return self.in_bands(lambda band: self.mattes(band)[-1:], [x], REACH, SMALLEST_SIDE)[0]

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from onecard.models.marks import Rewritten
 
 SMALLEST_SIDE = 32  # five pools leave one pixel of it
+REACH = 224  # pixels that either network looks across: 90 down, 31 in a window, at most 69 up, rounded up
 
 
 class Switches(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from onecard.models.bands import Banded
 from onecard.models.gscnn.canny import CannyMode, canny_map
 from onecard.models.gscnn.layers import ASPP, BasicBlock, GatedConv, Norm, conv, conv_norm_relu, enlarge
 from onecard.models.gscnn.trunks import WIDER_RESNET, build_trunk
@@ -13,9 +14,10 @@ from onecard.models.norm import BiasedBatchNorm2d
 from onecard.models.numerics import at_least_fp32, bilinear
 
 CLASSIFIER = "final_seg.6."  # the only weights that depend on the number of classes
+BAND_MARGIN = 128  # rows of context. The network looks much further, but a band is not exact in any case.
 
 
-class GatedSCNN(nn.Module):
+class GatedSCNN(Banded):
     """Semantic segmentation of images of any size.
 
     Args:
@@ -25,6 +27,8 @@ class GatedSCNN(nn.Module):
         dropout: The rates in WiderResNet's last two modules.
         norm: The BatchNorm layer. The authors' keeps a biased running variance.
     """
+
+    bands_are_exact = False  # ASPP pools the whole image
 
     def __init__(
         self,
@@ -67,7 +71,7 @@ class GatedSCNN(nn.Module):
         """
         if canny is None:
             canny = torch.stack([canny_map(each, self.canny) for each in image]).to(image.device)
-        logits, edge_logits = self.logits(image, canny)
+        logits, edge_logits = self.in_bands(self.logits, [image, canny], BAND_MARGIN, stride=8)
         return logits, edge_logits.sigmoid()
 
     def logits(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor]:

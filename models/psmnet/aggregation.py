@@ -1,12 +1,11 @@
-"""The 3D part: the cost volume and the layers that regularise it. Volumes are [N, C, D/4, H/4, W/4]."""
+"""The 3D part: the layers that regularise the cost volume. Volumes are [N, C, D/4, H/4, W/4]."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from onecard.models.marks import Rewritten
 from onecard.models.psmnet.features import relu
+from onecard.models.psmnet.volume import convolved_volume, cost_volume
 
 
 def conv_bn_3d(channels_in: int, channels_out: int, stride: int = 1) -> nn.Sequential:
@@ -18,19 +17,6 @@ def _deconv_bn_3d(channels_in: int, channels_out: int) -> nn.Sequential:
     return nn.Sequential(convolution, nn.BatchNorm3d(channels_out))
 
 
-def cost_volume(left: Tensor, right: Tensor, planes: int) -> Tensor:
-    """Two [N, C, h, w] maps -> [N, 2C, planes, h, w].
-
-    Plane i holds left(x) beside right(x - i). Where x < i, both halves are zero.
-    """
-    width = left.shape[-1]
-    plane = torch.arange(planes, device=left.device).view(-1, 1, 1)
-    in_view = torch.arange(width, device=left.device) >= plane
-    # Window j of the padded row is the row moved right by planes - 1 - j.
-    moved = F.pad(right, (planes - 1, 0)).unfold(3, width, 1).transpose(2, 3).flip(2)
-    return torch.cat([torch.where(in_view, left.unsqueeze(2), 0), moved], dim=1)
-
-
 class VolumeEntry(Rewritten, nn.Sequential):
     """Builds the cost volume from two feature maps and takes it from 64 channels to 32."""
 
@@ -40,15 +26,10 @@ class VolumeEntry(Rewritten, nn.Sequential):
     def forward(self, left: Tensor, right: Tensor, planes: int) -> Tensor:  # type: ignore[override]
         first, *rest = self
         convolution, norm = first.children()
-
-        def convolve(left: Tensor, right: Tensor) -> Tensor:
-            return convolution(cost_volume(left, right, planes))
-
-        if self.rewrite and torch.is_grad_enabled():
-            # Backward rebuilds the volume. The replay stops there, so the convolution is not repeated.
-            x = checkpoint(convolve, left, right, use_reentrant=False, preserve_rng_state=False)
+        if self.rewrite:
+            x = convolved_volume(left, right, planes, convolution.get_parameter("weight"))
         else:
-            x = convolve(left, right)
+            x = convolution(cost_volume(left, right, planes))
         for layer in (norm, *rest):
             x = layer(x)
         return x

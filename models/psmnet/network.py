@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor, nn
 
+from onecard.models.bands import Banded
 from onecard.models.marks import block
 from onecard.models.numerics import at_least_fp32
 from onecard.models.psmnet.aggregation import Hourglass, Residual3d, VolumeEntry, head
@@ -12,9 +13,10 @@ from onecard.models.psmnet.regression import DisparityRegression
 
 SIZE_MULTIPLE = 16
 SMALLEST_SIDE = 4 * LARGEST_POOL
+REACH = 56  # rows of features that the 3D part looks across: 4 to enter, 16 an hourglass and 2 a head, rounded up
 
 
-class PSMNet(nn.Module):
+class PSMNet(Banded):
     """What both networks share: features, the cost volume and regression.
 
     Args:
@@ -46,6 +48,10 @@ class PSMNet(nn.Module):
         """A volume of 32 channels -> each head's logits, [N, 1, D/4, H/4, W/4]."""
         raise NotImplementedError
 
+    def match(self, left: Tensor, right: Tensor) -> list[Tensor]:
+        """Both views' features -> each head's logits."""
+        return self.aggregate(self.dres1(self.dres0(left, right, self.max_disparity // 4)))
+
     def forward(self, left: Tensor, right: Tensor) -> Tensor | list[Tensor]:
         """Two normalised [N, 3, H, W] views -> the left view's disparity, [N, 1, H, W].
 
@@ -59,7 +65,7 @@ class PSMNet(nn.Module):
             )
         # Two calls, so that BatchNorm sees the left and the right views apart.
         features = self.feature_extraction(left), self.feature_extraction(right)
-        logits = self.aggregate(self.dres1(self.dres0(*features, self.max_disparity // 4)))
+        logits = self.in_bands(self.match, features, REACH, stride=4)
         if self.training:
             return [self.regression(each, height, width) for each in logits]
         return self.regression(logits[-1], height, width) * self.disparity_scale

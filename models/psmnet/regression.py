@@ -42,7 +42,8 @@ class DisparityRegression(Rewritten):
         def regress(strip: Tensor) -> Tensor:
             return _expected_index(bilinear(strip.contiguous(), (self.max_disparity, width), self.align_corners))
 
-        strips = rows.split(max(1, self.strip_cells // (len(rows) * self.max_disparity * width)), dim=1)
+        most = self.strip_cells // (len(rows) * self.max_disparity * width)
+        strips = rows.split(max(1, min(most, height // 2)), dim=1)  # always several, so that small checks meet a seam
         if torch.is_grad_enabled():
             results = [checkpoint(regress, strip, use_reentrant=False, preserve_rng_state=False) for strip in strips]
         else:

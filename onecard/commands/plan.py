@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
+from onecard.engine.batches import cutter_for
 from onecard.engine.device import choose_precision, open_device
 from onecard.engine.planning import plan_run
 from onecard.engine.setup import prepare
 from onecard.engine.world import World
 from onecard.memory.precision import Precision
-from onecard.memory.report import as_json, describe
+from onecard.memory.report import as_json, breakdown, describe
 from onecard.messages import UserError, log, notice
+from onecard.tasks.base import Task
 
 
 def run(args: Namespace) -> dict[str, Any]:
@@ -38,10 +40,17 @@ def run(args: Namespace) -> dict[str, Any]:
         notice(f"This departs from the published setup: {', '.join(departures)}.")
 
     model = setup.build_model(initialise=False)
-    reports = {}
+    steps, reports = _steps(setup.task), {}
     for precision in precisions:
         plan = plan_run(setup.task, model, precision, device, world)
-        log.info(f"\n{describe(plan)}")
+        log.info(f"\n{describe(plan)}\n{breakdown(plan, steps)}")
         reports[precision.name] = as_json(plan)
     # The top level is the plan that training would use on this machine.
     return reports[precisions[0].name] | {"precisions": reports}
+
+
+def _steps(task: Task[Any]) -> int | None:
+    """The most that the run takes, if the size of its data is known without reading any."""
+    train, samples = task.config.train, task.published_samples.get(task.config.data.name)
+    lengths = [train.max_steps, samples and train.epochs * len(cutter_for(task).batch_sizes(samples))]
+    return min(filter(None, lengths), default=None)

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from onecard.engine.device import open_device
 from onecard.engine.evaluation import evaluator_for
+from onecard.engine.run_folder import output_folder
 from onecard.engine.setup import prepare
 from onecard.engine.world import World
 from onecard.messages import UserError, log, user_path
@@ -17,12 +18,8 @@ def run(args: Namespace) -> dict[str, list[str]]:
         if not file.exists():
             raise UserError(f"There is no file or folder {file}. Check the path.")
     setup = prepare(args.config, args.overrides, "predict")
-    out = user_path(setup.config.out or "predictions")
     evaluator = evaluator_for(setup, open_device(setup.config.device, World()), World())
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot make {out}: {error.strerror}. Choose another folder with out=.") from error
+    out = output_folder(setup.config.out or "predictions")
     written = setup.task.predict(evaluator.model, evaluator.infer, files, out)
     log.info(f"Wrote {len(written)} file(s) to {out}.")
     return {"files": [str(path) for path in written]}

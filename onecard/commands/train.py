@@ -14,7 +14,7 @@ from onecard.engine.batches import TrainingBatches
 from onecard.engine.checkpoint import read_checkpoint
 from onecard.engine.device import choose_precision, device_name, open_device
 from onecard.engine.logbook import Logbook
-from onecard.engine.planning import plan_run, require_room
+from onecard.engine.planning import plan_run, require_room, tighter_savings
 from onecard.engine.run_folder import BEST, LAST, choose_folder, claimed, written_atomically
 from onecard.engine.setup import Setup, prepare
 from onecard.engine.step import Step
@@ -84,7 +84,9 @@ def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, wo
 
     model.to(device)
     world.copy_from_main_([*model.parameters(), *model.buffers()])
-    trainer = Trainer(Step(task, model, precision, plan.savings, world), batches, val_set, folder)
+    step = Step(task, model, precision, plan.savings, world)
+    step.fallbacks = tighter_savings(task, model, plan, world)
+    trainer = Trainer(step, batches, val_set, folder, plan)
     if checkpoint:
         trainer.restore(checkpoint)
         started_from = checkpoint["config"]["weights"]

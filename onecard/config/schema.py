@@ -109,10 +109,15 @@ class MemoryConfig:
     step: Literal["auto", "eager", "scheduled"] = "auto"
     chunk: int | None = None
     recompute: Literal["auto", "none", "all"] | list[str] = "auto"
+    redo: Literal["auto", "none"] | int = "auto"
+    park: Literal["auto", "none", "all"] = "auto"
     rewrites: bool = True
+    channels_last: bool = False
+    compile: bool = False
 
     def check(self) -> None:
         require(self.chunk is None or self.chunk > 0, "memory.chunk", self.chunk, "1 or more, or null")
+        require(isinstance(self.redo, str) or self.redo >= 0, "memory.redo", self.redo, "auto, none, or 0 or more")
 
 
 @dataclass

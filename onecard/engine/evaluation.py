@@ -13,8 +13,11 @@ from onecard.engine.loading import load_groups
 from onecard.engine.progress import counted
 from onecard.engine.setup import Setup
 from onecard.engine.world import World
+from onecard.memory.cards import tensor_budget
+from onecard.memory.inference import BandPlanner, weight_bytes
 from onecard.memory.precision import Precision
-from onecard.messages import UserError
+from onecard.messages import UserError, notice
+from onecard.models.bands import set_bands
 from onecard.models.numerics import at_least_fp32
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs, map_tensors
@@ -29,6 +32,7 @@ class Evaluator:
     model: nn.Module
     precision: Precision
     world: World
+    bands: BandPlanner
 
     @property
     def device(self) -> torch.device:
@@ -36,6 +40,13 @@ class Evaluator:
 
     @torch.no_grad()
     def infer(self, inputs: Inputs) -> Any:
+        bands = self.bands.bands_for(inputs)
+        if bands > 1 and not self.bands.is_exact:
+            notice(
+                "An image is too large for memory.card, so it is cut into bands. This network sees each whole image, "
+                "so that changes the result a little; a larger card or data.resize avoids it."
+            )
+        set_bands(self.model, bands)
         with self.precision.autocast(self.device):
             outputs = self.task.infer(self.model.eval(), self.precision.send(inputs, self.device))
         return map_tensors(lambda x: at_least_fp32(x.cpu()) if x.is_floating_point() else x.cpu(), outputs)
@@ -72,4 +83,8 @@ def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator
     if setup.weights is None:
         raise UserError(f"{setup.purpose} needs weights=FILE: a run's folder, a checkpoint, or the authors' file.")
     precision = choose_precision(setup.config.memory.precision, device, world)
-    return Evaluator(setup.task, setup.build_model().to(device).eval(), precision, world)
+    model, budget = setup.build_model().eval(), tensor_budget(setup.config.memory.card, device)
+    room = 0 if budget is None else budget - weight_bytes(model)
+    # Scores must not depend on the card, so only `predict` may use bands that are not exact.
+    bands = BandPlanner(model, setup.task.infer, precision, room, exact=setup.purpose != "predict" or budget is None)
+    return Evaluator(setup.task, model.to(device), precision, world, bands)

@@ -1,5 +1,6 @@
 """Describing a task's run to the planner. `onecard plan` and training both come through here."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -10,11 +11,11 @@ from onecard.engine.batches import cutter_for, make_batch
 from onecard.engine.step import enter_training, spans_replicas
 from onecard.engine.world import World
 from onecard.memory.cards import host_budget, tensor_budget
-from onecard.memory.plan import Budget, Plan, make_plan
+from onecard.memory.plan import Budget, Plan, Savings, make_plan
 from onecard.memory.precision import Precision
 from onecard.memory.rehearsal import Workload
 from onecard.memory.report import remedy
-from onecard.messages import UserError, gib
+from onecard.messages import UserError, gib, notice
 from onecard.seeds import Seeds
 from onecard.tasks.base import Task
 
@@ -42,7 +43,7 @@ def plan_run(task: Task[Any], model: nn.Module, precision: Precision, device: to
     memory = task.config.memory
     card = tensor_budget(memory.card, device, sharers=world.local_size if device.type == "cpu" else 1)
     host = host_budget(memory.host, world.local_size)
-    if device.type == "cpu" and memory.card.strip().lower() == "auto":
+    if device.type == "cpu" and {memory.card.strip().lower(), memory.host, memory.park} == {"auto"}:
         host = 0  # the card is all of the RAM already
     budget = Budget(None if card is None else min(world.gather(card)), min(world.gather(host)))
     return world.from_main(lambda: make_plan(workload_of(task, model, world.size), memory, precision, budget))
@@ -60,3 +61,21 @@ def require_room(plan: Plan, card: str, device: torch.device, world: World) -> N
                 f"This plan needs {gib(needed_there)} of RAM, and {gib(free_there)} is free. Close other programs, "
                 "or set a smaller memory.host, so that the plan recomputes more instead of parking."
             )
+
+
+def tighter_savings(task: Task[Any], model: nn.Module, plan: Plan, world: World) -> Iterator[Savings]:
+    """Plans for a fifth less memory each time, for a card on which less was free than `memory.card=auto` saw.
+
+    Each process makes its own. That cannot work when the others are already waiting at a BatchNorm layer.
+    """
+    memory = task.config.memory
+    if memory.card.strip().lower() != "auto" or (spans_replicas(task) and world.size > 1):
+        return
+    while True:
+        budget = Budget(int(0.8 * plan.train_peak), host_budget(memory.host, world.local_size))
+        tighter = make_plan(workload_of(task, model, world.size), memory, plan.precision, budget)
+        if tighter.train_peak >= plan.train_peak:
+            return
+        plan = tighter
+        notice(f"The card ran out of memory, so the step is taken again within {gib(plan.train_peak)}.")
+        yield plan.savings

@@ -68,3 +68,13 @@ def written_atomically(path: Path) -> Iterator[BinaryIO]:
         ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def output_folder(name: str) -> Path:
+    """For a command's results, which may replace earlier ones."""
+    folder = user_path(name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make {folder}: {error.strerror}. Choose another folder with out=.") from error
+    return folder

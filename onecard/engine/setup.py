@@ -12,6 +12,7 @@ from onecard.config.files import Settings
 from onecard.config.layers import Layers, load_layers
 from onecard.config.schema import SAMPLE, Config
 from onecard.config.typed import settings_of
+from onecard.memory.layout import to_channels_last
 from onecard.messages import UserError, log
 from onecard.models.marks import set_rewrites
 from onecard.tasks import find_task
@@ -33,6 +34,11 @@ class Setup:
     def config(self) -> Config:
         return self.task.config
 
+    def changed(self, settings: Settings) -> "Setup":
+        """With these settings on top of all others."""
+        layers = replace(self.layers, explicit=self.layers.explicit | settings)
+        return replace(self, task=type(self.task)(layers.config()), layers=layers)
+
     def build_model(self, initialise: bool = True) -> nn.Module:
         """The network on the CPU, with its starting weights unless the caller has others."""
         with torch.random.fork_rng(devices=[]):
@@ -46,6 +52,8 @@ class Setup:
             elif initialise:
                 self.task.initialise(model)
         set_rewrites(model, self.config.memory.rewrites)
+        if self.config.memory.channels_last:
+            to_channels_last(model)
         return model
 
 

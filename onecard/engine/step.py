@@ -1,20 +1,18 @@
 """One training step: each update in order, on the whole batch, across all processes."""
 
+import gc
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from onecard.engine.world import World
-from onecard.memory.eager import EagerRunner
-from onecard.memory.plan import Savings
+from onecard.memory.plan import Savings, runner_for
 from onecard.memory.precision import Precision
-from onecard.memory.scheduled.runner import ScheduledRunner
-from onecard.memory.scheduled.search import Strategy
 from onecard.memory.statistics import norm_layers
-from onecard.models.marks import set_rewrites
-from onecard.step_types import Batch, Update, learning_only
+from onecard.step_types import Batch, Runner, Totals, Update, learning_only
 from onecard.tasks.base import Task
 
 
@@ -42,19 +40,16 @@ class Step:
         self.precision = precision
         self.world = world
         self.device = next(model.parameters()).device
-        set_rewrites(model, savings.rewrites)
-        self.runner: EagerRunner | ScheduledRunner
-        if spans_replicas(task):
-            self.runner = ScheduledRunner(model, precision, savings.schedule or Strategy(), peers=world)
-        elif savings.schedule:
-            self.runner = ScheduledRunner(model, precision, savings.schedule)
-        else:
-            self.runner = EagerRunner(model, precision, savings.recompute)
+        self.runner = self._runner_for(savings)
+        self.fallbacks: Iterator[Savings] = iter(())  # for when the card runs out of memory, ever tighter
         self.updates = task.updates(model)
         self.scalers = [torch.amp.GradScaler(self.device.type, enabled=precision.name == "fp16") for _ in self.updates]
         for update in self.updates:
             for group in update.optimizer.param_groups:
                 group["initial_lr"] = group["lr"]
+
+    def _runner_for(self, savings: Savings) -> Runner:
+        return runner_for(self.model, self.precision, savings, self.world if spans_replicas(self.task) else None)
 
     def __call__(self, batch: Batch, rate_factor: float = 1.0) -> dict[str, float]:
         """Take the step, and return its figures. Those of a named update start with its name."""
@@ -83,10 +78,7 @@ class Step:
         totals = {name: self._scalar(value) for name, value in batch.totals.items()}
         before, scaling = [buffer.clone() for buffer in self.model.buffers()], scaler.state_dict()
         while True:
-            update.optimizer.zero_grad()
-            with learning_only(self.model, update):
-                shares = self.runner(update.loss, batch.replicas, totals, scaler.scale(self._scalar(1)))
-            terms = self._combine(update, shares)
+            terms = self._combine(update, self._shares(update, batch, totals, scaler.scale(self._scalar(1)), before))
             scale = scaler.get_scale()
             if math.isfinite(terms["loss"]):
                 scaler.unscale_(update.optimizer)
@@ -94,11 +86,32 @@ class Step:
                 gradients = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
                 if math.isfinite(norm := nn.utils.get_total_norm(gradients).item()):
                     return terms | {"gradient_norm": norm}
-            for buffer, value in zip(self.model.buffers(), before, strict=True):
-                buffer.copy_(value)
+            self._restore(before)
             if not 2**-8 <= scaler.get_scale() < scale:
                 scaler.load_state_dict(scaling)  # the batch is at fault, and so low a scale would flush every gradient
                 raise NotFinite("gradient" if math.isfinite(terms["loss"]) else "loss")
+
+    def _shares(
+        self, update: Update, batch: Batch, totals: Totals, scale: Tensor, buffers: list[Tensor]
+    ) -> dict[str, Tensor]:
+        """Run this process's replicas; if the card runs out of memory, start them again with more savings."""
+        while True:
+            update.optimizer.zero_grad()
+            try:
+                with learning_only(self.model, update):
+                    return self.runner(update.loss, batch.replicas, totals, scale)
+            except torch.OutOfMemoryError as error:
+                message = str(error)  # the error itself holds the failed attempt's tensors
+            del self.runner  # and this its pinned RAM
+            self._restore(buffers)
+            gc.collect()
+            if (savings := next(self.fallbacks, None)) is None:
+                raise torch.OutOfMemoryError(message)
+            self.runner = self._runner_for(savings)
+
+    def _restore(self, buffers: list[Tensor]) -> None:
+        for buffer, value in zip(self.model.buffers(), buffers, strict=True):
+            buffer.copy_(value)
 
     def _scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=self.precision.dtype, device=self.device)

@@ -14,6 +14,8 @@ from onecard.engine.progress import Progress, figures_in_words
 from onecard.engine.run_folder import BEST, LAST
 from onecard.engine.schedule import History, Schedule
 from onecard.engine.step import NotFinite, Step
+from onecard.memory.inference import BandPlanner
+from onecard.memory.plan import Plan
 from onecard.messages import UserError, log, notice, some
 from onecard.step_types import Batch
 from onecard.tasks.base import Samples
@@ -22,11 +24,13 @@ MOST_SKIPS_IN_A_ROW = 10
 
 
 class Trainer:
-    def __init__(self, step: Step, batches: TrainingBatches, val_set: Samples, folder: Path) -> None:
+    def __init__(self, step: Step, batches: TrainingBatches, val_set: Samples, folder: Path, plan: Plan) -> None:
         self.step, self.batches, self.val_set, self.folder = step, batches, val_set, folder
         self.task, self.world, self.config = step.task, step.world, step.task.config
         train = self.config.train
-        self.evaluator = Evaluator(self.task, step.model, step.precision, self.world)
+        room = None if plan.budget.card is None else plan.budget.card - plan.resting
+        bands = BandPlanner(step.model, self.task.infer, step.precision, room)
+        self.evaluator = Evaluator(self.task, step.model, step.precision, self.world, bands)
         self.schedule = Schedule(self.config.optim, train.epochs, History())
         self.total: int = min(train.epochs * batches.per_epoch, train.max_steps or sys.maxsize)
         self.val_every = train.val_every_steps or train.val_every * batches.per_epoch

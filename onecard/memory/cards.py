@@ -12,7 +12,7 @@ GIB = 2**30
 # The size on the box in GB -> GiB for tensors: the lowest total that such cards report, less 0.5 GiB for
 # the CUDA context, less a tenth for cuDNN's workspace and fragmentation.
 _BUDGETS = {0: -0.45, 4: 2.8, 6: 4.6, 8: 6.4, 11: 9.0, 12: 10.0}
-_USABLE = 0.9
+USABLE = 0.9  # of what the allocator may have, for tensors
 _HOST_RESERVE = 2 * GIB  # for each process's batches and loader workers
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([gm])(?:i?b)?)?", re.IGNORECASE)
 
@@ -32,7 +32,7 @@ def tensor_budget(card: str, device: torch.device, sharers: int = 1) -> int | No
         return None
     if word == "auto":
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-        return int(_USABLE * free / sharers)
+        return int(USABLE * free / sharers)
     size = parse_gigabytes(card, "memory.card", "auto, min")
     largest = max(_BUDGETS)
     if size > largest:

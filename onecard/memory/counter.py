@@ -14,6 +14,8 @@ _ALLOCATION_STEP = 512  # CUDA's caching allocator rounds every tensor up to thi
 # A mid-range card. Only the ratio matters: it ranks savings, and no time is promised from it.
 FLOPS_PER_SECOND = 25e12
 BYTES_PER_SECOND = 400e9
+# Kernels that go over their first argument more than once, which a comparison of the two steps must not overlook.
+_EXTRA_PASSES = {"aten::native_batch_norm": 1, "aten::native_batch_norm_backward": 2, "onecard::input_gradient": 2}
 
 
 def allocated(size: int) -> int:
@@ -40,7 +42,9 @@ def work_of(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Work:
         return Work()
     formula = flop_registry.get(op.overloadpacket)
     flops = formula(*args, **kwargs, out_val=result) if formula else 0
-    return Work(flops, sum(tensor.nbytes for tensor in tensors_in((args, kwargs)) + written))
+    read = tensors_in((args, kwargs))
+    again = read[0].nbytes * _EXTRA_PASSES.get(op.name(), 0) if read else 0
+    return Work(flops, sum(tensor.nbytes for tensor in read + written) + again)
 
 
 class Counter(TorchDispatchMode):
@@ -52,6 +56,10 @@ class Counter(TorchDispatchMode):
         self.peak = 0
         self.work = Work()
         self._sizes: dict[int, int] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would step aside, and its saving would not be counted
 
     def restart(self) -> None:
         """Begin a new measurement. What is alive stays counted."""

@@ -7,14 +7,17 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from onecard.memory.precision import Precision
+from onecard.step_types import Inputs, map_tensors
 
 CPU = torch.device("cpu")
 
 
 def fake_like(tensor: Tensor, precision: Precision) -> Tensor:
     """Call this under a FakeTensorMode."""
-    fake = torch.empty(tensor.shape, dtype=precision.dtype if tensor.is_floating_point() else tensor.dtype)
-    return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+    dtype = precision.dtype if tensor.is_floating_point() else tensor.dtype
+    if isinstance(tensor, nn.Parameter):  # its layout decides the activations'
+        return nn.Parameter(torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype), tensor.requires_grad)
+    return torch.empty(tensor.shape, dtype=dtype)
 
 
 def fake_model(model: nn.Module, precision: Precision, mode: FakeTensorMode) -> nn.Module:
@@ -22,3 +25,8 @@ def fake_model(model: nn.Module, precision: Precision, mode: FakeTensorMode) -> 
     with mode:
         stand_ins = {id(tensor): fake_like(tensor, precision) for tensor in [*model.parameters(), *model.buffers()]}
     return copy.deepcopy(model, stand_ins)
+
+
+def fake_inputs(inputs: Inputs, precision: Precision) -> Inputs:
+    """Call this under a FakeTensorMode."""
+    return map_tensors(lambda tensor: fake_like(tensor, precision), inputs)

@@ -3,15 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from torch import nn
+
 from onecard.config.schema import MemoryConfig
 from onecard.memory.blocks import cheapest_blocks, named_blocks
 from onecard.memory.counter import allocated
+from onecard.memory.eager import EagerRunner
 from onecard.memory.precision import Precision
 from onecard.memory.rehearsal import Rehearsal, Workload
 from onecard.memory.scheduled.graph import Capture, Unschedulable
-from onecard.memory.scheduled.search import Strategy, outcomes
+from onecard.memory.scheduled.runner import Peers, ScheduledRunner
+from onecard.memory.scheduled.search import Search, Strategy
 from onecard.memory.scheduled.separable import require_separable
-from onecard.messages import UserError
+from onecard.messages import UserError, gib
+from onecard.models.marks import set_rewrites
+from onecard.step_types import Runner
 
 _CLOSE_ENOUGH = 1.03  # when the least memory is asked for, this much more is accepted for a quicker step
 
@@ -31,6 +37,15 @@ class Savings:
     rewrites: bool = True
     recompute: tuple[str, ...] = ()  # blocks, in the eager step
     schedule: Strategy | None = None  # None is the eager step
+    compile: bool = False  # the blocks, in the eager step
+
+
+def runner_for(model: nn.Module, precision: Precision, savings: Savings, peers: Peers | None = None) -> Runner:
+    """With `peers`, BatchNorm spans all their replicas, which only the scheduled step can do."""
+    set_rewrites(model, savings.rewrites)
+    if peers or savings.schedule:
+        return ScheduledRunner(model, precision, savings.schedule or Strategy(), peers)
+    return EagerRunner(model, precision, savings.recompute, savings.compile)
 
 
 @dataclass(frozen=True)
@@ -52,14 +67,19 @@ class Plan:
     precision: Precision
     savings: Savings
     budget: Budget
+    weights: int
+    gradients: int
     resting: int  # weights, buffers and optimiser state
     train_peak: int
     val_peak: int
+    val_bands: int
     host: int
     moved: int
     parameters: int
     flops: int
     flops_ratio: float  # to the plain step
+    seconds: float  # of a step on one device, as the planner estimates it
+    by_block: dict[str, int]  # one sample's activations in the plain step
 
     @property
     def fits(self) -> bool:
@@ -70,30 +90,44 @@ def make_plan(workload: Workload, memory: MemoryConfig, precision: Precision, bu
     """If nothing fits, the plan is the one that comes nearest."""
     rehearsal = Rehearsal(workload, precision)
     options = [option for option in _options(rehearsal, memory, budget) if option.host <= budget.host]
+    if not options:
+        raise UserError(f"memory.park=all needs more than the {gib(budget.host)} that memory.host allows. Change one.")
     least = min(option.peak for option in options)
     limit = least * _CLOSE_ENOUGH if budget.card is None else max(budget.card, least)
     chosen = min((option for option in options if option.peak <= limit), key=lambda option: option.seconds)
-    plain = rehearsal.plain_flops()
+    plain, by_block = rehearsal.plain()
+    val_bands, val_peak = rehearsal.validation(memory.rewrites, budget.card)
     return Plan(
         precision,
         chosen.savings,
         budget,
+        weights=rehearsal.weight_bytes,
+        gradients=rehearsal.gradient_bytes,
         resting=rehearsal.resting,
         train_peak=chosen.peak,
-        val_peak=rehearsal.validation_peak(memory.rewrites),
+        val_peak=val_peak,
+        val_bands=val_bands,
         host=chosen.host,
         moved=round(chosen.moved * workload.batch_size),
         parameters=sum(parameter.numel() for parameter in workload.model.parameters()),
         flops=round(chosen.flops * workload.batch_size),
         flops_ratio=chosen.flops / plain if plain else 1.0,
+        seconds=chosen.seconds * workload.batch_size,
+        by_block=by_block,
     )
 
 
 def _options(rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget) -> Iterator[Option]:
     """The eager step is enough whenever it fits as it is. It is also what a user who names blocks is asking for."""
-    must_schedule = rehearsal.workload.spans_replicas or memory.chunk is not None
+    by_hand = memory.chunk is not None or isinstance(memory.redo, int) or memory.park == "all"
+    must_schedule = rehearsal.workload.spans_replicas or by_hand
     if memory.step == "eager" and must_schedule:
-        raise UserError("batch.norm=global and memory.chunk need the scheduled step. Leave memory.step at auto.")
+        raise UserError(
+            "batch.norm=global, memory.chunk, memory.redo and memory.park need the scheduled step. "
+            "Leave memory.step at auto."
+        )
+    if memory.compile and (must_schedule or memory.step == "scheduled"):
+        raise UserError("memory.compile applies to the eager step, and this run needs the scheduled one. Leave it out.")
     blocks = None if memory.recompute == "auto" else named_blocks(rehearsal.model, memory.recompute)
     if must_schedule or memory.step == "scheduled":
         yield from _scheduled(rehearsal, memory, budget, blocks)
@@ -102,7 +136,7 @@ def _options(rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget) -> Iter
     eager = _eager(rehearsal, memory, budget, blocks)
     yield eager
     fits_as_it_is = not eager.savings.recompute and eager.peak <= (budget.card or 0)
-    if memory.step == "auto" and blocks is None and not fits_as_it_is:
+    if memory.step == "auto" and not memory.compile and blocks is None and not fits_as_it_is:
         try:
             yield from _scheduled(rehearsal, memory, budget, blocks)
         except Unschedulable:
@@ -115,48 +149,66 @@ def _eager(rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget, blocks: l
     else:
         count = rehearsal.eager(blocks, memory.rewrites)
     samples = rehearsal.workload.largest_replica
-    savings = Savings(memory.rewrites, tuple(blocks))
+    savings = Savings(memory.rewrites, tuple(blocks), compile=memory.compile)
     return Option(savings, count.peak, count.work.flops / samples, count.work.seconds / samples)
 
 
 def _scheduled(
     rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget, blocks: list[str] | None
 ) -> Iterator[Option]:
-    """Whole replicas first, then chunks a quarter as large, for as long as nothing fits."""
     workload = rehearsal.workload
     replica = workload.largest_replica
     group = workload.shares if workload.spans_replicas else [replica]
-    whole = rehearsal.captures(replica, memory.rewrites)
-    chunk = min(memory.chunk or replica, replica)
-    while True:
-        if chunk < replica:
-            _require_chunks_allowed(whole, workload)
-        captures = whole if chunk == replica else rehearsal.captures(chunk, memory.rewrites)
+    for chunk in _chunk_sizes(rehearsal, memory, budget):
         chunks = sum(-(-size // chunk) for size in group)  # each is counted at the full size
+        captures = rehearsal.captures(chunk, memory.rewrites, alone=chunks == 1 and not workload.spans_replicas)
         fixed = rehearsal.resting + rehearsal.gradient_bytes + max(_meeting_bytes(each, chunks) for each in captures)
         room = max(0, max(budget.card or 0, rehearsal.update_peak) - fixed)
-        fitted = False
-        for outcome in outcomes(captures, chunk, chunks, room, budget.host, blocks):
-            strategy = outcome.strategy if chunk < replica else replace(outcome.strategy, chunk=None)
-            fitted |= outcome.card <= room and outcome.host <= budget.host
+        search = Search(captures, chunks, room, budget.host, {"auto": None, "none": False, "all": True}[memory.park])
+        found = search.outcomes(blocks, memory.redo if isinstance(memory.redo, int) else {"none": -1}.get(memory.redo))
+        for outcome in found:
             yield Option(
-                Savings(memory.rewrites, schedule=strategy),
+                Savings(memory.rewrites, schedule=replace(outcome.strategy, chunk=chunk if chunk < replica else None)),
                 peak=max(fixed + outcome.card, rehearsal.update_peak),
                 flops=outcome.flops / (chunk * chunks),
                 seconds=outcome.seconds / (chunk * chunks),
                 host=outcome.host,
                 moved=outcome.moved / (chunk * chunks),
             )
-        if fitted or memory.chunk or chunk == 1 or chunk * 16 <= replica or not workload.may_split:
+        if any(outcome.card <= room and outcome.host <= budget.host for outcome in found):
             return
-        chunk = -(-chunk // 4)
 
 
-def _require_chunks_allowed(whole: list[Capture], workload: Workload) -> None:
-    for captured in whole:
-        require_separable(captured, workload.largest_replica)
-    if not workload.may_split:
+def _chunk_sizes(rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget) -> Iterator[int]:
+    """Whole replicas and then, if the loss allows, a quarter and a sixteenth. For the least memory, only the last."""
+    replica = rehearsal.workload.largest_replica
+    if memory.chunk is not None:
+        if memory.chunk < replica:
+            _require_chunks_allowed(rehearsal, memory)
+        yield min(memory.chunk, replica)
+        return
+    smaller = sorted({-(-replica // parts) for parts in (4, 16)} - {replica}, reverse=True)
+    if budget.card is not None:
+        yield replica
+    if smaller and rehearsal.workload.may_split and _chunks_are_allowed(rehearsal, memory):
+        yield from smaller if budget.card is not None else smaller[-1:]
+    elif budget.card is None:
+        yield replica
+
+
+def _require_chunks_allowed(rehearsal: Rehearsal, memory: MemoryConfig) -> None:
+    for captured in rehearsal.captures(2, memory.rewrites, alone=False):
+        require_separable(captured, 2)
+    if not rehearsal.workload.may_split:
         raise Unschedulable("this task's loss on less than a whole replica", "Leave memory.chunk unset.")
+
+
+def _chunks_are_allowed(rehearsal: Rehearsal, memory: MemoryConfig) -> bool:
+    try:
+        _require_chunks_allowed(rehearsal, memory)
+    except Unschedulable:
+        return False
+    return True
 
 
 def _meeting_bytes(captured: Capture, chunks: int) -> int:

@@ -21,6 +21,11 @@ class Precision:
         return torch.float64 if self.name == "fp64" else torch.float32
 
     @property
+    def width(self) -> int:
+        """The bytes of a number in an activation."""
+        return 2 if self.is_half else self.dtype.itemsize
+
+    @property
     def is_half(self) -> bool:
         return self.name in _HALVES
 

@@ -12,13 +12,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from onecard.memory.counter import Counter, Work, allocated
 from onecard.memory.eager import EagerRunner
-from onecard.memory.fakes import CPU, fake_like, fake_model
+from onecard.memory.fakes import fake_inputs, fake_model
+from onecard.memory.inference import BandPlanner
 from onecard.memory.patching import replaced_forwards
 from onecard.memory.precision import Precision
 from onecard.memory.scheduled.capture import capture
 from onecard.memory.scheduled.graph import Capture
 from onecard.models.marks import blocks_of, set_rewrites
-from onecard.step_types import Inputs, Replica, Update, learning_only, map_tensors, tensors_in
+from onecard.step_types import Inputs, Replica, Runner, Update, learning_only, tensors_in
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Count:
 @dataclass
 class BlockCost:
     kept: int = 0  # bytes that the block holds for backward, beside its output
+    output: int = 0
     seconds: float = 0.0
 
 
@@ -61,6 +63,7 @@ class Rehearsal:
         self.model = fake_model(workload.model, precision, self.mode)
         for tensor in [*self.model.parameters(), *self.model.buffers()]:
             self.counter.adopt(tensor)
+        self.weight_bytes = self.counter.live
         with self.counting():
             self.updates = workload.updates(self.model)
             for update in self.updates:
@@ -79,41 +82,45 @@ class Rehearsal:
         with self.mode, self.counter:
             yield
 
-    def _fake(self, inputs: Inputs) -> Inputs:
-        return map_tensors(lambda tensor: fake_like(tensor, self.precision), inputs)
-
     def eager(self, recompute: Sequence[str], rewrites: bool, samples: int | None = None) -> Count:
-        """Count a replica's forward and backward in every update, and the optimisers' own peak."""
+        """Count one replica in the eager step."""
         set_rewrites(self.model, rewrites)
-        samples = samples or self.workload.largest_replica
-        inputs = self.workload.inputs(samples)
-        runner = EagerRunner(self.model, self.precision, recompute)
-        with torch.random.fork_rng(devices=[]), self.counting():
+        return self.count(
+            EagerRunner(self.model, self.precision, recompute), [samples or self.workload.largest_replica]
+        )
+
+    def count(self, runner: Runner, sizes: Sequence[int]) -> Count:
+        """Count replicas of these sizes, all on the card, in every update; and the optimisers' own peak."""
+        inputs = [self.workload.inputs(size) for size in sizes]
+        with self.counting():
             totals = {name: torch.ones((), dtype=self.precision.dtype) for name in self.workload.totals}
-            replica = Replica(0, self._fake(inputs), [0] * samples)
+            replicas = [
+                Replica(0, fake_inputs(each, self.precision), [0] * n) for each, n in zip(inputs, sizes, strict=True)
+            ]
             for update in self.updates:
-                if len(self.workload.shares) > 1:  # all replicas but the first run beside the gradients so far
+                if len(self.workload.shares) > len(sizes):  # later replicas run beside the gradients so far
                     _fill_gradients(update)
                 with learning_only(self.model, update):
-                    runner(update.loss, [replica], totals, torch.ones(()))
+                    runner(update.loss, replicas, totals, torch.ones(()))
                 update.optimizer.zero_grad()
         return Count(max(self.counter.peak, self.update_peak), self.counter.work)
 
-    def plain_flops(self) -> float:
-        """Of one sample, in the original's formulation with no saving."""
+    def plain(self) -> tuple[float, dict[str, int]]:
+        """One sample in the original's formulation with no saving: its FLOPs, and the bytes that each block keeps."""
         samples = max(2, self.workload.largest_replica)  # eager BatchNorm may refuse a single sample
-        return self.eager((), rewrites=False, samples=samples).work.flops / samples
+        count, costs = self.profile(rewrites=False, samples=samples)
+        return count.work.flops / samples, {name: (cost.kept + cost.output) // samples for name, cost in costs.items()}
 
-    def captures(self, samples: int, rewrites: bool) -> list[Capture]:
+    def captures(self, samples: int, rewrites: bool, alone: bool) -> list[Capture]:
         """A chunk of this size, traced for each update."""
         set_rewrites(self.model, rewrites)
         inputs, captures = self.workload.inputs(samples), []
         for update in self.updates:
             with learning_only(self.model, update):
-                captures.append(capture(self.model, update.loss, inputs, self.workload.totals, self.precision))
+                captures.append(capture(self.model, update.loss, inputs, self.workload.totals, self.precision, alone))
         return captures
 
-    def profile(self, rewrites: bool) -> tuple[Count, dict[str, BlockCost]]:
+    def profile(self, rewrites: bool, samples: int | None = None) -> tuple[Count, dict[str, BlockCost]]:
         """Count the step with nothing recomputed, and what recomputing each block would save and cost."""
         blocks = blocks_of(self.model)
         costs = {name: BlockCost() for name in blocks}
@@ -121,21 +128,21 @@ class Rehearsal:
         def watched(cost: BlockCost, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             live, seconds = self.counter.live, self.counter.work.seconds
             result = forward(*args, **kwargs)
-            cost.kept += self.counter.live - live - sum(tensor.nbytes for tensor in tensors_in(result))
+            output = sum(tensor.nbytes for tensor in tensors_in(result))
+            cost.output += output
+            cost.kept += self.counter.live - live - output
             cost.seconds += self.counter.work.seconds - seconds
             return result
 
         with replaced_forwards({block: partial(watched, costs[name], block.forward) for name, block in blocks.items()}):
-            return self.eager((), rewrites), costs
+            return self.eager((), rewrites, samples), costs
 
-    def validation_peak(self, rewrites: bool) -> int:
+    def validation(self, rewrites: bool, budget: int | None) -> tuple[int, int]:
+        """The bands that validation needs, and its peak beside the training state."""
         set_rewrites(self.model, rewrites)
-        modes = {module: module.training for module in self.model.modules()}
-        with self.counting(), torch.no_grad(), self.precision.autocast(CPU):
-            self.workload.infer(self.model.eval(), self._fake(self.workload.eval_inputs))
-        for module, training in modes.items():
-            module.training = training
-        return self.counter.peak
+        room = None if budget is None else budget - self.resting
+        bands, peak = BandPlanner(self.model, self.workload.infer, self.precision, room).plan(self.workload.eval_inputs)
+        return bands, self.resting + peak
 
 
 def _fill_gradients(update: Update) -> None:

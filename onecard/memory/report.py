@@ -1,8 +1,11 @@
 """A plan in words, and as JSON."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from onecard.memory.counter import BYTES_PER_SECOND, FLOPS_PER_SECOND
 from onecard.memory.plan import Plan, Savings
 from onecard.messages import gib, some
 
@@ -19,27 +22,51 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "parameters": plan.parameters,
         "flops": plan.flops,
         "flops_ratio": plan.flops_ratio,
+        "estimated_step_seconds": plan.seconds,
         "step": "scheduled" if plan.savings.schedule else "eager",
     }
 
 
-def describe(plan: Plan) -> str:
+def describe(plan: Plan, validation: bool = True) -> str:
     if plan.budget.card is None:
         verdict = "the least memory"
     else:
         verdict = f"{'fits' if plan.fits else 'does NOT fit'} a tensor budget of {gib(plan.budget.card)}"
     rows = {
         "training peak": gib(plan.train_peak),
-        "validation peak": gib(plan.val_peak),
-        "weights, optimiser": f"{gib(plan.resting)} of each, for {plan.parameters:,} parameters",
+        "  weights": f"{gib(plan.weights)}, for {plan.parameters:,} parameters",
+        "  gradients": gib(plan.gradients),
+        "  optimiser state": gib(plan.resting - plan.weights),
+        "  activations": f"{gib(plan.train_peak - plan.resting - plan.gradients)}, with inputs and temporaries",
+        "validation peak": gib(plan.val_peak) + (f", in {plan.val_bands} bands" if plan.val_bands > 1 else ""),
         "arithmetic": f"{plan.flops / 1e12:.2f} TFLOP a step, {plan.flops_ratio:.2f} times the plain step",
         "savings": "; ".join(_savings(plan.savings)),
     }
+    if not validation:
+        del rows["validation peak"]
     if plan.host:
         rows["parked in RAM"] = f"{gib(plan.host)}, with {gib(plan.moved)} copied in a step"
     lines = [f"Plan in {plan.precision.name}: {verdict} (counted on fake tensors, not measured)"]
     lines += [f"  {name:<20}{text}" for name, text in rows.items()]
     return "\n".join(lines if plan.fits else [*lines, f"  {remedy(plan)}"])
+
+
+def breakdown(plan: Plan, steps: int | None) -> str:
+    """What `onecard plan` adds to `describe`: where the activations are, and how long `steps` may take."""
+    groups: dict[str, int] = defaultdict(int)
+    for name, size in plan.by_block.items():
+        groups[_group_of(name)] += size
+    whole_run = f", {plan.seconds * steps / 3600:,.1f} h for {steps:,} steps" if steps else ""
+    rates = f"{FLOPS_PER_SECOND / 1e12:g} TFLOP/s, {BYTES_PER_SECOND / 1e9:g} GB/s"
+    lines = [f"  {'rough time':<20}{plan.seconds:.2g} s a step{whole_run}, if a card sustains {rates}"]
+    if groups:
+        lines.append("  one sample's activations by block, before any saving:")
+    return "\n".join(lines + [f"    {name:<34}{size / 2**20:7.1f} MiB" for name, size in groups.items()])
+
+
+def _group_of(block: str) -> str:
+    """Numbered blocks go together: layer2.0 to layer2.15 are layer2."""
+    return re.sub(r"\.(block)?\d+$", "", block)
 
 
 def remedy(plan: Plan) -> str:
@@ -69,4 +96,5 @@ def _savings(savings: Savings) -> Iterator[str]:
         yield f"recomputing {some(list(blocks))}"
     if schedule and schedule.rule.reads:
         convolutions = f" and convolutions of up to {schedule.rule.flops:g} FLOPs a byte" if schedule.rule.flops else ""
-        yield f"redoing cheap operations{convolutions}"
+        where = f" in the first {schedule.rule.depth:.0%} of the layers" if schedule.rule.depth < 1 else ""
+        yield f"redoing cheap operations{convolutions}{where}"

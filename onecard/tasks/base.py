@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from onecard.config.files import Settings
 from onecard.config.schema import Config
 from onecard.data.images import Array
+from onecard.messages import UserError
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs, Totals, Update
 from onecard.tasks.optimizers import build_optimizer
@@ -59,6 +60,10 @@ class Task(ABC, Generic[C]):
     sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
     # The model.* keys that belong to a set of weights, so that fine-tuning takes them from our checkpoints.
     weight_keys: ClassVar[tuple[str, ...]] = ()
+    # The training samples in an epoch of each benchmark, for a rough time without the data.
+    published_samples: ClassVar[Mapping[str, int]] = {}
+    # The least batch and crop on which `onecard verify` meets several replicas, each of which can be halved.
+    verify_settings: ClassVar[Mapping[str, Any]] = {}
     # Whether a replica's loss is a sum over its samples, so that it may be streamed in smaller chunks.
     loss_adds_over_samples: ClassVar[bool] = False
 
@@ -121,6 +126,13 @@ class Task(ABC, Generic[C]):
 
         It is also run on fake tensors, so no shape may depend on the data and no value may be read on the host.
         """
+
+    def joined_loss(self, model: nn.Module, inputs: Inputs, totals: Totals, sizes: Sequence[int]) -> dict[str, Tensor]:
+        """The summed shares of consecutive replicas, from one forward pass on them all.
+
+        The plain step needs it under `batch.norm=global`, unless the loss adds over samples.
+        """
+        raise UserError("This task has no plain step for batch.norm=global to compare with. Use batch.norm=replica.")
 
     def counts(self, inputs: Inputs) -> dict[str, float]:
         """A replica's part of the loss's denominators. `totals` holds their sums over the whole batch."""

@@ -6,7 +6,7 @@ import torch
 
 from onecard.data.stereo import metrics
 from onecard.data.stereo.pair import Truth
-from onecard.models.psmnet.aggregation import cost_volume
+from onecard.models.psmnet.volume import cost_volume
 from tests import fingerprint
 from tests.helpers import assert_summary, engine_step, reference, task_for
 

@@ -5,9 +5,10 @@ from torch.nn import functional as F
 from onecard.memory.cards import GIB
 from onecard.memory.plan import Savings
 from onecard.models.marks import blocks_of, set_rewrites
-from onecard.models.psmnet.aggregation import VolumeEntry, cost_volume
+from onecard.models.psmnet.aggregation import VolumeEntry
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.regression import DisparityRegression
+from onecard.models.psmnet.volume import cost_volume
 from tests.helpers import assert_same_tensors, checkpoint, engine_step, gradients_of, task_for, torchrun
 from tests.plain import data_parallel_step
 from tests.psmnet.files import write_folder
@@ -26,14 +27,15 @@ def test_the_cost_volume_even_with_more_planes_than_columns(planes):
     assert torch.equal(cost_volume(left, right, planes), volume_by_assignment(left, right, planes))
 
 
-def test_rebuilding_the_volume_is_exact():
+@pytest.mark.parametrize("planes", [1, 2, 4, 12])
+def test_convolving_without_the_volume_is_exact(planes):
     ours, plain = VolumeEntry().double(), VolumeEntry().double()
     plain.load_state_dict(ours.state_dict())
     views = torch.randn(2, 2, 32, 4, 6, dtype=torch.float64, requires_grad=True)
     results = []
     for entry, output in (
-        (ours, ours(*views, 4)),
-        (plain, torch.nn.Sequential(*plain)(volume_by_assignment(*views, 4))),
+        (ours, ours(*views, planes)),
+        (plain, torch.nn.Sequential(*plain)(volume_by_assignment(*views, planes))),
     ):
         views.grad = None
         output.sin().sum().backward()
@@ -120,8 +122,10 @@ def test_the_published_step_fits_8_gb(cli):
     for plan in report["precisions"].values():
         assert plan["fits"]
         assert max(plan["train_peak_bytes"], plan["val_peak_bytes"]) <= 6.4 * GIB
-        assert plan["flops_ratio"] == 1
-        assert plan["flops"] == pytest.approx(3 * 12 * 369e9, rel=0.01)  # backward costs twice the forward
+        assert plan["flops_ratio"] < 0.9
+        assert plan["flops"] / plan["flops_ratio"] == pytest.approx(
+            3 * 12 * 369e9, rel=0.01
+        )  # backward costs twice the forward
 
 
 def test_the_count_of_the_plain_step_is_near_that_of_the_authors_code(cli):

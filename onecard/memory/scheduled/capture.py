@@ -37,8 +37,13 @@ def total_key(name: str) -> str:
     return f"<total {name}>"
 
 
-def capture(model: nn.Module, loss: Loss, inputs: Inputs, totals: Sequence[str], precision: Precision) -> Capture:
-    """Trace `loss` for inputs of these shapes, with the model's present modes and `requires_grad` flags."""
+def capture(
+    model: nn.Module, loss: Loss, inputs: Inputs, totals: Sequence[str], precision: Precision, alone: bool
+) -> Capture:
+    """Trace `loss` for inputs of these shapes, with the model's present modes and `requires_grad` flags.
+
+    `alone` promises that the chunk is all that its BatchNorm layers see.
+    """
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     model = fake_model(model, precision, mode)
     with mode:
@@ -52,7 +57,7 @@ def capture(model: nn.Module, loss: Loss, inputs: Inputs, totals: Sequence[str],
     def step(*_: Tensor) -> list[Tensor]:
         # The arguments are the very tensors that the fake model holds, so the tracer knows them when it meets them.
         with (
-            replaced_forwards(_split_norms(model)),
+            replaced_forwards(_split_norms(model, alone)),
             KeyedDropout(model, seeds).active(),
             replaced_forwards(_labelling(model)),
         ):
@@ -85,12 +90,12 @@ def _graph() -> fx.Graph:
     return mode.tracer.graph
 
 
-def _split_norms(model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
+def _split_norms(model: nn.Module, alone: bool) -> Mapping[nn.Module, Callable[..., Any]]:
     def split(name: str, layer: _BatchNorm, x: Tensor) -> Tensor:
         if type(layer).forward not in (_BatchNorm.forward, BiasedBatchNorm2d.forward):
             what = f"{name}, a {type(layer).__name__} whose forward is not BatchNorm's"
             raise Unschedulable(what, "Use a plain BatchNorm layer.")
-        return SplitBatchNorm.apply(x, layer.weight, layer.bias, layer.eps, name)
+        return SplitBatchNorm.apply(x, layer.weight, layer.bias, layer.eps, name, alone)
 
     return {
         layer: partial(split, name, layer)

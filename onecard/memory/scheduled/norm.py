@@ -97,21 +97,28 @@ MEET = _operator(meet, lambda part, *_: torch.empty_like(part))
 
 
 class SplitBatchNorm(torch.autograd.Function):
-    """What a training BatchNorm layer is replaced by while a chunk is traced."""
+    """What a training BatchNorm layer is replaced by while a chunk is traced. `alone` says that there is no other."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, layer: str) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, layer: str, alone: bool
+    ) -> Tensor:
         moments = MEET(CHUNK_MOMENTS(x), layer, True)
         ctx.save_for_backward(x, moments, weight)
-        ctx.eps, ctx.layer = eps, layer
+        ctx.eps, ctx.layer, ctx.alone = eps, layer, alone
         return NORMALISE(x, moments, weight, bias, eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, moments, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias, *_ = ctx.needs_input_grad
+        for_x, for_weight, for_bias = wanted = ctx.needs_input_grad[:3]
+        if ctx.alone:
+            # The stock kernel is quicker. This meeting changes nothing, but ends a segment, so that values can go.
+            _, mean, variance = MEET(moments, ctx.layer, False)
+            stock = torch.ops.aten.native_batch_norm_backward
+            found = stock(dy, x, weight, None, None, mean, (variance + ctx.eps).rsqrt(), True, ctx.eps, wanted)
+            return *(each if want else None for each, want in zip(found, wanted, strict=True)), None, None, None
         sums = CHUNK_SUMS(dy, x, moments, ctx.eps)
-        # The parameters take each chunk's own sums, as their gradients are added up over chunks anyway.
-        d_weight, d_bias = sums[1] if for_weight else None, sums[0] if for_bias else None
         dx = INPUT_GRADIENT(dy, x, moments, MEET(sums, ctx.layer, False), weight, ctx.eps) if for_x else None
-        return dx, d_weight, d_bias, None, None
+        # The parameters take each chunk's own sums, as their gradients are added up over chunks anyway.
+        return dx, sums[1] if for_weight else None, sums[0] if for_bias else None, None, None, None

@@ -168,22 +168,22 @@ class ScheduledRunner:
         size = self.strategy.chunk or samples
         if size < samples and loss not in self._separable:
             probe = {key: value[: max(2, size)] for key, value in whole.items()}
-            require_separable(self._capture(loss, probe, totals), max(2, size))
+            require_separable(self._capture(loss, probe, totals, alone=False), max(2, size))
             self._separable.add(loss)
         return [{key: value[start : start + size] for key, value in whole.items()} for start in range(0, samples, size)]
 
-    def _capture(self, loss: Loss, piece: Inputs, totals: list[str]) -> Capture:
-        key = (loss, *((name, value.shape, value.dtype) for name, value in piece.items()))
+    def _capture(self, loss: Loss, piece: Inputs, totals: list[str], alone: bool) -> Capture:
+        key = (loss, alone, *((name, value.shape, value.dtype) for name, value in piece.items()))
         if key not in self._captures:
             inputs = {name: value for name, value in piece.items() if name != SEEDS}
-            self._captures[key] = capture(self.model, loss, inputs, totals, self.precision)
+            self._captures[key] = capture(self.model, loss, inputs, totals, self.precision, alone)
         return self._captures[key]
 
     def _program(
         self, loss: Loss, piece: Inputs, totals: list[str], chunks: int, share: float
     ) -> tuple[Program, dict[str, Tensor]]:
         """A chunk that is smaller than its group's largest gets that `share` of the room."""
-        captured, strategy = self._capture(loss, piece, totals), self.strategy
+        captured, strategy = self._capture(loss, piece, totals, alone=chunks == 1 and not self.peers), self.strategy
         if (key := (captured, chunks, share)) not in self._programs:
             plan = cut(captured, strategy.rule)
             room = None if strategy.room is None else int(strategy.room * share)

@@ -1,7 +1,7 @@
 """Trying rules for redoing and parking, to find the quickest schedule within the card's and the host's budgets."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 
 from onecard.memory.scheduled.graph import Capture
@@ -10,6 +10,7 @@ from onecard.memory.scheduled.segments import RedoRule, cut
 
 _READS = (1.15, 2.2, 4.5)
 _FLOPS = (0, 200, 700, 2000, 6000)  # a 3x3 convolution of 64 channels in half precision costs 576 a byte
+_HALVINGS = 4
 
 
 @dataclass(frozen=True)
@@ -34,32 +35,64 @@ class Outcome:
     seconds: float
 
 
-def outcomes(
-    captures: Sequence[Capture], chunk: int, chunks: int, room: int, host: int, blocks: Sequence[str] | None
-) -> Iterator[Outcome]:
-    """Every rule's outcome within `room`, or as near to it as that rule gets.
+@dataclass
+class Search:
+    captures: Sequence[Capture]  # one for each update
+    chunks: int
+    room: int
+    host: int
+    park: bool | None = None  # as the user set it
 
-    Args:
-        captures: One for each update.
-        blocks: The blocks to recompute, if the user named them; then no other convolution is redone.
-    """
-    flops, named = (_FLOPS, ()) if blocks is None else ((0,), tuple(blocks))
-    rules = [RedoRule(blocks=named), *(RedoRule(*values, named) for values in product(_READS, flops, (True, False)))]
-    for rule in rules:
-        cuts = [cut(captured, rule) for captured in captures]
+    def outcomes(self, blocks: Sequence[str] | None, flops: float | None) -> list[Outcome]:
+        """Each rule's outcome within `room`, or as near to it as that rule gets.
+
+        Args:
+            blocks: The blocks to recompute, if the user named them.
+            flops: The limit on redoing, if the user set it. Below 0 nothing is redone.
+        """
+        self._found: list[Outcome] = []
+        named = tuple(blocks or ())
+        if flops is None or flops < 0:
+            keeps_all = self._fits_the_card(RedoRule(blocks=named))
+            if keeps_all or flops is not None:
+                return self._found
+        ladder = (flops,) if flops is not None else _FLOPS if blocks is None else (0,)
+        # With one chunk, nothing else is on the card during a short wait, so it is always worth holding.
+        for reads, hold_near in product(_READS, (True, False) if self.chunks > 1 else (True,)):
+            for limit in ladder:
+                rule = RedoRule(reads, limit, hold_near, named)
+                if self._fits_the_card(rule):
+                    if flops is None:
+                        self._redo_less(rule)
+                    break  # redoing more could only be slower
+        return self._found
+
+    def _redo_less(self, rule: RedoRule) -> None:
+        """Bisect for the fewest layers to apply a sufficient rule to."""
+        too_few, enough = 0.0, 1.0
+        for _ in range(_HALVINGS):
+            middle = (too_few + enough) / 2
+            too_few, enough = (
+                (too_few, middle) if self._fits_the_card(replace(rule, depth=middle)) else (middle, enough)
+            )
+
+    def _fits_the_card(self, rule: RedoRule) -> bool:
+        """Record a rule's outcome, and return whether it is within `room` without parking."""
+        cuts = [cut(captured, rule) for captured in self.captures]
+        room = {None: self.room, True: 0, False: None}[self.park]
         # The other two are tried only when the host is short: parking the least, and then nothing at all.
         for limit, longest_first in ((room, False), (room, True), (None, False)):
-            places = [place(each, chunks, limit, longest_first) for each in cuts]
-            card, needed = max(each.card for each in places), max(each.host for each in places)
-            yield Outcome(
-                Strategy(chunk, rule, limit if needed else None, longest_first),
+            places = [place(each, self.chunks, limit, longest_first) for each in cuts]
+            card, host = max(each.card for each in places), max(each.host for each in places)
+            outcome = Outcome(
+                Strategy(None, rule, limit if host else None, longest_first),
                 card,
-                needed,
+                host,
                 moved=sum(each.moved for each in places),
-                flops=chunks * sum(each.flops for each in cuts),
+                flops=self.chunks * sum(each.flops for each in cuts),
                 seconds=sum(each.seconds for each in places),
             )
-            if needed <= host:
+            self._found.append(outcome)
+            if host <= self.host or self.park:
                 break
-        if rule is rules[0] and card <= room and not needed:
-            return  # everything can simply be kept
+        return card <= self.room and not host

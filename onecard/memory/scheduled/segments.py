@@ -23,6 +23,7 @@ class RedoRule:
     flops: float = 0  # likewise, the most arithmetic. Above 0 this admits convolutions.
     hold_near: bool = False  # let a value wait after all, if it is needed again very soon
     blocks: tuple[str, ...] = ()  # all that is internal to these is redone, whatever it costs
+    depth: float = 1  # `reads` and `flops` apply to this share of the layers, from the first: those wait longest
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ def _recipes(captured: Capture, rule: RedoRule) -> dict[Op, _Recipe]:
         for value in op.reads
         if captured.maker[value].node.meta.get("block") != op.node.meta.get("block")
     }
+    layers = 1 + sum(meeting.forward for meeting in captured.meetings)
     recipes: dict[Op, _Recipe] = {}
     for op in (op for op in captured.ops if not op.is_sink):
         parts = [recipes[captured.maker[value]] for value in op.reads if captured.maker[value] in recipes]
@@ -127,6 +129,7 @@ def _recipes(captured: Capture, rule: RedoRule) -> dict[Op, _Recipe]:
         reach = rule.reads if op.node.meta.get("forward") else min(rule.reads, 1)
         cheap = (
             rule.reads > 0
+            and min(op.segment, layers - 1) < rule.depth * layers
             and len(ops) <= _LONGEST_RECIPE
             and sum(captured.size[value] for value in sources) <= reach * size
             and sum(captured.size[value] for value in sources - anchors) <= size

@@ -110,7 +110,8 @@ def _refuse_the_unsafe(graph: fx.Graph) -> None:
         if node.target is aten.native_batch_norm.default and node.args[5] and node.args[3] is not None:
             raise Unschedulable(f"{in_words(node)}, which moves running statistics", "Use a BatchNorm module.")
         if node.target is aten.as_strided.default:
-            raise Unschedulable(f"{in_words(node)}, which relies on a memory layout", "Avoid changing views in place.")
+            what = f"{in_words(node)}, which relies on a memory layout"
+            raise Unschedulable(what, "Avoid changing views in place, and memory.channels_last with adaptive pooling.")
         if is_in_place(node):
             base = base_of(node.all_input_nodes[0])
             if base.target == "shared":

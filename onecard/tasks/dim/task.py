@@ -45,6 +45,8 @@ class DIMTask(Task[DIMConfig]):
     schema = DIMConfig
     loss_adds_over_samples = True
     weight_keys = ("model.variant",)
+    published_samples: ClassVar[Mapping[str, int]] = {"composition1k": 34_480}
+    verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [32, 48], "batch.size": 7, "batch.replicas": 2}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.pretrained": False,
         "data.crop": [64, 64],

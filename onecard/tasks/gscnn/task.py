@@ -41,6 +41,8 @@ PANEL_WIDTH = 480
 class GatedSCNNTask(Task[GatedSCNNConfig]):
     schema = GatedSCNNConfig
     weight_keys = ("model.trunk", "model.canny")
+    published_samples: ClassVar[Mapping[str, int]] = {"cityscapes": 2975}
+    verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.pretrained": False,
         "data.crop": [48, 48],
@@ -124,8 +126,16 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return Scenes(scenes, self.config)
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        return self._share(*cast(GatedSCNN, model).logits(inputs["image"], inputs["canny"]), inputs, totals)
+
+    def joined_loss(self, model: nn.Module, inputs: Inputs, totals: Totals, sizes: Sequence[int]) -> dict[str, Tensor]:
+        outputs = cast(GatedSCNN, model).logits(inputs["image"], inputs["canny"])
+        replicas = zip(*(each.split(list(sizes)) for each in (*outputs, *inputs.values())), strict=True)
+        shares = [self._share(z, e, dict(zip(inputs, own, strict=True)), totals) for z, e, *own in replicas]
+        return {name: torch.stack([share[name] for share in shares]).sum() for name in shares[0]}
+
+    def _share(self, logits: Tensor, edge_logits: Tensor, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
         options, labels = self.config.model, inputs["labels"]
-        logits, edge_logits = cast(GatedSCNN, model).logits(inputs["image"], inputs["canny"])
         edges = edge_logits.sigmoid()
         seg, att = segmentation_losses(logits, labels, edges)
         # The released code hands the probability to a loss that expects logits.

@@ -34,6 +34,13 @@ class PSMNetTask(Task[PSMNetConfig]):
     schema = PSMNetConfig
     loss_adds_over_samples = True
     weight_keys = ("model.variant", "model.align_corners", "model.spp_padding")
+    published_samples: ClassVar[Mapping[str, int]] = {"sceneflow": 35_454, "kitti2015": 160, "kitti2012": 160}
+    verify_settings: ClassVar[Mapping[str, Any]] = {
+        "model.max_disparity": 16,
+        "data.crop": [256, 512],
+        "batch.size": 3,
+        "batch.replicas": 2,
+    }
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.max_disparity": 64,
         "batch.size": 1,

@@ -33,6 +33,13 @@ class ReIDTask(Task[ReIDConfig]):
     schema = ReIDConfig
     loss_adds_over_samples = True
     weight_keys = ("model.trunk",)
+    published_samples: ClassVar[Mapping[str, int]] = {"market1501": 51_744}
+    verify_settings: ClassVar[Mapping[str, Any]] = {
+        "data.crop": [64, 32],
+        "data.resize": None,
+        "batch.size": 15,
+        "batch.replicas": 2,
+    }
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.pretrained": False,
         "data.crop": [64, 32],
