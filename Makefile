@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-full lint lock
+.PHONY: install demo test test-full gpu-check lint lock
 
 install: $(READY)
 
@@ -20,6 +20,9 @@ test: $(READY)
 
 test-full: $(READY)
 	$(BIN)/python -m pytest
+
+gpu-check: $(READY)
+	$(BIN)/python -m tools.gpu_check
 
 # mypy reads the unpacked wheel, because only there do models/ and data/ lie inside the package.
 lint: $(READY)

@@ -8,19 +8,29 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from onecard.messages import UserError
 
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["UserError", "load_model"]
+    from onecard.own_model import Backward
+
+__all__ = ["Backward", "UserError", "load_model"]
 __version__ = "0.1.0"
 
 # In a checkout models/, data/ and configs/ lie beside this package; the wheel puts them inside it.
 if not (Path(__file__).parent / "models").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Backward":
+        raise AttributeError(f"module 'onecard' has no attribute '{name}'")
+    from onecard.own_model import Backward  # on first use, so that `onecard --help` does not wait for torch
+
+    return Backward
 
 
 def load_model(

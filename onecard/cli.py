@@ -22,6 +22,8 @@ COMMANDS = {
     "eval": "score weights=FILE with the benchmark's official metrics",
     "predict": "write results and pictures for FILES to out=DIR",
     "plan": "say whether a run fits memory.card, and how",
+    "verify": "check the planned step against the plain one, in float64 on small inputs",
+    "bench": "compare memory tricks side by side",
     "data": "count a data set's splits and read every sample",
 }
 _SETTING = re.compile(r"[A-Za-z_][\w.]*=")
@@ -51,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 2
     if args.json and is_main_process:
         print(json.dumps(_finite(result)), file=stdout)
-    return 2 if result.get("problems") else 0
+    return 2 if isinstance(result, dict) and result.get("problems") else 0
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -66,6 +68,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command.add_argument("--json", action="store_true", help="print one JSON value, and nothing else")
         if name == "train":
             command.add_argument("--resume", action="store_true", help="continue from the run's last checkpoint")
+        if name == "bench":
+            _add_bench_options(command)
     # The words that are left may stand anywhere among the options.
     args, words = parser.parse_known_args(argv)
     if options := [word for word in words if word.startswith("-")]:
@@ -73,6 +77,14 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args.files = [word for word in words if args.command == "predict" and not _SETTING.match(word)]
     args.overrides = [word for word in words if args.command != "predict" or _SETTING.match(word)]
     return args
+
+
+def _add_bench_options(command: argparse.ArgumentParser) -> None:
+    repeatable: dict[str, Any] = {"action": "append", "default": []}
+    command.add_argument("--only", metavar="NAME,NAME", help="run these rows only, such as plain,onecard-8GB")
+    command.add_argument("--trick", metavar="MODULE:FUNCTION", help="add a row of your own", **repeatable)
+    command.add_argument("--steps", type=int, default=3, help="timed steps for each row (default 3); 0 only counts")
+    command.add_argument("--timed-with", metavar="KEY=VALUE", help="time a smaller step than is counted", **repeatable)
 
 
 class _Console(logging.Handler):
@@ -111,4 +123,6 @@ def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

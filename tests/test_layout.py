@@ -13,11 +13,11 @@ import pytest
 from tests.helpers import ROOT, checkpoint
 
 MAY_NOT_IMPORT = {
-    "models": "cli commands engine tasks memory data config",
-    "data": "cli commands engine tasks memory models",
-    "onecard/memory": "cli commands engine tasks data",
-    "onecard/tasks": "cli commands engine memory",
-    "onecard/engine": "cli commands",
+    "models": "cli commands compare engine tasks memory data config",
+    "data": "cli commands compare engine tasks memory models",
+    "onecard/memory": "cli commands compare engine tasks data",
+    "onecard/tasks": "cli commands compare engine memory",
+    "onecard/engine": "cli commands compare",
 }
 
 
@@ -31,7 +31,7 @@ def test_imports_run_one_way(folder):
     assert [path for path, text in sources(folder).items() if re.search(pattern, text, re.MULTILINE)] == []
 
 
-@pytest.mark.parametrize("folder", ["onecard/engine", "onecard/memory", "onecard/commands"])
+@pytest.mark.parametrize("folder", ["onecard/engine", "onecard/memory", "onecard/commands", "onecard/compare"])
 def test_the_engine_names_no_family(folder):
     families = "|".join(path.parent.name for path in ROOT.glob("onecard/tasks/*/__init__.py"))
     pattern = rf"(models|tasks)\.({families})\b|psmnet|matting|reid\b|scnn"

@@ -1,0 +1,72 @@
+"""Counting a benchmark row on fake tensors, at the config's own size."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onecard.compare.plain import PlainRunner
+from onecard.compare.rows import Row, saved_on_cpu
+from onecard.engine.planning import plan_run, workload_of
+from onecard.engine.setup import Setup
+from onecard.engine.world import World
+from onecard.memory.fakes import CPU
+from onecard.memory.plan import Savings
+from onecard.memory.precision import Precision
+from onecard.memory.rehearsal import Rehearsal
+from onecard.memory.scheduled.placement import COPY_BYTES_PER_SECOND
+from onecard.models.marks import set_rewrites
+
+
+@dataclass(frozen=True)
+class Counted:
+    peak: int  # of training
+    host: int
+    moved: int
+    flops_ratio: float
+    seconds: float  # as the planner estimates a step
+    savings: Savings = field(default_factory=lambda: Savings(rewrites=False))
+
+
+def count_row(setup: Setup, row: Row, precision: Precision) -> Counted:
+    model = setup.build_model(initialise=False)
+    if row.card:
+        plan = plan_run(setup.changed({"memory.card": row.card}).task, model, precision, CPU, World())
+        return Counted(plan.train_peak, plan.host, plan.moved, plan.flops_ratio, plan.seconds, plan.savings)
+
+    workload = workload_of(setup.task, model)
+    rehearsal = Rehearsal(workload, precision)
+    plain_flops, _ = rehearsal.plain()
+    set_rewrites(rehearsal.model, False)
+    offload, trick = _Offload(), row.load_trick()
+    runner = PlainRunner(
+        setup.task, rehearsal.model, precision, row.accumulate, offload if trick is saved_on_cpu else trick
+    )
+    sizes = workload.shares if workload.spans_replicas else [workload.largest_replica]
+    count, groups = rehearsal.count(runner, sizes), workload.batch_size / sum(sizes)
+    ratio = count.work.flops / sum(sizes) / plain_flops if plain_flops else 1.0
+    # Its copies are not overlapped with anything.
+    seconds = groups * (count.work.seconds + offload.moved / COPY_BYTES_PER_SECOND)
+    return Counted(count.peak, offload.host, round(groups * offload.moved), ratio, seconds)
+
+
+@dataclass
+class _Offload:
+    """Stands in for `save_on_cpu`, whose copies would not leave a card that is itself the CPU."""
+
+    host: int = 0
+    moved: int = 0
+
+    def __call__(self, model: nn.Module) -> Any:
+        return torch.autograd.graph.saved_tensors_hooks(self._leave, self._return)
+
+    def _leave(self, tensor: Tensor) -> Any:
+        self.host += tensor.nbytes
+        self.moved += tensor.nbytes
+        return tensor.shape, tensor.dtype
+
+    def _return(self, parked: Any) -> Tensor:
+        tensor = torch.empty(parked[0], dtype=parked[1])
+        self.moved += tensor.nbytes
+        return tensor

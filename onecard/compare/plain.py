@@ -1,0 +1,79 @@
+"""The plain step: the original's formulation under ordinary autograd. It uses none of our savings.
+
+Only the dropout masks come from `onecard.memory`, since they are part of what is computed.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onecard.engine.step import spans_replicas
+from onecard.memory.dropout import KeyedDropout
+from onecard.memory.precision import Precision
+from onecard.step_types import Loss, Replica, Totals
+from onecard.tasks.base import Task
+
+# Given the model, a context in which one forward and backward pass runs.
+Trick = Callable[[nn.Module], AbstractContextManager[Any]]
+
+
+@dataclass
+class PlainRunner:
+    """One pass for each group that BatchNorm sees: a replica or, under `batch.norm=global`, the whole batch.
+
+    With `accumulate` it does what gradient accumulation does: each group is halved, and every pass moves the
+    running statistics. It is given the right loss denominators, so BatchNorm is its only error.
+    """
+
+    task: Task[Any]
+    model: nn.Module
+    precision: Precision
+    accumulate: bool = False
+    trick: Trick | None = None
+
+    def __call__(self, loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
+        groups = [list(replicas)] if spans_replicas(self.task) else [[replica] for replica in replicas]
+        sums: dict[str, Tensor] = {}
+        for group in (half for each in groups for half in self._halves(each)) if self.accumulate else groups:
+            kept = [] if self.accumulate or group[0].index == 0 else [each.clone() for each in self.model.buffers()]
+            for name, term in self._pass(loss, group, totals, scale).items():
+                sums[name] = sums.get(name, 0) + term.detach()
+            for buffer, value in zip(self.model.buffers(), kept, strict=False):
+                buffer.copy_(value)
+        return sums
+
+    def _pass(self, loss: Loss, group: list[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
+        device = next(self.model.parameters()).device
+        inputs = group[0].inputs
+        if len(group) > 1:
+            inputs = {key: _joined([replica.inputs[key] for replica in group]) for key in inputs}
+        inputs = self.precision.send(inputs, device)
+        dropout = KeyedDropout(self.model, torch.tensor([seed for replica in group for seed in replica.seeds]))
+        with dropout.active(), self.trick(self.model) if self.trick else nullcontext():
+            with self.precision.autocast(device):
+                if len(group) == 1 or self.task.loss_adds_over_samples:
+                    terms = loss(self.model, inputs, totals)
+                else:
+                    terms = self.task.joined_loss(self.model, inputs, totals, [len(each.seeds) for each in group])
+            (terms["loss"] * scale).backward()
+        return terms
+
+    def _halves(self, group: list[Replica]) -> Iterator[list[Replica]]:
+        """A group stays whole if half of it would be too small for BatchNorm, or would change the loss."""
+        halves = [group[: len(group) // 2], group[len(group) // 2 :]]
+        if len(group) == 1 and self.task.loss_adds_over_samples:
+            (replica,), middle = group, len(group[0].seeds) // 2
+            halves = [
+                [Replica(replica.index, {key: each[part] for key, each in replica.inputs.items()}, replica.seeds[part])]
+                for part in (slice(middle), slice(middle, None))
+            ]
+        enough = sum(len(replica.seeds) for replica in halves[0]) >= self.task.smallest_replica()
+        yield from halves if enough else [group]
+
+
+def _joined(parts: list[Any]) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) else [entry for part in parts for entry in part]

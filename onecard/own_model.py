@@ -1,0 +1,112 @@
+"""The savings for a model and a training loop of the user's own."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from onecard.config.schema import Config
+from onecard.config.typed import build, parse_overrides
+from onecard.engine.device import choose_precision
+from onecard.engine.world import World
+from onecard.memory.cards import host_budget, tensor_budget
+from onecard.memory.plan import Budget, make_plan, runner_for
+from onecard.memory.rehearsal import Workload
+from onecard.memory.report import describe, remedy
+from onecard.messages import UserError
+from onecard.step_types import Inputs, Replica, Totals, Update
+
+
+class Backward:
+    """Stands for `loss(model, *batch).mean().backward()`, within a memory budget and with the same result.
+
+    Args:
+        model: On its device, and with each module in the mode in which it will train.
+        loss: `loss(model, *batch)` gives each sample's loss, with shape [N].
+        example: A batch of the largest shapes: tensors whose first axis is the sample.
+        optimizer: Only looked at, to count its state. You step it yourself.
+        settings: The `memory` keys, as on the command line: `["memory.card=4GB"]`.
+
+    Raises:
+        UserError: Nothing fits, or a setting cannot be applied to this model. The message says why.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[..., Tensor],
+        example: Sequence[Tensor],
+        optimizer: torch.optim.Optimizer,
+        settings: Sequence[str] = (),
+    ) -> None:
+        given = parse_overrides(Config, settings)
+        if others := [key for key in given if not key.startswith("memory.")]:
+            raise UserError(f"Backward takes memory.* settings only. Leave out {others[0]}.")
+        memory = build(Config, given).memory
+        memory.check()
+        self._user_loss = loss
+        first = next(model.parameters())
+        self._device = first.device
+        wanted = "fp64" if first.dtype == torch.float64 else memory.precision
+        self._precision = choose_precision(wanted, self._device, World())
+
+        samples = len(example[0])
+        workload = Workload(
+            model,
+            lambda copy: [Update(_optimizer_like(optimizer, model, copy), self._loss)],
+            inputs=lambda size: _inputs(
+                [torch.empty(size, *each.shape[1:], dtype=each.dtype, device="meta") for each in example]
+            ),
+            totals=["samples"],
+            batch_size=samples,
+            largest_replica=samples,
+            shares=[samples],
+            spans_replicas=False,
+            may_split=True,
+            infer=lambda model, inputs: None,
+            eval_inputs={},
+        )
+        budget = Budget(tensor_budget(memory.card, self._device), host_budget(memory.host))
+        plan = make_plan(workload, memory, self._precision, budget)
+        if not plan.fits:
+            raise UserError(f"This step does not fit memory.card={memory.card}. {remedy(plan)}")
+        self.plan: str = describe(plan, validation=False)
+        self._runner = runner_for(model, self._precision, plan.savings)
+
+    def __call__(self, *batch: Tensor, scale: float | Tensor = 1.0) -> Tensor:
+        """Add the gradient of `scale` times the mean loss to `.grad`, and return that mean.
+
+        The batch may be on the host. In fp16, pass `scale=scaler.scale(torch.ones((), device=...))`.
+        """
+        samples, dtype = len(batch[0]), self._precision.dtype
+        replica = Replica(0, _inputs(batch), torch.randint(2**62, (samples,)).tolist())
+        totals = {"samples": torch.full((), samples, dtype=dtype, device=self._device)}
+        return self._runner(self._loss, [replica], totals, torch.as_tensor(scale, dtype=dtype, device=self._device))[
+            "loss"
+        ]
+
+    def _loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        batch = list(inputs.values())
+        each = self._user_loss(model, *batch)
+        if each.shape != batch[0].shape[:1]:
+            raise UserError(f"The loss has shape {list(each.shape)}. Return one value a sample: reduction='none'.")
+        return {"loss": each.sum(dtype=totals["samples"].dtype) / totals["samples"]}
+
+
+def _inputs(batch: Sequence[Tensor]) -> Inputs:
+    return {str(index): tensor for index, tensor in enumerate(batch)}
+
+
+def _optimizer_like(optimizer: torch.optim.Optimizer, model: nn.Module, copy: nn.Module) -> torch.optim.Optimizer:
+    """The same optimiser, without its state, on the parameters of a copy of the model."""
+    counterpart = dict(zip(model.parameters(), copy.parameters(), strict=True))
+    # foreach is what a card does by default, and needs the most memory.
+    kernel = {"foreach": True, "fused": None, "capturable": False}
+    groups = [
+        group | kernel | {"params": [counterpart[each] for each in group["params"] if each in counterpart]}
+        for group in optimizer.param_groups
+    ]
+    twin = object.__new__(type(optimizer))
+    twin.__setstate__({"defaults": dict(optimizer.defaults), "state": defaultdict(dict), "param_groups": groups})
+    return twin
