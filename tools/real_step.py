@@ -1,0 +1,40 @@
+"""Take one real step on the CPU, on random inputs, and set the plan's count beside the growth of the process.
+
+python -m tools.real_step psmnet_1gpu memory.card=8GB
+"""
+
+import sys
+import time
+
+import psutil
+
+from onecard.compare.trial import random_batch
+from onecard.engine.device import peak_memory
+from onecard.engine.planning import plan_run, require_room
+from onecard.engine.setup import prepare
+from onecard.engine.step import Step
+from onecard.engine.world import World
+from onecard.memory.fakes import CPU
+from onecard.memory.inference import weight_bytes
+from onecard.memory.precision import Precision
+from onecard.memory.report import describe
+from onecard.messages import gib
+
+
+def main(config: str, *overrides: str) -> None:
+    setup, precision = prepare(config, overrides, "plan"), Precision("fp32")
+    model, batch = setup.build_model(initialise=False), random_batch(setup.task)
+    plan = plan_run(setup.task, model, precision, CPU, World())
+    require_room(plan, setup.config.memory.card, CPU, World())
+    print(describe(plan), flush=True)
+
+    before = psutil.Process().memory_info().rss - weight_bytes(model)  # the count includes the weights
+    began = time.perf_counter()
+    loss = Step(setup.task, model, precision, plan.savings, World())(batch)["loss"]
+    print(f"One step took {time.perf_counter() - began:.0f} s, with a loss of {loss:.4g}.")
+    print(f"Counted for card and host: {gib(plan.train_peak + plan.host)}.")
+    print(f"Measured growth of the process: {gib(peak_memory(CPU) - before)}.")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
