@@ -98,3 +98,5 @@ def _savings(savings: Savings) -> Iterator[str]:
         convolutions = f" and convolutions of up to {schedule.rule.flops:g} FLOPs a byte" if schedule.rule.flops else ""
         where = f" in the first {schedule.rule.depth:.0%} of the layers" if schedule.rule.depth < 1 else ""
         yield f"redoing cheap operations{convolutions}{where}"
+    if schedule and not schedule.overlap:
+        yield "waiting for each copy"

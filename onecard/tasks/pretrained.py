@@ -4,14 +4,14 @@ from pathlib import Path
 
 from torch import nn
 
-from onecard.messages import UserError, log
+from onecard.messages import UserError, log, user_path
 from onecard.weights import Weights, load_into, read_weights
 
 
 def trunk_weights(trunk: str, pretrained: bool | str) -> Weights | None:
     """What `model.pretrained` asks for: nothing, the file that it names, or the weights of the timm model `trunk`."""
     if isinstance(pretrained, str):
-        if not Path(pretrained).expanduser().is_file():
+        if not user_path(pretrained).is_file():
             raise UserError(f"model.pretrained={pretrained} is not a file. Give a file's path, true or false.")
         return read_weights(pretrained)
     if not pretrained:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -46,10 +47,10 @@ class LateStream:
         self.done = max(self.done, event)
 
 
-def run_late(monkeypatch, main_waits):
+def run_late(monkeypatch, main_waits, overlap=True):
     torch.manual_seed(0)
     model, x = Network(width=6, dropout=0.25).double(), torch.randn(7, 2, 8, 8, dtype=torch.float64)
-    runner, side = ScheduledRunner(copy.deepcopy(model), FP64, STRATEGY, World()), LateStream()
+    runner, side = ScheduledRunner(copy.deepcopy(model), FP64, replace(STRATEGY, overlap=overlap), World()), LateStream()
     runner.parking._stream = side
     main = SimpleNamespace(wait_event=side.run_until if main_waits else lambda event: None)
     monkeypatch.setattr(parking, "_copy", side.enqueue)
@@ -60,8 +61,9 @@ def run_late(monkeypatch, main_waits):
     return side
 
 
-def test_events_order_every_copy(monkeypatch):
-    side = run_late(monkeypatch, main_waits=True)
+@pytest.mark.parametrize("overlap", [True, False])
+def test_events_order_every_copy(monkeypatch, overlap):
+    side = run_late(monkeypatch, main_waits=True, overlap=overlap)
     assert side.done == len(side.queue) > 0
 
 

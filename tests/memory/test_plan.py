@@ -141,9 +141,8 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
 
 
 def test_with_parking_the_least_peak_does_not_grow_with_the_batch():
-    small, large = (
-        scheduled_plan(None, GIB, "batch.norm=global", f"batch.size={n}", f"batch.replicas={n}")[1] for n in (8, 32)
-    )
+    words = ("batch.norm=global", "data.crop=[64,64]")  # large beside each chunk's moments, which do add up
+    small, large = (scheduled_plan(None, GIB, *words, f"batch.size={n}", f"batch.replicas={n}")[1] for n in (8, 32))
     assert large.train_peak == pytest.approx(small.train_peak, rel=0.05)
     assert large.host > 3 * small.host
 

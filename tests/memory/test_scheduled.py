@@ -33,6 +33,7 @@ STRATEGIES = {
     "redo convolutions": Strategy(rule=RedoRule(4.5, 6000, hold_near=True)),
     "recompute blocks": Strategy(rule=RedoRule(blocks=("trunk.1", "joint"))),
     "park": Strategy(room=0),
+    "park and wait": Strategy(room=0, overlap=False),
     "all, in smaller chunks": Strategy(2, RedoRule(2.2, 700), room=0),
 }
 

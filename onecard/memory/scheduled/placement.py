@@ -1,7 +1,8 @@
 """Deciding where each wait is spent, on the card or on the host, and what that needs of both.
 
 Time is counted in turns: segment s runs for chunk k of K in turn s * K + k. A parked value still takes room
-on the card in the turn after it first leaves, while it is copied out, and in the turn before it is needed.
+on the card in the turn after it first leaves, while it is copied out, and in the turn before it is needed;
+unless copies do not overlap with computing, which takes less room and more time.
 """
 
 from collections import defaultdict
@@ -31,16 +32,16 @@ class Placement:
     seconds: float
 
 
-def place(plan: Cut, chunks: int, room: int | None, longest_first: bool = False) -> Placement:
+def place(plan: Cut, chunks: int, room: int | None, longest_first: bool = False, overlap: bool = True) -> Placement:
     """Start with everything parked, and give the card to one wait after another while `room` allows.
 
     The shortest waits come first, which saves the most copying for each byte of the card. The longest first
     saves the most host memory instead. If `room` is less than the least that is possible, that least is used;
     if it is None, nothing is parked.
     """
-    card = _Card(plan, chunks)
+    card = _Card(plan, chunks, overlap)
     for wait in plan.waits:
-        held, leaving, returning = _idle_copies(wait.end - wait.start, chunks)
+        held, leaving, returning = _idle_copies(wait.end - wait.start, chunks, overlap)
         worth_parking = room is not None and wait.size > 0 and (leaving + returning).sum() < held.sum()
         card.add(wait, parked=worth_parking)
     limit = max(room or 0, card.usage.max())
@@ -56,8 +57,9 @@ def place(plan: Cut, chunks: int, room: int | None, longest_first: bool = False)
         copied[wait.end] += wait.size
     for stay in stays:  # a value is written once, however often it is read back
         copied[stay.start] += stay.size
+    hidden, drag = (1, _COPY_DRAG) if overlap else (0, 1)
     seconds = sum(
-        max(segment.work.seconds, len(segment.ops) * _SECONDS_PER_CALL, copy) + _COPY_DRAG * copy
+        max(segment.work.seconds, len(segment.ops) * _SECONDS_PER_CALL, hidden * copy) + drag * copy
         for segment, copy in zip(plan.segments, np.divide(copied, COPY_BYTES_PER_SECOND).tolist(), strict=True)
     )
     return Placement(
@@ -68,8 +70,8 @@ def place(plan: Cut, chunks: int, room: int | None, longest_first: bool = False)
 class _Card:
     """The bytes in use in every turn, and the waits that are parked. A value's waits must be added in order."""
 
-    def __init__(self, plan: Cut, chunks: int) -> None:
-        self.chunks = chunks
+    def __init__(self, plan: Cut, chunks: int, overlap: bool) -> None:
+        self.chunks, self.overlap = chunks, overlap
         self.usage = np.repeat(np.array([segment.peak for segment in plan.segments], np.int64), chunks)
         self.by_value: dict[fx.Node, list[Wait]] = defaultdict(list)
 
@@ -110,13 +112,13 @@ class _Card:
             self.usage[index * self.chunks : (index + 1) * self.chunks] -= segment.peak - peak
 
     def _charge(self, wait: Wait, parked: bool, writes: bool, sign: int) -> None:
-        held, leaving, returning = _idle_copies(wait.end - wait.start, self.chunks)
+        held, leaving, returning = _idle_copies(wait.end - wait.start, self.chunks, self.overlap)
         copies = (leaving + returning if writes else returning) if parked else held
         self.usage[wait.start * self.chunks : (wait.end + 1) * self.chunks] += sign * wait.size * copies
 
 
 @lru_cache(maxsize=1024)
-def _idle_copies(length: int, chunks: int) -> tuple[NDArray[np.int64], ...]:
+def _idle_copies(length: int, chunks: int, overlap: bool) -> tuple[NDArray[np.int64], ...]:
     """For each turn of a wait: how many chunks are between their turns, have just had it, and are about to have it."""
     turn = np.arange((length + 1) * chunks)
 
@@ -125,7 +127,7 @@ def _idle_copies(length: int, chunks: int) -> tuple[NDArray[np.int64], ...]:
         return np.clip(turn - first + 1, 0, chunks)
 
     back = length * chunks
-    return begun(1) - begun(back), begun(1) - begun(2), begun(back - 1) - begun(back)
+    return begun(1) - begun(back), overlap * (begun(1) - begun(2)), overlap * (begun(back - 1) - begun(back))
 
 
 def _lay_out(stays: list[Wait]) -> tuple[dict[fx.Node, int], int]:

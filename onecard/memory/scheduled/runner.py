@@ -113,9 +113,14 @@ class ScheduledRunner:
         for index in range(len(meetings) + 1):
             for position, chunk in enumerate(chunks):
                 stage, turn.chunk = chunk.program.stages[index], chunk
-                chunk.held |= incoming.finish()
-                # The next turn's values come in, and the last turn's go out, while this turn computes.
-                incoming = self._fetch(chunks, index * len(chunks) + position + 1)
+                now = index * len(chunks) + position
+                if self.strategy.overlap:
+                    # The next turn's values come in, and the last turn's go out, while this turn computes.
+                    chunk.held |= incoming.finish()
+                    incoming = self._fetch(chunks, now + 1)
+                else:
+                    outgoing.finish()
+                    chunk.held |= self._fetch(chunks, now).finish()
                 chunk.held |= stage.run(turn)
                 outgoing.finish()
                 places = {name: chunk.host[place] for name, place in stage.park.items()}
@@ -187,7 +192,7 @@ class ScheduledRunner:
         if (key := (captured, chunks, share)) not in self._programs:
             plan = cut(captured, strategy.rule)
             room = None if strategy.room is None else int(strategy.room * share)
-            placement = place(plan, chunks, room, strategy.longest_first)
+            placement = place(plan, chunks, room, strategy.longest_first, strategy.overlap)
             constants = {name: value.to(self.device) for name, value in captured.constants.items()}
             self._programs[key] = compile_program(plan, placement, chunks, self.device), constants
         return self._programs[key]

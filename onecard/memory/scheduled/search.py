@@ -6,7 +6,7 @@ from itertools import product
 
 from onecard.memory.scheduled.graph import Capture
 from onecard.memory.scheduled.placement import place
-from onecard.memory.scheduled.segments import RedoRule, cut
+from onecard.memory.scheduled.segments import Cut, RedoRule, cut
 
 _READS = (1.15, 2.2, 4.5)
 _FLOPS = (0, 200, 700, 2000, 6000)  # a 3x3 convolution of 64 channels in half precision costs 576 a byte
@@ -21,6 +21,7 @@ class Strategy:
     rule: RedoRule = RedoRule()  # noqa: RUF009 (it is frozen)
     room: int | None = None  # bytes of the card for activations; None parks nothing
     longest_first: bool = False
+    overlap: bool = True  # copies with computing
 
 
 @dataclass(frozen=True)
@@ -82,17 +83,23 @@ class Search:
         room = {None: self.room, True: 0, False: None}[self.park]
         # The other two are tried only when the host is short: parking the least, and then nothing at all.
         for limit, longest_first in ((room, False), (room, True), (None, False)):
-            places = [place(each, self.chunks, limit, longest_first) for each in cuts]
-            card, host = max(each.card for each in places), max(each.host for each in places)
-            outcome = Outcome(
-                Strategy(None, rule, limit if host else None, longest_first),
-                card,
-                host,
-                moved=sum(each.moved for each in places),
-                flops=self.chunks * sum(each.flops for each in cuts),
-                seconds=sum(each.seconds for each in places),
-            )
-            self._found.append(outcome)
-            if host <= self.host or self.park:
+            outcome = self._record(cuts, Strategy(None, rule, limit, longest_first))
+            if outcome.card > self.room and limit is not None:  # copies in flight may be what does not fit
+                self._record(cuts, Strategy(None, rule, limit, longest_first, overlap=False))
+            if outcome.host <= self.host or self.park:
                 break
-        return card <= self.room and not host
+        return outcome.card <= self.room and not outcome.host
+
+    def _record(self, cuts: Sequence[Cut], strategy: Strategy) -> Outcome:
+        places = [place(each, self.chunks, strategy.room, strategy.longest_first, strategy.overlap) for each in cuts]
+        host = max(each.host for each in places)
+        outcome = Outcome(
+            strategy if host else Strategy(None, strategy.rule),
+            max(each.card for each in places),
+            host,
+            moved=sum(each.moved for each in places),
+            flops=self.chunks * sum(each.flops for each in cuts),
+            seconds=sum(each.seconds for each in places),
+        )
+        self._found.append(outcome)
+        return outcome
