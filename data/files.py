@@ -1,13 +1,17 @@
 """Folders and text files as people really have them: any letter case, stray system files, any usual encoding."""
 
 import codecs
+import json
 import os
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from onecard.messages import UserError, some
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff"})
+LARGEST_FILE = 2**31  # for what is read whole: lists, JSON and PFM
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -68,18 +72,49 @@ def describe(folder: Path) -> str:
     return some([entry.name + "/" * entry.is_dir() for entry in _entries(folder)], 8) or "nothing"
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most: int = LARGEST_FILE) -> bytes:
     try:
+        if path.stat().st_size > most:
+            raise UserError(f"{path} is larger than the {most / 2**20:,.0f} MiB that such a file may have. Check it.")
         return path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 with or without a byte-order mark, or UTF-16 with one, and any line endings."""
+    """UTF-8 or UTF-16, with or without a byte-order mark, and any line endings."""
     raw = read_bytes(path)
     encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    if encoding == "utf-8-sig" and b"\0" in raw[:2]:  # UTF-16 without its mark, if it starts with ASCII
+        encoding = "utf-16-le" if raw[0] else "utf-16-be"
     try:
         return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Mend it, or unpack it again.") from error
+
+
+@contextmanager
+def written_atomically(path: Path, keep_as: str | None = None) -> Iterator[BinaryIO]:
+    """After a kill, a power cut or a full disk, no file is half written. The old one can be kept under another name."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_as and path.exists():
+            path.replace(path.with_name(keep_as))
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a failed write as a RuntimeError
+        raise UserError(
+            f"Cannot write {path} ({error}). What was written earlier is intact; free some space and go on."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Reading, writing and normalising images. Arrays are [H, W] or [H, W, C]."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,17 +16,29 @@ Array = NDArray[Any]
 
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
+MOST_PIXELS = 160_000_000
+# Pillow warns from half of that, though cameras go beyond it.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+# How the EXIF orientations that swap the sides make an array upright, after it has been transposed.
+_FLIPS_AFTER_TRANSPOSING = {5: (), 6: (1,), 7: (0, 1), 8: (0,)}
+
+
+def require_readable_size(path: Path, height: int, width: int) -> None:
+    if height * width > MOST_PIXELS:
+        raise UserError(f"{path} has {width}x{height} pixels, more than the limit of {MOST_PIXELS:,}. Scale it down.")
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
+            require_readable_size(path, image.height, image.width)
             yield image
     except FileNotFoundError as error:
         raise UserError(f"There is no file {path}. Check the path.") from error
     except Image.DecompressionBombError as error:
-        raise UserError(f"{path} is too large to read ({error}). Scale it down.") from error
+        raise UserError(f"{path} has more pixels than the limit of {MOST_PIXELS:,}. Scale it down.") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise UserError(f"{path} is damaged or is not an image ({error}). Replace or remove it.") from error
 
@@ -40,9 +53,23 @@ def open_image(path: Path) -> Image.Image:
 def image_size(path: Path) -> tuple[int, int]:
     """The upright (height, width), from the header alone."""
     with _opened(path) as image:
-        # Asking a PNG for EXIF data that its header lacks would decode the whole file.
-        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.width, image.height) if turned else (image.height, image.width)
+        return (image.width, image.height) if _quarter_turn(image) else (image.height, image.width)
+
+
+def _quarter_turn(image: Image.Image) -> int | None:
+    """The EXIF orientation, if it swaps the sides."""
+    # Asking a PNG for EXIF data that its header lacks would decode the whole file.
+    orientation = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else None
+    return orientation if orientation in _FLIPS_AFTER_TRANSPOSING else None
+
+
+def turned_like(image: Path, labels: Array) -> Array:
+    """`labels`, turned upright with `image` if their size shows that they were drawn on its pixels as stored."""
+    with _opened(image) as opened:
+        turn, stored = _quarter_turn(opened), (opened.height, opened.width)
+    if turn is None or labels.shape[:2] != stored or stored[0] == stored[1]:
+        return labels
+    return np.ascontiguousarray(np.flip(labels.swapaxes(0, 1), _FLIPS_AFTER_TRANSPOSING[turn]))
 
 
 def is_16_bit(image: Image.Image) -> bool:
@@ -68,6 +95,8 @@ def require_same_size(arrays: dict[Path, Array]) -> None:
             raise UserError(
                 f"{path} is {array.shape[1]}x{array.shape[0]} but {first_path} is {first.shape[1]}x{first.shape[0]}. "
                 "They belong together and must have one size."
+                + " An EXIF tag may be turning one of them."
+                * (array.shape[:2] == first.shape[1::-1])
             )
 
 

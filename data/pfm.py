@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from onecard.data.files import read_bytes
-from onecard.data.images import Array
+from onecard.data.images import Array, require_readable_size
 from onecard.messages import UserError
 
 # Exactly one line ending follows the scale, because the first data bytes can look like white space.
@@ -24,6 +24,7 @@ def read_pfm(path: Path) -> Array:
         raise UserError(f"{path} does not start with a PFM header (Pf, width and height, scale). Replace the file.")
     kind, width, height, sign = header.groups()
     shape = (int(height), int(width), 3 if kind == b"F" else 1)
+    require_readable_size(path, *shape[:2])
     expected, found = 4 * shape[0] * shape[1] * shape[2], len(raw) - header.end()
     if found < expected or not expected:
         raise UserError(f"{path} has {found} bytes of data for {shape[1]}x{shape[0]} pixels. Fetch or unpack it again.")

@@ -15,9 +15,17 @@ def heat_map(values: Array, top: float) -> Array:
     return cv2.applyColorMap(levels, cv2.COLORMAP_TURBO)[..., ::-1] * known[..., None]
 
 
+def shrunk(picture: Array, longest: int) -> Array:
+    """With no side longer than `longest`."""
+    factor = longest / max(picture.shape[:2])
+    size = [max(1, round(side * factor)) for side in picture.shape[1::-1]]
+    return picture if factor >= 1 else cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
+
+
 def captioned(picture: Array, text: str) -> Array:
     """The picture under a strip of text."""
     strip = np.full((20, picture.shape[1], 3), 255, np.uint8)
+    text = text.encode("ascii", "replace").decode()  # all that the font has
     cv2.putText(strip, text, (3, 15), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
     return np.concatenate([strip, picture])
 

@@ -34,7 +34,7 @@ def __getattr__(name: str) -> Any:
 
 
 def load_model(
-    config: str | os.PathLike[str],
+    config: str | os.PathLike[str] | None = None,
     weights: str | os.PathLike[str] | None = None,
     *,
     overrides: Sequence[str] = (),
@@ -42,8 +42,8 @@ def load_model(
     """Return a config's network in eval mode, on the CPU.
 
     Args:
-        config: A preset's name, or the path of a YAML file.
-        weights: One of our checkpoints, or the authors' file as downloaded.
+        config: A preset's name, or the path of a YAML file. By default, the one that `weights` carries.
+        weights: One of our checkpoints or exports, or the authors' file as downloaded.
         overrides: `key=value` settings, as on the command line.
 
     Raises:
@@ -53,4 +53,5 @@ def load_model(
     from onecard.engine.setup import prepare
 
     given = [] if weights is None else [f"weights={os.fspath(weights)}"]
-    return prepare(os.fspath(config), [*overrides, *given], purpose="predict").build_model().eval()
+    name = None if config is None else os.fspath(config)
+    return prepare(name, [*overrides, *given], purpose="predict").build_model().eval()

@@ -1,6 +1,7 @@
 """The command line: arguments in; text or JSON, and an exit status, out."""
 
 import argparse
+import errno
 import importlib
 import json
 import logging
@@ -24,8 +25,10 @@ COMMANDS = {
     "plan": "say whether a run fits memory.card, and how",
     "verify": "check the planned step against the plain one, in float64 on small inputs",
     "bench": "compare memory tricks side by side",
-    "data": "count a data set's splits and read every sample",
+    "data": "check every file of a data set, and picture some training samples",
+    "export": "write weights=FILE and its config as one safetensors file",
 }
+_USE_WEIGHTS = ("eval", "predict", "export")  # ours carry their config
 _SETTING = re.compile(r"[A-Za-z_][\w.]*=")
 
 
@@ -40,9 +43,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         except UserError as error:
             log.error(str(error))
             return 2
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as stop:
             log.error("Interrupted." + " Add --resume to go on from the last checkpoint." * (args.command == "train"))
-            return 130
+            return getattr(stop, "status", 130)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+                raise
+            log.error(f"{error}. Free some space or mend the permissions; a run goes on with --resume.")
+            return 2
         except RuntimeError as error:
             if type(error).__name__ != "OutOfMemoryError":
                 raise
@@ -61,10 +69,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        usage = f"onecard {name} --config CONFIG [options] [key=value ...]" + " FILES" * (name == "predict")
+        config = "[--config CONFIG]" if name in _USE_WEIGHTS else "--config CONFIG"
+        usage = f"onecard {name} {config} [options] [key=value ...]" + " FILES" * (name == "predict")
         command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
         command.epilog = "Any config key can be set as key=value, such as memory.card=8GB or data.crop=[256,512]."
-        command.add_argument("--config", required=True, help="a preset's name, a YAML file or a run's folder")
+        command.add_argument(
+            "--config", required=name not in _USE_WEIGHTS, help="a preset's name, a YAML file or a run's folder"
+        )
         command.add_argument("--json", action="store_true", help="print one JSON value, and nothing else")
         if name == "train":
             command.add_argument("--resume", action="store_true", help="continue from the run's last checkpoint")

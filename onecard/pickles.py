@@ -78,7 +78,9 @@ class _Stored(_StandIn):
     """A persistent id: a reference to data that lie outside the pickle."""
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """The Python one: given one wrong byte in a memo index, the C one fills gigabytes."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin1")  # which takes any bytes that Python 2 kept in a str
         self.references: list[Any] = []

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 # Collated samples: tensors whose first axis is the sample, or lists with an entry for each sample.
 Inputs = dict[str, Any]
+# A checkpoint, or a part of one: tensors and plain values.
+State = dict[str, Any]
 # Scalars that hold for the whole batch: `samples`, `replicas`, and whatever the task counts or draws.
 Totals = Mapping[str, Tensor]
 # One replica's share of each term, so that the shares add up to the step's. The term `loss` is minimised.

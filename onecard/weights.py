@@ -1,5 +1,7 @@
 """Reading weight files, ours and other people's, without running anything that they name."""
 
+import json
+import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,10 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings, flatten
+from onecard.data.files import written_atomically
 from onecard.messages import UserError, notice, some, user_path
 from onecard.pickles import load_inertly
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 1  # of exports too
+_EXPORT_KEY = "onecard"  # in a safetensors file's metadata
+
+
+class DamagedFile(UserError):
+    """A file that was cut short or changed, or never held tensors."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Weights:
 
 
 def read_weights(name: str) -> Weights:
-    """Read one of our checkpoints, a run's folder (its best checkpoint), or a network in any usual wrapper."""
+    """Read a checkpoint or an export of ours, a run's folder (its best.pt), or a network in any usual wrapper."""
     path = user_path(name)
     if path.is_dir():
         found = [path / file for file in ("best.pt", "last.pt") if (path / file).is_file()]
@@ -47,7 +55,32 @@ def is_checkpoint(content: Any, path: Path) -> bool:
         return False
     if content["format"] > CHECKPOINT_FORMAT:
         raise UserError(f"{path} has checkpoint format {content['format']}, from a newer onecard. Upgrade onecard.")
+    if path.suffix.lower() != ".safetensors" and zipfile.is_zipfile(path):
+        _require_checksums(path)
     return True
+
+
+def _require_checksums(path: Path) -> None:
+    """torch writes them but does not check them, so a changed byte would silently change a weight."""
+    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:
+            return
+    raise DamagedFile(f"{path} is damaged: a checksum is wrong. Use an earlier checkpoint, or copy it again.")
+
+
+def write_export(path: Path, tensors: Mapping[str, Tensor], config: dict[str, Any]) -> None:
+    about = json.dumps({"format": CHECKPOINT_FORMAT, "config": config})
+    packed = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    with written_atomically(path) as file:
+        file.write(safetensors.torch.save(packed, {"format": "pt", _EXPORT_KEY: about}))
+
+
+def _load_safetensors(path: Path) -> Any:
+    """An export of ours is given the shape of a checkpoint."""
+    with safetensors.safe_open(path, "pt") as file:
+        about = (file.metadata() or {}).get(_EXPORT_KEY)
+    tensors = safetensors.torch.load_file(path)
+    return json.loads(about) | {"model": tensors} if about else tensors
 
 
 def load_file(path: Path) -> Any:
@@ -56,12 +89,12 @@ def load_file(path: Path) -> Any:
         raise UserError(f"There is no file {path}. Check the path in weights=.")
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return _load_safetensors(path)
         with suppress(Exception):  # it refuses objects, Python 2's strings and the oldest format, each in its own way
             return torch.load(path, map_location="cpu", weights_only=True)
         return load_inertly(path)
     except Exception as error:  # a damaged file can make the reader fail in any way
-        raise UserError(f"{path} is damaged or is not a PyTorch file ({error}). Fetch or copy it again.") from error
+        raise DamagedFile(f"{path} is damaged or is not a PyTorch file ({error}). Fetch or copy it again.") from error
 
 
 def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]) -> dict[str, Tensor]:

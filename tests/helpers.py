@@ -16,10 +16,12 @@ from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.memory.plan import Savings
 from onecard.memory.precision import Precision
+from onecard.messages import UserError
 from onecard.seeds import Seeds
 from tests import fingerprint
 
 ROOT = Path(__file__).resolve().parent.parent
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 
 
 def reference(family):
@@ -83,14 +85,29 @@ def logged(folder, split):
     return [line for line in lines if line.pop("split") == split]
 
 
+def assert_same_run(one, other):
+    """Bit for bit, in all that a checkpoint holds beside its config, and in the training log."""
+    ours, theirs = checkpoint(one), checkpoint(other)
+    assert_same_tensors(ours["model"], theirs["model"], 0)
+    for mine, other_one in zip(ours["optimizers"], theirs["optimizers"], strict=True):
+        torch.testing.assert_close(mine["state"], other_one["state"], rtol=0, atol=0)
+        assert mine["param_groups"] == other_one["param_groups"]
+    assert (ours["step"], ours["scalers"]) == (theirs["step"], theirs["scalers"])
+    assert logged(one, "train") == logged(other, "train")
+    if [line["step"] for line in logged(one, "val")] == [line["step"] for line in logged(other, "val")]:
+        assert ours["history"] == theirs["history"]  # a stop at train.max_steps adds a validation
+
+
 def start(*words, **environment):
-    """Python in a process of its own, able to import the checkout."""
+    """Python in a process group of its own, able to import the checkout."""
     return subprocess.Popen(
         [sys.executable, *map(str, words)],
         env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        errors="replace",
+        start_new_session=True,
     )
 
 
@@ -104,5 +121,13 @@ def finish(process):
 
 
 def torchrun(processes, *words):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return finish(start(*launcher, f"--nproc-per-node={processes}", "-m", "onecard", *words, "device=cpu"))
+    return finish(start(*TORCHRUN, f"--nproc-per-node={processes}", "-m", "onecard", *words, "device=cpu"))
+
+
+def outcome(read, path):
+    """How a parser meets a file. Any error but a UserError is raised."""
+    try:
+        read(path)
+    except UserError as error:
+        return "named" if path.name in str(error) else f"not named: {error}"
+    return "read"

@@ -31,6 +31,7 @@ class Data(DataConfig):
     train: int = 23
     val: int = 7
     poisoned: list[int] = field(default_factory=list)  # training samples whose target is NaN
+    unreadable: list[int] = field(default_factory=list)  # training samples that cannot be read
     broken: list[int] = field(default_factory=list)  # validation samples that cannot be read
 
 
@@ -81,7 +82,7 @@ class Noise(Samples):
         return f"noise-{index}"
 
     def sample(self, index, seeds):
-        if not self.training and index in self.data.broken:
+        if index in (self.data.unreadable if self.training else self.data.broken):
             raise UserError(f"{self.name(index)} is broken.")
         rng = seeds.at(index).rng()
         first, second = torch.from_numpy(rng.normal(size=(2, 2, *self.data.crop))).float()

@@ -132,3 +132,12 @@ def test_train_py_exits_with_status_2_and_no_traceback():
 
 def test_help_does_not_import_torch():
     finish(start("-c", "import sys, onecard.cli; assert 'torch' not in sys.modules"))
+
+
+def test_a_config_beyond_the_limits_is_refused():
+    Path("long.yaml").write_text("base: psmnet_1gpu\n" + "#" * 2**20)
+    nested = "".join(f"k{i + 1}: &k{i + 1} [{', '.join([f'*k{i}'] * 9)}]\n" for i in range(9))
+    Path("nested.yaml").write_text(f"base: psmnet_1gpu\nk0: &k0 1\n{nested}")
+    for name, message in (("long", "larger than 1 MiB"), ("nested", r"nested\.yaml")):
+        with pytest.raises(UserError, match=message):
+            config_of(name)

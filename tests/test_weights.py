@@ -10,10 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from onecard.messages import UserError
 from onecard.weights import load_file, load_into, read_weights
+from tests.helpers import outcome
 
 
 class Trap:
@@ -164,3 +167,17 @@ def test_a_newer_format_asks_for_an_upgrade():
     torch.save({"format": 99, "config": {}, "model": {}}, "future.pt")
     with pytest.raises(UserError, match="Upgrade"):
         read_weights("future.pt")
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
+@given(st.booleans(), st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.integers(0, 255)), max_size=4))
+@pytest.mark.filterwarnings("ignore")
+def test_a_file_with_changed_bytes_is_read_or_named_and_runs_nothing(legacy, changes):
+    buffer = io.BytesIO()
+    torch.save({"model": nn.BatchNorm1d(2), "extra": Trap()}, buffer, _use_new_zipfile_serialization=not legacy)
+    raw = bytearray(buffer.getvalue())
+    for place, value in changes:
+        raw[int(place * len(raw))] = value
+    Path("changed.pt").write_bytes(raw)
+    assert outcome(lambda path: read_weights(str(path)), Path("changed.pt")) in ("read", "named" if changes else "")
+    assert not Path("sprung").exists()

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array, image_size, open_image, read_rgb, require_same_size
+from onecard.data.images import Array, image_size, open_image, read_rgb, require_same_size, turned_like
 from onecard.data.matting.trimaps import read_matte, read_trimap, transparency
 from onecard.messages import UserError
 
@@ -86,13 +86,18 @@ class Files:
     def is_photograph(self) -> bool:
         return self.foreground is None or self.background is None
 
+    @property
+    def _picture(self) -> Path:
+        return self.image or self.foreground or self.alpha
+
     def size(self) -> tuple[int, int]:
-        return image_size(self.alpha)
+        return image_size(self._picture)
 
     def read(self, rng: np.random.Generator | None = None) -> Scene:
         alpha = transparency(open_image(self.alpha)) if self.alpha == self.foreground else read_matte(self.alpha)
         if alpha is None:
             raise UserError(f"{self.alpha} has no transparency. Save it as RGBA, or put its matte in alpha/.")
+        alpha = turned_like(self._picture, alpha)
 
         def layer(path: Path) -> Array:
             rgb = read_rgb(path)
@@ -109,8 +114,8 @@ class Files:
     def given_trimap(self) -> Array | None:
         if self.trimap is None:
             return None
-        trimap = read_trimap(self.trimap)
-        require_same_size({self.alpha: np.broadcast_to(0, self.size()), self.trimap: trimap})
+        trimap = turned_like(self._picture, read_trimap(self.trimap))
+        require_same_size({self._picture: np.broadcast_to(0, self.size()), self.trimap: trimap})
         return trimap
 
 

@@ -1,19 +1,17 @@
 """Layouts whose labels are in files of their own: open-reid's, MSMT17's, and CUHK03-NP's MATLAB lists."""
 
 import io
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 import scipy.io
 
-from onecard.data.files import describe, read_bytes, read_text, subfolder
+from onecard.data.files import describe, read_bytes, read_json, read_text, subfolder
 from onecard.data.reid.people import People, Shot
 from onecard.messages import UserError
 
-_MSMT_LINE = re.compile(r"(.+?)\s+(\d+)")
-_MSMT_NAME = re.compile(r"[^_]+_[^_]+_(\d+)")
+_MSMT_LINE = re.compile(r"(.*\S)\s+(\d{1,9})")
+_MSMT_NAME = re.compile(r"[^_]+_[^_]+_(\d{1,9})")
 
 
 def is_open_reid(folder: Path) -> bool:
@@ -23,7 +21,7 @@ def is_open_reid(folder: Path) -> bool:
 def read_open_reid(root: Path) -> People:
     """The first split, as the authors use. It lists identities, so all images of a test identity are queries."""
     images = _image_folder(root, "images")
-    meta, splits = _json(root / "meta.json"), _json(root / "splits.json")
+    meta, splits = read_json(root / "meta.json"), read_json(root / "splits.json")
     try:
         train, query, gallery = (
             [
@@ -40,13 +38,6 @@ def read_open_reid(root: Path) -> People:
             "the second a list of splits with `trainval`, `query` and `gallery`. Unpack the data set again."
         ) from error
     return People(train, query, gallery, marks_queries=False)
-
-
-def _json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Unpack the data set again.") from error
 
 
 def is_msmt(folder: Path) -> bool:
@@ -67,7 +58,7 @@ def _msmt_list(root: Path, part: str, folders: tuple[str, str]) -> list[Shot]:
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if not line.strip():
             continue
-        fields = _MSMT_LINE.fullmatch(line.strip())
+        fields = _MSMT_LINE.fullmatch(line.strip().replace("\\", "/"))
         if not fields or not (name := _MSMT_NAME.match(fields[1].rpartition("/")[2])):
             raise UserError(
                 f"Line {number} of {path} is not like `0000/0000_000_01_0303morning_0015_0.jpg 0`: a path whose "

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from onecard.data.files import IMAGE_SUFFIXES
-from onecard.data.images import Array, open_image, read_rgb, require_same_size
+from onecard.data.images import Array, open_image, read_rgb, require_same_size, turned_like
 from onecard.data.segmentation.classes import IGNORE
 from onecard.messages import UserError, some
 
@@ -90,6 +90,6 @@ class SceneFiles:
         rgb = read_rgb(self.image)
         if self.labels is None:
             return rgb, np.full(rgb.shape[:2], IGNORE, np.int16)
-        labels = self.coding.decode(self.labels)
+        labels = turned_like(self.image, self.coding.decode(self.labels))
         require_same_size({self.image: rgb, self.labels: labels})
         return rgb, labels

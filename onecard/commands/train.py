@@ -10,16 +10,20 @@ import torch
 from omegaconf import OmegaConf
 
 from onecard.config.schema import SAMPLE
+from onecard.data.files import written_atomically
 from onecard.engine.batches import TrainingBatches
-from onecard.engine.checkpoint import read_checkpoint
+from onecard.engine.checkpoint import Checkpoints
 from onecard.engine.device import choose_precision, device_name, open_device
+from onecard.engine.environment import record_environment
+from onecard.engine.evaluation import validator_for
 from onecard.engine.logbook import Logbook
 from onecard.engine.planning import plan_run, require_room, tighter_savings
-from onecard.engine.run_folder import BEST, LAST, choose_folder, claimed, written_atomically
+from onecard.engine.run_folder import BEST, choose_folder, claimed
 from onecard.engine.setup import Setup, prepare
 from onecard.engine.step import Step
 from onecard.engine.trainer import Trainer
 from onecard.engine.world import World
+from onecard.memory.plan import Plan
 from onecard.memory.report import describe
 from onecard.messages import UserError, log, notice
 
@@ -37,7 +41,7 @@ def run(args: Namespace) -> dict[str, Any]:
         _announce(setup)
         folder = world.from_main(lambda: choose_folder(config.out, setup.layers.name, args.resume))
         config.out = str(folder)
-        trainer = _assemble(setup, folder, args.resume, device, world)
+        trainer, plan = _assemble(setup, folder, args.resume, device, world)
         if trainer.finished:
             log.info(f"{folder} is complete at step {trainer.done}. Raise train.epochs or train.max_steps to go on.")
         else:
@@ -46,6 +50,7 @@ def run(args: Namespace) -> dict[str, Any]:
             if world.is_main:
                 with written_atomically(folder / "config.yaml") as file:
                     file.write(OmegaConf.to_yaml(dataclasses.asdict(config)).encode())
+                record_environment(folder, trainer.done, device, world, plan)
                 logbook = stack.enter_context(closing(Logbook(folder, trainer.done, trainer.owes_validation)))
             trainer.run(logbook)
             log.info(
@@ -65,17 +70,13 @@ def _announce(setup: Setup) -> None:
         notice(f"This run departs from the published setup: {', '.join(departures)}.")
 
 
-def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, world: World) -> Trainer:
+def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, world: World) -> tuple[Trainer, Plan]:
     """Everything that can be refused is checked here, before anything is written."""
     task, config = setup.task, setup.config
     batches = TrainingBatches(task, world, pin=device.type == "cuda")
     val_set = task.eval_set("val")
-
-    def latest() -> dict[str, Any] | None:
-        found = resume and (folder / LAST).exists()
-        return read_checkpoint(folder / LAST, config, len(batches.samples)) if found else None
-
-    checkpoint = world.from_main(latest)
+    checkpoints = Checkpoints(folder, config, len(batches.samples))
+    checkpoint = world.from_main(checkpoints.latest) if resume else None
     model = setup.build_model(initialise=checkpoint is None)
     precision = choose_precision(config.memory.precision, device, world)
     plan = plan_run(task, model, precision, device, world)
@@ -86,14 +87,14 @@ def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, wo
     world.copy_from_main_([*model.parameters(), *model.buffers()])
     step = Step(task, model, precision, plan.savings, world)
     step.fallbacks = tighter_savings(task, model, plan, world)
-    trainer = Trainer(step, batches, val_set, folder, plan)
+    trainer = Trainer(step, batches, validator_for(step, plan), val_set, checkpoints)
     if checkpoint:
         trainer.restore(checkpoint)
         started_from = checkpoint["config"]["weights"]
         if config.weights not in (None, started_from):
             notice(f"The run started from {started_from}, and goes on from its checkpoint: weights= is not loaded.")
         config.weights = started_from
-        log.info(f"Resuming {folder / LAST} after step {trainer.done}.")
+        log.info(f"Resuming {folder} after step {trainer.done}.")
     elif resume:
         log.info(f"{folder} has no checkpoint yet, so the run starts afresh.")
     log.info(
@@ -101,4 +102,4 @@ def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, wo
         f"batches of {config.batch.size} as {batches.cutter.replica_sizes(config.batch.size)}, "
         f"{trainer.total:,} steps, into {folder}"
     )
-    return trainer
+    return trainer, plan

@@ -42,6 +42,8 @@ def find_config(name: str, beside: Path = Path()) -> Path:
 
 
 def read_settings(path: Path) -> Settings:
+    if path.suffix.lower() in (".pt", ".pth", ".safetensors"):
+        raise UserError(f"{path} is not a config. Give it as weights=; if it is onecard's, leave the config out.")
     if path.stat().st_size > _LARGEST_FILE:
         raise UserError(f"{path} is larger than 1 MiB, so it is not a config. Weights go in weights=FILE.")
     try:

@@ -38,7 +38,30 @@ class Layers:
 def load_layers(name: str, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]) -> Layers:
     """Read a preset or a user's file, the files that it names as its `base`, and the command line."""
     path = find_config(name)
-    files = _with_bases(path)
+    layers = _layers_of(_with_bases(path), path, overrides, schema_of)
+    if path.name == "config.yaml" and (path.parent / "metrics.jsonl").exists():
+        return replace(layers, run=path.parent)
+    return replace(layers, name=path.stem)
+
+
+def stored_layers(
+    path: Path, stored: Settings, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]
+) -> Layers:
+    """From the config inside the weights at `path`: what was computed, but not where, or with how much memory."""
+    task = stored.get("task")
+    # A file must not be able to name code to import.
+    if not isinstance(task, str) or ":" in task:
+        raise UserError(f"{path} is for the task {task}, which is not part of onecard. Add its --config.")
+    local = ("memory.", "device", "out", "weights", "base")
+    files = {path: {key: value for key, value in stored.items() if not key.startswith(local)}}
+    if stored.get("base") in presets():
+        files = _with_bases(presets()[stored["base"]]) | files
+    return _layers_of(files, path, overrides, schema_of)
+
+
+def _layers_of(
+    files: dict[Path, Settings], path: Path, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]
+) -> Layers:
     task = next((settings["task"] for settings in reversed(files.values()) if settings.get("task")), None)
     if not isinstance(task, str):
         raise UserError(f"{path} names no task. Start it with a line such as `base: {next(iter(presets()))}`.")
@@ -63,9 +86,7 @@ def load_layers(name: str, overrides: Sequence[str], schema_of: Callable[[str], 
     given = parse_overrides(schema, overrides)
     if fixed := given.keys() & {"task", "base"}:
         raise UserError(f"{fixed.pop()} cannot be set on the command line. Choose another --config.")
-    run = path.parent if path.name == "config.yaml" and (path.parent / "metrics.jsonl").exists() else None
-    name = preset.stem if preset and run else path.stem
-    return Layers(name, schema, published, {}, explicit | given, run, frozenset(given))
+    return Layers(published["base"] or path.stem, schema, published, {}, explicit | given, None, frozenset(given))
 
 
 def _with_bases(path: Path) -> dict[Path, Settings]:

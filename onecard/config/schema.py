@@ -94,11 +94,13 @@ class TrainConfig:
     val_every: int = 1  # epochs
     val_every_steps: int | None = None  # replaces val_every
     save_every: int = 200  # steps
+    save_minutes: float = 15.0
 
     def check(self) -> None:
         for key in ("epochs", "max_steps", "val_every", "val_every_steps", "save_every"):
             value = getattr(self, key)
             require(value is None or value > 0, f"train.{key}", value, "1 or more")
+        require(self.save_minutes > 0, "train.save_minutes", self.save_minutes, "above 0")
 
 
 @dataclass
@@ -142,7 +144,10 @@ class Config:
 
 
 # Keys in the computing half of a config that leave every step as it is.
-_HARMLESS = {"data.root", "data.workers", "data.split", "train.save_every", "train.val_every", "train.val_every_steps"}
+_HARMLESS = {
+    *("data.root", "data.workers", "data.split"),
+    *("train.save_every", "train.save_minutes", "train.val_every", "train.val_every_steps"),
+}
 
 
 def changes_the_result(key: str) -> bool:

@@ -1,6 +1,6 @@
 """The training batches of a run. Step n's batch depends on the seed and n alone, so a run can resume anywhere."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -57,7 +57,7 @@ class TrainingBatches:
         self._starts = [0, *accumulate(self.cutter.batch_sizes(len(self.samples)))]
         self.per_epoch = len(self._starts) - 1
 
-    def between(self, start: int, stop: int) -> Iterator[Batch]:
+    def between(self, start: int, stop: int) -> Generator[Batch, None, None]:
         """Each process reads only its own replicas: every `world.size`-th one."""
         jobs = (
             (layout.replicas[index], layout.epoch_seeds)
@@ -66,7 +66,7 @@ class TrainingBatches:
         )
         groups = load_groups(self.samples, self.task.collate, jobs, self.task.config.data.workers, self.pin)
         for layout in self._layouts(start, stop):
-            own = {index: next(groups) for index in self._own(layout)}
+            own = self.world.together(dict, zip(self._own(layout), groups, strict=False))
             sizes = [len(replica) for replica in layout.replicas]
             yield make_batch(self.task, own, sizes, self.seeds.at("step", layout.step), self.world)
 

@@ -12,9 +12,11 @@ from onecard.engine.device import choose_precision
 from onecard.engine.loading import load_groups
 from onecard.engine.progress import counted
 from onecard.engine.setup import Setup
+from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.memory.cards import tensor_budget
 from onecard.memory.inference import BandPlanner, weight_bytes
+from onecard.memory.plan import Plan
 from onecard.memory.precision import Precision
 from onecard.messages import UserError, notice
 from onecard.models.bands import set_bands
@@ -67,15 +69,27 @@ class Evaluator:
         workers = self.task.config.data.workers if len(jobs) > 2 else 0
         groups = load_groups(samples, self.task.collate, jobs, workers, pin=self.device.type == "cuda")
 
-        records, pictures = {}, {}
-        for start, inputs in zip(starts, counted(groups, len(jobs), "Scoring"), strict=True):
-            outputs = self.infer(inputs)
-            records[start] = self.task.score(inputs, outputs)
-            if start == 0:
-                pictures = self.task.pictures(inputs, outputs)
+        records: dict[int, list[Any]] = {}
+        pictures: dict[str, Array] = {}
+
+        def score_own() -> None:
+            for start, inputs in zip(starts, counted(groups, len(jobs), "Scoring"), strict=True):
+                outputs = self.infer(inputs)
+                records[start] = self.task.score(inputs, outputs)
+                if start == 0:
+                    pictures.update(self.task.pictures(inputs, outputs))
+
+        self.world.together(score_own)
         merged = {start: batch for part in self.world.gather_on_main(records) for start, batch in part.items()}
         ordered = [record for start in sorted(merged) for record in merged[start]]
         return self.world.from_main(lambda: self.task.summarise(self.model.eval(), ordered)), pictures
+
+
+def validator_for(step: Step, plan: Plan) -> Evaluator:
+    """For a run, whose training state stays on the card."""
+    room = None if plan.budget.card is None else plan.budget.card - plan.resting
+    bands = BandPlanner(step.model, step.task.infer, step.precision, room)
+    return Evaluator(step.task, step.model, step.precision, step.world, bands)
 
 
 def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator:

@@ -8,6 +8,7 @@ from typing import Any
 import cv2
 from torch.utils.data import DataLoader, Dataset
 
+from onecard.engine.signals import leave_quietly
 from onecard.messages import UserError
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs
@@ -53,3 +54,4 @@ def _unchanged(group: Any) -> Any:
 
 def _start_worker(worker: int) -> None:
     cv2.setNumThreads(0)  # the workers are the parallelism
+    leave_quietly()

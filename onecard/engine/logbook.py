@@ -2,13 +2,14 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
+from onecard.data.files import written_atomically
 from onecard.data.images import Array, write_image
-from onecard.engine.run_folder import written_atomically
 
 
 class Logbook:
@@ -20,7 +21,12 @@ class Logbook:
         last = (start, "train" if owes_validation else "val")
         with written_atomically(self.path) as file:
             file.writelines(line for line in lines if _place_of(line) <= last)
-        self.board = SummaryWriter(str(folder), purge_step=start + 1 if start else 0)
+        # TensorBoard can only drop whole steps, so one whose validation is redone has its training figures put back.
+        redone = [json.loads(line) for line in lines if owes_validation and _place_of(line) == last]
+        self.board = SummaryWriter(str(folder), purge_step=start if redone or not start else start + 1)
+        for name, value in (item for entry in redone for item in entry.items()):
+            if name not in ("step", "split", "epoch"):
+                self.board.add_scalar(f"train/{name}", math.nan if value is None else value, start)
 
     def write(self, step: int, split: str, epoch: int, figures: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}  # JSON has no NaN
@@ -34,6 +40,11 @@ class Logbook:
         for name, picture in pictures.items():
             self.board.add_image(f"val/{name}", picture, step, dataformats="HWC")
             write_image(self.folder / f"val_{name}.png", picture)
+        self.board.flush()
+
+    def flush(self) -> None:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
         self.board.flush()
 
     def close(self) -> None:

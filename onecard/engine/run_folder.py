@@ -1,17 +1,19 @@
-"""Where a run lives. A new run never overwrites an old one, and no file is ever seen half written."""
+"""Where a run lives. A new run never overwrites an old one."""
 
 import glob
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from onecard.messages import UserError, user_path
 
-LAST, BEST = "last.pt", "best.pt"
+LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+
+
+def _can_resume(folder: Path) -> bool:
+    return (folder / LAST).exists() or (folder / PREVIOUS).exists()  # a kill may fall between the two renamings
 
 
 def choose_folder(out: str | None, name: str, resume: bool) -> Path:
@@ -23,14 +25,14 @@ def choose_folder(out: str | None, name: str, resume: bool) -> Path:
                 numbered[int(number)] = folder
         if not (resume and numbered):
             return Path("runs", f"{name}_{max(numbered) + 1}" if numbered else name)
-        folder = numbered[max(numbered, key=lambda number: ((numbered[number] / LAST).exists(), number))]
+        folder = numbered[max(numbered, key=lambda number: (_can_resume(numbered[number]), number))]
     else:
         folder = user_path(out)
-    if (folder / LAST).exists() and not resume:
+    if _can_resume(folder) and not resume:
         raise UserError(
             f"{folder} already holds a run. Add --resume to continue it, or choose another folder with out=."
         )
-    if (folder / BEST).exists() and not (folder / LAST).exists():
+    if (folder / BEST).exists() and not _can_resume(folder):
         raise UserError(f"{folder} has no {LAST}. Copy {BEST} to that name and add --resume, or choose another out=.")
     return folder
 
@@ -50,24 +52,6 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-@contextmanager
-def written_atomically(path: Path) -> Iterator[BinaryIO]:
-    """After a kill, a power cut or a full disk, `path` is the old file or the new one, whole."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a failed write as a RuntimeError
-        raise UserError(
-            f"Cannot write {path} ({error}). The earlier file is intact; free some space and --resume."
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def output_folder(name: str) -> Path:

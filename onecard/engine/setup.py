@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from onecard.config.files import Settings
-from onecard.config.layers import Layers, load_layers
+from onecard.config.layers import Layers, load_layers, stored_layers
 from onecard.config.schema import SAMPLE, Config
 from onecard.config.typed import settings_of
 from onecard.memory.layout import to_channels_last
@@ -57,8 +57,14 @@ class Setup:
         return model
 
 
-def prepare(config_name: str, overrides: Sequence[str], purpose: Purpose) -> Setup:
-    layers = load_layers(config_name, overrides, lambda task: find_task(task).schema)
+def prepare(config_name: str | None, overrides: Sequence[str], purpose: Purpose) -> Setup:
+    """Without `config_name`, the config is the one stored with `weights=`."""
+    weights = None
+    if config_name is None:
+        weights, stored = _weights_with_a_config(overrides)
+        layers = stored_layers(weights.path, stored, overrides, _schema_of)
+    else:
+        layers = load_layers(config_name, overrides, _schema_of)
     if layers.run:
         layers = _for_its_run(layers, layers.run, purpose)
     config = layers.config()
@@ -80,8 +86,8 @@ def prepare(config_name: str, overrides: Sequence[str], purpose: Purpose) -> Set
         layers = replace(layers, name=f"{layers.name}_{SAMPLE}")
         layers = layers.implying({"data.name": SAMPLE, **task_type.sample_settings}, "the sample's settings")
 
-    weights = read_weights(config.weights) if config.weights else None
-    if weights:
+    if config.weights:
+        weights = weights or read_weights(config.weights)
         log.info(f"Weights: {weights.path}")
         layers = _with_settings_of(weights, layers, task_type, training=purpose in ("train", "plan"))
     task = task_type(layers.config())
@@ -89,6 +95,20 @@ def prepare(config_name: str, overrides: Sequence[str], purpose: Purpose) -> Set
     if purpose in ("train", "plan"):
         task.check_training()
     return Setup(task, layers, weights, purpose, missing_data)
+
+
+def _schema_of(task: str) -> type[Config]:
+    return find_task(task).schema
+
+
+def _weights_with_a_config(overrides: Sequence[str]) -> tuple[Weights, Settings]:
+    named = [word.removeprefix("weights=") for word in overrides if word.startswith("weights=")]
+    if not named or not named[-1]:
+        raise UserError("Give weights=FILE: a run's folder, a checkpoint or an export. Any other needs --config too.")
+    weights = read_weights(named[-1])
+    if weights.settings is None:
+        raise UserError(f"{weights.path} is not onecard's, so it carries no config. Add --config and a preset's name.")
+    return weights, weights.settings
 
 
 def _for_its_run(layers: Layers, run: Path, purpose: Purpose) -> Layers:

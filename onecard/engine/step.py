@@ -2,22 +2,24 @@
 
 import gc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from onecard.engine.signals import abandonable
 from onecard.engine.world import World
 from onecard.memory.plan import Savings, runner_for
 from onecard.memory.precision import Precision
 from onecard.memory.statistics import norm_layers
-from onecard.step_types import Batch, Runner, Totals, Update, learning_only
+from onecard.step_types import Batch, Runner, State, Totals, Update, learning_only, map_tensors
 from onecard.tasks.base import Task
 
 
 class NotFinite(Exception):
-    """An update's loss or gradient was not finite. It was not applied, and the running statistics are as before."""
+    """An update's loss or gradient was not finite. Nothing of the step was applied."""
 
 
 def enter_training(task: Task[Any], model: nn.Module) -> None:
@@ -52,22 +54,35 @@ class Step:
         return runner_for(self.model, self.precision, savings, self.world if spans_replicas(self.task) else None)
 
     def __call__(self, batch: Batch, rate_factor: float = 1.0) -> dict[str, float]:
-        """Take the step, and return its figures. Those of a named update start with its name."""
-        for update in self.updates:
-            for group in update.optimizer.param_groups:
-                group["lr"] = group["initial_lr"] * rate_factor
+        """Take the step, and return its figures. Those of a named update start with its name.
+
+        If a gradient is not finite, or the run is interrupted, all is as it was before.
+        """
         figures: dict[str, float] = {}
-        for update, scaler in zip(self.updates, self.scalers, strict=True):
-            try:
-                terms = self.gradients(update, scaler, batch)
-                if (limit := self.task.config.optim.clip_value) is not None:
-                    nn.utils.clip_grad_value_(update.parameters, limit)
-                update.optimizer.step()
-            finally:
-                update.optimizer.zero_grad()  # frees them, which validation's budget relies on
-            terms["lr"] = update.optimizer.param_groups[0]["lr"]
-            figures |= {f"{update.name}_{name}".lstrip("_"): value for name, value in terms.items()}
+        with ExitStack() as undo:
+            undo.callback(self._restore, [buffer.clone() for buffer in self.model.buffers()])
+            for update, scaler in zip(self.updates, self.scalers, strict=True):
+                # With the scale too: if a batch is at fault, a scale so low would flush every later gradient.
+                undo.callback(_load_scaler, scaler, scaler.state_dict())
+                try:
+                    terms = self.gradients(update, scaler, batch)
+                    if update is not self.updates[-1]:
+                        undo.callback(_kept_on_the_host(update))
+                    terms["lr"] = self._apply(update, rate_factor)
+                finally:
+                    update.optimizer.zero_grad()  # frees them, which validation's budget relies on
+                figures |= {f"{update.name}_{name}".lstrip("_"): value for name, value in terms.items()}
+            undo.pop_all()
         return figures
+
+    def _apply(self, update: Update, rate_factor: float) -> float:
+        """Return the first group's learning rate."""
+        for group in update.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * rate_factor
+        if (limit := self.task.config.optim.clip_value) is not None:
+            nn.utils.clip_grad_value_(update.parameters, limit)
+        update.optimizer.step()
+        return update.optimizer.param_groups[0]["lr"]
 
     def gradients(self, update: Update, scaler: torch.amp.GradScaler, batch: Batch) -> dict[str, float]:
         """Leave the whole batch's gradient in `.grad`, and return the loss terms.
@@ -76,20 +91,22 @@ class Step:
         """
         enter_training(self.task, self.model)
         totals = {name: self._scalar(value) for name, value in batch.totals.items()}
-        before, scaling = [buffer.clone() for buffer in self.model.buffers()], scaler.state_dict()
+        before = [buffer.clone() for buffer in self.model.buffers()]
+        # An NCCL meeting that a process has left would block the others' cards, and with them the save.
+        meets_on_cards = self.device.type == "cuda" and self.world.size > 1 and spans_replicas(self.task)
         while True:
-            terms = self._combine(update, self._shares(update, batch, totals, scaler.scale(self._scalar(1)), before))
-            scale = scaler.get_scale()
+            with nullcontext() if meets_on_cards else abandonable():
+                shares = self._shares(update, batch, totals, scaler.scale(self._scalar(1)), before)
+            terms, scale = self._combine(update, shares), scaler.get_scale()
             if math.isfinite(terms["loss"]):
                 scaler.unscale_(update.optimizer)
                 scaler.update()
                 gradients = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
                 if math.isfinite(norm := nn.utils.get_total_norm(gradients).item()):
                     return terms | {"gradient_norm": norm}
-            self._restore(before)
             if not 2**-8 <= scaler.get_scale() < scale:
-                scaler.load_state_dict(scaling)  # the batch is at fault, and so low a scale would flush every gradient
                 raise NotFinite("gradient" if math.isfinite(terms["loss"]) else "loss")
+            self._restore(before)
 
     def _shares(
         self, update: Update, batch: Batch, totals: Totals, scale: Tensor, buffers: list[Tensor]
@@ -130,19 +147,37 @@ class Step:
         self.world.sum_(gradients)
         return {name: sum(terms.get(name, 0.0) for terms, _ in reports) for name in reports[0][0]}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         return {
             "model": self.model.state_dict(),
             "optimizers": [update.optimizer.state_dict() for update in self.updates],
             "scalers": [scaler.state_dict() for scaler in self.scalers],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         self.model.load_state_dict(state["model"])
         for update, scaler, optimizer, scaling in zip(
             self.updates, self.scalers, state["optimizers"], state["scalers"], strict=True
         ):
             update.optimizer.state.clear()  # first, so that the card never holds two sets
             update.optimizer.load_state_dict(optimizer)
-            if scaling:  # empty unless the checkpoint comes from an fp16 run
-                scaler.load_state_dict(scaling)
+            _load_scaler(scaler, scaling)
+
+
+def _load_scaler(scaler: torch.amp.GradScaler, state: State) -> None:
+    if state:  # empty unless it comes from an fp16 run
+        scaler.load_state_dict(state)
+
+
+def _kept_on_the_host(update: Update) -> Callable[[], None]:
+    """A function that takes back the update which is about to be applied."""
+    now = [parameter.detach() for parameter in update.parameters], update.optimizer.state_dict()
+    values, state = map_tensors(lambda tensor: tensor.to("cpu", copy=True), now)
+
+    def put_back() -> None:
+        for parameter, value in zip(update.parameters, values, strict=True):
+            parameter.detach().copy_(value)
+        update.optimizer.state.clear()
+        update.optimizer.load_state_dict(state)
+
+    return put_back

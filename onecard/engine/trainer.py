@@ -3,38 +3,37 @@
 import dataclasses
 import math
 import sys
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing
 
+from onecard.engine import signals
 from onecard.engine.batches import TrainingBatches
-from onecard.engine.checkpoint import read_checkpoint, save_checkpoint
+from onecard.engine.checkpoint import Checkpoints
 from onecard.engine.evaluation import Evaluator
 from onecard.engine.logbook import Logbook
 from onecard.engine.progress import Progress, figures_in_words
 from onecard.engine.run_folder import BEST, LAST
 from onecard.engine.schedule import History, Schedule
 from onecard.engine.step import NotFinite, Step
-from onecard.memory.inference import BandPlanner
-from onecard.memory.plan import Plan
 from onecard.messages import UserError, log, notice, some
-from onecard.step_types import Batch
+from onecard.step_types import Batch, State
 from onecard.tasks.base import Samples
 
 MOST_SKIPS_IN_A_ROW = 10
 
 
 class Trainer:
-    def __init__(self, step: Step, batches: TrainingBatches, val_set: Samples, folder: Path, plan: Plan) -> None:
-        self.step, self.batches, self.val_set, self.folder = step, batches, val_set, folder
+    def __init__(
+        self, step: Step, batches: TrainingBatches, evaluator: Evaluator, val_set: Samples, checkpoints: Checkpoints
+    ) -> None:
+        self.step, self.batches, self.checkpoints = step, batches, checkpoints
+        self.evaluator, self.val_set = evaluator, val_set
         self.task, self.world, self.config = step.task, step.world, step.task.config
         train = self.config.train
-        room = None if plan.budget.card is None else plan.budget.card - plan.resting
-        bands = BandPlanner(step.model, self.task.infer, step.precision, room)
-        self.evaluator = Evaluator(self.task, step.model, step.precision, self.world, bands)
         self.schedule = Schedule(self.config.optim, train.epochs, History())
         self.total: int = min(train.epochs * batches.per_epoch, train.max_steps or sys.maxsize)
         self.val_every = train.val_every_steps or train.val_every * batches.per_epoch
-        self.done = 0  # steps
+        self.done = self.saved = 0  # steps
         self.owes_validation = False  # for the latest step
         self.skips = 0
         self.logbook: Logbook | None = None  # the main process alone has one
@@ -49,27 +48,38 @@ class Trainer:
         return (self.done >= self.total or self.schedule.gave_up) and not self.owes_validation
 
     def run(self, logbook: Logbook | None) -> None:
+        """A step is taken whole or not at all, so what has been done can be saved whenever the run is stopped."""
         self.logbook = logbook
+        with (
+            signals.deferred(),
+            closing(self.batches.between(self.done, self.total)) as batches,
+        ):
+            try:
+                with signals.errors_as_interruption():
+                    self._loop(batches)
+            except (signals.Interrupted, UserError):
+                if self.world.is_main and self.saved < self.done and self.skips < MOST_SKIPS_IN_A_ROW:
+                    self._write(LAST)  # alone, since the other processes may have left
+                    log.info(f"Saved step {self.done}.")
+                raise
+
+    def _loop(self, batches: Iterator[Batch]) -> None:
         self._try_validation()
         if self.owes_validation:
             self._validate()
-        if self.finished:
-            return
-        progress = Progress(self.done, self.total, self.step.device)
-        try:
-            for batch in self.batches.between(self.done, self.total):
+        with closing(Progress(self.done, self.total, self.step.device)) as progress:
+            while not self.finished:
+                with signals.abandonable():
+                    batch = next(batches)
                 figures = self._train_on(batch)
                 progress.show(self.done, self.epoch, figures.get("loss", math.nan))
-                self.owes_validation = self.done % self.val_every == 0 or self.done == self.total
-                if self.owes_validation or self.done % self.config.train.save_every == 0:
+                due = self.owes_validation or self.done % self.config.train.save_every == 0
+                if due or self.world.from_main(lambda: self.checkpoints.overdue):
                     self._save(LAST)  # before validating, which may take long or meet a broken file
                 if self.owes_validation:
                     self._validate()
-                if self.schedule.gave_up:
-                    log.info(f"Stopping: no improvement in {self.config.optim.patience} validations.")
-                    break
-        finally:
-            progress.close()
+        if self.schedule.gave_up:
+            log.info(f"Stopping: no improvement in {self.config.optim.patience} validations.")
 
     def _train_on(self, batch: Batch) -> dict[str, float]:
         try:
@@ -78,7 +88,7 @@ class Trainer:
         except NotFinite as error:
             figures = {"loss": math.nan}
             self.skips += 1
-            names = some(self.batches.names(self.done), 16)
+            names = some(self.batches.names(self.done), 64)
             notice(f"Step {self.done + 1} was skipped, because its {error} is not finite. Its samples: {names}")
             if self.skips >= MOST_SKIPS_IN_A_ROW:
                 raise UserError(
@@ -86,6 +96,7 @@ class Trainer:
                     "or set memory.precision=fp32."
                 ) from error
         self.done += 1
+        self.owes_validation = self.done % self.val_every == 0 or self.done == self.total
         if self.logbook:
             self.logbook.write(self.done, "train", self.epoch, figures)
         return figures
@@ -93,22 +104,22 @@ class Trainer:
     def _try_validation(self) -> None:
         """Fail now, if validation is going to, and not after the first epoch."""
         indices = self.val_set.trial()
-        metrics, pictures = self.evaluator.score(self.val_set, indices)
+        with signals.abandonable():
+            metrics, pictures = self.evaluator.score(self.val_set, indices)
         log.info(f"Trial validation on {len(indices)} of {len(self.val_set)}: {figures_in_words(metrics)}")
         if self.logbook and self.done == 0 and len(indices) == len(self.val_set):
             self.logbook.write(0, "val", 0, metrics)
             self.logbook.show(0, pictures)
 
     def _validate(self) -> None:
-        metrics, pictures = self.evaluator.score(self.val_set)
+        with signals.abandonable():
+            metrics, pictures = self.evaluator.score(self.val_set)
         log.info(f"Validation at step {self.done}: {figures_in_words(metrics)}")
         if self.logbook:
             self.logbook.write(self.done, "val", self.epoch, metrics)
             self.logbook.show(self.done, pictures)
 
-        name, direction = self.task.best_metric()
-        score = metrics.get(name, math.nan) * (-1 if direction == "max" else 1)
-        history = self.schedule.history
+        history, score = self.schedule.history, self._score_of(metrics)
         if self.done % self.val_every and self.schedule.follows_validation:
             # The extra validation at a stop must not steer a run that is continued later.
             is_best, roll_back = history.best is None, False
@@ -119,22 +130,27 @@ class Trainer:
             self._save(BEST)
         if roll_back:
             log.info(f"Back to {BEST}, at {history.factor:.3g} times the first learning rate.")
-            samples = len(self.batches.samples)
-            self.step.load_state_dict(
-                self.world.from_main(lambda: read_checkpoint(self.folder / BEST, self.config, samples))
-            )
+            self.step.load_state_dict(self.world.from_main(lambda: self.checkpoints.read(BEST)))
         self._save(LAST)
 
-    def _save(self, name: str) -> None:
-        place = {
-            "step": self.done,
-            "owes_validation": self.owes_validation,
-            "train_samples": len(self.batches.samples),
-            "history": dataclasses.asdict(self.schedule.history),
-        }
-        self.world.from_main(lambda: save_checkpoint(self.folder / name, self.config, place | self.step.state_dict()))
+    def _score_of(self, metrics: dict[str, float]) -> float:
+        """Lower is better."""
+        name, direction = self.task.best_metric()
+        return (metrics | {"step": self.done}).get(name, math.nan) * (-1 if direction == "max" else 1)
 
-    def restore(self, checkpoint: dict[str, Any]) -> None:
+    def _save(self, name: str) -> None:
+        self.world.from_main(lambda: self._write(name))
+
+    def _write(self, name: str) -> None:
+        self.saved = self.done  # even if this fails, as a second try would too
+        if self.logbook:
+            self.logbook.flush()  # first, so that the log never ends before the checkpoint
+        place = {"step": self.done, "owes_validation": self.owes_validation}
+        history = {"history": dataclasses.asdict(self.schedule.history)}
+        self.checkpoints.save(name, place | history | self.step.state_dict())
+
+    def restore(self, checkpoint: State) -> None:
         self.step.load_state_dict(checkpoint)
-        self.done, self.owes_validation = checkpoint["step"], checkpoint["owes_validation"]
+        self.done = self.saved = checkpoint["step"]
+        self.owes_validation = checkpoint["owes_validation"]
         self.schedule.history = History(**checkpoint["history"])

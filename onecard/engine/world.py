@@ -79,6 +79,19 @@ class World:
             raise box[0]
         return box[0]
 
+    def together(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call `function` in every process. A UserError in one is raised in all, so that none is left waiting."""
+        if self.size == 1:
+            return function(*arguments)
+        message = None
+        try:
+            result = function(*arguments)
+        except UserError as error:
+            message = str(error)
+        if message := next(filter(None, self.gather(message)), None):
+            raise UserError(message)
+        return result
+
     def sum_(self, tensors: Iterable[Tensor]) -> None:
         """In place and tensor by tensor, so that no bucket adds to the planned peak."""
         if self.size > 1:

@@ -8,13 +8,16 @@ from onecard.messages import UserError
 from onecard.tasks.base import Task
 
 
+def families() -> list[str]:
+    return sorted(found.name for found in pkgutil.iter_modules(__path__) if found.ispkg)
+
+
 def find_task(name: str) -> type[Task[Any]]:
     """A family by name, or a task of the user's own as `module:Class`."""
     module, colon, attribute = name.partition(":")
     if not colon:
-        families = [found.name for found in pkgutil.iter_modules(__path__) if found.ispkg]
-        if name not in families:
-            raise UserError(f"task: {name} is unknown. The tasks are {', '.join(families)}.")
+        if name not in families():
+            raise UserError(f"task: {name} is unknown. The tasks are {', '.join(families())}.")
         return importlib.import_module(f"{__name__}.{name}").TASK
     try:
         task = getattr(importlib.import_module(module), attribute)

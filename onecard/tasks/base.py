@@ -112,6 +112,10 @@ class Task(ABC, Generic[C]):
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
         return {key: torch.stack(each) if isinstance(each[0], Tensor) else each for key, each in columns.items()}
 
+    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+        """RGB pictures of a training sample by caption, for the contact sheet of `onecard data`."""
+        return {}
+
     # The step
 
     def check_training(self) -> None:
@@ -173,7 +177,7 @@ class Task(ABC, Generic[C]):
 
     @abstractmethod
     def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        """The metric that picks best.pt."""
+        """The metric that picks best.pt. `step` may stand for one, and then the latest is the best."""
 
     def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
         """RGB pictures of an evaluation batch, by name."""

@@ -8,11 +8,16 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
-from onecard.data.files import files_by_stem, find_folders
+from onecard.data.files import files_by_stem, find_folders, read_text
 from onecard.data.images import denormalise, image_size, normalise, read_rgb
+from onecard.data.matting.scene import Files
 from onecard.data.pfm import read_pfm, write_pfm
+from onecard.data.reid.listed import read_msmt
+from onecard.data.segmentation.classes import read_class_list
+from onecard.data.segmentation.scene import Numbers, SceneFiles
 from onecard.data.splits import hold_out
 from onecard.messages import UserError
+from tests.helpers import outcome
 
 one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 GREY = np.arange(0, 240, 20, dtype=np.uint8).reshape(3, 4)
@@ -98,3 +103,48 @@ def test_a_held_out_split_is_a_fixed_partition(count, fraction):
     assert sorted(train + val) == list(range(count))
     assert abs(len(val) - fraction * count) <= 1
     assert hold_out(range(count), fraction) == (train, val)
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+@pytest.mark.parametrize("drawn_upright", [False, True])
+def test_labels_stay_on_their_pixels_under_exif_rotation(orientation, drawn_upright):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(GREY).save("photo.png", exif=exif)
+    upright = read_rgb(Path("photo.png"))[..., 0]
+    Image.fromarray(upright if drawn_upright else GREY).save("labels.png")
+
+    scene = SceneFiles(Path("photo.png"), Path("labels.png"), Numbers(tuple(range(256)), (), ""))
+    np.testing.assert_array_equal(scene.read()[1], upright)
+    np.testing.assert_array_equal(Files(Path("labels.png"), Path("photo.png")).read().alpha, upright)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [13_000, 60_000])
+def test_an_image_beyond_the_limit_is_refused_from_its_header(side):
+    Path("vast.pgm").write_bytes(f"P5 {side} {side} 255\n".encode())
+    Path("vast.pfm").write_bytes(f"Pf\n{side} {side}\n-1\n".encode())
+    for read, name in ((read_rgb, "vast.pgm"), (read_pfm, "vast.pfm")):
+        with pytest.raises(UserError, match=f"{name} .*limit of 160,000,000"):
+            read(Path(name))
+
+
+@one_folder
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"])), min_size=1),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+)
+def test_a_list_reads_the_same_however_it_was_saved(names, encoding, ending):
+    lines = [f"a{name}" for name in names]
+    Path("list.txt").write_bytes(ending.join(lines).encode(encoding))
+    assert read_text(Path("list.txt")).split("\n") == lines
+
+
+@one_folder
+@given(st.one_of(st.binary(max_size=60), st.text("01a_/ \n-²", max_size=40).map(str.encode)))
+def test_any_list_is_read_or_named(content):
+    Path("train").mkdir(exist_ok=True)
+    for name, read in (("list_train.txt", lambda path: read_msmt(path.parent)), ("classes.txt", read_class_list)):
+        Path(name).write_bytes(content)
+        assert outcome(read, Path(name)) in ("read", "named")

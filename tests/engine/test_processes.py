@@ -1,9 +1,10 @@
+import re
 import socket
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import assert_same_tensors, checkpoint, finish, logged, start, torchrun
+from tests.helpers import ROOT, assert_same_tensors, checkpoint, finish, logged, start, torchrun
 from tests.standin import CONFIG
 
 # The last batch has 2 samples, which leaves a third process without a replica.
@@ -52,12 +53,16 @@ def test_more_processes_than_replicas_are_refused(cli, monkeypatch):
     assert "5 processes for batch.replicas=4" in cli(*RUN, status=2).err
 
 
-def test_workers_can_be_spawned(cli):
+def test_workers_can_be_spawned_and_no_file_depends_on_the_locale(cli):
     cli(*RUN, "out=alone", "train.epochs=1")
     script = (
         "import multiprocessing as mp, sys, onecard.cli; mp.set_start_method('spawn'); sys.exit(onecard.cli.main())"
     )
-    finish(start("-c", script, *RUN, "out=spawned", "train.epochs=1", "data.workers=1", "device=cpu"))
+    Path("é.yaml").write_text(f"# Größe\nbase: {CONFIG.as_posix()}\n", encoding="utf-8")
+    words = (*RUN, "--config", "é.yaml", "out=spawned", "train.epochs=1", "data.workers=1", "device=cpu")
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    output = finish(start("-X", "warn_default_encoding", "-c", script, *words, **ascii_only))
+    assert not re.search(rf"{re.escape(str(ROOT))}.(onecard|data|models).*EncodingWarning", output)
     assert_same_result("spawned", "alone")
 
 

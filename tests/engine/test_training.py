@@ -1,5 +1,7 @@
 import errno
+import gc
 import shutil
+import sys
 from itertools import count
 from pathlib import Path
 
@@ -10,23 +12,15 @@ from torch._subclasses.fake_tensor import is_fake
 
 import onecard
 from onecard.engine.run_folder import claimed
+from onecard.engine.trainer import Trainer
 from onecard.memory.eager import EagerRunner
-from tests.helpers import assert_same_tensors, checkpoint, logged
+from tests.helpers import assert_same_run, assert_same_tensors, checkpoint, logged
 from tests.standin import CONFIG, Data, Noise
 
 
 @pytest.fixture
 def train(cli):
     return lambda *words, **options: cli("train", "--config", CONFIG, *words, **options)
-
-
-def assert_same_run(one, other):
-    ours, theirs = checkpoint(one), checkpoint(other)
-    assert ours["step"] == theirs["step"]
-    assert_same_tensors(ours["model"], theirs["model"], 0)
-    torch.testing.assert_close(ours["optimizers"][0]["state"], theirs["optimizers"][0]["state"], rtol=0, atol=0)
-    assert ours["scalers"] == theirs["scalers"]
-    assert logged(one, "train") == logged(other, "train")
 
 
 def test_a_run_learns_and_fills_its_folder(train):
@@ -170,7 +164,8 @@ def test_fine_tuning_starts_from_the_weights_with_a_fresh_optimiser(train):
 
 def test_data_lists_every_problem(cli):
     report = cli("data", "--config", CONFIG, "data.broken=[2,5]", "--json", status=2).json
-    assert report == {"splits": {"train": 23, "val": 7}, "problems": ["noise-2 is broken.", "noise-5 is broken."]}
+    assert report["splits"] == {"train": 23, "val": 7}
+    assert report["problems"] == ["noise-2 is broken.", "noise-5 is broken."]
 
 
 def test_running_out_of_memory_repeats_the_step_under_a_tighter_plan(train, monkeypatch):
@@ -209,10 +204,44 @@ def test_resuming_finds_the_latest_checkpoint_and_never_overwrites_the_best(trai
     Path("runs/standin_sample_3").mkdir()
     assert "after step 2" in train("--resume", "train.max_steps=3").out
 
-    Path("runs/standin_sample_2/last.pt").unlink()
+    for name in ("last.pt", "previous.pt"):
+        Path("runs/standin_sample_2", name).unlink()
     assert "Copy best.pt" in train("--resume", "out=runs/standin_sample_2", status=2).err
 
 
 def test_a_run_from_scratch_cannot_be_resumed_as_a_fine_tuning(train):
     train("out=run", "train.max_steps=1")
     assert "started without weights" in train("out=run", "--resume", "weights=run", status=2).err
+
+
+@pytest.mark.parametrize("settings", [["data.workers=1"], ["batch.norm=global", "memory.card=min"]])
+def test_host_memory_stays_flat(train, monkeypatch, settings):
+    """Over ten times the steps of the other tests. Anything that a step left behind would add blocks or tensors."""
+    real, alive = Trainer._train_on, {}
+
+    def watched(self, batch):
+        if self.done in (21, 81):
+            gc.collect()
+            tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
+            alive[self.done] = tensors, sys.getallocatedblocks()
+        return real(self, batch)
+
+    monkeypatch.setattr(Trainer, "_train_on", watched)
+    train("train.epochs=28", "train.val_every=7", *settings)
+    assert alive[81][0] <= alive[21][0] + 10
+    assert alive[81][1] <= alive[21][1] + 600
+
+
+def test_a_run_resumes_under_another_card_to_within_rounding(train):
+    train("out=straight")
+    train("out=broken", "train.max_steps=2")
+    assert "scheduled" in train("out=broken", "--resume", "memory.card=min", "memory.chunk=1").out
+    assert_same_tensors(checkpoint("broken")["model"], checkpoint("straight")["model"], 1e-9)
+
+
+def test_a_full_disk_while_logging_is_explained(train, monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("onecard.engine.logbook.Logbook.write", full_disk)
+    assert "Free some space" in train(status=2).err

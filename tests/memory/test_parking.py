@@ -50,7 +50,10 @@ class LateStream:
 def run_late(monkeypatch, main_waits, overlap=True):
     torch.manual_seed(0)
     model, x = Network(width=6, dropout=0.25).double(), torch.randn(7, 2, 8, 8, dtype=torch.float64)
-    runner, side = ScheduledRunner(copy.deepcopy(model), FP64, replace(STRATEGY, overlap=overlap), World()), LateStream()
+    runner, side = (
+        ScheduledRunner(copy.deepcopy(model), FP64, replace(STRATEGY, overlap=overlap), World()),
+        LateStream(),
+    )
     runner.parking._stream = side
     main = SimpleNamespace(wait_event=side.run_until if main_waits else lambda event: None)
     monkeypatch.setattr(parking, "_copy", side.enqueue)

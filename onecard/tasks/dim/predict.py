@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onecard.data.files import describe, files_by_stem, subfolder
-from onecard.data.images import Array, open_image, read_rgb, require_same_size, write_image
+from onecard.data.images import Array, open_image, read_rgb, require_same_size, turned_like, write_image
 from onecard.data.matting.plain import IMAGES, TRIMAPS
 from onecard.data.matting.scene import composite
 from onecard.data.matting.trimaps import read_trimap, trimap_from_mask
@@ -25,7 +25,7 @@ def predict_mattes(
     given = {path.resolve() for pair in pairs for path in pair}
     uses = Counter(image.stem for image, _ in pairs)
     for number, (image, guide) in enumerate(pairs, start=1):
-        rgb, trimap = read_rgb(image), _read_guide(guide, mask_band)
+        rgb, trimap = read_rgb(image), turned_like(image, _read_guide(guide, mask_band))
         require_same_size({image: rgb, guide: trimap})
         alpha = solve(rgb, trimap)
         results = {"alpha": alpha, "cutout": np.dstack([rgb, alpha]), "preview": grid(panels(rgb, trimap, alpha), 2)}

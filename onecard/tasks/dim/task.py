@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.data.images import Array
+from onecard.data.images import Array, denormalise
 from onecard.data.matting import metrics
 from onecard.data.matting.catalogue import DATA_SETS, Splits, warn_of_made_trimaps
 from onecard.data.matting.composed import PARTS
@@ -109,6 +109,11 @@ class DIMTask(Task[DIMConfig]):
             return ValidationCrops(sources, self.config.data)
         warn_of_made_trimaps(sources)
         return Scenes(sources, self.config.data)
+
+    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+        seen = sample["input"].numpy()
+        trimap, alpha = (as_rgb(np.rint(255 * each).astype(np.uint8)) for each in (seen[3], sample["alpha"].numpy()))
+        return {"image": denormalise(seen[:3]), "trimap": trimap, "alpha": alpha}
 
     def updates(self, model: nn.Module) -> list[Update]:
         learner = model.get_submodule("refiner") if self.config.model.stage == 2 else model

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from onecard.config.files import Settings
 from onecard.config.schema import SAMPLE
-from onecard.data.images import Array, image_size
+from onecard.data.images import Array, denormalise, image_size
 from onecard.data.pictures import captioned, grid
 from onecard.data.segmentation import metrics
 from onecard.data.segmentation.catalogue import DATA_SETS, SegmentationSet, find_splits, own_classes
@@ -124,6 +124,13 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
                 f"The {split} split lacks labels, so it cannot be scored here. Run `onecard predict` on it."
             )
         return Scenes(scenes, self.config)
+
+    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+        return {
+            "image": denormalise(sample["image"].numpy()),
+            "labels": self.classes.paint(sample["labels"].numpy()),
+            "edges": np.dstack([edge_picture(sample["edges"][0].float().numpy())] * 3),
+        }
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
         return self._share(*cast(GatedSCNN, model).logits(inputs["image"], inputs["canny"]), inputs, totals)

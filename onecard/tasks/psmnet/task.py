@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.data.images import Array, image_size, resized_size
+from onecard.data.images import Array, denormalise, image_size, resized_size
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.stereo import metrics
 from onecard.data.stereo.catalogue import DATA_SETS, StereoSet, find_splits
@@ -107,6 +107,12 @@ class PSMNetTask(Task[PSMNetConfig]):
         if len(pairs) < len(everything):
             log.info(f"The {split} split has {len(pairs)} of the {len(everything)} pairs.")
         return Pairs(pairs, self.config.data.resize)
+
+    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+        truth = np.where(sample["valid"][0], sample["disparity"][0], np.inf)
+        top = float(truth.max(initial=1, where=np.isfinite(truth)))
+        views = {name: denormalise(sample[name].numpy()) for name in ("left", "right")}
+        return views | {f"disparity, 0 to {top:.0f} px": heat_map(truth, top)}
 
     def check_training(self) -> None:
         if self.config.model.disparity_scale != 1:

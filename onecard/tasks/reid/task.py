@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.schema import SAMPLE
-from onecard.data.images import Array, resized_size
+from onecard.data.images import Array, denormalise, resized_size
 from onecard.data.reid.catalogue import DATA_SETS, find_people
 from onecard.data.reid.people import People, Shot
 from onecard.data.reid.protocols import Search, all_against_all, published_validation, search_of, with_validation
@@ -120,6 +120,10 @@ class ReIDTask(Task[ReIDConfig]):
                 "fitting. data.val_fraction=0.1 holds identities out."
             )
         return Candidates(search, self.config.data.size, whole_trial=self.config.data.name == SAMPLE)
+
+    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+        captions = {"first": "anchor", "second": "same" if sample["same"] else "other"}
+        return {caption: denormalise(sample[key].numpy()) for key, caption in captions.items()}
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
         _, _, logits = model(inputs["first"], inputs["second"])

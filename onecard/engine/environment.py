@@ -1,0 +1,48 @@
+"""What a run ran on. Each start adds a line to the run's environment.jsonl."""
+
+import json
+import os
+import platform
+import sys
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+from onecard import __version__
+from onecard.engine.device import device_name
+from onecard.engine.world import World
+from onecard.memory.plan import Plan
+from onecard.memory.report import as_json
+
+_PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "opencv-python-headless", "scipy")
+
+
+def record_environment(folder: Path, step: int, device: torch.device, world: World, plan: Plan) -> None:
+    entry = {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "step": step,
+        "command": sys.argv,
+        "versions": {"onecard": __version__, "python": platform.python_version()}
+        | {name: _version_of(name) for name in _PACKAGES},
+        "system": platform.platform(),
+        "cores": os.cpu_count(),
+        "ram_bytes": psutil.virtual_memory().total,
+        "device": device_name(device),
+        "processes": world.size,
+        "plan": as_json(plan),
+    }
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        entry |= {"card_bytes": card.total_memory, "cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+    with (folder / "environment.jsonl").open("a", encoding="utf-8") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # OpenCV comes under several names
+        return None
