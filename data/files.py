@@ -67,6 +67,15 @@ def find_folders(root: Path, wanted: Callable[[Path], bool], depth: int) -> Iter
     return search(root, depth)
 
 
+def files_below(folder: Path, skipped: set[Path], suffixes: Collection[str] = IMAGE_SUFFIXES) -> Iterator[Path]:
+    """At any depth. `skipped` holds resolved folders, and grows so that a link cannot lead round in a circle."""
+    if (real := folder.resolve()) not in skipped:
+        skipped.add(real)
+        yield from files_by_stem(folder, suffixes).values()
+        for child in subfolders(folder):
+            yield from files_below(child, skipped, suffixes)
+
+
 def describe(folder: Path) -> str:
     """What is in a folder, for error messages."""
     return some([entry.name + "/" * entry.is_dir() for entry in _entries(folder)], 8) or "nothing"

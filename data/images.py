@@ -88,6 +88,19 @@ def read_rgb(path: Path) -> Array:
     return np.array(image.convert("RGB"))
 
 
+def read_numbers(path: Path, remedy: str = "Save the numbers.") -> Array:
+    """The values in a grey, 16-bit or palette image, or in an RGB one whose channels agree."""
+    image = open_image(path)
+    stored = np.asarray(image)
+    if stored.ndim == 3:
+        if stored.shape[2] > 2 and (stored[..., 1:3] != stored[..., :1]).any():
+            raise UserError(f"{path} is a colour picture, not a map of numbers. {remedy}")
+        stored = stored[..., 0]
+    if image.mode == "F" or stored.min() < 0 or stored.max() >= 2**16:
+        raise UserError(f"{path} does not hold whole numbers from 0 to 65535. Save it as an 8-bit or 16-bit PNG.")
+    return stored.astype(np.uint16)
+
+
 def require_same_size(arrays: dict[Path, Array]) -> None:
     (first_path, first), *others = arrays.items()
     for path, array in others:
@@ -115,10 +128,15 @@ def denormalise(image: Array) -> Array:
     return np.rint((image.transpose(1, 2, 0) * IMAGENET_STD + IMAGENET_MEAN) * 255).clip(0, 255).astype(np.uint8)
 
 
-def resized_size(size: tuple[int, int], resize: float | list[int] | None) -> tuple[int, int]:
+def resize(rgb: Array, size: tuple[int, int]) -> Array:
+    """To (height, width) by Pillow's bilinear filter, which unlike OpenCV's averages when it shrinks."""
+    return np.array(Image.fromarray(rgb).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+
+
+def resized_size(size: tuple[int, int], setting: float | list[int] | None) -> tuple[int, int]:
     """What `data.resize`, a factor or a [height, width], makes of an image's (height, width)."""
-    if resize is None:
+    if setting is None:
         return size
-    if isinstance(resize, list):
-        return resize[0], resize[1]
-    return max(1, round(size[0] * resize)), max(1, round(size[1] * resize))
+    if isinstance(setting, list):
+        return setting[0], setting[1]
+    return max(1, round(size[0] * setting)), max(1, round(size[1] * setting))

@@ -1,4 +1,7 @@
-"""BatchNorm with the running statistics of torch-encoding 1.0's synchronised layer."""
+"""BatchNorm layers whose running statistics move otherwise than PyTorch's. The scheduled step knows both."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -6,7 +9,7 @@ from torch.nn import functional as F
 
 
 class BiasedBatchNorm2d(nn.BatchNorm2d):
-    """Normalises as usual, but `running_var` follows the biased variance and `num_batches_tracked` stays 0."""
+    """As in torch-encoding 1.0: `running_var` follows the biased variance and `num_batches_tracked` stays 0."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.running_mean is None or self.running_var is None or self.momentum is None:
@@ -18,3 +21,29 @@ class BiasedBatchNorm2d(nn.BatchNorm2d):
         self.running_mean.lerp_(mean, self.momentum)
         self.running_var.lerp_(unbiased * ((count - 1) / count), self.momentum)
         return y
+
+
+class CountedBatchNorm2d(nn.BatchNorm2d):
+    """An ordinary layer, except under `counted_as`."""
+
+    passes = 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.passes == 1 or self.momentum is None or self.num_batches_tracked is None:
+            return super().forward(x)
+        self.num_batches_tracked += self.passes
+        momentum = 1 - (1 - self.momentum) ** self.passes
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, True, momentum, self.eps)
+
+
+@contextmanager
+def counted_as(network: nn.Module, passes: int) -> Iterator[None]:
+    """Let each pass move the running statistics as that many identical ones would. With 0 they stay."""
+    layers = [layer for layer in network.modules() if isinstance(layer, CountedBatchNorm2d)]
+    for layer in layers:
+        layer.passes = passes
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.passes = 1

@@ -26,6 +26,7 @@ COMMANDS = {
     "verify": "check the planned step against the plain one, in float64 on small inputs",
     "bench": "compare memory tricks side by side",
     "data": "check every file of a data set, and picture some training samples",
+    "prepare": "make and cache what a family needs beside its data set, such as object proposals",
     "export": "write weights=FILE and its config as one safetensors file",
 }
 _USE_WEIGHTS = ("eval", "predict", "export")  # ours carry their config

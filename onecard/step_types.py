@@ -12,7 +12,7 @@ from torch import Tensor, nn
 Inputs = dict[str, Any]
 # A checkpoint, or a part of one: tensors and plain values.
 State = dict[str, Any]
-# Scalars that hold for the whole batch: `samples`, `replicas`, and whatever the task counts or draws.
+# Scalars that hold for the whole batch: `samples`, `replicas`, `epoch` (from 0), and whatever the task counts or draws.
 Totals = Mapping[str, Tensor]
 # One replica's share of each term, so that the shares add up to the step's. The term `loss` is minimised.
 Loss = Callable[[nn.Module, Inputs, Totals], dict[str, Tensor]]

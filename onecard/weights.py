@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,14 +32,14 @@ class Weights:
     settings: Settings | None  # the config that trained them, if the file is one of ours
 
 
-def read_weights(name: str) -> Weights:
+def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda folder: None) -> Weights:
     """Read a checkpoint or an export of ours, a run's folder (its best.pt), or a network in any usual wrapper."""
     path = user_path(name)
     if path.is_dir():
-        found = [path / file for file in ("best.pt", "last.pt") if (path / file).is_file()]
+        found = next((path / file for file in ("best.pt", "last.pt") if (path / file).is_file()), None) or find_in(path)
         if not found:
             raise UserError(f"weights={name} is a folder without best.pt or last.pt. Give the file, not unpacked.")
-        path = found[0]
+        path = found
     content = load_file(path)
     if is_checkpoint(content, path):
         return Weights(path, content["model"], flatten(content["config"]))
@@ -106,6 +106,11 @@ def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]
             notice(f"{weights.path} has no {prefix.rstrip('.')} of this network's size, so that part starts anew.")
             tensors |= own
     return tensors
+
+
+def unused_parts(model: nn.Module) -> dict[str, Tensor]:
+    """Such as a trunk's ImageNet classifier. It is never run, so a file may have any, or none."""
+    return {key: each.detach() for key, each in model.named_parameters() if not each.requires_grad}
 
 
 def load_into(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:

@@ -127,7 +127,8 @@ class StandIn(Task):
         image = torch.zeros(2, *self.config.data.crop)
         return {"first": image, "second": image, "target": image[:1], "valid": image[:1].bool()}
 
-    eval_example = example
+    def eval_inputs(self):
+        return self.collate([self.example()] * 2)
 
     def eval_batch_size(self):
         return 2

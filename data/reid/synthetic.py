@@ -21,11 +21,18 @@ class Drawn(Shot):
     """Its path is only a name."""
 
     def read(self) -> Array:
+        return self._drawn()[0]
+
+    def landmarks(self) -> Array:
+        """[18, 2] rows and columns, in OpenPose's order."""
+        return self._drawn()[1]
+
+    def _drawn(self) -> tuple[Array, Array]:
         rng = _SEEDS.at("shot", self.path.name).rng()
         picture = _scene(rng)
-        _draw_figure(picture, _SEEDS.at("identity", self.identity).rng(), rng)
+        landmarks = _draw_figure(picture, _SEEDS.at("identity", self.identity).rng(), rng)
         lit = picture * rng.uniform(0.8, 1.15) + rng.normal(0, 4, picture.shape)
-        return lit.clip(0, 255).astype(np.uint8)
+        return lit.clip(0, 255).astype(np.uint8), landmarks
 
 
 def drawn_people() -> People:
@@ -47,16 +54,21 @@ def _scene(rng: np.random.Generator) -> Array:
     return cv2.resize(patches.clip(0, 255).astype(np.uint8), (_WIDTH, _HEIGHT), interpolation=cv2.INTER_CUBIC)
 
 
-def _draw_figure(picture: Array, looks: np.random.Generator, pose: np.random.Generator) -> None:
+def _draw_figure(picture: Array, looks: np.random.Generator, pose: np.random.Generator) -> Array:
     shirt, trousers, stripes = looks.integers(256, size=(3, 3)).tolist()
     skin = (np.array([235, 190, 160]) * looks.uniform(0.35, 1)).tolist()
     half, striped = int(looks.integers(13, 18)), looks.random() < 0.3
     x, y = _WIDTH // 2 + int(pose.integers(-5, 6)), int(pose.integers(-4, 5))
+    arms, legs = [], []
     for side in (-1, 1):
         stride, swing = pose.integers(0, 9, size=2).tolist()
         cv2.line(picture, (x + 7 * side, y + 70), (x + (6 + stride) * side, y + 116), trousers, 14, cv2.LINE_AA)
         cv2.line(picture, (x + half * side, y + 30), (x + (half + swing) * side, y + 62), shirt, 7, cv2.LINE_AA)
+        arms.append(np.linspace((30, half * side), (62, (half + swing) * side), 3))
+        legs.append(np.linspace((70, 7 * side), (116, (6 + stride) * side), 3))
     cv2.rectangle(picture, (x - half, y + 26), (x + half, y + 68), shirt, cv2.FILLED)
     for row in (34, 46, 58) if striped else ():
         cv2.line(picture, (x - half, y + row), (x + half, y + row), stripes, 3)
     cv2.ellipse(picture, (x, y + 15), (8, 10), 0, 0, 360, skin, cv2.FILLED, cv2.LINE_AA)
+    nose_and_neck, eyes_and_ears = [(16, 0), (27, 0)], [(13, -3), (13, 3), (15, -8), (15, 8)]
+    return np.concatenate([nose_and_neck, *arms, *legs, eyes_and_ears]).astype(int) + np.array([y, x])

@@ -4,19 +4,13 @@ import math
 from typing import Literal
 
 import numpy as np
-from PIL import Image
 
-from onecard.data.images import Array
+from onecard.data.images import Array, resize
 
 Erasing = Literal["released", "uniform", "none"]
 _ERASING_CHANCE = {"released": 0.75, "uniform": 0.5, "none": 0.0}
 _CROP_TRIES = 10
 _PATCH_TRIES = 100  # at 256x128 nearly every patch fits; in a very long image none may
-
-
-def resize(rgb: Array, size: tuple[int, int]) -> Array:
-    """Pillow's bilinear filter, which unlike OpenCV's averages when it shrinks."""
-    return np.array(Image.fromarray(rgb).resize((size[1], size[0]), Image.Resampling.BILINEAR))
 
 
 def augment(rgb: Array, size: tuple[int, int], erasing: Erasing, rng: np.random.Generator) -> Array:

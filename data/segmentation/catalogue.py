@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from onecard.data.files import describe, files_by_stem
+from onecard.data.images import read_numbers
 from onecard.data.segmentation.classes import CAMVID, CAMVID_GROUPS, CITYSCAPES, Classes, read_class_list
 from onecard.data.segmentation.layouts import Found, find_cityscapes, find_plain, find_plain_root
-from onecard.data.segmentation.scene import Colours, Numbers, SceneFiles, read_numbers
+from onecard.data.segmentation.scene import Colours, Numbers, SceneFiles
 from onecard.data.segmentation.streets import STREET_SIZE
 from onecard.data.splits import hold_out
 from onecard.messages import UserError, log, notice, some

@@ -8,11 +8,12 @@ from typing import Protocol
 import numpy as np
 
 from onecard.data.files import IMAGE_SUFFIXES
-from onecard.data.images import Array, open_image, read_rgb, require_same_size, turned_like
+from onecard.data.images import Array, read_numbers, read_rgb, require_same_size, turned_like
 from onecard.data.segmentation.classes import IGNORE
 from onecard.messages import UserError, some
 
 LABEL_SUFFIXES = IMAGE_SUFFIXES - {".jpg", ".jpeg"}  # JPEG would invent classes at every boundary
+_LIST_COLOURS = "Save the numbers; or, with data.name=folder, list each class as NAME R G B in classes.txt."
 
 
 class Scene(Protocol):
@@ -32,7 +33,7 @@ class Numbers:
     remedy: str
 
     def decode(self, path: Path) -> Array:
-        stored = read_numbers(path)
+        stored = read_numbers(path, _LIST_COLOURS)
         unknown = IGNORE - 1
         table = np.full(2**16, unknown, np.int16)
         table[list(self.values)] = range(len(self.values))
@@ -58,22 +59,6 @@ class Colours:
         if labels.max() == IGNORE and packed.any():
             raise UserError(f"{path} has none of its classes' colours. Correct the colours, or remove the file.")
         return labels
-
-
-def read_numbers(path: Path) -> Array:
-    """The values in a grey, 16-bit or palette image, or in an RGB one whose channels agree."""
-    image = open_image(path)
-    stored = np.asarray(image)
-    if stored.ndim == 3:
-        if stored.shape[2] > 2 and (stored[..., 1:3] != stored[..., :1]).any():
-            raise UserError(
-                f"{path} is a colour picture, not a map of class numbers. Save the numbers; or, with "
-                "data.name=folder, list each class as NAME R G B in classes.txt."
-            )
-        stored = stored[..., 0]
-    if image.mode == "F" or stored.min() < 0 or stored.max() >= 2**16:
-        raise UserError(f"{path} does not hold whole numbers from 0 to 65535. Save it as an 8-bit or 16-bit PNG.")
-    return stored.astype(np.uint16)
 
 
 @dataclass(frozen=True)

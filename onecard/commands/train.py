@@ -36,6 +36,8 @@ def run(args: Namespace) -> dict[str, Any]:
             f"There are {world.size} processes for batch.replicas={config.batch.replicas}, so some would have no "
             "work. Start fewer; raising batch.replicas would change the step."
         )
+    if world.size > (parts := setup.task.replica_count()):
+        notice(f"This batch is cut into {parts} part(s), so only that many of the {world.size} processes will work.")
     device = open_device(config.device, world)
     with world.connected(device), ExitStack() as stack:
         _announce(setup)

@@ -153,4 +153,4 @@ def _validate(step: Step, card: str) -> None:
     evaluator = Evaluator(
         task, step.model, step.precision, World(), BandPlanner(step.model, task.infer, step.precision, room)
     )
-    evaluator.infer(task.collate([task.eval_example()] * task.eval_batch_size()))
+    evaluator.infer(task.eval_inputs())

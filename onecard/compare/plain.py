@@ -3,7 +3,7 @@
 Only the dropout masks come from `onecard.memory`, since they are part of what is computed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +26,7 @@ class PlainRunner:
     """One pass for each group that BatchNorm sees: a replica or, under `batch.norm=global`, the whole batch.
 
     With `accumulate` it does what gradient accumulation does: each group is halved, and every pass moves the
-    running statistics. It is given the right loss denominators, so BatchNorm is its only error.
+    running statistics. It is given the whole batch's loss denominators, which is more than users usually do.
     """
 
     task: Task[Any]
@@ -38,9 +38,9 @@ class PlainRunner:
     def __call__(self, loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
         groups = [list(replicas)] if spans_replicas(self.task) else [[replica] for replica in replicas]
         sums: dict[str, Tensor] = {}
-        for group in (half for each in groups for half in self._halves(each)) if self.accumulate else groups:
+        for group, own in (half for each in groups for half in self._passes(each, totals)):
             kept = [] if self.accumulate or group[0].index == 0 else [each.clone() for each in self.model.buffers()]
-            for name, term in self._pass(loss, group, totals, scale).items():
+            for name, term in self._pass(loss, group, own, scale).items():
                 sums[name] = sums.get(name, 0) + term.detach()
             for buffer, value in zip(self.model.buffers(), kept, strict=False):
                 buffer.copy_(value)
@@ -62,17 +62,18 @@ class PlainRunner:
             (terms["loss"] * scale).backward()
         return terms
 
-    def _halves(self, group: list[Replica]) -> Iterator[list[Replica]]:
-        """A group stays whole if half of it would be too small for BatchNorm, or would change the loss."""
-        halves = [group[: len(group) // 2], group[len(group) // 2 :]]
-        if len(group) == 1 and self.task.loss_adds_over_samples:
+    def _passes(self, group: list[Replica], totals: Totals) -> list[tuple[list[Replica], Totals]]:
+        """Under accumulation a group is halved, unless half of it would be too small for BatchNorm."""
+        halves, own = [group[: len(group) // 2], group[len(group) // 2 :]], totals
+        if len(group) == 1:
             (replica,), middle = group, len(group[0].seeds) // 2
             halves = [
                 [Replica(replica.index, {key: each[part] for key, each in replica.inputs.items()}, replica.seeds[part])]
                 for part in (slice(middle), slice(middle, None))
             ]
+            own = {**totals, "replicas": 2 * totals["replicas"]}  # for a loss that is averaged over them
         enough = sum(len(replica.seeds) for replica in halves[0]) >= self.task.smallest_replica()
-        yield from halves if enough else [group]
+        return [(half, own) for half in halves] if self.accumulate and enough else [(group, totals)]
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 """The training batches of a run. Step n's batch depends on the seed and n alone, so a run can resume anywhere."""
 
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,11 +14,13 @@ from onecard.tasks.base import Task
 
 
 def cutter_for(task: Task[Any]) -> Cutter:
-    batch = task.config.batch
+    batch = replace(task.config.batch, replicas=task.replica_count())
     return Cutter(batch, 1 if batch.norm == "frozen" else task.smallest_replica())
 
 
-def make_batch(task: Task[Any], own: dict[int, Inputs], sizes: Sequence[int], seeds: Seeds, world: World) -> Batch:
+def make_batch(
+    task: Task[Any], own: dict[int, Inputs], sizes: Sequence[int], seeds: Seeds, world: World, epoch: int = 0
+) -> Batch:
     """Complete this process's replicas with what they need to know of the whole batch.
 
     Args:
@@ -26,7 +28,8 @@ def make_batch(task: Task[Any], own: dict[int, Inputs], sizes: Sequence[int], se
         sizes: The sample count of every replica, other processes' included.
         seeds: The step's.
     """
-    totals: dict[str, float] = {"samples": sum(sizes), "replicas": len(sizes)} | task.draws(seeds.at("draws").rng())
+    totals: dict[str, float] = {"samples": sum(sizes), "replicas": len(sizes), "epoch": epoch}
+    totals |= task.draws(seeds.at("draws").rng())
     gathered = world.gather({index: task.counts(inputs) for index, inputs in own.items()})
     for _, counts in sorted(item for process in gathered for item in process.items()):
         for name, count in counts.items():
@@ -68,7 +71,8 @@ class TrainingBatches:
         for layout in self._layouts(start, stop):
             own = self.world.together(dict, zip(self._own(layout), groups, strict=False))
             sizes = [len(replica) for replica in layout.replicas]
-            yield make_batch(self.task, own, sizes, self.seeds.at("step", layout.step), self.world)
+            seeds = self.seeds.at("step", layout.step)
+            yield make_batch(self.task, own, sizes, seeds, self.world, layout.step // self.per_epoch)
 
     def names(self, step: int) -> list[str]:
         layout = next(self._layouts(step, step + 1))

@@ -74,7 +74,7 @@ class Evaluator:
 
         def score_own() -> None:
             for start, inputs in zip(starts, counted(groups, len(jobs), "Scoring"), strict=True):
-                outputs = self.infer(inputs)
+                outputs = self.task.outputs(self.infer, inputs)
                 records[start] = self.task.score(inputs, outputs)
                 if start == 0:
                     pictures.update(self.task.pictures(inputs, outputs))

@@ -34,7 +34,7 @@ def workload_of(task: Task[Any], model: nn.Module, processes: int = 1) -> Worklo
         spans_replicas=spans_replicas(task),
         may_split=task.loss_adds_over_samples,
         infer=task.infer,
-        eval_inputs=task.collate([task.eval_example()] * task.eval_batch_size()),
+        eval_inputs=task.eval_inputs(),
     )
 
 

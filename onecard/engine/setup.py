@@ -87,7 +87,7 @@ def prepare(config_name: str | None, overrides: Sequence[str], purpose: Purpose)
         layers = layers.implying({"data.name": SAMPLE, **task_type.sample_settings}, "the sample's settings")
 
     if config.weights:
-        weights = weights or read_weights(config.weights)
+        weights = weights or read_weights(config.weights, task_type.weights_in)
         log.info(f"Weights: {weights.path}")
         layers = _with_settings_of(weights, layers, task_type, training=purpose in ("train", "plan"))
     task = task_type(layers.config())
@@ -125,7 +125,7 @@ def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any
     settings: Settings
     if weights.settings is None:
         settings = task_type.settings_for(weights, layers.explicit)
-    elif weights.settings.get("task") != present["task"]:
+    elif weights.settings.get("task") not in (present["task"], *(task_type.earlier_tasks if training else ())):
         other = weights.settings.get("task")
         raise UserError(f"{weights.path} was trained for {other}, but the config is for {present['task']}. Change one.")
     else:

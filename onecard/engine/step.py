@@ -30,7 +30,7 @@ def enter_training(task: Task[Any], model: nn.Module) -> None:
 
 
 def spans_replicas(task: Task[Any]) -> bool:
-    return task.config.batch.norm == "global" and task.config.batch.replicas > 1
+    return task.config.batch.norm == "global" and task.replica_count() > 1
 
 
 class Step:

@@ -60,6 +60,8 @@ class Task(ABC, Generic[C]):
     sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
     # The model.* keys that belong to a set of weights, so that fine-tuning takes them from our checkpoints.
     weight_keys: ClassVar[tuple[str, ...]] = ()
+    # Other tasks whose checkpoints training may start from.
+    earlier_tasks: ClassVar[tuple[str, ...]] = ()
     # The training samples in an epoch of each benchmark, for a rough time without the data.
     published_samples: ClassVar[Mapping[str, int]] = {}
     # The least batch and crop on which `onecard verify` meets several replicas, each of which can be halved.
@@ -78,6 +80,11 @@ class Task(ABC, Generic[C]):
 
     def initialise(self, model: nn.Module) -> None:
         """Called when there is no `weights=`: load a pretrained trunk, or warn that a recipe expects weights."""
+
+    @classmethod
+    def weights_in(cls, folder: Path) -> Path | None:
+        """The file to read when `weights=` is a folder of the authors'."""
+        return None
 
     @classmethod
     def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
@@ -107,6 +114,10 @@ class Task(ABC, Generic[C]):
     @abstractmethod
     def eval_set(self, split: str) -> Samples:
         """Training validates on `val`; `onecard eval` scores `data.split`."""
+
+    def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
+        """The jobs that `onecard prepare` has yet to do before this data can be trained on."""
+        return []
 
     def collate(self, samples: Sequence[Sample]) -> Inputs:
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
@@ -146,6 +157,10 @@ class Task(ABC, Generic[C]):
         """Random numbers that are drawn once a step, for the whole batch. They join `totals`."""
         return {}
 
+    def replica_count(self) -> int:
+        """The parts that a batch is cut into. Published GPUs whose losses are coupled make up one part together."""
+        return self.config.batch.replicas
+
     def smallest_replica(self) -> int:
         """The fewest samples that give every BatchNorm layer more than one value a channel."""
         return 1
@@ -160,12 +175,16 @@ class Task(ABC, Generic[C]):
         return 1
 
     @abstractmethod
-    def eval_example(self) -> Sample:
-        """Like `example`, at the data set's largest image size."""
+    def eval_inputs(self) -> Inputs:
+        """The largest that `infer` is given in validation, for planning."""
 
     @abstractmethod
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
         """The part of evaluation that runs on the device. Like `loss`, it is also run on fake tensors."""
+
+    def outputs(self, infer: Infer, inputs: Inputs) -> Any:
+        """What `score` and `pictures` are given. A recurrent network calls `infer` once for each time step."""
+        return infer(inputs)
 
     @abstractmethod
     def score(self, inputs: Inputs, outputs: Any) -> list[Any]:

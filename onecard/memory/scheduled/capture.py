@@ -22,7 +22,7 @@ from onecard.memory.scheduled.graph import Capture, Unschedulable
 from onecard.memory.scheduled.norm import SplitBatchNorm
 from onecard.memory.scheduled.tidy import Trace, tidy
 from onecard.models.marks import blocks_of
-from onecard.models.norm import BiasedBatchNorm2d
+from onecard.models.norm import BiasedBatchNorm2d, CountedBatchNorm2d
 from onecard.step_types import Inputs, Loss
 
 SEEDS = "<seeds>"  # the input that dropout follows. It stays on the host.
@@ -92,10 +92,11 @@ def _graph() -> fx.Graph:
 
 def _split_norms(model: nn.Module, alone: bool) -> Mapping[nn.Module, Callable[..., Any]]:
     def split(name: str, layer: _BatchNorm, x: Tensor) -> Tensor:
-        if type(layer).forward not in (_BatchNorm.forward, BiasedBatchNorm2d.forward):
+        if type(layer).forward not in (_BatchNorm.forward, BiasedBatchNorm2d.forward, CountedBatchNorm2d.forward):
             what = f"{name}, a {type(layer).__name__} whose forward is not BatchNorm's"
             raise Unschedulable(what, "Use a plain BatchNorm layer.")
-        return SplitBatchNorm.apply(x, layer.weight, layer.bias, layer.eps, name, alone)
+        passes = layer.passes if isinstance(layer, CountedBatchNorm2d) else 1
+        return SplitBatchNorm.apply(x, layer.weight, layer.bias, layer.eps, name, alone, passes)
 
     return {
         layer: partial(split, name, layer)

@@ -63,6 +63,7 @@ def base_of(node: fx.Node) -> fx.Node:
 class Meeting:
     layer: str
     forward: bool
+    passes: int  # how often it moves the running statistics
     shape: tuple[int, ...]  # of each part, and of the result
     dtype: Any
 

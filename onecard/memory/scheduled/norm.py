@@ -49,7 +49,7 @@ def input_gradient(dy: Tensor, x: Tensor, moments: Tensor, sums: Tensor, weight:
     return normalise(x, moments, slope, offset, eps).addcmul_(dy, gain.view(-1, *[1] * (x.ndim - 2)))
 
 
-def meet(part: Tensor, layer: str, forward: bool) -> Tensor:
+def meet(part: Tensor, layer: str, forward: bool, passes: int) -> Tensor:
     """Stands in a trace for the value that all chunks' parts combine to. Only the runner can compute it."""
     raise RuntimeError("A meeting point can be traced but not called.")
 
@@ -101,9 +101,16 @@ class SplitBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, layer: str, alone: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        layer: str,
+        alone: bool,
+        passes: int,
     ) -> Tensor:
-        moments = MEET(CHUNK_MOMENTS(x), layer, True)
+        moments = MEET(CHUNK_MOMENTS(x), layer, True, passes)
         ctx.save_for_backward(x, moments, weight)
         ctx.eps, ctx.layer, ctx.alone = eps, layer, alone
         return NORMALISE(x, moments, weight, bias, eps)
@@ -114,11 +121,11 @@ class SplitBatchNorm(torch.autograd.Function):
         for_x, for_weight, for_bias = wanted = ctx.needs_input_grad[:3]
         if ctx.alone:
             # The stock kernel is quicker. This meeting changes nothing, but ends a segment, so that values can go.
-            _, mean, variance = MEET(moments, ctx.layer, False)
+            _, mean, variance = MEET(moments, ctx.layer, False, 0)
             stock = torch.ops.aten.native_batch_norm_backward
             found = stock(dy, x, weight, None, None, mean, (variance + ctx.eps).rsqrt(), True, ctx.eps, wanted)
-            return *(each if want else None for each, want in zip(found, wanted, strict=True)), None, None, None
+            return *(each if want else None for each, want in zip(found, wanted, strict=True)), None, None, None, None
         sums = CHUNK_SUMS(dy, x, moments, ctx.eps)
-        dx = INPUT_GRADIENT(dy, x, moments, MEET(sums, ctx.layer, False), weight, ctx.eps) if for_x else None
+        dx = INPUT_GRADIENT(dy, x, moments, MEET(sums, ctx.layer, False, 0), weight, ctx.eps) if for_x else None
         # The parameters take each chunk's own sums, as their gradients are added up over chunks anyway.
-        return dx, sums[1] if for_weight else None, sums[0] if for_bias else None, None, None, None
+        return dx, sums[1] if for_weight else None, sums[0] if for_bias else None, None, None, None, None

@@ -129,7 +129,7 @@ class ScheduledRunner:
             if index < len(meetings):
                 turn.values[meeting_key(index)] = result = self._meet(meetings[index], turn.parts)
                 turn.parts = []
-                if meetings[index].forward and moves_statistics:
+                for _ in range(meetings[index].passes if moves_statistics else 0):
                     layer: Any = self.model.get_submodule(meetings[index].layer)
                     move_running_statistics(layer, result)
 

@@ -64,11 +64,11 @@ def tidy(traced: fx.GraphModule, trace: Trace) -> Capture:
             constants[f"<{node.name}>"] = node.meta["val"] = getattr(traced, str(node.target))
             become(node, "shared", f"<{node.name}>")
         elif node.target is MEET:
-            part, layer, forward = node.args
+            part, layer, forward, passes = node.args
             with graph.inserting_before(node):
                 graph.call_method("contribute", (turn, part))
             become(node, "shared", meeting_key(len(meetings)))
-            meetings.append(Meeting(layer, forward, tuple(node.meta["val"].shape), node.meta["val"].dtype))
+            meetings.append(Meeting(layer, forward, passes, tuple(node.meta["val"].shape), node.meta["val"].dtype))
 
     output = next(iter(reversed(graph.nodes)))
     results = output.args[0]

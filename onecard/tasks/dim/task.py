@@ -140,7 +140,7 @@ class DIMTask(Task[DIMConfig]):
         rgb = as_rgb(grey)
         return training_sample(Scene(grey, rgb, rgb), rgb, grey, self.has_compositional_loss)
 
-    def eval_example(self) -> Sample:
+    def eval_inputs(self) -> Inputs:
         data = self.config.data
         if largest := DATA_SETS[data.name].largest:
             sizes = [largest]
@@ -152,7 +152,7 @@ class DIMTask(Task[DIMConfig]):
         seen = [input_size(size, data.resize) for size in sizes]
         if self.data.holds_out_pairs:
             seen.append((data.crop[0], data.crop[1]))
-        return {"input": torch.zeros(4, *max(seen, key=math.prod))}
+        return {"input": torch.zeros(1, 4, *max(seen, key=math.prod))}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
         return model(inputs["input"])

@@ -3,12 +3,12 @@
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from onecard.data.files import describe, files_by_stem, subfolders
+from onecard.data.files import describe, files_below
 from onecard.data.images import Array, read_rgb, write_image
 from onecard.data.segmentation.classes import Classes
 from onecard.messages import UserError, log
@@ -62,7 +62,8 @@ def _named_images(files: Sequence[Path], out: Path) -> dict[str, Path]:
     """Each image once, by a name that no other has."""
     images: dict[Path, None] = {}
     for file in files:
-        found = list(_images_below(file, {(out / "submission").resolve()})) if file.is_dir() else [file]
+        below = files_below(file, {(out / "submission").resolve()})
+        found = [path for path in below if not _NOT_PHOTOS.search(path.stem)] if file.is_dir() else [file]
         if not found:
             raise UserError(f"There is no image in {file}, which holds {describe(file)}. Give images or their folder.")
         images |= dict.fromkeys(found)
@@ -71,11 +72,3 @@ def _named_images(files: Sequence[Path], out: Path) -> dict[str, Path]:
         image.stem if uses[image.stem.lower()] == 1 else f"{image.stem}({number})": image
         for number, image in enumerate(images, start=1)
     }
-
-
-def _images_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) not in seen:
-        seen.add(real)
-        yield from (file for stem, file in files_by_stem(folder).items() if not _NOT_PHOTOS.search(stem))
-        for child in subfolders(folder):
-            yield from _images_below(child, seen)

@@ -166,7 +166,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         noise = torch.zeros(len(self.classes), *crop, dtype=torch.int16)
         return training_sample(torch.zeros(3, *crop), np.zeros(crop, np.int16), noise, self.config)
 
-    def eval_example(self) -> Sample:
+    def eval_inputs(self) -> Inputs:
         if self.data_set.size:
             size = self.data_set.size
         elif self.config.data.folder.is_dir() and self.files["val"]:
@@ -174,7 +174,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         else:
             notice(f"With no data to look at, the plan assumes {ASSUMED_SIZE[1]}x{ASSUMED_SIZE[0]} validation images.")
             size = ASSUMED_SIZE
-        return whole_image(np.zeros((*size, 3), np.uint8), self.config)
+        return self.collate([whole_image(np.zeros((*size, 3), np.uint8), self.config)])
 
     def infer(self, model: nn.Module, inputs: Inputs) -> tuple[Tensor, Tensor]:
         return segment(model, inputs, self.config)

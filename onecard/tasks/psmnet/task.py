@@ -133,7 +133,7 @@ class PSMNetTask(Task[PSMNetConfig]):
         view, truth = torch.zeros(3, *self.config.data.crop), torch.zeros(1, *self.config.data.crop)
         return {"left": view, "right": view, "disparity": truth, "valid": truth.bool()}
 
-    def eval_example(self) -> Sample:
+    def eval_inputs(self) -> Inputs:
         if self.data_set.largest:
             sizes = [self.data_set.largest]
         elif self.config.data.folder.is_dir():
@@ -142,7 +142,7 @@ class PSMNetTask(Task[PSMNetConfig]):
             notice(f"With no data to look at, the plan assumes {ASSUMED_SIZE[1]}x{ASSUMED_SIZE[0]} validation images.")
             sizes = [ASSUMED_SIZE]
         largest = max((padded_size(resized_size(size, self.config.data.resize)) for size in sizes), key=math.prod)
-        return {"left": torch.zeros(3, *largest), "right": torch.zeros(3, *largest)}
+        return {"left": torch.zeros(1, 3, *largest), "right": torch.zeros(1, 3, *largest)}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
         return model(inputs["left"], inputs["right"])

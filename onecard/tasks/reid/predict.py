@@ -2,13 +2,13 @@
 
 import csv
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from onecard.data.files import describe, files_by_stem, subfolders
+from onecard.data.files import describe, files_below
 from onecard.data.images import write_image
 from onecard.data.reid.catalogue import look_for_people, without_junk
 from onecard.data.reid.layouts import market_shot
@@ -82,17 +82,8 @@ def _search_in(files: Sequence[Path], pictures: Path, boxes: str) -> tuple[list[
 def _shots_in(files: Sequence[Path], pictures: Path) -> list[Shot]:
     paths: dict[Path, Path] = {}  # by where they really are, so that none comes twice
     for file in files:
-        found = list(_images_below(file, {pictures.resolve()})) if file.is_dir() else [file]
+        found = list(files_below(file, {pictures.resolve()})) if file.is_dir() else [file]
         if not found:
             raise UserError(f"There is no image in {file}, which holds {describe(file)}. {_USAGE}")
         paths |= {path.resolve(): path for path in found}
     return [market_shot(path) or Shot(path, _UNKNOWN) for path in paths.values()]
-
-
-def _images_below(folder: Path, skipped: set[Path]) -> Iterator[Path]:
-    """`skipped` starts with an earlier run's pictures, and grows so that a link cannot lead round in a circle."""
-    if (real := folder.resolve()) not in skipped:
-        skipped.add(real)
-        yield from files_by_stem(folder).values()
-        for child in subfolders(folder):
-            yield from _images_below(child, skipped)

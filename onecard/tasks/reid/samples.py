@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.data.images import Array, normalise
+from onecard.data.images import Array, normalise, resize
 from onecard.data.reid.people import Shot
 from onecard.data.reid.protocols import Search
 from onecard.data.reid.sampler import PairSampler
-from onecard.data.reid.transforms import Erasing, augment, resize
+from onecard.data.reid.transforms import Erasing, augment
 from onecard.seeds import Seeds
 from onecard.tasks.base import Sample, Samples
 

@@ -26,7 +26,7 @@ from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
 from onecard.tasks.reid.predict import predict_rankings
 from onecard.tasks.reid.samples import Candidates, Pairs, Photos, as_input
-from onecard.weights import Weights, with_new_parts
+from onecard.weights import Weights, unused_parts, with_new_parts
 
 
 class ReIDTask(Task[ReIDConfig]):
@@ -59,8 +59,12 @@ class ReIDTask(Task[ReIDConfig]):
     def build_model(self) -> nn.Module:
         return SiameseNet(self.config.model.trunk)
 
+    def siamese(self, model: nn.Module) -> SiameseNet:
+        """The part of the model that ranks."""
+        return cast(SiameseNet, model)
+
     def initialise(self, model: nn.Module) -> None:
-        load_trunk(cast(SiameseNet, model).base_model.base, self.config.model.trunk, self.config.model.pretrained)
+        load_trunk(self.siamese(model).base_model.base, self.config.model.trunk, self.config.model.pretrained)
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
         tensors = without_wrappers(weights.tensors)
@@ -76,8 +80,7 @@ class ReIDTask(Task[ReIDConfig]):
                     f"{weights.path} was trained on images of another size, and will do worse on these. "
                     f"Add data.crop=[{trained[0]},{trained[1]}]."
                 )
-        # The ImageNet classifier is never run, so a file may have any, or none.
-        tensors |= {key: each.detach() for key, each in model.named_parameters() if not each.requires_grad}
+        tensors |= unused_parts(model)
         return with_new_parts(model, replace(weights, tensors=tensors), ("embed_model.",)) if training else tensors
 
     @cached_property
@@ -139,23 +142,23 @@ class ReIDTask(Task[ReIDConfig]):
     def eval_batch_size(self) -> int:
         return 32
 
-    def eval_example(self) -> Sample:
-        return {"image": torch.zeros(3, *self.config.data.size)}
+    def eval_inputs(self) -> Inputs:
+        return {"image": torch.zeros(self.eval_batch_size(), 3, *self.config.data.size)}
 
-    def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
-        return cast(SiameseNet, model).embed(inputs["image"])
+    def infer(self, model: nn.Module, inputs: Inputs) -> Any:
+        return self.siamese(model).embed(inputs["image"])
 
-    def score(self, inputs: Inputs, outputs: Tensor) -> list[scoring.Record]:
+    def score(self, inputs: Inputs, outputs: Any) -> list[scoring.Record]:
         return list(zip(inputs["role"], outputs.numpy(), strict=True))
 
     def summarise(self, model: nn.Module, records: list[scoring.Record]) -> dict[str, float]:
-        head, single_shot = cast(SiameseNet, model).embed_model, DATA_SETS[self.config.data.name].single_shot
+        head, single_shot = self.siamese(model).embed_model, DATA_SETS[self.config.data.name].single_shot
         return scoring.summarise(records, head, self.config.eval.cascade, single_shot)
 
     def best_metric(self) -> tuple[str, Literal["min", "max"]]:
         return "cascade_map" if self.config.eval.cascade else "map", "max"
 
-    def pictures(self, inputs: Inputs, outputs: Tensor) -> dict[str, Array]:
+    def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
         return {"ranking": scoring.preview_picture(inputs["image"], inputs["role"], outputs)}
 
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
@@ -167,5 +170,5 @@ class ReIDTask(Task[ReIDConfig]):
             )
             return torch.cat([infer({"image": images}) for images in batches])
 
-        verify = scoring.verifier(cast(SiameseNet, model).embed_model)
+        verify = scoring.verifier(self.siamese(model).embed_model)
         return predict_rankings(embed, verify, files, out, self.config)

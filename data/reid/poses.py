@@ -1,0 +1,137 @@
+"""Landmarks and pose maps. Landmarks are [18, 2] rows and columns in OpenPose's order, and -1 where missing."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from onecard.data.files import IMAGE_SUFFIXES, describe, files_below, find_folders, read_json, read_text
+from onecard.data.images import Array
+from onecard.data.reid.people import Shot
+from onecard.messages import UserError, notice, some
+
+POINTS = 18
+FORMAT = "18 lines of `row column` in the image's pixels, with `-1 -1` for a missing point"
+_FROM_COCO = [0, 0, 6, 8, 10, 5, 7, 9, 12, 14, 16, 11, 13, 15, 2, 1, 4, 3]  # the neck, second, is made below
+_SHOULDERS = [5, 6]
+_LEAST_CONFIDENCE = 0.1
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pose:
+    source: Path
+    points: Array | None = None  # None for a text file, which is read when it is needed
+
+    def landmarks(self, size: Sequence[int], wanted: Sequence[int]) -> Array:
+        """For an image of `size` that is stretched to `wanted`."""
+        points = _read_lines(self.source) if self.points is None else self.points
+        missing, outside = (points < 0).any(1), (points >= size).any(1)
+        if self.points is None and outside.any():  # a detector's may well be, but here it hints at swapped axes
+            raise UserError(
+                f"Point {outside.argmax() + 1} of {self.source} lies outside its image, which is {size[0]} high and "
+                f"{size[1]} wide. The file must hold {FORMAT}."
+            )
+        scaled = (points * np.divide(wanted, size)).astype(int)
+        return np.where((missing | outside)[:, None], -1, scaled)
+
+
+def profiles(landmarks: Array, size: Sequence[int], sigma: float) -> list[Array]:
+    """[18, H] and [18, W], whose outer product is the pose map. So it can be drawn on the card, when it is needed."""
+    blurred = (
+        gaussian_filter1d((landmarks[:, axis, None] == np.arange(side)).astype(np.float64), sigma, axis=1)
+        for axis, side in enumerate(size)
+    )
+    return [each / np.maximum(each.max(1, keepdims=True), 1e-300) for each in blurred]
+
+
+def _read_lines(path: Path) -> Array:
+    try:
+        rows = [re.split(r"[\s,;]+", line.strip()) for line in read_text(path).splitlines() if line.strip()]
+        points = np.array(rows, np.float64)
+    except ValueError:
+        points = np.empty(0)
+    if points.shape != (POINTS, 2) or not (np.abs(points) < 2**31).all():
+        raise UserError(f"{path} is not a pose file. It must hold {FORMAT}.")
+    return points
+
+
+def read_keypoints(path: Path) -> dict[str, Pose]:
+    """COCO's annotation format, or a list of results that name their images. The surest person in each is taken."""
+    content, best = read_json(path), dict[str, tuple[float, Pose]]()
+    try:
+        names = {image["id"]: image["file_name"] for image in content["images"]} if isinstance(content, dict) else {}
+        for entry in content["annotations"] if isinstance(content, dict) else content:
+            name = entry.get("file_name") or names.get(entry["image_id"], entry["image_id"])
+            triples = np.array(entry["keypoints"], np.float64).reshape(-1, 3)
+            if triples[:, 2].sum() > best.get(str(name), (0,))[0]:
+                best[str(name)] = triples[:, 2].sum(), Pose(path, _from_triples(triples))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"{path} is not COCO keypoint JSON ({error!r}). Each person needs `image_id`, and `keypoints` with x, y "
+            "and a confidence for 17 or 18 points."
+        ) from error
+    return {name: pose for name, (_, pose) in best.items()}
+
+
+def _from_triples(triples: Array) -> Array:
+    if len(triples) not in (POINTS - 1, POINTS):
+        raise ValueError(f"{len(triples)} points")
+    if len(triples) < POINTS:
+        shoulders, triples = triples[_SHOULDERS], triples[_FROM_COCO]
+        triples[1] = *shoulders[:, :2].mean(0), shoulders[:, 2].min()
+    seen = (triples[:, 2] >= _LEAST_CONFIDENCE) & np.isfinite(triples).all(1)
+    return np.where(seen[:, None], triples[:, [1, 0]], -1)
+
+
+def find_poses(shots: Sequence[Shot], root: Path, source: Path | None) -> dict[Shot, Pose]:
+    """By default `source` is poses/ or poses.json, in or below `root`. Images without a pose are left out."""
+    source = source or _default_source(root)
+    if source.is_dir():
+        named = {path.relative_to(source).as_posix(): Pose(path) for path in files_below(source, set(), {".txt"})}
+    else:
+        named = read_keypoints(source)
+    poses = {_parts(name)[-3:]: pose for name, pose in named.items()}
+    by_stem: dict[str, list[Pose]] = {}
+    for parts, pose in poses.items():
+        by_stem.setdefault(parts[-1], []).append(pose)
+
+    found: dict[Pose, Shot] = {}
+    for shot in shots:
+        parts = _parts(shot.path.as_posix())
+        matches = [poses[parts[-depth:]] for depth in (3, 2) if parts[-depth:] in poses] or by_stem.get(parts[-1], [])
+        if matches and (found.setdefault(matches[0], shot) != shot):
+            raise UserError(
+                f"{found[matches[0]].path} and {shot.path} would share one pose in {source}. Name each pose by its "
+                f"folder too, as in {'/'.join(parts[-2:])}."
+            )
+    if not found:
+        raise UserError(f"{source} has no pose for an image such as {shots[0].path}. Give each its image's name.")
+    posed = {shot: pose for pose, shot in found.items()}
+    if without := [shot.path.name for shot in shots if shot not in posed]:
+        notice(f"{len(without):,} image(s) have no pose in {source}, so they are never targets: {some(without, 2)}.")
+    return posed
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    """Without extensions, of which a few of Market's names have two."""
+    path: Any = PurePosixPath(name.replace("\\", "/"))
+    while path.suffix.lower() in {*IMAGE_SUFFIXES, ".txt"}:
+        path = path.with_suffix("")
+    return path.parts or ("",)
+
+
+def _default_source(root: Path) -> Path:
+    def own(folder: Path) -> Path | None:
+        return next((path for name in ("poses", "poses.json") if (path := folder / name).exists()), None)
+
+    for folder in find_folders(root, lambda folder: own(folder) is not None, 3):
+        return own(folder) or folder
+    raise UserError(
+        f"{root} has no poses, which the raw downloads lack.\n  Expected: poses/NAME.txt, with {FORMAT}; or "
+        f"poses.json, with COCO keypoints\n  Found: {describe(root)}\nTake the prepared data sets that "
+        "github.com/yxgeee/FD-GAN links to, or run a pose estimator and name its output as poses.source."
+    )

@@ -1,0 +1,41 @@
+"""DAVIS 2017's region similarity J and boundary accuracy F, in percent."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onecard.data.images import Array
+from onecard.data.segmentation.metrics import boundary_f, boundary_radius
+
+_TOLERANCE = 0.008  # of the diagonal
+
+Scores = list[tuple[float, float]]  # one object's J and F in each scored frame, from 0 to 1
+
+
+def frame_scores(prediction: Array, truth: Array) -> tuple[float, float]:
+    """Of two boolean masks. Both are 1 if both masks are empty."""
+    union = np.count_nonzero(prediction | truth)
+    radius = boundary_radius(_TOLERANCE, truth.shape)
+    f = boundary_f(prediction.astype(np.int8), truth.astype(np.int8), 2, [radius])[0, 1]
+    return np.count_nonzero(prediction & truth) / union if union else 1.0, float(f)
+
+
+def combine(objects: Sequence[Scores]) -> dict[str, float]:
+    """Means over objects, not videos. An object with no scored frame is left out."""
+    tables = [np.array(scores) for scores in objects if scores]
+    if not tables:
+        return {"j_and_f": math.nan}
+    figures = {
+        "": np.mean([table.mean(0) for table in tables], 0),
+        "_recall": np.mean([(table > 0.5).mean(0) for table in tables], 0),
+        "_decay": np.mean([_decay(table) for table in tables], 0),
+    }
+    named = {f"{name}{kind}": 100 * float(both[i]) for kind, both in figures.items() for i, name in enumerate("jf")}
+    return {"j_and_f": (named["j"] + named["f"]) / 2} | named | {"objects": len(tables)}
+
+
+def _decay(table: Array) -> Array:
+    """The first quarter's mean less the last's. The official bins include both their edges."""
+    edges = (np.round(np.linspace(1, len(table), 5) + 1e-10) - 1).astype(int)
+    return table[: edges[1] + 1].mean(0) - table[edges[3] :].mean(0)

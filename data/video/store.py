@@ -1,0 +1,120 @@
+"""Proposals on disk: our cache, with a safetensors file for each video, and the authors' pickled BoxLists."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import safetensors.numpy
+
+from onecard.data.files import read_json, written_atomically
+from onecard.data.video.proposals import MASK_SIDE, Detections
+from onecard.data.video.video import Video
+from onecard.messages import UserError
+from onecard.pickles import load_inertly
+
+_PARTS = [field.name for field in fields(Detections)]
+
+
+class Source(Protocol):
+    def read(self, video: Video, frame: str) -> Detections: ...
+
+    def counts(self, video: Video) -> Mapping[str, int]:
+        """How many proposals each frame has."""
+
+
+@dataclass(frozen=True)
+class Store:
+    """A folder of `<video>.safetensors`, or of the authors' `videos/<video>.pth`."""
+
+    folder: Path
+
+    def file_of(self, video: Video) -> Path | None:
+        names = (f"{video.name}.safetensors", f"{video.name}.pth", f"videos/{video.name}.pth")
+        return next((self.folder / name for name in names if (self.folder / name).is_file()), None)
+
+    def write(self, video: Video, frames: Mapping[str, Detections]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        arrays = {f"{frame}/{part}": getattr(each, part) for frame, each in frames.items() for part in _PARTS}
+        with written_atomically(self.folder / f"{video.name}.safetensors") as file:
+            file.write(safetensors.numpy.save({key: np.ascontiguousarray(each) for key, each in arrays.items()}))
+
+    def read(self, video: Video, frame: str) -> Detections:
+        with _reading(path := self._require(video), f"proposals for frame {frame}"):
+            if path.suffix == ".pth":
+                return from_box_list(_pickled(path)[frame])
+            with safetensors.safe_open(path, "np") as file:
+                return Detections(*(file.get_tensor(f"{frame}/{part}") for part in _PARTS))
+
+    def counts(self, video: Video) -> Mapping[str, int]:
+        with _reading(path := self._require(video), "proposals"):
+            if path.suffix == ".pth":
+                listed = _their_counts(path.parent).get(video.name)
+                return listed or {frame: len(each["bbox"]) for frame, each in _pickled(path).items()}
+            with safetensors.safe_open(path, "np") as file:
+                keys = [key for key in file.keys() if key.endswith("/scores")]  # noqa: SIM118 (it is no dict)
+                return {key.removesuffix("/scores"): file.get_slice(key).get_shape()[0] for key in keys}
+
+    def _require(self, video: Video) -> Path:
+        if path := self.file_of(video):
+            return path
+        raise UserError(
+            f"{self.folder} has no proposals for the video {video.name}. Run `onecard prepare` with this config and "
+            "data, or name the authors' asdict_50 folder as proposals.folder."
+        )
+
+
+class Archive:
+    """One of the authors' files for a whole split: `pred_DICT.pth`, or the flat `predictions.pth` with its index."""
+
+    def __init__(self, path: Path, index: Path | None) -> None:
+        self.path = path
+        with _reading(path, "proposals"):
+            self.content = load_inertly(path)
+            if isinstance(self.content, list):
+                if index is None:
+                    raise UserError(f"{path} is a flat list. Name the JSON file of its frames as proposals.index.")
+                places = read_json(index)
+                self.content = {
+                    video: {frame: self.content[place] for frame, place in frames.items()}
+                    for video, frames in places.get("vidfid2index", places).items()
+                }
+            self.videos = set(self.content.keys())
+
+    def frames_of(self, video: Video) -> dict[str, Detections]:
+        with _reading(self.path, f"proposals for the video {video.name}"):
+            return {frame: from_box_list(each) for frame, each in self.content[video.name].items()}
+
+
+def from_box_list(record: Mapping[str, Any]) -> Detections:
+    """From the attributes of maskrcnn-benchmark's BoxList."""
+    extra, boxes = record["extra_fields"], record["bbox"].numpy().reshape(-1, 4)
+    scores = extra["scores" if "scores" in extra else "objectness"].numpy().reshape(len(boxes))
+    if record["mode"] != "xyxy" or not (np.abs(boxes) <= 4 * max(record["size"])).all():
+        raise ValueError("its boxes are not corners within the frame")
+    masks = extra["mask"].numpy().reshape(len(boxes), MASK_SIDE, MASK_SIDE)
+    return Detections(boxes, scores, masks, np.array(record["size"]))
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # a damaged file can make the readers fail in any way
+        raise UserError(f"{path} holds no {what} ({error!r}). Remove it, and fetch or prepare it again.") from error
+
+
+@lru_cache(maxsize=2)  # a clip's frames come one after another
+def _pickled(path: Path) -> Any:
+    return load_inertly(path)
+
+
+@lru_cache(maxsize=2)
+def _their_counts(folder: Path) -> Any:
+    paths = [path for each in (folder, folder.parent) if (path := each / "countobj.json").is_file()]
+    return read_json(paths[0]) if paths else {}

@@ -1,0 +1,68 @@
+"""One video's files."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from onecard.data.files import IMAGE_SUFFIXES, files_by_stem
+from onecard.data.images import Array, image_size, read_rgb, require_same_size, turned_like
+from onecard.data.video.masks import objects_in, read_ids
+from onecard.messages import UserError, some
+
+MASK_SUFFIXES = IMAGE_SUFFIXES - {".jpg", ".jpeg"}  # JPEG would invent objects at every outline
+
+
+@dataclass(frozen=True)
+class Video:
+    """A frame goes by its file's name without the extension."""
+
+    name: str
+    frames: Mapping[str, Path]  # in order
+    annotations: Mapping[str, Path]
+    listed: Mapping[int, frozenset[str]] | None = None  # the frames of each object, where metadata gives them
+    late_objects: bool = True  # false where only those of the first annotation count
+
+    def image(self, frame: str) -> Array:
+        return read_rgb(self.frames[frame])
+
+    def ids(self, frame: str) -> Array | None:
+        if frame not in self.annotations:
+            return None
+        image, path = self.frames[frame], self.annotations[frame]
+        ids = turned_like(image, read_ids(path))
+        require_same_size({image: np.broadcast_to(0, image_size(image)), path: ids})
+        return ids
+
+    def appearances(self) -> Mapping[int, frozenset[str]]:
+        """The frames that show each object. Without metadata, this reads every annotation."""
+        if self.listed is not None:
+            return self.listed
+        seen = {frame: objects_in(ids) for frame in self.frames if (ids := self.ids(frame)) is not None}
+        objects = sorted({id_ for each in seen.values() for id_ in each})
+        return {id_: frozenset(frame for frame in seen if id_ in seen[frame]) for id_ in objects}
+
+    def first_masks_only(self) -> "Video":
+        """With just the annotations in which an object starts, as a benchmark gives them."""
+        known = [frame for frame in self.frames if frame in self.annotations]
+        starts = {next((frame for frame in known if frame in shown), "") for shown in self.appearances().values()}
+        return replace(self, annotations={frame: self.annotations[frame] for frame in known if frame in starts})
+
+
+def read_video(name: str, images: Path, masks: Path | None) -> Video:
+    """`masks` is a folder, or one file: the mask of the frame of its name, or else of the first."""
+    found = files_by_stem(images)
+    frames = {stem: found[stem] for stem in sorted(found, key=_natural_order)}
+    if masks and masks.is_file():
+        return Video(name, frames, {masks.stem if masks.stem in frames else next(iter(frames), ""): masks})
+    annotations = files_by_stem(masks, MASK_SUFFIXES)
+    if strays := [path.name for stem, path in annotations.items() if stem not in frames]:
+        raise UserError(f"{masks} has {some(strays, 2)}, but {images} has no such frame. Name each mask as its frame.")
+    return Video(name, frames, annotations)
+
+
+def _natural_order(stem: str) -> list[tuple[str, int]]:
+    """frame2 before frame10."""
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", stem)]

@@ -1,0 +1,96 @@
+"""The ConvLSTM decoder of RVOS, which is recurrent over a frame's objects and, for each object, over time."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from onecard.models.dmmnet.encoder import SKIP_WIDTHS
+from onecard.models.marks import Rewritten, block
+from onecard.models.numerics import at_least_fp32, bilinear
+
+HIDDEN_WIDTHS = (128, 64, 32, 16)
+
+Levels = Sequence[Tensor]  # a map for each, from stride 32 to stride 4
+
+
+class Cell(Rewritten):
+    """Runs once for each of three masks, with the same weights and states, and averages the results."""
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.Gates = nn.Conv2d(inputs + 1 + 2 * hidden, 4 * hidden, 3, padding=1)
+
+    def forward(
+        self, x: Tensor, masks: Tensor, hidden: Tensor, cell: Tensor, temporal: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`hidden` and `cell` are the object before's; `temporal` is this object's hidden state in the frame before."""
+        each_mask = masks.to(x.dtype).split(1, 1)
+        if self.rewrite:  # all but one input channel are the same three times
+            of_x, of_mask, of_states = self.Gates.weight.tensor_split([self.inputs, self.inputs + 1], 1)
+            weight = torch.cat([of_x, of_states], 1)
+            shared = F.conv2d(torch.cat([x, hidden, temporal], 1), weight, self.Gates.bias, padding=1)
+            all_gates = (shared + F.conv2d(mask, of_mask, padding=1) for mask in each_mask)
+        else:
+            all_gates = (self.Gates(torch.cat([x, mask, hidden, temporal], 1)) for mask in each_mask)
+        hiddens, cells = [], []
+        for gates in all_gates:
+            i, f, o, g = gates.chunk(4, 1)
+            cells.append(f.sigmoid() * cell + i.sigmoid() * g.tanh())
+            hiddens.append(o.sigmoid() * cells[-1].tanh())
+        return (hiddens[0] + hiddens[1] + hiddens[2]) / 3, (cells[0] + cells[1] + cells[2]) / 3
+
+
+class Decoder(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        widths = zip((0, *HIDDEN_WIDTHS[:-1]), reversed(SKIP_WIDTHS.values()), HIDDEN_WIDTHS, strict=True)
+        self.clstm_list = nn.ModuleList(block(Cell(below + skip, hidden)) for below, skip, hidden in widths)
+        self.conv_out = nn.Conv2d(HIDDEN_WIDTHS[-1], 1, 3, padding=1)
+
+    def forward(
+        self, skips: Levels, masks: Levels, hidden: Levels = (), cell: Levels = (), temporal: Levels = ()
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """One object of each clip -> its logits at stride 2, and its hidden and cell states. Absent states are zero.
+
+        `masks` has three channels: the object's previous mask, its first one, and the matched one.
+        """
+        hiddens: list[Tensor] = []
+        cells = []
+        for level, (layer, skip) in enumerate(zip(self.clstm_list, skips, strict=True)):
+            x = torch.cat([bilinear(hiddens[-1], skip.shape[-2:], align_corners=True), skip], 1) if level else skip
+            shape = len(x), HIDDEN_WIDTHS[level], *x.shape[-2:]
+            states = (each[level].to(x.dtype) if each else x.new_zeros(shape) for each in (hidden, cell, temporal))
+            h, c = layer(x, masks[level], *states)
+            hiddens.append(h)
+            cells.append(c)
+        doubled = bilinear(hiddens[-1], [2 * side for side in hiddens[-1].shape[-2:]], align_corners=True)
+        return at_least_fp32(self.conv_out(doubled)), hiddens, cells
+
+    def refine(self, skips: Levels, masks: Sequence[Tensor], temporal: Sequence[Levels]) -> tuple[Tensor, list[Levels]]:
+        """The three kinds of mask, each [B, K, H, W] -> probabilities, [B, K, H, W], and each object's hidden states.
+
+        An object beyond the end of `temporal` is new. The authors enlarge the logits differently in training.
+        """
+        size = masks[0].shape[-2:]
+        pyramid = [torch.stack(level, 2) for level in zip(*map(_pyramid, masks), strict=True)]
+        hidden: Levels = ()
+        cell: Levels = ()
+        all_logits, states = [], []
+        for slot in range(masks[0].shape[1]):
+            before = temporal[slot] if slot < len(temporal) else ()
+            logits, hidden, cell = self(skips, [level[:, slot] for level in pyramid], hidden, cell, before)
+            all_logits.append(logits)
+            states.append(hidden)
+        joined = torch.cat(all_logits, 1)
+        enlarged = F.interpolate(joined, size) if self.training else bilinear(joined, size, align_corners=True)
+        return enlarged.sigmoid(), states
+
+
+def _pyramid(masks: Tensor) -> list[Tensor]:
+    levels = [masks]
+    for _ in range(5):
+        levels.append(F.max_pool2d(levels[-1], 2, ceil_mode=True))
+    return levels[:1:-1]

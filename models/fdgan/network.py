@@ -1,0 +1,87 @@
+"""The four networks together. In training, a tensor's first two axes are the pair and its branch."""
+
+import torch
+from torch import Tensor, nn
+
+from onecard.models.fdgan.layers import Fusion, Generator, PoseDiscriminator
+from onecard.models.marks import Rewritten
+from onecard.models.norm import counted_as
+from onecard.models.reid.network import SAME, SiameseNet
+
+
+class FDGAN(Rewritten):
+    """The encoder E, the generator G, and the identity and pose discriminators.
+
+    With `branches_apart`, BatchNorm in G and D_pd sees one branch at a time and only the first moves its running
+    statistics. That is what an even number of GPUs does, since the authors stack all of branch 1 before branch 2.
+    """
+
+    def __init__(
+        self,
+        trunk: str,
+        width: int = 64,
+        dropout: float = 0.2,
+        skips: int = 0,
+        fusion: Fusion = "cat",
+        branches_apart: bool = True,
+    ) -> None:
+        super().__init__()
+        self.branches_apart = branches_apart
+        self.net_E = SiameseNet(trunk)
+        self.net_G = Generator(self.net_E.base_model.width, width, dropout, skips, fusion)
+        self.net_Di = SiameseNet(trunk, classes=1)
+        self.net_Dp = PoseDiscriminator(width)
+
+    def embed(self, images: Tensor) -> Tensor:
+        """Normalised [N, 3, H, W] -> E's features."""
+        return self.net_E.embed(images)
+
+    def forward(self, images: Tensor, poses: Tensor, noise: Tensor) -> Tensor:
+        """The people of `images` in `poses`, [N, 18, 256, 128], given [N, 256] noise. Normalised, as `images` are."""
+        return self.net_G(poses, self.embed(images), noise)
+
+    def redraw(self, origins: Tensor, poses: Tensor, noise: Tensor, counted: bool) -> tuple[Tensor, Tensor]:
+        """E's features and G's images, for pairs that share their [N, 256] noise.
+
+        The authors draw once a step and keep the graph. Here each update draws again, and one of them is `counted`.
+        """
+        features = _embedded(self.net_E, origins)
+        both = noise[:, None].expand(-1, 2, -1)
+        return features, self._by_branch(self.net_G, counted, poses, features, both)
+
+    def judge_pose(self, poses: Tensor, images: Tensor) -> Tensor:
+        """[N, 2, 1, 30, 14] logits."""
+        return self._by_branch(self.net_Dp, True, poses, images)
+
+    def judge_identity(self, origins: Tensor, *candidates: Tensor) -> list[Tensor]:
+        """For each set of images, [N, 2, 1] logits that they are real ones of the origins' people."""
+        shared = _embedded(self.net_Di, origins) if self.rewrite else None
+        logits = []
+        for images in candidates:
+            known = _embedded(self.net_Di, origins) if shared is None else shared
+            pairs = known.flatten(0, 1), _embedded(self.net_Di, images).flatten(0, 1)
+            logits.append(self.net_Di.embed_model(*pairs).unflatten(0, (-1, 2)))
+        return logits
+
+    def _by_branch(self, network: nn.Module, counted: bool, *inputs: Tensor) -> Tensor:
+        if not self.branches_apart:
+            with counted_as(network, int(counted)):
+                return network(*(each.flatten(0, 1) for each in inputs)).unflatten(0, (-1, 2))
+        outputs = []
+        for branch in range(2):
+            with counted_as(network, int(counted and branch == 0)):
+                outputs.append(network(*(each[:, branch] for each in inputs)))
+        return torch.stack(outputs, 1)
+
+
+def _embedded(network: SiameseNet, images: Tensor) -> Tensor:
+    """Its BatchNorm is frozen, so both branches can go in one call."""
+    return network.embed(images.flatten(0, 1)).unflatten(0, (-1, 2))
+
+
+def as_identity_discriminator(encoder: dict[str, Tensor]) -> dict[str, Tensor]:
+    """E's state dict as D_id's, which keeps only the logit for "same"."""
+    return {
+        key: value[SAME : SAME + 1] if key.startswith("embed_model.classifier.") else value
+        for key, value in encoder.items()
+    }

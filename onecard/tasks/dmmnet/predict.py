@@ -1,0 +1,49 @@
+"""`onecard predict` for videos: which ones the arguments mean, and what is written for each frame."""
+
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from onecard.data.files import describe
+from onecard.data.images import write_image
+from onecard.data.video.catalogue import look_for_videos
+from onecard.data.video.masks import overlay, write_ids
+from onecard.data.video.video import Video, read_video
+from onecard.messages import UserError, log
+from onecard.tasks.dmmnet.tracking import Tracked
+
+_USAGE = "Give FRAMES MASK (a folder of frames, then the first mask or a folder of masks), or one data set's folder."
+
+
+def videos_in(files: Sequence[Path], data_name: str) -> list[Video]:
+    """Of a data set, the test split if it has one, or else the validation split, or else all."""
+    if len(files) == 1:
+        splits = look_for_videos(files[0], data_name)
+        videos = splits["test"] or splits["val"] or splits["train"]
+    elif len(files) == 2:
+        video = read_video(files[0].resolve().name, *files)
+        videos = [video] if video.frames else []
+    else:
+        raise UserError(f"predict was given {len(files)} paths. {_USAGE}")
+    if not videos:
+        raise UserError(f"There is no video in {files[0]}, which holds {describe(files[0])}. {_USAGE}")
+    return videos
+
+
+def predict_videos(track: Callable[[Video], Iterator[Tracked]], videos: Sequence[Video], out: Path) -> list[Path]:
+    results = {video.name: out / "Annotations" / video.name for video in videos}
+    for video in videos:
+        if any(path.parent.resolve() == results[video.name].resolve() for path in video.annotations.values()):
+            raise UserError(f"The results would overwrite the masks in {results[video.name]}. Choose another out=.")
+    masks, pictures = [], []
+    for video in videos:
+        for each in track(video):
+            masks.append(results[video.name] / f"{each.frame}.png")
+            pictures.append(out / "overlays" / video.name / f"{each.frame}.jpg")
+            write_ids(masks[-1], each.ids)
+            write_image(pictures[-1], overlay(each.photo, each.ids))
+        log.info(f"{video.name}: {len(video.frames)} frame(s) -> {results[video.name]}")
+    with zipfile.ZipFile(out / "submission.zip", "w") as archive:
+        for path in masks:
+            archive.write(path, path.relative_to(out).as_posix())
+    return [*masks, *pictures, out / "submission.zip"]

@@ -1,0 +1,146 @@
+"""Videos as DMM-Net takes them: augmented clips for training, whole videos for scoring, and frames for checking."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from onecard.data.images import Array, normalise, resize
+from onecard.data.video.masks import resize_ids, tight_boxes
+from onecard.data.video.proposals import Proposals, from_truth, pasted
+from onecard.data.video.store import Source
+from onecard.data.video.transforms import random_warp, warped
+from onecard.data.video.video import Video
+from onecard.messages import UserError, notice, some
+from onecard.seeds import Seeds
+from onecard.tasks.base import Sample, Samples
+from onecard.tasks.dmmnet.config import VideoData
+
+CLIP_LENGTH, SLOTS = 3, 5
+_ONLINE_LENGTH = 10  # the frames that a video's given ones are repeated to
+_SMALLEST_BOX = 3
+_MOST_TRIES = 20
+
+
+@dataclass(frozen=True)
+class Videos(Samples):
+    """A video is read frame by frame while it is tracked, so a sample is only its description."""
+
+    videos: Sequence[Video]
+
+    def __len__(self) -> int:
+        return len(self.videos)
+
+    def name(self, index: int) -> str:
+        return self.videos[index].name
+
+    def sample(self, index: int, seeds: Seeds) -> Sample:
+        return {"video": self.videos[index]}
+
+    def trial(self) -> Sequence[int]:
+        """All of a tiny split, so that its curve starts before the first step."""
+        return range(len(self) if sum(len(video.frames) for video in self.videos) <= 50 else 1)
+
+
+class Frames(Samples):
+    def __init__(self, videos: Sequence[Video], source: Source) -> None:
+        self.frames, self.source = [(video, frame) for video in videos for frame in video.frames], source
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def name(self, index: int) -> str:
+        video, frame = self.frames[index]
+        return str(video.frames[frame])
+
+    def sample(self, index: int, seeds: Seeds) -> Sample:
+        video, frame = self.frames[index]
+        return {"photo": video.image(frame), "ids": video.ids(frame), "found": self.source.read(video, frame)}
+
+
+@dataclass(frozen=True)
+class _Reel:
+    """What can be trained on in a video."""
+
+    video: Video
+    frames: list[str]
+    objects: list[int]  # by slot
+
+
+class ClipSamples(Samples):
+    def __init__(self, videos: Sequence[Video], source: Source, data: VideoData) -> None:
+        self.source, self.data = source, data
+        self.clips: list[tuple[_Reel, int]] = []
+        crowded = []
+        for video in videos:
+            counts, appearances = source.counts(video), video.appearances()
+            frames = [frame for frame in video.frames if frame in video.annotations and counts.get(frame)]
+            if data.online:
+                frames = (frames * _ONLINE_LENGTH)[: max(_ONLINE_LENGTH, len(frames))]
+            reel = _Reel(video, frames, sorted(appearances)[:SLOTS])
+            shown = frozenset().union(*(appearances[id_] for id_ in reel.objects))
+            starts = range(0, len(frames) - CLIP_LENGTH + 1, CLIP_LENGTH)
+            self.clips += [(reel, start) for start in starts if frames[start] in shown]
+            crowded += [video.name] * (len(appearances) > SLOTS)
+        if crowded:
+            notice(f"Training uses the first {SLOTS} objects of {some(crowded)}.")
+        if not self.clips:
+            raise UserError(
+                f"No training video has {CLIP_LENGTH} frames with masks and proposals. Check data.root and "
+                "data.val_fraction; data.online=true learns from first masks alone."
+            )
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def name(self, index: int) -> str:
+        reel, start = self.clips[index]
+        return str(reel.video.frames[reel.frames[start]])
+
+    def sample(self, index: int, seeds: Seeds) -> Sample:
+        """A clip whose objects are augmented out of its first frame gives way to another."""
+        rng = seeds.at(index).rng()
+        for _ in range(_MOST_TRIES):
+            sample = self._clip(*self.clips[index], rng)
+            x0, y0, x1, y1 = tight_boxes(sample["truth"][0].any(0)[None].numpy(), (0, 0, 0, 0))[0]
+            if min(x1 - x0, y1 - y0) >= _SMALLEST_BOX:
+                break
+            index = int(rng.integers(len(self)))
+        return sample
+
+    def _clip(self, reel: _Reel, start: int, rng: np.random.Generator) -> Sample:
+        size, flip = self.data.size, rng.random() < 0.5
+        images, truth, proposals = [], [], []
+        for time in range(CLIP_LENGTH):
+            anywhere = self.data.online or (time > 0 and rng.random() < 0.5)
+            frame = reel.frames[rng.integers(len(reel.frames)) if anywhere else start + time]
+            ids, warp = reel.video.ids(frame), random_warp(size, rng)
+            assert ids is not None
+            mirrored = warp + (size[1] - 1 - 2 * (warp % size[1])) if flip else warp
+            images.append(warped(normalise(resize(reel.video.image(frame), size)), mirrored))
+            slots = np.array([*reel.objects, *[-1] * SLOTS][:SLOTS])
+            truth.append(warped(resize_ids(ids, size), mirrored) == slots[:, None, None])
+            if time:
+                found = pasted(self.source.read(reel.video, frame), size)
+                proposals.append(found.with_masks(warped(found.masks, mirrored if self.data.flip_proposals else warp)))
+        return clip_sample(np.stack(images), np.stack(truth), proposals, len(reel.objects), rng.random() < 0.5)
+
+
+def clip_sample(images: Array, truth: Array, later: Sequence[Proposals], listed: int, coin: bool) -> Sample:
+    """[T, 3, H, W], boolean [T, S, H, W], and the proposals of all frames but the first, which has its truth instead.
+
+    All that belongs to a clip is in its sample, so that no replica or process can get another's proposals.
+    """
+    first = from_truth(truth[0])
+    proposals = [each.suppressed() for each in (first, *later)]
+    return {
+        "images": torch.from_numpy(images),
+        "truth": torch.from_numpy(truth),
+        "first_boxes": torch.from_numpy(first.boxes),
+        "present": truth[0].any((1, 2)).tolist(),
+        "boxes": [torch.from_numpy(each.boxes) for each in proposals],
+        "proposals": [torch.from_numpy(each.masks) for each in proposals],
+        "listed": torch.arange(SLOTS) < listed,
+        "coin": torch.tensor(coin),
+    }

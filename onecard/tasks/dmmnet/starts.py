@@ -1,0 +1,38 @@
+"""Other people's files: the authors' `trainer.pt`, and RVOS's `encoder.pt` and `decoder.pt`, which they start from."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from onecard.config.files import Settings
+from onecard.messages import UserError, log
+from onecard.models.dmmnet.encoder import SKIP_WIDTHS
+from onecard.weights import Weights, read_weights, unused_parts, with_new_parts
+
+_RVOS = ("encoder", "decoder")
+_TRUNKS = {(6, True): "resnet50", (23, True): "resnet101"}  # by the blocks in layer3, and whether they are bottlenecks
+
+
+def file_in(folder: Path) -> Path | None:
+    return next((folder / name for name in ("trainer.pt", "encoder.pt") if (folder / name).is_file()), None)
+
+
+def trunk_of(weights: Weights) -> Settings:
+    keys = [key.removeprefix("encoder.") for key in weights.tensors]
+    blocks = {key.split(".")[2] for key in keys if key.startswith("base.layer3.")}
+    trunk = _TRUNKS.get((len(blocks), "base.layer3.0.conv3.weight" in keys))
+    return {"model.trunk": f"{trunk}.tv_in1k"} if trunk else {}
+
+
+def state_for(model: nn.Module, weights: Weights, training: bool) -> dict[str, Tensor]:
+    tensors = dict(weights.tensors)
+    if weights.path.stem in _RVOS:
+        if not training:
+            raise UserError(f"{weights.path} is RVOS's, which has no matching heads. Train from it first.")
+        files = {part: read_weights(str(weights.path.with_stem(part))) for part in _RVOS}
+        log.info(f"Reading {' and '.join(str(file.path) for file in files.values())}.")
+        tensors = {f"{part}.{key}": value for part, file in files.items() for key, value in file.tensors.items()}
+        heads = tuple(f"encoder.prop{level}." for level in SKIP_WIDTHS)
+        tensors = with_new_parts(model, replace(weights, tensors=tensors), heads)
+    return tensors | unused_parts(model)

@@ -1,0 +1,206 @@
+"""DMM-Net on the engine."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from onecard.config.files import Settings
+from onecard.config.schema import SAMPLE
+from onecard.data.images import Array, denormalise
+from onecard.data.pictures import captioned, grid, heat_map, shrunk
+from onecard.data.video import metrics
+from onecard.data.video.catalogue import DATA_SETS, find_splits
+from onecard.data.video.masks import overlay
+from onecard.data.video.proposals import MOST_PROPOSALS
+from onecard.data.video.store import Source, Store
+from onecard.data.video.synthetic import FromTruth, drawn_videos
+from onecard.data.video.video import Video
+from onecard.messages import UserError, log, notice, some, user_path
+from onecard.models.dmmnet.loss import match_loss, soft_iou_loss
+from onecard.models.dmmnet.network import Clips, DMMNet
+from onecard.step_types import Inputs, Totals, Update
+from onecard.tasks.base import Infer, Sample, Samples, Task
+from onecard.tasks.dmmnet import starts
+from onecard.tasks.dmmnet.config import DMMNetConfig
+from onecard.tasks.dmmnet.detection import Detecting, jobs_for
+from onecard.tasks.dmmnet.predict import predict_videos, videos_in
+from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, Videos
+from onecard.tasks.dmmnet.tracking import Scored, scored, track
+from onecard.tasks.optimizers import build_optimizer
+from onecard.tasks.pretrained import load_trunk
+from onecard.weights import Weights
+
+FEEDBACK_EPOCH = 3  # counted from 0. From here on, half of the replicas see their own prediction as the previous mask.
+MOST_OBJECTS = 10  # in a video of either benchmark, for planning
+
+
+class DMMNetTask(Task[DMMNetConfig]):
+    schema = DMMNetConfig
+    weight_keys = ("model.trunk",)
+    published_samples: ClassVar[Mapping[str, int]] = {"youtubevos": 1641 * 16}
+    verify_settings: ClassVar[Mapping[str, Any]] = {
+        "data.crop": [48, 72],
+        "data.resize": None,
+        "batch.size": 3,
+        "batch.replicas": 2,
+    }
+    sample_settings: ClassVar[Mapping[str, Any]] = {
+        "model.trunk": "resnet18",
+        "model.pretrained": False,
+        "data.crop": [64, 112],
+        "data.workers": 0,
+        "batch.size": 4,
+        "batch.replicas": 1,
+        "optim.trunk_lr": 1e-4,
+        "optim.heads_lr": 1e-3,
+        "train.epochs": 6,
+        "train.val_every": 2,
+    }
+    sample_note = "It is drawn blobs, and its proposals are made from the true masks, so its scores flatter."
+
+    def build_model(self) -> nn.Module:
+        return DMMNet(self.config.model.trunk)
+
+    def initialise(self, model: nn.Module) -> None:
+        if self.config.data.name != SAMPLE and self.config.model.trunk.startswith("resnet101"):
+            notice(
+                "The published ResNet-101 runs start from RVOS's one-shot-model-youtubevos, and the online one from "
+                "their result. No weights= was given, so the decoder and the heads start from scratch."
+            )
+        load_trunk(cast(DMMNet, model).encoder.base, self.config.model.trunk, self.config.model.pretrained)
+
+    @classmethod
+    def weights_in(cls, folder: Path) -> Path | None:
+        return starts.file_in(folder)
+
+    @classmethod
+    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
+        return starts.trunk_of(weights)
+
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+        return starts.state_for(model, weights, training)
+
+    @cached_property
+    def videos(self) -> dict[str, list[Video]]:
+        data = self.config.data
+        return drawn_videos() if data.name == SAMPLE else find_splits(data.name, data.folder, data.val_fraction)
+
+    def store(self, root: Path) -> Store:
+        named = self.config.proposals.folder
+        return Store(user_path(named) if named else root / "proposals")
+
+    @property
+    def source(self) -> Source:
+        return FromTruth() if self.config.data.name == SAMPLE else self.store(self.config.data.folder)
+
+    def data_help(self) -> str:
+        return DATA_SETS[self.config.data.name].source
+
+    def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
+        if self.config.data.name == SAMPLE:
+            return []
+        videos = {video.name: video for split in self.videos.values() for video in split}
+        return jobs_for(list(videos.values()), self.store(self.config.data.folder), self.config.proposals, device)
+
+    def splits(self) -> Mapping[str, Samples]:
+        counts = ", ".join(f"{split} {len(videos):,}" for split, videos in self.videos.items())
+        log.info(f"Videos: {counts}. The samples below are their frames.")
+        return {split: Frames(videos, self.source) for split, videos in self.videos.items() if videos}
+
+    def train_set(self) -> Samples:
+        online = self.videos["test"] or self.videos["val"]
+        videos = [each.first_masks_only() for each in online] if self.config.data.online else self.videos["train"]
+        return ClipSamples(videos, self.source, self.config.data)
+
+    def eval_set(self, split: str) -> Samples:
+        videos = self.videos[split]
+        if split == "test" and (bare := [each.name for each in videos if len(each.annotations) < len(each.frames)]):
+            raise UserError(f"The truth of {some(bare, 2)} is withheld, so it cannot be scored. Use `onecard predict`.")
+        for video in videos:
+            self.source.counts(video)  # so that missing proposals show now, and not after the first epoch
+        return Videos(videos)
+
+    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+        ids = (sample["truth"] * torch.arange(1, SLOTS + 1)[:, None, None]).sum(1).numpy()
+        frames = {f"frame {time}": overlay(denormalise(sample["images"][time].numpy()), ids[time]) for time in (0, 1)}
+        return frames | {"its proposals": heat_map(sample["proposals"][1].sum(0).numpy(), 3)}
+
+    def updates(self, model: nn.Module) -> list[Update]:
+        network, optim = cast(DMMNet, model), self.config.optim
+        heads = [each for name, each in network.encoder.named_parameters() if not name.startswith("base.")]
+        groups = [
+            {"params": list(network.decoder.parameters())},
+            {"params": heads, "lr": optim.heads_lr},
+            {"params": list(network.encoder.base.parameters()), "lr": optim.trunk_lr},
+        ]
+        return [Update(build_optimizer(optim, groups), self.loss)]
+
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        own_previous = inputs["coin"][0] & (totals["epoch"] >= FEEDBACK_EPOCH)
+        keys = ("images", "truth", "first_boxes", "present", "boxes", "proposals")
+        clips, by_frame = Clips(**{key: inputs[key] for key in keys}, own_previous=own_previous), []
+        for time, frame in enumerate(cast(DMMNet, model).unroll(clips)):
+            truth = clips.truth[:, time]
+            each_clip = zip(frame.matches, truth, clips.proposals, strict=True)
+            matching = torch.stack([match_loss(found.cosine, true, own[time]) for found, true, own in each_clip]).mean()
+            overlaps = (soft_iou_loss(masks, truth, inputs["listed"]) for masks in (frame.matched, frame.refined))
+            by_frame.append(torch.stack([matching, *overlaps]))
+        matching, raw, refined = torch.stack(by_frame).sum(0) / totals["replicas"]
+        total = self.config.model.match_weight * matching + self.config.model.raw_weight * raw + refined
+        return {"loss": total, "match_loss": matching, "raw_loss": raw, "refined_loss": refined}
+
+    def example(self) -> Sample:
+        size, counts = self.config.data.size, (SLOTS, *[MOST_PROPOSALS] * (CLIP_LENGTH - 1))
+        return {
+            "images": torch.zeros(CLIP_LENGTH, 3, *size),
+            "truth": torch.zeros(CLIP_LENGTH, SLOTS, *size, dtype=torch.bool),
+            "first_boxes": torch.zeros(SLOTS, 4),
+            "present": [True] * SLOTS,
+            "boxes": [torch.zeros(count, 4) for count in counts],
+            "proposals": [torch.zeros(count, *size) for count in counts],
+            "listed": torch.ones(SLOTS, dtype=torch.bool),
+            "coin": torch.tensor(True),
+        }
+
+    def eval_inputs(self) -> Inputs:
+        size = self.config.data.size
+        offered = {"boxes": torch.zeros(MOST_PROPOSALS, 4), "proposals": torch.zeros(MOST_PROPOSALS, *size)}
+        masks = dict.fromkeys(("first_masks", "previous"), torch.zeros(MOST_OBJECTS, *size))
+        return offered | masks | {"image": torch.zeros(3, *size), "first_boxes": torch.zeros(MOST_OBJECTS, 4)}
+
+    def infer(self, model: nn.Module, inputs: Inputs) -> Any:
+        """One frame."""
+        return model(**inputs)
+
+    def outputs(self, infer: Infer, inputs: Inputs) -> Scored:
+        (video,) = inputs["video"]
+        return scored(video, track(video, self.source.read, infer, self.config.data.size))
+
+    def score(self, inputs: Inputs, outputs: Scored) -> list[list[metrics.Scores]]:
+        return [list(outputs.objects.values())]
+
+    def summarise(self, model: nn.Module, records: list[list[metrics.Scores]]) -> dict[str, float]:
+        return metrics.combine([scores for video in records for scores in video])
+
+    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+        return "j_and_f", "max"
+
+    def pictures(self, inputs: Inputs, outputs: Scored) -> dict[str, Array]:
+        frames = outputs.pictured
+        panels = [(each, f"frame {each.frame}", each.ids) for each in frames]
+        panels += [(each, "truth", np.zeros_like(each.ids) if each.truth is None else each.truth) for each in frames]
+        cells = [captioned(shrunk(overlay(each.photo, ids), 400), text) for each, text, ids in panels]
+        return {"tracking": grid(cells, len(frames))}
+
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        store, detect = self.store(files[0]), Detecting(self.config.proposals, next(model.parameters()).device)
+
+        def follow(video: Video) -> Any:
+            return track(video, store.read if store.file_of(video) else detect, infer, self.config.data.size)
+
+        return predict_videos(follow, videos_in(files, self.config.data.name), out)

@@ -1,0 +1,92 @@
+"""Following a video's objects a frame at a time, so that memory does not grow with its length."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import cv2
+import numpy as np
+import torch
+
+from onecard.data.images import Array, normalise, resize
+from onecard.data.video.masks import objects_in, resize_ids
+from onecard.data.video.metrics import Scores, frame_scores
+from onecard.data.video.proposals import Detections, from_truth, pasted
+from onecard.data.video.video import Video
+from onecard.messages import UserError
+from onecard.step_types import Inputs
+from onecard.tasks.base import Infer
+
+Propose = Callable[[Video, str], Detections]
+_PICTURED = 4  # frames
+
+
+@dataclass(frozen=True)
+class Tracked:
+    frame: str
+    photo: Array
+    ids: Array  # at the photo's size
+    truth: Array | None
+    followed: list[int]  # the objects that were predicted, not given
+
+
+def track(video: Video, propose: Propose, infer: Infer, size: tuple[int, int]) -> Iterator[Tracked]:
+    """An object starts where an annotation first shows it. No other use is made of the annotations."""
+    if not video.annotations:
+        raise UserError(f"The video {video.name} has no mask to start from. Add a PNG with its first frame's name.")
+    objects: list[int] = []
+    state: Inputs = {"first_masks": torch.empty(0, *size), "previous": torch.empty(0, *size)}
+    for frame in video.frames:
+        photo, truth, followed = video.image(frame), video.ids(frame), list(objects)
+        may_start = truth is not None and (video.late_objects or not objects)
+        new = [id_ for id_ in objects_in(truth) if id_ not in objects] if truth is not None and may_start else []
+        objects += new
+        ids = np.zeros(photo.shape[:2], np.uint8)
+        if objects:
+            small = np.zeros(size, np.uint8) if truth is None else resize_ids(truth, size)
+            starting = from_truth(small == np.array(new, int)[:, None, None])
+            given, offered = torch.from_numpy(starting.masks), pasted(propose(video, frame), size).suppressed()
+            state |= {key: torch.cat([state[key], given]) for key in ("first_masks", "previous")}
+            probabilities, state["templates"], state["hidden"] = infer(
+                state
+                | {"image": torch.from_numpy(normalise(resize(photo, size)))}
+                | {"boxes": torch.from_numpy(offered.boxes), "proposals": torch.from_numpy(offered.masks)}
+                | {"first_boxes": torch.from_numpy(starting.boxes)}
+            )
+            predicted = probabilities[: len(followed)]  # a starting object's only warms its states up
+            state["previous"] = torch.cat([predicted, given])
+            ids = _most_likely(predicted.numpy(), followed, ids.shape)
+        if new and truth is not None:
+            ids = np.where(np.isin(truth, new), truth, ids)
+        yield Tracked(frame, photo, ids, truth, followed)
+    if not objects:
+        raise UserError(f"The masks of the video {video.name} are empty. Mark each object with a number above 0.")
+
+
+def _most_likely(probabilities: Array, objects: list[int], size: tuple[int, ...]) -> Array:
+    """The best object where it is above a half."""
+    best, ids = np.full(size, 0.5), np.zeros(size, np.uint8)
+    for probability, id_ in zip(probabilities, objects, strict=True):
+        enlarged = cv2.resize(probability, size[::-1], interpolation=cv2.INTER_LINEAR)
+        ids[enlarged > best] = id_
+        best = np.maximum(best, enlarged)
+    return ids
+
+
+@dataclass
+class Scored:
+    objects: dict[int, Scores] = field(default_factory=lambda: defaultdict(list))
+    pictured: list[Tracked] = field(default_factory=list)
+
+
+def scored(video: Video, frames: Iterator[Tracked]) -> Scored:
+    """As DAVIS does, this leaves out the last frame, and the one in which an object is given."""
+    result, last = Scored(), len(video.frames) - 1
+    pictured = np.linspace(0, last, _PICTURED).round().tolist()
+    for time, each in enumerate(frames):
+        if each.truth is not None and time < last:
+            for id_ in each.followed:
+                result.objects[id_].append(frame_scores(each.ids == id_, each.truth == id_))
+        if time in pictured:
+            result.pictured.append(each)
+    return result

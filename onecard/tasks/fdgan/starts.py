@@ -1,0 +1,68 @@
+"""What a stage starts from: stage I's network, the authors' four files, or a checkpoint of the stage before."""
+
+import re
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from onecard.data.files import files_by_stem
+from onecard.messages import UserError, log, notice, some
+from onecard.models.fdgan.network import as_identity_discriminator
+from onecard.models.reid.released import without_wrappers
+from onecard.weights import Weights, read_weights, unused_parts
+
+_NETWORKS = ("E", "G", "Di", "Dp")
+_THEIR_NAME = re.compile(r"(.*)net_(E|G|Di|Dp)")
+
+
+def latest_of_the_authors(folder: Path) -> Path | None:
+    """Their files are `<epoch or best>_net_<network>.pth`. Stage I leaves `model_best.pth.tar`."""
+    files = files_by_stem(folder, {".pth", ".tar"})
+    epochs = {int(stem[:-6]): path for stem, path in files.items() if re.fullmatch(r"\d+_net_G", stem)}
+    return files.get("best_net_G") or (epochs[max(epochs)] if epochs else files.get("model_best.pth"))
+
+
+def state_for(model: nn.Module, weights: Weights, stage: int, training: bool) -> dict[str, Tensor]:
+    if any(key.startswith("net_G.") for key in weights.tensors):
+        tensors = dict(weights.tensors)
+    elif files := _their_files(weights.path):
+        tensors = _joined(files)
+    elif not training:
+        raise UserError(f"{weights.path} holds an encoder at most, without a generator. Use --config reid_1gpu.")
+    else:
+        if stage == 3:
+            notice(f"{weights.path} has no generator, so stage III starts with an untrained one. Train stage II first.")
+        tensors = with_encoder(model, without_wrappers(weights.tensors))
+    return tensors | unused_parts(model)
+
+
+def with_encoder(model: nn.Module, encoder: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The start of stage II: E and D_id from one Siamese network, and the model's own G and D_pd."""
+    own = {key: value for key, value in model.state_dict().items() if key.startswith(("net_G.", "net_Dp."))}
+    return own | _named("E", encoder) | _named("Di", as_identity_discriminator(encoder))
+
+
+def _their_files(path: Path) -> dict[str, Path]:
+    """Any one of the four stands for them all. E's may also come alone."""
+    if not (found := _THEIR_NAME.fullmatch(path.stem)):
+        return {}
+    files = {network: path.with_stem(f"{found[1]}net_{network}") for network in _NETWORKS}
+    missing = [file.name for file in files.values() if not file.is_file()]
+    if missing and found[2] != "E":
+        raise UserError(f"{path} is one of four files, and {some(missing)} must lie beside it.")
+    return {} if missing else files
+
+
+def _joined(files: dict[str, Path]) -> dict[str, Tensor]:
+    log.info(f"Reading {', '.join(file.name for file in files.values())}.")
+    tensors: dict[str, Tensor] = {}
+    for network, file in files.items():
+        tensors |= _named(network, without_wrappers(read_weights(str(file)).tensors))
+    for name, shape in (("weight", (1, -1)), ("bias", (1,))):  # some versions of torch saved these without that axis
+        if (key := f"net_Di.embed_model.classifier.{name}") in tensors:
+            tensors[key] = tensors[key].reshape(shape)
+    return tensors
+
+
+def _named(network: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"net_{network}.{key}": value for key, value in tensors.items()}

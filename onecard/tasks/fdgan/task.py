@@ -1,0 +1,205 @@
+"""FD-GAN on the engine: three updates a step, each on the whole batch. The data and the scores are ReID's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from onecard.config.schema import SAMPLE
+from onecard.data.images import Array, denormalise, normalise
+from onecard.data.pictures import captioned, grid
+from onecard.data.reid.people import Shot
+from onecard.data.reid.poses import POINTS, Pose, find_poses
+from onecard.data.reid.synthetic import Drawn
+from onecard.messages import notice, user_path
+from onecard.models.fdgan.layers import NOISE, SIZE
+from onecard.models.fdgan.loss import adversarial_loss, reconstruction_loss, same_pose_loss
+from onecard.models.fdgan.network import FDGAN
+from onecard.models.reid.loss import verification_loss
+from onecard.models.reid.network import SiameseNet
+from onecard.seeds import Seeds
+from onecard.step_types import Inputs, Totals, Update
+from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.fdgan.config import FDGANConfig
+from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
+from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
+from onecard.tasks.fdgan.starts import latest_of_the_authors, state_for, with_encoder
+from onecard.tasks.optimizers import build_optimizer
+from onecard.tasks.reid.task import ReIDTask
+from onecard.weights import Weights
+
+SWAP_CHANCE = 1 / 10_001  # that a discriminator's labels change places in a step
+PICTURED = 4  # people that validation draws, in one standing pose
+STANDING = 2 * Drawn(Path("standing"), "anyone").landmarks()
+
+
+class FDGANTask(ReIDTask):
+    config: FDGANConfig
+    schema = FDGANConfig
+    earlier_tasks = ("reid",)
+    weight_keys = ("model.trunk", "model.width", "model.skip_connections", "model.fusion")
+    verify_settings: ClassVar[Mapping[str, Any]] = {"batch.size": 4, "batch.replicas": 2}
+    sample_settings: ClassVar[Mapping[str, Any]] = {
+        "model.trunk": "resnet10t",
+        "model.pretrained": False,
+        "model.width": 16,
+        "data.workers": 0,
+        "batch.size": 4,
+        "batch.replicas": 2,
+        "optim.lr": 1e-3,
+        "train.max_steps": 80,
+        "train.val_every_steps": 40,
+    }
+    sample_note = "It is drawn figures with known poses, and small untrained networks. Watch the reconstruction term."
+
+    def build_model(self) -> nn.Module:
+        model, batch = self.config.model, self.config.batch
+        apart = batch.replicas > 1 and batch.norm == "replica"
+        return FDGAN(model.trunk, model.width, model.dropout, model.skip_connections, model.fusion, apart)
+
+    def siamese(self, model: nn.Module) -> SiameseNet:
+        return cast(FDGAN, model).net_E
+
+    def initialise(self, model: nn.Module) -> None:
+        if self.config.data.name != SAMPLE:
+            before = "reid_1gpu" if self.config.model.stage == 2 else "fdgan_stage2_1gpu"
+            notice(
+                f"This stage goes on from {before}, but no weights= was given, so it will fall short of the paper. "
+                f"Give weights=runs/{before}, or the authors' files."
+            )
+        super().initialise(model)
+        model.load_state_dict(with_encoder(model, self.siamese(model).state_dict()))
+
+    @classmethod
+    def weights_in(cls, folder: Path) -> Path | None:
+        return latest_of_the_authors(folder)
+
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+        return state_for(model, weights, self.config.model.stage, training)
+
+    def train_mode(self, model: nn.Module) -> None:
+        gan = cast(FDGAN, model).train()
+        gan.net_E.eval()  # their BatchNorm is frozen, though its weights may learn
+        gan.net_Di.eval()
+
+    @cached_property
+    def poses(self) -> dict[Shot, Pose]:
+        shots, source = self.people.train, self.config.poses.source
+        if self.config.data.name == SAMPLE:
+            return {shot: Pose(shot.path, cast(Drawn, shot).landmarks()) for shot in shots}
+        return find_poses(shots, self.config.data.folder, user_path(source) if source else None) if shots else {}
+
+    def splits(self) -> Mapping[str, Samples]:
+        return {**super().splits(), "train": PosedPhotos(self.people.train, self.poses)}
+
+    def train_set(self) -> Samples:
+        return PosedPairs(self.people.train, self.poses, self.config.data)
+
+    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+        origin, target = (denormalise(sample[key][0].numpy()) for key in ("origins", "targets"))
+        pose = pose_picture({key: sample[key][0] for key in ("pose_rows", "pose_columns")})
+        return {"origin": origin, "pose": pose, "target": target}
+
+    def updates(self, model: nn.Module) -> list[Update]:
+        gan, optim = cast(FDGAN, model), self.config.optim
+        sgd = replace(optim, name="sgd", weight_decay=optim.discriminator_decay)
+        learners = [*gan.net_G.parameters(), *(gan.net_E.parameters() if self.config.model.stage == 3 else ())]
+        return [
+            Update(build_optimizer(replace(sgd, lr=optim.identity_lr), gan.net_Di.parameters()), self.id_loss, "d_id"),
+            Update(build_optimizer(replace(sgd, lr=optim.pose_lr), gan.net_Dp.parameters()), self.pd_loss, "d_pd"),
+            Update(build_optimizer(optim, learners), self.loss),
+        ]
+
+    def id_loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        gan = cast(FDGAN, model)
+        _, drawn = gan.redraw(inputs["origins"], pose_maps(inputs), inputs["noise"], counted=False)
+        return _discriminator_loss("id", *gan.judge_identity(inputs["origins"], inputs["targets"], drawn), totals)
+
+    def pd_loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        gan, poses = cast(FDGAN, model), pose_maps(inputs)
+        _, drawn = gan.redraw(inputs["origins"], poses, inputs["noise"], counted=False)
+        return _discriminator_loss("pd", gan.judge_pose(poses, inputs["targets"]), gan.judge_pose(poses, drawn), totals)
+
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        gan, poses, pairs, weights = cast(FDGAN, model), pose_maps(inputs), totals["samples"], self.config.model
+        features, drawn = gan.redraw(inputs["origins"], poses, inputs["noise"], counted=True)
+        logits = gan.net_E.embed_model(features[:, 0], features[:, 1])
+        terms = {
+            "verification": verification_loss(logits, inputs["same"], pairs)["loss"],
+            "fool_pd": adversarial_loss(gan.judge_pose(poses, drawn), 1.0, pairs),
+            # After the last BatchNorm that spans the replica, so that a chunk's backward can follow at once.
+            "fool_id": adversarial_loss(gan.judge_identity(inputs["origins"], drawn)[0], 1.0, pairs),
+            "reconstruction": reconstruction_loss(drawn, inputs["targets"], pairs),
+            "same_pose": same_pose_loss(drawn, inputs["same"], totals["positives"]),
+        }
+        total = (
+            terms["fool_id"]
+            + terms["fool_pd"]
+            + weights.reconstruction_weight * terms["reconstruction"]
+            + weights.verification_weight * terms["verification"]
+            + weights.same_pose_weight * terms["same_pose"]
+        )
+        return {"loss": total} | terms
+
+    def counts(self, inputs: Inputs) -> dict[str, float]:
+        return {"positives": int(inputs["same"].sum())}
+
+    def draws(self, rng: np.random.Generator) -> dict[str, float]:
+        labels = {}
+        for judge in ("id", "pd"):
+            pair = [1.0, 0.0]
+            if self.config.model.smooth_labels:
+                pair = [rng.uniform(0.7, 1), rng.uniform(0, 0.3)][:: -1 if rng.random() < SWAP_CHANCE else 1]
+            labels |= {f"{judge}_real": pair[0], f"{judge}_drawn": pair[1]}
+        return labels
+
+    def replica_count(self) -> int:
+        """A pair's images lie on GPUs r and r + R/2, which the same-pose loss couples."""
+        return max(1, self.config.batch.replicas // 2)
+
+    def example(self) -> Sample:
+        images = torch.zeros(2, 3, *SIZE)
+        pose = {key: torch.stack([each] * 2) for key, each in pose_inputs(np.zeros((POINTS, 2))).items()}
+        return pose | {"targets": images, "origins": images, "noise": torch.zeros(NOISE), "same": torch.tensor(0)}
+
+    def infer(self, model: nn.Module, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """All features, and the first few people redrawn: by default standing, and without noise."""
+        gan = cast(FDGAN, model)
+        features = gan.embed(inputs["image"])
+        few = features[:PICTURED]
+        pose = inputs if "noise" in inputs else {key: each.to(few) for key, each in pose_inputs(STANDING).items()}
+        noise = inputs.get("noise", few.new_zeros(NOISE))
+        return features, gan.net_G(pose_maps(pose).expand(len(few), -1, -1, -1), few, noise.expand(len(few), -1))
+
+    def score(self, inputs: Inputs, outputs: Any) -> list[Any]:
+        return super().score(inputs, outputs[0])
+
+    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+        """Stage II leaves E, and so every score, as it is."""
+        return ("step", "max") if self.config.model.stage == 2 else super().best_metric()
+
+    def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
+        features, drawn = outputs
+        both = [denormalise(each.numpy()) for each in (*inputs["image"][: len(drawn)], *drawn)]
+        return super().pictures(inputs, features) | {"drawn": captioned(grid(both, len(drawn)), "Given, and redrawn")}
+
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        if not any(file.suffix.lower() in POSE_SUFFIXES for file in files):
+            return super().predict(model, lambda inputs: infer(inputs)[0], files, out)
+        noise = torch.from_numpy(Seeds(self.config.seed).at("noise").rng().standard_normal(NOISE, np.float32))
+
+        def draw(person: Array, pose: dict[str, Tensor]) -> Array:
+            _, drawn = infer(pose | {"image": torch.from_numpy(normalise(person))[None], "noise": noise})
+            return denormalise(drawn[0].numpy())
+
+        return draw_people(draw, files, out)
+
+
+def _discriminator_loss(judge: str, real: Tensor, drawn: Tensor, totals: Totals) -> dict[str, Tensor]:
+    on_real = adversarial_loss(real, totals[f"{judge}_real"], totals["samples"])
+    return {"loss": (on_real + adversarial_loss(drawn, totals[f"{judge}_drawn"], totals["samples"])) / 2}
