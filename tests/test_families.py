@@ -13,6 +13,8 @@ from PIL import Image
 
 from onecard.tasks import families
 from tests.dim import files as dim
+from tests.dmmnet import files as dmmnet
+from tests.fdgan import files as fdgan
 from tests.gscnn import files as gscnn
 from tests.helpers import assert_same_run, checkpoint, task_for
 from tests.psmnet import files as psmnet
@@ -46,6 +48,13 @@ RECIPES = {
         "images",
         ("model.trunk=resnet18", "model.pretrained=false", "data.crop=[32,40]"),
     ),
+    "fdgan": Recipe(
+        "fdgan_stage3_1gpu",
+        fdgan.write_posed,
+        "0",
+        (*fdgan.TINY, "batch.replicas=1"),
+    ),
+    "dmmnet": Recipe("dmmnet_1gpu", dmmnet.write_folder, "frames", dmmnet.TINY),
 }
 every_family = pytest.mark.parametrize("name", RECIPES)
 

@@ -95,17 +95,16 @@ def find_poses(shots: Sequence[Shot], root: Path, source: Path | None) -> dict[S
     else:
         named = read_keypoints(source)
     poses = {_parts(name)[-3:]: pose for name, pose in named.items()}
-    by_stem: dict[str, list[Pose]] = {}
-    for parts, pose in poses.items():
-        by_stem.setdefault(parts[-1], []).append(pose)
+    folders = {(shot.path.parent.name,) for shot in shots}
+    by_stem = {parts[-1]: pose for parts, pose in poses.items() if parts[-2:-1] not in folders}
 
     found: dict[Pose, Shot] = {}
     for shot in shots:
         parts = _parts(shot.path.as_posix())
-        matches = [poses[parts[-depth:]] for depth in (3, 2) if parts[-depth:] in poses] or by_stem.get(parts[-1], [])
-        if matches and (found.setdefault(matches[0], shot) != shot):
+        own = poses.get(parts[-3:]) or poses.get(parts[-2:]) or by_stem.get(parts[-1])
+        if own and found.setdefault(own, shot) != shot:
             raise UserError(
-                f"{found[matches[0]].path} and {shot.path} would share one pose in {source}. Name each pose by its "
+                f"{found[own].path} and {shot.path} would share one pose in {source}. Name each pose by its "
                 f"folder too, as in {'/'.join(parts[-2:])}."
             )
     if not found:

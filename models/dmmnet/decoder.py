@@ -27,20 +27,18 @@ class Cell(Rewritten):
         self, x: Tensor, masks: Tensor, hidden: Tensor, cell: Tensor, temporal: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`hidden` and `cell` are the object before's; `temporal` is this object's hidden state in the frame before."""
-        each_mask = masks.to(x.dtype).split(1, 1)
+        masks = masks.to(x.dtype)
         if self.rewrite:  # all but one input channel are the same three times
             of_x, of_mask, of_states = self.Gates.weight.tensor_split([self.inputs, self.inputs + 1], 1)
             weight = torch.cat([of_x, of_states], 1)
             shared = F.conv2d(torch.cat([x, hidden, temporal], 1), weight, self.Gates.bias, padding=1)
-            all_gates = (shared + F.conv2d(mask, of_mask, padding=1) for mask in each_mask)
+            gates = shared[:, None] + F.conv2d(masks.flatten(0, 1)[:, None], of_mask, padding=1).unflatten(0, (-1, 3))
         else:
-            all_gates = (self.Gates(torch.cat([x, mask, hidden, temporal], 1)) for mask in each_mask)
-        hiddens, cells = [], []
-        for gates in all_gates:
-            i, f, o, g = gates.chunk(4, 1)
-            cells.append(f.sigmoid() * cell + i.sigmoid() * g.tanh())
-            hiddens.append(o.sigmoid() * cells[-1].tanh())
-        return (hiddens[0] + hiddens[1] + hiddens[2]) / 3, (cells[0] + cells[1] + cells[2]) / 3
+            each_mask = [self.Gates(torch.cat([x, mask, hidden, temporal], 1)) for mask in masks.split(1, 1)]
+            gates = torch.stack(each_mask, 1)
+        i, f, o, g = gates.chunk(4, 2)  # each is [B, 3, hidden, H, W]
+        cells = f.sigmoid() * cell[:, None] + i.sigmoid() * g.tanh()
+        return (o.sigmoid() * cells.tanh()).mean(1), cells.mean(1)
 
 
 class Decoder(nn.Module):

@@ -7,7 +7,8 @@ from torch.nn import functional as F
 
 def adversarial_loss(logits: Tensor, label: Tensor | float, batch_pairs: Tensor) -> Tensor:
     """Binary cross-entropy against one constant, from logits, which unlike the authors' sigmoid cannot saturate."""
-    return _share(-F.logsigmoid(logits) + (1 - label) * logits, batch_pairs)
+    labels = torch.zeros_like(logits) + label
+    return _share(F.binary_cross_entropy_with_logits(logits, labels, reduction="none"), batch_pairs)
 
 
 def reconstruction_loss(drawn: Tensor, targets: Tensor, batch_pairs: Tensor) -> Tensor:

@@ -55,13 +55,12 @@ class FDGAN(Rewritten):
 
     def judge_identity(self, origins: Tensor, *candidates: Tensor) -> list[Tensor]:
         """For each set of images, [N, 2, 1] logits that they are real ones of the origins' people."""
-        shared = _embedded(self.net_Di, origins) if self.rewrite else None
-        logits = []
-        for images in candidates:
-            known = _embedded(self.net_Di, origins) if shared is None else shared
-            pairs = known.flatten(0, 1), _embedded(self.net_Di, images).flatten(0, 1)
-            logits.append(self.net_Di.embed_model(*pairs).unflatten(0, (-1, 2)))
-        return logits
+        if self.rewrite and len(candidates) > 1:  # the origins are embedded once, and in the same call
+            known, *others = _embedded(self.net_Di, torch.cat([origins, *candidates], 1)).split(2, 1)
+            pairs = [(known, each) for each in others]
+        else:
+            pairs = [(_embedded(self.net_Di, origins), _embedded(self.net_Di, each)) for each in candidates]
+        return [self.net_Di.embed_model(*(each.flatten(0, 1) for each in pair)).unflatten(0, (-1, 2)) for pair in pairs]
 
     def _by_branch(self, network: nn.Module, counted: bool, *inputs: Tensor) -> Tensor:
         if not self.branches_apart:
@@ -75,8 +74,8 @@ class FDGAN(Rewritten):
 
 
 def _embedded(network: SiameseNet, images: Tensor) -> Tensor:
-    """Its BatchNorm is frozen, so both branches can go in one call."""
-    return network.embed(images.flatten(0, 1)).unflatten(0, (-1, 2))
+    """Its BatchNorm is frozen, so all of a pair's images can go in one call."""
+    return network.embed(images.flatten(0, 1)).unflatten(0, images.shape[:2])
 
 
 def as_identity_discriminator(encoder: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -8,6 +8,8 @@ from onecard.memory.rehearsal import BlockCost, Count, Rehearsal
 from onecard.messages import UserError, some
 from onecard.models.marks import blocks_of
 
+_MARGIN = 0.01  # of the budget, and of the step's time: less is not worth another count, which takes seconds
+
 
 def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None) -> tuple[list[str], Count]:
     """Take blocks by bytes freed per second until the step fits, then give back those that are not needed.
@@ -19,7 +21,7 @@ def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None) ->
     limit = budget or 0
     chosen: list[str] = []
     while count.peak > limit and waiting:
-        excess = count.peak - limit
+        excess = count.peak - limit * (1 - _MARGIN)
         while excess > 0 and waiting:
             chosen.append(waiting.pop(0))
             excess -= costs[chosen[-1]].kept
@@ -30,7 +32,8 @@ def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None) ->
         if costs[name].kept <= slack:
             slack -= costs[name].kept
             fewer.remove(name)
-    if fewer != chosen and (recount := rehearsal.eager(fewer, rewrites)).peak <= limit:
+    gain = sum(costs[name].seconds for name in chosen if name not in fewer)
+    if gain > _MARGIN * count.work.seconds and (recount := rehearsal.eager(fewer, rewrites)).peak <= limit:
         chosen, count = fewer, recount
     return [name for name in costs if name in chosen], count
 

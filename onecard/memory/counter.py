@@ -4,6 +4,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
@@ -77,6 +78,8 @@ class Counter(TorchDispatchMode):
         self.live -= self._sizes.pop(key)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if op is torch.ops.prim.device.default:  # two thirds of all calls on fake tensors
+            return args[0].fake_device
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
         if made := tensors_in(result):

@@ -1,15 +1,49 @@
 """Fake tensors have shapes but no data, so a step on them takes seconds and no memory."""
 
 import copy
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from onecard.memory.precision import Precision
 from onecard.step_types import Inputs, map_tensors
 
 CPU = torch.device("cpu")
+_PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class FakeMode(FakeTensorMode):
+    """Remembers the layout of each call's result. PyTorch does too, but its general key doubles a plan's time."""
+
+    def __init__(self) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self._layouts: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.prim.device.default or op.is_view or op._schema.is_mutable:
+            return super().__torch_dispatch__(op, types, args, kwargs or {})
+        key = _key((op.name(), args, *(kwargs or {}).items()))
+        if layout := self._layouts.get(key):
+            return FakeTensor(self, torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"), CPU)
+        result = super().__torch_dispatch__(op, types, args, kwargs or {})
+        is_new = op.name() != "aten::_unsafe_view" and isinstance(result, FakeTensor) and not result.storage_offset()
+        if key is not None and is_new and _key(result) is not None:
+            self._layouts[key] = result.shape, result.stride(), result.dtype
+        return result
+
+
+def _key(value: Any) -> Hashable | None:
+    """All of an argument that a result's layout can depend on, or None if that is not known."""
+    if isinstance(value, FakeTensor):
+        is_ordinary = value.constant is None and value.fake_device == CPU
+        return (value.shape, value.stride(), value.dtype) if is_ordinary else None
+    if isinstance(value, list | tuple):
+        parts = tuple(map(_key, value))
+        return None if None in parts else parts
+    return (type(value), value) if isinstance(value, _PLAIN) else None
 
 
 def fake_like(tensor: Tensor, precision: Precision) -> Tensor:

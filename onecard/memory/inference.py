@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from onecard.memory.counter import Counter, allocated
-from onecard.memory.fakes import CPU, fake_inputs, fake_model
+from onecard.memory.fakes import CPU, FakeMode, fake_inputs, fake_model
 from onecard.memory.precision import Precision
 from onecard.models.bands import banded_parts, set_bands
 from onecard.step_types import Inputs, tensors_in
@@ -29,7 +28,7 @@ class BandPlanner:
         exact: bool = True,
     ) -> None:
         self.infer, self.precision, self.room = infer, precision, room
-        self.mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.mode = FakeMode()
         self.model = fake_model(model, precision, self.mode).eval()
         parts = banded_parts(model)
         self.is_exact = all(part.bands_are_exact for part in parts)

@@ -7,6 +7,7 @@ from torch import nn
 
 from onecard.config.schema import MemoryConfig
 from onecard.memory.blocks import cheapest_blocks, named_blocks
+from onecard.memory.chunks import chunk_sizes
 from onecard.memory.counter import allocated
 from onecard.memory.eager import EagerRunner
 from onecard.memory.precision import Precision
@@ -14,7 +15,6 @@ from onecard.memory.rehearsal import Rehearsal, Workload
 from onecard.memory.scheduled.graph import Capture, Unschedulable
 from onecard.memory.scheduled.runner import Peers, ScheduledRunner
 from onecard.memory.scheduled.search import Search, Strategy
-from onecard.memory.scheduled.separable import require_separable
 from onecard.messages import UserError, gib
 from onecard.models.marks import set_rewrites
 from onecard.step_types import Runner
@@ -138,7 +138,7 @@ def _options(rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget) -> Iter
     fits_as_it_is = not eager.savings.recompute and eager.peak <= (budget.card or 0)
     if memory.step == "auto" and not memory.compile and blocks is None and not fits_as_it_is:
         try:
-            yield from _scheduled(rehearsal, memory, budget, blocks)
+            yield from _scheduled(rehearsal, memory, budget, blocks, is_tight=eager.peak > (budget.card or 0))
         except Unschedulable:
             return  # the eager plan stands; memory.step=scheduled shows the reason
 
@@ -154,14 +154,15 @@ def _eager(rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget, blocks: l
 
 
 def _scheduled(
-    rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget, blocks: list[str] | None
+    rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget, blocks: list[str] | None, is_tight: bool = False
 ) -> Iterator[Option]:
+    """In ever smaller chunks, until one fits. `is_tight` says that recomputing every block was not enough."""
     workload = rehearsal.workload
     replica = workload.largest_replica
     group = workload.shares if workload.spans_replicas else [replica]
-    for chunk in _chunk_sizes(rehearsal, memory, budget):
+    for chunk in chunk_sizes(rehearsal, memory, budget.card, is_tight):
         chunks = sum(-(-size // chunk) for size in group)  # each is counted at the full size
-        captures = rehearsal.captures(chunk, memory.rewrites, alone=chunks == 1 and not workload.spans_replicas)
+        captures = rehearsal.captures(chunk, memory.rewrites)
         fixed = rehearsal.resting + rehearsal.gradient_bytes + max(_meeting_bytes(each, chunks) for each in captures)
         room = max(0, max(budget.card or 0, rehearsal.update_peak) - fixed)
         search = Search(captures, chunks, room, budget.host, {"auto": None, "none": False, "all": True}[memory.park])
@@ -177,38 +178,6 @@ def _scheduled(
             )
         if any(outcome.card <= room and outcome.host <= budget.host for outcome in found):
             return
-
-
-def _chunk_sizes(rehearsal: Rehearsal, memory: MemoryConfig, budget: Budget) -> Iterator[int]:
-    """Whole replicas and then, if the loss allows, a quarter and a sixteenth. For the least memory, only the last."""
-    replica = rehearsal.workload.largest_replica
-    if memory.chunk is not None:
-        if memory.chunk < replica:
-            _require_chunks_allowed(rehearsal, memory)
-        yield min(memory.chunk, replica)
-        return
-    smaller = sorted({-(-replica // parts) for parts in (4, 16)} - {replica}, reverse=True)
-    if budget.card is not None:
-        yield replica
-    if smaller and rehearsal.workload.may_split and _chunks_are_allowed(rehearsal, memory):
-        yield from smaller if budget.card is not None else smaller[-1:]
-    elif budget.card is None:
-        yield replica
-
-
-def _require_chunks_allowed(rehearsal: Rehearsal, memory: MemoryConfig) -> None:
-    for captured in rehearsal.captures(2, memory.rewrites, alone=False):
-        require_separable(captured, 2)
-    if not rehearsal.workload.may_split:
-        raise Unschedulable("this task's loss on less than a whole replica", "Leave memory.chunk unset.")
-
-
-def _chunks_are_allowed(rehearsal: Rehearsal, memory: MemoryConfig) -> bool:
-    try:
-        _require_chunks_allowed(rehearsal, memory)
-    except Unschedulable:
-        return False
-    return True
 
 
 def _meeting_bytes(captured: Capture, chunks: int) -> int:

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from onecard.memory.counter import Counter, Work, allocated
 from onecard.memory.eager import EagerRunner
-from onecard.memory.fakes import fake_inputs, fake_model
+from onecard.memory.fakes import FakeMode, fake_inputs, fake_model
 from onecard.memory.inference import BandPlanner
 from onecard.memory.patching import replaced_forwards
 from onecard.memory.precision import Precision
@@ -58,8 +57,9 @@ class Rehearsal:
     def __init__(self, workload: Workload, precision: Precision) -> None:
         self.workload = workload
         self.precision = precision
-        self.mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.mode = FakeMode()
         self.counter = Counter()
+        self._captures: dict[tuple[int, bool], list[Capture]] = {}
         self.model = fake_model(workload.model, precision, self.mode)
         for tensor in [*self.model.parameters(), *self.model.buffers()]:
             self.counter.adopt(tensor)
@@ -111,14 +111,17 @@ class Rehearsal:
         count, costs = self.profile(rewrites=False, samples=samples)
         return count.work.flops / samples, {name: (cost.kept + cost.output) // samples for name, cost in costs.items()}
 
-    def captures(self, samples: int, rewrites: bool, alone: bool) -> list[Capture]:
+    def captures(self, samples: int, rewrites: bool) -> list[Capture]:
         """A chunk of this size, traced for each update."""
-        set_rewrites(self.model, rewrites)
-        inputs, captures = self.workload.inputs(samples), []
-        for update in self.updates:
-            with learning_only(self.model, update):
-                captures.append(capture(self.model, update.loss, inputs, self.workload.totals, self.precision, alone))
-        return captures
+        if (key := (samples, rewrites)) not in self._captures:
+            alone = samples >= self.workload.largest_replica and not self.workload.spans_replicas
+            set_rewrites(self.model, rewrites)
+            inputs, totals, captures = self.workload.inputs(samples), self.workload.totals, []
+            for update in self.updates:
+                with learning_only(self.model, update):
+                    captures.append(capture(self.model, update.loss, inputs, totals, self.precision, alone))
+            self._captures[key] = captures
+        return self._captures[key]
 
     def profile(self, rewrites: bool, samples: int | None = None) -> tuple[Count, dict[str, BlockCost]]:
         """Count the step with nothing recomputed, and what recomputing each block would save and cost."""

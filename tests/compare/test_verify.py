@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from tests.standin import CONFIG
@@ -44,6 +46,9 @@ def test_compiled_blocks_agree(cli):
         ("reid_1gpu", "4GB", 1.05, 0, 2.8),
         ("gscnn_1gpu", "4GB", 1.15, 32, 2.8),
         ("gscnn_1gpu", "8GB", 1.15, 10, 6.4),
+        ("dmmnet_1gpu", "4GB", 1.4, math.inf, 2.8),
+        ("fdgan_stage2_1gpu", "4GB", 1.4, math.inf, 2.8),
+        ("fdgan_stage3_1gpu", "4GB", 1.4, math.inf, 2.8),
         ("psmnet_1gpu", "min", None, None, 0.5),
         ("dim_1gpu", "min", None, None, 0.65),
         ("reid_1gpu", "min", None, None, 0.5),
@@ -62,3 +67,11 @@ def test_the_published_steps_on_small_cards(cli, preset, card, ratio, moved_gib,
     if card != "min":
         assert plan["flops_ratio"] <= ratio
         assert plan["moved_bytes"] <= moved_gib * 2**30
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("preset", ["dmmnet_1gpu", "fdgan_stage2_1gpu", "fdgan_stage3_1gpu"])
+def test_the_largest_steps_fit_8_gb_in_fp32(cli, preset):
+    plan = cli("plan", "--config", preset, "memory.card=8GB", "memory.precision=fp32", "--json").json
+    assert plan["fits"]
+    assert plan["flops_ratio"] <= 1.4

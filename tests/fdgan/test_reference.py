@@ -48,7 +48,7 @@ def test_forward_from_the_authors_four_files(weights):
 
     origin, pose = uniform("origin1", [2, 3, 256, 128]), uniform("posemap1", [2, 18, 256, 128], 0, 1)
     fake = model(origin, pose, uniform("noise", [2, 256]))
-    features, _, judged = model.net_Di(origin, fake)
+    judged = model.net_Di(origin, fake)[2]
     seen = {"features": model.embed(origin), "fake": fake, "fake_difference": fake[0] - fake[1]}
     seen |= {"Di_fake": judged, "Dp_fake": model.net_Dp(pose, fake)}
     for key, expected in CASES["eval_forward"]["outputs"].items():

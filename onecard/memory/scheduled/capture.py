@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from onecard.memory.dropout import KeyedDropout
-from onecard.memory.fakes import CPU, fake_like, fake_model
+from onecard.memory.fakes import CPU, FakeMode, fake_like, fake_model
 from onecard.memory.patching import replaced_forwards
 from onecard.memory.precision import Precision
 from onecard.memory.scheduled.graph import Capture, Unschedulable
@@ -44,7 +44,7 @@ def capture(
 
     `alone` promises that the chunk is all that its BatchNorm layers see.
     """
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode = FakeMode()
     model = fake_model(model, precision, mode)
     with mode:
         chunk = {key: fake_like(value, precision) for key, value in inputs.items() if isinstance(value, Tensor)}

@@ -36,6 +36,12 @@ class Outcome:
     seconds: float
 
 
+def least_card(captures: Sequence[Capture]) -> int:
+    """About the least room in which a chunk can run: that of its largest turn, with nothing else on the card."""
+    rules = RedoRule(), RedoRule(_READS[0])
+    return min(max(each.peak for captured in captures for each in cut(captured, rule).segments) for rule in rules)
+
+
 @dataclass
 class Search:
     captures: Sequence[Capture]  # one for each update
