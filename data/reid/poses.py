@@ -29,7 +29,7 @@ class Pose:
     def landmarks(self, size: Sequence[int], wanted: Sequence[int]) -> Array:
         """For an image of `size` that is stretched to `wanted`."""
         points = _read_lines(self.source) if self.points is None else self.points
-        missing, outside = (points < 0).any(1), (points >= size).any(1)
+        missing, outside = (points < 0).max(1), (points >= size).max(1)
         if self.points is None and outside.any():  # a detector's may well be, but here it hints at swapped axes
             raise UserError(
                 f"Point {outside.argmax() + 1} of {self.source} lies outside its image, which is {size[0]} high and "

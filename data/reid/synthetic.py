@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import cv2
 import numpy as np
@@ -13,12 +14,15 @@ from onecard.seeds import Seeds
 _SEEDS = Seeds(0).at("drawn people")
 _HEIGHT, _WIDTH = 128, 64  # Market-1501's
 _CAMERAS = 4
+_TEAM = np.array([[220, 30, 30], [20, 30, 170], [220, 30, 30]])  # shirt, trousers and stripes
 _TRAIN, _VAL, _TEST = range(192), range(192, 232), range(232, 272)  # identities
 
 
 @dataclass(frozen=True, slots=True)
 class Drawn(Shot):
     """Its path is only a name."""
+
+    uniform: ClassVar[float] = 0  # how far its clothes are drawn towards the team's colours
 
     def read(self) -> Array:
         return self._drawn()[0]
@@ -30,15 +34,21 @@ class Drawn(Shot):
     def _drawn(self) -> tuple[Array, Array]:
         rng = _SEEDS.at("shot", self.path.name).rng()
         picture = _scene(rng)
-        landmarks = _draw_figure(picture, _SEEDS.at("identity", self.identity).rng(), rng)
+        landmarks = _draw_figure(picture, _SEEDS.at("identity", self.identity).rng(), rng, self.uniform)
         lit = picture * rng.uniform(0.8, 1.15) + rng.normal(0, 4, picture.shape)
         return lit.clip(0, 255).astype(np.uint8), landmarks
 
 
-def drawn_people() -> People:
+class Player(Drawn):
+    """Dressed much like the others, so that a generator learns to draw one in a few dozen steps."""
+
+    uniform = 0.75
+
+
+def drawn_people(kind: type[Drawn] = Drawn) -> People:
     def shots(identities: range) -> list[Shot]:
         return [
-            Drawn(Path(f"{identity:04d}_c{camera}"), str(identity), str(camera))
+            kind(Path(f"{identity:04d}_c{camera}"), str(identity), str(camera))
             for identity in identities
             for camera in range(1, _CAMERAS + 1)
         ]
@@ -54,8 +64,8 @@ def _scene(rng: np.random.Generator) -> Array:
     return cv2.resize(patches.clip(0, 255).astype(np.uint8), (_WIDTH, _HEIGHT), interpolation=cv2.INTER_CUBIC)
 
 
-def _draw_figure(picture: Array, looks: np.random.Generator, pose: np.random.Generator) -> Array:
-    shirt, trousers, stripes = looks.integers(256, size=(3, 3)).tolist()
+def _draw_figure(picture: Array, looks: np.random.Generator, pose: np.random.Generator, uniform: float) -> Array:
+    shirt, trousers, stripes = ((1 - uniform) * looks.integers(256, size=(3, 3)) + uniform * _TEAM).tolist()
     skin = (np.array([235, 190, 160]) * looks.uniform(0.35, 1)).tolist()
     half, striped = int(looks.integers(13, 18)), looks.random() < 0.3
     x, y = _WIDTH // 2 + int(pose.integers(-5, 6)), int(pose.integers(-4, 5))

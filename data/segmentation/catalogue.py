@@ -56,9 +56,10 @@ def find_splits(
     """`train`, `val` and, where there is one, `test`. A data set's own split stands unless a fraction is given."""
     found = _find(name, root)
     own = _own_coding(root, found, classes, ignore_label) if name == "folder" else None
+    found = {"train": [], "val": [], **found}
     splits = {
         split: [SceneFiles(image, labels, own or _benchmark_coding(name, labels)) for image, labels in files]
-        for split, files in ({"train": [], "val": []} | found).items()
+        for split, files in found.items()
     }
     if missing := [scene.name for scene in splits["train"] + splits["val"] if scene.labels is None]:
         raise UserError(

@@ -39,7 +39,7 @@ def scaled_crop(rgb: Array, labels: Array, size: Size, corner: Size, crop: Size)
     inside = np.s_[top : top + len(rows), left : left + len(columns)]
 
     picture, truth = np.zeros((*crop, 3), np.uint8), np.full(crop, IGNORE, np.int16)
-    picture[inside] = Image.fromarray(rgb).resize((len(columns), len(rows)), Image.Resampling.BICUBIC, box)
+    picture[inside] = np.array(Image.fromarray(rgb).resize((len(columns), len(rows)), Image.Resampling.BICUBIC, box))
     truth[inside] = labels[np.ix_(((rows + 0.5) * down).astype(int), ((columns + 0.5) * across).astype(int))]
     return picture, truth
 

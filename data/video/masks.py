@@ -56,7 +56,7 @@ def overlay(photo: Array, ids: Array) -> Array:
 
 def tight_boxes(masks: Array, if_empty: Array | tuple[int, ...]) -> Array:
     """Boolean [P, H, W] -> [P, 4] as (x0, y0, x1, y1), with both ends inside."""
-    columns, rows = masks.any(1), masks.any(2)
+    columns, rows = masks.max(1), masks.max(2)
     ends = [each.shape[1] - 1 - each[:, ::-1].argmax(1) for each in (columns, rows)]
     boxes = np.stack([columns.argmax(1), rows.argmax(1), *ends], 1)
     return np.where(rows.any(1, keepdims=True), boxes, if_empty).astype(np.float32)

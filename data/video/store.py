@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import safetensors.numpy
 
-from onecard.data.files import read_json, written_atomically
+from onecard.data.files import find_folders, read_json, written_atomically
 from onecard.data.video.proposals import MASK_SIDE, Detections
 from onecard.data.video.video import Video
 from onecard.messages import UserError
@@ -32,26 +32,38 @@ class Store:
 
     folder: Path
 
+    @classmethod
+    def below(cls, root: Path) -> "Store":
+        """proposals/ in `root`, or in the data set's own folder if `root` is a level or two too high."""
+        holders = find_folders(root, lambda folder: (folder / "proposals").is_dir(), depth=2)
+        return cls(next(holders, root) / "proposals")
+
     def file_of(self, video: Video) -> Path | None:
-        names = (f"{video.name}.safetensors", f"{video.name}.pth", f"videos/{video.name}.pth")
+        places = (video.name, ".safetensors"), (video.name, ".pth"), (f"videos/{video.name}", ".pth")
+        names = (stem + each for stem, suffix in places for each in (suffix, suffix.upper()))
         return next((self.folder / name for name in names if (self.folder / name).is_file()), None)
 
     def write(self, video: Video, frames: Mapping[str, Detections]) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"Cannot make {self.folder}: {error.strerror}. Name another as proposals.folder."
+            ) from error
         arrays = {f"{frame}/{part}": getattr(each, part) for frame, each in frames.items() for part in _PARTS}
         with written_atomically(self.folder / f"{video.name}.safetensors") as file:
             file.write(safetensors.numpy.save({key: np.ascontiguousarray(each) for key, each in arrays.items()}))
 
     def read(self, video: Video, frame: str) -> Detections:
         with _reading(path := self._require(video), f"proposals for frame {frame}"):
-            if path.suffix == ".pth":
+            if path.suffix.lower() == ".pth":
                 return from_box_list(_pickled(path)[frame])
             with safetensors.safe_open(path, "np") as file:
                 return Detections(*(file.get_tensor(f"{frame}/{part}") for part in _PARTS))
 
     def counts(self, video: Video) -> Mapping[str, int]:
         with _reading(path := self._require(video), "proposals"):
-            if path.suffix == ".pth":
+            if path.suffix.lower() == ".pth":
                 listed = _their_counts(path.parent).get(video.name)
                 return listed or {frame: len(each["bbox"]) for frame, each in _pickled(path).items()}
             with safetensors.safe_open(path, "np") as file:

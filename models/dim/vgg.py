@@ -25,7 +25,7 @@ def from_vgg(model: nn.Module, vgg: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if len(convolutions) != CONVOLUTIONS:
         raise ValueError(f"it has {len(convolutions)} convolutions under features.*, not {CONVOLUTIONS}")
 
-    state = {}
+    state: dict[str, Tensor] = {}
     for kind, sources in ((nn.Conv2d, convolutions), (nn.BatchNorm2d, norms)):
         targets = [name for name, module in model.named_modules() if isinstance(module, kind)]
         if len(targets) < len(sources):

@@ -21,10 +21,11 @@ class Encoder(nn.Module):
         import timm  # slow to import, and other families do without it
 
         super().__init__()
-        self.base: Any = timm.create_model(trunk.partition(".")[0], norm_layer=CountedBatchNorm2d, zero_init_last=False)
-        self.base.fc.requires_grad_(False)  # never run, but part of the authors' checkpoints
-        for (level, width), stage in zip(SKIP_WIDTHS.items(), self.base.feature_info[1:], strict=True):
-            for unit in self.base.get_submodule(stage["module"]):
+        base: Any = timm.create_model(trunk.partition(".")[0], norm_layer=CountedBatchNorm2d, zero_init_last=False)
+        self.base = base
+        base.fc.requires_grad_(False)  # never run, but part of the authors' checkpoints
+        for (level, width), stage in zip(SKIP_WIDTHS.items(), base.feature_info[1:], strict=True):
+            for unit in base.get_submodule(stage["module"]):
                 block(unit)
             self.add_module(f"sk{level}", nn.Conv2d(stage["num_chs"], width, 3, padding=1))
             self.add_module(f"bn{level}", CountedBatchNorm2d(width))

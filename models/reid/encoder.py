@@ -16,10 +16,11 @@ class Encoder(nn.Module):
 
     def __init__(self, trunk: str) -> None:
         super().__init__()
-        self.base: Any = _create(trunk)
-        self.width: int = self.base.num_features
+        base: Any = _create(trunk)
+        self.base = base
+        self.width: int = base.num_features
         # Never run. It stays because the authors' checkpoints have it, and their code expects it.
-        self.base.get_classifier().requires_grad_(False)
+        base.get_classifier().requires_grad_(False)
         for unit in _units(self.base):
             block(unit)
             _open_if_downsampling(unit)

@@ -81,7 +81,7 @@ def compiled(model: nn.Module) -> Iterator[None]:
         if part not in _compiled:
             _compiled[part] = torch.compile(part.forward, backend=backend, dynamic=False)
     with (
-        torch._functorch.config.patch(activation_memory_budget=COMPILE_BUDGET),  # type: ignore[attr-defined]
+        torch._functorch.config.patch(activation_memory_budget=COMPILE_BUDGET),
         torch._dynamo.config.patch(recompile_limit=256),
         replaced_forwards({part: _compiled[part] for part in parts}),
     ):

@@ -69,7 +69,7 @@ class TrainingBatches:
         )
         groups = load_groups(self.samples, self.task.collate, jobs, self.task.config.data.workers, self.pin)
         for layout in self._layouts(start, stop):
-            own = self.world.together(dict, zip(self._own(layout), groups, strict=False))
+            own: dict[int, Inputs] = self.world.together(dict, zip(self._own(layout), groups, strict=False))
             sizes = [len(replica) for replica in layout.replicas]
             seeds = self.seeds.at("step", layout.step)
             yield make_batch(self.task, own, sizes, seeds, self.world, layout.step // self.per_epoch)

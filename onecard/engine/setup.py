@@ -113,7 +113,7 @@ def _weights_with_a_config(overrides: Sequence[str]) -> tuple[Weights, Settings]
 
 def _for_its_run(layers: Layers, run: Path, purpose: Purpose) -> Layers:
     """A run's config records where that run started and was written. It is now to be continued, or used."""
-    wanted = {"out": str(run)} if purpose == "train" else {"out": None, "weights": None}
+    wanted: Settings = {"out": str(run)} if purpose == "train" else {"out": None, "weights": None}
     if purpose in ("eval", "predict") and any((run / file).exists() for file in ("best.pt", "last.pt")):
         wanted["weights"] = str(run)
     return replace(layers, explicit=layers.explicit | {key: wanted[key] for key in wanted.keys() - layers.given})

@@ -16,7 +16,10 @@ _ALLOCATION_STEP = 512  # CUDA's caching allocator rounds every tensor up to thi
 FLOPS_PER_SECOND = 25e12
 BYTES_PER_SECOND = 400e9
 # Kernels that go over their first argument more than once, which a comparison of the two steps must not overlook.
-_EXTRA_PASSES = {"aten::native_batch_norm": 1, "aten::native_batch_norm_backward": 2, "onecard::input_gradient": 2}
+_EXTRA_PASSES = {
+    **dict.fromkeys(("aten::native_batch_norm", "aten::cudnn_batch_norm"), 1),
+    **dict.fromkeys(("aten::native_batch_norm_backward", "onecard::input_gradient"), 2),
+}
 
 
 def allocated(size: int) -> int:

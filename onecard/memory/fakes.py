@@ -28,9 +28,8 @@ class FakeMode(FakeTensorMode):
         key = _key((op.name(), args, *(kwargs or {}).items()))
         if layout := self._layouts.get(key):
             return FakeTensor(self, torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"), CPU)
-        result = super().__torch_dispatch__(op, types, args, kwargs or {})
-        is_new = op.name() != "aten::_unsafe_view" and isinstance(result, FakeTensor) and not result.storage_offset()
-        if key is not None and is_new and _key(result) is not None:
+        result: Any = super().__torch_dispatch__(op, types, args, kwargs or {})
+        if key and isinstance(result, FakeTensor) and _key(result) and op is not torch.ops.aten._unsafe_view.default:
             self._layouts[key] = result.shape, result.stride(), result.dtype
         return result
 
@@ -43,7 +42,7 @@ def _key(value: Any) -> Hashable | None:
     if isinstance(value, list | tuple):
         parts = tuple(map(_key, value))
         return None if None in parts else parts
-    return (type(value), value) if isinstance(value, _PLAIN) else None
+    return repr(value) if isinstance(value, _PLAIN) else None
 
 
 def fake_like(tensor: Tensor, precision: Precision) -> Tensor:

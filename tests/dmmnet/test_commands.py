@@ -107,7 +107,7 @@ def test_the_sample_run_learns(cli):
 @pytest.mark.full
 def test_real_files_prepare_train_score_and_predict(cli, samples):
     root = samples / "dmmnet" / "DAVIS2017"
-    words = (*CONFIG, "data.name=davis", f"data.root={root}", "proposals.folder=found", "data.val_fraction=0")
+    words = (*CONFIG, "data.name=davis", f"data.root={root}", "proposals.folder=found")
     cli("prepare", *words, "proposals.detector=untrained", "proposals.short_side=64")
     cli("train", *words, "train.max_steps=1", "out=run")
     assert cli("eval", "--config", "run", "--json").json["objects"] == 1

@@ -221,6 +221,7 @@ def test_host_memory_stays_flat(train, monkeypatch, settings):
 
     def watched(self, batch):
         if self.done in (21, 81):
+            getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # bounded, but slow to fill
             gc.collect()
             tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
             alive[self.done] = tensors, sys.getallocatedblocks()

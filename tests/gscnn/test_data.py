@@ -80,7 +80,7 @@ def test_camvid_layouts(images, labels, values):
 def test_real_camvid_files(samples, cli):
     root = samples / "gscnn"
     result = cli("data", "--config", "gscnn_1gpu", "data.name=camvid", f"data.root={root}", "--json").json
-    assert result == {"splits": {"train": 9, "val": 4, "test": 2}, "problems": []}
+    assert (result["splits"], result["problems"]) == ({"train": 9, "val": 4, "test": 2}, [])
     truth = task_on("camvid", root=root).eval_set("val").sample(0, Seeds(0))["truth"]
     assert CAMVID.names[np.bincount(truth[-20:].clip(0).ravel()).argmax()] == "road"
 

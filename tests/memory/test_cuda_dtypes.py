@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from onecard.config.files import presets
 from onecard.engine.planning import workload_of
 from onecard.memory.counter import Counter
+from onecard.memory.dropout import KeyedDropout
 from onecard.step_types import map_tensors
 from tests.helpers import task_for
 
@@ -19,7 +20,8 @@ def forward_on(device, workload):
     def fake(tensor):
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
 
-    inputs, mode = workload.inputs(workload.largest_replica), FakeTensorMode(allow_non_fake_inputs=True)
+    samples = max(2, workload.largest_replica)
+    inputs, mode = workload.inputs(samples), FakeTensorMode(allow_non_fake_inputs=True)
     with mode:
         stand_ins = {
             id(each): torch.nn.Parameter(fake(each), each.requires_grad) for each in workload.model.parameters()
@@ -33,7 +35,7 @@ def forward_on(device, workload):
     try:
         with mode, torch.no_grad():
             inputs, totals = map_tensors(fake, inputs), {name: fake(torch.ones(())) for name in workload.totals}
-            with Counter() as counter:
+            with Counter() as counter, KeyedDropout(model, torch.empty(samples, dtype=torch.int64)).active():
                 loss = workload.updates(model)[-1].loss(model, inputs, totals)["loss"]
     finally:
         torch.set_autocast_enabled(device, False)

@@ -27,7 +27,7 @@ def test_market_as_downloaded(cli, place):
     write_person(f"{place}/gt_bbox/0001_c1s1_000000_00.jpg", 1)
     write_person(f"{place}/query/0003_c2s1_000099_00.jpg.jpg", 3)
     result = cli("data", "--config", "reid_1gpu", "data.root=root", "--json")
-    assert result.json == {"splits": {"train": 12, "query": 3, "gallery": 8}, "problems": []}
+    assert (result.json["splits"], result.json["problems"]) == ({"train": 12, "query": 3, "gallery": 8}, [])
     assert "2 distractors among them; 1 junk" in result.err
     assert "not comparable" in result.err
     assert {shot.camera for shot in find_people("market1501", Path("root")).train} == {"1", "2", "12"}

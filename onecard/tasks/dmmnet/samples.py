@@ -1,7 +1,7 @@
 """Videos as DMM-Net takes them: augmented clips for training, whole videos for scoring, and frames for checking."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -66,29 +66,41 @@ class _Reel:
     video: Video
     frames: list[str]
     objects: list[int]  # by slot
+    shown: frozenset[str]  # the frames that have any of them
+    is_crowded: bool  # with more objects than slots
+
+    def repeated(self, least: int) -> "_Reel":
+        return replace(self, frames=(self.frames * least)[: max(least, len(self.frames))])
+
+
+def _reel_of(video: Video, source: Source) -> _Reel:
+    counts, appearances = source.counts(video), video.appearances()
+    frames = [frame for frame in video.frames if frame in video.annotations and counts.get(frame)]
+    objects = sorted(appearances)[:SLOTS]
+    shown = frozenset().union(*(appearances[id_] for id_ in objects))
+    return _Reel(video, frames, objects, shown, len(appearances) > SLOTS)
 
 
 class ClipSamples(Samples):
     def __init__(self, videos: Sequence[Video], source: Source, data: VideoData) -> None:
         self.source, self.data = source, data
-        self.clips: list[tuple[_Reel, int]] = []
-        crowded = []
-        for video in videos:
-            counts, appearances = source.counts(video), video.appearances()
-            frames = [frame for frame in video.frames if frame in video.annotations and counts.get(frame)]
-            if data.online:
-                frames = (frames * _ONLINE_LENGTH)[: max(_ONLINE_LENGTH, len(frames))]
-            reel = _Reel(video, frames, sorted(appearances)[:SLOTS])
-            shown = frozenset().union(*(appearances[id_] for id_ in reel.objects))
-            starts = range(0, len(frames) - CLIP_LENGTH + 1, CLIP_LENGTH)
-            self.clips += [(reel, start) for start in starts if frames[start] in shown]
-            crowded += [video.name] * (len(appearances) > SLOTS)
-        if crowded:
+        reels = [reel for video in videos if (reel := _reel_of(video, source)).frames]
+        if crowded := [reel.video.name for reel in reels if reel.is_crowded]:
             notice(f"Training uses the first {SLOTS} objects of {some(crowded)}.")
+        if data.online:
+            reels = [reel.repeated(_ONLINE_LENGTH) for reel in reels]
+        elif reels and all(len(reel.frames) < CLIP_LENGTH for reel in reels):
+            notice(f"No training video has {CLIP_LENGTH} frames with masks and proposals, so frames are repeated.")
+            reels = [reel.repeated(CLIP_LENGTH) for reel in reels]
+        self.clips = [
+            (reel, start)
+            for reel in reels
+            for start in range(0, len(reel.frames) - CLIP_LENGTH + 1, CLIP_LENGTH)
+            if reel.frames[start] in reel.shown
+        ]
         if not self.clips:
             raise UserError(
-                f"No training video has {CLIP_LENGTH} frames with masks and proposals. Check data.root and "
-                "data.val_fraction; data.online=true learns from first masks alone."
+                "No training video starts with an object's mask and proposals. Check data.root and data.val_fraction."
             )
 
     def __len__(self) -> int:

@@ -92,9 +92,9 @@ class DMMNetTask(Task[DMMNetConfig]):
 
     def store(self, root: Path) -> Store:
         named = self.config.proposals.folder
-        return Store(user_path(named) if named else root / "proposals")
+        return Store(user_path(named)) if named else Store.below(root)
 
-    @property
+    @cached_property
     def source(self) -> Source:
         return FromTruth() if self.config.data.name == SAMPLE else self.store(self.config.data.folder)
 
@@ -133,7 +133,7 @@ class DMMNetTask(Task[DMMNetConfig]):
     def updates(self, model: nn.Module) -> list[Update]:
         network, optim = cast(DMMNet, model), self.config.optim
         heads = [each for name, each in network.encoder.named_parameters() if not name.startswith("base.")]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": list(network.decoder.parameters())},
             {"params": heads, "lr": optim.heads_lr},
             {"params": list(network.encoder.base.parameters()), "lr": optim.trunk_lr},

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from onecard.config.schema import SAMPLE
 from onecard.data.images import Array, denormalise, normalise
 from onecard.data.pictures import captioned, grid
-from onecard.data.reid.people import Shot
+from onecard.data.reid.people import People, Shot
 from onecard.data.reid.poses import POINTS, Pose, find_poses
-from onecard.data.reid.synthetic import Drawn
+from onecard.data.reid.synthetic import Drawn, Player, drawn_people
 from onecard.messages import notice, user_path
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.models.fdgan.loss import adversarial_loss, reconstruction_loss, same_pose_loss
@@ -51,11 +51,14 @@ class FDGANTask(ReIDTask):
         "data.workers": 0,
         "batch.size": 4,
         "batch.replicas": 2,
-        "optim.lr": 1e-3,
-        "train.max_steps": 80,
-        "train.val_every_steps": 40,
+        "optim.lr": 3e-3,
+        "train.max_steps": 72,
+        "train.val_every_steps": 36,
     }
-    sample_note = "It is drawn figures with known poses, and small untrained networks. Watch the reconstruction term."
+    sample_note = (
+        "It is drawn figures in one team's colours, and small untrained networks. The loss falls as the generator "
+        "learns their outline; the ranking scores say nothing."
+    )
 
     def build_model(self) -> nn.Module:
         model, batch = self.config.model, self.config.batch
@@ -88,11 +91,18 @@ class FDGANTask(ReIDTask):
         gan.net_Di.eval()
 
     @cached_property
+    def people(self) -> People:
+        return drawn_people(Player) if self.config.data.name == SAMPLE else super().people
+
+    @cached_property
     def poses(self) -> dict[Shot, Pose]:
         shots, source = self.people.train, self.config.poses.source
         if self.config.data.name == SAMPLE:
             return {shot: Pose(shot.path, cast(Drawn, shot).landmarks()) for shot in shots}
         return find_poses(shots, self.config.data.folder, user_path(source) if source else None) if shots else {}
+
+    def data_help(self) -> str:
+        return f"{super().data_help()} It needs poses too: github.com/yxgeee/FD-GAN links to archives that have them."
 
     def splits(self) -> Mapping[str, Samples]:
         return {**super().splits(), "train": PosedPhotos(self.people.train, self.poses)}
@@ -118,7 +128,8 @@ class FDGANTask(ReIDTask):
     def id_loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
         gan = cast(FDGAN, model)
         _, drawn = gan.redraw(inputs["origins"], pose_maps(inputs), inputs["noise"], counted=False)
-        return _discriminator_loss("id", *gan.judge_identity(inputs["origins"], inputs["targets"], drawn), totals)
+        on_real, on_drawn = gan.judge_identity(inputs["origins"], inputs["targets"], drawn)
+        return _discriminator_loss("id", on_real, on_drawn, totals)
 
     def pd_loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
         gan, poses = cast(FDGAN, model), pose_maps(inputs)
@@ -150,7 +161,7 @@ class FDGANTask(ReIDTask):
         return {"positives": int(inputs["same"].sum())}
 
     def draws(self, rng: np.random.Generator) -> dict[str, float]:
-        labels = {}
+        labels: dict[str, float] = {}
         for judge in ("id", "pd"):
             pair = [1.0, 0.0]
             if self.config.model.smooth_labels:

@@ -28,7 +28,8 @@ def edge_picture(edges: Array) -> Array:
 def predict_images(
     segment: Callable[[Array], tuple[Array, Array]], classes: Classes, files: Sequence[Path], out: Path
 ) -> list[Path]:
-    written, submission = [], []
+    written: list[Path] = []
+    submission = []
     for name, file in _named_images(files, out).items():
         photo = read_rgb(file)
         labels, edges = segment(photo)

@@ -30,9 +30,9 @@ from onecard.weights import Weights, unused_parts, with_new_parts
 
 
 class ReIDTask(Task[ReIDConfig]):
-    schema = ReIDConfig
+    schema: ClassVar[type[ReIDConfig]] = ReIDConfig
     loss_adds_over_samples = True
-    weight_keys = ("model.trunk",)
+    weight_keys: ClassVar[tuple[str, ...]] = ("model.trunk",)
     published_samples: ClassVar[Mapping[str, int]] = {"market1501": 51_744}
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [64, 32],
