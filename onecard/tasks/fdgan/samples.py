@@ -16,9 +16,9 @@ from onecard.data.reid.transforms import erase
 from onecard.messages import notice, some
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.seeds import Seeds
-from onecard.tasks.base import Sample, Samples
+from onecard.tasks.base import Sample
 from onecard.tasks.fdgan.config import PosedData
-from onecard.tasks.reid.samples import Photos
+from onecard.tasks.reid.samples import Pairs, Photos
 
 SIGMA = 5
 
@@ -44,24 +44,15 @@ class PosedPhotos(Photos):
         return sample
 
 
-class PosedPairs(Samples):
+class PosedPairs(Pairs):
     def __init__(self, shots: Sequence[Shot], poses: Mapping[Shot, Pose], data: PosedData) -> None:
-        self.poses, self.data = poses, data
+        self.poses, self.augmentation = poses, data.pose_augmentation
         self.targets: dict[str, list[Shot]] = defaultdict(list)
         for shot in poses:
             self.targets[shot.identity].append(shot)
         if unposed := sorted({shot.identity for shot in shots} - self.targets.keys()):
             notice(f"Identities without any pose are left out: {some(unposed)}.")
-        self.sampler = PairSampler([shot for shot in shots if shot.identity in self.targets])
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def name(self, index: int) -> str:
-        return f"a pair with {self.sampler.anchor(index).path}"
-
-    def order(self, rng: np.random.Generator) -> Sequence[int]:
-        return self.sampler.order(rng)
+        super().__init__(PairSampler([shot for shot in shots if shot.identity in self.targets]), SIZE, data.erasing)
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
         """The first axis of the images and of the pose's profiles is the branch."""
@@ -76,13 +67,13 @@ class PosedPairs(Samples):
         }
 
     def _origin(self, shot: Shot, rng: np.random.Generator) -> Tensor:
-        rgb = erase(resize(shot.read(), SIZE), self.data.erasing, rng)
+        rgb = erase(resize(shot.read(), SIZE), self.erasing, rng)
         return torch.from_numpy(normalise(rgb[:, ::-1] if rng.random() < 0.5 else rgb))
 
     def _target(self, origin: Shot, rng: np.random.Generator) -> dict[str, Tensor]:
         others = [shot for shot in self.targets[origin.identity] if shot != origin] or [origin]
         shot = others[rng.integers(len(others))]
-        rgb, augmentation = shot.read(), self.data.pose_augmentation
+        rgb, augmentation = shot.read(), self.augmentation
         landmarks = self.poses[shot].landmarks(rgb.shape[:2], SIZE)
         if augmentation == "erase":
             landmarks[rng.integers(POINTS)] = -1

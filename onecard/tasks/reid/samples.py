@@ -40,7 +40,7 @@ class Photos(Samples):
         return {"photo": self.shots[index].read()}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pairs(Samples):
     """Each appearance of an image is augmented afresh."""
 
