@@ -1,5 +1,7 @@
 """`onecard data`: count a data set's splits, read every sample once, and picture what training is shown."""
 
+import statistics
+import time
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -68,13 +70,17 @@ def _contact_sheet(task: Task[Any]) -> Array | None:
     except UserError as error:
         log.info(f"There is no contact sheet, since this data cannot be trained on. {error}")
         return None
-    seeds, cells = Seeds(task.config.seed), []
+    seeds, cells, seconds = Seeds(task.config.seed), [], []
     order = samples.order(seeds.at("order", 0).rng())
     for place in range(_ON_THE_SHEET):
         epoch, index = place // len(order), order[place % len(order)]
         with suppress(UserError):  # it has been listed
-            panels = task.sample_panels(samples.sample(index, seeds.at("epoch", epoch)))
-            if panels:
+            began = time.perf_counter()
+            sample = samples.sample(index, seeds.at("epoch", epoch))
+            seconds.append(time.perf_counter() - began)
+            if panels := task.sample_panels(sample):
                 row = grid([captioned(shrunk(each, 290), text) for text, each in panels.items()], len(panels))
                 cells.append(captioned(row, samples.name(index)[-(row.shape[1] // 9) :]))
+    if seconds:
+        log.info(f"One loader worker makes about {1 / statistics.median(seconds):,.1f} training samples a second here.")
     return grid(cells, max(1, _SHEET_WIDTH // cells[0].shape[1]), gap=16) if cells else None

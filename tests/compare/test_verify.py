@@ -60,7 +60,6 @@ def test_the_published_steps_on_small_cards(cli, preset, card, ratio, moved_gib,
         "verify", "--config", preset, f"memory.card={card}", "memory.precision=bf16", "memory.host=12GB", "--json"
     ).json
     plan = report["plan"]
-    print(preset, card, report)
     assert max(report["gradient_error"], report["buffer_error"]) <= 1e-9 < report["accumulation_error"]
     assert plan["fits"]
     assert plan["train_peak_bytes"] <= peak_gib * 2**30
