@@ -52,8 +52,8 @@ class FDGANTask(ReIDTask):
         "batch.size": 4,
         "batch.replicas": 2,
         "optim.lr": 3e-3,
-        "train.max_steps": 72,
-        "train.val_every_steps": 36,
+        "train.max_steps": 48,
+        "train.val_every_steps": 24,
     }
     sample_note = (
         "It is drawn figures in one team's colours, and small untrained networks. The loss falls as the generator "
