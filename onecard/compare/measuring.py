@@ -70,16 +70,20 @@ def measure_row(job: Job, row: Row, reference_only: bool = False) -> dict[str, A
         scale = width * _group_pixels(small) / _group_pixels(setup)
         figures["note"] = _why_not_run(count, scale, device, timed) if job.steps else "counted only"
         if not figures["note"]:
-            savings = count.savings
-            if job.timed_with or width != 1:
-                savings = forced(savings, cutter_for(small.task).largest_replica(), scale, width)
-            figures |= _run(job, row, _step_for(small, row, timed, savings, device), 0 if reference_only else job.steps)
+            as_planned = not job.timed_with and width == 1
+            savings = count.savings if as_planned else savings_when_timed(count.savings, setup, small, width)
+            figures |= _run(job, row, step_for(small, row, timed, savings, device), 0 if reference_only else job.steps)
     except UserError:
         raise
     except Exception as error:  # a peer that fails here is a result too
         reason = "out of memory" if isinstance(error, torch.OutOfMemoryError) else f"{type(error).__name__}: {error}"
         figures["note"] = f"did not run: {reason.strip().splitlines()[0][:160]}"
     return figures
+
+
+def savings_when_timed(savings: Savings, planned: Setup, timed: Setup, width_ratio: float) -> Savings:
+    bytes_ratio = width_ratio * _group_pixels(timed) / _group_pixels(planned)
+    return forced(savings, cutter_for(timed.task).largest_replica(), bytes_ratio, width_ratio)
 
 
 def _group_pixels(setup: Setup) -> int:
@@ -99,7 +103,7 @@ def _why_not_run(count: Counted, scale: float, device: torch.device, precision: 
     return None
 
 
-def _step_for(setup: Setup, row: Row, precision: Precision, savings: Savings, device: torch.device) -> Step:
+def step_for(setup: Setup, row: Row, precision: Precision, savings: Savings, device: torch.device) -> Step:
     if device.type == "cuda" and row.card and (budget := tensor_budget(row.card, device)):
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, budget / USABLE / total), device)

@@ -6,6 +6,8 @@ from typing import Any
 
 Figures = dict[str, Any]
 GIB = 2**30
+# Ours go below, and the peers' to the left, so that close points stay readable.
+_LABEL: dict[bool, Any] = {True: {"xytext": (-8, -22), "color": "C0"}, False: {"xytext": (-7, -3), "ha": "right"}}
 
 
 def table(rows: Sequence[Figures]) -> str:
@@ -52,7 +54,7 @@ def plot(rows: Sequence[Figures], title: str, path: Path) -> None:
         spread = [[row[key] - row["fastest_seconds"]], [row["slowest_seconds"] - row[key]]] if timed else None
         axes.errorbar(peak / GIB, row[key], spread, fmt="o" if ours else "s", color="C0" if ours else "C7", capsize=3)
         label = ", ".join([same[0]["name"], *(each["name"].removeprefix("onecard-") for each in same[1:])])
-        axes.annotate(label, (peak / GIB, row[key]), (5, -11 if ours else 5), textcoords="offset points", fontsize=8)
+        axes.annotate(label, (peak / GIB, row[key]), textcoords="offset points", fontsize=8, **_LABEL[ours])
     how = f"measured on {timed[0]['timed_on']}" if timed else "estimated, not measured"
     axes.set(title=title, xlabel="peak GiB (counted)", ylabel=f"seconds a step ({how})")
     axes.set_xscale("log", base=2)

@@ -93,3 +93,20 @@ def test_an_image_with_no_counted_pixel_adds_nothing():
     assert (seg.item(), att.item()) == (pytest.approx(F.cross_entropy(logits[:1], labels[:1].long()).item()), 0)
     assert logits.grad[0].isfinite().all()
     assert not logits.grad[1].any()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "memory.card=8GB memory.precision=fp32 memory.host=10GB",
+        "memory.card=11GB memory.precision=fp32 memory.host=10GB",
+        "memory.card=6GB memory.precision=fp16 memory.host=10GB",
+        "memory.card=8GB memory.precision=bf16 memory.host=24GB batch.size=16 data.crop=[800,800]",
+    ],
+)
+def test_the_published_steps_fit_the_cards_that_people_have(cli, settings):
+    plan = cli("plan", "--config", "gscnn_1gpu", *settings.split(), "--json").json
+    assert plan["fits"]
+    assert plan["host_bytes"] <= (24 if "800" in settings else 10) * 2**30
+    assert plan["flops_ratio"] <= 1.15

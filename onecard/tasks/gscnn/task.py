@@ -45,14 +45,17 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
     verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.pretrained": False,
-        "data.crop": [48, 48],
-        "data.scale_range": [0.75, 1.25],
+        # Whole images, as in validation: on maps this small, the share of padding changes the statistics.
+        "data.resize": 0.5,
+        "data.crop": [32, 48],
+        "data.scale_range": [1, 1.25],
         "data.jitter": 0.05,
         "data.workers": 0,
-        "batch.size": 4,
+        "batch.size": 8,
         "batch.replicas": 2,
-        "train.epochs": 8,
-        "train.val_every": 4,
+        "optim.lr": 0.002,  # the loss is summed over a replica's images
+        "train.epochs": 22,
+        "train.val_every": 11,
     }
     sample_note = "It has 20 drawn street scenes in six classes, of which 4 are for validation."
 
