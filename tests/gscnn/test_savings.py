@@ -18,7 +18,7 @@ from tests.plain import data_parallel_step
 
 def set_up(images, replicas, *overrides):
     sizes = f"batch.size={images}", f"batch.replicas={replicas}", "data.crop=[16,24]", "data.scale_range=[0.25,0.4]"
-    task = task_for("gscnn_1gpu", "data.name=sample", *sizes, *overrides)
+    task = task_for("gscnn_1gpu", "data.name=sample", "data.resize=null", *sizes, *overrides)
     torch.manual_seed(0)
     model = task.build_model().double()
     for layer in model.modules():
