@@ -49,6 +49,7 @@ def test_the_installed_package_trains(tmp_path, source):
     venv.create("env", with_pip=True)
     place = {"base": str(tmp_path / "env"), "platbase": str(tmp_path / "env")}
     scripts, packages = (Path(sysconfig.get_path(name, "venv", place)) for name in ("scripts", "purelib"))
+    run(scripts / "python", "-m", "pip", "uninstall", "--yes", "setuptools")  # Python 3.11's would hide the locked one
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # spares a second copy of torch
 
     target = f"git+{ROOT.as_uri()}"
