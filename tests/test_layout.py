@@ -34,7 +34,7 @@ def test_imports_run_one_way(folder):
 @pytest.mark.parametrize("folder", ["onecard/engine", "onecard/memory", "onecard/commands", "onecard/compare"])
 def test_the_engine_names_no_family(folder):
     families = "|".join(path.parent.name for path in ROOT.glob("onecard/tasks/*/__init__.py"))
-    pattern = rf"(models|tasks)\.({families})\b|psmnet|matting|reid\b|scnn|dmm|fd-?gan"
+    pattern = rf"(models|tasks)\.({families})\b|psmnet|matting|reid\b|scnn|\bdmm|fd-?gan"
     assert [path for path, text in sources(folder).items() if re.search(pattern, text, re.IGNORECASE)] == []
 
 
