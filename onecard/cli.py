@@ -16,13 +16,14 @@ from typing import Any
 from tqdm import tqdm
 
 from onecard import __version__
+from onecard.memory.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.messages import UserError, log
 
 COMMANDS = {
     "train": "train a preset or a config file; also under torchrun",
     "eval": "score weights=FILE with the benchmark's official metrics",
     "predict": "write results and pictures for FILES to out=DIR",
-    "plan": "say whether a run fits memory.card, and how",
+    "plan": "say whether a run fits memory.card, how, and in how many hours",
     "verify": "check the planned step against the plain one, in float64 on small inputs",
     "bench": "compare memory tricks side by side",
     "data": "check every file of a data set, and picture some training samples",
@@ -53,12 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             log.error(f"{error}. Free some space or mend the permissions; a run goes on with --resume.")
             return 2
         except RuntimeError as error:
-            if type(error).__name__ != "OutOfMemoryError":
+            if not is_out_of_memory(error):
                 raise
-            log.error(
-                f"The card ran out of memory. {str(error).splitlines()[0]}\nClose what else is using it, name a "
-                "smaller memory.card for training, or scale large images down with data.resize."
-            )
+            log.error(str(OutOfMemory(str(error))))
             return 2
     if args.json and is_main_process:
         print(json.dumps(_finite(result)), file=stdout)

@@ -16,6 +16,8 @@ State = dict[str, Any]
 Totals = Mapping[str, Tensor]
 # One replica's share of each term, so that the shares add up to the step's. The term `loss` is minimised.
 Loss = Callable[[nn.Module, Inputs, Totals], dict[str, Tensor]]
+# A replica's loss -> the summed shares of consecutive replicas of these sizes, from one pass on them all.
+Joined = Callable[[Loss, tuple[int, ...]], Loss]
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,18 @@ class Replica:
     index: int
     inputs: Inputs
     seeds: list[int]  # one for each sample, from which its dropout masks follow
+
+
+def merged(replicas: Sequence[Replica]) -> Replica:
+    """Consecutive replicas as one."""
+    if len(replicas) == 1:
+        return replicas[0]
+    columns = {key: [each.inputs[key] for each in replicas] for key in replicas[0].inputs}
+    inputs = {
+        key: torch.cat(parts) if isinstance(parts[0], Tensor) else [entry for part in parts for entry in part]
+        for key, parts in columns.items()
+    }
+    return Replica(replicas[0].index, inputs, [seed for each in replicas for seed in each.seeds])
 
 
 # Adds the gradient of (a scale times the replicas' loss) to `.grad`, and returns their summed terms.

@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from onecard.engine.batches import cutter_for, make_batch
+from onecard.engine.gauges import NAMES as GAUGES
 from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.memory.plan import Savings
 from onecard.memory.precision import Precision
+from onecard.memory.savings import Savings
 from onecard.messages import UserError
 from onecard.seeds import Seeds
 from tests import fingerprint
@@ -80,9 +81,11 @@ def checkpoint(folder, name="last.pt"):
     return torch.load(Path(folder, name), weights_only=True)
 
 
-def logged(folder, split):
+def logged(folder, split, with_gauges=False):
+    """Times and memory differ between two runs that compute the same, so they are left out."""
     lines = map(json.loads, Path(folder, "metrics.jsonl").read_text(encoding="utf-8").splitlines())
-    return [line for line in lines if line.pop("split") == split]
+    own = [line for line in lines if line.pop("split") == split]
+    return own if with_gauges else [{key: line[key] for key in line if key not in GAUGES} for line in own]
 
 
 def assert_same_run(one, other):

@@ -1,7 +1,7 @@
 """2x2 max pooling that remembers where each maximum was, and the unpooling that puts values back there.
 
-PyTorch remembers an int64 index into the whole image. The rewrite keeps the place within the window, 0 to 3 in
-reading order, in a byte, and rebuilds the index for the moment in which it is needed.
+PyTorch remembers an int64 index into the whole image. The rewrite keeps its lowest byte, or two, which is enough to
+tell a window's four pixels apart. It also keeps to the layout that it is given, which PyTorch's unpooling does not.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from onecard.models.marks import Rewritten
+from onecard.models.numerics import is_channels_last
 
 SMALLEST_SIDE = 32  # five pools leave one pixel of it
 REACH = 224  # pixels that either network looks across: 90 down, 31 in a window, at most 69 up, rounded up
@@ -19,32 +20,32 @@ REACH = 224  # pixels that either network looks across: 90 down, 31 in a window,
 class Switches(NamedTuple):
     """All that unpooling needs to know of a pool."""
 
-    places: Tensor  # [N, C, H // 2, W // 2]: int64 indices into H x W, or uint8 places within the windows
+    places: Tensor  # [N, C, H // 2, W // 2]: indices into H x W, or their lowest bits
     height: int
     width: int
 
 
 class Pool(Rewritten):
     def forward(self, x: Tensor) -> tuple[Tensor, Switches]:
-        pooled, places = _BytePool.apply(x) if self.rewrite else F.max_pool2d(x, 2, return_indices=True)
+        is_narrow = self.rewrite and x.shape[3] < 2**16 - 1  # or two bytes would not be enough
+        pooled, places = _BytePool.apply(x) if is_narrow else F.max_pool2d(x, 2, return_indices=True)
         return pooled, Switches(places, *x.shape[2:])
 
 
 def unpool(x: Tensor, switches: Switches) -> Tensor:
     """Back to the size before the pool: `x` where the maxima were, and zeros elsewhere."""
-    if switches.places.dtype == torch.uint8:
+    if switches.places.dtype != torch.int64:
         return _ByteUnpool.apply(x, *switches)
-    with torch.autocast(x.device.type, enabled=False):  # CPU autocast would widen it to float32; CUDA's does not
-        return F.max_unpool2d(x, switches.places, [2, 2], output_size=[switches.height, switches.width])
+    return F.max_unpool2d(x, switches.places, [2, 2], output_size=[switches.height, switches.width])
 
 
 class _BytePool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        height, width = ctx.size = x.shape[2:]
+        ctx.size = x.shape[2:]
         pooled, indices = F.max_pool2d(x, 2, return_indices=True)
-        offsets = indices.sub_(_corners(height, width, x.device))  # 0, 1, width or width + 1
-        places = offsets.add_(offsets > 1, alpha=2 - width).to(torch.uint8)
+        # A window's indices are i, i + 1, i + width and i + width + 1.
+        places = indices.to(torch.int16 if (x.shape[3] + 1) % 256 < 3 else torch.uint8)
         ctx.save_for_backward(places)
         ctx.mark_non_differentiable(places)
         return pooled, places
@@ -63,21 +64,29 @@ class _ByteUnpool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         (places,) = ctx.saved_tensors
-        picked = gradient.flatten(2).gather(2, _indices(places, *gradient.shape[2:]))
-        return picked.view(places.shape), None, None, None
+        rows, columns = places.shape[2:]
+        windows = gradient[:, :, : 2 * rows, : 2 * columns].unflatten(3, (columns, 2)).unflatten(2, (rows, 2))
+        corners = _indices(places, gradient.shape[3])
+        picked = windows[:, :, :, 0, :, 0]
+        for row, column in ((0, 1), (1, 0), (1, 1)):
+            picked = torch.where(places == corners[:, row, :, column], windows[:, :, :, row, :, column], picked)
+        return picked, None, None, None
 
 
-def _corners(height: int, width: int, device: torch.device) -> Tensor:
-    """The index of each window's top-left pixel, [H // 2, W // 2]."""
-    rows, columns = torch.arange(height // 2, device=device), torch.arange(width // 2, device=device)
-    return 2 * (width * rows.unsqueeze(1) + columns)
-
-
-def _indices(places: Tensor, height: int, width: int) -> Tensor:
-    """Places within windows -> indices into the flattened image, [N, C, windows]."""
-    return (_corners(height, width, places.device) + places).add_(places > 1, alpha=width - 2).flatten(2)
+def _indices(places: Tensor, width: int) -> Tensor:
+    """What `places` would hold for each pixel of each window, [H // 2, 2, W // 2, 2]."""
+    rows, columns = (torch.arange(2 * side, device=places.device).view(side, 2) for side in places.shape[2:])
+    return (width * rows[:, :, None, None] + columns).to(places.dtype)
 
 
 def _spread(x: Tensor, places: Tensor, height: int, width: int) -> Tensor:
-    zeros = x.new_zeros(*x.shape[:2], height * width)
-    return zeros.scatter_(2, _indices(places, height, width), x.flatten(2)).unflatten(2, (height, width))
+    rows, columns = x.shape[2:]
+    indices = _indices(places, width)
+    if is_channels_last(places):
+        x, places = (each.permute(0, 2, 3, 1)[:, :, None, :, None] for each in (x, places))
+        spread = torch.where(places == indices[..., None], x, 0).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+    else:
+        x, places = (each[:, :, :, None, :, None] for each in (x, places))
+        spread = torch.where(places == indices, x, 0).flatten(4, 5).flatten(2, 3)
+    margins = 0, width - 2 * columns, 0, height - 2 * rows
+    return F.pad(spread, margins) if any(margins) else spread

@@ -21,11 +21,7 @@ def conv_norm_relu(inputs: int, outputs: int, kernel: int, norm: Norm, dilation:
 
 
 def enlarge(x: Tensor, size: Sequence[int]) -> Tensor:
-    """Bilinear with aligned corners, in the dtype of `x`: for wide maps, which CUDA's autocast would copy to fp32."""
-    if x.shape[-2:] == tuple(size):
-        return x
-    with torch.autocast(x.device.type, enabled=False):
-        return F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)
+    return x if x.shape[-2:] == tuple(size) else bilinear(x, size, align_corners=True)
 
 
 class BasicBlock(nn.Module):

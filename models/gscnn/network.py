@@ -1,13 +1,14 @@
 """The regular stream, the shape stream, and their fusion."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from onecard.models.bands import Banded
 from onecard.models.gscnn.canny import CannyMode, canny_map
-from onecard.models.gscnn.layers import ASPP, BasicBlock, GatedConv, Norm, conv, conv_norm_relu, enlarge
+from onecard.models.gscnn.decoder import CONTEXT, FINE, Decoder
+from onecard.models.gscnn.layers import ASPP, BasicBlock, GatedConv, Norm, conv, enlarge
 from onecard.models.gscnn.trunks import WIDER_RESNET, build_trunk
 from onecard.models.marks import block
 from onecard.models.norm import BiasedBatchNorm2d
@@ -56,13 +57,9 @@ class GatedSCNN(Banded):
         self.cw = conv(2, 1, 1)
 
         self.aspp = block(ASPP(sides[-1], norm))
-        self.bot_fine = conv(fine, 48, 1)
-        self.bot_aspp = conv(ASPP.OUTPUTS, 256, 1)
-        decoder = [*conv_norm_relu(48 + 256, 256, 3, norm), *conv_norm_relu(256, 256, 3, norm), conv(256, classes, 1)]
-        self.final_seg = block(nn.Sequential(*decoder))
-        for layer in decoder:
-            if isinstance(layer, nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight)
+        self.bot_fine = conv(fine, FINE, 1)
+        self.bot_aspp = conv(ASPP.OUTPUTS, CONTEXT, 1)
+        self.final_seg = block(Decoder(classes, norm))
 
     def forward(self, image: Tensor, canny: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """A normalised [N, 3, H, W] image -> class logits, [N, K, H, W], and the edge probability, [N, 1, H, W].
@@ -77,30 +74,31 @@ class GatedSCNN(Banded):
     def logits(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor]:
         """The logits of the classes and of the edges, in at least float32."""
         fine, context, edge_logits = self.encode(image, canny)
-        logits = self.final_seg(torch.cat([fine, enlarge(context, fine.shape[-2:])], 1))
+        logits = self.final_seg(fine, context)
         # Of all the authors' resizes, this one alone does not align the corners.
         return bilinear(at_least_fp32(logits), image.shape[-2:], align_corners=False), edge_logits
 
     def encode(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """All that comes before the decoder, so that the streams' wide maps are freed before it runs."""
-        first, fine, early, middle, last = self.regular_stream(image)
-        sides = self.dsn3(early), self.dsn4(middle), self.dsn7(last)
-        fine = self.bot_fine(fine)
-        edge_logits = self.shape_stream(enlarge(first, image.shape[-2:]), sides)
+        """All that comes before the decoder, so that the streams' wide maps are freed before it runs.
+
+        The two streams advance side by side. The shape stream makes many bytes for little arithmetic, so what it
+        keeps for backward can be offloaded while the regular stream computes.
+        """
+        regular = self.regular_stream(image)
+        shape = enlarge(next(regular), image.shape[-2:])
+        fine = self.bot_fine(next(regular))
+        side = self.dsn3(next(regular))
+        shape = self.gate1(self.d1(self.res1(shape)), side)
+        side = self.dsn4(next(regular))
+        shape = self.d3(self.res3(self.gate2(self.d2(self.res2(shape)), side)))
+        last = next(regular)
+        edge_logits = at_least_fp32(self.fuse(self.gate3(shape, self.dsn7(last))))
         boundaries = self.cw(torch.cat([edge_logits.sigmoid(), canny.to(edge_logits.dtype)], 1)).sigmoid()
         return fine, self.bot_aspp(self.aspp(last, boundaries)), edge_logits
 
-    def regular_stream(self, x: Tensor) -> list[Tensor]:
-        tapped = []
+    def regular_stream(self, x: Tensor) -> Iterator[Tensor]:
+        """The trunk's five taps, each computed when it is asked for."""
         for name in self.stages:
             x = self.get_submodule(name)(x)
             if name in self.taps:
-                tapped.append(x)
-        return tapped
-
-    def shape_stream(self, x: Tensor, sides: Sequence[Tensor]) -> Tensor:
-        """64 channels at the image's size, and a map for each gate -> edge logits, [N, 1, H, W]."""
-        x = self.gate1(self.d1(self.res1(x)), sides[0])
-        x = self.gate2(self.d2(self.res2(x)), sides[1])
-        x = self.gate3(self.d3(self.res3(x)), sides[2])
-        return at_least_fp32(self.fuse(x))
+                yield x

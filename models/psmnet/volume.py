@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from onecard.models.numerics import at_least_fp32, is_channels_last
+
 _DIAGONAL_CASES = 5  # x - d is -2, -1, 0, 1, or more. Further left, every tap meets zeros.
 
 
@@ -47,16 +49,26 @@ def convolved_volume(left: Tensor, right: Tensor, planes: int, weight: Tensor) -
     right_case = plane * 2 + (x == width - 1)
 
     for_left, for_right = weight.chunk(2, dim=1)
-    from_left = _look_up(left, for_left, left_taps, left_case, torch.where(x - d < -2, 0, x + 2), margin=2)
-    from_right = _look_up(right, for_right, right_taps, right_case, (x - d + 3).clamp(min=0), margin=3)
-    return from_left.add_(from_right).view(len(left), len(weight), planes, *left.shape[2:])
+    left_table, right_table = (
+        _table(left, for_left, left_taps, margin=2),
+        _table(right, for_right, right_taps, margin=3),
+    )
+    cells = _look_up(left_table, left_case, torch.where(x - d < -2, 0, x + 2))
+    cells += _look_up(right_table, right_case, (x - d + 3).clamp(min=0))
+    volume = cells.unflatten(1, (planes, *left.shape[2:])).permute(0, 4, 1, 2, 3).to(left_table.dtype)
+    return volume if is_channels_last(weight) else volume.contiguous()
 
 
-def _look_up(features: Tensor, weight: Tensor, taps: Tensor, case: Tensor, column: Tensor, margin: int) -> Tensor:
-    """Convolve once for every case, with `margin` more columns on the left, and pick each cell's: [N, O, cells]."""
-    kernels = (weight[:, None, :, :, :, :, None] * taps.flatten(0, 1)[:, None, :, None]).sum((3, 5))
+def _table(features: Tensor, weight: Tensor, taps: Tensor, margin: int) -> Tensor:
+    """Convolve once for every case, with `margin` more columns on the left: [N, h, columns, case, O]."""
+    kernels = (weight[:, :, :, :, :, None] * taps.flatten(0, 1)[:, None, None, :, None]).sum((3, 5))
     reach = taps.shape[-1] // 2
     table = F.conv2d(F.pad(features, (reach + margin, reach, 1, 1)), kernels.flatten(0, 1))
-    height, width = table.shape[2:]
-    cells = (case * height + torch.arange(height, device=table.device).view(-1, 1)) * width + column
-    return table.reshape(len(table), len(weight), -1).gather(2, cells.flatten().expand(len(table), len(weight), -1))
+    return table.permute(0, 2, 3, 1).unflatten(3, (-1, len(weight)))
+
+
+def _look_up(table: Tensor, case: Tensor, column: Tensor) -> Tensor:
+    """Each cell's entry, [N, cells, O]. In at least float32, since backward sums many cells by atomic adds."""
+    _, height, width, cases, _ = table.shape
+    entries = (torch.arange(height, device=table.device).view(-1, 1) * width + column) * cases + case
+    return at_least_fp32(table).flatten(1, 3).index_select(1, entries.flatten())

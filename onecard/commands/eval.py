@@ -13,7 +13,7 @@ from onecard.messages import log, notice
 def run(args: Namespace) -> dict[str, float]:
     setup = prepare(args.config, args.overrides, "eval")
     config, world = setup.config, World.from_environment()
-    device = open_device(config.device, world)
+    device = open_device(config.device, world, config.memory.cudnn_benchmark)
     with world.connected(device):
         evaluator = evaluator_for(setup, device, world)
         if config.data.name == SAMPLE:

@@ -18,7 +18,8 @@ def run(args: Namespace) -> dict[str, list[str]]:
         if not file.exists():
             raise UserError(f"There is no file or folder {file}. Check the path.")
     setup = prepare(args.config, args.overrides, "predict")
-    evaluator = evaluator_for(setup, open_device(setup.config.device, World()), World())
+    device = open_device(setup.config.device, World(), setup.config.memory.cudnn_benchmark)
+    evaluator = evaluator_for(setup, device, World())
     out = output_folder(setup.config.out or "predictions")
     written = setup.task.predict(evaluator.model, evaluator.infer, files, out)
     log.info(f"Wrote {len(written)} file(s) to {out}.")

@@ -3,12 +3,14 @@
 import dataclasses
 from argparse import Namespace
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from omegaconf import OmegaConf
 
+from onecard.compare.trial import small_trial
 from onecard.config.schema import SAMPLE
 from onecard.data.files import written_atomically
 from onecard.engine.batches import TrainingBatches
@@ -16,15 +18,20 @@ from onecard.engine.checkpoint import Checkpoints
 from onecard.engine.device import choose_precision, device_name, open_device
 from onecard.engine.environment import record_environment
 from onecard.engine.evaluation import validator_for
+from onecard.engine.gauges import Gauges
 from onecard.engine.logbook import Logbook
-from onecard.engine.planning import plan_run, require_room, tighter_savings
+from onecard.engine.planning import plan_run, require_room, workload_of
 from onecard.engine.run_folder import BEST, choose_folder, claimed
 from onecard.engine.setup import Setup, prepare
 from onecard.engine.step import Step
 from onecard.engine.trainer import Trainer
 from onecard.engine.world import World
+from onecard.memory.budgets import cap_allocator
 from onecard.memory.plan import Plan
+from onecard.memory.recovery import tighter_plans
 from onecard.memory.report import describe
+from onecard.memory.savings import Savings
+from onecard.memory.self_check import checked, is_due
 from onecard.messages import UserError, log, notice
 
 
@@ -38,7 +45,7 @@ def run(args: Namespace) -> dict[str, Any]:
         )
     if world.size > (parts := setup.task.replica_count()):
         notice(f"This batch is cut into {parts} part(s), so only that many of the {world.size} processes will work.")
-    device = open_device(config.device, world)
+    device = open_device(config.device, world, config.memory.cudnn_benchmark)
     with world.connected(device), ExitStack() as stack:
         _announce(setup)
         folder = world.from_main(lambda: choose_folder(config.out, setup.layers.name, args.resume))
@@ -84,12 +91,16 @@ def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, wo
     plan = plan_run(task, model, precision, device, world)
     require_room(plan, config.memory.card, device, world)
     log.info(describe(plan))
+    cap_allocator(device, plan.budget.reserved)
+    savings = world.together(_trusted, plan, setup, device)
 
     model.to(device)
     world.copy_from_main_([*model.parameters(), *model.buffers()])
-    step = Step(task, model, precision, plan.savings, world)
-    step.fallbacks = tighter_savings(task, model, plan, world)
-    trainer = Trainer(step, batches, validator_for(step, plan), val_set, checkpoints)
+    step = Step(task, model, precision, savings, world)
+    tighter = tighter_plans(lambda: workload_of(task, model, world.size), config.memory, plan)
+    step.fallbacks = (_trusted(each, setup, device) for each in tighter)
+    validator = validator_for(step, plan.budget, plan.resting)
+    trainer = Trainer(step, batches, validator, val_set, checkpoints, Gauges(plan, device, world.size))
     if checkpoint:
         trainer.restore(checkpoint)
         started_from = checkpoint["config"]["weights"]
@@ -105,3 +116,11 @@ def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, wo
         f"{trainer.total:,} steps, into {folder}"
     )
     return trainer, plan
+
+
+def _trusted(plan: Plan, setup: Setup, device: torch.device) -> Savings:
+    """The plan's savings, once they have passed their check on this card."""
+    if not is_due(plan.savings, setup.config.memory, device):
+        return plan.savings
+    what = repr((setup.config.task, setup.config.model, setup.config.batch.norm))
+    return checked(plan.savings, partial(small_trial, setup), what, plan.precision, device)

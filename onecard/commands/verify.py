@@ -6,16 +6,17 @@ from typing import Any
 import torch
 
 from onecard.compare.plain import PlainRunner
-from onecard.compare.trial import Result, forced, random_batch, random_model, relative_error, result_of
+from onecard.compare.trial import Result, random_batch, random_model, result_of
 from onecard.engine.batches import cutter_for
-from onecard.engine.device import choose_precision, open_device
+from onecard.engine.device import open_device, planned_precision
 from onecard.engine.planning import plan_run
 from onecard.engine.setup import Setup, prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.memory.plan import Savings
 from onecard.memory.precision import Precision
 from onecard.memory.report import as_json, describe
+from onecard.memory.savings import Savings
+from onecard.memory.self_check import relative_error
 from onecard.messages import log
 
 TOLERANCE = 1e-9
@@ -25,7 +26,7 @@ FP64 = Precision("fp64")
 def run(args: Namespace) -> dict[str, Any]:
     setup, world = prepare(args.config, args.overrides, "plan"), World()
     device = open_device(setup.config.device, world)
-    precision = choose_precision(setup.config.memory.precision, device, world)
+    precision = planned_precision(setup.config.memory, device)
     plan = plan_run(setup.task, setup.build_model(initialise=False), precision, device, world)
     log.info(describe(plan))
 
@@ -34,7 +35,7 @@ def run(args: Namespace) -> dict[str, Any]:
     sizes = cutter.replica_sizes(cutter.batch.size)
     log.info(f"Checking in float64 on random {crop[0]}x{crop[1]} inputs, as replicas of {sizes}.")
     # If the plan parks anything, all that can be parked is.
-    savings = forced(plan.savings, cutter.largest_replica(), 0, FP64.width / precision.width)
+    savings = plan.savings.scaled_down(cutter.largest_replica(), 0, FP64.width / precision.width)
     plain = _step(small, device)
     ours, accumulated = _step(small, device, savings), _step(small, device, accumulate=True)
 
@@ -64,5 +65,5 @@ def _step(setup: Setup, device: torch.device, savings: Savings | None = None, ac
     model = random_model(setup).to(device)
     step = Step(setup.task, model, FP64, savings or Savings(rewrites=False), World())
     if savings is None:
-        step.runner = PlainRunner(setup.task, model, FP64, accumulate)
+        step.run_with(PlainRunner(setup.task, model, FP64, accumulate))
     return result_of(step, random_batch(setup.task))

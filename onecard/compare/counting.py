@@ -1,6 +1,6 @@
 """Counting a benchmark row on fake tensors, at the config's own size."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,11 +11,13 @@ from onecard.compare.rows import Row, saved_on_cpu
 from onecard.engine.planning import plan_run, workload_of
 from onecard.engine.setup import Setup
 from onecard.engine.world import World
+from onecard.memory.cards import card_for
 from onecard.memory.fakes import CPU
-from onecard.memory.plan import Savings
+from onecard.memory.layout import wants_channels_last
 from onecard.memory.precision import Precision
 from onecard.memory.rehearsal import Rehearsal
-from onecard.memory.scheduled.placement import COPY_BYTES_PER_SECOND
+from onecard.memory.savings import Savings
+from onecard.memory.work import Work
 from onecard.models.marks import set_rewrites
 
 
@@ -26,18 +28,22 @@ class Counted:
     moved: int
     flops_ratio: float
     seconds: float  # as the planner estimates a step
-    savings: Savings = field(default_factory=lambda: Savings(rewrites=False))
+    savings: Savings
+    reserved: int | None = None  # as simulated for our rows, with validation
 
 
-def count_row(setup: Setup, row: Row, precision: Precision) -> Counted:
-    model = setup.build_model(initialise=False)
+def count_row(setup: Setup, row: Row, precision: Precision, device: torch.device = CPU) -> Counted:
+    model, card = setup.build_model(initialise=False), card_for(setup.config.memory.card, device)
     if row.card:
-        plan = plan_run(setup.changed({"memory.card": row.card}).task, model, precision, CPU, World())
-        return Counted(plan.train_peak, plan.host, plan.moved, plan.flops_ratio, plan.seconds, plan.savings)
+        plan = plan_run(setup.changed({"memory.card": row.card}).task, model, precision, CPU, World(), card)
+        return Counted(
+            plan.train_peak, plan.host, plan.moved, plan.flops_ratio, plan.seconds, plan.savings, plan.reserved
+        )
 
     workload = workload_of(setup.task, model)
-    rehearsal = Rehearsal(workload, precision)
-    plain_flops, _ = rehearsal.plain()
+    channels_last = wants_channels_last(setup.config.memory.channels_last, model, precision, card.precision.is_half)
+    rehearsal = Rehearsal(workload, precision, channels_last)
+    plain, _ = rehearsal.plain()
     set_rewrites(rehearsal.model, False)
     offload, trick = _Offload(), row.load_trick()
     runner = PlainRunner(
@@ -45,10 +51,11 @@ def count_row(setup: Setup, row: Row, precision: Precision) -> Counted:
     )
     sizes = workload.shares if workload.spans_replicas else [workload.largest_replica]
     count, groups = rehearsal.count(runner, sizes), workload.batch_size / sum(sizes)
-    ratio = count.work.flops / sum(sizes) / plain_flops if plain_flops else 1.0
-    # Its copies are not overlapped with anything.
-    seconds = groups * (count.work.seconds + offload.moved / COPY_BYTES_PER_SECOND)
-    return Counted(count.peak, offload.host, round(groups * offload.moved), ratio, seconds)
+    work = (count.work + Work(copied=offload.moved)) * groups  # its copies are not overlapped with anything
+    ratio = work.flops / plain.flops if plain.flops else 1.0
+    seconds = card.rates.seconds(work + rehearsal.optimizers.work)
+    savings = Savings(rewrites=False, channels_last=channels_last)
+    return Counted(count.peak, offload.host, round(groups * offload.moved), ratio, seconds, savings)
 
 
 @dataclass

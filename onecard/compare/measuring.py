@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,19 @@ import torch
 from onecard.compare.counting import Counted, count_row
 from onecard.compare.plain import PlainRunner
 from onecard.compare.rows import Row
-from onecard.compare.trial import forced, random_batch, random_model, relative_error, result_of
+from onecard.compare.trial import random_batch, random_model, result_of
 from onecard.engine.batches import cutter_for
 from onecard.engine.device import choose_precision, device_name, open_device
-from onecard.engine.evaluation import Evaluator
+from onecard.engine.evaluation import validator_for
 from onecard.engine.setup import Setup, prepare
 from onecard.engine.step import Step, spans_replicas
 from onecard.engine.world import World
-from onecard.memory.cards import USABLE, tensor_budget
-from onecard.memory.inference import BandPlanner
-from onecard.memory.plan import Savings
+from onecard.memory.budgets import USABLE, cap_allocator, card_budget
+from onecard.memory.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.memory.precision import Precision
+from onecard.memory.rates import wait_for
+from onecard.memory.savings import Savings
+from onecard.memory.self_check import relative_error
 from onecard.messages import UserError
 
 FP32, BF16 = Precision("fp32"), Precision("bf16")
@@ -48,7 +50,7 @@ def measure_row(job: Job, row: Row, reference_only: bool = False) -> dict[str, A
     figures: dict[str, Any] = {"name": row.name} | dict.fromkeys(FIGURES)
     setup = prepare(job.config, job.overrides, "plan")
     small = prepare(job.config, [*job.overrides, *job.timed_with], "plan")
-    device = open_device(setup.config.device, World())
+    device = open_device(setup.config.device, World(), setup.config.memory.cudnn_benchmark)
     timed = choose_precision(setup.config.memory.precision, device, World())
     # Without a GPU, count what a card would run, and time what a CPU runs well.
     counted = BF16 if device.type == "cpu" and setup.config.memory.precision == "auto" else timed
@@ -57,7 +59,7 @@ def measure_row(job: Job, row: Row, reference_only: bool = False) -> dict[str, A
     elif row.name == "amp" and not timed.is_half:
         counted = timed = BF16
     try:
-        count = count_row(setup, row, counted)
+        count = count_row(setup, row, counted, device)
         figures |= {
             "precision": counted.name,
             "peak_bytes": count.peak,
@@ -73,17 +75,21 @@ def measure_row(job: Job, row: Row, reference_only: bool = False) -> dict[str, A
             as_planned = not job.timed_with and width == 1
             savings = count.savings if as_planned else savings_when_timed(count.savings, setup, small, width)
             figures |= _run(job, row, step_for(small, row, timed, savings, device), 0 if reference_only else job.steps)
+    except OutOfMemory:
+        figures["note"] = "did not run: out of memory"
     except UserError:
         raise
     except Exception as error:  # a peer that fails here is a result too
-        reason = "out of memory" if isinstance(error, torch.OutOfMemoryError) else f"{type(error).__name__}: {error}"
+        reason = "out of memory" if is_out_of_memory(error) else f"{type(error).__name__}: {error}"
         figures["note"] = f"did not run: {reason.strip().splitlines()[0][:160]}"
     return figures
 
 
 def savings_when_timed(savings: Savings, planned: Setup, timed: Setup, width_ratio: float) -> Savings:
     bytes_ratio = width_ratio * _group_pixels(timed) / _group_pixels(planned)
-    return forced(savings, cutter_for(timed.task).largest_replica(), bytes_ratio, width_ratio)
+    smaller = savings.scaled_down(cutter_for(timed.task).largest_replica(), bytes_ratio, width_ratio)
+    # `auto` chose the layout for the tensor cores, which a step in another precision does not use.
+    return smaller if width_ratio == 1 else replace(smaller, channels_last=False)
 
 
 def _group_pixels(setup: Setup) -> int:
@@ -96,7 +102,7 @@ def _why_not_run(count: Counted, scale: float, device: torch.device, precision: 
     card, host, free = count.peak * scale, count.host * scale, psutil.virtual_memory().available
     if device.type == "cpu":
         card, host = 0, host + 1.25 * card  # its kernels need workspace
-    if host > USABLE * free or card > (tensor_budget("auto", device) or 0):
+    if host > USABLE * free or card > (card_budget("auto", device).card or 0):
         return "counted only: too large for this machine"
     if device.type == "cpu" and precision.name == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return "counted only: this CPU has no bf16"
@@ -104,13 +110,12 @@ def _why_not_run(count: Counted, scale: float, device: torch.device, precision: 
 
 
 def step_for(setup: Setup, row: Row, precision: Precision, savings: Savings, device: torch.device) -> Step:
-    if device.type == "cuda" and row.card and (budget := tensor_budget(row.card, device)):
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, budget / USABLE / total), device)
+    if row.card:
+        cap_allocator(device, card_budget(row.card, device).reserved)
     model = random_model(setup).to(device)
     step = Step(setup.task, model, precision, savings, World())
     if not row.card:
-        step.runner = PlainRunner(setup.task, model, precision, row.accumulate, row.load_trick())
+        step.run_with(PlainRunner(setup.task, model, precision, row.accumulate, row.load_trick()))
     return step
 
 
@@ -131,8 +136,7 @@ def _run(job: Job, row: Row, step: Step, steps: int) -> dict[str, Any]:
     for _ in range(steps):
         began = time.perf_counter()
         step(batch)
-        if on_cuda:
-            torch.cuda.synchronize()
+        wait_for(step.device)
         seconds.append(time.perf_counter() - began)
     if seconds:
         figures |= {
@@ -152,9 +156,4 @@ def _run(job: Job, row: Row, step: Step, steps: int) -> dict[str, Any]:
 
 def _validate(step: Step, card: str) -> None:
     """The largest validation image must pass under the cap too, beside the training state."""
-    budget, task = tensor_budget(card, step.device), step.task
-    room = None if budget is None else budget - torch.cuda.memory_allocated()
-    evaluator = Evaluator(
-        task, step.model, step.precision, World(), BandPlanner(step.model, task.infer, step.precision, room)
-    )
-    evaluator.infer(task.eval_inputs())
+    validator_for(step, card_budget(card, step.device), torch.cuda.memory_allocated()).infer(step.task.eval_inputs())

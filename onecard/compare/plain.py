@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from onecard.engine.step import spans_replicas
 from onecard.memory.dropout import KeyedDropout
 from onecard.memory.precision import Precision
-from onecard.step_types import Loss, Replica, Totals
+from onecard.step_types import Loss, Replica, Totals, merged
 from onecard.tasks.base import Task
 
 # Given the model, a context in which one forward and backward pass runs.
@@ -48,12 +48,9 @@ class PlainRunner:
 
     def _pass(self, loss: Loss, group: list[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
         device = next(self.model.parameters()).device
-        inputs = group[0].inputs
-        if len(group) > 1:
-            inputs = {key: _joined([replica.inputs[key] for replica in group]) for key in inputs}
-        inputs = self.precision.send(inputs, device)
-        dropout = KeyedDropout(self.model, torch.tensor([seed for replica in group for seed in replica.seeds]))
-        with dropout.active(), self.trick(self.model) if self.trick else nullcontext():
+        whole = merged(group)
+        inputs, dropout = self.precision.send(whole.inputs, device), KeyedDropout(self.model, torch.tensor(whole.seeds))
+        with self.precision.rules(device), dropout.active(), self.trick(self.model) if self.trick else nullcontext():
             with self.precision.autocast(device):
                 if len(group) == 1 or self.task.loss_adds_over_samples:
                     terms = loss(self.model, inputs, totals)
@@ -74,7 +71,3 @@ class PlainRunner:
             own = {**totals, "replicas": 2 * totals["replicas"]}  # for a loss that is averaged over them
         enough = sum(len(replica.seeds) for replica in halves[0]) >= self.task.smallest_replica()
         return [(half, own) for half in halves] if self.accumulate and enough else [(group, totals)]
-
-
-def _joined(parts: list[Any]) -> Any:
-    return torch.cat(parts) if isinstance(parts[0], Tensor) else [entry for part in parts for entry in part]

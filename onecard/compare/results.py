@@ -11,8 +11,6 @@ _LABEL: dict[bool, Any] = {True: {"xytext": (-8, -22), "color": "C0"}, False: {"
 
 
 def table(rows: Sequence[Figures]) -> str:
-    """In Markdown. A column that no row has is left out."""
-
     def number(key: str, form: str, unit: float = 1) -> list[str]:
         return ["" if row[key] is None else format(row[key] / unit, form) for row in rows]
 
@@ -30,6 +28,11 @@ def table(rows: Sequence[Figures]) -> str:
         "Buffer error": number("buffer_error", ".0e"),
         "Note": [row["note"] or "" for row in rows],
     }
+    return markdown(columns)
+
+
+def markdown(columns: dict[str, list[str]]) -> str:
+    """A table of these cells under these titles, without the columns that are empty."""
     shown = [[title, "", *cells] for title, cells in columns.items() if any(cells)]
     padded = [
         [cell.ljust(max(map(len, each)), "-" if i == 1 else " ") for i, cell in enumerate(each)] for each in shown

@@ -1,6 +1,6 @@
-"""A step on made-up data, and how far its result is from another's."""
+"""A step on made-up data."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from onecard.engine.batches import cutter_for, make_batch
 from onecard.engine.setup import Setup
-from onecard.engine.step import Step
+from onecard.engine.step import Step, enter_training, joined_losses, spans_replicas
 from onecard.engine.world import World
-from onecard.memory.plan import Savings
+from onecard.memory.self_check import Trial
 from onecard.memory.statistics import norm_layers
 from onecard.seeds import Seeds
 from onecard.step_types import Batch, map_tensors
 from onecard.tasks.base import Task
+
+_TRIAL_REPLICAS, _TRIAL_SAMPLES = 3, 4  # at most, for a task that names no small inputs
 
 
 def random_batch(task: Task[Any]) -> Batch:
@@ -70,30 +72,14 @@ def result_of(step: Step, batch: Batch) -> Result:
     return Result(loss, gradients, buffers)
 
 
-def relative_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
-    """The L2 norm of the difference of all tensors together, over that of `expected`. A missing tensor is zeros."""
-    zero = torch.zeros(())
-    gap = sum(
-        (actual.get(key, zero).double() - expected.get(key, zero)).square().sum().item() for key in actual | expected
-    )
-    norm = sum(tensor.double().square().sum().item() for tensor in expected.values())
-    return (gap / norm if norm else gap) ** 0.5
-
-
-def forced(savings: Savings, samples: int, bytes_ratio: float, width_ratio: float) -> Savings:
-    """The savings that were chosen for one run, made to do the same in a smaller one.
-
-    Args:
-        samples: In the smaller run's largest replica, which is still cut if the other's was.
-        bytes_ratio: Its activations' size over the other's, so that as large a share is parked.
-        width_ratio: Its bytes for each number over the other's, so that the same convolutions are redone.
-    """
-    if (schedule := savings.schedule) is None:
-        return savings
-    schedule = replace(
-        schedule,
-        chunk=schedule.chunk and min(schedule.chunk, max(1, samples // 2)),
-        rule=replace(schedule.rule, flops=schedule.rule.flops / width_ratio),
-        room=schedule.room and int(schedule.room * bytes_ratio),
-    )
-    return replace(savings, schedule=schedule)
+def small_trial(setup: Setup) -> Trial:
+    """For the check on the card: `verify`'s inputs, and no more of them than shows every saving."""
+    small = setup.changed(dict(setup.task.verify_settings))
+    if not setup.task.verify_settings:
+        replicas = min(small.config.batch.replicas, _TRIAL_REPLICAS)
+        samples = min(cutter_for(small.task).largest_replica(), max(_TRIAL_SAMPLES, small.task.smallest_replica()))
+        small = small.changed({"batch.size": replicas * samples, "batch.replicas": replicas})
+    task, model = small.task, random_model(small)
+    enter_training(task, model)
+    batch = random_batch(task)
+    return Trial(model, task.updates, batch.replicas, batch.totals, spans_replicas(task), joined_losses(task))

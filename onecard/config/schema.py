@@ -114,8 +114,10 @@ class MemoryConfig:
     redo: Literal["auto", "none"] | int = "auto"
     park: Literal["auto", "none", "all"] = "auto"
     rewrites: bool = True
-    channels_last: bool = False
+    channels_last: Literal["auto"] | bool = "auto"
     compile: bool = False
+    cudnn_benchmark: bool = False
+    self_check: bool = True
 
     def check(self) -> None:
         require(self.chunk is None or self.chunk > 0, "memory.chunk", self.chunk, "1 or more, or null")

@@ -1,26 +1,27 @@
 """Choosing the device and the precision."""
 
-import os
-import platform
 import re
 import sys
 
 import psutil
 import torch
 
-from onecard.config.schema import require
+from onecard.config.schema import MemoryConfig, require
 from onecard.engine.wheels import require_kernels_for, require_no_idle_card
 from onecard.engine.world import World
-from onecard.memory.precision import Precision, native_precision
+from onecard.memory.allocator import curb_fragmentation
+from onecard.memory.budgets import cap_allocator
+from onecard.memory.cards import named_card, native_precision
+from onecard.memory.precision import Precision
 from onecard.messages import UserError, notice
 
 
-def open_device(setting: str, world: World) -> torch.device:
-    """The device that `device=` means for this process, checked and made current."""
+def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> torch.device:
+    """The device that `device=` means for this process, checked, made current, and capped at what it has free."""
     require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", setting) is not None, "device", setting, "auto, cpu, cuda or cuda:N")
     if setting == "cpu":
         return torch.device("cpu")
-    _curb_fragmentation()
+    curb_fragmentation()
     if not torch.cuda.is_available():
         require_no_idle_card()
         require(setting == "auto", "device", setting, "cpu or auto, since no NVIDIA card was found")
@@ -38,27 +39,32 @@ def open_device(setting: str, world: World) -> torch.device:
     torch.cuda.set_device(device)
     # TF32 would make fp32 convolutions coarser on RTX 30 and later than they were in the published runs.
     torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = cudnn_benchmark
+    cap_allocator(device)
     return device
-
-
-def _curb_fragmentation() -> None:
-    """Must precede CUDA's first allocation. The setting is ignored on Windows and has crashed under WSL."""
-    native_linux = sys.platform == "linux" and "microsoft" not in platform.release().lower()
-    if native_linux and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 
 
 def choose_precision(setting: str, device: torch.device, world: World) -> Precision:
     """With unlike cards, the oldest decides for all."""
-    capability = min(world.gather(torch.cuda.get_device_capability(device))) if device.type == "cuda" else None
-    native = native_precision(capability)
+    native = min(world.gather(native_precision(device)), key=lambda each: ("fp32", "fp16", "bf16").index(each.name))
     if setting == "auto":
         return native
-    if setting == "bf16" and capability and native.name != "bf16":
-        notice(f"This card only emulates bf16, which is slow. memory.precision=auto would use {native.name}.")
-    if setting == "fp16" and not capability:
+    if device.type == "cpu" and setting == "fp16":
         notice("fp16 convolutions are very slow on most CPUs. memory.precision=auto would use fp32.")
+    elif device.type == "cuda" and setting == "bf16" and native.name != "bf16":
+        notice(f"This card only emulates bf16, which is slow. memory.precision=auto would use {native.name}.")
+    elif device.type == "cuda" and setting == "fp16" and not native.is_half:
+        notice(
+            "This card has no tensor cores, so fp16 is slow and may give NaNs. memory.precision=auto would use fp32."
+        )
     return Precision(setting)
+
+
+def planned_precision(memory: MemoryConfig, device: torch.device) -> Precision:
+    """For the commands that only plan: a named card has its own, whatever this machine has."""
+    if card := named_card(memory.card):
+        return card.precision if memory.precision == "auto" else Precision(memory.precision)
+    return choose_precision(memory.precision, device, World())
 
 
 def device_name(device: torch.device) -> str:

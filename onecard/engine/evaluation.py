@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from onecard.data.images import Array
 from onecard.engine.device import choose_precision
@@ -14,10 +15,12 @@ from onecard.engine.progress import counted
 from onecard.engine.setup import Setup
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.memory.cards import tensor_budget
-from onecard.memory.inference import BandPlanner, weight_bytes
-from onecard.memory.plan import Plan
+from onecard.memory.budgets import Budget, cap_allocator, card_budget
+from onecard.memory.cards import native_precision
+from onecard.memory.inference import InferencePlanner, joined, weight_bytes
+from onecard.memory.layout import lay_out, wants_channels_last
 from onecard.memory.precision import Precision
+from onecard.memory.recovery import retried
 from onecard.messages import UserError, notice
 from onecard.models.bands import set_bands
 from onecard.models.numerics import at_least_fp32
@@ -28,13 +31,14 @@ from onecard.tasks.base import Samples, Task
 EVALUATION_SEEDS = Seeds(0).at("evaluation")  # the same in every run, so that scores compare
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evaluator:
     task: Task[Any]
     model: nn.Module
     precision: Precision
     world: World
-    bands: BandPlanner
+    planner: InferencePlanner
+    layout_is_untried: bool = False  # channels last, which a network with a `view` may not take
 
     @property
     def device(self) -> torch.device:
@@ -42,16 +46,34 @@ class Evaluator:
 
     @torch.no_grad()
     def infer(self, inputs: Inputs) -> Any:
-        bands = self.bands.bands_for(inputs)
-        if bands > 1 and not self.bands.is_exact:
+        """If the card runs out of memory, the batch is taken again in smaller parts or in more bands."""
+        if self.layout_is_untried and not self.planner.can_run(inputs):
+            for model in (self.model, self.planner.model):
+                lay_out(model, channels_last=False)
+        self.layout_is_untried = False
+        return retried(partial(self._infer, inputs), partial(self._tighten, inputs))
+
+    def _infer(self, inputs: Inputs) -> Any:
+        plan, outputs = self.planner.plan_if_needed(inputs), []
+        if plan.bands > 1 and not self.planner.is_exact:
             notice(
                 "An image is too large for memory.card, so it is cut into bands. This network sees each whole image, "
                 "so that changes the result a little; a larger card or data.resize avoids it."
             )
-        set_bands(self.model, bands)
-        with self.precision.autocast(self.device):
-            outputs = self.task.infer(self.model.eval(), self.precision.send(inputs, self.device))
-        return map_tensors(lambda x: at_least_fp32(x.cpu()) if x.is_floating_point() else x.cpu(), outputs)
+        set_bands(self.model, plan.bands)
+        for part in plan.parts(inputs):
+            with self.precision.autocast(self.device):
+                found = self.task.infer(self.model.eval(), self.precision.send(part, self.device))
+            outputs.append(map_tensors(_on_the_host, found))
+            del found
+        return joined(outputs)
+
+    def _tighten(self, inputs: Inputs) -> bool:
+        if self.planner.tighten(inputs):
+            notice("The card ran out of memory, so inference goes on in smaller batches or in more bands.")
+            return True
+        cap_allocator(self.device)  # a result matters more than a named size, on a card that has more
+        return False
 
     @torch.no_grad()
     def score(
@@ -85,20 +107,37 @@ class Evaluator:
         return self.world.from_main(lambda: self.task.summarise(self.model.eval(), ordered)), pictures
 
 
-def validator_for(step: Step, plan: Plan) -> Evaluator:
-    """For a run, whose training state stays on the card."""
-    room = None if plan.budget.card is None else plan.budget.card - plan.resting
-    bands = BandPlanner(step.model, step.task.infer, step.precision, room)
-    return Evaluator(step.task, step.model, step.precision, step.world, bands)
+def _on_the_host(output: Tensor) -> Tensor:
+    moved = output.cpu().contiguous()
+    return at_least_fp32(moved) if moved.is_floating_point() else moved
+
+
+def validator_for(step: Step, budget: Budget, resting: int) -> Evaluator:
+    """For a run, whose training state of `resting` bytes stays on the card."""
+    task = step.task
+    planner = InferencePlanner(
+        step.model, task.infer, step.precision, budget, resting, splits=task.eval_batch_size() > 1
+    )
+    return Evaluator(task, step.model, step.precision, step.world, planner)
 
 
 def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator:
     """For the commands that use trained weights."""
     if setup.weights is None:
         raise UserError(f"{setup.purpose} needs weights=FILE: a run's folder, a checkpoint, or the authors' file.")
-    precision = choose_precision(setup.config.memory.precision, device, world)
-    model, budget = setup.build_model().eval(), tensor_budget(setup.config.memory.card, device)
-    room = 0 if budget is None else budget - weight_bytes(model)
+    task, memory = setup.task, setup.config.memory
+    precision = choose_precision(memory.precision, device, world)
+    model, budget = setup.build_model().eval(), card_budget(memory.card, device)
+    cap_allocator(device, budget.reserved)
+    tensor_cores = device.type == "cpu" or native_precision(device).is_half
+    if channels_last := wants_channels_last(memory.channels_last, model, precision, tensor_cores):
+        lay_out(model, channels_last=True)
     # Scores must not depend on the card, so only `predict` may use bands that are not exact.
-    bands = BandPlanner(model, setup.task.infer, precision, room, exact=setup.purpose != "predict" or budget is None)
-    return Evaluator(setup.task, model.to(device), precision, world, bands)
+    exact = setup.purpose != "predict" or budget.card is None
+    budget = Budget(0) if budget.card is None else budget
+    planner = InferencePlanner(
+        model, task.infer, precision, budget, weight_bytes(model), exact, task.eval_batch_size() > 1
+    )
+    return Evaluator(
+        task, model.to(device), precision, world, planner, channels_last and memory.channels_last == "auto"
+    )

@@ -1,6 +1,6 @@
 """Describing a task's run to the planner. `onecard plan` and training both come through here."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -8,14 +8,15 @@ import torch
 from torch import nn
 
 from onecard.engine.batches import cutter_for, make_batch
-from onecard.engine.step import enter_training, spans_replicas
+from onecard.engine.step import enter_training, joined_losses, spans_replicas
 from onecard.engine.world import World
-from onecard.memory.cards import host_budget, tensor_budget
-from onecard.memory.plan import Budget, Plan, Savings, make_plan
+from onecard.memory.budgets import Budget, card_budget, host_budget
+from onecard.memory.cards import Card, card_for
+from onecard.memory.plan import Plan, make_plan
 from onecard.memory.precision import Precision
 from onecard.memory.rehearsal import Workload
 from onecard.memory.report import remedy
-from onecard.messages import UserError, gib, notice
+from onecard.messages import UserError, gib
 from onecard.seeds import Seeds
 from onecard.tasks.base import Task
 
@@ -35,25 +36,36 @@ def workload_of(task: Task[Any], model: nn.Module, processes: int = 1) -> Worklo
         may_split=task.loss_adds_over_samples,
         infer=task.infer,
         eval_inputs=task.eval_inputs(),
+        joined=joined_losses(task),
+        eval_splits=task.eval_batch_size() > 1,
     )
 
 
-def plan_run(task: Task[Any], model: nn.Module, precision: Precision, device: torch.device, world: World) -> Plan:
+def plan_run(
+    task: Task[Any],
+    model: nn.Module,
+    precision: Precision,
+    device: torch.device,
+    world: World,
+    card: Card | None = None,
+) -> Plan:
     """One plan for all processes, within the smallest of their budgets. Call it before `model` is on the card."""
     memory = task.config.memory
-    card = tensor_budget(memory.card, device, sharers=world.local_size if device.type == "cpu" else 1)
+    card = card or card_for(memory.card, device)  # first, since measuring it loads libraries onto it
+    own = card_budget(memory.card, device, sharers=world.local_size if device.type == "cpu" else 1)
     host = host_budget(memory.host, world.local_size)
     if device.type == "cpu" and {memory.card.strip().lower(), memory.host, memory.park} == {"auto"}:
         host = 0  # the card is all of the RAM already
-    budget = Budget(None if card is None else min(world.gather(card)), min(world.gather(host)))
-    return world.from_main(lambda: make_plan(workload_of(task, model, world.size), memory, precision, budget))
+    smallest: Budget = min(world.gather(own), key=lambda each: each.card or 0)
+    budget = replace(smallest, host=min(world.gather(host)))
+    return world.from_main(lambda: make_plan(workload_of(task, model, world.size), memory, precision, budget, card))
 
 
 def require_room(plan: Plan, card: str, device: torch.device, world: World) -> None:
     """Refuse a run that would outgrow its card or this machine's RAM, before it starts."""
     if not plan.fits:
         raise UserError(f"This run does not fit memory.card={card}. {remedy(plan)}")
-    on_card = max(plan.train_peak, plan.val_peak) if device.type == "cpu" else 0
+    on_card = max(plan.train_peak, plan.validation.peak) if device.type == "cpu" else 0
     needed, free = (plan.host + on_card) * world.local_size, psutil.virtual_memory().available
     for needed_there, free_there in world.gather((needed, free)):
         if needed_there > free_there:
@@ -61,21 +73,3 @@ def require_room(plan: Plan, card: str, device: torch.device, world: World) -> N
                 f"This plan needs {gib(needed_there)} of RAM, and {gib(free_there)} is free. Close other programs, "
                 "or set a smaller memory.host, so that the plan recomputes more instead of parking."
             )
-
-
-def tighter_savings(task: Task[Any], model: nn.Module, plan: Plan, world: World) -> Iterator[Savings]:
-    """Plans for a fifth less memory each time, for a card on which less was free than `memory.card=auto` saw.
-
-    Each process makes its own. That cannot work when the others are already waiting at a BatchNorm layer.
-    """
-    memory = task.config.memory
-    if memory.card.strip().lower() != "auto" or (spans_replicas(task) and world.size > 1):
-        return
-    while True:
-        budget = Budget(int(0.8 * plan.train_peak), host_budget(memory.host, world.local_size))
-        tighter = make_plan(workload_of(task, model, world.size), memory, plan.precision, budget)
-        if tighter.train_peak >= plan.train_peak:
-            return
-        plan = tighter
-        notice(f"The card ran out of memory, so the step is taken again within {gib(plan.train_peak)}.")
-        yield plan.savings

@@ -12,7 +12,7 @@ from onecard.config.files import Settings
 from onecard.config.layers import Layers, load_layers, stored_layers
 from onecard.config.schema import SAMPLE, Config
 from onecard.config.typed import settings_of
-from onecard.memory.layout import to_channels_last
+from onecard.memory.layout import lay_out
 from onecard.messages import UserError, log
 from onecard.models.marks import set_rewrites
 from onecard.tasks import find_task
@@ -52,8 +52,8 @@ class Setup:
             elif initialise:
                 self.task.initialise(model)
         set_rewrites(model, self.config.memory.rewrites)
-        if self.config.memory.channels_last:
-            to_channels_last(model)
+        if self.config.memory.channels_last is True:  # `auto` is settled with the precision
+            lay_out(model, channels_last=True)
         return model
 
 

@@ -1,9 +1,9 @@
 """One training step: each update in order, on the whole batch, across all processes."""
 
-import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +11,13 @@ from torch import Tensor, nn
 
 from onecard.engine.signals import abandonable
 from onecard.engine.world import World
-from onecard.memory.plan import Savings, runner_for
+from onecard.memory.fakes import CPU
+from onecard.memory.idle import move, state_tensors
 from onecard.memory.precision import Precision
+from onecard.memory.recovery import retried
+from onecard.memory.savings import Savings, runners_for
 from onecard.memory.statistics import norm_layers
-from onecard.step_types import Batch, Runner, State, Totals, Update, learning_only, map_tensors
+from onecard.step_types import Batch, Joined, Runner, State, Totals, Update, learning_only, map_tensors
 from onecard.tasks.base import Task
 
 
@@ -33,6 +36,19 @@ def spans_replicas(task: Task[Any]) -> bool:
     return task.config.batch.norm == "global" and task.replica_count() > 1
 
 
+def joined_losses(task: Task[Any]) -> Joined | None:
+    """`joined_loss` stands for `loss` alone, so a task that has its own updates, or changes only `loss`, has none."""
+    if task.loss_adds_over_samples:
+        return lambda loss, sizes: loss
+
+    def depth(method: str) -> int:
+        return next(index for index, each in enumerate(type(task).__mro__) if method in vars(each))
+
+    if depth("joined_loss") > min(depth("loss"), depth("updates")):
+        return None
+    return lambda loss, sizes: loss if len(sizes) == 1 else partial(task.joined_loss, sizes=sizes)
+
+
 class Step:
     """Owns the optimisers and loss scalers. `model` is already on its device."""
 
@@ -42,16 +58,24 @@ class Step:
         self.precision = precision
         self.world = world
         self.device = next(model.parameters()).device
-        self.runner = self._runner_for(savings)
         self.fallbacks: Iterator[Savings] = iter(())  # for when the card runs out of memory, ever tighter
         self.updates = task.updates(model)
+        self._adopt(savings)
         self.scalers = [torch.amp.GradScaler(self.device.type, enabled=precision.name == "fp16") for _ in self.updates]
         for update in self.updates:
             for group in update.optimizer.param_groups:
                 group["initial_lr"] = group["lr"]
 
-    def _runner_for(self, savings: Savings) -> Runner:
-        return runner_for(self.model, self.precision, savings, self.world if spans_replicas(self.task) else None)
+    def _adopt(self, savings: Savings) -> None:
+        peers = self.world if spans_replicas(self.task) else None
+        self.savings, self._is_ours = savings, True
+        self.runners = runners_for(
+            self.model, self.precision, savings, len(self.updates), peers, joined_losses(self.task)
+        )
+
+    def run_with(self, runner: Runner) -> None:
+        """In place of the savings, for every update."""
+        self.runners, self._is_ours = [runner] * len(self.updates), False
 
     def __call__(self, batch: Batch, rate_factor: float = 1.0) -> dict[str, float]:
         """Take the step, and return its figures. Those of a named update start with its name.
@@ -81,6 +105,8 @@ class Step:
             group["lr"] = group["initial_lr"] * rate_factor
         if (limit := self.task.config.optim.clip_value) is not None:
             nn.utils.clip_grad_value_(update.parameters, limit)
+        if self.savings.schedules:
+            move(state_tensors(update.optimizer), self.device)
         update.optimizer.step()
         return update.optimizer.param_groups[0]["lr"]
 
@@ -112,19 +138,26 @@ class Step:
         self, update: Update, batch: Batch, totals: Totals, scale: Tensor, buffers: list[Tensor]
     ) -> dict[str, Tensor]:
         """Run this process's replicas; if the card runs out of memory, start them again with more savings."""
-        while True:
+        index = self.updates.index(update)
+
+        def attempt() -> dict[str, Tensor]:
             update.optimizer.zero_grad()
-            try:
-                with learning_only(self.model, update):
-                    return self.runner(update.loss, batch.replicas, totals, scale)
-            except torch.OutOfMemoryError as error:
-                message = str(error)  # the error itself holds the failed attempt's tensors
-            del self.runner  # and this its pinned RAM
+            if any(each.offload_idle for each in self.savings.schedules[index : index + 1] or self.savings.schedules):
+                move((each for other in self.updates for each in state_tensors(other.optimizer)), CPU)
+            with learning_only(self.model, update):
+                return self.runners[index](update.loss, batch.replicas, totals, scale)
+
+        def tighten() -> bool:
+            update.optimizer.zero_grad()
             self._restore(buffers)
-            gc.collect()
-            if (savings := next(self.fallbacks, None)) is None:
-                raise torch.OutOfMemoryError(message)
-            self.runner = self._runner_for(savings)
+            self.runners = []  # and with them their pinned RAM
+            savings = next(self.fallbacks, None)
+            self._adopt(savings or self.savings)
+            return savings is not None
+
+        # The other processes may be waiting at a BatchNorm layer that this one would not come to.
+        may_retry = self._is_ours and not (self.world.size > 1 and spans_replicas(self.task))
+        return retried(attempt, tighten if may_retry else None)
 
     def _restore(self, buffers: list[Tensor]) -> None:
         for buffer, value in zip(self.model.buffers(), buffers, strict=True):

@@ -10,6 +10,7 @@ from onecard.engine import signals
 from onecard.engine.batches import TrainingBatches
 from onecard.engine.checkpoint import Checkpoints
 from onecard.engine.evaluation import Evaluator
+from onecard.engine.gauges import Gauges
 from onecard.engine.logbook import Logbook
 from onecard.engine.progress import Progress, figures_in_words
 from onecard.engine.run_folder import BEST, LAST
@@ -24,10 +25,16 @@ MOST_SKIPS_IN_A_ROW = 10
 
 class Trainer:
     def __init__(
-        self, step: Step, batches: TrainingBatches, evaluator: Evaluator, val_set: Samples, checkpoints: Checkpoints
+        self,
+        step: Step,
+        batches: TrainingBatches,
+        evaluator: Evaluator,
+        val_set: Samples,
+        checkpoints: Checkpoints,
+        gauges: Gauges,
     ) -> None:
         self.step, self.batches, self.checkpoints = step, batches, checkpoints
-        self.evaluator, self.val_set = evaluator, val_set
+        self.evaluator, self.val_set, self.gauges = evaluator, val_set, gauges
         self.task, self.world, self.config = step.task, step.world, step.task.config
         train = self.config.train
         self.schedule = Schedule(self.config.optim, train.epochs, History())
@@ -69,7 +76,7 @@ class Trainer:
             self._validate()
         with closing(Progress(self.done, self.total, self.step.device)) as progress:
             while not self.finished:
-                with signals.abandonable():
+                with signals.abandonable(), self.gauges.timing("data_seconds"):
                     batch = next(batches)
                 figures = self._train_on(batch)
                 progress.show(self.done, self.epoch, figures.get("loss", math.nan))
@@ -83,7 +90,8 @@ class Trainer:
 
     def _train_on(self, batch: Batch) -> dict[str, float]:
         try:
-            figures = self.step(batch, self.schedule.factor(self.done // self.batches.per_epoch))
+            with self.gauges.timing("step_seconds"):
+                figures = self.step(batch, self.schedule.factor(self.done // self.batches.per_epoch))
             self.skips = 0
         except NotFinite as error:
             figures = {"loss": math.nan}
@@ -97,6 +105,7 @@ class Trainer:
                 ) from error
         self.done += 1
         self.owes_validation = self.done % self.val_every == 0 or self.done == self.total
+        figures |= self.gauges.read(is_last=self.done == self.total)
         if self.logbook:
             self.logbook.write(self.done, "train", self.epoch, figures)
         return figures

@@ -4,20 +4,24 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from onecard.memory.rehearsal import BlockCost, Count, Rehearsal
+from onecard.memory.rates import Rates
+from onecard.memory.rehearsal import Count, Rehearsal
 from onecard.messages import UserError, some
 from onecard.models.marks import blocks_of
 
 _MARGIN = 0.01  # of the budget, and of the step's time: less is not worth another count, which takes seconds
 
 
-def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None) -> tuple[list[str], Count]:
+def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None, rates: Rates) -> tuple[list[str], Count]:
     """Take blocks by bytes freed per second until the step fits, then give back those that are not needed.
 
     A block's figures only guide the search: every answer is a count of the whole step.
     """
     count, costs = rehearsal.profile(rewrites)
-    waiting = sorted((name for name in costs if costs[name].kept > 0), key=lambda name: _price(costs[name]))
+    seconds = {name: rates.seconds(cost.work) for name, cost in costs.items()}
+    waiting = sorted(
+        (name for name in costs if costs[name].kept > 0), key=lambda name: seconds[name] / costs[name].kept
+    )
     limit = budget or 0
     chosen: list[str] = []
     while count.peak > limit and waiting:
@@ -28,18 +32,14 @@ def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None) ->
         count = rehearsal.eager(chosen, rewrites)
 
     slack, fewer = limit - count.peak, list(chosen)
-    for name in sorted(chosen, key=lambda name: -costs[name].seconds):
+    for name in sorted(chosen, key=lambda name: -seconds[name]):
         if costs[name].kept <= slack:
             slack -= costs[name].kept
             fewer.remove(name)
-    gain = sum(costs[name].seconds for name in chosen if name not in fewer)
-    if gain > _MARGIN * count.work.seconds and (recount := rehearsal.eager(fewer, rewrites)).peak <= limit:
+    gain = sum(seconds[name] for name in chosen if name not in fewer)
+    if gain > _MARGIN * rates.seconds(count.work) and (recount := rehearsal.eager(fewer, rewrites)).peak <= limit:
         chosen, count = fewer, recount
     return [name for name in costs if name in chosen], count
-
-
-def _price(cost: BlockCost) -> float:
-    return cost.seconds / cost.kept
 
 
 def named_blocks(model: nn.Module, setting: str | list[str]) -> list[str]:

@@ -32,9 +32,10 @@ class EagerRunner:
     def __call__(self, loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
         """Add the gradient of `scale` times the replicas' loss to `.grad`, and return their summed terms."""
         sums: dict[str, Tensor] = {}
-        for replica in replicas:
-            for name, term in self._run(loss, replica, totals, scale).items():
-                sums[name] = sums.get(name, 0) + term
+        with self.precision.rules(self.device):
+            for replica in replicas:
+                for name, term in self._run(loss, replica, totals, scale).items():
+                    sums[name] = sums.get(name, 0) + term
         return sums
 
     def _run(self, loss: Loss, replica: Replica, totals: Totals, scale: Tensor) -> dict[str, Tensor]:

@@ -1,68 +1,145 @@
-"""Keeping inference within a budget, by counting it on fake tensors in more and more bands."""
+"""Keeping inference within a budget, by counting it on fake tensors in smaller batches and in more and more bands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
-from onecard.memory.counter import Counter, allocated
+from onecard.memory.allocator import allocated, has_expandable_segments, reserved_for
+from onecard.memory.budgets import Budget
+from onecard.memory.counter import Counter
 from onecard.memory.fakes import CPU, FakeMode, fake_inputs, fake_model
 from onecard.memory.precision import Precision
+from onecard.memory.work import Work
 from onecard.models.bands import banded_parts, set_bands
 from onecard.step_types import Inputs, tensors_in
 
-_BANDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_BANDS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LEAST_GAIN = 0.97  # more bands than this helps would only repeat their margins
 
 
-class BandPlanner:
-    """`room` is the bytes for inputs and activations, or None for no limit."""
+@dataclass(frozen=True)
+class Inference:
+    """How a batch is run, and what that was counted to need, beside what rests on the card."""
+
+    bands: int = 1
+    samples: int | None = None  # at once. None is all.
+    peak: int = 0
+    reserved: int = 0
+    work: Work = Work()  # noqa: RUF009 (it is immutable)
+
+    def parts(self, inputs: Inputs) -> Iterator[Inputs]:
+        if self.samples is None:
+            yield inputs
+            return
+        for start in range(0, len(tensors_in(inputs)[0]), self.samples):
+            yield {key: value[start : start + self.samples] for key, value in inputs.items()}
+
+
+def joined(outputs: list[Any]) -> Any:
+    """The outputs for a batch, from those for its parts."""
+    return outputs[0] if len(outputs) == 1 else tree_map(lambda *parts: torch.cat(parts), *outputs)
+
+
+class InferencePlanner:
+    """Finds how each shape of batch is run.
+
+    Args:
+        budget: Without a limit on the card, nothing is cut until the card runs out of memory.
+        resting: The bytes that are on the card in any case, the weights included.
+        exact: Whether bands that change the result are forbidden.
+        splits: Whether a batch's samples are independent, so that it may be cut.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         infer: Callable[[nn.Module, Inputs], Any],
         precision: Precision,
-        room: int | None,
+        budget: Budget,
+        resting: int,
         exact: bool = True,
+        splits: bool = False,
     ) -> None:
-        self.infer, self.precision, self.room = infer, precision, room
+        self.infer, self.precision, self.budget, self.resting, self.splits = infer, precision, budget, resting, splits
         self.mode = FakeMode()
         self.model = fake_model(model, precision, self.mode).eval()
         parts = banded_parts(model)
         self.is_exact = all(part.bands_are_exact for part in parts)
-        self.may_band = room is not None and bool(parts) and (self.is_exact or not exact)
-        self._plans: dict[tuple[torch.Size, ...], tuple[int, int]] = {}
+        self.may_band = bool(parts) and (self.is_exact or not exact)
+        self._plans: dict[tuple[torch.Size, ...], Inference] = {}
         self._fits_whole = 0  # inputs of this many bytes are known to
 
-    def bands_for(self, inputs: Inputs) -> int:
+    def plan_if_needed(self, inputs: Inputs) -> Inference:
         """Quick for a data set of many sizes, since most are far from the limit."""
         size = sum(tensor.nbytes for tensor in tensors_in(inputs))
-        if not self.may_band or size <= self._fits_whole:
-            return 1
-        bands, peak = self.plan(inputs)
-        if bands == 1 and self.room:
-            self._fits_whole = max(self._fits_whole, int(0.9 * size * self.room / peak))
-        return bands
+        if self.budget.card is None or not (self.may_band or self.splits) or size <= self._fits_whole:
+            return Inference()
+        plan = self.plan(inputs)
+        if (plan.bands, plan.samples) == (1, None):
+            limits = (self.budget.card, plan.peak), (self.budget.reserved or self.budget.card, plan.reserved)
+            spare = min((limit - self.resting) / max(1, need - self.resting) for limit, need in limits)
+            self._fits_whole = max(self._fits_whole, int(0.9 * size * spare))
+        return plan
 
-    def plan(self, inputs: Inputs) -> tuple[int, int]:
-        """The fewest bands that fit, or else those that come nearest, and the peak with them."""
+    def plan(self, inputs: Inputs) -> Inference:
+        """The largest batch and the fewest bands that fit, or else those that come nearest."""
         key = tuple(tensor.shape for tensor in tensors_in(inputs))
         if key not in self._plans:
-            best = 1, self._peak(inputs, 1)
-            for bands in _BANDS[1:] if self.may_band else ():
-                if best[1] <= (self.room or 0) or (peak := self._peak(inputs, bands)) > _LEAST_GAIN * best[1]:
+            best, outputs = self.count(inputs, Inference())
+            samples = _rows(inputs, outputs) if self.splits else 1
+            while samples > 1 and not self.budget.holds(best.peak, best.reserved):
+                samples = -(-samples // 2)
+                best, _ = self.count(inputs, Inference(samples=samples))
+            for bands in _BANDS if self.may_band else ():
+                if self.budget.holds(best.peak, best.reserved):
                     break
-                best = bands, peak
+                more, _ = self.count(inputs, Inference(bands, best.samples))
+                if more.peak - self.resting > _LEAST_GAIN * (best.peak - self.resting):
+                    break
+                best = more
             self._plans[key] = best
         return self._plans[key]
 
-    def _peak(self, inputs: Inputs, bands: int) -> int:
-        set_bands(self.model, bands)
+    def can_run(self, inputs: Inputs) -> bool:
+        try:
+            self.plan(inputs)
+        except (RuntimeError, ValueError):
+            return False
+        return True
+
+    def tighten(self, inputs: Inputs) -> bool:
+        """After these ran out of memory, allow a fifth less from now on. Return whether that changes their plan."""
+        if not (self.may_band or self.splits):
+            return False
+        before = self.plan(inputs)
+        less = self.budget.tighter(before.peak - self.resting, before.reserved - self.resting)
+        self.budget = Budget((less.card or 0) + self.resting, reserved=less.reserved and less.reserved + self.resting)
+        self._plans, self._fits_whole = {}, 0
+        return self.plan(inputs).peak < before.peak
+
+    def count(self, inputs: Inputs, plan: Inference) -> tuple[Inference, Any]:
+        """`plan` with its figures, and the fake outputs of its first part, which is its largest."""
+        set_bands(self.model, plan.bands)
+        parts = list(plan.parts(inputs))
         with self.mode, Counter() as counter, torch.no_grad(), self.precision.autocast(CPU):
-            self.infer(self.model, fake_inputs(inputs, self.precision))
-        return counter.peak
+            outputs = self.infer(self.model, fake_inputs(parts[0], self.precision))
+        events = [("resting", max(1, self.resting)), *counter.events]
+        reserved = reserved_for(events, self.budget.reserved, has_expandable_segments())
+        work = counter.work * len(parts) + Work(copied=sum(each.nbytes for each in tensors_in((inputs, outputs))))
+        return Inference(plan.bands, plan.samples, self.resting + counter.peak, reserved, work), outputs
+
+
+def _rows(inputs: Inputs, outputs: Any) -> int:
+    """The samples in a batch, if every input and output has an entry for each. If not, it cannot be cut."""
+    if not all(isinstance(each, Tensor) for each in tree_leaves(outputs)):
+        return 1
+    every = [*inputs.values(), *tree_leaves(outputs)]
+    lengths = {len(each) if isinstance(each, list) or getattr(each, "ndim", 0) else 1 for each in every}
+    return lengths.pop() if len(lengths) == 1 else 1
 
 
 def weight_bytes(model: nn.Module) -> int:

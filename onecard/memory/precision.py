@@ -1,11 +1,14 @@
-"""Number formats: which one a card should use, and what it means for weights, inputs and autocast."""
+"""Number formats, and what each means for weights, inputs and autocast."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from onecard.memory.autocast import cuda_rules
 from onecard.step_types import map_tensors
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,13 +29,23 @@ class Precision:
         return 2 if self.is_half else self.dtype.itemsize
 
     @property
+    def half(self) -> torch.dtype | None:
+        return _HALVES.get(self.name)
+
+    @property
     def is_half(self) -> bool:
         return self.name in _HALVES
 
-    def autocast(self, device: torch.device) -> torch.autocast:
+    def rules(self, device: torch.device) -> AbstractContextManager[None]:
+        """Autocast follows CUDA's rules in here. A backward pass needs that too, for the blocks that it recomputes."""
+        return cuda_rules() if self.is_half and device.type == "cpu" else nullcontext()
+
+    @contextmanager
+    def autocast(self, device: torch.device) -> Iterator[None]:
         # The cache would keep a half copy of every weight alive, even in recomputed blocks.
-        half = _HALVES.get(self.name, torch.bfloat16)
-        return torch.autocast(device.type, half, enabled=self.is_half, cache_enabled=False)
+        half = self.half or torch.bfloat16
+        with self.rules(device), torch.autocast(device.type, half, enabled=self.is_half, cache_enabled=False):
+            yield
 
     def send(self, tree: Any, device: torch.device) -> Any:
         """Copy the tensors in `tree` to `device`, floats in this precision's dtype."""
@@ -42,13 +55,3 @@ class Precision:
             return moved.to(self.dtype) if moved.is_floating_point() else moved
 
         return map_tensors(send, tree)
-
-
-def native_precision(capability: tuple[int, int] | None) -> Precision:
-    """What `memory.precision=auto` means for a CUDA compute capability, or for the CPU (None).
-
-    `torch.cuda.is_bf16_supported()` is no guide, since it counts emulation.
-    """
-    if capability is None or capability < (7, 0):  # Pascal has no tensor cores
-        return Precision("fp32")
-    return Precision("bf16" if capability >= (8, 0) else "fp16")

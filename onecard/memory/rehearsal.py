@@ -1,6 +1,6 @@
 """Running a workload's real step on fake tensors, to count what it needs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,21 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from onecard.memory.counter import Counter, Work, allocated
+from onecard.memory.allocator import Event, allocated
+from onecard.memory.counter import Counter
 from onecard.memory.eager import EagerRunner
 from onecard.memory.fakes import FakeMode, fake_inputs, fake_model
-from onecard.memory.inference import BandPlanner
+from onecard.memory.idle import state_tensors
+from onecard.memory.layout import lay_out
 from onecard.memory.patching import replaced_forwards
 from onecard.memory.precision import Precision
 from onecard.memory.scheduled.capture import capture
 from onecard.memory.scheduled.graph import Capture
+from onecard.memory.work import Work
 from onecard.models.marks import blocks_of, set_rewrites
-from onecard.step_types import Inputs, Replica, Runner, Update, learning_only, tensors_in
+from onecard.step_types import Inputs, Joined, Loss, Replica, Runner, Update, learning_only, tensors_in
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A run, as far as memory is concerned. Only the shapes of its tensors are used."""
+    """A run, as far as memory and time are concerned. Only the shapes of its tensors are used."""
 
     model: nn.Module  # in training mode
     updates: Callable[[nn.Module], list[Update]]
@@ -36,45 +39,57 @@ class Workload:
     may_split: bool  # whether the loss allows chunks smaller than a replica
     infer: Callable[[nn.Module, Inputs], Any]
     eval_inputs: Inputs
+    joined: Joined | None = None  # if the loss has such a form
+    eval_splits: bool = False  # whether validation's batches may be cut
+    owns_the_loop: bool = True  # if so, gradients are freed after each update, and the optimisers' state may move
 
 
 @dataclass(frozen=True)
 class Count:
     peak: int
-    work: Work  # of one replica
+    work: Work  # of the replicas that were counted
+    events: list[Event]
 
 
 @dataclass
 class BlockCost:
     kept: int = 0  # bytes that the block holds for backward, beside its output
     output: int = 0
-    seconds: float = 0.0
+    work: Work = Work()  # noqa: RUF009 (it is immutable)
 
 
 class Rehearsal:
     """A fake copy of a workload, with its optimiser state alive, on which savings are tried."""
 
-    def __init__(self, workload: Workload, precision: Precision) -> None:
+    def __init__(self, workload: Workload, precision: Precision, channels_last: bool = False) -> None:
         self.workload = workload
         self.precision = precision
         self.mode = FakeMode()
         self.counter = Counter()
-        self._captures: dict[tuple[int, bool], list[Capture]] = {}
+        self._known: dict[Hashable, Any] = {}
         self.model = fake_model(workload.model, precision, self.mode)
+        if channels_last:
+            with self.mode:
+                lay_out(self.model, channels_last=True)
         for tensor in [*self.model.parameters(), *self.model.buffers()]:
             self.counter.adopt(tensor)
         self.weight_bytes = self.counter.live
-        with self.counting():
-            self.updates = workload.updates(self.model)
-            for update in self.updates:
-                _fill_gradients(update)
-                update.optimizer.step()
-                update.optimizer.zero_grad()
+        self.updates: list[Update] = []
+        for _ in range(2):  # the first step makes the state
+            with self.counting():
+                self.updates = self.updates or workload.updates(self.model)
+                for update in self.updates:
+                    _fill_gradients(update)
+                    update.optimizer.step()
+                    update.optimizer.zero_grad()
         self.resting = self.counter.live  # weights, buffers and optimiser state
-        self.update_peak = self.counter.peak
-        self.gradient_bytes = max(
+        self.optimizers = Count(self.counter.peak, self.counter.work, list(self.counter.events))
+        self.state_sizes = [
+            allocated(each.nbytes) for update in self.updates for each in state_tensors(update.optimizer)
+        ]
+        self.gradient_bytes = [
             sum(allocated(each.nbytes) for each in update.parameters if each.requires_grad) for update in self.updates
-        )
+        ]
 
     @contextmanager
     def counting(self) -> Iterator[None]:
@@ -82,12 +97,13 @@ class Rehearsal:
         with self.mode, self.counter:
             yield
 
-    def eager(self, recompute: Sequence[str], rewrites: bool, samples: int | None = None) -> Count:
+    def eager(self, recompute: Sequence[str], rewrites: bool) -> Count:
         """Count one replica in the eager step."""
-        set_rewrites(self.model, rewrites)
-        return self.count(
-            EagerRunner(self.model, self.precision, recompute), [samples or self.workload.largest_replica]
-        )
+        if (key := (frozenset(recompute), rewrites)) not in self._known:
+            set_rewrites(self.model, rewrites)
+            runner = EagerRunner(self.model, self.precision, recompute)
+            self._known[key] = self.count(runner, [self.workload.largest_replica])
+        return self._known[key]
 
     def count(self, runner: Runner, sizes: Sequence[int]) -> Count:
         """Count replicas of these sizes, all on the card, in every update; and the optimisers' own peak."""
@@ -103,49 +119,59 @@ class Rehearsal:
                 with learning_only(self.model, update):
                     runner(update.loss, replicas, totals, torch.ones(()))
                 update.optimizer.zero_grad()
-        return Count(max(self.counter.peak, self.update_peak), self.counter.work)
+        sent = Work(copied=len(self.updates) * sum(each.nbytes for each in tensors_in([r.inputs for r in replicas])))
+        return Count(max(self.counter.peak, self.optimizers.peak), self.counter.work + sent, list(self.counter.events))
 
-    def plain(self) -> tuple[float, dict[str, int]]:
-        """One sample in the original's formulation with no saving: its FLOPs, and the bytes that each block keeps."""
-        samples = max(2, self.workload.largest_replica)  # eager BatchNorm may refuse a single sample
-        count, costs = self.profile(rewrites=False, samples=samples)
-        return count.work.flops / samples, {name: (cost.kept + cost.output) // samples for name, cost in costs.items()}
+    def plain(self) -> tuple[Work, dict[str, int]]:
+        """The original's formulation with no saving: a step's work, and the bytes that each block keeps a sample."""
+        workload = self.workload
+        sizes = list(workload.shares) if workload.spans_replicas and workload.joined else [workload.largest_replica]
+        if sum(sizes) == 1:  # eager BatchNorm may refuse a single sample
+            sizes = [2]
+        count, costs = self.profile(rewrites=False, sizes=sizes)
+        by_block = {name: (cost.kept + cost.output) // sum(sizes) for name, cost in costs.items()}
+        return count.work * (workload.batch_size / sum(sizes)), by_block
 
-    def captures(self, samples: int, rewrites: bool) -> list[Capture]:
-        """A chunk of this size, traced for each update."""
-        if (key := (samples, rewrites)) not in self._captures:
-            alone = samples >= self.workload.largest_replica and not self.workload.spans_replicas
+    def captured(self, update: int, samples: int, rewrites: bool) -> Capture:
+        """A chunk of this size, traced for one of the updates. A large one is several whole replicas."""
+        if (key := (update, samples, rewrites)) not in self._known:
+            workload, loss = self.workload, self.updates[update].loss
+            replicas = samples // workload.largest_replica
+            if replicas > 1 and workload.joined:
+                loss = workload.joined(loss, (workload.largest_replica,) * replicas)
             set_rewrites(self.model, rewrites)
-            inputs, totals, captures = self.workload.inputs(samples), self.workload.totals, []
-            for update in self.updates:
-                with learning_only(self.model, update):
-                    captures.append(capture(self.model, update.loss, inputs, totals, self.precision, alone))
-            self._captures[key] = captures
-        return self._captures[key]
+            alone = samples == workload.largest_replica and not workload.spans_replicas
+            with learning_only(self.model, self.updates[update]):
+                self._known[key] = capture(
+                    self.model, loss, workload.inputs(samples), workload.totals, self.precision, alone
+                )
+        return self._known[key]
 
-    def profile(self, rewrites: bool, samples: int | None = None) -> tuple[Count, dict[str, BlockCost]]:
-        """Count the step with nothing recomputed, and what recomputing each block would save and cost."""
+    def profile(self, rewrites: bool, sizes: Sequence[int] | None = None) -> tuple[Count, dict[str, BlockCost]]:
+        """Count one pass on replicas of these sizes with nothing recomputed, and each block's share of it."""
+        sizes = sizes or [self.workload.largest_replica]
+        if (key := ("profile", rewrites, *sizes)) in self._known:
+            return self._known[key]
         blocks = blocks_of(self.model)
         costs = {name: BlockCost() for name in blocks}
 
         def watched(cost: BlockCost, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            live, seconds = self.counter.live, self.counter.work.seconds
+            live, work = self.counter.live, self.counter.work
             result = forward(*args, **kwargs)
             output = sum(tensor.nbytes for tensor in tensors_in(result))
             cost.output += output
             cost.kept += self.counter.live - live - output
-            cost.seconds += self.counter.work.seconds - seconds
+            cost.work += self.counter.work + work * -1
             return result
 
-        with replaced_forwards({block: partial(watched, costs[name], block.forward) for name, block in blocks.items()}):
-            return self.eager((), rewrites, samples), costs
+        def in_one_pass(loss: Loss, *others: Any) -> Any:
+            joined = self.workload.joined
+            return EagerRunner(self.model, self.precision)(joined(loss, tuple(sizes)) if joined else loss, *others)
 
-    def validation(self, rewrites: bool, budget: int | None) -> tuple[int, int]:
-        """The bands that validation needs, and its peak beside the training state."""
         set_rewrites(self.model, rewrites)
-        room = None if budget is None else budget - self.resting
-        bands, peak = BandPlanner(self.model, self.workload.infer, self.precision, room).plan(self.workload.eval_inputs)
-        return bands, self.resting + peak
+        with replaced_forwards({block: partial(watched, costs[name], block.forward) for name, block in blocks.items()}):
+            self._known[key] = self.count(in_one_pass, [sum(sizes)]), costs
+        return self._known[key]
 
 
 def _fill_gradients(update: Update) -> None:

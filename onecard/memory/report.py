@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from onecard.memory.counter import BYTES_PER_SECOND, FLOPS_PER_SECOND
-from onecard.memory.plan import Plan, Savings
+from onecard.memory.cards import CARDS, TYPICAL
+from onecard.memory.plan import Plan
+from onecard.memory.savings import Savings
+from onecard.memory.scheduled.placement import Strategy
 from onecard.messages import gib, some
 
 
@@ -15,15 +17,24 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "fits": plan.fits,
         "precision": plan.precision.name,
         "budget_bytes": plan.budget.card,
+        "reserved_budget_bytes": plan.budget.reserved,
         "train_peak_bytes": plan.train_peak,
-        "val_peak_bytes": plan.val_peak,
+        "val_peak_bytes": plan.validation.peak,
+        "reserved_bytes": plan.reserved,
         "host_bytes": plan.host,
         "moved_bytes": plan.moved,
         "parameters": plan.parameters,
-        "flops": plan.flops,
+        "flops": round(plan.work.flops),
         "flops_ratio": plan.flops_ratio,
+        "traffic_bytes": round(plan.work.traffic),
+        "launches": round(plan.work.launches),
+        "baseline_launches": round(plan.baseline.launches),
+        "card": plan.card.name,
         "estimated_step_seconds": plan.seconds,
-        "step": "scheduled" if plan.savings.schedule else "eager",
+        "baseline_step_seconds": plan.baseline_seconds,
+        "time_ratio": plan.time_ratio,
+        "step": "scheduled" if plan.savings.schedules else "eager",
+        "channels_last": plan.savings.channels_last,
     }
 
 
@@ -32,36 +43,53 @@ def describe(plan: Plan, validation: bool = True) -> str:
         verdict = "the least memory"
     else:
         verdict = f"{'fits' if plan.fits else 'does NOT fit'} a tensor budget of {gib(plan.budget.card)}"
+    checked = plan.validation
+    cuts = [f", in {checked.bands} bands"] * (checked.bands > 1) + [f", {checked.samples} at a time"] * bool(
+        checked.samples
+    )
+    allowed = f" of {gib(plan.budget.reserved)}" if plan.budget.reserved is not None else ""
+    pace = f"{plan.seconds:.2g} s a step on {card_in_words(plan)}"
     rows = {
         "training peak": gib(plan.train_peak),
         "  weights": f"{gib(plan.weights)}, for {plan.parameters:,} parameters",
         "  gradients": gib(plan.gradients),
         "  optimiser state": gib(plan.resting - plan.weights),
         "  activations": f"{gib(plan.train_peak - plan.resting - plan.gradients)}, with inputs and temporaries",
-        "validation peak": gib(plan.val_peak) + (f", in {plan.val_bands} bands" if plan.val_bands > 1 else ""),
-        "arithmetic": f"{plan.flops / 1e12:.2f} TFLOP a step, {plan.flops_ratio:.2f} times the plain step",
+        "validation peak": gib(checked.peak) + "".join(cuts),
+        "reserved": f"{gib(plan.reserved)}{allowed}, with workspace and the allocator's waste (simulated)",
+        "parked in RAM": f"{gib(plan.host)}, with {gib(plan.moved)} copied in a step",
+        "arithmetic": f"{plan.work.flops / 1e12:.2f} TFLOP a step, {plan.flops_ratio:.2f} times the plain step",
+        "estimated time": f"{pace}, {plan.time_ratio:.2f} times the plain step",
         "savings": "; ".join(_savings(plan.savings)),
     }
     if not validation:
         del rows["validation peak"]
-    if plan.host:
-        rows["parked in RAM"] = f"{gib(plan.host)}, with {gib(plan.moved)} copied in a step"
+    if not plan.host:
+        del rows["parked in RAM"]
+    if any(each.offload_idle or each.borrows for each in plan.savings.schedules):
+        rows["  activations"] = "the rest, and the others' room while those are offloaded or not yet made"
     lines = [f"Plan in {plan.precision.name}: {verdict} (counted on fake tensors, not measured)"]
-    lines += [f"  {name:<20}{text}" for name, text in rows.items()]
+    lines += [row(name, text) for name, text in rows.items()]
     return "\n".join(lines if plan.fits else [*lines, f"  {remedy(plan)}"])
 
 
-def breakdown(plan: Plan, steps: int | None) -> str:
-    """What `onecard plan` adds to `describe`: where the activations are, and how long `steps` may take."""
+def row(name: str, text: str) -> str:
+    return f"  {name:<20}{text}"
+
+
+def card_in_words(plan: Plan) -> str:
+    if plan.card == TYPICAL:
+        return "a card like the rtx3060"
+    return f"the {plan.card.name}" if plan.card.name in CARDS else f"this {plan.card.name}"
+
+
+def breakdown(plan: Plan) -> list[str]:
+    """Where the activations are."""
     groups: dict[str, int] = defaultdict(int)
     for name, size in plan.by_block.items():
         groups[_group_of(name)] += size
-    whole_run = f", {plan.seconds * steps / 3600:,.1f} h for {steps:,} steps" if steps else ""
-    rates = f"{FLOPS_PER_SECOND / 1e12:g} TFLOP/s, {BYTES_PER_SECOND / 1e9:g} GB/s"
-    lines = [f"  {'rough time':<20}{plan.seconds:.2g} s a step{whole_run}, if a card sustains {rates}"]
-    if groups:
-        lines.append("  one sample's activations by block, before any saving:")
-    return "\n".join(lines + [f"    {name:<34}{size / 2**20:7.1f} MiB" for name, size in groups.items()])
+    heading = ["  one sample's activations by block, before any saving:"] if groups else []
+    return heading + [f"    {name:<34}{size / 2**20:7.1f} MiB" for name, size in groups.items()]
 
 
 def _group_of(block: str) -> str:
@@ -74,29 +102,45 @@ def remedy(plan: Plan) -> str:
     exact = ["a larger memory.card"]
     if not plan.precision.is_half:
         exact.append("memory.precision=bf16 or fp16")
-    if plan.train_peak >= plan.val_peak:
+    if not plan.budget.holds(plan.train_peak, plan.train_reserved):
         part, departure = "Training", "a smaller data.crop or batch.size"
+        tensors, reserved = plan.train_peak, plan.train_reserved
         exact.append(f"more RAM for parking than the {gib(plan.budget.host)} that memory.host allows")
         exact.append("leaving the other memory.* keys at their defaults")
     else:
         part, departure = "Validation", "data.resize"
-    needed = gib(max(plan.train_peak, plan.val_peak))
+        tensors, reserved = plan.validation.peak, plan.validation.reserved
+    needed = f"{gib(tensors)}, and {gib(reserved)} with workspace and waste"
     return f"{part} needs {needed}. Try {', or '.join(exact)}; or {departure}, which changes the result."
 
 
 def _savings(savings: Savings) -> Iterator[str]:
-    schedule = savings.schedule
-    if schedule is None:
-        yield "replicas in turn"
-    else:
-        yield f"scheduled, in chunks of {f'{schedule.chunk} sample(s)' if schedule.chunk else 'one replica'}"
     if savings.rewrites:
         yield "the model's exact rewrites"
-    if blocks := schedule.rule.blocks if schedule else savings.recompute:
-        yield f"recomputing {some(list(blocks))}"
-    if schedule and schedule.rule.reads:
-        convolutions = f" and convolutions of up to {schedule.rule.flops:g} FLOPs a byte" if schedule.rule.flops else ""
-        where = f" in the first {schedule.rule.depth:.0%} of the layers" if schedule.rule.depth < 1 else ""
+    if savings.channels_last:
+        yield "channels last"
+    if not savings.schedules:
+        yield "replicas in turn"
+    if savings.recompute:
+        yield f"recomputing {some(list(savings.recompute))}"
+    schedules = [", ".join(_schedule(each)) for each in savings.schedules]
+    if len(set(schedules)) > 1:
+        yield from (f"update {number} {each}" for number, each in enumerate(schedules, start=1))
+    else:
+        yield from schedules[:1]
+
+
+def _schedule(schedule: Strategy) -> Iterator[str]:
+    rule = schedule.rule
+    size = f"{schedule.chunk} sample(s)" if schedule.chunk else f"{schedule.replicas} replica(s)"
+    yield f"scheduled in chunks of {size}"
+    if rule.blocks:
+        yield f"recomputing {some(list(rule.blocks))}"
+    if rule.reads:
+        convolutions = f" and convolutions of up to {rule.flops:g} FLOPs a byte" if rule.flops else ""
+        where = f" in the first {rule.depth:.0%} of the layers" if rule.depth < 1 else ""
         yield f"redoing cheap operations{convolutions}{where}"
-    if schedule and not schedule.overlap:
+    if schedule.offload_idle:
+        yield "offloading optimiser state and idle weights"
+    if not schedule.overlap:
         yield "waiting for each copy"

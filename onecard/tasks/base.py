@@ -62,8 +62,9 @@ class Task(ABC, Generic[C]):
     weight_keys: ClassVar[tuple[str, ...]] = ()
     # Other tasks whose checkpoints training may start from.
     earlier_tasks: ClassVar[tuple[str, ...]] = ()
-    # The training samples in an epoch of each benchmark, for a rough time without the data.
+    # The training samples in an epoch of each benchmark, for an estimate of the hours without the data.
     published_samples: ClassVar[Mapping[str, int]] = {}
+    published_val_images: ClassVar[Mapping[str, int]] = {}  # likewise in a validation
     # The least batch and crop on which `onecard verify` meets several replicas, each of which can be halved.
     verify_settings: ClassVar[Mapping[str, Any]] = {}
     # Whether a replica's loss is a sum over its samples, so that it may be streamed in smaller chunks.
@@ -171,7 +172,12 @@ class Task(ABC, Generic[C]):
 
     # Evaluation
 
+    def validated_images(self, at_hand: bool) -> float | None:
+        """One validation's images, as so many of `eval_inputs`' size. `at_hand` says whether the data are."""
+        return len(self.eval_set("val")) if at_hand else self.published_val_images.get(self.config.data.name)
+
     def eval_batch_size(self) -> int:
+        """If memory is short, `infer` is given fewer, provided that its outputs have a row for each sample."""
         return 1
 
     @abstractmethod

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from onecard.config.schema import OptimConfig
 
@@ -13,8 +13,32 @@ def build_optimizer(
     config: OptimConfig, parameters: Iterable[nn.Parameter] | Iterable[dict[str, Any]]
 ) -> torch.optim.Optimizer:
     """`parameters` may be parameter groups with rates of their own; the schedule scales them all alike."""
-    # foreach is CUDA's default. Asking for it everywhere makes a count on the CPU include its temporaries.
-    shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "foreach": True}
+    shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": True}
+    optimizer: torch.optim.Optimizer
     if config.name == "adam":
-        return torch.optim.Adam(parameters, betas=(config.betas[0], config.betas[1]), **shared)
-    return torch.optim.SGD(parameters, momentum=config.momentum, **shared)
+        optimizer = torch.optim.Adam(parameters, betas=(config.betas[0], config.betas[1]), **shared)
+    else:
+        optimizer = torch.optim.SGD(parameters, momentum=config.momentum, **shared)
+    optimizer.register_step_pre_hook(_suit_the_fused_kernel)
+    optimizer.register_load_state_dict_pre_hook(_stay_fused)
+    return optimizer
+
+
+def _suit_the_fused_kernel(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """It walks a parameter, its gradient and its state as flat memory, and a checkpoint may be in another layout."""
+    for group in optimizer.param_groups:
+        for parameter in (each for each in group["params"] if each.grad is not None):
+            state = optimizer.state[parameter]
+            if group.get("momentum") and state.get("momentum_buffer") is None:  # it takes all of them or none
+                state["momentum_buffer"] = torch.zeros_like(parameter)
+            parameter.grad = _laid_out_as(parameter, parameter.grad)
+            state.update({name: _laid_out_as(parameter, each) for name, each in state.items() if name != "step"})
+
+
+def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride() == parameter.stride() else torch.empty_like(parameter).copy_(tensor)
+
+
+def _stay_fused(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint names the kernels that it was trained with, which says nothing about what is computed."""
+    return state | {"param_groups": [group | {"fused": True, "foreach": None} for group in state["param_groups"]]}

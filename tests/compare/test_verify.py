@@ -24,7 +24,7 @@ def test_each_saving_set_by_hand_is_used_and_agrees(cli, settings, words):
 
 
 def test_a_broken_saving_is_caught(cli, monkeypatch):
-    monkeypatch.setattr("onecard.memory.scheduled.runner.pooled_moments", lambda parts: parts[0])
+    monkeypatch.setattr("onecard.memory.scheduled.meetings.pooled_moments", lambda shares, parts: parts[0])
     result = cli("verify", *LARGER, "memory.chunk=1", "--json", status=2)
     assert min(result.json["gradient_error"], result.json["buffer_error"]) > 1e-3
 

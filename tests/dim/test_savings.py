@@ -6,8 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from onecard.memory.cards import GIB
-from onecard.memory.plan import Savings
-from onecard.memory.scheduled.search import Strategy
+from onecard.memory.savings import Savings
+from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.segments import RedoRule
 from onecard.models.dim.pooling import Pool, unpool
 from onecard.models.marks import blocks_of, set_rewrites
@@ -44,7 +44,7 @@ def inputs_of(samples):
     return {"input": 4 * draw(4) - 2, "alpha": draw(), "unknown": unknown} | layers
 
 
-STREAMED = Savings(schedule=Strategy(1, RedoRule(2.2, 700), room=0))
+STREAMED = Savings(schedules=(Strategy(1, RedoRule(2.2, 700), room=0),))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
-from onecard.memory.plan import Savings
+from onecard.memory.savings import Savings
 from onecard.models.marks import blocks_of, set_rewrites
 from onecard.seeds import Seeds
 from onecard.step_types import map_tensors

@@ -7,7 +7,6 @@ import torch
 
 from onecard.engine.device import choose_precision, open_device
 from onecard.engine.world import World
-from onecard.memory.cards import tensor_budget
 from onecard.messages import UserError
 
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]

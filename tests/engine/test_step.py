@@ -5,8 +5,8 @@ import torch
 
 from onecard.engine.step import NotFinite, Step
 from onecard.engine.world import World
-from onecard.memory.plan import Savings
 from onecard.memory.precision import Precision
+from onecard.memory.savings import Savings
 from onecard.models.marks import blocks_of
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for
 from tests.plain import data_parallel_step

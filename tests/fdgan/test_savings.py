@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.memory.plan import Savings
-from onecard.memory.scheduled.search import Strategy
+from onecard.memory.savings import Savings
+from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.segments import RedoRule
 from onecard.models.marks import blocks_of
 from onecard.tasks.fdgan.samples import pose_maps
@@ -60,7 +60,7 @@ def authors_step(model, inputs, gpus):
 def test_three_updates_with_every_saving_equal_the_authors_step_on_four_gpus(scheduled):
     task, model, inputs = setup("batch.replicas=4", "model.dropout=0", "model.skip_connections=2")
     loss, gradients, buffers = authors_step(copy.deepcopy(model), inputs, gpus=4)
-    streamed = Savings(schedule=Strategy(chunk=1, rule=RedoRule(2.2), room=0))
+    streamed = Savings(schedules=(Strategy(chunk=1, rule=RedoRule(2.2), room=0),))
 
     figures, ours = engine_step(task, model, inputs, streamed if scheduled else Savings(True, tuple(blocks_of(model))))
 

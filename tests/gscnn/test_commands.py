@@ -93,7 +93,7 @@ def test_a_resnet_trunk_is_timms_with_its_weights(monkeypatch, trunk):
     model = prepare("gscnn_resnet50_1gpu", [f"model.trunk={trunk}"], "plan").build_model().eval()
     image = torch.randn(1, 3, 33, 47)
     with torch.no_grad():
-        assert torch.equal(model.regular_stream(image)[-1], source.forward_features(image))
+        assert torch.equal(list(model.regular_stream(image))[-1], source.forward_features(image))
         assert [list(each.shape) for each in model(image)] == [[1, 19, 33, 47], [1, 1, 33, 47]]
     assert asked == [f"{trunk}.a1_in1k"]
 

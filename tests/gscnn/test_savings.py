@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from onecard.memory.dropout import KeyedDropout
-from onecard.memory.plan import Savings
+from onecard.memory.savings import Savings
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.models.marks import blocks_of
 from onecard.seeds import Seeds

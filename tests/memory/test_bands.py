@@ -4,8 +4,8 @@ import torch
 from onecard.engine.evaluation import evaluator_for
 from onecard.engine.setup import prepare
 from onecard.engine.world import World
-from onecard.memory.cards import GIB
-from onecard.memory.inference import BandPlanner, weight_bytes
+from onecard.memory.budgets import card_budget
+from onecard.memory.inference import InferencePlanner, weight_bytes
 from onecard.memory.precision import Precision
 from onecard.models.bands import set_bands
 from onecard.models.dim.default import DefaultNetwork
@@ -40,18 +40,19 @@ def test_matting_bands_are_exact(network, gain):
     torch.testing.assert_close(model(x), whole, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("card", "precision"), [("8GB", "fp32"), ("8GB", "bf16"), ("12GB", "bf16")])
 @pytest.mark.parametrize(
     ("preset", "shapes"),
     [("psmnet_1gpu", {"left": (3, 3008, 3008), "right": (3, 3008, 3008)}), ("dim_1gpu", {"input": (4, 4000, 6000)})],
 )
-def test_very_large_images_fit_8_gb(preset, shapes, precision):
+def test_very_large_images_fit_with_their_workspace(preset, shapes, card, precision):
     task = task_for(preset)
     model, inputs = task.build_model(), {key: torch.empty(1, *shape, device="meta") for key, shape in shapes.items()}
-    room = int(6.4 * GIB) - weight_bytes(model)
-    bands, peak = BandPlanner(model, task.infer, Precision(precision), room).plan(inputs)
-    assert bands > 1
-    assert peak <= room
+    budget = card_budget(card, torch.device("cpu"))
+    plan = InferencePlanner(model, task.infer, Precision(precision), budget, weight_bytes(model)).plan(inputs)
+    assert plan.bands > 1
+    assert plan.peak <= budget.card
+    assert plan.peak < plan.reserved <= budget.reserved
 
 
 @pytest.mark.parametrize(("purpose", "cut"), [("predict", True), ("eval", False)])

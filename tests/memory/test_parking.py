@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from onecard.engine.world import World
 from onecard.memory.precision import Precision
 from onecard.memory.scheduled import norm, parking
+from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.runner import ScheduledRunner
-from onecard.memory.scheduled.search import Strategy
 from onecard.memory.scheduled.segments import RedoRule
 from onecard.messages import UserError
 from tests.helpers import assert_same_tensors

@@ -9,9 +9,12 @@ from onecard.config.schema import MemoryConfig
 from onecard.engine.planning import workload_of
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.memory.cards import GIB, tensor_budget
+from onecard.memory.allocator import allocated
+from onecard.memory.budgets import Budget, card_budget
+from onecard.memory.cards import GIB
 from onecard.memory.counter import Counter
-from onecard.memory.plan import Budget, make_plan
+from onecard.memory.idle import pinned_bytes, state_tensors
+from onecard.memory.plan import make_plan
 from onecard.memory.precision import Precision
 from onecard.messages import UserError
 from onecard.step_types import map_tensors
@@ -44,12 +47,12 @@ def plan_for(budget, *overrides, precision="fp32"):
     ],
 )
 def test_budgets(card, gib):
-    assert tensor_budget(card, CPU) == pytest.approx(gib * GIB)
+    assert card_budget(card, CPU).card == pytest.approx(gib * GIB)
 
 
 def test_a_card_that_is_no_size_is_refused():
     with pytest.raises(UserError, match=r"memory\.card=big"):
-        tensor_budget("big", CPU)
+        card_budget("big", CPU)
 
 
 def test_the_counter_follows_storages_and_arithmetic():
@@ -135,9 +138,12 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
     gc.collect()
     with CardCounter() as counter:
         step(batch)
-    assert plan.train_peak == pytest.approx(plan.resting + counter.peak, rel=0.05)
-    assert plan.host == len(step.runner.parking.buffer)
-    assert plan.flops == counter.work.flops
+    # On the CPU, what is idle is on the host already.
+    idle = [*state_tensors(step.updates[0].optimizer), *step.model.unused.parameters()]
+    idle = [allocated(each.nbytes) for each in idle if plan.savings.schedules[0].offload_idle]
+    assert plan.train_peak == pytest.approx(plan.resting - sum(idle) + counter.peak, rel=0.05)
+    assert plan.host == len(step.runners[0].parking.buffer) + pinned_bytes(idle)
+    assert plan.work.flops == counter.work.flops
 
 
 def test_with_parking_the_least_peak_does_not_grow_with_the_batch():
@@ -154,7 +160,7 @@ def test_a_short_host_means_more_recomputation_and_then_a_refusal():
     short = scheduled_plan(card, int(0.4 * roomy.host), *words)[1]
     assert short.fits
     assert short.host <= 0.4 * roomy.host
-    assert short.flops_ratio > roomy.flops_ratio
+    assert short.work.traffic - short.moved > roomy.work.traffic - roomy.moved
     assert not scheduled_plan(card // 8, 0, *words)[1].fits
 
 
@@ -175,6 +181,6 @@ def test_the_eager_step_is_never_passed_off_as_whole_batch_norm(cli):
 def test_what_cannot_be_scheduled_stays_eager():
     task = Adversarial(task_for(CONFIG, *LARGER).config)  # its loss reads a ragged input
     workload = workload_of(task, task.build_model())
-    assert make_plan(workload, task.config.memory, Precision("fp32"), Budget(None, GIB)).savings.schedule is None
+    assert make_plan(workload, task.config.memory, Precision("fp32"), Budget(None, GIB)).savings.schedules == ()
     with pytest.raises(UserError, match="'points'"):
         make_plan(workload, MemoryConfig(step="scheduled"), Precision("fp32"), Budget(None, GIB))

@@ -16,9 +16,10 @@ from onecard.memory.dropout import KeyedDropout
 from onecard.memory.eager import EagerRunner
 from onecard.memory.precision import Precision
 from onecard.memory.scheduled.graph import Unschedulable
-from onecard.memory.scheduled.norm import chunk_moments, pooled_moments
+from onecard.memory.scheduled.meetings import pooled_moments
+from onecard.memory.scheduled.norm_kernels import chunk_moments
+from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.runner import ScheduledRunner
-from onecard.memory.scheduled.search import Strategy
 from onecard.memory.scheduled.segments import RedoRule
 from onecard.models.norm import BiasedBatchNorm2d
 from onecard.step_types import Replica
@@ -112,8 +113,8 @@ def test_lower_precisions_only_round_and_savings_change_no_bit(siamese, precisio
 
 def test_moments_far_from_zero_keep_their_variance():
     x = (1e4 + torch.randn(6, 2, 500, dtype=torch.float64, generator=torch.Generator().manual_seed(0))).float()
-    count, _, variance = pooled_moments(torch.stack([chunk_moments(chunk) for chunk in x.split([1, 2, 3])]))
-    assert count.tolist() == [3000, 3000]
+    parts = torch.stack([torch.stack(chunk_moments(chunk)) for chunk in x.split([1, 2, 3])])
+    _, variance = pooled_moments(torch.tensor([[1.0], [2], [3]], dtype=torch.float64) / 6, parts)
     torch.testing.assert_close(variance.double(), x.double().var((0, 2), correction=0), rtol=1e-3, atol=0)
 
 

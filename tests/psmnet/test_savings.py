@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from onecard.memory.cards import GIB
-from onecard.memory.plan import Savings
+from onecard.memory.savings import Savings
 from onecard.models.marks import blocks_of, set_rewrites
 from onecard.models.psmnet.aggregation import VolumeEntry
 from onecard.models.psmnet.loss import disparity_loss

@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from onecard.memory.cards import GIB
-from onecard.memory.plan import Savings
+from onecard.memory.savings import Savings
 from onecard.models.marks import blocks_of
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet, VerificationHead

@@ -4,24 +4,32 @@ The graph has one placeholder, the runner's `Turn`. All that enters or leaves do
 
     shared(key)               a weight, buffer, total, constant, or the result of an earlier meeting
     input(key)                one of the chunk's inputs, copied from the host
-    contribute(part)          the chunk's part of a meeting; this ends a segment
+    contribute(count, *two)   the chunk's part of a meeting; this ends a phase
     add_gradient(name, value), report(name, value)
+
+A phase is all that lies between two meetings. A long one is cut into several segments, which a chunk runs one after
+the other, so that its values too can be redone or parked.
 """
 
 import operator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from itertools import pairwise
 
 import torch
 from torch import Tensor, fx
 
-from onecard.memory.counter import Work, allocated, work_of
+from onecard.memory.allocator import allocated
+from onecard.memory.scheduled.meetings import Meeting
+from onecard.memory.work import Work, cost_of
 from onecard.messages import UserError
 from onecard.step_types import tensors_in
 
 aten = torch.ops.aten
 
 SINKS = ("contribute", "add_gradient", "report")
+_SEGMENT_VALUES = 6  # a segment ends once it has made this many times the bytes of the chunk's largest value
+_SMALL_CONSTANT = 2**16  # bytes
 
 
 class Unschedulable(UserError):
@@ -59,15 +67,6 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
-@dataclass(frozen=True)
-class Meeting:
-    layer: str
-    forward: bool
-    passes: int  # how often it moves the running statistics
-    shape: tuple[int, ...]  # of each part, and of the result
-    dtype: Any
-
-
 @dataclass(frozen=True, eq=False)
 class Op:
     """One call. A value is a node too: the call itself or, if it returns several tensors, an item of it."""
@@ -78,6 +77,7 @@ class Op:
     segment: int
     work: Work
     new_bytes: int  # all that it allocates, unused results included
+    workspace: int
 
     @property
     def is_sink(self) -> bool:
@@ -85,35 +85,91 @@ class Op:
 
 
 class Capture:
-    def __init__(self, graph: fx.Graph, meetings: list[Meeting], constants: dict[str, Tensor]) -> None:
+    """With `hoist`, what is the same for every chunk is made once in a phase, and to a chunk it is `shared`."""
+
+    def __init__(
+        self, graph: fx.Graph, meetings: list[Meeting], constants: dict[str, Tensor], hoist: bool = False
+    ) -> None:
         self.graph = graph
-        self.meetings = meetings  # meeting i lies between segments i and i + 1
+        self.meetings = meetings  # meeting i lies between phases i and i + 1
         self.constants = constants
+        calls = [node for node in graph.nodes if node.op in ("call_function", "call_method") and not is_item(node)]
+        self.hoisted = _same_for_every_chunk(calls) if hoist else {}
         self.ops: list[Op] = []
-        segment = 0
-        for node in graph.nodes:
-            if node.op in ("call_function", "call_method") and not is_item(node):
-                self.ops.append(_op_of(node, segment))
-                segment += node.target == "contribute"
+        longest = _SEGMENT_VALUES * max(map(own_bytes, calls))
+        starts, segment, made = [0], 0, 0
+        for node in calls:
+            # Where it can, a segment ends as a phase does: with a convolution, whose result is worth keeping.
+            is_full = made > longest and (self.ops[-1].work.flops > 0 or made > 2 * longest)
+            if (is_full and node.target not in SINKS) or (
+                node.target is aten.native_batch_norm_backward.default and made
+            ):
+                segment, made = segment + 1, 0
+            self.ops.append(_op_of(node, segment, node in self.hoisted))
+            made += own_bytes(node)
+            if node.target == "contribute":
+                segment, made = segment + 1, 0
+                starts.append(segment)
+        self.phases = [range(start, stop) for start, stop in pairwise([*starts, segment + 1])]
         self.maker = {value: op for op in self.ops for value in op.makes}
         self.base = {value: base_of(value) for value in self.maker}
-        self.size = {value: _own_bytes(value) for value in self.maker}
+        self.size = {value: 0 if value in self.hoisted else own_bytes(value) for value in self.maker}
+
+    @cached_property
+    def hoisting(self) -> "Capture":
+        return Capture(self.graph, self.meetings, self.constants, hoist=True)
+
+    @cached_property
+    def shared(self) -> set[str]:
+        """The keys of all that it reads from the model and the runner."""
+        return {str(op.node.args[1]) for op in self.ops if op.node.target == "shared"}
+
+    @cached_property
+    def gradients(self) -> dict[str, tuple[int, int]]:
+        """For each parameter that learns: the segment that first adds to its gradient, and that gradient's bytes."""
+        sinks = [op for op in reversed(self.ops) if op.node.target == "add_gradient"]
+        return {str(op.node.args[1]): (op.segment, allocated(op.node.meta["bytes"])) for op in sinks}
 
 
-def _own_bytes(node: fx.Node) -> int:
+def own_bytes(node: fx.Node) -> int:
     if is_view(node) or node.target == "shared":
         return 0
     return sum(allocated(tensor.nbytes) for tensor in tensors_in(node.meta.get("val")))
 
 
-def _op_of(node: fx.Node, segment: int) -> Op:
+def _same_for_every_chunk(calls: list[fx.Node]) -> dict[fx.Node, Work]:
+    """Casts of weights and the like, with all the work of making each. None is larger than what it is made from."""
+    constant: dict[fx.Node, tuple[int, Work]] = {}
+    for node in calls:
+        reads, value = node.all_input_nodes, node.meta.get("val")
+        if node.target == "shared":
+            constant[node] = value.nbytes, Work()  # type: ignore[union-attr]
+        elif node.op == "call_function" and isinstance(value, Tensor) and all(each in constant for each in reads):
+            sources = sum(constant[each][0] for each in reads)
+            if not is_in_place(node) and own_bytes(node) <= max(allocated(sources), _SMALL_CONSTANT):
+                constant[node] = sources, sum((constant[each][1] for each in reads), _cost(node)[0])
+    return {node: work for node, (_, work) in constant.items() if own_bytes(node)}
+
+
+def _cost(node: fx.Node) -> tuple[Work, int]:
+    if "cost" not in node.meta:
+        node.meta["cost"] = Work(), 0
+        if node.op == "call_function" and not is_view(node):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda value: value.meta["val"])
+            node.meta["cost"] = cost_of(node.target, args, dict(kwargs), node.meta["val"])
+        elif node.target == "add_gradient":
+            term = node.all_input_nodes[1].meta["val"]
+            node.meta["cost"] = Work(traffic=term.nbytes + 2 * node.meta["bytes"], launches=1), 0
+        elif node.target == "input":
+            node.meta["cost"] = Work(launches=1, copied=node.meta["val"].nbytes), 0
+    return node.meta["cost"]
+
+
+def _op_of(node: fx.Node, segment: int, is_hoisted: bool) -> Op:
+    if is_hoisted:
+        return Op(node, (), (node,), segment, Work(), 0, 0)
     reads = tuple(value for value in node.all_input_nodes if value.op != "placeholder")
     several = isinstance(node.meta.get("val"), tuple | list)
     makes = () if node.target in SINKS else tuple(node.users) if several else (node,)
-    work = Work()
-    if node.op == "call_function" and not is_view(node):
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda value: value.meta["val"])
-        work = work_of(node.target, args, dict(kwargs), node.meta["val"])
-    elif node.target == "add_gradient":
-        work = Work(traffic=3 * reads[0].meta["val"].nbytes)
-    return Op(node, reads, makes, segment, work, _own_bytes(node))
+    work, workspace = _cost(node)
+    return Op(node, reads, makes, segment, work, own_bytes(node), workspace)

@@ -1,47 +1,51 @@
-"""Copies between the card and the host. This is all the CUDA-specific code of the scheduled step.
+"""Copies between the card and the host.
 
-On CUDA the copies run on a side stream, and two rules order them against the computation:
+On CUDA the copies run on a side stream for each direction, and two rules order them against the computation:
 
-1. A batch of copies starts after all that the main stream has been given so far. So its sources are complete,
-   and the earlier users of its destinations' memory are done.
+1. A copy starts after all that the main stream has been given so far. So its source is complete, and the earlier
+   users of its destination's memory are done.
 2. Its tensors stay referenced until `Transfer.finish` has made the main stream wait for it. So the main stream
    neither reads a destination early nor reuses a source's memory early, and `record_stream` is not needed.
 
-Only the side stream ever touches the host buffer, so its order protects that. On the CPU the copies are
-made at once, but they are made, so that the same memory is needed and the same code is tested.
+The runner finishes a value's copy to the host before it starts the one back, and that before it reuses the place, so
+the same rules protect the host buffer. On the CPU the copies are made at once, but they are made, so that the same
+memory is needed and the same code is tested.
 """
 
 import mmap
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from onecard.memory.rates import wait_for
 from onecard.messages import UserError, gib
 
 
 @dataclass
 class Transfer:
-    copies: dict[str, Tensor] = field(default_factory=dict)
-    originals: Mapping[str, Tensor] = field(default_factory=dict)
+    source: Tensor
+    copy: Tensor
     done: Any = None  # a CUDA event
 
-    def finish(self) -> dict[str, Tensor]:
-        """Hand over the copies, and let go of everything."""
+    def finish(self) -> Tensor:
+        """Hand over the copy. The caller then lets go of the transfer, and with it of the source."""
         if self.done is not None:
             torch.cuda.current_stream().wait_event(self.done)
-        copies, self.copies, self.originals, self.done = self.copies, {}, {}, None
-        return copies
+        return self.copy
 
 
 class Parking:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    """Without `overlap` there are no side streams: the main one makes the copies, in order with all else."""
+
+    def __init__(self, device: torch.device, overlap: bool = True) -> None:
+        self.device, self.overlap = device, overlap
         self.buffer = torch.empty(0, dtype=torch.uint8)
-        self._stream: Any = None
+        self._out: Any = None
+        self._back: Any = None
 
     def reserve(self, size: int) -> None:
         """Make `buffer` at least this many bytes."""
@@ -51,42 +55,38 @@ class Parking:
         self.buffer = self.buffer.new_empty(0)  # the old one goes first
         self.buffer = _unforked(size)
         if self.device.type == "cuda":
-            self._stream = self._stream or torch.cuda.Stream(self.device)
-            _pin(self.buffer)
+            if self.overlap and self._out is None:
+                self._out, self._back = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
+            _pin(self.buffer, self.device)
 
-    def park(self, values: Mapping[str, Tensor], places: Mapping[str, Tensor]) -> Transfer:
-        """Start copying each value into its place, a slice of `buffer`."""
-        copies = {}
-        for name, value in values.items():
-            strides = torch.empty_like(value, device="meta").stride()  # the same order, so one plain copy does it
-            copies[name] = (
-                places[name].view(value.dtype)[: value.numel()].view(value.numel()).as_strided(value.shape, strides)
-            )
-        return self._start(Transfer(copies, values))
+    def park(self, value: Tensor, place: slice) -> Transfer:
+        """Start copying a value to its place in `buffer`."""
+        strides = torch.empty_like(value, device="meta").stride()  # the same order, so one plain copy does it
+        copy = self.buffer[place].view(value.dtype).as_strided(value.shape, strides)
+        return _start(Transfer(value, copy), self._out)
 
-    def fetch(self, parked: Mapping[str, Tensor]) -> Transfer:
-        """Start copying parked values back, into memory of the main stream's."""
-        copies = {name: torch.empty_like(value, device=self.device) for name, value in parked.items()}
-        return self._start(Transfer(copies, parked))
+    def fetch(self, parked: Tensor) -> Transfer:
+        """Start copying a parked value back, into memory of the main stream's."""
+        return _start(Transfer(parked, torch.empty_like(parked, device=self.device)), self._back)
 
     def drain(self) -> None:
-        if self._stream is not None:
-            self._stream.synchronize()
+        if len(self.buffer):
+            wait_for(self.device)
 
-    def _start(self, transfer: Transfer) -> Transfer:
-        if self._stream is None or not transfer.copies:
-            _copy(transfer)
-            return transfer
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            _copy(transfer)
-        transfer.done = self._stream.record_event()
+
+def _start(transfer: Transfer, stream: Any) -> Transfer:
+    if stream is None:
+        _copy(transfer)
         return transfer
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        _copy(transfer)
+    transfer.done = stream.record_event()
+    return transfer
 
 
 def _copy(transfer: Transfer) -> None:
-    for name, copy in transfer.copies.items():
-        copy.copy_(transfer.originals[name], non_blocking=True)
+    transfer.copy.copy_(transfer.source, non_blocking=True)
 
 
 def _unforked(size: int) -> Tensor:
@@ -97,10 +97,12 @@ def _unforked(size: int) -> Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
-def _pin(buffer: Tensor) -> None:
+def _pin(buffer: Tensor, device: torch.device) -> None:
     """Page-lock memory that we already have: `pin_memory=True` would round its size up to a power of two."""
     runtime = torch.cuda.cudart()
     if int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+        with suppress(RuntimeError):  # CUDA keeps the error for the next launch, which must not be the run's own
+            torch.ones(1, device=device)
         raise UserError(
             f"The system would not pin {gib(buffer.nbytes)} of RAM (Windows allows about half of it). "
             "Set a smaller memory.host, and the plan will recompute more instead."

@@ -1,145 +1,187 @@
-"""Deciding where each wait is spent, on the card or on the host, and what that needs of both.
-
-Time is counted in turns: segment s runs for chunk k of K in turn s * K + k. A parked value still takes room
-on the card in the turn after it first leaves, while it is copied out, and in the turn before it is needed;
-unless copies do not overlap with computing, which takes less room and more time.
-"""
+"""Deciding where each wait is spent, on the card or on the host, and what that needs of both and of time."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import fx
 
-from onecard.memory.scheduled.segments import Cut, Wait, turn_peak
+from onecard.memory.cards import TYPICAL
+from onecard.memory.rates import COPY_DRAG, LAUNCH_SECONDS, Rates
+from onecard.memory.scheduled.graph import own_bytes
+from onecard.memory.scheduled.segments import Cut, RedoRule
+from onecard.memory.scheduled.turns import Copy, Turns, queued
+from onecard.memory.work import Work, total
 
-COPY_BYTES_PER_SECOND = 12e9  # PCIe 3.0 x16, from pinned memory
-_SECONDS_PER_CALL = 10e-6  # of Python and the launch, which hide behind the kernels if those take longer
-_COPY_DRAG = 0.1  # the share of a copy's time that overlapping does not hide
+Held = tuple[int, fx.Node]  # a chunk, and one of its values
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """All that the runner needs to derive the same schedule again, for chunks of any shape."""
+
+    chunk: int | None = None  # the most samples in a chunk; None for whole replicas
+    rule: RedoRule = RedoRule()  # noqa: RUF009 (it is frozen)
+    room: int | None = None  # bytes of the card for activations; None parks nothing
+    longest_first: bool = False  # which saves host memory instead of copies
+    overlap: bool = True  # copies with computing
+    for_copies: float = 0  # the share of the room that is kept for copies in flight
+    borrows: bool = False  # the gradients' memory, until backward makes them
+    hoist: bool = True  # what is the same for every chunk, if there are several
+    offload_idle: bool = False  # the optimisers' state, and the weights that this update does not read
+    cuda_norm: bool = True  # CUDA's own BatchNorm kernels, on a card
+    replicas: int = 1  # in a chunk, where BatchNorm spans them
+    rates: Rates = TYPICAL.rates  # which time the copies
+
+
+class Stay(NamedTuple):
+    """A chunk's value is idle after turn `start`, and needed in turn `end`."""
+
+    held: Held
+    size: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Errands:
+    """What the runner does around each turn, for the values listed by the turn's number."""
+
+    written: dict[int, list[Held]]  # before it: wait for the copy to the host, and free the value
+    fetched: dict[int, list[Held]]  # before it: start the copy back
+    needed: dict[int, list[Held]]  # before it: wait for that copy
+    parked: dict[int, list[Held]]  # after it: start the copy to the host
+    dropped: dict[int, list[Held]]  # after it: free a value that the host still has
 
 
 @dataclass(frozen=True)
 class Placement:
     """For all the chunks of a group together. Sizes are in bytes."""
 
-    parked: frozenset[Wait]
-    offsets: dict[fx.Node, int]  # of each parked value, within one chunk's part of the host buffer
+    cuts: Sequence[Cut]  # of each chunk
+    turns: Turns
+    errands: Errands
+    places: dict[Held, slice]  # in the host buffer
     card: int
     host: int
     moved: int
+    work: Work
     seconds: float
 
 
-def place(plan: Cut, chunks: int, room: int | None, longest_first: bool = False, overlap: bool = True) -> Placement:
-    """Start with everything parked, and give the card to one wait after another while `room` allows.
+def place(cuts: Sequence[Cut], strategy: Strategy) -> Placement:
+    """Start with everything parked, and give the card to one wait after another while the room allows.
 
-    The shortest waits come first, which saves the most copying for each byte of the card. The longest first
-    saves the most host memory instead. If `room` is less than the least that is possible, that least is used;
-    if it is None, nothing is parked.
+    If the room is less than the least that is possible, that least is used. What is left over carries the copies.
     """
-    card = _Card(plan, chunks, overlap)
-    for wait in plan.waits:
-        held, leaving, returning = _idle_copies(wait.end - wait.start, chunks, overlap)
-        worth_parking = room is not None and wait.size > 0 and (leaving + returning).sum() < held.sum()
-        card.add(wait, parked=worth_parking)
-    limit = max(room or 0, card.usage.max())
-    for wait in sorted(card.parked, key=lambda wait: (wait.end - wait.start, -wait.size), reverse=longest_first):
-        card.try_to_hold(wait, limit)
-
-    card.free_dropped(plan)
-    parked = card.parked
-    stays = [Wait(value, each[0].size, each[0].start, each[-1].end) for value, each in card.by_value.items() if each]
-    offsets, host = _lay_out(stays)
-    copied = [0] * len(plan.segments)
-    for wait in parked:
-        copied[wait.end] += wait.size
-    for stay in stays:  # a value is written once, however often it is read back
-        copied[stay.start] += stay.size
-    hidden, drag = (1, _COPY_DRAG) if overlap else (0, 1)
-    seconds = sum(
-        max(segment.work.seconds, len(segment.ops) * _SECONDS_PER_CALL, hidden * copy) + drag * copy
-        for segment, copy in zip(plan.segments, np.divide(copied, COPY_BYTES_PER_SECOND).tolist(), strict=True)
-    )
+    turns, rates = Turns([each.captured for each in cuts]), strategy.rates
+    usage = _without_waits(cuts, turns, strategy.borrows)
+    limit = max(strategy.room or 0, int(usage.max()))
+    parked = _choose(cuts, turns, usage, None if strategy.room is None else limit, strategy)
+    works = _work_by_turn(cuts, turns)
+    seconds = [rates.seconds(work) for work in works]
+    slack = np.maximum(limit - usage, 0) * strategy.overlap
+    errands, in_flight, waited, sizes = _time_copies(parked, seconds, slack, rates.link)
+    places, host = _lay_out(parked, len(usage))
+    moved = sum(sizes)
+    overhead = 2 * len(sizes) * LAUNCH_SECONDS + strategy.overlap * COPY_DRAG * moved / rates.link
+    work = total(works) + Work(traffic=moved, launches=len(sizes))
     return Placement(
-        frozenset(parked), offsets, int(card.usage.max()), chunks * host, chunks * sum(copied), chunks * seconds
+        cuts,
+        turns,
+        errands,
+        places,
+        int((usage + in_flight).max()),
+        host,
+        moved,
+        work,
+        sum(seconds) + waited + overhead,
     )
 
 
-class _Card:
-    """The bytes in use in every turn, and the waits that are parked. A value's waits must be added in order."""
+def _without_waits(cuts: Sequence[Cut], turns: Turns, borrows: bool) -> NDArray[np.int64]:
+    """The bytes of each turn's own values and of the hoisted ones, less those of the gradients that are yet to come."""
+    usage = np.array([cuts[chunk].segments[index].peak for chunk, index in turns.order], np.int64)
+    for phase, span in enumerate(turns.phases):
+        usage[span.start : span.stop] += max(sum(map(own_bytes, each.hoisted[phase])) for each in set(cuts))
+    for index, size in cuts[0].captured.gradients.values() if borrows else ():
+        usage[: turns.when[0][index]] -= size
+    return usage
 
-    def __init__(self, plan: Cut, chunks: int, overlap: bool) -> None:
-        self.chunks, self.overlap = chunks, overlap
-        self.usage = np.repeat(np.array([segment.peak for segment in plan.segments], np.int64), chunks)
-        self.by_value: dict[fx.Node, list[Wait]] = defaultdict(list)
 
-    @property
-    def parked(self) -> list[Wait]:
-        return [wait for waits in self.by_value.values() for wait in waits]
+def _work_by_turn(cuts: Sequence[Cut], turns: Turns) -> list[Work]:
+    works = [cuts[chunk].segments[index].work for chunk, index in turns.order]
+    for phase, span in enumerate(turns.phases):
+        once = [each.captured.hoisted[node] for each in set(cuts) for node in each.hoisted[phase]]
+        meeting = [Work(launches=each.launches(len(cuts))) for each in cuts[0].captured.meetings[phase : phase + 1]]
+        works[span.start] = total([works[span.start], *once, *meeting])
+    return works
 
-    def add(self, wait: Wait, parked: bool) -> None:
-        self._charge(wait, parked, not self.by_value[wait.value], +1)
-        if parked:
-            self.by_value[wait.value].append(wait)
 
-    def try_to_hold(self, wait: Wait, limit: int) -> None:
-        waits = self.by_value[wait.value]
-        writes = wait is waits[0]
-        heirs = waits[1:2] if writes else []  # the next parked wait would have to write the value instead
-        span = self.usage[wait.start * self.chunks : (max(each.end for each in [wait, *heirs]) + 1) * self.chunks]
-        before = span.copy()
-        self._charge(wait, True, writes, -1)
-        self._charge(wait, False, False, +1)
-        for heir in heirs:
-            self._charge(heir, True, False, -1)
-            self._charge(heir, True, True, +1)
-        if span.max() <= limit:
-            waits.remove(wait)
+def _choose(
+    cuts: Sequence[Cut], turns: Turns, usage: NDArray[np.int64], limit: int | None, strategy: Strategy
+) -> list[list[Stay]]:
+    """The stays on the host, in order for each value. Those on the card are added to `usage`."""
+    per_launch = LAUNCH_SECONDS * strategy.rates.link / COPY_DRAG  # the bytes that cost as much to copy
+    stays = [
+        Stay((chunk, wait.value), wait.size, when[wait.start], when[wait.end])
+        for chunk, (plan, when) in enumerate(zip(cuts, turns.when, strict=True))
+        for wait in plan.waits
+        if wait.size and when[wait.end] > when[wait.start] + 1
+    ]
+
+    def price(stay: Stay) -> float:
+        """The card's bytes and turns that a stay takes, for each second of copying that it saves."""
+        length = stay.end - stay.start
+        return -length if strategy.longest_first else length * stay.size / (stay.size + per_launch)
+
+    parked = defaultdict(list)
+    for stay in sorted(stays, key=price):
+        span = usage[stay.start + 1 : stay.end]
+        if limit is None or span.max() + stay.size <= limit * (1 - strategy.for_copies):
+            span += stay.size
         else:
-            span[:] = before
-
-    def free_dropped(self, plan: Cut) -> None:
-        """A value that is parked again still has its copy on the host, so it dies at its last use in the turn."""
-        dropped = defaultdict(set)
-        for waits in self.by_value.values():
-            for wait in waits[1:]:
-                dropped[wait.start].add(wait.value)
-        for index, values in dropped.items():
-            segment = plan.segments[index]
-            peak = turn_peak(segment, plan.captured, set(segment.departures) - values)
-            self.usage[index * self.chunks : (index + 1) * self.chunks] -= segment.peak - peak
-
-    def _charge(self, wait: Wait, parked: bool, writes: bool, sign: int) -> None:
-        held, leaving, returning = _idle_copies(wait.end - wait.start, self.chunks, self.overlap)
-        copies = (leaving + returning if writes else returning) if parked else held
-        self.usage[wait.start * self.chunks : (wait.end + 1) * self.chunks] += sign * wait.size * copies
+            parked[stay.held].append(stay)
+    return [sorted(each, key=lambda stay: stay.start) for each in parked.values()]
 
 
-@lru_cache(maxsize=1024)
-def _idle_copies(length: int, chunks: int, overlap: bool) -> tuple[NDArray[np.int64], ...]:
-    """For each turn of a wait: how many chunks are between their turns, have just had it, and are about to have it."""
-    turn = np.arange((length + 1) * chunks)
+def _time_copies(
+    parked: list[list[Stay]], seconds: list[float], slack: NDArray[np.int64], rate: float
+) -> tuple[Errands, NDArray[np.int64], float, list[int]]:
+    """The errands, each turn's bytes in flight, the seconds that computing waits, and every copy's size."""
+    errands, last = Errands(*(defaultdict(list) for _ in range(5))), len(seconds)
+    if not parked:
+        return errands, np.zeros_like(slack), 0, []
+    # A value is written once, however often it is read back.
+    writes = [Copy(first.start + 1, first.end, first.size) for first, *_ in parked]
+    ends, leaving, stalls = queued(writes, seconds, slack.tolist(), rate)
 
-    def begun(first: int) -> NDArray[np.int64]:
-        """How many chunks have reached something that chunk k does in turn `first + k`."""
-        return np.clip(turn - first + 1, 0, chunks)
+    returns = []
+    for stays, on_host in zip(parked, ends, strict=True):
+        errands.written[on_host].append(stays[0].held)
+        for stay in stays:
+            (errands.parked if stay is stays[0] else errands.dropped)[stay.start].append(stay.held)
+            errands.needed[stay.end].append(stay.held)
+            returns.append((Copy(last - stay.end, last - max(on_host, stay.start + 1), stay.size), stay.held))
+    returns.sort(key=lambda each: -each[0].ready)
+    reads = [copy for copy, _ in returns]
+    longer = np.add(seconds, stalls[1:])  # copies back go on while computing waits for the other direction
+    starts, returning, more_stalls = queued(reads, longer[::-1].tolist(), (slack - leaving)[::-1].tolist(), rate)
+    for (_, held), start in zip(returns, starts, strict=True):
+        errands.fetched[last - start].append(held)
+    in_flight = np.add(leaving, returning[::-1])
+    return errands, in_flight, sum(stalls) + sum(more_stalls), [each.size for each in writes + reads]
 
-    back = length * chunks
-    return begun(1) - begun(back), overlap * (begun(1) - begun(2)), overlap * (begun(back - 1) - begun(back))
 
-
-def _lay_out(stays: list[Wait]) -> tuple[dict[fx.Node, int], int]:
-    """Offsets in one buffer, first fit and longest stay first, and the buffer's size."""
-    offsets: dict[fx.Node, int] = {}
-    placed: list[tuple[int, int, Wait]] = []
-    for stay in sorted(stays, key=lambda stay: (stay.start - stay.end, -stay.size)):
-        offset = 0
-        for begin, end in sorted((a, b) for a, b, other in placed if other.start < stay.end and stay.start < other.end):
-            if offset + stay.size <= begin:
-                break
-            offset = max(offset, end)
-        offsets[stay.value] = offset
-        placed.append((offset, offset + stay.size, stay))
-    return offsets, max((end for _, end, _ in placed), default=0)
+def _lay_out(parked: list[list[Stay]], turns: int) -> tuple[dict[Held, slice], int]:
+    """Places in one buffer, and its size. Stays mostly nest, so the longest go at the bottom and each next on top."""
+    heights, places = np.zeros(turns, np.int64), {}
+    for stays in sorted(parked, key=lambda stays: stays[0].start - stays[-1].end):
+        span = heights[stays[0].start : stays[-1].end]
+        offset = int(span.max())
+        span[:] = offset + stays[0].size
+        places[stays[0].held] = slice(offset, offset + stays[0].size)
+    return places, int(heights.max())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from onecard.memory.scheduled.graph import Capture, aten, is_in_place
 from onecard.memory.scheduled.norm import FUNCTIONS
-from onecard.memory.scheduled.placement import Placement
+from onecard.memory.scheduled.norm_kernels import ON_CUDA
 from onecard.memory.scheduled.segments import Cut, Segment
 
 # A real kernel may choose other strides than the fake one did, and then a view would fail.
@@ -20,44 +21,27 @@ _SUBSTITUTES: dict[Any, Any] = {
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One segment. Values go by their node's name."""
-
-    fetch: list[str]  # from the host, before the turn
-    run: Callable[[Any], dict[str, Tensor]]  # takes a Turn, and returns what must outlive it
-    park: dict[str, slice]  # after the turn, to these bytes of the chunk's host buffer
-
-
-@dataclass(frozen=True)
 class Program:
-    captured: Capture
-    stages: list[Stage]
-    host_bytes: int  # for one chunk
+    """Each function takes a Turn. Values go by their node's name."""
+
+    segments: list[Callable[[Any], dict[str, Tensor]]]  # each returns what must outlive it
+    hoisted: dict[str, Callable[[Any], Tensor]]
+    constants: dict[str, Tensor]
 
 
-def compile_program(plan: Cut, placement: Placement, chunks: int, device: torch.device) -> Program:
+def compile_program(plan: Cut, device: torch.device, cuda_norm: bool) -> Program:
     captured = plan.captured
-    leaving = {(wait.value, wait.start) for wait in placement.parked}
-    returning = {(wait.value, wait.end) for wait in placement.parked}
-    on_host: set[fx.Node] = set()
-    stages = []
-    for index, segment in enumerate(plan.segments):
-        parked = [value for value in segment.departures if (value, index) in leaving]
-        # A value that was parked before still has its copy on the host, so this one is just dropped.
-        results = [value for value in segment.departures if not (value in parked and value in on_host)]
-        offsets = {value: placement.offsets[value] for value in parked if value not in on_host}
-        on_host.update(parked)
-        stages.append(
-            Stage(
-                fetch=[value.name for value in segment.arrivals if (value, index) in returning],
-                run=_function(segment, results, device),
-                park={value.name: slice(start, start + captured.size[value]) for value, start in offsets.items()},
-            )
-        )
-    return Program(captured, stages, placement.host // chunks)
+    targets = _SUBSTITUTES | {op: ON_CUDA.get(each, each) if cuda_norm else each for op, each in FUNCTIONS.items()}
+    return Program(
+        [_function(captured, segment, device, targets) for segment in plan.segments],
+        {node.name: partial(_evaluate, node, device, targets) for node in captured.hoisted},
+        {name: value.to(device) for name, value in captured.constants.items()},
+    )
 
 
-def _function(segment: Segment, results: list[fx.Node], device: torch.device) -> Callable[[Any], dict[str, Tensor]]:
+def _function(
+    captured: Capture, segment: Segment, device: torch.device, targets: dict[Any, Any]
+) -> Callable[[Any], dict[str, Tensor]]:
     graph = fx.Graph()
     turn = graph.placeholder("turn")
     values = {value: graph.call_method("take", (turn, value.name)) for value in segment.arrivals}
@@ -69,13 +53,25 @@ def _function(segment: Segment, results: list[fx.Node], device: torch.device) ->
 
     for op in segment.ops:
         node = op.node
+        if node in captured.hoisted:
+            values[node] = graph.call_method("hoisted", (turn, node.name))
+            continue
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), translated)
         if is_in_place(node) and op not in segment.overwriting:
             args = (graph.call_function(aten.clone.default, args[:1]), *args[1:])
-        target = (FUNCTIONS | _SUBSTITUTES).get(node.target, node.target)
-        values[node] = graph.create_node(node.op, target, args, kwargs, name=node.name)
+        values[node] = graph.create_node(node.op, targets.get(node.target, node.target), args, kwargs, name=node.name)
         for item in op.makes:
             if item is not node:
                 values[item] = graph.node_copy(item, translated)
-    graph.output({value.name: values[value] for value in results})
+    graph.output({value.name: values[value] for value in segment.departures})
     return fx.GraphModule(nn.Module(), graph).forward
+
+
+def _evaluate(node: Any, device: torch.device, targets: dict[Any, Any], turn: Any) -> Any:
+    """A hoisted value, from the shared ones. These are few and made once, so they are not worth generating code for."""
+    if not isinstance(node, fx.Node):
+        return device if isinstance(node, torch.device) else node
+    if node.target == "shared":
+        return turn.shared(node.args[1])
+    args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), lambda each: _evaluate(each, device, targets, turn))
+    return targets.get(node.target, node.target)(*args, **kwargs)

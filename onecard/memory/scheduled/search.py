@@ -1,111 +1,111 @@
 """Trying rules for redoing and parking, to find the quickest schedule within the card's and the host's budgets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from typing import Any
 
 from onecard.memory.scheduled.graph import Capture
-from onecard.memory.scheduled.placement import place
-from onecard.memory.scheduled.segments import Cut, RedoRule, cut
+from onecard.memory.scheduled.placement import Placement, Strategy, place
+from onecard.memory.scheduled.segments import Cut, RedoRule
 
-_READS = (1.15, 2.2, 4.5)
-_FLOPS = (0, 200, 700, 2000, 6000)  # a 3x3 convolution of 64 channels in half precision costs 576 a byte
-_HALVINGS = 4
-
-
-@dataclass(frozen=True)
-class Strategy:
-    """All that the runner needs to derive the same schedule again, for any chunk's shape."""
-
-    chunk: int | None = None  # the most samples in a chunk; None for whole replicas
-    rule: RedoRule = RedoRule()  # noqa: RUF009 (it is frozen)
-    room: int | None = None  # bytes of the card for activations; None parks nothing
-    longest_first: bool = False
-    overlap: bool = True  # copies with computing
+# What is tried for each field of a rule or a strategy, in this order.
+CHOICES: Mapping[str, Sequence[Any]] = {
+    "reads": (0, 1.15, 2.2, 4.5),
+    "flops": (0, 200, 700, 2000, 6000),  # a 3x3 convolution of 64 channels in half precision costs 576 a byte
+    "hold_near": (True, False),
+    "offload_idle": (False, True),
+    "depth": tuple(eighths / 8 for eighths in range(8, 0, -1)),
+    "for_copies": (0, 0.1, 0.2),
+    "longest_first": (False, True),
+    "hoist": (True, False),
+}
+_ROUNDS = 3
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a strategy needs for one group of chunks, in all of a step's updates."""
+    """What a strategy needs for one group of chunks in one update."""
 
     strategy: Strategy
-    card: int
+    placement: Placement
+    card: int  # less what offloading the idle frees
     host: int
-    moved: int
-    flops: int
     seconds: float
 
 
-def least_card(captures: Sequence[Capture]) -> int:
+@dataclass(frozen=True)
+class Idle:
+    """What `offload_idle` gains and costs for one group."""
+
+    card: int = 0
+    host: int = 0
+    seconds: float = 0
+
+
+def least_card(captured: Capture, cut: Callable[[Capture, RedoRule], Cut]) -> int:
     """About the least room in which a chunk can run: that of its largest turn, with nothing else on the card."""
-    rules = RedoRule(), RedoRule(_READS[0])
-    return min(max(each.peak for captured in captures for each in cut(captured, rule).segments) for rule in rules)
+    return min(max(each.peak for each in cut(captured, RedoRule(reads)).segments) for reads in CHOICES["reads"][:2])
 
 
 @dataclass
 class Search:
-    captures: Sequence[Capture]  # one for each update
+    """Changes one field at a time, and keeps whatever comes nearer to fitting or, once it fits, is quicker."""
+
+    captured: Capture
     chunks: int
     room: int
     host: int
+    idle: Idle
+    cut: Callable[[Capture, RedoRule], Cut]  # which remembers its results
     park: bool | None = None  # as the user set it
 
-    def outcomes(self, blocks: Sequence[str] | None, flops: float | None) -> list[Outcome]:
-        """Each rule's outcome within `room`, or as near to it as that rule gets.
-
-        Args:
-            blocks: The blocks to recompute, if the user named them.
-            flops: The limit on redoing, if the user set it. Below 0 nothing is redone.
-        """
-        self._found: list[Outcome] = []
-        named = tuple(blocks or ())
-        if flops is None or flops < 0:
-            keeps_all = self._fits_the_card(RedoRule(blocks=named))
-            if keeps_all or flops is not None:
-                return self._found
-        ladder = (flops,) if flops is not None else _FLOPS if blocks is None else (0,)
-        # With one chunk, nothing else is on the card during a short wait, so it is always worth holding.
-        for reads, hold_near in product(_READS, (True, False) if self.chunks > 1 else (True,)):
-            for limit in ladder:
-                rule = RedoRule(reads, limit, hold_near, named)
-                if self._fits_the_card(rule):
-                    if flops is None:
-                        self._redo_less(rule)
-                    break  # redoing more could only be slower
-        return self._found
-
-    def _redo_less(self, rule: RedoRule) -> None:
-        """Bisect for the fewest layers to apply a sufficient rule to."""
-        too_few, enough = 0.0, 1.0
-        for _ in range(_HALVINGS):
-            middle = (too_few + enough) / 2
-            too_few, enough = (
-                (too_few, middle) if self._fits_the_card(replace(rule, depth=middle)) else (middle, enough)
-            )
-
-    def _fits_the_card(self, rule: RedoRule) -> bool:
-        """Record a rule's outcome, and return whether it is within `room` without parking."""
-        cuts = [cut(captured, rule) for captured in self.captures]
-        room = {None: self.room, True: 0, False: None}[self.park]
-        # The other two are tried only when the host is short: parking the least, and then nothing at all.
-        for limit, longest_first in ((room, False), (room, True), (None, False)):
-            outcome = self._record(cuts, Strategy(None, rule, limit, longest_first))
-            if outcome.card > self.room and limit is not None:  # copies in flight may be what does not fit
-                self._record(cuts, Strategy(None, rule, limit, longest_first, overlap=False))
-            if outcome.host <= self.host or self.park:
+    def best(self, start: Strategy, choices: Mapping[str, Sequence[Any]]) -> Outcome:
+        found = {start: self._outcome(start)}
+        best = start
+        for _ in range(_ROUNDS):
+            before = best
+            for name, values in choices.items():
+                for strategy in [_with(best, name, value) for value in values if self._matters(name, found[best])]:
+                    if strategy not in found:
+                        found[strategy] = self._outcome(strategy)
+                best = min(found, key=lambda each: self._cost(found[each]))
+            if best == before:
                 break
-        return outcome.card <= self.room and not outcome.host
+        return found[best]
 
-    def _record(self, cuts: Sequence[Cut], strategy: Strategy) -> Outcome:
-        places = [place(each, self.chunks, strategy.room, strategy.longest_first, strategy.overlap) for each in cuts]
-        host = max(each.host for each in places)
-        outcome = Outcome(
-            strategy if host else Strategy(None, strategy.rule),
-            max(each.card for each in places),
-            host,
-            moved=sum(each.moved for each in places),
-            flops=self.chunks * sum(each.flops for each in cuts),
-            seconds=sum(each.seconds for each in places),
+    def _matters(self, name: str, best: Outcome) -> bool:
+        is_short = self._cost(best)[:2] > (0, 0)
+        if name in ("flops", "hold_near", "depth"):
+            return best.strategy.rule.reads > 0
+        return {
+            "offload_idle": self.idle.card > 0,
+            "for_copies": best.placement.host > 0,
+            "longest_first": best.host > self.host,
+            "hoist": self.chunks > 1 and is_short,
+        }.get(name, True)
+
+    def _cost(self, outcome: Outcome) -> tuple[float, float, float]:
+        return max(0, outcome.host - self.host), max(0, outcome.card - self.room), outcome.seconds
+
+    def _outcome(self, strategy: Strategy) -> Outcome:
+        idle = self.idle if strategy.offload_idle else Idle()
+        cuts = [
+            self.cut(self.captured.hoisting if strategy.hoist and self.chunks > 1 else self.captured, strategy.rule)
+        ]
+        strategy = replace(strategy, room={None: max(0, self.room + idle.card), True: 0, False: None}[self.park])
+        placement = place(cuts * self.chunks, strategy)
+        if not placement.host:
+            strategy = replace(strategy, room=None)
+        return Outcome(
+            strategy,
+            placement,
+            placement.card - idle.card,
+            placement.host + idle.host,
+            placement.seconds + idle.seconds,
         )
-        self._found.append(outcome)
-        return outcome
+
+
+def _with(strategy: Strategy, name: str, value: Any) -> Strategy:
+    if hasattr(strategy.rule, name):
+        return replace(strategy, rule=replace(strategy.rule, **{name: value}))
+    return replace(strategy, **{name: value})

@@ -1,13 +1,13 @@
-"""Cutting a captured chunk at its meetings, and deciding for each value that outlives a segment: redo it, or wait."""
+"""Deciding for each value of a captured chunk that outlives its segment: redo it, or wait."""
 
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import fx
 
-from onecard.memory.counter import Work
 from onecard.memory.scheduled.graph import Capture, Op, is_in_place
+from onecard.memory.work import Work, total
 
 _NEAR = 2  # segments: a wait this short costs little memory for each second that it saves
 _LONGEST_RECIPE = 40  # calls
@@ -23,7 +23,9 @@ class RedoRule:
     flops: float = 0  # likewise, the most arithmetic. Above 0 this admits convolutions.
     hold_near: bool = False  # let a value wait after all, if it is needed again very soon
     blocks: tuple[str, ...] = ()  # all that is internal to these is redone, whatever it costs
-    depth: float = 1  # `reads` and `flops` apply to this share of the layers, from the first: those wait longest
+    depth: float = (
+        1  # `reads` and `flops` apply to this share of the forward segments, from the first: those wait longest
+    )
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,21 @@ class Segment:
     departures: list[fx.Node] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)  # in order, with those that are redone
     overwriting: set[Op] = field(default_factory=set)  # in-place calls that need not copy their argument first
-    peak: int = 0  # bytes in one chunk's turn, if every departure stays until its end
-    work: Work = field(default_factory=Work)
+    peak: int = 0  # bytes in one chunk's turn
+    work: Work = Work()  # noqa: RUF009 (it is immutable)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cut:
     captured: Capture
     segments: list[Segment]
     waits: list[Wait]
 
-    @property
-    def flops(self) -> int:
-        return sum(segment.work.flops for segment in self.segments)
+    @cached_property
+    def hoisted(self) -> list[set[fx.Node]]:
+        """What each phase takes from the values that are made once for all chunks."""
+        nodes = [{op.node for index in phase for op in self.segments[index].ops} for phase in self.captured.phases]
+        return [each & self.captured.hoisted.keys() for each in nodes]
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class _Recipe:
 
 def cut(captured: Capture, rule: RedoRule) -> Cut:
     recipes = _recipes(captured, rule)
-    segments = [Segment() for _ in range(len(captured.meetings) + 1)]
+    segments = [Segment() for _ in range(captured.phases[-1].stop)]
     waits: list[Wait] = []
     native: list[list[Op]] = [[] for _ in segments]
     needed_in: dict[fx.Node, set[int]] = defaultdict(set)
@@ -91,8 +95,8 @@ def cut(captured: Capture, rule: RedoRule) -> Cut:
     for segment, ops in zip(segments, native, strict=True):
         _order(segment, ops[::-1], captured)
         segment.overwriting = _overwriting(segment, captured)
-        segment.peak = turn_peak(segment, captured, set(segment.departures))
-        segment.work = sum((op.work for op in segment.ops), Work())
+        segment.peak = _turn_peak(segment, captured)
+        segment.work = total([op.work for op in segment.ops])
     return Cut(captured, segments, waits)
 
 
@@ -114,7 +118,7 @@ def _recipes(captured: Capture, rule: RedoRule) -> dict[Op, _Recipe]:
         for value in op.reads
         if captured.maker[value].node.meta.get("block") != op.node.meta.get("block")
     }
-    layers = 1 + sum(meeting.forward for meeting in captured.meetings)
+    layers = 1 + max((op.segment for op in captured.ops if op.node.meta.get("forward")), default=0)
     recipes: dict[Op, _Recipe] = {}
     for op in (op for op in captured.ops if not op.is_sink):
         parts = [recipes[captured.maker[value]] for value in op.reads if captured.maker[value] in recipes]
@@ -158,7 +162,7 @@ def _order(segment: Segment, native: list[Op], captured: Capture) -> None:
 
 def _overwriting(segment: Segment, captured: Capture) -> set[Op]:
     """The in-place calls whose argument nothing else needs. Never an input's: on the CPU that is the batch itself."""
-    last_use = _last_uses(segment, captured)
+    last_use = last_uses(segment, captured)
     return {
         op
         for op in segment.ops
@@ -166,13 +170,14 @@ def _overwriting(segment: Segment, captured: Capture) -> set[Op]:
         and last_use.get(target := op.reads[0]) is op
         and target not in segment.departures
         and target.op != "call_method"
+        and target not in captured.hoisted
         and all(captured.base[other] is not target for other in op.reads[1:])
     }
 
 
-def turn_peak(segment: Segment, captured: Capture, staying: Collection[fx.Node]) -> int:
-    """Follow one turn from when its arrivals are there, freeing all but `staying` at their last use."""
-    last_use = _last_uses(segment, captured)
+def _turn_peak(segment: Segment, captured: Capture) -> int:
+    """Follow one turn from when its arrivals are there, freeing all but its departures at their last use."""
+    last_use, staying = last_uses(segment, captured), set(segment.departures)
     peak = live = sum(captured.size[value] for value in segment.arrivals)
     for op in segment.ops:
         peak = max(peak, live + (0 if op in segment.overwriting else op.new_bytes))
@@ -182,5 +187,5 @@ def turn_peak(segment: Segment, captured: Capture, staying: Collection[fx.Node])
     return peak
 
 
-def _last_uses(segment: Segment, captured: Capture) -> dict[fx.Node, Op]:
+def last_uses(segment: Segment, captured: Capture) -> dict[fx.Node, Op]:
     return {captured.base[value]: op for op in segment.ops for value in op.reads}

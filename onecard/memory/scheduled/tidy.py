@@ -11,7 +11,6 @@ from torch import Tensor, fx
 from onecard.memory.scheduled.graph import (
     SINKS,
     Capture,
-    Meeting,
     Unschedulable,
     aten,
     base_of,
@@ -19,7 +18,9 @@ from onecard.memory.scheduled.graph import (
     is_in_place,
     is_item,
 )
+from onecard.memory.scheduled.meetings import Meeting
 from onecard.memory.scheduled.norm import MEET
+from onecard.memory.work import HALVES
 
 
 @dataclass
@@ -32,8 +33,8 @@ class Trace:
     gradients: list[str] = field(default_factory=list)
 
 
-def meeting_key(index: int) -> str:
-    return f"<meeting {index}>"
+def meeting_key(index: int, item: int) -> str:
+    return f"<meeting {index}.{item}>"
 
 
 def tidy(traced: fx.GraphModule, trace: Trace) -> Capture:
@@ -49,9 +50,9 @@ def tidy(traced: fx.GraphModule, trace: Trace) -> Capture:
     def become(node: fx.Node, method: str, key: str) -> None:
         node.op, node.target, node.args = "call_method", method, (turn, key)
 
-    def sink(value: fx.Node, method: str, *key: str) -> None:
+    def sink(value: fx.Node, method: str, *key: str) -> fx.Node:
         with graph.inserting_after(value):
-            graph.call_method(method, (turn, *key, value))
+            return graph.call_method(method, (turn, *key, value))
 
     sources = [("shared", key) for key in trace.shared] + [("input", key) for key in trace.inputs]
     for node, (method, key) in zip(arguments, sources, strict=True):
@@ -64,11 +65,12 @@ def tidy(traced: fx.GraphModule, trace: Trace) -> Capture:
             constants[f"<{node.name}>"] = node.meta["val"] = getattr(traced, str(node.target))
             become(node, "shared", f"<{node.name}>")
         elif node.target is MEET:
-            part, layer, forward, passes = node.args
-            with graph.inserting_before(node):
-                graph.call_method("contribute", (turn, part))
-            become(node, "shared", meeting_key(len(meetings)))
-            meetings.append(Meeting(layer, forward, passes, tuple(node.meta["val"].shape), node.meta["val"].dtype))
+            first, second, layer, forward, passes, count = node.args
+            for item in list(node.users):
+                become(item, "shared", meeting_key(len(meetings), item.args[1]))
+            meetings.append(Meeting(layer, forward, passes, len(first.meta["val"]), first.meta["val"].dtype))
+            node.op, node.target, node.args = "call_method", "contribute", (turn, count, first, second)
+            del node.meta["val"]
 
     output = next(iter(reversed(graph.nodes)))
     results = output.args[0]
@@ -76,7 +78,7 @@ def tidy(traced: fx.GraphModule, trace: Trace) -> Capture:
         sink(term, "report", name)
     for name, gradient in zip(trace.gradients, results[len(trace.terms) :], strict=True):
         for contribution in _contributions(gradient):
-            sink(contribution, "add_gradient", name)
+            sink(_uncast(contribution), "add_gradient", name).meta["bytes"] = gradient.meta["val"].nbytes
     graph.erase_node(output)
 
     _refuse_the_unsafe(graph)
@@ -97,6 +99,12 @@ def _contributions(gradient: fx.Node) -> list[fx.Node]:
     return [contribution for term in terms for contribution in _contributions(term)]
 
 
+def _uncast(term: fx.Node) -> fx.Node:
+    """Adding to `.grad` widens a half-precision term by itself, so the cast would only be one more pass."""
+    source = term.all_input_nodes[0] if term.target is aten._to_copy.default else term
+    return source if source.meta["val"].dtype in HALVES else term
+
+
 def _refuse_the_unsafe(graph: fx.Graph) -> None:
     """An in-place call is treated as making a new value. That is exact unless something still sees the old memory."""
     position = {node: index for index, node in enumerate(graph.nodes)}
@@ -111,7 +119,7 @@ def _refuse_the_unsafe(graph: fx.Graph) -> None:
             raise Unschedulable(f"{in_words(node)}, which moves running statistics", "Use a BatchNorm module.")
         if node.target is aten.as_strided.default:
             what = f"{in_words(node)}, which relies on a memory layout"
-            raise Unschedulable(what, "Avoid changing views in place, and memory.channels_last with adaptive pooling.")
+            raise Unschedulable(what, "Avoid changing views in place.")
         if is_in_place(node):
             base = base_of(node.all_input_nodes[0])
             if base.target == "shared":

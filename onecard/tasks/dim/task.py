@@ -31,6 +31,7 @@ from onecard.tasks.dim.starts import for_stage, start_from_last_stage, start_fro
 from onecard.tasks.optimizers import build_optimizer
 from onecard.weights import Weights
 
+PUBLISHED_VAL_CROPS = 8620  # which the default recipe holds out of Composition-1k's training pairs
 ASSUMED_SIZE = (1920, 1920)  # for planning, when a data set's size varies and it is not on disk
 HELD_OUT_PAIRS = 0.2  # of a benchmark's training pairs, in the default recipe
 
@@ -46,6 +47,7 @@ class DIMTask(Task[DIMConfig]):
     loss_adds_over_samples = True
     weight_keys = ("model.variant",)
     published_samples: ClassVar[Mapping[str, int]] = {"composition1k": 34_480}
+    published_val_images: ClassVar[Mapping[str, int]] = {"composition1k": 1000}
     verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [32, 48], "batch.size": 7, "batch.replicas": 2}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.pretrained": False,
@@ -139,6 +141,13 @@ class DIMTask(Task[DIMConfig]):
         grey = np.zeros(self.config.data.crop, np.uint8)
         rgb = as_rgb(grey)
         return training_sample(Scene(grey, rgb, rgb), rgb, grey, self.has_compositional_loss)
+
+    def validated_images(self, at_hand: bool) -> float | None:
+        data, images = self.config.data, super().validated_images(at_hand)
+        if not images or not (self.data.holds_out_pairs if at_hand else data.recipe == "default"):
+            return images
+        crops = images if at_hand else PUBLISHED_VAL_CROPS
+        return crops * math.prod(data.crop) / math.prod(self.eval_inputs()["input"].shape[2:])
 
     def eval_inputs(self) -> Inputs:
         data = self.config.data

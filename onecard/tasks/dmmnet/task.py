@@ -43,6 +43,7 @@ class DMMNetTask(Task[DMMNetConfig]):
     schema = DMMNetConfig
     weight_keys = ("model.trunk",)
     published_samples: ClassVar[Mapping[str, int]] = {"youtubevos": 1641 * 16}
+    published_val_images: ClassVar[Mapping[str, int]] = {"youtubevos": 200 * 27}  # videos, of about so many frames
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [48, 72],
         "data.resize": None,
@@ -166,6 +167,9 @@ class DMMNetTask(Task[DMMNetConfig]):
             "listed": torch.ones(SLOTS, dtype=torch.bool),
             "coin": torch.tensor(True),
         }
+
+    def validated_images(self, at_hand: bool) -> float | None:
+        return sum(len(video.frames) for video in self.videos["val"]) if at_hand else super().validated_images(at_hand)
 
     def eval_inputs(self) -> Inputs:
         size = self.config.data.size

@@ -178,14 +178,21 @@ class FDGANTask(ReIDTask):
         pose = {key: torch.stack([each] * 2) for key, each in pose_inputs(np.zeros((POINTS, 2))).items()}
         return pose | {"targets": images, "origins": images, "noise": torch.zeros(NOISE), "same": torch.tensor(0)}
 
-    def infer(self, model: nn.Module, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """All features, and the first few people redrawn: by default standing, and without noise."""
+    def infer(self, model: nn.Module, inputs: Inputs) -> Any:
+        """The features and, if there is noise and a pose, the people redrawn in it."""
         gan = cast(FDGAN, model)
         features = gan.embed(inputs["image"])
-        few = features[:PICTURED]
-        pose = inputs if "noise" in inputs else {key: each.to(few) for key, each in pose_inputs(STANDING).items()}
-        noise = inputs.get("noise", few.new_zeros(NOISE))
-        return features, gan.net_G(pose_maps(pose).expand(len(few), -1, -1, -1), few, noise.expand(len(few), -1))
+        if "noise" not in inputs:
+            return features
+        count = len(features)
+        return features, gan.net_G(
+            pose_maps(inputs).expand(count, -1, -1, -1), features, inputs["noise"].expand(count, -1)
+        )
+
+    def outputs(self, infer: Infer, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """All features, and the first few people redrawn standing, without noise."""
+        few = pose_inputs(STANDING) | {"image": inputs["image"][:PICTURED], "noise": torch.zeros(NOISE)}
+        return infer(inputs), infer(few)[1]
 
     def score(self, inputs: Inputs, outputs: Any) -> list[Any]:
         return super().score(inputs, outputs[0])
@@ -201,7 +208,7 @@ class FDGANTask(ReIDTask):
 
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
         if not any(file.suffix.lower() in POSE_SUFFIXES for file in files):
-            return super().predict(model, lambda inputs: infer(inputs)[0], files, out)
+            return super().predict(model, infer, files, out)
         noise = torch.from_numpy(Seeds(self.config.seed).at("noise").rng().standard_normal(NOISE, np.float32))
 
         def draw(person: Array, pose: dict[str, Tensor]) -> Array:

@@ -42,6 +42,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
     schema = GatedSCNNConfig
     weight_keys = ("model.trunk", "model.canny")
     published_samples: ClassVar[Mapping[str, int]] = {"cityscapes": 2975}
+    published_val_images: ClassVar[Mapping[str, int]] = {"cityscapes": 500}
     verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.pretrained": False,

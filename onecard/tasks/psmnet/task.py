@@ -35,6 +35,7 @@ class PSMNetTask(Task[PSMNetConfig]):
     loss_adds_over_samples = True
     weight_keys = ("model.variant", "model.align_corners", "model.spp_padding")
     published_samples: ClassVar[Mapping[str, int]] = {"sceneflow": 35_454, "kitti2015": 160, "kitti2012": 160}
+    published_val_images: ClassVar[Mapping[str, int]] = {"sceneflow": 4370, "kitti2015": 40, "kitti2012": 34}
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "model.max_disparity": 16,
         "data.crop": [256, 512],

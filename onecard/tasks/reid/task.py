@@ -34,6 +34,7 @@ class ReIDTask(Task[ReIDConfig]):
     loss_adds_over_samples = True
     weight_keys: ClassVar[tuple[str, ...]] = ("model.trunk",)
     published_samples: ClassVar[Mapping[str, int]] = {"market1501": 51_744}
+    published_val_images: ClassVar[Mapping[str, int]] = {"market1501": 1427}
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [64, 32],
         "data.resize": None,

@@ -1,0 +1,72 @@
+"""What a whole run will take beside the card's memory: hours, RAM and disk. All of it is estimated."""
+
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from onecard.config.schema import SAMPLE
+from onecard.engine.batches import cutter_for
+from onecard.memory.cards import GIB
+from onecard.memory.plan import Plan
+from onecard.messages import UserError
+from onecard.step_types import tensors_in
+from onecard.tasks.base import Task
+
+_PROCESS, _WORKER = 2 * GIB, GIB // 4  # Python with torch and CUDA's libraries; what a forked loader adds
+_GROUPS_A_WORKER = 2  # the DataLoader's prefetch
+_CHECKPOINTS = 4  # last, previous, best, and the one that is being written
+
+
+@dataclass(frozen=True)
+class Length:
+    steps: int
+    validated: float | None  # images in all validations together
+
+
+@dataclass(frozen=True)
+class Forecast:
+    length: Length | None
+    train_hours: float | None
+    val_hours: float | None
+    ram: int
+    disk: int
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "steps": self.length and self.length.steps,
+            "estimated_hours": self.train_hours and self.train_hours + (self.val_hours or 0),
+            "estimated_val_hours": self.val_hours,
+            "ram_bytes": self.ram,
+            "disk_bytes": self.disk,
+        }
+
+
+def length_of(task: Task[Any]) -> Length | None:
+    """The most that the run takes: on the data at hand, or else on the benchmark's, if that is known."""
+    config, train = task.config, task.config.train
+    samples, images = task.published_samples.get(config.data.name), task.validated_images(at_hand=False)
+    if config.data.name == SAMPLE or config.data.folder.is_dir():
+        with suppress(UserError):  # which training will report. A plan needs no data.
+            samples, images = len(task.train_set()), task.validated_images(at_hand=True)
+    if not samples:
+        return Length(train.max_steps, None) if train.max_steps else None
+    per_epoch = len(cutter_for(task).batch_sizes(samples))
+    steps = min(train.epochs * per_epoch, train.max_steps or sys.maxsize)
+    validations = -(-steps // (train.val_every_steps or train.val_every * per_epoch))
+    return Length(steps, images and validations * images)
+
+
+def forecast(task: Task[Any], plan: Plan, length: Length | None) -> Forecast:
+    """For one card that is never kept waiting. Validation is taken at its largest size, without the host's scoring."""
+    per_image = plan.card.rates.seconds(plan.validation.work) / task.eval_batch_size()
+    sample, workers = sum(each.nbytes for each in tensors_in(task.example())), task.config.data.workers
+    # A batch is pinned, and the next is loading. Saving takes a copy of the training state.
+    waiting = 2 * task.config.batch.size + workers * _GROUPS_A_WORKER * cutter_for(task).largest_replica()
+    return Forecast(
+        length,
+        train_hours=length.steps * plan.seconds / 3600 if length else None,
+        val_hours=length.validated * per_image / 3600 if length and length.validated else None,
+        ram=_PROCESS + workers * _WORKER + waiting * sample + plan.resting + plan.host,
+        disk=_CHECKPOINTS * plan.resting,
+    )
