@@ -36,8 +36,3 @@ class _HalfBilinear(torch.autograd.Function):
             None,
             None,
         )
-
-
-def is_channels_last(x: Tensor) -> bool:
-    """Whether the channels of [N, C, ...] lie next to each other in memory."""
-    return x.shape[1] > 1 and x.stride(1) == 1

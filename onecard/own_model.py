@@ -16,6 +16,7 @@ from onecard.memory.budgets import cap_allocator, card_budget, host_budget
 from onecard.memory.cards import card_for
 from onecard.memory.idle import state_tensors
 from onecard.memory.inference import weight_bytes
+from onecard.memory.out_of_memory import OutOfMemory
 from onecard.memory.plan import make_plan
 from onecard.memory.recovery import retried, tighter_plans
 from onecard.memory.rehearsal import Workload
@@ -117,9 +118,11 @@ class Backward:
                 self._adopt(plan.savings)
             return plan is not None
 
-        return retried(lambda: self._runner(self._loss, [replica], totals, factor), tighten if is_fresh else None)[
-            "loss"
-        ]
+        try:
+            terms = retried(lambda: self._runner(self._loss, [replica], totals, factor), tighten if is_fresh else None)
+        except OutOfMemory as error:
+            raise torch.OutOfMemoryError(str(error)) from error  # which is what a training loop catches
+        return terms["loss"]
 
     def _adopt(self, savings: Savings) -> None:
         def trial() -> Trial:

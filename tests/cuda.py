@@ -64,11 +64,11 @@ class Strict(TorchDispatchMode):
             raise Refused(f"{name} is given mixed dtypes")
         if "batch_norm" in name and len({each.dtype for each in floats if each.ndim > 1}) > 1:
             raise Refused(f"{name} is given mixed dtypes")
-        if name.startswith("native_group_norm") and floats[0].is_cuda and not floats[0].is_contiguous():
+        if "group_norm" in name and floats[0].is_cuda and not floats[name.endswith("backward")].is_contiguous():
             raise Refused(f"{name} is given channels last")
         result = op(*args, **(kwargs or {}))
         if made := tensors_in(result):
-            self.calls.append((name, made[0].dtype, made[0].shape))
+            self.calls.append((name, made[0].dtype, made[0].numel()))
         return result
 
 

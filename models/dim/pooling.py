@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from onecard.models.layout import is_channels_last
 from onecard.models.marks import Rewritten
-from onecard.models.numerics import is_channels_last
 
 SMALLEST_SIDE = 32  # five pools leave one pixel of it
 REACH = 224  # pixels that either network looks across: 90 down, 31 in a window, at most 69 up, rounded up

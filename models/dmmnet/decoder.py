@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from onecard.models.dmmnet.encoder import SKIP_WIDTHS
+from onecard.models.layout import is_channels_last
 from onecard.models.marks import Rewritten, block
 from onecard.models.numerics import at_least_fp32, bilinear
 
@@ -36,9 +37,10 @@ class Cell(Rewritten):
         else:
             each_mask = [self.Gates(torch.cat([x, mask, hidden, temporal], 1)) for mask in masks.split(1, 1)]
             gates = torch.stack(each_mask, 1)
-        i, f, o, g = gates.chunk(4, 2)  # each is [B, 3, hidden, H, W]
-        cells = f.sigmoid() * cell[:, None] + i.sigmoid() * g.tanh()
-        return (o.sigmoid() * cells.tanh()).mean(1), cells.mean(1)
+        axis = 4 if is_channels_last(x) else 2  # a mean, and the gradient of `chunk`, keep only the order of the axes
+        i, f, o, g = gates.movedim(2, axis).chunk(4, axis)  # each is [B, 3, hidden, H, W], but for that
+        cells = f.sigmoid() * cell[:, None].movedim(2, axis) + i.sigmoid() * g.tanh()
+        return (o.sigmoid() * cells.tanh()).mean(1).movedim(axis - 1, 1), cells.mean(1).movedim(axis - 1, 1)
 
 
 class Decoder(nn.Module):
@@ -59,8 +61,8 @@ class Decoder(nn.Module):
         cells = []
         for level, (layer, skip) in enumerate(zip(self.clstm_list, skips, strict=True)):
             x = torch.cat([bilinear(hiddens[-1], skip.shape[-2:], align_corners=True), skip], 1) if level else skip
-            shape = len(x), HIDDEN_WIDTHS[level], *x.shape[-2:]
-            states = (each[level].to(x.dtype) if each else x.new_zeros(shape) for each in (hidden, cell, temporal))
+            like = x[:, : HIDDEN_WIDTHS[level]]  # for its shape and layout
+            states = (each[level].to(x.dtype) if each else torch.zeros_like(like) for each in (hidden, cell, temporal))
             h, c = layer(x, masks[level], *states)
             hiddens.append(h)
             cells.append(c)

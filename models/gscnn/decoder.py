@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from onecard.models.gscnn.layers import Norm, conv, conv_norm_relu, enlarge
+from onecard.models.layout import is_channels_last
 from onecard.models.marks import Rewritten
-from onecard.models.numerics import is_channels_last
 
 FINE, CONTEXT = 48, 256  # channels
 _MOST_ROWS = 256  # of the context. The product grows with their square, and from here on it costs more than it saves.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from onecard.models.layout import cat_channels
 from onecard.models.numerics import bilinear
 
 Norm = type[nn.BatchNorm2d]
@@ -54,7 +55,7 @@ class GatedConv(nn.Module):
 
     def forward(self, shape: Tensor, side: Tensor) -> Tensor:
         """[N, C, H, W], and a one-channel map of the regular stream at any size -> [N, C, H, W]."""
-        attention = self._gate_conv(torch.cat([shape, bilinear(side, shape.shape[-2:], align_corners=True)], 1))
+        attention = self._gate_conv(cat_channels([shape, bilinear(side, shape.shape[-2:], align_corners=True)]))
         return F.conv2d(shape * (1 + attention), self.weight)
 
 
@@ -78,4 +79,4 @@ class ASPP(nn.Module):
         # This BatchNorm sees one value of each image, which is why the batch cannot be cut into single images.
         pooled = self.img_conv(x.mean((2, 3), keepdim=True)).expand(-1, -1, *size)
         edges = self.edge_conv(bilinear(boundaries, size, align_corners=True))
-        return torch.cat([pooled, edges, *(branch(x) for branch in self.features)], 1)
+        return cat_channels([pooled, edges, *(branch(x) for branch in self.features)])

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from onecard.models.numerics import at_least_fp32, is_channels_last
+from onecard.models.layout import is_channels_last
+from onecard.models.numerics import at_least_fp32
 
 _DIAGONAL_CASES = 5  # x - d is -2, -1, 0, 1, or more. Further left, every tap meets zeros.
 

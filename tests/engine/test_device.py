@@ -1,12 +1,15 @@
 """The CUDA start-up path, against stand-ins for torch.cuda and nvidia-smi."""
 
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from onecard.engine.device import choose_precision, open_device
 from onecard.engine.world import World
+from onecard.memory.allocator import has_expandable_segments
+from onecard.memory.budgets import cap_allocator, card_budget, host_budget
 from onecard.messages import UserError
 
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
@@ -15,7 +18,7 @@ CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 
 @pytest.fixture
 def machine(monkeypatch):
-    def build(capability=None, architectures=CU130, cuda="13.0", smi=None):
+    def build(capability=None, architectures=CU130, cuda="13.0", smi=None, name="GeForce"):
         def run(command, **_):
             if smi is None:
                 raise FileNotFoundError(command[0])
@@ -25,17 +28,24 @@ def machine(monkeypatch):
         monkeypatch.setattr(subprocess, "run", run)
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+        monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
         answers = {
             "is_available": capability is not None,
             "device_count": 2,
             "get_device_capability": capability,
-            "get_device_name": "GeForce",
+            "get_device_name": name,
+            "memory_reserved": 0,
+            "memory_allocated": 0,
+            "get_per_process_memory_fraction": 1.0,
             "get_arch_list": architectures,
             "mem_get_info": (7 * 2**30, 8 * 2**30),
             "set_device": None,
         }
-        for name, answer in answers.items():
-            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+        for function, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
+        caps = []
+        monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, _: caps.append(8 * share))
+        return caps  # in GiB
 
     return build
 
@@ -55,7 +65,70 @@ def test_each_generation_gets_its_precision(machine, capability, architectures, 
     device = open_device("auto", World(local_rank=1))
     assert device == torch.device("cuda", 1)
     assert choose_precision("auto", device, World()).name == precision
-    assert tensor_budget("auto", device) == pytest.approx(6.3 * 2**30)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("NVIDIA GeForce GTX 1650", "fp32"),
+        ("NVIDIA GeForce GTX 1660 Ti with Max-Q Design", "fp32"),
+        ("NVIDIA GeForce MX450", "fp32"),
+        ("NVIDIA T400 4GB", "fp32"),
+        ("Quadro T2000", "fp32"),
+        ("NVIDIA T1200 Laptop GPU", "fp32"),
+        ("Tesla T4", "fp16"),
+        ("Quadro RTX 4000", "fp16"),
+        ("NVIDIA GeForce RTX 2060", "fp16"),
+    ],
+)
+def test_only_cards_with_tensor_cores_get_half_precision(machine, caplog, name, precision):
+    machine((7, 5), name=name)
+    device = open_device("auto", World())
+    assert choose_precision("auto", device, World()).name == precision
+    assert choose_precision("fp16", device, World()).name == "fp16"
+    assert ("no tensor cores" in caplog.text) == (precision == "fp32")
+
+
+def test_opening_a_card_caps_it_below_what_is_free_and_auto_plans_within_that(machine):
+    caps = machine((8, 6))
+    device = open_device("auto", World(), cudnn_benchmark=True)
+    budget = card_budget("auto", device)
+    assert caps == [6.75]  # of 7 that are free
+    assert (budget.reserved, budget.card) == pytest.approx((6.75 * 2**30, 0.9 * 6.75 * 2**30))
+    assert torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize(("card", "cap"), [("4GB", 3.1), ("gtx1650", 3.1), ("24GB", 6.75), ("min", 6.75)])
+def test_a_named_size_lowers_the_cap_and_never_raises_it(machine, card, cap):
+    caps, device = machine((8, 6)), torch.device("cuda", 0)
+    cap_allocator(device, card_budget(card, device).reserved)
+    assert caps == [pytest.approx(cap)]
+
+
+def test_the_python_interface_keeps_a_lower_cap_of_the_caller_s(machine, monkeypatch):
+    caps = machine((8, 6))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 0.25)
+    cap_allocator(torch.device("cuda", 0), only_lower=True)
+    assert caps == [2]
+
+
+@pytest.mark.parametrize(
+    ("system", "release", "setting", "gib"),
+    [
+        ("linux", "6.8.0-generic", "auto", 12),
+        ("win32", "11", "auto", 7),
+        ("linux", "5.15.167.4-microsoft-standard-WSL2", "auto", 7),
+        ("win32", "11", "12GB", 7),
+        ("win32", "11", "5GB", 5),
+    ],
+)
+def test_windows_pins_half_of_the_ram_at_most(monkeypatch, system, release, setting, gib):
+    monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("onecard.memory.budgets.sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr("platform.release", lambda: release)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * 2**30, available=14 * 2**30))
+    assert host_budget(setting) == gib * 2**30
+    assert has_expandable_segments() == (gib == 12)
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ class ScheduledRunner:
             strategy, hoist = self.strategy, self.strategy.hoist and len(captures) > 1
             cuts = {each: cut(each.hoisting if hoist else each, strategy.rule) for each in set(captures)}
             placement = place([cuts[each] for each in captures], strategy)
-            cuda_norm = strategy.cuda_norm and self.device.type == "cuda"
+            cuda_norm = strategy.cuda_norm and _on_cuda(self.device)
             programs = {each: compile_program(plan, self.device, cuda_norm) for each, plan in cuts.items()}
             self._schedules[captures] = placement, [programs[each] for each in captures]
         placement, of_chunks = self._schedules[captures]
@@ -204,3 +204,7 @@ class ScheduledRunner:
             whole = self.joined(loss, sizes) if self.joined else loss
             self._captures[key] = capture(self.model, whole, shapes, list(totals), self.precision, alone)
         return self._captures[key]
+
+
+def _on_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"

@@ -71,6 +71,8 @@ class Search:
                 best = min(found, key=lambda each: self._cost(found[each]))
             if best == before:
                 break
+        if found[best].host > self.host and self.park is None:  # then what comes nearest parks nothing
+            return replace(self, park=False).best(start, choices)
         return found[best]
 
     def _matters(self, name: str, best: Outcome) -> bool:

@@ -1,0 +1,69 @@
+"""`make gpu-check` itself, tried on the CPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from onecard.compare import on_card
+from onecard.memory.budgets import Budget
+from onecard.memory.scheduled import norm
+from tests.standin import CONFIG
+from tools import gpu_check
+
+WORDS = ["--device", "cpu", str(CONFIG)]
+
+
+@pytest.fixture(autouse=True)
+def in_one_process(monkeypatch):
+    monkeypatch.setattr(gpu_check, "_in_a_new_process", lambda function, *arguments: function(*arguments))
+
+
+def written():
+    return json.loads(Path("runs/gpu-check/report.json").read_text())["checks"], Path(
+        "runs/gpu-check/report.md"
+    ).read_text()
+
+
+def test_it_checks_gradients_first_and_then_steps_in_each_precision(monkeypatch):
+    monkeypatch.setitem(on_card._PRECISIONS, "fp32", ["bf16", "fp32"])
+    assert gpu_check.main(WORDS) == 0
+    rows, report = written()
+    assert [(row["precision"], row["card"]) for row in rows[:3]] == [("bf16", None), ("fp32", None), ("bf16", "4GB")]
+    assert all(0 < row["gradient_error"] < row["tolerance"] for row in rows[:2])
+    assert all(row["step_seconds"] and row["counted_bytes"] < row["simulated_bytes"] for row in rows[2:])
+    assert report.count("| ok ") == len(rows)
+
+
+def test_wrong_gradients_fail_it(monkeypatch):
+    monkeypatch.setitem(norm.FUNCTIONS, norm.INPUT_GRADIENT, lambda dy, *_: dy.clone())
+    assert gpu_check.main(WORDS) == 1
+    assert "FAILED: the gradients in fp32 differ" in written()[1]
+
+
+def test_what_was_found_before_an_interruption_is_written(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(on_card, "_steps", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        gpu_check.main(WORDS)
+    rows, report = written()
+    assert len(rows) == 1
+    assert "were not run" in report
+
+
+@pytest.mark.parametrize(("free_gib", "cards"), [(2.6, ["auto"]), (4.5, ["4GB"]), (9, ["4GB", "8GB"])])
+def test_a_small_card_gets_the_plans_that_it_can_hold(monkeypatch, free_gib, cards):
+    real = on_card.card_budget
+    monkeypatch.setattr(
+        on_card, "card_budget", lambda size, device: Budget(free_gib * 2**30) if size == "auto" else real(size, device)
+    )
+    assert on_card.about_the_card("cpu")["cards"] == cards
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a card")
+def test_without_a_card_it_says_so(capsys):
+    assert gpu_check.main([]) == 0
+    assert "nothing was checked" in capsys.readouterr().out
