@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from onecard.memory.fakes import CPU
 from onecard.memory.rates import wait_for
 
 
@@ -28,7 +29,7 @@ def move(tensors: Iterable[Tensor], device: torch.device) -> None:
 
 @contextmanager
 def offloaded(tensors: Sequence[Tensor], device: torch.device) -> Iterator[None]:
-    move(tensors, torch.device("cpu"))
+    move(tensors, CPU)
     try:
         yield
     finally:

@@ -138,7 +138,7 @@ def _rows(inputs: Inputs, outputs: Any) -> int:
     if not all(isinstance(each, Tensor) for each in tree_leaves(outputs)):
         return 1
     every = [*inputs.values(), *tree_leaves(outputs)]
-    lengths = {len(each) if isinstance(each, list) or getattr(each, "ndim", 0) else 1 for each in every}
+    lengths = {len(each) if isinstance(each, list) or (torch.is_tensor(each) and each.ndim) else 1 for each in every}
     return lengths.pop() if len(lengths) == 1 else 1
 
 

@@ -1,8 +1,7 @@
-import math
-
 import pytest
 
 from tests.standin import CONFIG
+from tools.gpu_check import SYSTEMS
 
 LARGER = ("--config", CONFIG, "model.width=16", "data.crop=[32,32]", "memory.precision=bf16")
 
@@ -38,34 +37,49 @@ def test_compiled_blocks_agree(cli):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("card", ["4GB", "8GB"])
+@pytest.mark.parametrize("preset", [*SYSTEMS, "fdgan_stage2_1gpu"])
+def test_the_published_steps_on_small_cards(cli, preset, card):
+    plan = verified_plan(cli, preset, card)
+    tensors, reserved, ratio = {"4GB": (2.8, 3.1, 1.15), "8GB": (6.4, 7.1, 1.05)}[card]
+    assert plan["train_peak_bytes"] <= tensors * 2**30
+    assert plan["reserved_bytes"] <= reserved * 2**30
+    assert plan["time_ratio"] <= ratio
+    assert plan["launches"] <= 4 * plan["baseline_launches"]
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("preset", "card", "ratio", "moved_gib", "peak_gib"),
-    [
-        ("psmnet_1gpu", "4GB", 1.05, 0, 2.8),
-        ("dim_1gpu", "4GB", 1.05, 0, 2.8),
-        ("reid_1gpu", "4GB", 1.05, 0, 2.8),
-        ("gscnn_1gpu", "4GB", 1.15, 32, 2.8),
-        ("gscnn_1gpu", "8GB", 1.15, 10, 6.4),
-        ("dmmnet_1gpu", "4GB", 1.4, math.inf, 2.8),
-        ("fdgan_stage2_1gpu", "4GB", 1.4, math.inf, 2.8),
-        ("fdgan_stage3_1gpu", "4GB", 1.4, math.inf, 2.8),
-        ("psmnet_1gpu", "min", None, None, 0.5),
-        ("dim_1gpu", "min", None, None, 0.65),
-        ("reid_1gpu", "min", None, None, 0.5),
-        ("gscnn_1gpu", "min", None, None, 2.3),
-    ],
+    ("preset", "gib"), [("psmnet_1gpu", 0.5), ("dim_1gpu", 0.65), ("reid_1gpu", 0.5), ("gscnn_1gpu", 2.3)]
 )
-def test_the_published_steps_on_small_cards(cli, preset, card, ratio, moved_gib, peak_gib):
-    report = cli(
-        "verify", "--config", preset, f"memory.card={card}", "memory.precision=bf16", "memory.host=12GB", "--json"
-    ).json
-    plan = report["plan"]
+def test_the_least_memory(cli, preset, gib):
+    assert verified_plan(cli, preset, "min")["train_peak_bytes"] <= gib * 2**30
+
+
+def verified_plan(cli, preset, card):
+    settings = f"memory.card={card}", "memory.precision=bf16", "memory.host=12GB"
+    report = cli("verify", "--config", preset, *settings, "--json").json
     assert max(report["gradient_error"], report["buffer_error"]) <= 1e-9 < report["accumulation_error"]
+    assert report["plan"]["fits"]
+    return report["plan"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("preset", SYSTEMS)
+def test_4_gb_also_holds_without_expandable_segments_as_on_windows(cli, monkeypatch, preset):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
+    plan = cli(
+        "plan", "--config", preset, "memory.card=4GB", "memory.precision=bf16", "memory.host=12GB", "--json"
+    ).json
     assert plan["fits"]
-    assert plan["train_peak_bytes"] <= peak_gib * 2**30
-    if card != "min":
-        assert plan["flops_ratio"] <= ratio
-        assert plan["moved_bytes"] <= moved_gib * 2**30
+    assert plan["reserved_bytes"] <= 3.1 * 2**30
+
+
+@pytest.mark.full
+def test_group_norm_is_counted_in_float32_as_a_card_runs_it(cli):
+    words = ("plan", "--config", "reid_1gpu", "model.trunk=resnet50_gn", "memory.precision=bf16", "--json")
+    assert cli(*words, "memory.card=24GB").json["train_peak_bytes"] > 7 * 2**30
+    assert cli(*words, "memory.card=4GB", "memory.host=12GB").json["fits"]
 
 
 @pytest.mark.full

@@ -16,7 +16,7 @@ from tests.helpers import assert_same_tensors, checkpoint, engine_step, task_for
 from tests.plain import data_parallel_step
 
 
-@given(st.integers(2, 9), st.sampled_from([2, 3, 4, 7, 300]), st.booleans())
+@given(st.integers(2, 9), st.sampled_from([2, 3, 4, 7, 254, 255, 256, 257, 258, 300]), st.booleans())
 def test_indices_in_a_byte_are_exact_even_with_ties_and_odd_sizes(height, width, channels_last):
     torch.manual_seed(0)
     x = torch.randint(3, (2, 3, height, width)).double()
@@ -28,7 +28,8 @@ def test_indices_in_a_byte_are_exact_even_with_ties_and_odd_sizes(height, width,
     plain, indices = F.max_pool2d(x, 2, return_indices=True)
     plain = F.max_unpool2d(plain + 1, indices, 2, output_size=(height, width))
 
-    assert switches.places.dtype == torch.uint8
+    assert switches.places.itemsize == 1 + (255 <= width <= 257)
+    assert ours.stride(1) == 1 or not channels_last
     assert torch.equal(ours, plain)
     assert torch.equal(*(torch.autograd.grad(each, x, weights)[0] for each in (ours, plain)))
 

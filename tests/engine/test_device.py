@@ -1,5 +1,6 @@
 """The CUDA start-up path, against stand-ins for torch.cuda and nvidia-smi."""
 
+import re
 import subprocess
 from types import SimpleNamespace
 
@@ -7,10 +8,12 @@ import pytest
 import torch
 
 from onecard.engine.device import choose_precision, open_device
+from onecard.engine.wheels import Card, _advice
 from onecard.engine.world import World
 from onecard.memory.allocator import has_expandable_segments
 from onecard.memory.budgets import cap_allocator, card_budget, host_budget
 from onecard.messages import UserError
+from tests.helpers import ROOT
 
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
@@ -162,3 +165,16 @@ def test_more_processes_than_cards_are_refused(machine):
     machine((8, 6))
     with pytest.raises(UserError, match="nproc-per-node"):
         open_device("auto", World(size=3, local_size=3))
+
+
+@pytest.mark.parametrize(
+    ("card", "capability"), [("GTX 10", (6, 1)), ("V100", (7, 0)), ("GTX 16", (7, 5)), ("RTX 30 and later", (12, 0))]
+)
+def test_the_readme_the_install_page_and_the_message_name_the_same_build(card, capability):
+    page, readme = (
+        " ".join((ROOT / name).read_text(encoding="utf-8").split()) for name in ("docs/install.md", "README.md")
+    )
+    build = re.search(r"whl/(cu\d+)", _advice(Card(card, capability), ""))[1]
+    assert re.search(rf"\| {card}[^|]*\| [^|]+ \| `(cu\d+)`", page)[1] == build
+    old_cards = re.search(r"`cu126` for (.*?), and on Windows `cu130` for all later ones", readme)[1]
+    assert (card in old_cards) == (build == "cu126")

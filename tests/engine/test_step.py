@@ -7,6 +7,7 @@ from onecard.engine.step import NotFinite, Step
 from onecard.engine.world import World
 from onecard.memory.precision import Precision
 from onecard.memory.savings import Savings
+from onecard.memory.scheduled.placement import Strategy
 from onecard.models.marks import blocks_of
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for
 from tests.plain import data_parallel_step
@@ -98,6 +99,42 @@ def test_a_later_update_sees_the_earlier_one_applied_to_the_whole_batch():
 
     assert {"critic_loss", "loss"} <= figures.keys()
     assert_same_tensors(model.state_dict(), plain.state_dict(), 1e-12)
+
+
+def test_idle_weights_and_optimiser_state_are_not_touched_while_they_are_away(monkeypatch):
+    """The CPU is its own host, so here what is offloaded turns into NaNs until it is brought back."""
+    host, away, ever = torch.device("meta"), {}, set()
+
+    def move(tensors, device):
+        for tensor in tensors:
+            if device == host and id(tensor) not in away:
+                away[id(tensor)], tensor.data = tensor.data, torch.full_like(tensor, torch.nan)
+                ever.add(tensor)
+            elif device != host and id(tensor) in away:
+                tensor.data = away.pop(id(tensor))
+
+    class Dense(Adversarial):
+        def loss(self, model, inputs, totals):
+            return {"loss": model.critic(model(inputs["first"], inputs["second"])).square().sum() / totals["samples"]}
+
+    task = Dense(task_for(CONFIG).config)
+    model, batch = task.build_model().double(), batch_of(task, whole_batch(task, 10))
+    plain = Step(task, copy.deepcopy(model), Precision("fp64"), Savings(), World())
+    ours = Step(
+        task,
+        model,
+        Precision("fp64"),
+        Savings(schedules=(Strategy(offload_idle=True), Strategy(1, offload_idle=True))),
+        World(),
+    )
+    for module in ("onecard.memory.idle", "onecard.engine.step"):
+        monkeypatch.setattr(f"{module}.move", move)
+        monkeypatch.setattr(f"{module}.CPU", host)
+    monkeypatch.setattr("onecard.engine.step._kept_on_the_host", lambda update: lambda: None)
+    for _ in range(3):
+        assert ours(batch) == pytest.approx(plain(batch), rel=1e-9)
+    assert_same_tensors(model.state_dict(), plain.model.state_dict(), 1e-8)
+    assert {model.head.weight, ours.updates[1].optimizer.state[model.head.weight]["exp_avg"]} <= ever
 
 
 def test_gradient_elements_are_clipped():

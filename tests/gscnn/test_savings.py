@@ -8,8 +8,11 @@ from torch.nn import functional as F
 
 from onecard.memory.dropout import KeyedDropout
 from onecard.memory.savings import Savings
+from onecard.memory.scheduled.placement import Strategy
+from onecard.memory.scheduled.segments import RedoRule
+from onecard.models.gscnn.decoder import convolved_join
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
-from onecard.models.marks import blocks_of
+from onecard.models.marks import blocks_of, set_rewrites
 from onecard.seeds import Seeds
 from onecard.tasks.gscnn.samples import as_uniform
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for
@@ -38,14 +41,15 @@ def mean_loss(outputs, inputs, sizes, temperature=0.5, spatial=False, edge_input
     ) / len(sizes)
 
 
-def assert_streaming_is_exact(task, model, inputs, sizes, **options):
+def assert_streaming_is_exact(task, model, inputs, sizes, savings=None, **options):
     plain = copy.deepcopy(model)
+    set_rewrites(plain, False)
     seeds = [seed for replica in batch_of(task, inputs).replicas for seed in replica.seeds]
     with KeyedDropout(plain, torch.tensor(seeds)).active():
         loss = mean_loss(plain(inputs["image"], inputs["canny"]), inputs, sizes, **options)
     loss.backward()
 
-    figures, gradients = engine_step(task, model, inputs)
+    figures, gradients = engine_step(task, model, inputs, savings)
 
     assert figures["loss"] == pytest.approx(loss.item(), rel=1e-9)
     assert_same_tensors(gradients, {name: each.grad for name, each in plain.named_parameters() if "dsn1" not in name})
@@ -62,6 +66,27 @@ def test_a_resnet_streams_exactly_with_the_papers_losses():
     task, model, inputs = set_up(3, 3, "model.trunk=resnet18", "model.running_variance=unbiased", *switches)
     assert_streaming_is_exact(task, model, inputs, [1, 1, 1], temperature=1, spatial=True, edge_input=torch.logit)
     assert model.layer1[0].bn1.num_batches_tracked == model.res1.bn1.num_batches_tracked == 1
+
+
+def test_chunks_of_several_replicas_keep_each_replica_s_own_loss():
+    schedule = Strategy(rule=RedoRule(2.2), room=0, replicas=2, offload_idle=True)
+    savings = Savings(schedules=(schedule,), channels_last=True)
+    assert_streaming_is_exact(*set_up(5, 3, "model.trunk=resnet18"), [2, 2, 1], savings)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("short", "tall"), [((3, 4), (12, 16)), ((4, 3), (13, 9)), ((1, 1), (2, 3)), ((5, 5), (5, 5))])
+def test_convolving_the_context_before_it_is_enlarged_is_exact(short, tall, layout):
+    shapes = (2, 3, *tall), (2, 5, *short), (4, 8, 3, 3)
+    fine, context, weight = leaves = [
+        torch.randn(each, dtype=torch.float64).to(memory_format=layout).requires_grad_() for each in shapes
+    ]
+    joined = torch.cat([fine, F.interpolate(context, tall, mode="bilinear", align_corners=True)], 1)
+    ours, plain = (
+        dict(enumerate([output, *torch.autograd.grad(output.sin().sum(), leaves)]))
+        for output in (convolved_join(fine, context, weight), F.conv2d(joined, weight, padding=1))
+    )
+    assert_same_tensors(ours, plain, 1e-12)
 
 
 @pytest.mark.parametrize("trunk", ["resnet18", pytest.param("wider_resnet38", marks=pytest.mark.full)])

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from onecard.engine.world import World
 from onecard.memory.dropout import KeyedDropout
 from onecard.memory.eager import EagerRunner
+from onecard.memory.layout import lay_out
 from onecard.memory.precision import Precision
 from onecard.memory.scheduled.graph import Unschedulable
 from onecard.memory.scheduled.meetings import pooled_moments
@@ -23,6 +24,7 @@ from onecard.memory.scheduled.runner import ScheduledRunner
 from onecard.memory.scheduled.segments import RedoRule
 from onecard.models.norm import BiasedBatchNorm2d
 from onecard.step_types import Replica
+from tests.cuda import SyncKernels
 from tests.helpers import assert_same_tensors, gradients_of, relative_error
 from tests.standin import Network
 
@@ -35,6 +37,8 @@ STRATEGIES = {
     "recompute blocks": Strategy(rule=RedoRule(blocks=("trunk.1", "joint"))),
     "park": Strategy(room=0),
     "park and wait": Strategy(room=0, overlap=False),
+    "park a part": Strategy(room=100_000, for_copies=0.2, borrows=True),
+    "hoist nothing": Strategy(rule=RedoRule(1.15), hoist=False),
     "all, in smaller chunks": Strategy(2, RedoRule(2.2, 700), room=0),
 }
 
@@ -177,6 +181,8 @@ strategies = st.builds(
     st.builds(RedoRule, st.sampled_from([0, 1.15, 4.5]), st.sampled_from([0, math.inf]), st.booleans()),
     st.sampled_from([None, 0, 12_000]),
     st.booleans(),
+    for_copies=st.sampled_from([0, 0.5]),
+    hoist=st.booleans(),
 )
 
 
@@ -200,6 +206,47 @@ def test_each_layer_in_chunks_of_one(name):
     x = torch.randn(3, 2, 4, 4, dtype=torch.float64)
     ours = streamed_step(model, plain_loss, x, [3], Strategy(1, RedoRule(2.2, 700), room=0))
     assert_same_tensors(ours, whole_batch_step(model, plain_loss, x))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    "name", [name for name in LAYERS if "norm" in name or name in ("vector", "halves", "pooled 1x1")]
+)
+def test_cuda_s_batchnorm_kernels_are_given_what_their_formulas_need(name, channels_last, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(conv(2), LAYERS[name](), nn.BatchNorm2d(WIDTH), nn.AdaptiveAvgPool2d(1)).double()
+    x = torch.randn(5, 2, 4, 4, dtype=torch.float64)
+    expected = whole_batch_step(model, plain_loss, x)
+    lay_out(model, channels_last)
+    monkeypatch.setattr("onecard.memory.scheduled.runner._on_cuda", lambda device: True)
+    with SyncKernels() as kernels:
+        assert_same_tensors(streamed_step(model, plain_loss, x, [5], Strategy(2, RedoRule(1.15), room=0)), expected)
+    assert len(kernels.used) == 4
+
+
+def test_what_all_chunks_share_is_made_once():
+    model, x = nn.Sequential(conv(2), nn.BatchNorm2d(WIDTH).eval(), conv()), torch.randn(8, 2, 6, 6)
+    roots, results = [], []
+    for hoist in (True, False):
+        runner = ScheduledRunner(copy.deepcopy(model), Precision("bf16"), Strategy(1, hoist=hoist))
+        stepped(runner, plain_loss, x, [8])  # traces
+        with torch.profiler.profile() as profile:
+            results.append(stepped(runner, plain_loss, x, [8]))
+        roots.append(sum(each.name == "aten::rsqrt" for each in profile.events()))
+    assert roots[0] == 1
+    assert roots[1] >= 8
+    assert_same_tensors(*results, 0)
+
+
+def test_a_long_stretch_without_batchnorm_is_cut_so_that_it_too_can_be_redone():
+    torch.manual_seed(0)
+    model = nn.Sequential(conv(2), *(each for _ in range(24) for each in (conv(), nn.Tanh()))).double()
+    x, peaks = torch.randn(4, 2, 16, 16, dtype=torch.float64), []
+    for strategy in (Strategy(2), Strategy(2, RedoRule(1.15, math.inf), room=0)):
+        runner = ScheduledRunner(copy.deepcopy(model), FP64, strategy)
+        assert_same_tensors(stepped(runner, plain_loss, x, [4]), whole_batch_step(model, plain_loss, x))
+        peaks += [placement.card for placement, _ in runner._schedules.values()]
+    assert peaks[1] < 0.7 * peaks[0]
 
 
 def assign_slice(x):

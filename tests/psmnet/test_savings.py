@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional as F
 
 from onecard.memory.cards import GIB
+from onecard.memory.layout import lay_out
 from onecard.memory.savings import Savings
 from onecard.models.marks import blocks_of, set_rewrites
 from onecard.models.psmnet.aggregation import VolumeEntry
@@ -27,10 +28,12 @@ def test_the_cost_volume_even_with_more_planes_than_columns(planes):
     assert torch.equal(cost_volume(left, right, planes), volume_by_assignment(left, right, planes))
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("planes", [1, 2, 4, 12])
-def test_convolving_without_the_volume_is_exact(planes):
+def test_convolving_without_the_volume_is_exact(planes, channels_last):
     ours, plain = VolumeEntry().double(), VolumeEntry().double()
     plain.load_state_dict(ours.state_dict())
+    lay_out(ours, channels_last)
     views = torch.randn(2, 2, 32, 4, 6, dtype=torch.float64, requires_grad=True)
     results = []
     for entry, output in (

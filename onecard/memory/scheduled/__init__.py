@@ -2,9 +2,9 @@
 
 Capture  `capture` traces one chunk's forward and backward, with BatchNorm split as in `norm`.
          `tidy` makes the trace safe to reorder, and `separable` checks that chunks do not interact.
-Plan     `segments` cuts it where BatchNorm needs all chunks, and decides what is redone.
+Plan     `graph` cuts it where BatchNorm needs all chunks, and `segments` decides what is redone.
          `placement` decides where the rest waits, and `search` tries rules for both against the budgets.
-Run      `program` turns each segment into a function. `runner` calls each for every chunk in turn,
+Run      `program` turns each segment into a function. `runner` calls each for every chunk in `turns`,
          while `parking` moves values between the card and the host.
 
 docs/scheduled-step.md has the picture.

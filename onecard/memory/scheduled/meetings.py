@@ -64,7 +64,8 @@ class Meetings:
             # Each process fills its own row, so that one all-reduce gives every row to all. An empty row counts 0.
             rows = torch.zeros(self.peers.size, 3, meeting.channels, dtype=torch.float64, device=self.device)
             if both is not None:
-                rows[self.peers.rank, 0], rows[self.peers.rank, 1], rows[self.peers.rank, 2] = count, *both
+                own = rows[self.peers.rank]
+                own[0], own[1], own[2] = count, both[0], both[1]
             self.peers.sum_([rows])
             count = rows[:, 0].sum(0)
             both = pooled_moments(rows[:, 0] / count, rows[:, 1:]) if meeting.forward else rows[:, 1:].sum(0)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -46,15 +46,21 @@ class Stay(NamedTuple):
     end: int
 
 
+def _lists() -> dict[int, list[Held]]:
+    return defaultdict(list)
+
+
 @dataclass(frozen=True)
 class Errands:
     """What the runner does around each turn, for the values listed by the turn's number."""
 
-    written: dict[int, list[Held]]  # before it: wait for the copy to the host, and free the value
-    fetched: dict[int, list[Held]]  # before it: start the copy back
-    needed: dict[int, list[Held]]  # before it: wait for that copy
-    parked: dict[int, list[Held]]  # after it: start the copy to the host
-    dropped: dict[int, list[Held]]  # after it: free a value that the host still has
+    written: dict[int, list[Held]] = field(
+        default_factory=_lists
+    )  # before it: wait for the copy to the host, and free the value
+    fetched: dict[int, list[Held]] = field(default_factory=_lists)  # before it: start the copy back
+    needed: dict[int, list[Held]] = field(default_factory=_lists)  # before it: wait for that copy
+    parked: dict[int, list[Held]] = field(default_factory=_lists)  # after it: start the copy to the host
+    dropped: dict[int, list[Held]] = field(default_factory=_lists)  # after it: free a value that the host still has
 
 
 @dataclass(frozen=True)
@@ -152,7 +158,7 @@ def _time_copies(
     parked: list[list[Stay]], seconds: list[float], slack: NDArray[np.int64], rate: float
 ) -> tuple[Errands, NDArray[np.int64], float, list[int]]:
     """The errands, each turn's bytes in flight, the seconds that computing waits, and every copy's size."""
-    errands, last = Errands(*(defaultdict(list) for _ in range(5))), len(seconds)
+    errands, last = Errands(), len(seconds)
     if not parked:
         return errands, np.zeros_like(slack), 0, []
     # A value is written once, however often it is read back.
