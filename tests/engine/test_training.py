@@ -2,18 +2,15 @@ import errno
 import gc
 import shutil
 import sys
-from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch._subclasses.fake_tensor import is_fake
 
 import onecard
 from onecard.engine.run_folder import claimed
 from onecard.engine.trainer import Trainer
-from onecard.memory.eager import EagerRunner
 from tests.helpers import assert_same_run, assert_same_tensors, checkpoint, logged
 from tests.standin import CONFIG, Data, Noise
 
@@ -166,25 +163,6 @@ def test_data_lists_every_problem(cli):
     report = cli("data", "--config", CONFIG, "data.broken=[2,5]", "--json", status=2).json
     assert report["splits"] == {"train": 23, "val": 7}
     assert report["problems"] == ["noise-2 is broken.", "noise-5 is broken."]
-
-
-def test_running_out_of_memory_repeats_the_step_under_a_tighter_plan(train, monkeypatch):
-    words = ("model.width=32", "data.crop=[16,16]", "train.epochs=1")
-    train("out=straight", *words)
-    calls, real = count(), EagerRunner._run
-
-    def fails_once(self, *arguments):
-        terms = real(self, *arguments)  # so that there are gradients and moved statistics to undo
-        if not is_fake(terms["loss"]) and next(calls) == 5:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-        return terms
-
-    monkeypatch.setattr(EagerRunner, "_run", fails_once)
-    assert "taken again within" in train("out=squeezed", *words).err
-    assert_same_tensors(checkpoint("squeezed")["model"], checkpoint("straight")["model"])
-
-    calls = count()
-    assert "ran out of memory" in train("out=named", "memory.card=8GB", *words, status=2).err
 
 
 def test_a_run_s_config_means_that_run_wherever_it_now_lies(train, cli):

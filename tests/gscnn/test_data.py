@@ -78,7 +78,7 @@ def test_camvid_layouts(images, labels, values):
 
 
 def test_real_camvid_files(samples, cli):
-    root = samples / "gscnn"
+    root = samples / "gscnn" / "CamVid"
     result = cli("data", "--config", "gscnn_1gpu", "data.name=camvid", f"data.root={root}", "--json").json
     assert (result["splits"], result["problems"]) == ({"train": 9, "val": 4, "test": 2}, [])
     truth = task_on("camvid", root=root).eval_set("val").sample(0, Seeds(0))["truth"]
