@@ -35,5 +35,5 @@ lint: $(READY)
 
 # Needs uv. Pins that are already in the lock stay, unless a range in pyproject.toml has left them behind.
 lock:
-	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-annotate \
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate \
 		--custom-compile-command "make lock" --output-file requirements-lock.txt

@@ -1,4 +1,4 @@
-"""BatchNorm layers whose running statistics move otherwise than PyTorch's. The scheduled step knows both."""
+"""BatchNorm layers whose running statistics move otherwise than PyTorch's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +14,9 @@ class BiasedBatchNorm2d(nn.BatchNorm2d):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.running_mean is None or self.running_var is None or self.momentum is None:
             return super().forward(x)
-        # With a momentum of 1, the kernel leaves the batch's own moments in these.
-        mean, unbiased = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_var)
-        y = F.batch_norm(x, mean, unbiased, self.weight, self.bias, True, 1.0, self.eps)
-        count = x.numel() // self.num_features
-        self.running_mean.lerp_(mean, self.momentum)
-        self.running_var.lerp_(unbiased * ((count - 1) / count), self.momentum)
+        y, mean, invstd = torch.native_batch_norm(x, self.weight, self.bias, None, None, True, 0.0, self.eps)
+        self.running_mean.lerp_(mean.detach(), self.momentum)
+        self.running_var.lerp_((invstd.detach().square().reciprocal() - self.eps).clamp(min=0), self.momentum)
         return y
 
 

@@ -5,6 +5,7 @@ The names in `__all__` are the public Python interface. Everything in the submod
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +17,9 @@ if TYPE_CHECKING:
     from torch import nn
 
     from onecard.own_model import Backward
+    from onecard.wrapping import unwrap, wrap
 
-__all__ = ["Backward", "UserError", "load_model"]
+__all__ = ["Backward", "UserError", "load_model", "unwrap", "wrap"]
 __version__ = "0.1.0"
 
 # In a checkout models/, data/ and configs/ lie beside this package; the wheel puts them inside it.
@@ -26,11 +28,10 @@ if not (Path(__file__).parent / "models").is_dir():
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Backward":
-        raise AttributeError(f"module 'onecard' has no attribute '{name}'")
-    from onecard.own_model import Backward  # on first use, so that `onecard --help` does not wait for torch
-
-    return Backward
+    """On first use, so that `onecard --help` does not wait for torch."""
+    if module := {"Backward": "own_model", "wrap": "wrapping", "unwrap": "wrapping"}.get(name):
+        return getattr(importlib.import_module(f"onecard.{module}"), name)
+    raise AttributeError(f"module 'onecard' has no attribute '{name}'")
 
 
 def load_model(

@@ -31,6 +31,7 @@ COMMANDS = {
     "export": "write weights=FILE and its config as one safetensors file",
 }
 _USE_WEIGHTS = ("eval", "predict", "export")  # ours carry their config
+_TAKE_A_MODEL = ("plan", "verify", "bench")
 _SETTING = re.compile(r"[A-Za-z_][\w.]*=")
 
 
@@ -69,12 +70,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         config = "[--config CONFIG]" if name in _USE_WEIGHTS else "--config CONFIG"
+        config = f"({config} | --model SPEC --input N,C,H,W)" if name in _TAKE_A_MODEL else config
         usage = f"onecard {name} {config} [options] [key=value ...]" + " FILES" * (name == "predict")
         command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
         command.epilog = "Any config key can be set as key=value, such as memory.card=8GB or data.crop=[256,512]."
-        command.add_argument(
-            "--config", required=name not in _USE_WEIGHTS, help="a preset's name, a YAML file or a run's folder"
-        )
+        source = command.add_mutually_exclusive_group(required=name not in _USE_WEIGHTS)
+        source.add_argument("--config", help="a preset's name, a YAML file or a run's folder")
+        if name in _TAKE_A_MODEL:
+            source.add_argument("--model", metavar="SPEC", help="timm:NAME, torchvision:NAME, or file.py:function")
+            command.add_argument("--input", metavar="N,C,H,W", action="append", help="a shape for each argument")
         command.add_argument("--json", action="store_true", help="print one JSON value, and nothing else")
         if name == "train":
             command.add_argument("--resume", action="store_true", help="continue from the run's last checkpoint")

@@ -1,9 +1,10 @@
 """The savings for a model and a training loop of the user's own."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,29 +13,28 @@ from onecard.config.schema import Config
 from onecard.config.typed import build, parse_overrides
 from onecard.engine.device import choose_precision
 from onecard.engine.world import World
-from onecard.memory.budgets import cap_allocator, card_budget, host_budget
-from onecard.memory.cards import card_for
-from onecard.memory.idle import state_tensors
-from onecard.memory.inference import weight_bytes
+from onecard.memory.call import Settings
+from onecard.memory.call_plan import DoesNotFit
+from onecard.memory.counter import Counter
+from onecard.memory.fakes import CPU, FakeMode, fake_inputs, fake_model
 from onecard.memory.out_of_memory import OutOfMemory
-from onecard.memory.plan import make_plan
-from onecard.memory.recovery import retried, tighter_plans
-from onecard.memory.rehearsal import Workload
-from onecard.memory.report import describe, remedy
-from onecard.memory.savings import Savings, runners_for
-from onecard.memory.self_check import Trial, checked, is_due
+from onecard.memory.patching import replaced_forwards
+from onecard.memory.recovery import retried
+from onecard.memory.scheduled.refusal import Unschedulable
+from onecard.memory.wrapped import Wrapped
 from onecard.messages import UserError
-from onecard.step_types import Inputs, Replica, Totals, Update
-
-_TRIAL_SAMPLES = 4  # of the example, for the check on the card
+from onecard.step_types import map_tensors
 
 
 class Backward:
     """Stands for `loss(model, *batch).mean().backward()`, within a memory budget and with the same result.
 
+    Unlike `wrap` it sees the loss, so the batch may stay on the host and the model's outputs are never whole on the
+    card. A loss that spans the batch gets them whole, as under `wrap`.
+
     Args:
         model: On its device, and with each module in the mode in which it will train.
-        loss: `loss(model, *batch)` gives each sample's loss, with shape [N].
+        loss: `loss(model, *batch)` gives each sample's loss, with shape [N], or the batch's as one number.
         example: A batch of the largest shapes: tensors whose first axis is the sample.
         optimizer: Only looked at, to count its state. You step it yourself.
         settings: The `memory` keys, as on the command line: `["memory.card=4GB"]`.
@@ -56,45 +56,24 @@ class Backward:
             raise UserError(f"Backward takes memory.* settings only. Leave out {others[0]}.")
         memory = build(Config, given).memory
         memory.check()
-        if memory.channels_last == "auto":  # the layout of the caller's parameters is theirs to choose
-            memory.channels_last = False
-        self._user_loss = loss
         first = next(model.parameters())
-        self._device = first.device
+        self._model, self._user_loss, self._device = model, loss, first.device
         wanted = "fp64" if first.dtype == torch.float64 else memory.precision
         self._precision = choose_precision(wanted, self._device, World())
 
-        samples = len(example[0])
-        workload = Workload(
-            model,
-            lambda twin: [Update(_optimizer_like(optimizer, model, twin), self._loss)],
-            inputs=lambda size: _inputs(
-                [torch.empty(size, *each.shape[1:], dtype=each.dtype, device="meta") for each in example]
-            ),
-            totals=["samples"],
-            batch_size=samples,
-            largest_replica=samples,
-            shares=[samples],
-            spans_replicas=False,
-            may_split=True,
-            infer=lambda model, inputs: None,
-            eval_inputs={},
-            owns_the_loop=False,
-        )
-        if memory.cudnn_benchmark:
-            torch.backends.cudnn.benchmark = True
-        card = card_for(memory.card, self._device)
-        cap_allocator(self._device, only_lower=True)  # not at a named size: the process may hold more than this step
-        state = sum(each.nbytes for each in state_tensors(optimizer))
-        budget = card_budget(memory.card, self._device, resident=weight_bytes(model) + state)
-        plan = make_plan(workload, memory, self._precision, replace(budget, host=host_budget(memory.host)), card)
-        if not plan.fits:
-            raise UserError(f"This step does not fit memory.card={memory.card}. {remedy(plan)}")
-        self.plan: str = describe(plan, validation=False)
-        self._model, self._workload, self._memory = model, workload, memory
-        self._few = [each[:_TRIAL_SAMPLES].detach().to("cpu", copy=True) for each in example]
-        self._tighter = tighter_plans(lambda: workload, memory, plan)
-        self._adopt(plan.savings)
+        shared = Settings(memory, reserve=self._room_for(optimizer), cuda_rules=True)
+        self._wrapped = Wrapped(model, replace(shared, with_loss=True), self._loss)
+        try:
+            self._plan_for(example, {})
+        except (Unschedulable, DoesNotFit):
+            if not (calls := self._calls_of_the_model(example)):
+                raise
+            self._wrapped = Wrapped(model, replace(shared, calls=len(calls)))
+            self._plan_for(*calls[0])
+
+    @property
+    def plan(self) -> str:
+        return str(self._wrapped)
 
     def __call__(self, *batch: Tensor, scale: float | Tensor = 1.0) -> Tensor:
         """Add the gradient of `scale` times the mean loss to `.grad`, and return that mean.
@@ -102,48 +81,68 @@ class Backward:
         The batch may be on the host. In fp16, pass `scale=scaler.scale(torch.ones((), device=...))`. If the card runs
         out of memory the step is taken again under a tighter plan, unless `.grad` already held earlier gradients.
         """
-        samples, dtype, model = len(batch[0]), self._precision.dtype, self._model
-        replica = Replica(0, _inputs(batch), torch.randint(2**62, (samples,)).tolist())
-        totals = {"samples": torch.full((), samples, dtype=dtype, device=self._device)}
-        factor = torch.as_tensor(scale, dtype=dtype, device=self._device)
+        model, precision, wrapped = self._model, self._precision, self._wrapped
         is_fresh = all(each.grad is None for each in model.parameters())
         buffers = [each.clone() for each in model.buffers()] if is_fresh else []
+        sees_the_loss = wrapped.settings.with_loss
+
+        def attempt() -> Tensor:
+            with precision.rules(self._device), torch.enable_grad():
+                with precision.autocast(self._device), self._in_place():
+                    each = wrapped(*batch) if sees_the_loss else self._loss(model, *map_tensors(self._sent, batch))
+                mean = each.mean(dtype=precision.dtype)
+                (mean * scale).backward()
+            return mean.detach()
 
         def tighten() -> bool:
             model.zero_grad()
             for buffer, value in zip(model.buffers(), buffers, strict=True):
                 buffer.copy_(value)
-            if plan := next(self._tighter, None):
-                self.plan = describe(plan, validation=False)
-                self._adopt(plan.savings)
-            return plan is not None
+            return wrapped.tighten()
 
         try:
-            terms = retried(lambda: self._runner(self._loss, [replica], totals, factor), tighten if is_fresh else None)
+            return retried(attempt, tighten if is_fresh else None)
         except OutOfMemory as error:
             raise torch.OutOfMemoryError(str(error)) from error  # which is what a training loop catches
-        return terms["loss"]
 
-    def _adopt(self, savings: Savings) -> None:
-        def trial() -> Trial:
-            samples = len(self._few[0])
-            replica = Replica(0, _inputs(self._few), list(range(samples)))
-            return Trial(copy.deepcopy(self._model), self._workload.updates, [replica], {"samples": samples})
+    def _in_place(self) -> AbstractContextManager[None]:
+        """Where the model alone is planned, the loss's calls of it must find that plan."""
+        return replaced_forwards({} if self._wrapped.settings.with_loss else {self._model: self._wrapped})
 
-        if is_due(savings, self._memory, self._device):
-            savings = checked(savings, trial, repr(self._model), self._precision, self._device)
-        (self._runner,) = runners_for(self._model, self._precision, savings, updates=1)
+    def _sent(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, non_blocking=True)
 
-    def _loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
-        batch = list(inputs.values())
-        each = self._user_loss(model, *batch)
-        if each.shape != batch[0].shape[:1]:
-            raise UserError(f"The loss has shape {list(each.shape)}. Return one value a sample: reduction='none'.")
-        return {"loss": each.sum(dtype=totals["samples"].dtype) / totals["samples"]}
+    def _loss(self, model: nn.Module, *batch: Tensor) -> Tensor:
+        each = self._user_loss(model, *map_tensors(lambda each: each.to(self._precision.dtype_for(each)), batch))
+        if each.shape not in ((), batch[0].shape[:1]):
+            raise UserError(f"The loss has shape {list(each.shape)}. Return one value a sample, or one in all.")
+        return each
 
+    def _plan_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        with self._precision.autocast(self._device), torch.enable_grad(), self._in_place():
+            self._wrapped.planned(self._wrapped.call(args, kwargs))
 
-def _inputs(batch: Sequence[Tensor]) -> Inputs:
-    return {str(index): tensor for index, tensor in enumerate(batch)}
+    def _calls_of_the_model(self, example: Sequence[Tensor]) -> list[Any]:
+        """Their arguments, without values, as far as the loss runs without data."""
+        mode, calls = FakeMode(), []
+        twin = fake_model(self._model, self._precision, mode)
+        twin.register_forward_pre_hook(lambda _, *arguments: calls.append(arguments), with_kwargs=True)
+        with mode, self._precision.autocast(CPU), torch.no_grad(), suppress(Exception):
+            self._loss(twin, *fake_inputs({"batch": list(example)}, self._precision)["batch"])
+        return map_tensors(lambda each: torch.zeros(each.shape, dtype=each.dtype, device=self._device), calls)
+
+    def _room_for(self, optimizer: torch.optim.Optimizer) -> int:
+        """Its state, counted; and as much again as the gradients, for its temporaries and for accumulation."""
+        mode = FakeMode()
+        twin = fake_model(self._model, self._precision, mode)
+        with mode:
+            like = _optimizer_like(optimizer, self._model, twin)
+            learning = [each for each in twin.parameters() if each.requires_grad]
+            for each in learning:
+                each.grad = torch.empty_like(each)
+            with Counter() as counter:
+                like.step()
+        return max(counter.peak, counter.live + sum(each.nbytes for each in learning))
 
 
 def _optimizer_like(optimizer: torch.optim.Optimizer, model: nn.Module, other: nn.Module) -> torch.optim.Optimizer:

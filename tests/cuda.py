@@ -22,6 +22,10 @@ OUT_OF_MEMORY = {
     "cuDNN algorithm": lambda: RuntimeError("Unable to find a valid cuDNN algorithm to run convolution"),
     "cuDNN handle": lambda: RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
     "cuBLAS": lambda: RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    "cuBLAS start": lambda: RuntimeError(
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"
+    ),
+    "cuDNN start": lambda: RuntimeError("cuDNN error: CUDNN_STATUS_NOT_INITIALIZED"),
 }
 
 # The kernels behind CUDA autocast's float32 list, forward and backward.

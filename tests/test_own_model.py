@@ -43,7 +43,7 @@ def test_a_training_loop_ends_where_the_plain_one_does(settings):
 @pytest.mark.parametrize(
     ("settings", "loss", "message"),
     [
-        ([], lambda model, x, y: model(x).mean(), "one value a sample"),
+        ([], lambda model, x, y: model(x), "one value a sample"),
         (["batch.size=2"], own_model.loss, "Leave out batch.size"),
         (["memory.card=0.1GB"], own_model.loss, "does not fit"),
     ],

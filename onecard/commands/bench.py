@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from onecard.compare.measuring import FIGURES, Job, measure_row
+from onecard.compare.network_task import setup_for, source_of
 from onecard.compare.results import plot, table
 from onecard.compare.rows import ROWS, Row
 from onecard.engine.run_folder import output_folder
-from onecard.engine.setup import prepare
 from onecard.messages import UserError, log
 
 
 def run(args: Namespace) -> list[dict[str, Any]]:
-    setup = prepare(args.config, [*args.overrides, *args.timed_with], "plan")
+    source = source_of(args)
+    setup = setup_for(source, [*args.overrides, *args.timed_with])
     if args.steps < 0:
         raise UserError(f"--steps {args.steps} is not valid: it must be 0, to count only, or more.")
     rows = _rows(args.only, args.trick)
@@ -25,7 +26,7 @@ def run(args: Namespace) -> list[dict[str, Any]]:
 
     results = []
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(args.config, args.overrides, args.timed_with, args.steps, Path(scratch, "plain.pt"))
+        job = Job(source, args.overrides, args.timed_with, args.steps, Path(scratch, "plain.pt"))
         if args.steps and ROWS[0] not in rows:
             log.info("Running the plain step, to compare with.")
             _in_a_new_process(job, ROWS[0], reference_only=True)

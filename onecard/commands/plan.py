@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from onecard.compare.network_task import NetworkTask, planned_call, setup_for, source_of
 from onecard.engine.device import open_device, planned_precision
 from onecard.engine.forecast import Forecast, forecast, length_of
 from onecard.engine.planning import plan_run
-from onecard.engine.setup import prepare
+from onecard.engine.setup import Setup
 from onecard.engine.world import World
 from onecard.memory.cards import named_card
 from onecard.memory.precision import Precision
@@ -18,7 +19,7 @@ from onecard.messages import UserError, gib, log, notice
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    setup = prepare(args.config, args.overrides, "plan")
+    setup = setup_for(source_of(args), args.overrides)
     config, world = setup.config, World()
     is_given = config.memory.card.strip().lower() != "auto"
     try:
@@ -33,22 +34,34 @@ def run(args: Namespace) -> dict[str, Any]:
     if device.type == "cpu" and config.memory.precision == "auto" and is_given and not named_card(config.memory.card):
         precisions.append(Precision("bf16"))  # fp16 takes the same memory
     where = "" if is_given or device.type == "cuda" else " (no GPU: this machine's free RAM; try memory.card=rtx3060)"
+    is_a_network = isinstance(setup.task, NetworkTask)
+    crop = "" if is_a_network else f" crop {config.data.crop[0]}x{config.data.crop[1]},"
     log.info(
-        f"{setup.layers.name}: batch {config.batch.size} in {config.batch.replicas} replica(s), "
-        f"crop {config.data.crop[0]}x{config.data.crop[1]}, memory.card={config.memory.card}{where}"
+        f"{setup.layers.name}: batch {config.batch.size} in {config.batch.replicas} replica(s),{crop} "
+        f"memory.card={config.memory.card}{where}"
     )
-    if departures := setup.layers.departures():
-        notice(f"This departs from the published setup: {', '.join(departures)}.")
-
-    model = setup.build_model(initialise=False)
-    length, reports = length_of(setup.task), {}
-    for precision in precisions:
-        plan = plan_run(setup.task, model, precision, device, world)
-        whole = forecast(setup.task, plan, length)
-        log.info("\n".join(["", describe(plan), *_in_words(whole), *breakdown(plan)]))
-        reports[precision.name] = as_json(plan) | whole.as_json()
+    reports = dict((_of_a_network if is_a_network else _of_a_run)(setup, precisions, device))
     # The top level is the plan that training would use on the named card, or else on this machine.
     return reports[precisions[0].name] | {"precisions": reports}
+
+
+def _of_a_network(setup: Setup, precisions: list[Precision], device: torch.device) -> Iterator[tuple[str, Any]]:
+    assert isinstance(setup.task, NetworkTask)
+    for precision in precisions:
+        planned = planned_call(setup.task, precision, device)
+        log.info("\n".join(["", planned.text, *(breakdown(planned.plan) if planned.plan else ())]))
+        yield precision.name, planned.as_json()
+
+
+def _of_a_run(setup: Setup, precisions: list[Precision], device: torch.device) -> Iterator[tuple[str, Any]]:
+    if departures := setup.layers.departures():
+        notice(f"This departs from the published setup: {', '.join(departures)}.")
+    model, length = setup.build_model(initialise=False), length_of(setup.task)
+    for precision in precisions:
+        plan = plan_run(setup.task, model, precision, device, World())
+        whole = forecast(setup.task, plan, length)
+        log.info("\n".join(["", describe(plan), *_in_words(whole), *breakdown(plan)]))
+        yield precision.name, as_json(plan) | whole.as_json()
 
 
 def _in_words(whole: Forecast) -> Iterator[str]:

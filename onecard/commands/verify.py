@@ -5,60 +5,98 @@ from typing import Any
 
 import torch
 
+from onecard.compare.network_task import NetworkTask, planned_call, setup_for, source_of
+from onecard.compare.networks import errors_of, shaken, step_of
 from onecard.compare.plain import PlainRunner
 from onecard.compare.trial import Result, random_batch, random_model, result_of
 from onecard.engine.batches import cutter_for
 from onecard.engine.device import open_device, planned_precision
 from onecard.engine.planning import plan_run
-from onecard.engine.setup import Setup, prepare
+from onecard.engine.setup import Setup
 from onecard.engine.step import Step
 from onecard.engine.world import World
+from onecard.memory.call import Settings
+from onecard.memory.fakes import private_copy
 from onecard.memory.precision import Precision
 from onecard.memory.report import as_json, describe
 from onecard.memory.savings import Savings
-from onecard.memory.self_check import relative_error
-from onecard.messages import log
+from onecard.memory.scheduled.placement import Strategy
+from onecard.memory.scheduled.refusal import Unschedulable
+from onecard.memory.scheduled.segments import RedoRule
+from onecard.memory.wrapped import Wrapped
+from onecard.messages import log, notice
 
 TOLERANCE = 1e-9
 FP64 = Precision("fp64")
+_SAMPLES = 5  # in a replica of a network's check, so that its chunks differ in size
+Comparison = tuple[dict[str, Any], Result, Result, Result]  # the plan; the plain step, ours, and accumulation
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    setup, world = prepare(args.config, args.overrides, "plan"), World()
-    device = open_device(setup.config.device, world)
+    setup = setup_for(source_of(args), args.overrides)
+    device = open_device(setup.config.device, World())
     precision = planned_precision(setup.config.memory, device)
-    plan = plan_run(setup.task, setup.build_model(initialise=False), precision, device, world)
-    log.info(describe(plan))
+    compare = _of_a_network if isinstance(setup.task, NetworkTask) else _of_a_run
+    plan, plain, ours, accumulated = compare(setup, precision, device)
 
-    small = setup.changed({**setup.task.verify_settings, "memory.precision": "fp64"})
-    cutter, crop = cutter_for(small.task), small.config.data.crop
-    sizes = cutter.replica_sizes(cutter.batch.size)
-    log.info(f"Checking in float64 on random {crop[0]}x{crop[1]} inputs, as replicas of {sizes}.")
-    # If the plan parks anything, all that can be parked is.
-    savings = plan.savings.scaled_down(cutter.largest_replica(), 0, FP64.width / precision.width)
-    plain = _step(small, device)
-    ours, accumulated = _step(small, device, savings), _step(small, device, accumulate=True)
-
-    errors: dict[str, Any] = {
-        "loss_error": abs(ours.loss - plain.loss) / abs(plain.loss or 1),
-        "gradient_error": relative_error(ours.gradients, plain.gradients),
-        "buffer_error": relative_error(ours.buffers, plain.buffers),
-    }
-    agrees = all(error <= TOLERANCE for error in errors.values())
-    errors["accumulation_error"] = relative_error(accumulated.gradients, plain.gradients)
-    errors["accumulation_buffer_error"] = relative_error(accumulated.buffers, plain.buffers)
+    errors: dict[str, Any] = errors_of(ours, plain)
+    agrees, others = all(error <= TOLERANCE for error in errors.values()), errors_of(accumulated, plain)
+    errors |= {"accumulation_error": others["gradient_error"], "accumulation_buffer_error": others["buffer_error"]}
     log.info(
         f"{'Relative L2 error':<22}{'gradients':>12}{'buffers':>12}\n"
         f"{'  the planned step':<22}{errors['gradient_error']:>12.1e}{errors['buffer_error']:>12.1e}\n"
         f"{'  plain accumulation':<22}{errors['accumulation_error']:>12.1e}{errors['accumulation_buffer_error']:>12.1e}"
     )
-    errors["plan"] = as_json(plan)
+    errors["plan"] = plan
     if agrees:
         log.info(f"The planned step is the plain step, to within {TOLERANCE:g}.")
         return errors
     problem = "The planned step differs from the plain step. memory.step=eager avoids most of the machinery."
     log.error(problem)
     return errors | {"problems": [problem]}
+
+
+def _of_a_run(setup: Setup, precision: Precision, device: torch.device) -> Comparison:
+    plan = plan_run(setup.task, setup.build_model(initialise=False), precision, device, World())
+    log.info(describe(plan))
+    small = setup.changed({**setup.task.verify_settings, "memory.precision": "fp64"})
+    cutter, crop = cutter_for(small.task), small.config.data.crop
+    sizes = cutter.replica_sizes(cutter.batch.size)
+    log.info(f"Checking in float64 on random {crop[0]}x{crop[1]} inputs, as replicas of {sizes}.")
+    # If the plan parks anything, all that can be parked is.
+    savings = plan.savings.scaled_down(cutter.largest_replica(), 0, FP64.width / precision.width)
+    return as_json(plan), _step(small, device), _step(small, device, savings), _step(small, device, accumulate=True)
+
+
+def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> Comparison:
+    """Through `wrap` itself. Where the plain step fits, the chunks that a smaller card would need are checked."""
+    assert isinstance(setup.task, NetworkTask)
+    config, network, planned = setup.config, setup.task.network, planned_call(setup.task, precision, device)
+    log.info(planned.text)
+    replicas = min(config.batch.replicas, 2)
+    samples = min(-(-config.batch.size // config.batch.replicas), _SAMPLES)
+    model, inputs = shaken(network.build()).to(device), network.inputs(replicas * samples, torch.float64, device)
+    savings = planned.savings.scaled_down(samples, 0, FP64.width / precision.width)
+
+    def wrapped_step(savings: Savings) -> Result:
+        twin = private_copy(model)
+        vars(twin)["forward"] = Wrapped(twin, Settings(config.memory, replicas, savings=savings))
+        return step_of(twin, inputs)
+
+    log.info(f"Checking in float64 on {replicas * samples} random samples.")
+    if savings.schedules or savings.recompute or config.memory.step == "eager":
+        ours = wrapped_step(savings)
+    else:
+        try:
+            ours = wrapped_step(Savings(schedules=(Strategy(2, RedoRule(2.2, 700), room=0),)))
+            log.info(
+                "The plain step fits, so the check was of chunks, recomputing and offloading, as on a smaller card."
+            )
+        except Unschedulable as error:
+            notice(f"The plain step fits, but a larger batch could not be cut into chunks. {error}")
+            ours = wrapped_step(savings)
+    plain = step_of(private_copy(model), inputs, replicas, as_replicas=True)
+    return planned.as_json(), plain, ours, step_of(model, inputs, 2 * replicas if samples > 3 else replicas)
 
 
 def _step(setup: Setup, device: torch.device, savings: Savings | None = None, accumulate: bool = False) -> Result:

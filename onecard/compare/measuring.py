@@ -11,13 +11,14 @@ import psutil
 import torch
 
 from onecard.compare.counting import Counted, count_row
+from onecard.compare.network_task import Source, setup_for
 from onecard.compare.plain import PlainRunner
 from onecard.compare.rows import Row
 from onecard.compare.trial import random_batch, random_model, result_of
 from onecard.engine.batches import cutter_for
 from onecard.engine.device import choose_precision, device_name, open_device
 from onecard.engine.evaluation import validator_for
-from onecard.engine.setup import Setup, prepare
+from onecard.engine.setup import Setup
 from onecard.engine.step import Step, spans_replicas
 from onecard.engine.world import World
 from onecard.memory.budgets import USABLE, cap_allocator, card_budget
@@ -39,7 +40,7 @@ FIGURES = (
 
 @dataclass(frozen=True)
 class Job:
-    config: str
+    source: Source
     overrides: list[str]
     timed_with: list[str]  # further overrides, for a smaller timed step
     steps: int
@@ -48,8 +49,8 @@ class Job:
 
 def measure_row(job: Job, row: Row, reference_only: bool = False) -> dict[str, Any]:
     figures: dict[str, Any] = {"name": row.name} | dict.fromkeys(FIGURES)
-    setup = prepare(job.config, job.overrides, "plan")
-    small = prepare(job.config, [*job.overrides, *job.timed_with], "plan")
+    setup = setup_for(job.source, job.overrides)
+    small = setup_for(job.source, [*job.overrides, *job.timed_with])
     device = open_device(setup.config.device, World(), setup.config.memory.cudnn_benchmark)
     timed = choose_precision(setup.config.memory.precision, device, World())
     # Without a GPU, count what a card would run, and time what a CPU runs well.

@@ -1,6 +1,6 @@
 """The plain step: the original's formulation under ordinary autograd. It uses none of our savings.
 
-Only the dropout masks come from `onecard.memory`, since they are part of what is computed.
+Only the random numbers come from `onecard.memory`, since they are part of what is computed.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.engine.step import spans_replicas
-from onecard.memory.dropout import KeyedDropout
+from onecard.memory.dropout import KeyedDropout, seeded
 from onecard.memory.precision import Precision
 from onecard.step_types import Loss, Replica, Totals, merged
 from onecard.tasks.base import Task
@@ -50,7 +50,12 @@ class PlainRunner:
         device = next(self.model.parameters()).device
         whole = merged(group)
         inputs, dropout = self.precision.send(whole.inputs, device), KeyedDropout(self.model, torch.tensor(whole.seeds))
-        with self.precision.rules(device), dropout.active(), self.trick(self.model) if self.trick else nullcontext():
+        with (
+            self.precision.rules(device),
+            seeded(whole.seeds[0], device),
+            dropout.active(),
+            self.trick(self.model) if self.trick else nullcontext(),
+        ):
             with self.precision.autocast(device):
                 if len(group) == 1 or self.task.loss_adds_over_samples:
                     terms = loss(self.model, inputs, totals)

@@ -1,8 +1,5 @@
 """The benchmark's rows: the plain step, the usual memory tricks, and our plans."""
 
-import importlib
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -18,9 +15,9 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from onecard.compare.plain import Trick
+from onecard.importing import imported
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.patching import replaced_forwards
-from onecard.messages import UserError
-from onecard.models.marks import blocks_of
 
 COMPILE_BUDGET = 0.5  # the share of the usual activations that torch.compile may keep
 
@@ -34,15 +31,7 @@ class Row:
     trick: str | None = None  # module:function
 
     def load_trick(self) -> Trick | None:
-        if self.trick is None:
-            return None
-        module, _, function = self.trick.partition(":")
-        if os.curdir not in sys.path:  # as under `python -m`, which the `onecard` script does not give us
-            sys.path.append(os.curdir)
-        try:
-            return getattr(importlib.import_module(module), function)
-        except (ImportError, AttributeError, ValueError, TypeError) as error:
-            raise UserError(f"--trick {self.trick} cannot be imported ({error}). Write module:function.") from error
+        return None if self.trick is None else imported(self.trick, "--trick")
 
 
 ROWS = (
@@ -57,8 +46,8 @@ ROWS = (
 
 
 def checkpointed(model: nn.Module) -> AbstractContextManager[None]:
-    """Stock checkpointing of every marked block, as its documentation has it."""
-    blocks = blocks_of(model).values()
+    """Stock checkpointing of every block, as its documentation has it."""
+    blocks = blocks_in(model).values()
     return replaced_forwards({block: partial(checkpoint, block.forward, use_reentrant=False) for block in blocks})
 
 

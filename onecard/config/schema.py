@@ -119,6 +119,11 @@ class MemoryConfig:
     cudnn_benchmark: bool = False
     self_check: bool = True
 
+    @property
+    def needs_schedule(self) -> bool:
+        """Whether something is set by hand that only the scheduled step has."""
+        return self.step == "scheduled" or self.chunk is not None or isinstance(self.redo, int) or self.park == "all"
+
     def check(self) -> None:
         require(self.chunk is None or self.chunk > 0, "memory.chunk", self.chunk, "1 or more, or null")
         require(isinstance(self.redo, str) or self.redo >= 0, "memory.redo", self.redo, "auto, none, or 0 or more")

@@ -72,7 +72,7 @@ class Evaluator:
         if self.planner.tighten(inputs):
             notice("The card ran out of memory, so inference goes on in smaller batches or in more bands.")
             return True
-        cap_allocator(self.device)  # a result matters more than a named size, on a card that has more
+        cap_allocator(self.device, choose=max)  # a result matters more than a named size, on a card that has more
         return False
 
     @torch.no_grad()

@@ -106,7 +106,7 @@ class Step:
         if (limit := self.task.config.optim.clip_value) is not None:
             nn.utils.clip_grad_value_(update.parameters, limit)
         if self.savings.schedules:
-            move(state_tensors(update.optimizer), self.device)
+            retried(lambda: move(state_tensors(update.optimizer), self.device), lambda: False)
         update.optimizer.step()
         return update.optimizer.param_groups[0]["lr"]
 
@@ -150,6 +150,7 @@ class Step:
         def tighten() -> bool:
             update.optimizer.zero_grad()
             self._restore(buffers)
+            move(self.model.parameters(), self.device)  # idle ones may have found no room to come back
             self.runners = []  # and with them their pinned RAM
             savings = next(self.fallbacks, None)
             self._adopt(savings or self.savings)

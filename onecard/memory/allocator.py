@@ -9,6 +9,8 @@ from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
+import torch
+
 from onecard.memory.budgets import uses_windows_driver
 
 MIB = 2**20
@@ -34,9 +36,12 @@ def curb_fragmentation() -> None:
 
 
 def has_expandable_segments() -> bool:
-    """Whether a run on this machine would."""
+    """Whether a run on this machine would. In somebody else's process it may be too late to ask for them."""
     setting = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF"))
-    return not uses_windows_driver() and (setting is None or "expandable_segments:True" in setting.replace(" ", ""))
+    is_on = (
+        not torch.cuda.is_initialized() if setting is None else "expandable_segments:True" in setting.replace(" ", "")
+    )
+    return is_on and not uses_windows_driver()
 
 
 def reserved_for(events: Iterable[Event], cap: int | None, expandable: bool) -> int:

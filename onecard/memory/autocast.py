@@ -43,8 +43,11 @@ def registered_for(device: str) -> list[str]:
 def cuda_rules() -> Iterator[None]:
     """While this lasts, `torch.autocast("cpu")` follows CUDA's rules.
 
-    They replace the CPU's in the dispatcher, so they also reach the calls that composite operators make.
+    They replace the CPU's in the dispatcher, so they also reach the calls that composite operators make. CUDA's switch
+    is on too, and is obeyed, since a model may say `torch.autocast("cuda", enabled=False)`.
     """
+    was_on = torch.is_autocast_enabled("cuda")
+    torch.set_autocast_enabled("cuda", True)
     with _lock:
         if not _users[0]:
             _install(_installed.enter_context(torch.library._scoped_library("aten", "IMPL")))
@@ -52,6 +55,7 @@ def cuda_rules() -> Iterator[None]:
     try:
         yield
     finally:
+        torch.set_autocast_enabled("cuda", was_on)
         with _lock:
             _users[0] -= 1
             if not _users[0]:
@@ -70,6 +74,8 @@ def _install(library: torch.library.Library) -> None:
 
 def _call(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(_CPU_KEY):
+        if not torch.is_autocast_enabled("cuda"):
+            return op(*args, **kwargs)
         if name == REFUSED:
             raise RuntimeError("CUDA's autocast refuses binary_cross_entropy. Use binary_cross_entropy_with_logits.")
         if name in SUMMED_IN_FP32:

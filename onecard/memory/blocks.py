@@ -4,10 +4,10 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.rates import Rates
 from onecard.memory.rehearsal import Count, Rehearsal
 from onecard.messages import UserError, some
-from onecard.models.marks import blocks_of
 
 _MARGIN = 0.01  # of the budget, and of the step's time: less is not worth another count, which takes seconds
 
@@ -44,7 +44,7 @@ def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None, ra
 
 def named_blocks(model: nn.Module, setting: str | list[str]) -> list[str]:
     """What `memory.recompute` names: all, none, or shell-style patterns."""
-    blocks = list(blocks_of(model))
+    blocks = list(blocks_in(model))
     if isinstance(setting, str):
         return blocks if setting == "all" else []
     for pattern in setting:

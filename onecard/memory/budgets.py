@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -71,15 +72,17 @@ def uses_windows_driver() -> bool:
     return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 
-def cap_allocator(device: torch.device, limit: int | None = None, only_lower: bool = False) -> None:
-    """Make the allocator raise beyond `limit`, or beyond what the card has free.
+def cap_allocator(
+    device: torch.device, limit: int | None = None, choose: Callable[[float, float], float] = lambda new, old: new
+) -> None:
+    """Make the allocator raise beyond `limit`, or beyond what the card has free. `choose` may keep the present cap.
 
     Windows's driver would otherwise spill into RAM and crawl, and no tighter plan would ever be tried.
     """
     if device.type == "cuda":
         share = max(0, min(_within_reach(device), limit or sys.maxsize)) / torch.cuda.mem_get_info(device)[1]
-        highest = torch.cuda.get_per_process_memory_fraction(device) if only_lower else 1.0
-        torch.cuda.set_per_process_memory_fraction(min(share, highest), device)
+        present = torch.cuda.get_per_process_memory_fraction(device)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, choose(share, present)), device)
 
 
 def _within_reach(device: torch.device) -> int:

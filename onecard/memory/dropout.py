@@ -64,3 +64,14 @@ class KeyedDropout:
         self.calls[name] += 1
         mask = keep_mask(self.seeds, f"{name}#{self.calls[name]}", [len(x) // samples, *shape], layer.p, x.device)
         return x * mask.flatten(0, 1) / (1 - layer.p)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """For any randomness that is neither dropout nor part of the batch. The generators are put back afterwards."""
+    on_cuda = device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] if on_cuda else []):
+        torch.default_generator.manual_seed(seed)
+        if on_cuda:
+            torch.cuda.manual_seed(seed)
+        yield

@@ -1,18 +1,22 @@
 """Fake tensors have shapes but no data, so a step on them takes seconds and no memory."""
 
 import copy
-from collections.abc import Hashable
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from onecard.memory.hooks import KINDS, PLAIN, is_traceable
 from onecard.memory.precision import Precision
+from onecard.memory.work import CHANNELS_LAST, HALVES, is_channels_last
 from onecard.step_types import Inputs, map_tensors
 
 CPU = torch.device("cpu")
-_PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_CONVOLUTIONS = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
 
 
 class FakeMode(FakeTensorMode):
@@ -29,9 +33,20 @@ class FakeMode(FakeTensorMode):
         if layout := self._layouts.get(key):
             return FakeTensor(self, torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"), CPU)
         result: Any = super().__torch_dispatch__(op, types, args, kwargs or {})
+        if op in _CONVOLUTIONS and args[0].dtype in HALVES:
+            with self:
+                result = _as_cudnn_lays_out(result, args[:2] if op is _CONVOLUTIONS[0] else args[1:3])
         if key and isinstance(result, FakeTensor) and _key(result) and op is not torch.ops.aten._unsafe_view.default:
             self._layouts[key] = result.shape, result.stride(), result.dtype
         return result
+
+
+def _as_cudnn_lays_out(result: Any, operands: Sequence[Tensor]) -> Any:
+    """PyTorch would ask this machine's CPU, whose answer depends on whether it has half-precision instructions."""
+    if not any(is_channels_last(each) and not each.is_contiguous() for each in operands):
+        return result
+    layout = CHANNELS_LAST[operands[0].ndim]
+    return map_tensors(lambda each: torch.empty_like(each, memory_format=layout) if each.ndim > 1 else each, result)
 
 
 def _key(value: Any) -> Hashable | None:
@@ -42,22 +57,67 @@ def _key(value: Any) -> Hashable | None:
     if isinstance(value, list | tuple):
         parts = tuple(map(_key, value))
         return None if None in parts else parts
-    return repr(value) if isinstance(value, _PLAIN) else None
+    return repr(value) if isinstance(value, PLAIN) else None
+
+
+def state_of(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters, its buffers, and the tensors that its modules hold as plain attributes."""
+    state: dict[str, Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
+    known = set(map(id, state.values()))
+    for name, module in model.named_modules():
+        for key, value in vars(module).items():
+            if isinstance(value, Tensor) and id(value) not in known:
+                known.add(id(state.setdefault(f"{name}.{key}".lstrip("."), value)))
+    return state
 
 
 def fake_like(tensor: Tensor, precision: Precision) -> Tensor:
     """Call this under a FakeTensorMode."""
-    dtype = precision.dtype if tensor.is_floating_point() else tensor.dtype
+    dtype = precision.dtype_for(tensor)
     if isinstance(tensor, nn.Parameter):  # its layout decides the activations'
         return nn.Parameter(torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype), tensor.requires_grad)
-    return torch.empty(tensor.shape, dtype=dtype)
+    order = (
+        sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        if not tensor.is_contiguous()
+        else range(tensor.ndim)
+    )
+    return torch.empty_permuted(tensor.shape, list(order), dtype=dtype).requires_grad_(
+        tensor.requires_grad and tensor.is_leaf
+    )
 
 
 def fake_model(model: nn.Module, precision: Precision, mode: FakeTensorMode) -> nn.Module:
-    """A copy whose weights and buffers are fake, and on the CPU."""
+    """A copy whose tensors are fake, and on the CPU."""
     with mode:
-        stand_ins = {id(tensor): fake_like(tensor, precision) for tensor in [*model.parameters(), *model.buffers()]}
-    return copy.deepcopy(model, stand_ins)
+        stand_ins = {id(tensor): fake_like(tensor, precision) for tensor in state_of(model).values()}
+    return private_copy(model, stand_ins)
+
+
+def private_copy(model: nn.Module, stand_ins: dict[int, Any] | None = None) -> nn.Module:
+    """A copy whose passes show nothing to the user's hooks or to other processes. `stand_ins` go by `id`."""
+    memo: dict[int, Any] = {id(each): each.detach().clone() for each in state_of(model).values() if not each.is_leaf}
+    for module in model.modules():
+        for kind in KINDS:
+            if store := getattr(module, kind):
+                memo[id(store)] = OrderedDict(each for each in store.items() if is_traceable(kind, each[1]))
+        if isinstance(module, nn.SyncBatchNorm):
+            memo[id(module.process_group)] = None
+    memo |= stand_ins or {}
+    try:
+        twin = copy.deepcopy(model, dict(memo))
+    except TypeError:  # it holds a lock or an open file, as a logger does. Such objects are then shared.
+        attributes = [each for module in model.modules() for each in vars(module).values() if not callable(each)]
+        shared = {id(each): each for each in attributes if not isinstance(each, Tensor | dict | list | tuple | set)}
+        twin = copy.deepcopy(model, shared | memo)
+    for module in twin.modules():
+        if isinstance(module, nn.SyncBatchNorm) and not isinstance(module, _Unsynced):
+            kind = type(module)
+            module.__class__ = _Unsynced if kind is nn.SyncBatchNorm else type(kind.__name__, (kind, _Unsynced), {})
+    return twin
+
+
+class _Unsynced(nn.SyncBatchNorm):
+    forward = _BatchNorm.forward
 
 
 def fake_inputs(inputs: Inputs, precision: Precision) -> Inputs:

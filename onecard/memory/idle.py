@@ -29,8 +29,8 @@ def move(tensors: Iterable[Tensor], device: torch.device) -> None:
 
 @contextmanager
 def offloaded(tensors: Sequence[Tensor], device: torch.device) -> Iterator[None]:
-    move(tensors, CPU)
     try:
+        move(tensors, CPU)
         yield
     finally:
         move(tensors, device)

@@ -22,6 +22,7 @@ class Option:
     seconds: float
     host: int = 0
     moved: float = 0
+    buffer: int = 0  # the part of `host` that is one buffer, which all updates share
 
     def excess(self, budget: Budget) -> tuple[int, int]:
         """The bytes by which it misses the host's budget, and the card's."""

@@ -7,6 +7,7 @@ from onecard.messages import UserError
 _SPELLINGS = re.compile(
     r"out of memory"  # the allocator, and the driver through AcceleratorError
     r"|_ALLOC(ATION)?_FAILED"  # cuBLAS, cuDNN, cuFFT and cuSOLVER, for their own handles
+    r"|(CUBLAS|CUDNN)_STATUS_NOT_INITIALIZED"  # the first two again, when a full card cannot load them
     r"|unable to find an engine to execute this computation"  # cuDNN, when no engine's workspace fits
     r"|unable to find a valid cuDNN algorithm",  # likewise through its older interface
     re.IGNORECASE,

@@ -15,7 +15,7 @@ from onecard.memory.precision import Precision
 from onecard.memory.rates import Rates
 from onecard.memory.rehearsal import Rehearsal, Workload
 from onecard.memory.savings import Savings
-from onecard.memory.scheduled.graph import Unschedulable
+from onecard.memory.scheduled.refusal import Unschedulable
 from onecard.memory.scheduling import Scheduler
 from onecard.memory.work import Work
 from onecard.messages import UserError, gib
@@ -45,6 +45,7 @@ class Plan:
     seconds: float
     baseline: Work  # the plain step's, in the same precision and layout
     by_block: dict[str, int]  # one sample's activations in the plain step
+    refusal: str | None  # why the scheduled step, or smaller chunks, could not be considered
 
     @property
     def reserved(self) -> int:
@@ -117,6 +118,7 @@ def _plan(
         seconds=chosen.seconds + card.rates.seconds(baseline + optimizers.work) - card.rates.seconds(baseline),
         baseline=baseline + optimizers.work,
         by_block=by_block,
+        refusal=chooser.scheduler.refusal,
     )
 
 
@@ -125,14 +127,12 @@ class _Chooser:
 
     def __init__(self, rehearsal: Rehearsal, memory: MemoryConfig, rates: Rates) -> None:
         self.rehearsal, self.memory, self.rates = rehearsal, memory, rates
-        by_hand = memory.chunk is not None or isinstance(memory.redo, int) or memory.park == "all"
-        needs_schedule = rehearsal.workload.spans_replicas or by_hand
-        if memory.step == "eager" and needs_schedule:
+        self.must_schedule = rehearsal.workload.spans_replicas or memory.needs_schedule
+        if memory.step == "eager" and self.must_schedule:
             raise UserError(
                 "batch.norm=global, memory.chunk, memory.redo and memory.park need the scheduled step. "
                 "Leave memory.step at auto."
             )
-        self.must_schedule = needs_schedule or memory.step == "scheduled"
         if memory.compile and self.must_schedule:
             raise UserError(
                 "memory.compile applies to the eager step, and this run needs the scheduled one. Leave it out."
@@ -150,8 +150,9 @@ class _Chooser:
             return eager
         try:
             return best_of([eager, self.scheduler.option(budget)], budget)
-        except Unschedulable:
-            return eager  # memory.step=scheduled shows the reason
+        except Unschedulable as error:
+            self.scheduler.refusal = str(error)
+            return eager
 
     def _eager(self, budget: Budget, limit: int) -> Option:
         rehearsal, memory, blocks = self.rehearsal, self.memory, self.blocks

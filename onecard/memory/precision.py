@@ -17,6 +17,8 @@ _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 @dataclass(frozen=True)
 class Precision:
     name: str
+    as_given: bool = False  # weights and inputs keep their dtypes, as somebody else's model has them
+    own_rules: bool = False  # autocast on the CPU keeps the CPU's
 
     @property
     def dtype(self) -> torch.dtype:
@@ -36,9 +38,12 @@ class Precision:
     def is_half(self) -> bool:
         return self.name in _HALVES
 
+    def dtype_for(self, tensor: Tensor) -> torch.dtype:
+        return self.dtype if tensor.is_floating_point() and not self.as_given else tensor.dtype
+
     def rules(self, device: torch.device) -> AbstractContextManager[None]:
         """Autocast follows CUDA's rules in here. A backward pass needs that too, for the blocks that it recomputes."""
-        return cuda_rules() if self.is_half and device.type == "cpu" else nullcontext()
+        return cuda_rules() if self.is_half and device.type == "cpu" and not self.own_rules else nullcontext()
 
     @contextmanager
     def autocast(self, device: torch.device) -> Iterator[None]:
@@ -52,6 +57,6 @@ class Precision:
 
         def send(tensor: Tensor) -> Tensor:
             moved = tensor.to(device, non_blocking=True)
-            return moved.to(self.dtype) if moved.is_floating_point() else moved
+            return moved.to(self.dtype_for(moved))
 
         return map_tensors(send, tree)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from onecard.memory.allocator import Event, allocated
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.counter import Counter
 from onecard.memory.eager import EagerRunner
 from onecard.memory.fakes import FakeMode, fake_inputs, fake_model
@@ -17,11 +18,11 @@ from onecard.memory.idle import state_tensors
 from onecard.memory.layout import lay_out
 from onecard.memory.patching import replaced_forwards
 from onecard.memory.precision import Precision
-from onecard.memory.scheduled.capture import capture
 from onecard.memory.scheduled.graph import Capture
+from onecard.memory.scheduled.tracer import Tracer
 from onecard.memory.work import Work
-from onecard.models.marks import blocks_of, set_rewrites
-from onecard.step_types import Inputs, Joined, Loss, Replica, Runner, Update, learning_only, tensors_in
+from onecard.models.marks import Rewritten, set_rewrites
+from onecard.step_types import Forward, Inputs, Joined, Loss, Replica, Runner, Update, learning_only, tensors_in
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Workload:
     joined: Joined | None = None  # if the loss has such a form
     eval_splits: bool = False  # whether validation's batches may be cut
     owns_the_loop: bool = True  # if so, gradients are freed after each update, and the optimisers' state may move
+    held: int = 0  # bytes on the card beside the model and the optimisers, which then count as the optimisers'
+    tracer: Tracer | None = None  # of the only update, for a caller that will run its traces
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ class Rehearsal:
         for tensor in [*self.model.parameters(), *self.model.buffers()]:
             self.counter.adopt(tensor)
         self.weight_bytes = self.counter.live
+        self._example = workload.inputs(1)
+        with self.counting():
+            self._held = torch.empty(workload.held, dtype=torch.uint8)
         self.updates: list[Update] = []
         for _ in range(2):  # the first step makes the state
             with self.counting():
@@ -88,7 +94,9 @@ class Rehearsal:
             allocated(each.nbytes) for update in self.updates for each in state_tensors(update.optimizer)
         ]
         self.gradient_bytes = [
-            sum(allocated(each.nbytes) for each in update.parameters if each.requires_grad) for update in self.updates
+            sum(allocated(each.nbytes) for each in update.parameters if each.requires_grad)
+            * getattr(update.loss, "backward", True)
+            for update in self.updates
         ]
 
     @contextmanager
@@ -120,7 +128,11 @@ class Rehearsal:
                     runner(update.loss, replicas, totals, torch.ones(()))
                 update.optimizer.zero_grad()
         sent = Work(copied=len(self.updates) * sum(each.nbytes for each in tensors_in([r.inputs for r in replicas])))
-        return Count(max(self.counter.peak, self.optimizers.peak), self.counter.work + sent, list(self.counter.events))
+        loss = self.updates[0].loss
+        if isinstance(loss, Forward) and not loss.calls_the_module:  # a wrapped model is given them on the card
+            sent = Work()
+        work = self.counter.work * (1 / getattr(loss, "passes", 1)) + sent
+        return Count(max(self.counter.peak, self.optimizers.peak), work, list(self.counter.events))
 
     def plain(self) -> tuple[Work, dict[str, int]]:
         """The original's formulation with no saving: a step's work, and the bytes that each block keeps a sample."""
@@ -134,28 +146,34 @@ class Rehearsal:
 
     def captured(self, update: int, samples: int, rewrites: bool) -> Capture:
         """A chunk of this size, traced for one of the updates. A large one is several whole replicas."""
-        if (key := (update, samples, rewrites)) not in self._known:
-            workload, loss = self.workload, self.updates[update].loss
-            replicas = samples // workload.largest_replica
-            if replicas > 1 and workload.joined:
-                loss = workload.joined(loss, (workload.largest_replica,) * replicas)
-            set_rewrites(self.model, rewrites)
-            alone = samples == workload.largest_replica and not workload.spans_replicas
-            with learning_only(self.model, self.updates[update]):
-                self._known[key] = capture(
-                    self.model, loss, workload.inputs(samples), workload.totals, self.precision, alone
-                )
-        return self._known[key]
+        replica = self.workload.largest_replica
+        sizes = [replica] * (samples // replica) or [samples]
+        with self._tracing(update, rewrites) as tracer:
+            return tracer.capture(self._example, *sizes, alone=samples == replica and not self.workload.spans_replicas)
+
+    def require_separable(self, update: int, chunk: int, rewrites: bool) -> None:
+        """For replicas that are cut, or joined, into chunks of that size."""
+        with self._tracing(update, rewrites) as tracer:
+            tracer.layouts(self._example, *sorted((chunk, self.workload.largest_replica), reverse=True))
+
+    @contextmanager
+    def _tracing(self, update: int, rewrites: bool) -> Iterator[Tracer]:
+        workload = self.workload
+        own = Tracer(self.model, self.updates[update].loss, workload.totals, self.precision, workload.joined)
+        set_rewrites(self.model, rewrites)
+        with learning_only(self.model, self.updates[update]):
+            yield workload.tracer or self._known.setdefault(("tracer", update, rewrites), own)
 
     def profile(self, rewrites: bool, sizes: Sequence[int] | None = None) -> tuple[Count, dict[str, BlockCost]]:
         """Count one pass on replicas of these sizes with nothing recomputed, and each block's share of it."""
         sizes = sizes or [self.workload.largest_replica]
+        rewrites = rewrites and any(isinstance(each, Rewritten) for each in self.model.modules())
         if (key := ("profile", rewrites, *sizes)) in self._known:
             return self._known[key]
-        blocks = blocks_of(self.model)
+        blocks = blocks_in(self.model)
         costs = {name: BlockCost() for name in blocks}
 
-        def watched(cost: BlockCost, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def watched(cost: BlockCost, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             live, work = self.counter.live, self.counter.work
             result = forward(*args, **kwargs)
             output = sum(tensor.nbytes for tensor in tensors_in(result))
@@ -176,5 +194,5 @@ class Rehearsal:
 
 def _fill_gradients(update: Update) -> None:
     for parameter in update.parameters:
-        if parameter.requires_grad:
+        if parameter.requires_grad and getattr(update.loss, "backward", True):
             parameter.grad = torch.empty_like(parameter)

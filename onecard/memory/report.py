@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from onecard.memory.cards import CARDS, TYPICAL
@@ -34,11 +35,12 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "baseline_step_seconds": plan.baseline_seconds,
         "time_ratio": plan.time_ratio,
         "step": "scheduled" if plan.savings.schedules else "eager",
+        "refusal": plan.refusal,
         "channels_last": plan.savings.channels_last,
     }
 
 
-def describe(plan: Plan, validation: bool = True) -> str:
+def describe(plan: Plan, for_a_task: bool = True) -> str:
     if plan.budget.card is None:
         verdict = "the least memory"
     else:
@@ -53,16 +55,19 @@ def describe(plan: Plan, validation: bool = True) -> str:
         "training peak": gib(plan.train_peak),
         "  weights": f"{gib(plan.weights)}, for {plan.parameters:,} parameters",
         "  gradients": gib(plan.gradients),
-        "  optimiser state": gib(plan.resting - plan.weights),
+        "  optimiser state" if for_a_task else "  left free": gib(plan.resting - plan.weights)
+        + ", for inputs, outputs, the loss and the optimiser" * (not for_a_task),
         "  activations": f"{gib(plan.train_peak - plan.resting - plan.gradients)}, with inputs and temporaries",
         "validation peak": gib(checked.peak) + "".join(cuts),
         "reserved": f"{gib(plan.reserved)}{allowed}, with workspace and the allocator's waste (simulated)",
         "parked in RAM": f"{gib(plan.host)}, with {gib(plan.moved)} copied in a step",
         "arithmetic": f"{plan.work.flops / 1e12:.2f} TFLOP a step, {plan.flops_ratio:.2f} times the plain step",
         "estimated time": f"{pace}, {plan.time_ratio:.2f} times the plain step",
-        "savings": "; ".join(_savings(plan.savings)),
+        "savings": "; ".join(_savings(plan.savings, for_a_task)) or "none are needed",
     }
-    if not validation:
+    if plan.refusal:
+        rows["refused"] = plan.refusal
+    if not for_a_task:
         del rows["validation peak"]
     if not plan.host:
         del rows["parked in RAM"]
@@ -70,7 +75,7 @@ def describe(plan: Plan, validation: bool = True) -> str:
         rows["  activations"] = "the rest, and the others' room while those are offloaded or not yet made"
     lines = [f"Plan in {plan.precision.name}: {verdict} (counted on fake tensors, not measured)"]
     lines += [row(name, text) for name, text in rows.items()]
-    return "\n".join(lines if plan.fits else [*lines, f"  {remedy(plan)}"])
+    return "\n".join(lines if plan.fits else [*lines, f"  {remedy(replace(plan, refusal=None), for_a_task)}"])
 
 
 def row(name: str, text: str) -> str:
@@ -97,13 +102,13 @@ def _group_of(block: str) -> str:
     return re.sub(r"\.(block)?\d+$", "", block)
 
 
-def remedy(plan: Plan) -> str:
+def remedy(plan: Plan, for_a_task: bool = True) -> str:
     """What would help a plan that does not fit."""
     exact = ["a larger memory.card"]
     if not plan.precision.is_half:
-        exact.append("memory.precision=bf16 or fp16")
+        exact.append("memory.precision=bf16 or fp16" if for_a_task else "torch.autocast")
     if not plan.budget.holds(plan.train_peak, plan.train_reserved):
-        part, departure = "Training", "a smaller data.crop or batch.size"
+        part, departure = "Training", "a smaller data.crop or batch.size" if for_a_task else "a smaller batch"
         tensors, reserved = plan.train_peak, plan.train_reserved
         exact.append(f"more RAM for parking than the {gib(plan.budget.host)} that memory.host allows")
         exact.append("leaving the other memory.* keys at their defaults")
@@ -111,15 +116,16 @@ def remedy(plan: Plan) -> str:
         part, departure = "Validation", "data.resize"
         tensors, reserved = plan.validation.peak, plan.validation.reserved
     needed = f"{gib(tensors)}, and {gib(reserved)} with workspace and waste"
-    return f"{part} needs {needed}. Try {', or '.join(exact)}; or {departure}, which changes the result."
+    why = f" {plan.refusal}" if plan.refusal else ""
+    return f"{part} needs {needed}.{why} Try {', or '.join(exact)}; or {departure}, which changes the result."
 
 
-def _savings(savings: Savings) -> Iterator[str]:
-    if savings.rewrites:
+def _savings(savings: Savings, for_a_task: bool) -> Iterator[str]:
+    if savings.rewrites and for_a_task:
         yield "the model's exact rewrites"
     if savings.channels_last:
         yield "channels last"
-    if not savings.schedules:
+    if for_a_task and not savings.schedules:
         yield "replicas in turn"
     if savings.recompute:
         yield f"recomputing {some(list(savings.recompute))}"

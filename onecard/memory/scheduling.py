@@ -14,11 +14,12 @@ from onecard.memory.rates import Rates
 from onecard.memory.rehearsal import Rehearsal
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.allocations import allocations
-from onecard.memory.scheduled.graph import Capture, Unschedulable
+from onecard.memory.scheduled.graph import Capture
 from onecard.memory.scheduled.placement import Strategy
+from onecard.memory.scheduled.refusal import Unschedulable
+from onecard.memory.scheduled.runner import require_no_draws
 from onecard.memory.scheduled.search import CHOICES, Idle, Search, least_card
 from onecard.memory.scheduled.segments import RedoRule, cut
-from onecard.memory.scheduled.separable import require_separable
 from onecard.memory.work import Work, total
 
 # A smaller chunk must be estimated this much quicker. It launches more and smaller kernels, which is where the estimate
@@ -32,6 +33,7 @@ class Scheduler:
         """`blocks` are those to recompute, if the user named any."""
         self.rehearsal, self.workload, self.memory, self.rates = rehearsal, rehearsal.workload, memory, rates
         self.cut = cache(cut)
+        self.refusal: str | None = None  # why smaller chunks were not tried
         self.park = {"auto": None, "none": False, "all": True}[memory.park]
         one_group = self.workload.spans_replicas or len(self.workload.shares) == 1
         borrows = one_group and self.workload.owns_the_loop and not self.park
@@ -50,13 +52,17 @@ class Scheduler:
     def option(self, budget: Budget) -> Option:
         """For all updates together. They run one after the other, so each has the card to itself."""
         parts = [self._for_update(update, budget) for update in range(len(self.rehearsal.updates))]
+        # The buffer is the largest that any needs, and PyTorch keeps what it pinned for the others.
+        host = max(part.buffer for part in parts) + max(part.host - part.buffer for part in parts)
+        if max(part.host for part in parts) <= budget.host < host:
+            return self.option(replace(budget, host=budget.host // 2))
         return Option(
             Savings(self.memory.rewrites, schedules=tuple(part.savings.schedules[0] for part in parts)),
             peak=max(part.peak for part in parts),
             reserved=max(part.reserved for part in parts),
             work=total([part.work for part in parts]),
             seconds=sum(part.seconds for part in parts),
-            host=max(part.host for part in parts),
+            host=host,
             moved=sum(part.moved for part in parts),
         )
 
@@ -82,12 +88,18 @@ class Scheduler:
         chunks = -(-sum(-(-size // chunk) for size in group) // together)
         groups = self.workload.batch_size / (chunk * chunks)  # each chunk is counted at the full size
         captured = self._captured(update, chunk)
-        meetings = _meeting_bytes(captured, chunks)
+        if self.workload.spans_replicas:
+            require_no_draws(captured)
+        # Random numbers are drawn for a whole replica, one tensor after the other, before any activation exists.
+        draws = self._captured(update, replica).traced.draws.values() if captured.traced.draws else ()
+        drawn = pinned_bytes(each.host_bytes for each in draws if each.host_bytes)
+        drawing = rehearsal.optimizers.peak + max((each.like.nbytes + each.like.numel() for each in draws), default=0)
+        meetings = _meeting_bytes(captured, chunks) + sum(each.card_bytes for each in draws)
         fixed = rehearsal.resting + rehearsal.gradient_bytes[update] + meetings
         used, unused = self._resting_sizes(captured)
         idle = Idle(sum(unused), pinned_bytes(unused), 2 * sum(unused) / self.rates.link / groups)
         room = max(limit, rehearsal.optimizers.peak) - fixed
-        search = Search(captured, chunks, room, budget.host, idle, self.cut, self.park)
+        search = Search(captured, chunks, room, budget.host - drawn, idle, self.cut, self.park)
         outcome = search.best(
             replace(self.start, chunk=chunk if chunk < replica else None, replicas=together), self.choices
         )
@@ -98,19 +110,20 @@ class Scheduler:
         events += allocations(placement, outcome.strategy.borrows)
         return Option(
             Savings(schedules=(outcome.strategy,)),
-            peak=max(fixed + outcome.card, rehearsal.optimizers.peak),
+            peak=max(fixed + outcome.card, drawing),
             reserved=reserved_for(events, budget.reserved, has_expandable_segments()),
             work=placement.work * groups + Work(copied=2 * idle.card * is_away),
             seconds=outcome.seconds * groups,
-            host=outcome.host,
+            host=outcome.host + drawn,
             moved=placement.moved * groups + 2 * idle.card * is_away,
+            buffer=placement.host,
         )
 
     def _resting_sizes(self, captured: Capture) -> tuple[list[int], list[int]]:
         """The tensors that stay on the card, and those that `offload_idle` takes away."""
         model, states = self.rehearsal.model, self.rehearsal.state_sizes
         read = captured.shared | captured.gradients.keys()
-        used = [allocated(each.nbytes) for each in model.buffers()]
+        used = [self.workload.held, *(allocated(each.nbytes) for each in model.buffers())]
         unused: list[int] = []
         for name, parameter in model.named_parameters():
             (used if name in read else unused).append(allocated(parameter.nbytes))
@@ -141,13 +154,14 @@ class Scheduler:
             try:
                 if size != replica and workload.may_split:
                     self._require_allowed(update, size)
-            except Unschedulable:
+            except Unschedulable as error:
+                self.refusal = str(error)
                 yield replica
                 return
             yield size
 
     def _require_allowed(self, update: int, chunk: int) -> None:
-        require_separable(self._captured(update, max(2, chunk)), max(2, chunk))
+        self.rehearsal.require_separable(update, chunk, self.memory.rewrites)
         if not self.workload.may_split:
             raise Unschedulable("this task's loss on less than a whole replica", "Leave memory.chunk unset.")
 

@@ -1,7 +1,7 @@
 """Checking a scheduled plan on the user's own card: a small step with its savings, against the eager step.
 
 A card computes in float32 at best, where rounding alone can move a gradient by percents. So the eager step is also
-run on slightly changed inputs, and how far that moves it sets the tolerance.
+run on slightly changed inputs and weights, and how far that moves it sets the tolerance.
 """
 
 import gc
@@ -19,13 +19,13 @@ from torch import Tensor, nn
 
 from onecard import __version__
 from onecard.config.schema import MemoryConfig
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.cards import TYPICAL
-from onecard.memory.out_of_memory import is_out_of_memory
+from onecard.memory.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.memory.precision import Precision
 from onecard.memory.savings import Savings, runners_for
 from onecard.memory.scheduled.meetings import Alone
 from onecard.messages import UserError, log, notice
-from onecard.models.marks import blocks_of
 from onecard.step_types import Joined, Replica, Update, learning_only, map_tensors, merged
 
 # What is given up if the plan disagrees, in this order. None of it needs more memory.
@@ -35,11 +35,12 @@ FALLBACKS: dict[str, dict[str, Any]] = {
     "CUDA's own BatchNorm kernels": {"cuda_norm": False},
     "overlapping copies and CUDA's own BatchNorm kernels": {"overlap": False, "cuda_norm": False},
 }
-# By precision: the relative change of the inputs, and the error that is tolerated in any case.
+# By precision: the relative change of inputs and weights, and the error that is tolerated in any case.
 _ROUNDING = {"fp64": (1e-13, 1e-8), "fp32": (1e-5, 1e-2), "fp16": (1e-3, 5e-2), "bf16": (8e-3, 1e-1)}
 _TIMES_THE_NOISE = 4
 
-_PARTS = ("losses", "gradients", "buffers")
+# In half precision rounding can turn a deep network's gradient altogether, and then only its norms still tell.
+_PARTS = ("losses", "gradients", "gradients' norms", "buffers")
 Result = list[dict[str, Tensor]]  # those parts, of one update after the other
 
 
@@ -77,7 +78,12 @@ def checked(
     record = _record_for(savings, what, precision, device)
     with suppress(OSError, KeyError, ValueError):
         return _without(savings, record.read_text(encoding="utf-8"))
-    given_up = _first_that_agrees(savings, Comparison(trial(), precision, device))
+    try:
+        given_up = _first_that_agrees(savings, Comparison(trial(), precision, device))
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(f"That was in the check that memory.self_check=false skips: {error}") from error
     log.info("A small step with these savings agrees with the eager step on this device.")
     with suppress(OSError):  # then it is checked again next time
         record.parent.mkdir(parents=True, exist_ok=True)
@@ -93,6 +99,11 @@ def _first_that_agrees(savings: Savings, comparison: "Comparison") -> str:
     faults = []
     for given_up, changes in FALLBACKS.items():
         faults.append(comparison.fault(savings.with_schedules(**changes)))
+        if not faults[-1] and not comparison.has_compared_gradients:
+            raise UserError(
+                "The scheduled step cannot be checked on this card, since even the eager step's gradient is not finite "
+                "on the small trial inputs. memory.self_check=false skips this check."
+            )
         if not faults[-1]:
             return given_up
     raise UserError(
@@ -125,10 +136,12 @@ class Comparison:
         if trial.spans_replicas and not trial.joined:  # then only one replica has an eager form
             trial = replace(trial, replicas=trial.replicas[:1])
         self.trial, self.device = trial, device
-        self.model = trial.model.to(device, precision.dtype)
+        self.model = trial.model.to(device) if precision.as_given else trial.model.to(device, precision.dtype)
         self.updates = trial.updates(self.model)
         self.buffers = [each.clone() for each in self.model.buffers()]
-        self.precisions = [Precision("fp32")] * precision.is_half + [precision]
+        self.weights = [each.detach().to("cpu", copy=True) for each in self.model.parameters()]
+        self.has_compared_gradients = False
+        self.precisions = [replace(precision, name="fp32")] * precision.is_half + [precision]
         self._expected: dict[Precision, tuple[Result, list[float]]] = {}
 
     def fault(self, savings: Savings) -> str | None:
@@ -156,12 +169,13 @@ class Comparison:
             self._expected[precision] = expected, [least + _TIMES_THE_NOISE * each for each in noise]
         expected, tolerances = self._expected[precision]
         sizes = (relative_error(*pair) for pair in zip(self._result(small, precision, 0), expected, strict=True))
-        errors = map(Error, cycle(_PARTS), sizes, tolerances)
         # Where the eager step itself overflows on made-up inputs, there is nothing to compare with.
-        return [error for error in errors if math.isfinite(error.tolerance)]
+        errors = [each for each in map(Error, cycle(_PARTS), sizes, tolerances) if math.isfinite(each.tolerance)]
+        self.has_compared_gradients |= any(each.part == "gradients" for each in errors)
+        return errors
 
     def _reference(self, small: Savings, precision: Precision, change: float) -> Result:
-        eager = Savings(small.rewrites, tuple(blocks_of(self.model)), channels_last=small.channels_last)
+        eager = Savings(small.rewrites, tuple(blocks_in(self.model)), channels_last=small.channels_last)
         try:
             return self._result(eager, precision, change)
         except RuntimeError as error:
@@ -173,13 +187,19 @@ class Comparison:
     def _result(self, savings: Savings, precision: Precision, change: float) -> Result:
         trial, generator = self.trial, torch.Generator().manual_seed(0)
 
+        def nudged(tensor: Tensor) -> Tensor:
+            if not (change and tensor.is_floating_point()):
+                return tensor
+            return tensor * (1 + change * torch.randn(tensor.shape, generator=generator, dtype=precision.dtype))
+
         def changed(tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():
                 return tensor
-            noise = torch.randn(tensor.shape, generator=generator, dtype=precision.dtype)
-            copy = tensor.to(precision.dtype) * (1 + change * noise)
+            copy = nudged(tensor).to(precision.dtype_for(tensor))
             return copy.pin_memory() if self.device.type == "cuda" else copy  # as the loader's are
 
+        for parameter, value in zip(self.model.parameters(), self.weights, strict=True):
+            parameter.detach().copy_(nudged(value))  # which also reaches a network whose inputs are integers
         replicas = [replace(each, inputs=map_tensors(changed, each.inputs)) for each in trial.replicas]
         sizes, in_one_pass = tuple(len(each.seeds) for each in replicas), trial.spans_replicas and not savings.schedules
         peers = Alone() if trial.spans_replicas and savings.schedules else None
@@ -195,7 +215,7 @@ class Comparison:
                 terms = runner(loss, [merged(replicas)] if in_one_pass else replicas, totals, one)
             gradients = {name: each.grad for name, each in self.model.named_parameters() if each.grad is not None}
             buffers = {name: each for name, each in self.model.named_buffers() if each.is_floating_point()}
-            parts = {"loss": terms["loss"]}, gradients, buffers
+            parts = {"loss": terms["loss"]}, gradients, {name: each.norm() for name, each in gradients.items()}, buffers
             result += map_tensors(lambda tensor: tensor.to("cpu", copy=True), parts)
         return result
 

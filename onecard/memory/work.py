@@ -35,6 +35,10 @@ _FOR_ITS_SHAPE = (
     "zero_",
     "copy_",
 )
+_COUNTED_AS = {
+    aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: aten._scaled_dot_product_flash_attention_backward,
+}
 _TENSORS_A_LAUNCH = 36  # in a multi-tensor kernel
 
 
@@ -78,7 +82,7 @@ def cost_of(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> tuple[Wo
     if name == "native_batch_norm" and not args[5]:  # in eval mode it takes no moments
         passes = ()
     again = sum((times - 1) * _bytes(tensor) for times, tensor in zip(passes, read, strict=False))
-    formula = flop_registry.get(op.overloadpacket)
+    formula = flop_registry.get(_COUNTED_AS.get(op.overloadpacket, op.overloadpacket))
     flops = formula(*args, **kwargs, out_val=result) if formula else 0
     is_half = written[0].dtype in HALVES
     return Work(flops, flops * is_half, flops * (not is_half), sum(map(_bytes, read + written)) + again, launches), 0

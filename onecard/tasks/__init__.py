@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from typing import Any
 
+from onecard.importing import imported
 from onecard.messages import UserError
 from onecard.tasks.base import Task
 
@@ -14,15 +15,11 @@ def families() -> list[str]:
 
 def find_task(name: str) -> type[Task[Any]]:
     """A family by name, or a task of the user's own as `module:Class`."""
-    module, colon, attribute = name.partition(":")
-    if not colon:
+    if ":" not in name:
         if name not in families():
             raise UserError(f"task: {name} is unknown. The tasks are {', '.join(families())}.")
         return importlib.import_module(f"{__name__}.{name}").TASK
-    try:
-        task = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"task: {name} cannot be imported ({error}). Put its folder on PYTHONPATH.") from error
+    task = imported(name, "task:")
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise UserError(f"task: {name} must name a subclass of onecard.tasks.base.Task.")
     return task

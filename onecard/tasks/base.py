@@ -101,20 +101,20 @@ class Task(ABC, Generic[C]):
 
     # The data
 
-    @abstractmethod
     def data_help(self) -> str:
         """How to get the data set that `data.name` names."""
+        raise NotImplementedError
 
-    @abstractmethod
     def splits(self) -> Mapping[str, Samples]:
         """Every split as it lies on disk, without augmentation. `onecard data` reads these."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def train_set(self) -> Samples: ...
+    def train_set(self) -> Samples:
+        raise NotImplementedError
 
-    @abstractmethod
     def eval_set(self, split: str) -> Samples:
         """Training validates on `val`; `onecard eval` scores `data.split`."""
+        raise NotImplementedError
 
     def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
         """The jobs that `onecard prepare` has yet to do before this data can be trained on."""
@@ -192,22 +192,22 @@ class Task(ABC, Generic[C]):
         """What `score` and `pictures` are given. A recurrent network calls `infer` once for each time step."""
         return infer(inputs)
 
-    @abstractmethod
     def score(self, inputs: Inputs, outputs: Any) -> list[Any]:
         """A small record for each sample, computed on the host."""
+        raise NotImplementedError
 
-    @abstractmethod
     def summarise(self, model: nn.Module, records: list[Any]) -> dict[str, float]:
         """The official metrics, from every sample's record in the split's order."""
+        raise NotImplementedError
 
-    @abstractmethod
     def best_metric(self) -> tuple[str, Literal["min", "max"]]:
         """The metric that picks best.pt. `step` may stand for one, and then the latest is the best."""
+        raise NotImplementedError
 
     def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
         """RGB pictures of an evaluation batch, by name."""
         return {}
 
-    @abstractmethod
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
         """Write results in the benchmark's format and a picture of each, and return what was written."""
+        raise NotImplementedError

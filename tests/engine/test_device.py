@@ -111,7 +111,7 @@ def test_a_named_size_lowers_the_cap_and_never_raises_it(machine, card, cap):
 def test_the_python_interface_keeps_a_lower_cap_of_the_caller_s(machine, monkeypatch):
     caps = machine((8, 6))
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 0.25)
-    cap_allocator(torch.device("cuda", 0), only_lower=True)
+    cap_allocator(torch.device("cuda", 0), choose=min)
     assert caps == [2]
 
 

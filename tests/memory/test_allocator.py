@@ -92,6 +92,6 @@ def test_a_schedule_s_allocations_peak_where_its_placement_says(name):
     model, x = Network(width=6, dropout=0.25).double(), torch.randn(6, 2, 8, 8, dtype=torch.float64)
     runner = ScheduledRunner(copy.deepcopy(model), FP64, STRATEGIES[name], World())
     stepped(runner, siamese_loss, x, [2, 2, 2])
-    ((placement, _),) = runner._schedules.values()
+    (placement,) = (each.placement for each in runner._schedules.values())
     events = [each for each in allocations(placement, borrows=False) if not isinstance(each[0], str)]  # less gradients
     assert peak_of(events) == placement.card

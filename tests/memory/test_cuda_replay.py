@@ -24,9 +24,10 @@ from onecard.memory.layout import lay_out
 from onecard.memory.precision import Precision
 from onecard.memory.rehearsal import Rehearsal
 from onecard.memory.scheduled import runner as scheduled
-from onecard.memory.scheduled.graph import Unschedulable
+from onecard.memory.scheduled import tracer
 from onecard.memory.scheduled.meetings import Alone
 from onecard.memory.scheduled.placement import Strategy
+from onecard.memory.scheduled.refusal import Unschedulable
 from onecard.memory.scheduled.segments import RedoRule
 from onecard.step_types import Replica, Update, learning_only, map_tensors, tensors_in
 from tests.cuda import Refused, Strict, SyncKernels, cuda_autocast, fake_copy, fake_like, needs_cuda_build
@@ -85,13 +86,13 @@ def forward_calls(model, loss, inputs, totals, device):
 
 def replay_scheduled(model, updates, inputs, totals, monkeypatch, precision=FP16):
     """Two chunks, with all that can be parked and redone. Returns the CUDA BatchNorm kernels that were used."""
-    capture, mode = scheduled.capture, FakeTensorMode(allow_non_fake_inputs=True)
+    capture, mode = tracer.capture, FakeTensorMode(allow_non_fake_inputs=True)
 
     def traced_outside(*arguments):
         with _disable_current_modes():
             return capture(*arguments)
 
-    monkeypatch.setattr(scheduled, "capture", traced_outside)
+    monkeypatch.setattr(tracer, "capture", traced_outside)
     model = fake_copy(model, mode, CUDA)
     runner = scheduled.ScheduledRunner(model, precision, Strategy(rule=RedoRule(1.15), room=0), Alone())
     monkeypatch.setattr(runner.parking, "drain", lambda: None)

@@ -16,10 +16,10 @@ from onecard.memory.dropout import KeyedDropout
 from onecard.memory.eager import EagerRunner
 from onecard.memory.layout import lay_out
 from onecard.memory.precision import Precision
-from onecard.memory.scheduled.graph import Unschedulable
 from onecard.memory.scheduled.meetings import pooled_moments
 from onecard.memory.scheduled.norm_kernels import chunk_moments
 from onecard.memory.scheduled.placement import Strategy
+from onecard.memory.scheduled.refusal import Unschedulable
 from onecard.memory.scheduled.runner import ScheduledRunner
 from onecard.memory.scheduled.segments import RedoRule
 from onecard.models.norm import BiasedBatchNorm2d
@@ -27,6 +27,7 @@ from onecard.step_types import Replica
 from tests.cuda import SyncKernels
 from tests.helpers import assert_same_tensors, gradients_of, relative_error
 from tests.standin import Network
+from tests.wrap.steps import Apply
 
 FP64 = Precision("fp64")
 WIDTH = 4
@@ -122,15 +123,6 @@ def test_moments_far_from_zero_keep_their_variance():
     torch.testing.assert_close(variance.double(), x.double().var((0, 2), correction=0), rtol=1e-3, atol=0)
 
 
-class Apply(nn.Module):
-    def __init__(self, function, *parts):
-        super().__init__()
-        self.function, self.parts = function, nn.ModuleList(parts)
-
-    def forward(self, x):
-        return self.function(x, *self.parts)
-
-
 def conv(channels=WIDTH):
     return nn.Conv2d(channels, WIDTH, 3, padding=1)
 
@@ -218,7 +210,7 @@ def test_cuda_s_batchnorm_kernels_are_given_what_their_formulas_need(name, chann
     x = torch.randn(5, 2, 4, 4, dtype=torch.float64)
     expected = whole_batch_step(model, plain_loss, x)
     lay_out(model, channels_last)
-    monkeypatch.setattr("onecard.memory.scheduled.runner._on_cuda", lambda device: True)
+    monkeypatch.setattr("onecard.memory.scheduled.passes._on_cuda", lambda device: True)
     with SyncKernels() as kernels:
         assert_same_tensors(streamed_step(model, plain_loss, x, [5], Strategy(2, RedoRule(1.15), room=0)), expected)
     assert len(kernels.used) == 4
@@ -245,20 +237,8 @@ def test_a_long_stretch_without_batchnorm_is_cut_so_that_it_too_can_be_redone():
     for strategy in (Strategy(2), Strategy(2, RedoRule(1.15, math.inf), room=0)):
         runner = ScheduledRunner(copy.deepcopy(model), FP64, strategy)
         assert_same_tensors(stepped(runner, plain_loss, x, [4]), whole_batch_step(model, plain_loss, x))
-        peaks += [placement.card for placement, _ in runner._schedules.values()]
+        peaks += [each.placement.card for each in runner._schedules.values()]
     assert peaks[1] < 0.7 * peaks[0]
-
-
-def assign_slice(x):
-    x = x * 1
-    x[:, 0] = 0
-    return x
-
-
-def stale_view(x):
-    x = x * 1
-    view = x.flatten(2)
-    return x.mul_(2) + view.view_as(x)
 
 
 def refused(layer, words, chunk=None, loss=plain_loss):
@@ -270,19 +250,11 @@ def refused(layer, words, chunk=None, loss=plain_loss):
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
-        (Apply(assign_slice), r"aten\.(fill|copy)_.* in 2, which changes a tensor"),
-        (Apply(stale_view), r"aten\.mul_.*still read through a view"),
-        (Apply(lambda x: x + torch.rand_like(x)), r"aten\.rand_like.*random"),
+        (Apply(lambda x: x + torch.rand_like(x)), r"aten\.rand_like.*batch.norm=global"),
         (Apply(lambda x: F.dropout(x)), "nn.Dropout"),
         (Apply(lambda x: x[x > 0]), "depends on the data"),
         (Apply(lambda x: x / x.max().item()), "depends on the data"),
-        (nn.InstanceNorm2d(WIDTH, track_running_stats=True), "running statistics"),
-        (
-            Apply(lambda x, norm: x + norm.running_mean.add_(1), nn.BatchNorm2d(WIDTH)),
-            r"would change 2\.parts\.0\.running_mean",
-        ),
-        (Apply(lambda x: F.scaled_dot_product_attention(x, x, x)), "on the CPU only"),
-        (nn.SyncBatchNorm(WIDTH), "2, a SyncBatchNorm"),
+        (nn.InstanceNorm2d(WIDTH, track_running_stats=True), "running"),
     ],
 )
 def test_what_cannot_be_run_exactly_is_refused_by_name(layer, words):
@@ -300,14 +272,13 @@ def test_what_cannot_be_run_exactly_is_refused_by_name(layer, words):
         (lambda x: x - x.roll(1, 0), "roll"),
         (lambda x: x - x[:1], "slice"),
         (lambda x: torch.cdist(x.flatten(1), x.flatten(1)), "_cdist_forward"),
-        (lambda x: x.flatten(1) @ x.flatten(1).T, "permute"),
-        (lambda x: x.reshape(1, -1).cumsum(1), "view"),
-        (lambda x: x * torch.arange(len(x)).view(-1, 1, 1, 1), "mul"),
-        (lambda x: F.batch_norm(x, None, None, training=True), "native_batch_norm"),
+        (lambda x: x.flatten(1) @ x.flatten(1).T, "mm"),
+        (lambda x: x.reshape(1, -1).cumsum(1), "cumsum"),
+        (lambda x: x * torch.arange(len(x)).view(-1, 1, 1, 1), "arange"),
     ],
 )
 def test_a_reduction_across_chunks_is_refused_by_name(function, name, chunk):
-    refused(Apply(function), rf"aten\.{name}\..* in 2, which may work across samples", chunk)
+    refused(Apply(function), rf"aten\.{name}\..* in 2 \(.*\), which may work across samples", chunk)
 
 
 @pytest.mark.parametrize("after", [torch.sqrt, lambda total: total + 1, lambda total: total * total])

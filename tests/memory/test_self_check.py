@@ -11,7 +11,7 @@ from onecard.memory import self_check
 from onecard.memory.fakes import CPU
 from onecard.memory.precision import Precision
 from onecard.memory.savings import Savings
-from onecard.memory.scheduled import norm, norm_kernels, program, runner
+from onecard.memory.scheduled import norm, norm_kernels, passes, program
 from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.segments import RedoRule
 from tests.cuda import SyncKernels
@@ -66,7 +66,7 @@ def test_streams_that_race_are_given_up_now_and_in_later_runs(cli, monkeypatch):
 @pytest.mark.parametrize("fault", [None, lambda dy, *_: dy.clone(), lambda *_: torch.ones(2) @ torch.ones(3)])
 def test_cuda_s_kernels_are_given_up_if_they_are_wrong_or_raise(cli, monkeypatch, fault):
     cli(*TRAIN, "out=sound", "memory.self_check=false")
-    monkeypatch.setattr(runner, "_on_cuda", lambda device: True)
+    monkeypatch.setattr(passes, "_on_cuda", lambda device: True)
     if fault:
         monkeypatch.setitem(program.ON_CUDA, norm_kernels.input_gradient, fault)
     with SyncKernels() as kernels:

@@ -1,40 +1,35 @@
 """Tracing one chunk's forward and backward on fake tensors.
 
-The trace is always made on the CPU under CUDA's autocast rules, and the same graph runs on any device. So what is
+The trace is always made on the CPU under the card's autocast rules, and the same graph runs on any device. So what is
 planned and tested without a GPU is, operation for operation, what a GPU runs.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import traceback
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
-from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from onecard.memory.dropout import KeyedDropout
-from onecard.memory.fakes import CPU, FakeMode, fake_like, fake_model
+from onecard.memory.fakes import CPU, FakeMode, fake_like, fake_model, state_of
 from onecard.memory.patching import replaced_forwards
 from onecard.memory.precision import Precision
-from onecard.memory.scheduled.graph import Capture, Unschedulable
-from onecard.memory.scheduled.norm import FrozenBatchNorm, SplitBatchNorm
-from onecard.memory.scheduled.tidy import Trace, tidy
-from onecard.models.marks import blocks_of
-from onecard.models.norm import BiasedBatchNorm2d, CountedBatchNorm2d
-from onecard.step_types import Inputs, Loss
+from onecard.memory.scheduled.functional import functional
+from onecard.memory.scheduled.graph import Capture
+from onecard.memory.scheduled.recording import Recorder
+from onecard.memory.scheduled.refusal import Unschedulable, place_in_words, user_s_line
+from onecard.memory.scheduled.side_effects import PythonState, require_traceable_hooks
+from onecard.memory.scheduled.tidy import GIVEN, Trace, gradient_key, tidy
+from onecard.messages import UserError
+from onecard.step_types import Forward, Inputs, Loss
 
 SEEDS = "<seeds>"  # the input that dropout follows. It stays on the host.
 SCALE = "<scale>"
-_KNOWN_FORWARDS = (_BatchNorm.forward, BiasedBatchNorm2d.forward, CountedBatchNorm2d.forward)
-_POOLED_AXES = {F.adaptive_avg_pool2d: 2, F.adaptive_avg_pool3d: 3}
-
-
-def state_of(model: nn.Module) -> dict[str, Tensor]:
-    return dict(model.named_parameters()) | dict(model.named_buffers())
+DEPENDS_ON_THE_DATA = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 def total_key(name: str) -> str:
@@ -48,38 +43,62 @@ def capture(
 
     `alone` promises that the chunk is all that its BatchNorm layers see.
     """
-    mode = FakeMode()
+    mode, call = FakeMode(), loss if isinstance(loss, Forward) else None
+    require_traceable_hooks(model, with_its_own=call is None or call.calls_the_module)
     model = fake_model(model, precision, mode)
     with mode:
         chunk = {key: fake_like(value, precision) for key, value in inputs.items() if isinstance(value, Tensor)}
         seeds = torch.empty(len(next(iter(chunk.values()))), dtype=torch.int64)
         scalars = {key: torch.empty((), dtype=precision.dtype) for key in (SCALE, *map(total_key, totals))}
+        for name, each in call.shared.items() if call else ():
+            scalars[total_key(name)], totals = fake_like(each, precision), [*totals, name]
     shared, given = state_of(model) | scalars, chunk | {SEEDS: seeds}
-    learning = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    trace = Trace(list(shared), list(given))
+    wanted = {name: each for name, each in shared.items() if each.requires_grad}
+    wanted |= {name: chunk[name].requires_grad_() for name in (call.input_gradients if call else ())}
+    trace, recorders = Trace(list(shared), list(given), call is None, call is None or call.calls_the_module), []
 
     def step(*_: Tensor) -> list[Tensor]:
         # The arguments are the very tensors that the fake model holds, so the tracer knows them when it meets them.
-        with (
-            replaced_forwards(_split_norms(model, alone)),
-            KeyedDropout(model, seeds).active(),
-            replaced_forwards(_labelling(model)),
-        ):
-            with precision.autocast(CPU), _AnyLayout():
-                terms = loss(model, _TensorsOnly(chunk), {name: scalars[total_key(name)] for name in totals})
-            for node in _graph().nodes:
-                node.meta["forward"] = True
-            found = torch.autograd.grad(terms["loss"] * scalars[SCALE], list(learning.values()), allow_unused=True)
-        gradients = {name: each for name, each in zip(learning, found, strict=True) if each is not None}
-        trace.terms, trace.gradients = list(terms), list(gradients)
-        return [*terms.values(), *gradients.values()]
+        recorders.append(recorder := Recorder(model, len(shared), alone, precision.own_rules))
+        with nullcontext() if call else KeyedDropout(model, seeds).active(), replaced_forwards(recorder.forwards()):
+            before = PythonState(model)
+            with precision.autocast(CPU), recorder, torch.set_grad_enabled(call is None or call.backward):
+                results = loss(model, _TensorsOnly(chunk), {name: scalars[total_key(name)] for name in totals})
+            if recorder.met_autocast and not (precision.is_half or precision.own_rules):
+                raise Unschedulable(
+                    "a forward pass that switches autocast on by itself", "Switch it on around the call."
+                )
+            before.require_unchanged(recorder.has_samples)
+            recorder.label()
+            if call:
+                learning = {name: each for name, each in results.items() if each.requires_grad and call.backward}
+                ends = list(learning.values())
+                starts = [GIVEN(each.detach(), gradient_key(name)) for name, each in learning.items()]
+            else:
+                ends, starts = [results["loss"]], [scalars[SCALE].to(results["loss"].dtype)]
+            found = (
+                torch.autograd.grad(ends, list(wanted.values()), starts, allow_unused=True) if ends and wanted else ()
+            )
+        gradients = {name: each for name, each in zip(wanted, found, strict=False) if each is not None}
+        trace.results, trace.gradients, trace.calls = list(results), list(gradients), recorder.calls
+        return [*results.values(), *gradients.values()]
 
+    arguments = *shared.values(), *given.values()
     try:
         with mode, torch.enable_grad(), precision.rules(CPU):
-            traced = make_fx(step)(*shared.values(), *given.values())
-    except (DataDependentOutputException, DynamicOutputShapeException) as error:
-        what = f"{error.func}, whose result or shape depends on the data"
-        raise Unschedulable(what, "Mask with torch.where, or compute it into the batch.") from error
+            traced = functional(make_fx(step)(*arguments), arguments)
+    except UserError:
+        raise
+    except Exception as error:
+        line = user_s_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        where = place_in_words(recorders[0].modules[-1][0] if recorders else None, line)
+        if isinstance(error, DEPENDS_ON_THE_DATA):
+            what = f"{error.func} {where}, whose result or shape depends on the data"
+            raise Unschedulable(what, "Mask with torch.where, or compute it into the batch.") from error
+        what = f"the code {where} on {len(seeds)} sample(s) without data: {type(error).__name__}: {error}"
+        raise Unschedulable(
+            what.splitlines()[0].rstrip("."), "Let it work for any batch size, on torch tensors alone."
+        ) from error
     return tidy(traced, trace)
 
 
@@ -87,59 +106,3 @@ class _TensorsOnly(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         what = f"a loss that reads the input '{key}', which is not one tensor and would be frozen into the trace"
         raise Unschedulable(what, "Pad it into a tensor.")
-
-
-def _graph() -> fx.Graph:
-    mode: Any = get_proxy_mode()
-    return mode.tracer.graph
-
-
-class _AnyLayout(TorchFunctionMode):
-    """Two functions whose traces would hold for the CPU's handling of channels last alone."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.group_norm:  # CUDA's kernel takes channels first only
-            args = args[0].contiguous(), *args[1:]
-        elif function in _POOLED_AXES and len(args) > 1 and args[1] in (1, (1,) * _POOLED_AXES[function]):
-            return args[0].mean(tuple(range(-_POOLED_AXES[function], 0)), keepdim=True)  # without the restriding
-        return function(*args, **kwargs or {})
-
-
-def _split_norms(model: nn.Module, alone: bool) -> Mapping[nn.Module, Callable[..., Any]]:
-    def split(name: str, layer: _BatchNorm, x: Tensor) -> Tensor:
-        if type(layer).forward not in _KNOWN_FORWARDS:
-            what = f"{name}, a {type(layer).__name__} whose forward is not BatchNorm's"
-            raise Unschedulable(what, "Use a plain BatchNorm layer.")
-        passes = layer.passes if isinstance(layer, CountedBatchNorm2d) else 1
-        return SplitBatchNorm.apply(x, layer.weight, layer.bias, name, alone, passes)
-
-    def frozen(layer: Any, x: Tensor) -> Tensor:
-        invstd = (layer.running_var + layer.eps).rsqrt()
-        return FrozenBatchNorm.apply(x, layer.weight, layer.bias, layer.running_mean, invstd)
-
-    forwards: dict[nn.Module, Callable[..., Any]] = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
-            forwards[layer] = partial(split, name, layer)
-        elif type(layer).forward in _KNOWN_FORWARDS:
-            forwards[layer] = partial(frozen, layer)
-    return forwards
-
-
-def _labelling(model: nn.Module) -> Mapping[nn.Module, Callable[..., Any]]:
-    """Forwards that label their nodes with the innermost module, for messages, and with the block's call."""
-    blocks = blocks_of(model)
-
-    def labelled(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        graph = _graph()
-        before = next(iter(reversed(graph.nodes)))
-        result = forward(*args, **kwargs)
-        for node in reversed(graph.nodes):
-            if node is before:
-                break
-            node.meta.setdefault("module", name)
-            if name in blocks:
-                node.meta["block"] = (name, before.name)
-        return result
-
-    return {module: partial(labelled, name, module.forward) for name, module in model.named_modules() if name}

@@ -6,6 +6,7 @@ The graph has one placeholder, the runner's `Turn`. All that enters or leaves do
     input(key)                one of the chunk's inputs, copied from the host
     contribute(count, *two)   the chunk's part of a meeting; this ends a phase
     add_gradient(name, value), report(name, value)
+    output(key, value)        the chunk's part of an output, or of an input's gradient
 
 A phase is all that lies between two meetings. A long one is cut into several segments, which a chunk runs one after
 the other, so that its values too can be redone or parked.
@@ -15,6 +16,7 @@ import operator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -22,26 +24,13 @@ from torch import Tensor, fx
 from onecard.memory.allocator import allocated
 from onecard.memory.scheduled.meetings import Meeting
 from onecard.memory.work import Work, cost_of
-from onecard.messages import UserError
 from onecard.step_types import tensors_in
 
 aten = torch.ops.aten
 
-SINKS = ("contribute", "add_gradient", "report")
+SINKS = ("contribute", "add_gradient", "report", "output")
 _SEGMENT_VALUES = 6  # a segment ends once it has made this many times the bytes of the chunk's largest value
 _SMALL_CONSTANT = 2**16  # bytes
-
-
-class Unschedulable(UserError):
-    """The scheduled step could not run this network or loss exactly."""
-
-    def __init__(self, what: str, remedy: str) -> None:
-        super().__init__(f"The scheduled step cannot run {what}. {remedy}")
-
-
-def in_words(node: fx.Node) -> str:
-    """An operation, and the innermost module that ran it."""
-    return f"{node.target} in {node.meta.get('module') or 'the loss or the top-level forward'}"
 
 
 def is_item(node: fx.Node) -> bool:
@@ -84,15 +73,21 @@ class Op:
         return self.node.target in SINKS
 
 
+@dataclass(frozen=True)
+class Traced:
+    graph: fx.Graph
+    meetings: list[Meeting]  # meeting i lies between phases i and i + 1
+    constants: dict[str, Tensor]
+    draws: dict[str, Any]  # the inputs that are random, each a `Draw`, in order
+    effects: fx.Graph  # gives the new values of the buffers that change, from shared values
+    calls: list[tuple[str, int]]  # of the forward pass in Python
+
+
 class Capture:
     """With `hoist`, what is the same for every chunk is made once in a phase, and to a chunk it is `shared`."""
 
-    def __init__(
-        self, graph: fx.Graph, meetings: list[Meeting], constants: dict[str, Tensor], hoist: bool = False
-    ) -> None:
-        self.graph = graph
-        self.meetings = meetings  # meeting i lies between phases i and i + 1
-        self.constants = constants
+    def __init__(self, traced: Traced, hoist: bool = False) -> None:
+        self.traced, self.meetings, graph = traced, traced.meetings, traced.graph
         calls = [node for node in graph.nodes if node.op in ("call_function", "call_method") and not is_item(node)]
         self.hoisted = _same_for_every_chunk(calls) if hoist else {}
         self.ops: list[Op] = []
@@ -117,12 +112,38 @@ class Capture:
 
     @cached_property
     def hoisting(self) -> "Capture":
-        return Capture(self.graph, self.meetings, self.constants, hoist=True)
+        return Capture(self.traced, hoist=True)
 
     @cached_property
     def shared(self) -> set[str]:
         """The keys of all that it reads from the model and the runner."""
         return {str(op.node.args[1]) for op in self.ops if op.node.target == "shared"}
+
+    @cached_property
+    def changed(self) -> list[str]:
+        """The keys of the buffers that a step changes."""
+        return list(self.traced.effects.output_node().args[0])  # type: ignore[arg-type]
+
+    @cached_property
+    def ports(self) -> dict[tuple[str, str], fx.Node]:
+        """The value that goes by each `input` or `output` and its key."""
+        ports = [op.node for op in self.ops if op.node.target in ("input", "output")]
+        return {
+            (str(each.target), str(each.args[1])): each.all_input_nodes[-1] if each.target == "output" else each
+            for each in ports
+        }
+
+    @cached_property
+    def sources(self) -> dict[str, frozenset[str]]:
+        """For each gradient and output, the keys of the inputs that it is made from."""
+        by_node: dict[fx.Node, frozenset[str]] = {}
+        by_key: dict[str, frozenset[str]] = {}
+        for node in self.traced.graph.nodes:
+            own = frozenset([str(node.args[1])] if node.target == "input" else [])
+            by_node[node] = own.union(*(by_node[each] for each in node.all_input_nodes))
+            if node.target in ("add_gradient", "output"):
+                by_key[str(node.args[1])] = by_node[node].union(by_key.get(str(node.args[1]), ()))
+        return by_key
 
     @cached_property
     def gradients(self) -> dict[str, tuple[int, int]]:
@@ -146,7 +167,9 @@ def _same_for_every_chunk(calls: list[fx.Node]) -> dict[fx.Node, Work]:
             constant[node] = value.nbytes, Work()  # type: ignore[union-attr]
         elif node.op == "call_function" and isinstance(value, Tensor) and all(each in constant for each in reads):
             sources = sum(constant[each][0] for each in reads)
-            if not is_in_place(node) and own_bytes(node) <= max(allocated(sources), _SMALL_CONSTANT):
+            if not (is_in_place(node) or node.meta.get("restride")) and own_bytes(node) <= max(
+                allocated(sources), _SMALL_CONSTANT
+            ):
                 constant[node] = sources, sum((constant[each][1] for each in reads), _cost(node)[0])
     return {node: work for node, (_, work) in constant.items() if own_bytes(node)}
 
@@ -160,8 +183,10 @@ def _cost(node: fx.Node) -> tuple[Work, int]:
         elif node.target == "add_gradient":
             term = node.all_input_nodes[1].meta["val"]
             node.meta["cost"] = Work(traffic=term.nbytes + 2 * node.meta["bytes"], launches=1), 0
+        elif node.target == "output":
+            node.meta["cost"] = Work(traffic=2 * node.all_input_nodes[1].meta["val"].nbytes, launches=1), 0
         elif node.target == "input":
-            node.meta["cost"] = Work(launches=1, copied=node.meta["val"].nbytes), 0
+            node.meta["cost"] = Work(launches=1, copied=node.meta["val"].nbytes * node.meta["on_the_host"]), 0
     return node.meta["cost"]
 
 

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-
-from onecard.models.norm import BiasedBatchNorm2d
+from torch import Tensor
+from torch import distributed as dist
 
 T = TypeVar("T")
 Part = tuple[int, Tensor, Tensor]  # a chunk's values in a channel, and its mean and variance or its two sums
@@ -37,30 +35,54 @@ class Alone:
         pass
 
 
+class ProcessGroup:
+    """The peers of a SyncBatchNorm layer. None is the default group."""
+
+    def __init__(self, group: Any) -> None:
+        self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+    def sum_(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            dist.all_reduce(tensor, group=self.group)
+
+
 @dataclass(frozen=True)
 class Meeting:
-    layer: str
-    forward: bool
-    passes: int  # how often it moves the running statistics
+    eps: float | None  # None in the backward pass
+    synced: bool
     channels: int
-    dtype: Any
+    dtype: torch.dtype
+
+    @property
+    def forward(self) -> bool:
+        return self.eps is not None
 
     def launches(self, chunks: int) -> int:
-        """About how many small kernels `Meetings` runs for it."""
-        return 4 if not self.forward else 2 + 5 * self.passes + 11 * (chunks > 1)
+        """About how many small kernels are run for it, those for the running statistics included."""
+        return 7 + 11 * (chunks > 1) if self.forward else 4
+
+
+HANDOVER = Meeting(None, False, 0, torch.float32)  # between the passes, where a loss that is not ours needs all outputs
 
 
 class Meetings:
-    def __init__(self, model: nn.Module, device: torch.device, peers: Peers | None) -> None:
-        self.model, self.device = model, device
+    """`peers` take part in all meetings or, with `synced_only`, in those of SyncBatchNorm layers."""
+
+    def __init__(self, device: torch.device, peers: Peers | None, synced_only: bool = False) -> None:
+        self.device, self.synced_only = device, synced_only
         self.peers = peers if peers and peers.size > 1 else None
         self._counts: dict[tuple[int, ...], Tensor] = {}  # kept on the card, since sending them would wait for it
 
-    def hold(self, meeting: Meeting, parts: Sequence[Part], moves_statistics: bool) -> tuple[Tensor, Tensor]:
+    def hold(self, meeting: Meeting, parts: Sequence[Part]) -> tuple[Tensor, ...]:
         """What `norm.meet` stands for."""
         count: Any = sum(part[0] for part in parts)
         both = self._pooled(meeting, parts) if parts else None
-        if self.peers:
+        if self.peers and (meeting.synced or not self.synced_only):
             # Each process fills its own row, so that one all-reduce gives every row to all. An empty row counts 0.
             rows = torch.zeros(self.peers.size, 3, meeting.channels, dtype=torch.float64, device=self.device)
             if both is not None:
@@ -70,13 +92,12 @@ class Meetings:
             count = rows[:, 0].sum(0)
             both = pooled_moments(rows[:, 0] / count, rows[:, 1:]) if meeting.forward else rows[:, 1:].sum(0)
         assert both is not None
-        if not meeting.forward:
+        if meeting.eps is None:
             return (both[0] / count).to(meeting.dtype), (both[1] / count).to(meeting.dtype)
         mean, variance = both[0].to(meeting.dtype), both[1].to(meeting.dtype)
-        layer: Any = self.model.get_submodule(meeting.layer)
-        for _ in range(meeting.passes if moves_statistics else 0):
-            _move_running_statistics(layer, count, mean, variance)
-        return mean, (variance + layer.eps).rsqrt()
+        if isinstance(count, int) and count == 1:
+            raise ValueError("Expected more than 1 value per channel when training")  # as PyTorch says it
+        return mean, (variance + meeting.eps).rsqrt(), (variance * (count / (count - 1))).to(meeting.dtype)
 
     def _pooled(self, meeting: Meeting, parts: Sequence[Part]) -> Any:
         if len(parts) == 1:
@@ -100,16 +121,3 @@ def pooled_moments(shares: Tensor, parts: Tensor) -> tuple[Tensor, Tensor]:
     common = (shares * mean).sum(0)
     gap = mean - common
     return common, (shares * variance.addcmul(gap, gap)).sum(0)
-
-
-def _move_running_statistics(layer: _BatchNorm, count: Any, mean: Tensor, variance: Tensor) -> None:
-    """As the layer itself would have, had it seen all chunks at once."""
-    if layer.running_mean is None or layer.running_var is None or layer.num_batches_tracked is None:
-        return
-    if not isinstance(layer, BiasedBatchNorm2d):
-        variance = variance * count / (count - 1)
-        layer.num_batches_tracked += 1
-    dtype = layer.running_mean.dtype
-    rate: Any = layer.num_batches_tracked.to(dtype).reciprocal() if layer.momentum is None else layer.momentum
-    layer.running_mean.lerp_(mean.to(dtype), rate)
-    layer.running_var.lerp_(variance.to(dtype), rate)

@@ -16,11 +16,12 @@ from onecard.memory.scheduled import norm_kernels as kernels
 from onecard.memory.scheduled.norm_kernels import laid_out_as, vector_for
 
 
-def meet(first: Tensor, second: Tensor, layer: str, forward: bool, passes: int, count: int) -> tuple[Tensor, Tensor]:
+def meet(first: Tensor, second: Tensor, count: int, eps: float | None, synced: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Stands in a trace for what all chunks' parts combine to, which only the runner can compute.
 
-    Forward, a mean and a variance give the mean and 1 / sqrt(variance + eps). Backward, two sums give their means.
-    `count` is the chunk's values in a channel, and `passes` how often the running statistics move.
+    Forward, a mean and a variance give the mean, 1 / sqrt(variance + eps) and the unbiased variance. Backward there is
+    no `eps`, and two sums give their means. `count` is the chunk's values in a channel, and `synced` marks a
+    SyncBatchNorm.
     """
     raise RuntimeError("A meeting point can be traced but not called.")
 
@@ -40,23 +41,30 @@ CHUNK_MOMENTS = _operator(kernels.chunk_moments, lambda x: (vector_for(x), vecto
 NORMALISE = _operator(kernels.normalise, lambda x, *_: torch.empty_like(x))
 CHUNK_SUMS = _operator(kernels.chunk_sums, lambda dy, *_: (vector_for(dy), vector_for(dy)))
 INPUT_GRADIENT = _operator(kernels.input_gradient, lambda dy, x, *_: torch.empty_like(x))
-MEET = _operator(meet, lambda first, second, *_: (torch.empty_like(first), torch.empty_like(second)))
+MEET = _operator(meet, lambda first, *_: tuple(torch.empty_like(first) for _ in range(3)))
 
 
 class SplitBatchNorm(torch.autograd.Function):
-    """What a training BatchNorm layer is replaced by while a chunk is traced. `alone` says that there is no other."""
+    """What a training BatchNorm call is replaced by while a chunk is traced. `alone` says that there is no other.
+
+    Beside its output it gives the mean, the unbiased variance and 1 / sqrt(variance + eps), for the running statistics.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, layer: str, alone: bool, passes: int
-    ) -> Tensor:
-        ctx.layer, ctx.alone, ctx.count = layer, alone, x.numel() // x.shape[1]
-        mean, invstd = MEET(*CHUNK_MOMENTS(x), layer, True, passes, ctx.count)
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, alone: bool, synced: bool
+    ) -> tuple[Tensor, ...]:
+        ctx.alone, ctx.synced, ctx.count = alone, synced, x.numel() // x.shape[1]
+        mean, invstd, variance = MEET(*CHUNK_MOMENTS(x), ctx.count, eps, synced)
         ctx.save_for_backward(x, mean, invstd, weight)
-        return NORMALISE(x, mean, invstd, weight, bias)
+        ctx.mark_non_differentiable(mean, variance, invstd)
+        ctx.set_materialize_grads(False)
+        return NORMALISE(x, mean, invstd, weight, bias), mean, variance, invstd
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None, *moments: None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * 6
         x, mean, invstd, weight = ctx.saved_tensors
         wanted, dy = ctx.needs_input_grad[:3], laid_out_as(x, dy)
         if ctx.alone:  # the stock kernel needs no meeting
@@ -68,7 +76,7 @@ class SplitBatchNorm(torch.autograd.Function):
             sum_dy, sum_dy_x_hat = CHUNK_SUMS(dy, x, mean, invstd)
             found = [None, sum_dy_x_hat, sum_dy]
             if wanted[0]:
-                offset, slope = MEET(sum_dy, sum_dy_x_hat, ctx.layer, False, 0, ctx.count)
+                offset, slope, _ = MEET(sum_dy, sum_dy_x_hat, ctx.count, None, ctx.synced)
                 one = torch.ones(1, dtype=torch.int32, device=x.device)
                 found[0] = INPUT_GRADIENT(dy, x, mean, invstd, weight, offset, slope / invstd, one)
         return *(each if want else None for each, want in zip(found, wanted, strict=True)), None, None, None

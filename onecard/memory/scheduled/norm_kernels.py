@@ -61,25 +61,28 @@ def input_gradient(
     return rest.addcmul_(dy, gain.view(-1, *[1] * (x.ndim - 2)))
 
 
+def _for_cuda(x: Tensor, tensor: Tensor) -> Tensor:
+    """Laid out as `x`, and with four axes at most, since not all of the kernels know a channels-last volume."""
+    return laid_out_as(x, tensor).flatten(2, 3) if x.ndim == 5 else laid_out_as(x, tensor)
+
+
 def _cuda_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     # The same kernel as batch_norm_stats, which would give 1 / sqrt(variance + eps) and so lose a small variance.
-    return torch.batch_norm_update_stats(laid_out_as(x, x), None, None, 0.0)
+    return torch.batch_norm_update_stats(_for_cuda(x, x), None, None, 0.0)
 
 
 def _cuda_normalise(x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return torch.batch_norm_elemt(laid_out_as(x, x), weight, bias, mean, invstd, 0.0)
+    return torch.batch_norm_elemt(_for_cuda(x, x), weight, bias, mean, invstd, 0.0).view(x.shape)
 
 
 def _cuda_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
     # The weight only gives the results their dtype.
-    found = torch.batch_norm_backward_reduce(
-        laid_out_as(x, dy), laid_out_as(x, x), mean, invstd, invstd, True, True, True
-    )
+    found = torch.batch_norm_backward_reduce(_for_cuda(x, dy), _for_cuda(x, x), mean, invstd, invstd, True, True, True)
     return found[3], found[2]
 
 
 def _cuda_input_gradient(dy: Tensor, x: Tensor, *vectors: Tensor) -> Tensor:
-    return torch.batch_norm_backward_elemt(laid_out_as(x, dy), laid_out_as(x, x), *vectors)
+    return torch.batch_norm_backward_elemt(_for_cuda(x, dy), _for_cuda(x, x), *vectors).view(x.shape)
 
 
 ON_CUDA: dict[Callable[..., object], Callable[..., object]] = {

@@ -29,7 +29,12 @@ from onecard.messages import UserError, gib
 class Transfer:
     source: Tensor
     copy: Tensor
+    is_leaving: bool
     done: Any = None  # a CUDA event
+
+    @property
+    def on_the_card(self) -> Tensor:
+        return self.source if self.is_leaving else self.copy
 
     def finish(self) -> Tensor:
         """Hand over the copy. The caller then lets go of the transfer, and with it of the source."""
@@ -63,11 +68,11 @@ class Parking:
         """Start copying a value to its place in `buffer`."""
         strides = torch.empty_like(value, device="meta").stride()  # the same order, so one plain copy does it
         copy = self.buffer[place].view(value.dtype).as_strided(value.shape, strides)
-        return _start(Transfer(value, copy), self._out)
+        return _start(Transfer(value, copy, True), self._out)
 
     def fetch(self, parked: Tensor) -> Transfer:
         """Start copying a parked value back, into memory of the main stream's."""
-        return _start(Transfer(parked, torch.empty_like(parked, device=self.device)), self._back)
+        return _start(Transfer(parked, torch.empty_like(parked, device=self.device), False), self._back)
 
     def drain(self) -> None:
         if len(self.buffer):

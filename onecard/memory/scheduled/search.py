@@ -11,7 +11,7 @@ from onecard.memory.scheduled.segments import Cut, RedoRule
 # What is tried for each field of a rule or a strategy, in this order.
 CHOICES: Mapping[str, Sequence[Any]] = {
     "reads": (0, 1.15, 2.2, 4.5),
-    "flops": (0, 200, 700, 2000, 6000),  # a 3x3 convolution of 64 channels in half precision costs 576 a byte
+    "flops": (0, 140, 200, 700, 2000, 6000),  # a 3x3 convolution of 64 channels in half precision costs 576 a byte
     "hold_near": (True, False),
     "offload_idle": (False, True),
     "depth": tuple(eighths / 8 for eighths in range(8, 0, -1)),
@@ -65,7 +65,10 @@ class Search:
         for _ in range(_ROUNDS):
             before = best
             for name, values in choices.items():
-                for strategy in [_with(best, name, value) for value in values if self._matters(name, found[best])]:
+                starts = [best] * self._matters(name, found[best])
+                if starts and name == "flops":  # convolutions may pay only where little else is redone
+                    starts.append(_with(best, "reads", min(filter(None, choices["reads"]))))
+                for strategy in [_with(each, name, value) for each in starts for value in values]:
                     if strategy not in found:
                         found[strategy] = self._outcome(strategy)
                 best = min(found, key=lambda each: self._cost(found[each]))

@@ -103,7 +103,7 @@ def cut(captured: Capture, rule: RedoRule) -> Cut:
 def _redone_in(op: Op, needed_in: dict[fx.Node, set[int]], hold_near: bool) -> set[int]:
     """The segments in which a call with a recipe runs."""
     uses = sorted({segment for value in op.makes for segment in needed_in[value]})
-    if not hold_near or len(op.makes) > 1:
+    if not hold_near:
         return set(uses)
     return {segment for i, segment in enumerate(uses) if i == 0 or segment - uses[i - 1] > _NEAR}
 
@@ -136,7 +136,7 @@ def _recipes(captured: Capture, rule: RedoRule) -> dict[Op, _Recipe]:
             and min(op.segment, layers - 1) < rule.depth * layers
             and len(ops) <= _LONGEST_RECIPE
             and sum(captured.size[value] for value in sources) <= reach * size
-            and sum(captured.size[value] for value in sources - anchors) <= size
+            and sum(captured.size[value] for value in sources - anchors) < size
             and (not op.work.flops or sum(each.work.flops for each in ops) <= rule.flops * size)
         )
         asked = op.node.meta.get("block", ("",))[0] in rule.blocks and leave_their_block.isdisjoint(op.makes)

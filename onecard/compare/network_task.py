@@ -1,0 +1,103 @@
+"""A network from `--model` as a task, so that the commands can treat it as they do a preset."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onecard.compare.networks import Network
+from onecard.config.layers import Layers
+from onecard.config.schema import Config, ModelConfig
+from onecard.config.typed import parse_overrides, settings_of
+from onecard.engine.setup import Setup, prepare
+from onecard.memory.call import Settings
+from onecard.memory.call_plan import CallPlan
+from onecard.memory.nests import Nest
+from onecard.memory.precision import Precision
+from onecard.memory.wrapped import Wrapped
+from onecard.messages import UserError
+from onecard.models.numerics import at_least_fp32
+from onecard.step_types import Inputs, Totals
+from onecard.tasks.base import Sample, Task
+
+Source = str | Network  # what --config or --model names
+_KEYS = ("memory.", "batch.size", "batch.replicas", "device", "out")
+
+
+@dataclass
+class NetworkModel(ModelConfig):
+    spec: str = ""
+    inputs: list[list[int]] = field(default_factory=list)  # one sample's shapes
+
+
+@dataclass
+class NetworkConfig(Config):
+    model: NetworkModel = field(default_factory=NetworkModel)
+
+
+class NetworkTask(Task[NetworkConfig]):
+    """With Adam, and the outputs' mean square for a loss."""
+
+    schema = NetworkConfig
+    loss_adds_over_samples = True
+
+    @property
+    def network(self) -> Network:
+        model = self.config.model
+        return Network(model.spec, tuple((self.config.batch.size, *each) for each in model.inputs))
+
+    def build_model(self) -> nn.Module:
+        return self.network.build()
+
+    def example(self) -> Sample:
+        return {str(index): torch.zeros(shape) for index, shape in enumerate(self.config.model.inputs)}
+
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        Nest(model(*inputs.values()), outputs := list[Tensor]())
+        squares = [at_least_fp32(each).square().reshape(len(each), -1) for each in outputs if each.requires_grad]
+        return {"loss": torch.stack([each.mean(1).sum() for each in squares]).sum() / totals["samples"]}
+
+    def eval_inputs(self) -> Inputs:
+        return {}
+
+    def infer(self, model: nn.Module, inputs: Inputs) -> Any:
+        return None
+
+
+def source_of(args: Namespace) -> Source:
+    if args.model is None and args.input:
+        raise UserError("--input goes with --model. A config's shapes are batch.size and data.crop.")
+    return args.config if args.model is None else Network.parse(args.model, args.input)
+
+
+def setup_for(source: Source, overrides: Sequence[str]) -> Setup:
+    if isinstance(source, str):
+        return prepare(source, overrides, "plan")
+    given = parse_overrides(NetworkConfig, overrides)
+    if others := [key for key in given if not key.startswith(_KEYS)]:
+        raise UserError(f"{others[0]} does not apply to --model, which takes memory.*, {', '.join(_KEYS[1:])}.")
+    own = {"model.spec": source.spec, "model.inputs": [list(each[1:]) for each in source.shapes]}
+    defaults = settings_of(NetworkConfig()) | own | {"batch.size": source.shapes[0][0]}
+    layers = Layers(source.spec.rpartition(":")[2], NetworkConfig, defaults, {}, given)
+    task = NetworkTask(layers.config())  # type: ignore[arg-type]
+    task.config.check()
+    return Setup(task, layers, None, "plan")
+
+
+def planned_call(task: NetworkTask, precision: Precision, device: torch.device) -> CallPlan:
+    """What `wrap` would do with this batch, under that autocast."""
+    network, config = task.network, task.config
+    model = network.build().to(device, precision.dtype)
+    batch = [each.expand(config.batch.size, *each.shape[1:]) for each in network.inputs(1, precision.dtype, device)]
+    wrapped = Wrapped(model, Settings(config.memory, config.batch.replicas, cuda_rules=True, must_fit=False))
+    try:
+        with precision.autocast(device):
+            return wrapped.planned(wrapped.call(batch, {}))
+    except (RuntimeError, ValueError, TypeError, AssertionError, IndexError) as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise UserError(
+            f"--model {network.spec} does not run on this --input ({reason}). Correct its shape."
+        ) from error

@@ -1,0 +1,225 @@
+"""Unmodified networks: each case is a kind of layer or of code."""
+
+import copy
+import random
+from dataclasses import dataclass
+
+import pytest
+import timm
+import torch
+from timm.layers import BatchNormAct2d, DropPath, StdConv2d
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations
+from torchvision import models, ops
+
+import onecard
+from onecard.compare.networks import shaken
+from tests.wrap.steps import Apply, any_loss, assert_exact_in_chunks, assert_same_step, images, pair, small, step
+
+
+def assign_slice(x):
+    x = x * 1
+    x[:, 0] = 0
+    return x
+
+
+def change_under_a_view(x):
+    x = x * 1
+    view = x.flatten(2)
+    return x.mul_(2) + view.view_as(x)
+
+
+def as_tokens(function, *parts):
+    return Apply(lambda x, *parts: function(x.flatten(2).mT, *parts).mT.reshape(x.shape), *parts)
+
+
+def in_windows(x, linear):
+    windows = x.unflatten(2, (2, 2)).permute(2, 0, 3, 4, 1).flatten(0, 1)  # the samples are the inner factor
+    return linear(windows).softmax(1).unflatten(0, (2, -1)).permute(1, 4, 0, 2, 3).flatten(2, 3)
+
+
+class Counting(nn.Module):
+    def __init__(self, by_samples=False):
+        super().__init__()
+        self.by_samples = by_samples
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += len(x) if self.by_samples else 1
+        return x if self.by_samples else x * self.calls.clone()
+
+
+def with_hook(layer):
+    layer.register_forward_hook(lambda module, inputs, output: output.tanh())
+    return layer
+
+
+LAYERS = {
+    "BatchNorm subclass": lambda: BatchNormAct2d(4, act_layer=nn.SiLU),
+    "F.batch_norm": lambda: Apply(lambda x: F.batch_norm(x, None, None, training=True)),
+    "SyncBatchNorm": lambda: nn.SyncBatchNorm(4),
+    "BatchNorm3d": lambda: Apply(lambda x, norm: norm(x[:, :, None])[:, :, 0], nn.BatchNorm3d(4)),
+    "frozen": lambda: nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)).requires_grad_(False).eval(),
+    "pooled 1x1": lambda: Apply(lambda x, norm: x * norm(F.adaptive_avg_pool2d(x, 1)), nn.BatchNorm2d(4)),
+    "other norms": lambda: nn.Sequential(nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.LayerNorm(4), nn.RMSNorm(4)),
+    "groups and gates": lambda: nn.Sequential(nn.Conv2d(4, 4, 1, groups=2), ops.SqueezeExcitation(4, 2)),
+    "concatenation": lambda: Apply(lambda x, conv: conv(torch.cat([x, x.sin()], 1)), nn.Conv2d(8, 4, 1)),
+    "attention": lambda: Apply(lambda x: F.scaled_dot_product_attention(x, x.sin(), x)),
+    "samples second": lambda: as_tokens(
+        lambda x, layer: layer(x), nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True)
+    ),
+    "class token": lambda: as_tokens(
+        lambda x, token: torch.cat([token.weight.expand(len(x), 1, 4), x], 1).softmax(1)[:, 1:], nn.Embedding(1, 4)
+    ),
+    "recurrent": lambda: as_tokens(lambda x, gru: gru(x[:, :2])[0].repeat(1, 8, 1), nn.GRU(4, 4, batch_first=True)),
+    "windows": lambda: Apply(in_windows, nn.Linear(4, 4)),
+    "slice assignment": lambda: Apply(assign_slice),
+    "change under a view": lambda: Apply(change_under_a_view),
+    "weight norm": lambda: parametrizations.weight_norm(nn.Conv2d(4, 4, 1)),
+    "spectral norm": lambda: parametrizations.spectral_norm(nn.Conv2d(4, 4, 1)),
+    "weight standardisation": lambda: StdConv2d(4, 4, 3),
+    "shared weights": lambda: nn.Sequential(*[nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))] * 2),
+    "buffer that counts": Counting,
+    "hook that computes": lambda: with_hook(nn.Conv2d(4, 4, 1)),
+    "dropout": lambda: nn.Sequential(nn.Dropout(0.3), nn.Dropout2d(0.3, inplace=True), Apply(F.dropout)),
+    "stochastic depth": lambda: nn.Sequential(DropPath(0.3), ops.StochasticDepth(0.3, "row")),
+    "noise": lambda: Apply(lambda x: x + torch.randn_like(x) * torch.rand(())),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_kind_of_layer_is_exact_in_chunks(name):
+    """Random layers even draw what the unwrapped ones do."""
+    ours, plain = pair(small(LAYERS[name]()), offload="all", recompute="all")
+    if name == "SyncBatchNorm":  # which does not run on a CPU
+        plain[3] = nn.BatchNorm2d(4).double()
+        plain[3].load_state_dict(ours[3].state_dict())
+    for x in (images(), images() + 1):
+        assert_same_step(ours, plain, x)
+    assert "chunks of 2" in str(ours.forward)
+
+
+def test_random_layers_follow_the_seed_and_not_the_plan():
+    model, x = small(LAYERS["dropout"](), LAYERS["noise"]()), images()
+    ones, threes = (onecard.wrap(copy.deepcopy(model), chunk=chunk) for chunk in (1, 3))
+    assert_same_step(ones, threes, x)
+    assert not torch.equal(ones(x), ones(x))
+
+
+def from_timm(name, **options):
+    return lambda: timm.create_model(name, num_classes=8, **options)
+
+
+STOCK = {
+    "efficientnet": from_timm("efficientnet_b0", drop_path_rate=0.2),
+    "regnet": from_timm("regnety_002"),
+    "convnext": from_timm("convnext_atto"),
+    "vit": from_timm("vit_tiny_patch16_224", img_size=32, depth=2),
+    "features": lambda: timm.create_model("resnet18", features_only=True),
+    "densenet": lambda: models.DenseNet(8, (2, 2), 16, num_classes=8),
+    "swin": lambda: models.SwinTransformer([4, 4], 24, [2, 2], [2, 4], [4, 4], num_classes=8),
+    "deeplab": lambda: models.segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None, aux_loss=True),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [each if each == "vit" else pytest.param(each, marks=pytest.mark.full) for each in STOCK]
+)
+def test_stock_networks(name):
+    torch.manual_seed(0)
+    assert_exact_in_chunks(shaken(STOCK[name]()), images(side=32))
+
+
+@dataclass
+class Outputs:
+    maps: list
+    name: str
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = small()
+
+    def forward(self, views, *, gain, shift, name):
+        first = self.body(views["left"]) * gain
+        return {"all": Outputs([first, None, self.body(views["right"][0]) + shift], name), "best": first.argmax(1)}
+
+
+def test_arguments_and_results_may_be_any_nest_and_constants_may_change():
+    ours, plain = pair(Nested())
+    for gain in (2, 3):
+
+        def loss(model, x, gain=gain):
+            found = model({"left": x, "right": (x.flip(3),)}, gain=gain, shift=x[0, 0, 0], name="a")
+            first, nothing, second = found["all"].maps
+            assert (nothing, found["all"].name) == (None, "a")
+            return (first * second).sin().sum() * found["best"].sum()
+
+        assert_same_step(ours, plain, images(), loss)
+
+
+CHANGES = {
+    "mode": lambda model: model[1].eval(),
+    "requires_grad": lambda model: model[0].requires_grad_(False),
+    "hook": lambda model: with_hook(model[0]),
+    "module": lambda model: model.__setitem__(2, nn.Tanh()),
+    "attribute": lambda model: setattr(model[1], "momentum", 0.5),
+    "forward": lambda model: setattr(model[2], "forward", torch.sin),
+    "parameter": lambda model: setattr(model[0], "weight", nn.Parameter(model[0].weight.detach() * 2)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_after_tracing_takes_effect(name):
+    ours, plain = pair(small())
+    assert_same_step(ours, plain, images())
+    for model in (ours, plain):
+        CHANGES[name](model)
+    assert_same_step(ours, plain, images())
+
+
+class Keeping(nn.Module):
+    def forward(self, x):
+        self.latest = x
+        return x
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (Apply(lambda x: x - x.mean(0)), r"aten\.mean.* in 3 \(.*test_networks\.py, line \d+\).*Move it out"),
+        (Apply(lambda x: x / len(x)), "a number that depends on the batch size"),
+        (Apply(lambda x: x / x.max().item()), r"in 3 \(.*test_networks\.py.*depends on the data"),
+        (Apply(lambda x: x * random.random()), "Python's or NumPy's generator"),
+        (Counting(by_samples=True), "changes a buffer by a number that depends on the batch size"),
+        (Keeping(), r"sets 3\.latest"),
+    ],
+)
+def test_what_cannot_be_exact_in_chunks_is_refused_with_its_place_and_runs_eagerly_if_that_fits(layer, words):
+    with pytest.raises(onecard.UserError, match=words):
+        step(pair(small(layer))[0], images())
+
+    def loss(model, x):
+        random.seed(0)
+        return any_loss(model, x)
+
+    assert_same_step(*pair(small(layer), chunk=None, card="4GB"), images(), loss)
+
+
+def test_a_hook_that_watches_sees_only_whole_real_batches():
+    seen, model = [], small()
+    model[1].register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
+    with pytest.raises(onecard.UserError, match=r"the hook on 1 \(.*test_networks\.py"):
+        onecard.wrap(model, chunk=2)(images())
+    onecard.wrap(model, card="4GB")(images())
+    assert seen == [5]
+
+
+def test_a_refusal_is_not_hidden_behind_does_not_fit():
+    model = onecard.wrap(
+        nn.Sequential(nn.Conv2d(3, 256, 1), Apply(lambda x: x - x.mean(0)), nn.Conv2d(256, 1, 1)), card="4GB"
+    )
+    with pytest.raises(onecard.UserError, match=r"does not fit.*aten\.mean"):
+        model(torch.zeros(()).expand(64, 3, 256, 256))
