@@ -6,7 +6,7 @@
 task: dmmnet
 
 model:
-  trunk: resnet101.tv_in1k
+  backbone: resnet101.tv_in1k
 
 data:
   name: youtubevos
@@ -22,7 +22,7 @@ optim:
   name: adam
   lr: 1e-3  # the decoder's
   heads_lr: 1e-4
-  trunk_lr: 1e-5
+  resnet_lr: 1e-5
   weight_decay: 1e-6
 
 train:

@@ -4,11 +4,11 @@
 base: dmmnet_1gpu
 
 model:
-  trunk: resnet50.tv_in1k
+  backbone: resnet50.tv_in1k
 
 optim:
   heads_lr: 1e-3
-  trunk_lr: 1e-4
+  resnet_lr: 1e-4
 
 train:
   epochs: 15

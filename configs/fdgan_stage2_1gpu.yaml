@@ -7,7 +7,7 @@ task: fdgan
 
 model:
   stage: 2
-  trunk: resnet50.tv_in1k
+  backbone: resnet50.tv_in1k
   reconstruction_weight: 100
   verification_weight: 0
   same_pose_weight: 10

@@ -2,12 +2,12 @@
 #
 # Gated-SCNN (Takikawa et al., ICCV 2019) on Cityscapes, with the defaults of the authors' code: one 720x720 crop
 # on each of eight GPUs, BatchNorm synchronised over all eight, and each GPU's own loss, averaged.
-# The trunk starts from datasets/wider_resnet38.pth.tar; docs/gscnn.md says where to get it.
+# The backbone starts from datasets/wider_resnet38.pth.tar; docs/gscnn.md says where to get it.
 # Without data, this makes a short run on a built-in sample.
 task: gscnn
 
 model:
-  trunk: wider_resnet38
+  backbone: wider_resnet38
   pretrained: true
 
 data:

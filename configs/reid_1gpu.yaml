@@ -7,7 +7,7 @@
 task: reid
 
 model:
-  trunk: resnet50.tv_in1k
+  backbone: resnet50.tv_in1k
   pretrained: true
 
 data:

@@ -1,9 +1,9 @@
 """Folders and text files as people really have them: any letter case, stray system files, any usual encoding."""
 
-import codecs
+import io
 import json
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -38,16 +38,30 @@ def subfolder(folder: Path, *names: str) -> Path | None:
 
 def files_by_stem(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
     """The files in `folder` that have one of `suffixes`, sorted, by their names without it."""
+    return by_stem(folder, [entry.name for entry in _entries(folder) if not entry.is_dir()], suffixes) if folder else {}
+
+
+def by_stem(folder: Path, names: Iterable[str], suffixes: Collection[str]) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    if folder is None:
-        return found
-    for entry in _entries(folder):
-        stem, dot, suffix = entry.name.rpartition(".")
-        if (dot + suffix).lower() in suffixes and not entry.is_dir():
+    for name in names:
+        stem, dot, suffix = name.rpartition(".")
+        if (dot + suffix).lower() in suffixes:
             if stem in found:
-                raise UserError(f"{found[stem]} and {entry.name} differ only in their extension. Remove one of them.")
-            found[stem] = folder / entry.name
+                raise UserError(f"{found[stem]} and {name} differ only in their extension. Remove one of them.")
+            found[stem] = folder / name
     return found
+
+
+def walk(
+    root: Path, parts: tuple[str, ...] = (), above: tuple[Path, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], list[str]]]:
+    """Each folder's path below `root`, and its files' names. Links are followed, but not round in a circle."""
+    folder = root.joinpath(*parts)
+    if (real := folder.resolve()) not in above:
+        entries = _entries(folder)
+        yield parts, [entry.name for entry in entries if not entry.is_dir()]
+        for entry in filter(os.DirEntry.is_dir, entries):
+            yield from walk(root, (*parts, entry.name), (*above, real))
 
 
 def find_folders(root: Path, wanted: Callable[[Path], bool], depth: int) -> Iterator[Path]:
@@ -67,13 +81,9 @@ def find_folders(root: Path, wanted: Callable[[Path], bool], depth: int) -> Iter
     return search(root, depth)
 
 
-def files_below(folder: Path, skipped: set[Path], suffixes: Collection[str] = IMAGE_SUFFIXES) -> Iterator[Path]:
-    """At any depth. `skipped` holds resolved folders, and grows so that a link cannot lead round in a circle."""
-    if (real := folder.resolve()) not in skipped:
-        skipped.add(real)
-        yield from files_by_stem(folder, suffixes).values()
-        for child in subfolders(folder):
-            yield from files_below(child, skipped, suffixes)
+def files_below(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
+    below = ((folder.joinpath(*parts), names) for parts, names in walk(folder))
+    return [inner / name for inner, names in below for name in names if Path(name).suffix.lower() in suffixes]
 
 
 def describe(folder: Path) -> str:
@@ -93,11 +103,8 @@ def read_bytes(path: Path, most: int = LARGEST_FILE) -> bytes:
 def read_text(path: Path) -> str:
     """UTF-8 or UTF-16, with or without a byte-order mark, and any line endings."""
     raw = read_bytes(path)
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:  # UTF-16 without its mark, if it starts with ASCII
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
     try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
 
@@ -110,14 +117,15 @@ def read_json(path: Path) -> Any:
 
 
 @contextmanager
-def written_atomically(path: Path, keep_as: str | None = None) -> Iterator[BinaryIO]:
+def written_atomically(path: Path, keep_as: str | None = None, durable: bool = True) -> Iterator[BinaryIO]:
     """After a kill, a power cut or a full disk, no file is half written. The old one can be kept under another name."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         if keep_as and path.exists():
             path.replace(path.with_name(keep_as))
         partial.replace(path)

@@ -1,18 +1,35 @@
 """Reading, writing and normalising images. Arrays are [H, W] or [H, W, C]."""
 
+import io
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
+from onecard.data.files import written_atomically
 from onecard.messages import UserError
 
 Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """An image that is in memory already."""
+
+    name: str
+    image: Image.Image
+
+    def __str__(self) -> str:
+        return self.name
+
+
+ImageFile = Path | Given
 
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
@@ -24,16 +41,12 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 _FLIPS_AFTER_TRANSPOSING = {5: (), 6: (1,), 7: (0, 1), 8: (0,)}
 
 
-def require_readable_size(path: Path, height: int, width: int) -> None:
-    if height * width > MOST_PIXELS:
-        raise UserError(f"{path} has {width}x{height} pixels, more than the limit of {MOST_PIXELS:,}. Scale it down.")
-
-
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: ImageFile, content: BinaryIO | None = None) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
-            require_readable_size(path, image.height, image.width)
+        with nullcontext(path.image) if isinstance(path, Given) else Image.open(content or path) as image:
+            if image.height * image.width > MOST_PIXELS:
+                raise Image.DecompressionBombError
             yield image
     except FileNotFoundError as error:
         raise UserError(f"There is no file {path}. Check the path.") from error
@@ -43,16 +56,16 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"{path} is damaged or is not an image ({error}). Replace or remove it.") from error
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(path: ImageFile) -> Image.Image:
     """The decoded image in its own mode, turned upright as its EXIF data ask."""
-    with _opened(path) as image:
+    with opened(path) as image:
         image.load()
         return ImageOps.exif_transpose(image)
 
 
-def image_size(path: Path) -> tuple[int, int]:
+def image_size(path: ImageFile) -> tuple[int, int]:
     """The upright (height, width), from the header alone."""
-    with _opened(path) as image:
+    with opened(path) as image:
         return (image.width, image.height) if _quarter_turn(image) else (image.height, image.width)
 
 
@@ -63,10 +76,10 @@ def _quarter_turn(image: Image.Image) -> int | None:
     return orientation if orientation in _FLIPS_AFTER_TRANSPOSING else None
 
 
-def turned_like(image: Path, labels: Array) -> Array:
+def turned_like(image: ImageFile, labels: Array) -> Array:
     """`labels`, turned upright with `image` if their size shows that they were drawn on its pixels as stored."""
-    with _opened(image) as opened:
-        turn, stored = _quarter_turn(opened), (opened.height, opened.width)
+    with opened(image) as file:
+        turn, stored = _quarter_turn(file), (file.height, file.width)
     if turn is None or labels.shape[:2] != stored or stored[0] == stored[1]:
         return labels
     return np.ascontiguousarray(np.flip(labels.swapaxes(0, 1), _FLIPS_AFTER_TRANSPOSING[turn]))
@@ -76,7 +89,7 @@ def is_16_bit(image: Image.Image) -> bool:
     return image.mode.startswith("I")
 
 
-def read_rgb(path: Path) -> Array:
+def read_rgb(path: ImageFile) -> Array:
     """Any grey, palette, RGB(A), CMYK or 16-bit image as 8-bit RGB, [H, W, 3]."""
     image = open_image(path)
     if image.mode == "F":
@@ -88,7 +101,7 @@ def read_rgb(path: Path) -> Array:
     return np.array(image.convert("RGB"))
 
 
-def read_numbers(path: Path, remedy: str = "Save the numbers.") -> Array:
+def read_numbers(path: ImageFile, remedy: str = "Save the numbers.") -> Array:
     """The values in a grey, 16-bit or palette image, or in an RGB one whose channels agree."""
     image = open_image(path)
     stored = np.asarray(image)
@@ -101,7 +114,7 @@ def read_numbers(path: Path, remedy: str = "Save the numbers.") -> Array:
     return stored.astype(np.uint16)
 
 
-def require_same_size(arrays: dict[Path, Array]) -> None:
+def require_same_size(arrays: Mapping[Any, Array]) -> None:
     (first_path, first), *others = arrays.items()
     for path, array in others:
         if array.shape[:2] != first.shape[:2]:
@@ -113,9 +126,30 @@ def require_same_size(arrays: dict[Path, Array]) -> None:
             )
 
 
-def write_image(path: Path, array: Array) -> None:
+def encoded(picture: Array | Image.Image, suffix: str) -> bytes:
+    buffer = io.BytesIO()
+    if suffix == ".npy":
+        np.save(buffer, picture)
+    else:
+        image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
+        image.save(buffer, Image.registered_extensions()[suffix.lower()])
+    return buffer.getvalue()
+
+
+def write_image(path: Path, picture: Array | Image.Image) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(array).save(path)
+    with written_atomically(path, durable=False) as file:
+        file.write(encoded(picture, path.suffix))
+
+
+def jitter_colours(rgb: Array, strength: float, rng: np.random.Generator, hue: bool = True) -> Array:
+    """torchvision's ColorJitter, drawn from `rng` instead of torch's own generator."""
+    from torchvision.transforms import functional as F  # slow to import
+
+    changes, image = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue), Image.fromarray(rgb)
+    for index in rng.permutation(3 + hue) if strength else ():
+        image = changes[index](image, (index < 3) + rng.uniform(-strength, strength))
+    return np.array(image)
 
 
 def normalise(rgb: Array) -> Array:

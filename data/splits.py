@@ -1,6 +1,8 @@
-"""A validation split for data that comes without one."""
+"""Which split a folder's name stands for, and a validation split for data that comes without one."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 from onecard.messages import notice
@@ -8,17 +10,67 @@ from onecard.seeds import Seeds
 
 T = TypeVar("T")
 
+USUAL_FRACTION = 0.1
+_WORDS = {
+    "train": "train|training|trainval",
+    "val": "val|valid|validate|validating|validation|eval|evaluate|evaluation|dev|holdout|heldout",
+    "test": "test|testing",
+}
+_AFTERWARDS = "(set|data|dataset|split|image|img)?s?"
+_SEEDS = Seeds(0).at("split")  # not the run's, so that runs with different seeds share one validation set
 
-def hold_out(items: Sequence[T], fraction: float | None, default: float = 0.1) -> tuple[list[T], list[T]]:
-    """Split into (train, val), each in the given order.
 
-    The draw ignores the run's seed, so that runs with different seeds share one validation set.
+def split_named(folder: str) -> str | None:
+    """`val2017`, `Test_Set` and `my-eval` name splits. `train_and_test` and `contest` do not."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder).lower()
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(h[oe]ld)[-_ ]out", r"\1out", spaced))
+    named = {split for split, own in _WORDS.items() for word in words if re.fullmatch(f"({own}){_AFTERWARDS}", word)}
+    if "train" in named:
+        return None if len(named) > 1 else "train"
+    return min(named, default=None)  # test before val
+
+
+def split_below(folders: Iterable[str]) -> str:
+    """Of the files at the end of a path. No name that follows can bring them back into training."""
+    return min({"test", "val"}.intersection(map(split_named, folders)), default="train")
+
+
+@dataclass
+class HoldOut:
+    """Whether a sample is held out follows from its name, so that no other file can change it.
+
+    Args:
+        by_position: The draw of the runs that have `data.split_by=position`.
+        names: Those that are held out. A run keeps them, and gives them back.
     """
-    fraction = default if fraction is None else fraction
-    if fraction == 0 or len(items) < 2:
-        notice("Nothing is held out, so validation uses the training data: it shows fitting, not generalisation.")
-        return list(items), list(items)
-    count = min(max(1, round(fraction * len(items))), len(items) - 1)
-    held = set(Seeds(0).at("split").rng().permutation(len(items))[:count].tolist())
-    train = [item for i, item in enumerate(items) if i not in held]
-    return train, [item for i, item in enumerate(items) if i in held]
+
+    fraction: float | None = None
+    by_position: bool = False
+    names: list[str] | None = None
+
+    def applies(self, train: Collection[T], val: Collection[T]) -> bool:
+        """A data set's own split stands, unless a fraction is given."""
+        return bool(train) and (self.fraction is not None or not val)
+
+    def split(self, items: Sequence[T], name: Callable[[T], str], least: int = 1) -> tuple[list[T], list[T]]:
+        """Into (train, val), each in the given order and with at least `least` names."""
+        names = list(map(name, items))
+        if self.fraction == 0 or len(items) < 2:
+            notice("Nothing is held out, so validation uses the training data: it shows fitting, not generalisation.")
+            return list(items), list(items)
+        fraction = self.fraction or USUAL_FRACTION
+        if self.by_position or len(set(names)) < 2 * least:
+            count = min(max(least, round(fraction * len(items))), len(items) - least)
+            held = set(_SEEDS.rng().permutation(len(items))[:count].tolist())
+            names = names if len(set(names)) == len(names) else [f"{each}#{at}" for at, each in enumerate(names)]
+            return self.keep(items, names, [names[at] for at in held])
+        draws = {each: _SEEDS.at(each).value / 2**63 for each in names}
+        count = min(max(least, sum(draw < fraction for draw in draws.values())), len(draws) - least)
+        return self.keep(items, names, sorted(draws, key=draws.__getitem__)[:count])
+
+    def keep(self, items: Sequence[T], names: Sequence[str], held: Iterable[str]) -> tuple[list[T], list[T]]:
+        """Hold out `held`, unless the run has its own list."""
+        chosen = set(self.names or ()).intersection(names) or set(held)
+        self.names = sorted(chosen.union(self.names or ()))
+        pairs = list(zip(items, names, strict=True))
+        return [item for item, name in pairs if name not in chosen], [item for item, name in pairs if name in chosen]

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from torch import nn
 
     from onecard.own_model import Backward
+    from onecard.tasks.base import Task
     from onecard.wrapping import unwrap, wrap
 
-__all__ = ["Backward", "UserError", "load_model", "unwrap", "wrap"]
+__all__ = ["Backward", "Task", "UserError", "load_model", "unwrap", "wrap"]
 __version__ = "0.1.0"
 
 # In a checkout models/, data/ and configs/ lie beside this package; the wheel puts them inside it.
@@ -29,7 +30,7 @@ if not (Path(__file__).parent / "models").is_dir():
 
 def __getattr__(name: str) -> Any:
     """On first use, so that `onecard --help` does not wait for torch."""
-    if module := {"Backward": "own_model", "wrap": "wrapping", "unwrap": "wrapping"}.get(name):
+    if module := {"Backward": "own_model", "Task": "tasks.base", "wrap": "wrapping", "unwrap": "wrapping"}.get(name):
         return getattr(importlib.import_module(f"onecard.{module}"), name)
     raise AttributeError(f"module 'onecard' has no attribute '{name}'")
 

@@ -1,6 +1,9 @@
 """Randomness as a pure function of its place in the run, whatever the workers, the plan or the process count."""
 
 import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,3 +22,14 @@ class Seeds:
 
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(self.value)
+
+
+@contextmanager
+def kept_generators() -> Iterator[None]:
+    """Python's and NumPy's generators are put back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002 (the global one is what is meant)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002

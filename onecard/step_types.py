@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Collated samples: tensors whose first axis is the sample, or lists with an entry for each sample.
 Inputs = dict[str, Any]
@@ -102,19 +103,8 @@ class Batch:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    """Apply `function` to every tensor in nested dicts, lists and tuples."""
-    if isinstance(tree, Tensor):
-        return function(tree)
-    if isinstance(tree, dict):
-        return {key: map_tensors(function, value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [map_tensors(function, value) for value in tree]
-    if isinstance(tree, tuple):
-        return tuple(map_tensors(function, value) for value in tree)
-    return tree
+    return tree_map_only(Tensor, function, tree)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, tree)
-    return found
+    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]

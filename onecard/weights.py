@@ -109,7 +109,7 @@ def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]
 
 
 def unused_parts(model: nn.Module) -> dict[str, Tensor]:
-    """Such as a trunk's ImageNet classifier. It is never run, so a file may have any, or none."""
+    """Such as a backbone's ImageNet classifier. It is never run, so a file may have any, or none."""
     return {key: each.detach() for key, each in model.named_parameters() if not each.requires_grad}
 
 

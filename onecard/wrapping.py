@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 from torch import nn
 
 from onecard.config.schema import Config, MemoryConfig, require
-from onecard.config.typed import build, checked
+from onecard.config.typed import build, checked, renamed
 from onecard.memory.budgets import card_budget, host_budget
 from onecard.memory.call import Settings
 from onecard.memory.cards import GIB, parse_gigabytes
 from onecard.memory.fakes import CPU
+from onecard.memory.rewriting import set_rewrites
 from onecard.memory.wrapped import Wrapped
 from onecard.messages import UserError
 
@@ -41,12 +42,11 @@ def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, cal
         raise UserError("wrap takes its precision from the caller. Use torch.autocast, and leave precision= out.")
     for name, value in (("replicas", replicas), ("calls", calls)):
         require(isinstance(value, int) and value > 0, name, value, "a whole number, 1 or more")
-    if "offload" in memory:
-        memory["park"] = memory.pop("offload")
-    if unknown := sorted(memory.keys() - {each.name for each in fields(MemoryConfig)}):
+    listed = renamed(Config, {f"memory.{key}": value for key, value in memory.items()})
+    if unknown := sorted({key.partition(".")[2] for key in listed} - {each.name for each in fields(MemoryConfig)}):
         names = ", ".join(each.name for each in fields(MemoryConfig) if each.name != "precision")
-        raise UserError(f"wrap has no setting {unknown[0]}. It takes replicas, reserve, calls, offload, {names}.")
-    listed = {f"memory.{key}": list(value) if isinstance(value, tuple) else value for key, value in memory.items()}
+        raise UserError(f"wrap has no setting {unknown[0]}. It takes replicas, reserve, calls, {names}.")
+    listed = {key: list(value) if isinstance(value, tuple) else value for key, value in listed.items()}
     config = build(Config, checked(Config, listed, "the call of wrap")).memory
     config.check()
     card_budget(config.card, CPU), host_budget(config.host)  # so that a mistake in them shows now
@@ -61,4 +61,5 @@ def unwrap(model: M) -> M:
         del vars(model)["forward"]
         if wrapped.earlier:
             vars(model)["forward"] = wrapped.earlier
+        set_rewrites(model, False)
     return model

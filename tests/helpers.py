@@ -48,7 +48,7 @@ def batch_of(task, inputs):
 
 
 def engine_step(task, model, inputs, savings=None, precision="fp64"):
-    """Take one step of the real engine. Return its figures, and the gradients as the optimisers saw them."""
+    """Take one step of the real engine. Return its metrics, and the gradients as the optimisers saw them."""
     step = Step(task, model, Precision(precision), savings or Savings(), World())
     gradients = {}
     for update in step.updates:

@@ -46,7 +46,7 @@ RECIPES = {
         "gscnn_resnet50_1gpu",
         gscnn.write_folder,
         "images",
-        ("model.trunk=resnet18", "model.pretrained=false", "data.crop=[32,40]"),
+        ("model.backbone=resnet18", "model.pretrained=false", "data.crop=[32,40]"),
     ),
     "fdgan": Recipe(
         "fdgan_stage3_1gpu",

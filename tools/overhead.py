@@ -15,9 +15,9 @@ import onecard
 SAMPLES, LAYERS = 8, 50
 SETTINGS = {
     "eager": ["memory.step=eager"],
-    "scheduled": ["memory.step=scheduled", "memory.redo=0"],
-    "in chunks of 1": ["memory.chunk=1", "memory.redo=0"],
-    "and parked": ["memory.chunk=1", "memory.redo=0", "memory.park=all"],
+    "scheduled": ["memory.step=scheduled", "memory.recompute_ops=0"],
+    "in chunks of 1": ["memory.chunk=1", "memory.recompute_ops=0"],
+    "and offloaded": ["memory.chunk=1", "memory.recompute_ops=0", "memory.offload=all"],
 }
 
 

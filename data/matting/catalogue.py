@@ -1,46 +1,38 @@
 """The matting data sets by name: what each looks like on disk, and how it is split."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from onecard.data.files import describe
+from onecard.data.catalogue import DataSet, not_found
 from onecard.data.matting.composed import PARTS, Benchmark
 from onecard.data.matting.plain import MOST_SCORED_BACKGROUNDS, find_alphamatting, find_plain
 from onecard.data.matting.sample import SIDE, furballs
 from onecard.data.matting.scene import Files, Source
-from onecard.data.splits import hold_out
+from onecard.data.splits import HoldOut
 from onecard.messages import UserError, log, notice
-
-
-@dataclass(frozen=True)
-class MattingSet:
-    layout: str
-    source: str
-    largest: tuple[int, int] | None = None  # the (height, width) with the most pixels, where all copies agree
-
 
 _PLAIN = "image/NAME.jpg with alpha/NAME.png, or fg/NAME.png with alpha/NAME.png and any photographs in bg/"
 _PHOTOS = "Its backgrounds are COCO's train2014 and PASCAL VOC 2012, which go in the same folder."
 
 DATA_SETS = {
-    "composition1k": MattingSet(
+    "composition1k": DataSet(
         "Combined_Dataset/{Training_set,Test_set}/ with their lists of names, beside train2014/ and VOCdevkit/",
         f"Ask the authors of Deep Image Matting for Adobe's data set, which is for non-commercial use. {_PHOTOS}",
         largest=(1920, 1920),
+        published=(34_480, 1000),
     ),
-    "distinctions646": MattingSet(
+    "distinctions646": DataSet(
         "Distinctions-646/{Train,Test}/{FG,GT}/ with bg_train.txt and bg_test.txt, beside train2014/ and VOCdevkit/",
         f"Get Distinctions-646 from the authors of HAttMatting (CVPR 2020); it is for non-commercial use. {_PHOTOS}",
     ),
-    "alphamatting": MattingSet(
+    "alphamatting": DataSet(
         "{input,gt}_training_lowres/GTnn.png and trimap_training_lowres/Trimap{1,2}/GTnn.png",
         "Download the training images, their truth and their trimaps from alphamatting.com.",
     ),
-    "folder": MattingSet(_PLAIN, f"Arrange your pictures as {_PLAIN}."),
-    "sample": MattingSet("nothing", "It is drawn from scikit-image's pictures.", largest=(SIDE, SIDE)),
+    "folder": DataSet(_PLAIN),
+    "sample": DataSet("nothing", "It is drawn from scikit-image's pictures.", largest=(SIDE, SIDE)),
 }
 
 
@@ -51,35 +43,37 @@ class Splits:
     data validates on its own val/ or test/ folder, unless a fraction is given, and is otherwise split by matte.
     """
 
-    def __init__(self, name: str, root: Path, val_fraction: float | None) -> None:
-        self.name, self.root, self.val_fraction = name, root, val_fraction
+    def __init__(self, name: str, root: Path, hold_out: HoldOut, *folders: str | None) -> None:
+        self.name, self.root, self.hold_out, self.folders = name, root, hold_out, folders
         self._benchmark = Benchmark(root)
         self._parts: dict[str, list[Files]] = {}
 
     @property
     def holds_out_pairs(self) -> bool:
-        return self.name in PARTS and bool(self.val_fraction)
+        return self.name in PARTS and bool(self.hold_out.fraction)
 
     def __getitem__(self, split: str) -> Sequence[Source]:
-        if self.name == "sample":
-            return furballs("train" if split == "train" else "val")
         found = self._find(split)
         if not found and split == "test" and self.name not in PARTS:
-            log.info(f"{self.root} has no test/ folder, so the val split stands in. data.split=all scores everything.")
+            log.info("There is no test/ folder, so the val split stands in. data.split=all scores everything.")
             found = self._find("val")
         if not found:
-            raise UserError(self._not_found(split))
+            raise (
+                UserError(f"{self.root} has no {split} split. Check data.split.")
+                if self._find("all") and self.name not in PARTS
+                else self._not_found()
+            )
         return found
 
     def present(self) -> dict[str, Sequence[Source]]:
-        if self.name == "sample":
-            return {split: self[split] for split in ("train", "val")}
         found: dict[str, Sequence[Source]] = {split: self._find(split) for split in ("train", "val", "test")}
         if not any(found.values()):
-            raise UserError(self._not_found("train"))
+            raise self._not_found()
         return {split: samples for split, samples in found.items() if samples}
 
-    def _find(self, split: str) -> list[Files]:
+    def _find(self, split: str) -> Sequence[Source]:
+        if self.name == "sample":
+            return [] if split == "test" else furballs("train" if split == "train" else "val")
         if split == "all":
             return [each for part in ("train", "val", "test") for each in self._part(part)]
         if split == "test":
@@ -98,39 +92,40 @@ class Splits:
 
     @cached_property
     def _plain(self) -> dict[str, list[Files]]:
-        return {"train": find_alphamatting(self.root)} if self.name == "alphamatting" else find_plain(self.root)
+        return (
+            {"train": find_alphamatting(self.root)}
+            if self.name == "alphamatting"
+            else find_plain(self.root, *self.folders)
+        )
 
     @cached_property
     def _train_and_val(self) -> tuple[list[Files], list[Files]]:
         train = self._part("train")
-        if self.holds_out_pairs:  # as published: both sides share their foregrounds
-            return hold_out(train, self.val_fraction) if train else ([], [])
+        if self.holds_out_pairs:  # as published: so many of a fixed list, and both sides share their foregrounds
+            self.hold_out.by_position = True
+            return (
+                self.hold_out.split(
+                    train, lambda each: f"{each.alpha.stem}/{(each.background or each.image or each.alpha).stem}"
+                )
+                if train
+                else ([], [])
+            )
         val = self._part("val") or self._part("test")
-        if not train or (val and not self.val_fraction):
+        if not train or (val and not self.hold_out.fraction):
             return train, val
         by_matte: dict[Path, list[Files]] = {}
         for each in train:
             by_matte.setdefault(each.alpha, []).append(each)
-        kept, held = hold_out(list(by_matte.values()), self.val_fraction)
+        kept, held = self.hold_out.split(list(by_matte.values()), lambda group: group[0].alpha.stem)
         return list(chain(*kept)), list(chain(*(group[:MOST_SCORED_BACKGROUNDS] for group in held)))
 
-    def _not_found(self, split: str) -> str:
-        data_set = DATA_SETS[self.name]
-        lines = [
-            f"{self.root} holds no {self.name} data for the {split} split.",
-            f"  Expected: {data_set.layout}",
-            f"  Found: {describe(self.root)}",
-        ]
-        if others := [name for name in DATA_SETS if name not in (self.name, "sample") and _holds(name, self.root)]:
-            return "\n".join([*lines, f"It does hold other matting data: set data.name={others[0]}."])
-        return "\n".join([*lines, data_set.source])
-
-
-def _holds(name: str, root: Path) -> bool:
-    try:
-        return bool(Splits(name, root, None)._find("all"))
-    except UserError:
-        return False
+    def _not_found(self) -> UserError:
+        return not_found(
+            self.name,
+            self.root,
+            DATA_SETS,
+            lambda name: name != "sample" and Splits(name, self.root, HoldOut())._find("all"),
+        )
 
 
 def warn_of_made_trimaps(samples: Sequence[Source]) -> None:

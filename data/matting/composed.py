@@ -3,20 +3,19 @@
 They are found as they are distributed, and as other matting repositories prepare them.
 """
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from onecard.data.files import files_by_stem, read_text, subfolders
-from onecard.data.matting.plain import IMAGES, MATTES, stored_images
+from onecard.data.files import files_by_stem, read_json, read_text, subfolders
+from onecard.data.matting.plain import ROLES, find_plain
 from onecard.data.matting.scene import Files
 from onecard.messages import UserError, notice, some
 
 _PHOTO_FOLDERS = ("train2014", "train2017", "jpegimages")  # COCO's and PASCAL VOC's
 _COCO_PREFIX = "COCO_train2014_"  # which train2017 drops from the same pictures
-_LEAVES = {*_PHOTO_FOLDERS, *IMAGES, *MATTES, "fg", "bg", "trimaps", "annotations"}  # large, and hold no folders
+_LEAVES = {*_PHOTO_FOLDERS, *(name for role in ROLES.values() for name in role.folders)}  # large, and hold no folders
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Benchmark:
         stored = [folder.parent for folder in self._inside(part, "merged")]
         if not stored and part.suffix:  # GCA's test set has no folder of the usual name round it
             stored = [folder.parent for folder in self._named("alpha_copy")]
-        return stored_images(stored[0]) if stored else []
+        return find_plain(stored[0]).get("train", []) if stored else []
 
     def _from_lists(self, part: Part, listing: Path) -> list[Files]:
         def files(inside: tuple[str, ...], prepared: str) -> dict[str, Path]:
@@ -146,8 +145,8 @@ def _from_records(path: Path) -> list[Files]:
         alpha, image = (path.parent / record[f"{key}_path"] for key in ("alpha", "merged"))
         return Files(alpha, image, *(path.parent / name if name else None for name in optional))
 
+    content = read_json(path)
     try:
-        content = json.loads(read_text(path))
         return [files(record) for record in (content["data_list"] if isinstance(content, dict) else content)]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(

@@ -2,69 +2,72 @@
 
 from pathlib import Path
 
+from onecard.data import pairing
 from onecard.data.files import files_by_stem, find_folders, subfolder, subfolders
 from onecard.data.matting.scene import Files
-from onecard.messages import UserError, some
+from onecard.data.pairing import Role, Subset, find_subsets, names
+from onecard.messages import UserError, notice, some
 
-IMAGES = ("image", "images", "merged", "original")
-FOREGROUNDS = ("fg", "foreground", "foregrounds")
-BACKGROUNDS = ("bg", "background", "backgrounds")
-MATTES = ("alpha_copy", "alpha", "alphas", "matte", "mattes", "gt", "mask", "masks")
-TRIMAPS = ("trimap", "trimaps")
+ROLES = {
+    "image": Role((*pairing.IMAGES.folders, "merged", "original", "original_image", "blurred_image")),
+    "fg": Role(("fg", *names("foreground"))),
+    "alpha": Role(
+        ("alpha_copy", *names("alpha matte"), "gt", *pairing.LABELS.folders),
+        ("_alpha", "_matte", *pairing.LABELS.endings),
+    ),
+    "bg": Role(("bg", *names("background"))),
+    "trimap": Role(names("trimap"), ("_trimap",)),
+}
 MOST_BACKGROUNDS = 100  # for each foreground in an epoch, as in Composition-1k
 MOST_SCORED_BACKGROUNDS = 20
 
-_PARTS = {
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing", "test_set"),
-}
+
+def find_plain(root: Path, images: str | None = None, mattes: str | None = None) -> dict[str, list[Files]]:
+    """By split."""
+    splits: dict[str, list[Files]] = {}
+    roles = ROLES | {"image": ROLES["image"].at(images), "alpha": ROLES["alpha"].at(mattes)}
+    for subset in find_subsets(root, roles, leads=2):
+        if found := _stored_images(subset) if subset.files["image"] else _foregrounds(subset, root):
+            splits.setdefault(subset.split, []).extend(found)
+    return splits
 
 
-def find_plain(root: Path) -> dict[str, list[Files]]:
-    """The samples below `root`, as `train`, and as `val` and `test` where folders are named so."""
-    parts: dict[str, list[Files]] = {}
-    for folder in find_folders(root, lambda folder: subfolder(folder, *IMAGES, *FOREGROUNDS) is not None, depth=3):
-        names = {name.lower() for name in folder.relative_to(root).parts}
-        part = next((part for part, aliases in _PARTS.items() if names.intersection(aliases)), "train")
-        if subfolder(folder, *IMAGES):
-            found = stored_images(folder)
-        else:
-            found = _foregrounds(folder, root, MOST_BACKGROUNDS if part == "train" else MOST_SCORED_BACKGROUNDS)
-        if found:
-            parts.setdefault(part, []).extend(found)
-    return parts
-
-
-def stored_images(folder: Path) -> list[Files]:
-    """A matte has its image's name, or that name without a composite's `_<number>`."""
-    images, mattes, foregrounds, backgrounds, trimaps = (
-        files_by_stem(subfolder(folder, *names)) for names in (IMAGES, MATTES, FOREGROUNDS, BACKGROUNDS, TRIMAPS)
-    )
-    owners = {stem: stem if stem in mattes else _without_number(stem) for stem in images}
-    _require_partners([images[stem] for stem in images if owners[stem] not in mattes], "matte", folder / "alpha")
-    if trimaps:
-        _require_partners([images[stem] for stem in images if stem not in trimaps], "trimap", folder / "trimap")
+def _stored_images(subset: Subset) -> list[Files]:
+    """A matte has its image's name. Composites share the one that has their name without its `_<number>`."""
+    images, foregrounds, mattes, backgrounds, trimaps = (subset.files[role] for role in ROLES)
+    owners = {stem: stem if stem in mattes else _composite_of(stem, images) for stem in images}
+    if subset.below and not any(owner in mattes for owner in owners.values()):
+        return []
+    subset.require("alpha", "matte", [stem for stem in images if owners[stem] not in mattes], images)
+    subset.require("trimap", "trimap", images if trimaps else (), images)
+    shared = [images[stem].name for stem, owner in owners.items() if stem != owner and owner not in foregrounds]
+    if shared and subset.folders["image"].name.lower() != "merged":
+        notice(
+            f"{len(shared):,} image(s) are taken for composites, which share the matte of their name "
+            f"without its number: {some(shared, 2)}."
+        )
     return [
         Files(mattes[owner], images[stem], foregrounds.get(owner), backgrounds.get(stem), trimaps.get(stem))
         for stem, owner in owners.items()
     ]
 
 
-def _without_number(stem: str) -> str:
+def _composite_of(stem: str, images: dict[str, Path]) -> str:
+    """Beside dog.jpg, dog_2.jpg is another photograph."""
     rest, _, number = stem.rpartition("_")
-    return rest if number.isdigit() else stem
+    return rest if number.isdigit() and rest not in images else stem
 
 
-def _foregrounds(folder: Path, root: Path, most: int) -> list[Files]:
-    foregrounds, trimaps = (files_by_stem(subfolder(folder, *names)) for names in (FOREGROUNDS, TRIMAPS))
-    mattes = files_by_stem(subfolder(folder, *MATTES)) or foregrounds
-    _require_partners([path for stem, path in foregrounds.items() if stem not in mattes], "matte", folder / "alpha")
-    backgrounds = list(files_by_stem(subfolder(folder, *BACKGROUNDS) or subfolder(root, *BACKGROUNDS)).values())
-    if foregrounds and not backgrounds:
-        raise UserError(f"The foregrounds in {folder} need backgrounds. Put any photographs in {root / 'bg'}.")
-    each = min(most, len(backgrounds))
+def _foregrounds(subset: Subset, root: Path) -> list[Files]:
+    foregrounds, mattes, trimaps = (subset.files[role] for role in ("fg", "alpha", "trimap"))
+    subset.require("alpha", "matte", foregrounds if mattes else (), foregrounds)
+    shared = (files_by_stem(subfolder(each, *ROLES["bg"].folders)) for each in (subset.base, root))
+    backgrounds = list((subset.files["bg"] or next(filter(None, shared), {})).values())
+    if not backgrounds:
+        raise UserError(f"The foregrounds in {subset.base} need backgrounds. Put any photographs in {root / 'bg'}.")
+    each = min(MOST_BACKGROUNDS if subset.split == "train" else MOST_SCORED_BACKGROUNDS, len(backgrounds))
     return [
-        Files(mattes[stem], None, path, backgrounds[(each * i + j) % len(backgrounds)], trimaps.get(stem))
+        Files(mattes.get(stem, path), None, path, backgrounds[(each * i + j) % len(backgrounds)], trimaps.get(stem))
         for i, (stem, path) in enumerate(foregrounds.items())
         for j in range(each)
     ]
@@ -77,8 +80,8 @@ def find_alphamatting(root: Path) -> list[Files]:
         if images is None:
             continue
         photos, truths = files_by_stem(images), files_by_stem(mattes)
-        missing = [path for stem, path in photos.items() if stem not in truths]
-        _require_partners(missing, "matte", root / f"gt_training_{size}")
+        if missing := [str(path) for stem, path in photos.items() if stem not in truths]:
+            raise UserError(f"There is no matte for {some(missing, 2)}. Unpack gt_training_{size} in {root}.")
         sets = [files_by_stem(folder) for folder in subfolders(trimaps)] if trimaps else []
         return [
             Files(truths[stem], path, trimap=each.get(stem)) for stem, path in photos.items() for each in sets or [{}]
@@ -89,9 +92,3 @@ def find_alphamatting(root: Path) -> list[Files]:
 def _named(root: Path, name: str) -> Path | None:
     found = next(find_folders(root, lambda folder: folder.name.lower() == name, depth=2), None)
     return found and (subfolder(found, name) or found)  # unpacking often repeats the archive's name
-
-
-def _require_partners(lonely: list[Path], kind: str, folder: Path) -> None:
-    if lonely:
-        names = some([str(path) for path in lonely], 2)
-        raise UserError(f"There is no {kind} for {names}. Put one of the same name in {folder}, or move those away.")

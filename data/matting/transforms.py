@@ -4,7 +4,6 @@ import math
 
 import cv2
 import numpy as np
-from PIL import Image, ImageEnhance
 
 from onecard.data.images import Array
 from onecard.data.matting.scene import Scene
@@ -52,15 +51,6 @@ def mmagic_crop(scene: Scene, crop: tuple[int, int], rng: np.random.Generator) -
         scene = scene.map(_flipped)
     scene = scene.resized(crop, cv2.INTER_LINEAR)
     return scene, mmagic_trimap(scene.alpha, rng)
-
-
-def jitter(rgb: Array, rng: np.random.Generator) -> Array:
-    """Brightness, contrast and saturation in a random order: torchvision's ColorJitter, drawn from `rng`."""
-    changes = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
-    image = Image.fromarray(rgb)
-    for index in rng.permutation(len(changes)).tolist():
-        image = changes[index](image).enhance(rng.uniform(1 - JITTER, 1 + JITTER))
-    return np.array(image)
 
 
 def _window_size(crop: tuple[int, int], rng: np.random.Generator) -> tuple[int, int]:

@@ -1,13 +1,12 @@
 """Trimaps: making them from mattes and masks, and reading them in any usual encoding."""
 
 from functools import cache
-from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array, is_16_bit, open_image, read_rgb
+from onecard.data.images import Array, ImageFile, is_16_bit, open_image, read_rgb
 from onecard.messages import UserError, notice
 
 BACKGROUND, UNKNOWN, FOREGROUND = 0, 128, 255
@@ -42,7 +41,7 @@ def with_known(alpha: Array, trimap: Array) -> Array:
     return np.where(trimap == UNKNOWN, alpha, trimap)
 
 
-def read_matte(path: Path) -> Array:
+def read_matte(path: ImageFile) -> Array:
     """An image's transparency if it has any, and otherwise its grey levels."""
     image = open_image(path)
     opacity = transparency(image)
@@ -56,7 +55,7 @@ def transparency(image: Image.Image) -> Array | None:
     return opacity if opacity.min() < 255 else None
 
 
-def read_trimap(path: Path) -> Array:
+def read_trimap(path: ImageFile) -> Array:
     """Any usual trimap as 0, 128 and 255."""
     grey = _levels(path)
     counts = np.bincount(grey.ravel(), minlength=256)
@@ -83,7 +82,7 @@ def read_trimap(path: Path) -> Array:
     return table[grey]
 
 
-def trimap_from_mask(path: Path, band: int) -> Array:
+def trimap_from_mask(path: ImageFile, band: int) -> Array:
     """Unknown within `band` pixels of the outline of a mask: black and white, labels above 0, or a transparency."""
     mask = transparency(open_image(path))
     if mask is None:
@@ -98,7 +97,7 @@ def trimap_from_mask(path: Path, band: int) -> Array:
     return np.where(np.asarray(depth) <= band, UNKNOWN, FOREGROUND * inside).astype(np.uint8)
 
 
-def _levels(path: Path) -> Array:
+def _levels(path: ImageFile) -> Array:
     """Grey levels, or labels where the file holds those."""
     image = open_image(path)
     raw = np.asarray(image)
@@ -112,7 +111,7 @@ def _levels(path: Path) -> Array:
     raise UserError(f"{path} is in colour, so it is not a trimap or a mask. {_REMEDY} It comes after its image.")
 
 
-def _rgb(image: Image.Image, path: Path) -> Array:
+def _rgb(image: Image.Image, path: ImageFile) -> Array:
     """The usual kinds of file are not decoded a second time. Grey keeps its one channel."""
     return np.atleast_3d(np.asarray(image)) if image.mode in ("L", "RGB") else read_rgb(path)
 

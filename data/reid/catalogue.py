@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from onecard.data.files import describe, find_folders
+from onecard.data.catalogue import DataSet, not_found
+from onecard.data.files import find_folders
 from onecard.data.reid import layouts, listed
 from onecard.data.reid.people import JUNK, People, Shot, identities_of
 from onecard.data.reid.synthetic import drawn_people
@@ -15,9 +16,7 @@ _DEPTH = 3  # archives unpack into a folder of their own, and other toolkits add
 
 
 @dataclass(frozen=True)
-class PeopleSet:
-    layout: str
-    source: str
+class PeopleSet(DataSet):
     official: tuple[tuple[int, int], ...] = ()  # (queries, gallery images) of a complete copy
     single_shot: bool = False
 
@@ -31,6 +30,7 @@ DATA_SETS = {
         f"{_MARKET}, or {_OPEN_REID}",
         "Download Market-1501-v15.09.15.zip from the Market-1501 page of its first author, Liang Zheng.",
         ((3368, 15913),),
+        published=(51_744, 1427),
     ),
     "cuhk03np": PeopleSet(
         f"cuhk03-np/detected/{_MARKET}",
@@ -53,7 +53,7 @@ DATA_SETS = {
         "protocol. Prefer another data set.",
         ((2228, 17661),),
     ),
-    "folder": PeopleSet(_FOLDER, f"Arrange your pictures as {_FOLDER}."),
+    "folder": PeopleSet(_FOLDER),
     "sample": PeopleSet("nothing", "It is drawn on the fly."),
 }
 
@@ -62,7 +62,7 @@ def find_people(name: str, root: Path, boxes: str = "detected") -> People:
     """The data set below `root`, without junk. Its counts are logged."""
     people = drawn_people() if name == "sample" else look_for_people(root, boxes, bare=name == "folder")
     if people is None:
-        raise UserError(_not_found(name, root))
+        raise _not_found(name, root)
     if bool(people.query) != bool(people.gallery):
         raise UserError(
             f"{root} has {len(people.query):,} queries and {len(people.gallery):,} gallery images. Add the missing "
@@ -122,12 +122,10 @@ def _report(name: str, people: People, junk: int) -> None:
         notice(DATA_SETS[name].source)
 
 
-def _not_found(name: str, root: Path) -> str:
-    lines = [f"{root} holds no {name} data.", f"  Expected: {DATA_SETS[name].layout}", f"  Found: {describe(root)}"]
+def _not_found(name: str, root: Path) -> UserError:
+    error = not_found(name, root, DATA_SETS, lambda other: other == "folder" and layouts.has_identity_folders(root))
     if any(find_folders(root, lambda folder: (folder / "cuhk-03.mat").is_file(), _DEPTH)):
-        lines.append(f"The raw cuhk-03.mat is not read. For data.name=cuhk03np: {DATA_SETS['cuhk03np'].source}")
-    elif name != "folder" and layouts.has_identity_folders(root):
-        lines.append("If each of those folders is one identity, set data.name=folder.")
-    else:
-        lines.append(DATA_SETS[name].source)
-    return "\n".join(lines)
+        return UserError(
+            f"{error}\nThe raw cuhk-03.mat is not read. For data.name=cuhk03np: {DATA_SETS['cuhk03np'].source}"
+        )
+    return error

@@ -17,6 +17,10 @@ class Shot:
     identity: str
     camera: str | None = None
 
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
     def read(self) -> Array:
         return read_rgb(self.path)
 

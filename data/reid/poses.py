@@ -91,7 +91,7 @@ def find_poses(shots: Sequence[Shot], root: Path, source: Path | None) -> dict[S
     """By default `source` is poses/ or poses.json, in or below `root`. Images without a pose are left out."""
     source = source or _default_source(root)
     if source.is_dir():
-        named = {path.relative_to(source).as_posix(): Pose(path) for path in files_below(source, set(), {".txt"})}
+        named = {path.relative_to(source).as_posix(): Pose(path) for path in files_below(source, {".txt"})}
     else:
         named = read_keypoints(source)
     poses = {_parts(name)[-3:]: pose for name, pose in named.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onecard.data.reid.people import People, Shot, identities_of
-from onecard.data.splits import hold_out
+from onecard.data.splits import HoldOut
 from onecard.messages import UserError, notice
 
 Protocol = Literal["official", "open_reid"]
@@ -73,27 +73,26 @@ def search_of(people: People, protocol: Protocol | Literal["auto"], camera_filte
     return Search("open_reid", [shot for shot in everyone if shot.identity in sought], everyone, camera_filter)
 
 
-def with_validation(people: People, fraction: float | None) -> People:
-    """Hold out whole identities if `fraction` asks for it, or if the data has nothing else to be scored on.
+def with_validation(people: People, hold_out: HoldOut) -> People:
+    """Hold out whole identities if a fraction asks for it, or if the data has nothing else to be scored on.
 
     Where there is no test, validation stands in for it.
     """
-    train, val = people.train, people.val
+    train, val, fraction = people.train, people.val, hold_out.fraction
     if train and (fraction or (fraction is None and not val and not people.query)):
-        train, val = _held_out(train, fraction)
+        train, val = _held_out(train, hold_out)
     if people.query:
         return People(train, people.query, people.gallery, val, people.marks_queries)
     test = val or published_validation(train)
     return People(train, test, test, val, marks_queries=False)
 
 
-def _held_out(shots: list[Shot], fraction: float | None) -> tuple[list[Shot], list[Shot]]:
+def _held_out(shots: list[Shot], hold_out: HoldOut) -> tuple[list[Shot], list[Shot]]:
     identities = identities_of(shots)
     if len(identities) < 4:  # training needs two, and a ranking of one person is always right
         notice(f"{len(identities)} identities are too few to hold any out.")
         return shots, []
-    least = 2 / len(identities)
-    held = set(hold_out(identities, min(max(fraction or 0.1, least), 1 - least))[1])
+    held = set(hold_out.split(identities, str, least=2)[1])
     return [shot for shot in shots if shot.identity not in held], [shot for shot in shots if shot.identity in held]
 
 

@@ -63,7 +63,7 @@ CAMVID_GROUPS = {
     "building": (0x800000, 0x008040, 0x40C000, 0x400040, 0xC00080),  # with bridge, wall, tunnel, archway
     "pole": (0xC0C080, 0x000040),  # with traffic cone
     "road": (0x804080, 0x8000C0, 0xC00040),  # with both kinds of lane marking
-    "pavement": (0x0000C0, 0x40C080, 0x8080C0),  # with parking block, road shoulder
+    "pavement": (0x0000C0, 0x40C080, 0x8080C0),  # with offloading block, road shoulder
     "tree": (0x808000, 0xC0C000),  # with other vegetation
     "sign": (0xC08080, 0x808040, 0x004040),  # with text, traffic light
     "fence": (0x404080,),

@@ -1,19 +1,19 @@
 """Finding images and their label files on disk."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from onecard.data.files import files_by_stem, find_folders, subfolder, subfolders
-from onecard.data.segmentation.scene import LABEL_SUFFIXES
+from onecard.data.files import files_by_stem, find_folders, read_text, subfolder, subfolders
+from onecard.data.pairing import IMAGES, LABELS, find_subsets
+from onecard.data.splits import split_below, split_named
 from onecard.messages import UserError, some
 
 # For each split, the images and their label files, if they have any.
 Found = dict[str, list[tuple[Path, Path | None]]]
 
-_SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-_IMAGE_FOLDERS = ("images", "701_StillsRaw_full")
-_LABEL_FOLDERS = ("labels", "masks", "annotations", "LabeledApproved_full")
-_LABEL_ENDINGS = ("", "_L", "_mask", "_label", "_labels")
+_SPLITS = ("train", "val", "test")
+_IMAGES = replace(IMAGES, folders=(*IMAGES.folders, "701_stillsraw_full"))
+_LABELS = replace(LABELS, folders=(*LABELS.folders, "labeledapproved_full"))
 
 
 def find_cityscapes(root: Path) -> Found:
@@ -45,35 +45,29 @@ def _by_city(split: Path | None) -> dict[str, Path]:
     return {stem: file for folder in folders for stem, file in files_by_stem(folder).items()}
 
 
-def find_plain_root(root: Path) -> Path | None:
-    """The folder, at or just below `root`, that holds a data set as folders of images and of labels."""
-    return _only(list(find_folders(root, lambda folder: any(_folder_pairs(folder)), depth=2)))
-
-
-def find_plain(root: Path) -> Found:
+def find_plain(root: Path, images: str | None = None, labels: str | None = None) -> Found:
     found: Found = {}
-    base = find_plain_root(root)
-    for split, images, labels in _folder_pairs(base) if base else ():
-        maps = files_by_stem(labels, LABEL_SUFFIXES)
-        for stem, image in files_by_stem(images).items():
-            label = next((maps[stem + ending] for ending in _LABEL_ENDINGS if stem + ending in maps), None)
-            found.setdefault(split, []).append((image, label))
-    return found
+    for subset in find_subsets(root, {"images": _IMAGES.at(images), "labels": _LABELS.at(labels)}):
+        photos, maps = subset.files["images"], subset.files["labels"]
+        is_voc = subset.folders["images"].name.lower() == "jpegimages"  # which has many images without a mask
+        if not maps and subset.split != "test" and not (subset.below and split_named(subset.below[-1])):
+            continue
+        lists = _voc_lists(subset.base) if is_voc else {}
+        for stem, image in photos.items():
+            if (stem in maps or not is_voc) and (stem in lists or not lists):
+                found.setdefault(lists.get(stem, subset.split), []).append((image, maps.get(stem)))
+    return found if any(label for files in found.values() for _, label in files) else {}
 
 
-def _folder_pairs(root: Path) -> Iterator[tuple[str, Path, Path | None]]:
-    """Each split's name, its folder of images and its folder of labels."""
-    images, labels = subfolder(root, *_IMAGE_FOLDERS), subfolder(root, *_LABEL_FOLDERS)
-    if images and labels and not subfolder(images, *_SPLITS["train"]):
-        yield "train", images, labels
-    for split, names in _SPLITS.items():
-        if images and labels and (inner := subfolder(images, *names)):  # images/train and labels/train
-            yield split, inner, subfolder(labels, *names)
-        elif outer := subfolder(root, *names):
-            if inner := subfolder(outer, *_IMAGE_FOLDERS):  # train/images and train/labels
-                yield split, inner, subfolder(outer, *_LABEL_FOLDERS)
-            elif beside := subfolder(root, f"{outer.name}annot", f"{outer.name}_labels"):
-                yield split, outer, beside
+def _voc_lists(base: Path) -> dict[str, str]:
+    """The split of each name. An export with one list for all, such as default.txt, has none."""
+    sets = subfolder(base, "ImageSets")
+    files = {
+        stem.lower(): path for stem, path in files_by_stem(sets and subfolder(sets, "Segmentation"), {".txt"}).items()
+    }
+    ordered = sorted(files, key=lambda stem: split_below([stem]) != "train")
+    lists = {name.strip(): split_below([stem]) for stem in ordered for name in read_text(files[stem]).splitlines()}
+    return lists if any(map(split_named, files)) else {}
 
 
 def _only(folders: list[Path]) -> Path | None:

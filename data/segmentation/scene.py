@@ -7,12 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from onecard.data.files import IMAGE_SUFFIXES
 from onecard.data.images import Array, read_numbers, read_rgb, require_same_size, turned_like
 from onecard.data.segmentation.classes import IGNORE
 from onecard.messages import UserError, some
 
-LABEL_SUFFIXES = IMAGE_SUFFIXES - {".jpg", ".jpeg"}  # JPEG would invent classes at every boundary
 _LIST_COLOURS = "Save the numbers; or, with data.name=folder, list each class as NAME R G B in classes.txt."
 
 

@@ -2,7 +2,7 @@
 
 import cv2
 import numpy as np
-from PIL import Image, ImageEnhance
+from PIL import Image
 
 from onecard.data.images import Array
 from onecard.data.segmentation.classes import IGNORE
@@ -42,24 +42,6 @@ def scaled_crop(rgb: Array, labels: Array, size: Size, corner: Size, crop: Size)
     picture[inside] = np.array(Image.fromarray(rgb).resize((len(columns), len(rows)), Image.Resampling.BICUBIC, box))
     truth[inside] = labels[np.ix_(((rows + 0.5) * down).astype(int), ((columns + 0.5) * across).astype(int))]
     return picture, truth
-
-
-def jitter_colours(rgb: Array, strength: float, rng: np.random.Generator) -> Array:
-    """Scale brightness, contrast and saturation by 1 ± strength, and turn the hue by ± strength, in random order."""
-    if not strength:
-        return rgb
-    image = Image.fromarray(rgb)
-    enhancers = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
-    for change in rng.permutation(len(enhancers) + 1):
-        amount = rng.uniform(-strength, strength)
-        image = enhancers[change](image).enhance(1 + amount) if change < len(enhancers) else _turn_hue(image, amount)
-    return np.array(image)
-
-
-def _turn_hue(image: Image.Image, turns: float) -> Image.Image:
-    hue, saturation, value = image.convert("HSV").split()
-    turned = hue.point([(level + int(255 * turns)) % 256 for level in range(256)])
-    return Image.merge("HSV", (turned, saturation, value)).convert("RGB")
 
 
 def random_blur(rgb: Array, rng: np.random.Generator) -> Array:

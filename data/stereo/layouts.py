@@ -6,6 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from onecard.data.files import IMAGE_SUFFIXES, files_by_stem, find_folders, read_text, subfolder
+from onecard.data.pairing import Role, find_subsets, names
 from onecard.data.stereo.pair import Pair
 from onecard.messages import UserError, notice, some
 
@@ -14,6 +15,10 @@ KITTI_FOLDERS = {
     "kitti2015": ("image_2", "image_3", "disp_occ_0", "disp_noc_0"),
     "kitti2012": ("colored_0", "colored_1", "disp_occ", "disp_noc"),
 }
+_LEFT = Role(("left", "left_images", "images_left"))
+_RIGHT = Role(("right", "right_images", "images_right"))
+_DISPARITY = Role(("disparity", "disparities", *names("disp")), (), IMAGE_SUFFIXES | {".pfm", ".npy", ".npz"})
+Splits = dict[str, list[Pair]]
 
 
 def matched_views(left: Path, right: Path) -> Iterator[tuple[str, Path, Path]]:
@@ -85,18 +90,22 @@ def _read_ndisp(calib: Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def find_plain(root: Path) -> dict[str, list[Pair]]:
-    """Folders that hold `left/`, `right/` and `disparity/`, by their lower-case names."""
-    sets: dict[str, list[Pair]] = {}
-    for folder in find_folders(root, lambda folder: subfolder(folder, "left") is not None, depth=2):
-        left, right = (subfolder(folder, each) or folder / each for each in ("left", "right"))
-        truths = files_by_stem(subfolder(folder, "disparity", "disp"), IMAGE_SUFFIXES | {".pfm", ".npy", ".npz"})
-        prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
-        sets.setdefault(folder.name.lower(), []).extend(
-            Pair(prefix + name, left_file, right_file, truths.get(name), zero_is_unknown=True)
-            for name, left_file, right_file in matched_views(left, right)
+def find_plain(root: Path, left: str | None = None, right: str | None = None, truth: str | None = None) -> Splits:
+    """Folders of left views, right views and disparities, by their usual names or the given ones."""
+    roles = {"left": _LEFT.at(left), "right": _RIGHT.at(right), "disparity": _DISPARITY.at(truth)}
+    splits: Splits = {}
+    for subset in find_subsets(root, roles):
+        lefts, rights, truths = (subset.files[role] for role in roles)
+        if subset.below and not rights:
+            continue
+        subset.require("right", "right view", lefts, lefts)
+        subset.require("left", "left view", rights, rights)
+        prefix = "".join(f"{part}/" for part in subset.base.relative_to(root).parts)
+        splits.setdefault(subset.split, []).extend(
+            Pair(prefix + (name := subset.name_of(stem)), path, rights[stem], truths.get(stem), own_name=name)
+            for stem, path in lefts.items()
         )
-    return sets
+    return splits
 
 
 def sample_pair() -> Pair:

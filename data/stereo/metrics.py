@@ -1,6 +1,6 @@
 """The benchmarks' own scores. Errors are in pixels, rates in percent, and every threshold is strict.
 
-A protocol turns one image into a (sum, count) for each figure, and a data set's figure is the ratio of their totals.
+A protocol turns one image into a (sum, count) for each metric, and a data set's metric is the ratio of their totals.
 So a count of pixels pools the pixels of all images, and a count of 1 averages over images.
 """
 

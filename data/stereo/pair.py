@@ -22,7 +22,7 @@ class Pair:
     noc_mask: Path | None = None  # Middlebury, ETH3D: 255 at non-occluded pixels
     objects: Path | None = None  # KITTI 2015: above 0 on the foreground
     ndisp: int | None = None  # Middlebury, ETH3D: a bound on the disparity
-    zero_is_unknown: bool = False  # in float maps too, not only in PNGs
+    own_name: str | None = None  # in a user's folder, where 0 is unknown in float maps too
 
 
 @dataclass(frozen=True)
@@ -35,23 +35,18 @@ class Truth:
     ndisp: int | None = None
 
 
-def read_views(pair: Pair) -> tuple[Array, Array]:
-    left, right = read_rgb(pair.left), read_rgb(pair.right)
-    require_same_size({pair.left: left, pair.right: right})
-    return left, right
-
-
 def read_pair(pair: Pair) -> tuple[Array, Array, Truth]:
     """The two views as 8-bit RGB, and the truth."""
     if pair.disparity is None:
         raise UserError(f"{pair.left} has no true disparity, so it serves `onecard predict` only.")
-    left, right = read_views(pair)
+    left = read_rgb(pair.left)
 
     def checked(path: Path, values: Array) -> Array:
         require_same_size({pair.left: left, path: values})
         return values
 
-    disparity = checked(pair.disparity, read_disparity(pair.disparity, pair.zero_is_unknown))
+    right = checked(pair.right, read_rgb(pair.right))
+    disparity = checked(pair.disparity, read_disparity(pair.disparity, pair.own_name is not None))
     noc = foreground = None
     if pair.noc_disparity:
         noc = checked(pair.noc_disparity, read_disparity(pair.noc_disparity))

@@ -1,78 +1,88 @@
 """The video data sets by name, and finding one below a folder."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from onecard.data.files import describe, files_by_stem, find_folders, read_json, read_text, subfolder, subfolders
-from onecard.data.splits import hold_out
-from onecard.data.video.video import Video, read_video
+from onecard.data.catalogue import DataSet, not_found
+from onecard.data.files import files_by_stem, read_json, read_text, subfolder
+from onecard.data.pairing import IMAGES, LABELS, Role, Subset, find_subsets, names
+from onecard.data.splits import HoldOut, split_named
+from onecard.data.video.synthetic import drawn_videos
+from onecard.data.video.video import Video, video_of
 from onecard.messages import UserError, some
 
-_IMAGES, _MASKS = ("JPEGImages", "frames", "images"), ("Annotations", "masks", "labels")
-_RESOLUTIONS = ("480p", "Full-Resolution", "1080p")
+_FRAMES = Role(("jpegimages", *names("frame"), *IMAGES.folders))
+_MASKS = replace(LABELS, folders=("annotations", *names("mask"), *LABELS.folders))
+_RESOLUTIONS = ("480p", "full-resolution", "1080p")
 _PUBLISHED_TRAIN, _PUBLISHED_VAL = 3000, 200  # of YouTube-VOS's sorted training videos
-
-
-@dataclass(frozen=True)
-class VideoSet:
-    layout: str
-    source: str
 
 
 _FOLDER = "frames/<video>/NAME.jpg and masks/<video>/NAME.png, optionally within train/ and val/"
 DATA_SETS = {
-    "youtubevos": VideoSet(
+    "youtubevos": DataSet(
         "{train,valid}/{JPEGImages,Annotations}/<video>/ and {train,valid}/meta.json",
         "Download train.zip and valid.zip of the 2018 version by the links on youtube-vos.org.",
+        published=(1641 * 16, 200 * 27),  # videos, of about so many frames
     ),
-    "davis": VideoSet(
+    "davis": DataSet(
         "{JPEGImages,Annotations}/480p/<video>/ and ImageSets/2017/{train,val}.txt",
         "Download DAVIS-2017-trainval-480p.zip, or the 2016 data, from davischallenge.org.",
     ),
-    "folder": VideoSet(_FOLDER, f"Arrange your videos as {_FOLDER}."),
-    "sample": VideoSet("nothing", "It is drawn as it is needed."),
+    "folder": DataSet(_FOLDER),
+    "sample": DataSet("nothing", "It is drawn as it is needed."),
 }
 
 
-def find_splits(name: str, root: Path, val_fraction: float | None) -> dict[str, list[Video]]:
+def find_splits(name: str, root: Path, hold_out: HoldOut, *folders: str | None) -> dict[str, list[Video]]:
     """`train`, `val` and `test`, whose videos may have their first masks only."""
-    splits = look_for_videos(root, name)
+    if name == "sample":
+        return drawn_videos()
+    splits = look_for_videos(root, name, *folders)
     if not any(splits.values()):
-        raise UserError(
-            f"{root} holds no {name} data.\n  Expected: {DATA_SETS[name].layout}\n  Found: {describe(root)}\n"
-            + DATA_SETS[name].source
-        )
+        raise not_found(name, root, DATA_SETS, lambda other: False)
     train, end = splits["train"], _PUBLISHED_TRAIN + _PUBLISHED_VAL
-    if name == "youtubevos" and val_fraction is None and len(train) >= end:
-        splits["train"], splits["val"] = train[:_PUBLISHED_TRAIN], train[_PUBLISHED_TRAIN:end]
-    elif train and (val_fraction is not None or not splits["val"]):
-        splits["train"], splits["val"] = hold_out(train, val_fraction)
+    if name == "youtubevos" and hold_out.fraction is None and len(train) >= end:
+        used = [video.name for video in train[:end]]
+        splits["train"], splits["val"] = hold_out.keep(train[:end], used, used[_PUBLISHED_TRAIN:])
+    elif hold_out.applies(train, splits["val"]):
+        splits["train"], splits["val"] = hold_out.split(train, lambda video: video.name.rpartition("@")[2])
     return splits
 
 
-def look_for_videos(root: Path, name: str) -> dict[str, list[Video]]:
-    """The splits as they lie. Of two copies of a video, such as train/ and train_480p/ hold, the first is taken."""
+def look_for_videos(
+    root: Path, name: str, frames: str | None = None, masks: str | None = None
+) -> dict[str, list[Video]]:
+    """The splits as they lie. A benchmark may hold a video twice, as in train/ and train_480p/: the first is taken."""
+    parts: dict[Path, list[Subset]] = {}
+    for subset in find_subsets(
+        root, {"frames": _FRAMES.at(frames), "masks": _MASKS.at(masks)}, leaf_names_a_split=False
+    ):
+        parts.setdefault(subset.base, []).append(subset)
+    found: list[tuple[str, Video]] = []
+    for part, subsets in parts.items():
+        present = {each.below[0].lower() for each in subsets if len(each.below) > 1}
+        resolution = next((each for each in _RESOLUTIONS if each in present), None)  # which only DAVIS has
+        listed, videos = _metadata(part / "meta.json"), []
+        for each in (each for each in subsets if not resolution or each.below[0].lower() == resolution):
+            video = video_of((each.below or (part.resolve().name,))[-1], each.files["frames"], each.files["masks"])
+            split = each.split if part != root or each.split != "train" else split_named(root.resolve().name) or "train"
+            if name == "youtubevos" and part.resolve().name.lower().startswith("valid"):
+                split = "test"  # its truth is withheld
+            videos.append((split, replace(video, listed=listed.get(video.name), late_objects=not resolution)))
+        found += _lists_in(part, {video.name: video for _, video in videos}) or videos
+    uses = Counter(name for name, _ in {(video.name, _folder_of(video)) for _, video in found})
     splits: dict[str, dict[str, Video]] = {"train": {}, "val": {}, "test": {}}
-    for part in find_folders(root, lambda folder: subfolder(folder, *_IMAGES) is not None, depth=3):
-        videos = _videos_in(part)
-        for split, names in (_lists_in(part, videos) or {_split_of(part, name): list(videos)}).items():
-            splits[split] = {each: videos[each] for each in names} | splits[split]
+    for split, video in found:
+        if name == "folder" and uses[video.name] > 1:
+            place = "-".join(_folder_of(video).relative_to(root).parts[:-1])
+            video = replace(video, name=f"{place}@{video.name}")
+        splits[split].setdefault(video.name, video)
     return {split: [videos[each] for each in sorted(videos)] for split, videos in splits.items()}
 
 
-def _videos_in(part: Path) -> dict[str, Video]:
-    images, masks = subfolder(part, *_IMAGES) or part, subfolder(part, *_MASKS)
-    is_davis = (inner := subfolder(images, *_RESOLUTIONS)) is not None
-    if inner:
-        images, masks = inner, masks and subfolder(masks, inner.name)
-    if files_by_stem(images):  # a single video
-        return {part.resolve().name: read_video(part.resolve().name, images, masks)}
-    listed, videos = _metadata(part / "meta.json"), {}
-    for folder in subfolders(images):
-        video = read_video(folder.name, folder, masks and masks / folder.name)
-        if video.frames:
-            videos[video.name] = replace(video, listed=listed.get(video.name), late_objects=not is_davis)
-    return videos
+def _folder_of(video: Video) -> Path:
+    return Path(str(next(iter(video.frames.values())))).parent
 
 
 def _metadata(path: Path) -> dict[str, dict[int, frozenset[str]]]:
@@ -86,23 +96,16 @@ def _metadata(path: Path) -> dict[str, dict[int, frozenset[str]]]:
         raise UserError(f"{path} does not list videos, their objects and frames ({error!r}). Remove it.") from error
 
 
-def _lists_in(part: Path, videos: dict[str, Video]) -> dict[str, list[str]]:
+def _lists_in(part: Path, videos: dict[str, Video]) -> list[tuple[str, Video]]:
     """DAVIS 2017 lists videos, and 2016 their frames."""
     sets = subfolder(part, "ImageSets")
     files = files_by_stem(sets and subfolder(sets, "2017", "2016", *_RESOLUTIONS), {".txt"})
-    lists = {}
+    lists = []
     for split, stem in (("train", "train"), ("val", "val"), ("test", "test-dev")):
         if stem in files:
             lines = [line.strip() for line in read_text(files[stem]).splitlines() if line.strip()]
             names = [PurePosixPath(line.split()[0]).parent.name if "/" in line else line for line in lines]
             if missing := [name for name in dict.fromkeys(names) if name not in videos]:
                 raise UserError(f"{files[stem]} names {some(missing)}, whose frames are missing. Unpack them again.")
-            lists[split] = names
+            lists += [(split, videos[name]) for name in dict.fromkeys(names)]
     return lists
-
-
-def _split_of(part: Path, name: str) -> str:
-    word = part.resolve().name.lower()
-    if word.startswith("test") or (word.startswith("valid") and name == "youtubevos"):
-        return "test"  # YouTube-VOS withholds the truth of its `valid`
-    return "val" if word in ("val", "valid", "validation") else "train"

@@ -1,11 +1,9 @@
 """Maps of object ids, in which 0 is the background, and their boxes."""
 
-from pathlib import Path
-
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array, open_image, read_numbers
+from onecard.data.images import Array, ImageFile, open_image, read_numbers
 from onecard.messages import UserError
 
 VOID = 255
@@ -21,7 +19,7 @@ PALETTE = np.array(
 )
 
 
-def read_ids(path: Path) -> Array:
+def read_ids(path: ImageFile) -> Array:
     """Void pixels count as background. In a grey file of only 0 and 255, as in DAVIS 2016, 255 is the one object."""
     ids = read_numbers(path, _REMEDY)
     values = np.flatnonzero(np.bincount(ids.ravel()))
@@ -34,11 +32,10 @@ def read_ids(path: Path) -> Array:
     return np.where(ids == VOID, 0, ids).astype(np.uint8)
 
 
-def write_ids(path: Path, ids: Array) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def with_palette(ids: Array) -> Image.Image:
     image = Image.fromarray(ids.astype(np.uint8))
     image.putpalette(PALETTE.tobytes())
-    image.save(path)
+    return image
 
 
 def resize_ids(ids: Array, size: tuple[int, int]) -> Array:

@@ -26,12 +26,12 @@ def combine(objects: Sequence[Scores]) -> dict[str, float]:
     tables = [np.array(scores) for scores in objects if scores]
     if not tables:
         return {"j_and_f": math.nan}
-    figures = {
+    metrics = {
         "": np.mean([table.mean(0) for table in tables], 0),
         "_recall": np.mean([(table > 0.5).mean(0) for table in tables], 0),
         "_decay": np.mean([_decay(table) for table in tables], 0),
     }
-    named = {f"{name}{kind}": 100 * float(both[i]) for kind, both in figures.items() for i, name in enumerate("jf")}
+    named = {f"{name}{kind}": 100 * float(both[i]) for kind, both in metrics.items() for i, name in enumerate("jf")}
     return {"j_and_f": (named["j"] + named["f"]) / 2} | named | {"objects": len(tables)}
 
 

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from onecard.data.files import IMAGE_SUFFIXES, files_by_stem
-from onecard.data.images import Array, image_size, read_rgb, require_same_size, turned_like
+from onecard.data.files import files_by_stem
+from onecard.data.images import Array, ImageFile, image_size, read_rgb, require_same_size, turned_like
 from onecard.data.video.masks import objects_in, read_ids
 from onecard.messages import UserError, some
-
-MASK_SUFFIXES = IMAGE_SUFFIXES - {".jpg", ".jpeg"}  # JPEG would invent objects at every outline
 
 
 @dataclass(frozen=True)
@@ -20,8 +18,8 @@ class Video:
     """A frame goes by its file's name without the extension."""
 
     name: str
-    frames: Mapping[str, Path]  # in order
-    annotations: Mapping[str, Path]
+    frames: Mapping[str, ImageFile]  # in order
+    annotations: Mapping[str, ImageFile]
     listed: Mapping[int, frozenset[str]] | None = None  # the frames of each object, where metadata gives them
     late_objects: bool = True  # false where only those of the first annotation count
 
@@ -53,14 +51,18 @@ class Video:
 
 def read_video(name: str, images: Path, masks: Path | None) -> Video:
     """`masks` is a folder, or one file: the mask of the frame of its name, or else of the first."""
-    found = files_by_stem(images)
-    frames = {stem: found[stem] for stem in sorted(found, key=_natural_order)}
+    video = video_of(name, files_by_stem(images), files_by_stem(masks))
     if masks and masks.is_file():
-        return Video(name, frames, {masks.stem if masks.stem in frames else next(iter(frames), ""): masks})
-    annotations = files_by_stem(masks, MASK_SUFFIXES)
-    if strays := [path.name for stem, path in annotations.items() if stem not in frames]:
-        raise UserError(f"{masks} has {some(strays, 2)}, but {images} has no such frame. Name each mask as its frame.")
-    return Video(name, frames, annotations)
+        return replace(
+            video, annotations={masks.stem if masks.stem in video.frames else next(iter(video.frames), ""): masks}
+        )
+    return video
+
+
+def video_of(name: str, frames: dict[str, Path], masks: dict[str, Path]) -> Video:
+    if strays := [str(path) for stem, path in masks.items() if stem not in frames]:
+        raise UserError(f"The video {name} has no frame for {some(strays, 2)}. Name each mask as its frame.")
+    return Video(name, {stem: frames[stem] for stem in sorted(frames, key=_natural_order)}, masks)
 
 
 def _natural_order(stem: str) -> list[tuple[str, int]]:

@@ -4,19 +4,14 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from onecard.models.bands import Banded
-from onecard.models.dim.pooling import REACH, SMALLEST_SIDE, Pool, Switches, unpool
+from onecard.models.dim.pooling import Pool, Switches, Unpool
 from onecard.models.dim.vgg import CONVOLUTIONS, VGG16
 from onecard.models.marks import block
 from onecard.models.numerics import at_least_fp32
 
 
 class Unit(nn.Module):
-    """Holds a convolution, its BatchNorm and perhaps a ReLU.
-
-    Its owner runs the layers one by one: calling it would keep its input alive beside two more full-size tensors,
-    which is the peak of inference.
-    """
+    """A convolution, its BatchNorm and perhaps a ReLU."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, relu: bool) -> None:
         super().__init__()
@@ -24,35 +19,31 @@ class Unit(nn.Module):
         if relu:
             self.cbr_unit.append(nn.ReLU(inplace=True))
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self.cbr_unit(x)
 
-class Down(nn.Module):
+
+class Down(nn.Sequential):
+    """It returns what its pool returns."""
+
     def __init__(self, channels: tuple[int, ...]) -> None:
         super().__init__()
         for number, (inputs, outputs) in enumerate(pairwise(channels), start=1):
             self.add_module(f"conv{number}", Unit(inputs, outputs, 3, relu=True))
         self.pool = Pool()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Switches]:
-        for unit in self.children():
-            if isinstance(unit, Unit):
-                for layer in unit.cbr_unit:
-                    x = layer(x)
-        return self.pool(x)
-
 
 class Up(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
+        self.unpool = Unpool()
         self.conv = Unit(inputs, outputs, 5, relu=False)
 
     def forward(self, x: Tensor, switches: Switches) -> Tensor:
-        x = unpool(x, switches)
-        for layer in self.conv.cbr_unit:
-            x = layer(x)
-        return x
+        return self.conv(self.unpool(x, switches))
 
 
-class DefaultNetwork(Banded):
+class DefaultNetwork(nn.Module):
     """[N, 4, H, W] -> alpha [N, H, W], for any H and W of at least 32."""
 
     def __init__(self) -> None:
@@ -67,9 +58,6 @@ class DefaultNetwork(Banded):
             nn.init.zeros_(conv.get_parameter("bias"))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.in_bands(lambda band: [self.alpha(band)], [x], REACH, SMALLEST_SIDE)[0]
-
-    def alpha(self, x: Tensor) -> Tensor:
         pools = []
         for down in (self.down1, self.down2, self.down3, self.down4, self.down5):
             x, switches = down(x)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from onecard.models.bands import Banded
-from onecard.models.dim.pooling import REACH, SMALLEST_SIDE, Pool, Switches, unpool
+from onecard.models.dim.pooling import SMALLEST_SIDE, Pool, Switches, Unpool
 from onecard.models.dim.vgg import VGG16
 from onecard.models.marks import block
 from onecard.models.numerics import at_least_fp32
@@ -48,12 +47,13 @@ class Decoder(nn.Module):
             _conv(inputs, outputs, 5) for inputs, outputs in pairwise((512, 512, 256, 128, 64, 64))
         )
         self.deconv1 = _conv(64, 1, 5)
+        self.unpool = Unpool()
 
     def forward(self, x: Tensor, pools: list[Switches]) -> Tensor:
         x = self.deconv6_1(x).relu_()
         convs = (self.deconv5_1, self.deconv4_1, self.deconv3_1, self.deconv2_1, self.deconv1_1)
         for conv, switches in zip(convs, reversed(pools), strict=True):
-            x = unpool(x, switches)
+            x = self.unpool(x, switches)
             x = conv(x).relu_()
         return self.deconv1(x)
 
@@ -85,7 +85,7 @@ class Refiner(nn.Module):
         return at_least_fp32(self.refine_pred(x))
 
 
-class ThreeStageNetwork(Banded):
+class ThreeStageNetwork(nn.Module):
     """[N, 4, H, W] -> alpha [N, H, W], refined if there is a refiner, for any H and W of at least 32."""
 
     def __init__(self, refiner: bool) -> None:
@@ -93,8 +93,8 @@ class ThreeStageNetwork(Banded):
         self.backbone = Backbone()
         self.refiner = block(Refiner()) if refiner else None
 
-    def mattes(self, x: Tensor) -> list[Tensor]:
-        """The backbone's alpha, then the refined one if there is a refiner."""
+    def forward(self, x: Tensor, every_stage: bool = False) -> Tensor | list[Tensor]:
+        """With `every_stage`, a list: the backbone's alpha, then the refined one if there is a refiner."""
         height, width = x.shape[2:]
         if not self.training:
             x = F.pad(x, (0, -width % SMALLEST_SIDE, 0, -height % SMALLEST_SIDE), mode="reflect")
@@ -102,7 +102,5 @@ class ThreeStageNetwork(Banded):
         mattes = [logit.sigmoid()]
         if self.refiner is not None:
             mattes.append((logit + self.refiner(x.narrow(1, 0, 3), mattes[0])).sigmoid())
-        return [matte.squeeze(1).narrow(1, 0, height).narrow(2, 0, width) for matte in mattes]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.in_bands(lambda band: self.mattes(band)[-1:], [x], REACH, SMALLEST_SIDE)[0]
+        mattes = [matte.squeeze(1).narrow(1, 0, height).narrow(2, 0, width) for matte in mattes]
+        return mattes if every_stage else mattes[-1]

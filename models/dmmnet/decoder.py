@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from onecard.models.dmmnet.encoder import SKIP_WIDTHS
 from onecard.models.layout import is_channels_last
-from onecard.models.marks import Rewritten, block
+from onecard.models.marks import block
 from onecard.models.numerics import at_least_fp32, bilinear
 
 HIDDEN_WIDTHS = (128, 64, 32, 16)
@@ -16,31 +16,25 @@ HIDDEN_WIDTHS = (128, 64, 32, 16)
 Levels = Sequence[Tensor]  # a map for each, from stride 32 to stride 4
 
 
-class Cell(Rewritten):
+class Cell(nn.Module):
     """Runs once for each of three masks, with the same weights and states, and averages the results."""
 
     def __init__(self, inputs: int, hidden: int) -> None:
         super().__init__()
-        self.inputs = inputs
         self.Gates = nn.Conv2d(inputs + 1 + 2 * hidden, 4 * hidden, 3, padding=1)
 
     def forward(
         self, x: Tensor, masks: Tensor, hidden: Tensor, cell: Tensor, temporal: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`hidden` and `cell` are the object before's; `temporal` is this object's hidden state in the frame before."""
-        masks = masks.to(x.dtype)
-        if self.rewrite:  # all but one input channel are the same three times
-            of_x, of_mask, of_states = self.Gates.weight.tensor_split([self.inputs, self.inputs + 1], 1)
-            weight = torch.cat([of_x, of_states], 1)
-            shared = F.conv2d(torch.cat([x, hidden, temporal], 1), weight, self.Gates.bias, padding=1)
-            gates = shared[:, None] + F.conv2d(masks.flatten(0, 1)[:, None], of_mask, padding=1).unflatten(0, (-1, 3))
-        else:
-            each_mask = [self.Gates(torch.cat([x, mask, hidden, temporal], 1)) for mask in masks.split(1, 1)]
-            gates = torch.stack(each_mask, 1)
+        gates = self.gates(x, masks.to(x.dtype), hidden, temporal)
         axis = 4 if is_channels_last(x) else 2  # a mean, and the gradient of `chunk`, keep only the order of the axes
         i, f, o, g = gates.movedim(2, axis).chunk(4, axis)  # each is [B, 3, hidden, H, W], but for that
         cells = f.sigmoid() * cell[:, None].movedim(2, axis) + i.sigmoid() * g.tanh()
         return (o.sigmoid() * cells.tanh()).mean(1).movedim(axis - 1, 1), cells.mean(1).movedim(axis - 1, 1)
+
+    def gates(self, x: Tensor, masks: Tensor, hidden: Tensor, temporal: Tensor) -> Tensor:
+        return torch.stack([self.Gates(torch.cat([x, mask, hidden, temporal], 1)) for mask in masks.split(1, 1)], 1)
 
 
 class Decoder(nn.Module):

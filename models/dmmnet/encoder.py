@@ -10,18 +10,18 @@ from onecard.models.marks import block
 from onecard.models.norm import CountedBatchNorm2d
 from onecard.models.numerics import at_least_fp32
 
-TRUNKS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 SKIP_WIDTHS = {2: 32, 3: 64, 4: 128, 5: 128}  # by level, whose stride is 2 ** level
 MATCHING_WIDTH = 128
 BOX_FEATURES = MATCHING_WIDTH * len(SKIP_WIDTHS)
 
 
 class Encoder(nn.Module):
-    def __init__(self, trunk: str) -> None:
+    def __init__(self, backbone: str) -> None:
         import timm  # slow to import, and other families do without it
 
         super().__init__()
-        base: Any = timm.create_model(trunk.partition(".")[0], norm_layer=CountedBatchNorm2d, zero_init_last=False)
+        base: Any = timm.create_model(backbone.partition(".")[0], norm_layer=CountedBatchNorm2d, zero_init_last=False)
         self.base = base
         base.fc.requires_grad_(False)  # never run, but part of the authors' checkpoints
         for (level, width), stage in zip(SKIP_WIDTHS.items(), base.feature_info[1:], strict=True):

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from onecard.models.dmmnet.decoder import Decoder, Levels
 from onecard.models.dmmnet.encoder import Encoder, box_features
 from onecard.models.dmmnet.matching import Match, match
-from onecard.models.marks import Rewritten
-from onecard.models.norm import counted_as
+
+Maps = tuple[list[Tensor], list[Tensor]]  # the encoder's
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Frame:
     refined: Tensor  # [B, K, H, W], for the K slots that any clip has a template for
 
 
-class DMMNet(Rewritten):
-    def __init__(self, trunk: str = "resnet101") -> None:
+class DMMNet(nn.Module):
+    def __init__(self, backbone: str = "resnet101") -> None:
         super().__init__()
-        self.encoder = Encoder(trunk)
+        self.encoder = Encoder(backbone)
         self.decoder = Decoder()
 
     def forward(
@@ -69,6 +69,10 @@ class DMMNet(Rewritten):
         refined, hidden = self.decoder.refine(skips, [previous[None], first_masks[None], found.masks[None]], hidden)
         return refined[0], templates, hidden
 
+    def encode_first(self, images: Tensor) -> tuple[Maps, Maps]:
+        """The authors encode a clip's first frame twice: for the templates, and as a frame like the others."""
+        return self.encoder(images), self.encoder(images)
+
     def unroll(self, clips: Clips) -> Iterator[Frame]:
         """The training pass. As in the authors' code, a clip with N templates matches its first N slots, and K
         templates in the replica decode the first K, even where an empty slot lies among them.
@@ -77,16 +81,14 @@ class DMMNet(Rewritten):
         decoded = max(1, sum(map(any, zip(*clips.present, strict=True))))
         present, slots = clips.truth[:, 0].flatten(2).any(2), clips.truth.shape[2]
 
-        # The authors encode the first frame twice: for the templates, and as a frame like the others.
-        with counted_as(self.encoder, 2 if self.rewrite else 1):
-            maps = self.encoder(clips.images[:, 0])
-        starts = box_features(maps[0], list(clips.first_boxes))
+        for_templates, maps = self.encode_first(clips.images[:, 0])
+        starts = box_features(for_templates[0], list(clips.first_boxes))
         templates = [(each * shown[:, None])[:n] for each, shown, n in zip(starts, present, counts, strict=True)]
 
         previous = first = clips.truth[:, 0].to(clips.images.dtype)
         hidden: list[Levels] = []
         for time in range(clips.images.shape[1]):
-            if time or not self.rewrite:
+            if time:
                 maps = self.encoder(clips.images[:, time])
             features = box_features(maps[0], [each[time] for each in clips.boxes])
             before = [each[:n] for each, n in zip(previous, counts, strict=True)]

@@ -4,12 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from onecard.models.fdgan.layers import Fusion, Generator, PoseDiscriminator
-from onecard.models.marks import Rewritten
 from onecard.models.norm import counted_as
 from onecard.models.reid.network import SAME, SiameseNet
 
 
-class FDGAN(Rewritten):
+class FDGAN(nn.Module):
     """The encoder E, the generator G, and the identity and pose discriminators.
 
     With `branches_apart`, BatchNorm in G and D_pd sees one branch at a time and only the first moves its running
@@ -18,7 +17,7 @@ class FDGAN(Rewritten):
 
     def __init__(
         self,
-        trunk: str,
+        backbone: str,
         width: int = 64,
         dropout: float = 0.2,
         skips: int = 0,
@@ -27,9 +26,9 @@ class FDGAN(Rewritten):
     ) -> None:
         super().__init__()
         self.branches_apart = branches_apart
-        self.net_E = SiameseNet(trunk)
+        self.net_E = SiameseNet(backbone)
         self.net_G = Generator(self.net_E.base_model.width, width, dropout, skips, fusion)
-        self.net_Di = SiameseNet(trunk, classes=1)
+        self.net_Di = SiameseNet(backbone, classes=1)
         self.net_Dp = PoseDiscriminator(width)
 
     def embed(self, images: Tensor) -> Tensor:
@@ -45,7 +44,7 @@ class FDGAN(Rewritten):
 
         The authors draw once a step and keep the graph. Here each update draws again, and one of them is `counted`.
         """
-        features = _embedded(self.net_E, origins)
+        features = embedded(self.net_E, origins)
         both = noise[:, None].expand(-1, 2, -1)
         return features, self._by_branch(self.net_G, counted, poses, features, both)
 
@@ -55,12 +54,11 @@ class FDGAN(Rewritten):
 
     def judge_identity(self, origins: Tensor, *candidates: Tensor) -> list[Tensor]:
         """For each set of images, [N, 2, 1] logits that they are real ones of the origins' people."""
-        if self.rewrite and len(candidates) > 1:  # the origins are embedded once, and in the same call
-            known, *others = _embedded(self.net_Di, torch.cat([origins, *candidates], 1)).split(2, 1)
-            pairs = [(known, each) for each in others]
-        else:
-            pairs = [(_embedded(self.net_Di, origins), _embedded(self.net_Di, each)) for each in candidates]
-        return [self.net_Di.embed_model(*(each.flatten(0, 1) for each in pair)).unflatten(0, (-1, 2)) for pair in pairs]
+        return [self.compare(embedded(self.net_Di, origins), embedded(self.net_Di, each)) for each in candidates]
+
+    def compare(self, known: Tensor, candidate: Tensor) -> Tensor:
+        """D_id's logits, from its features."""
+        return self.net_Di.embed_model(known.flatten(0, 1), candidate.flatten(0, 1)).unflatten(0, (-1, 2))
 
     def _by_branch(self, network: nn.Module, counted: bool, *inputs: Tensor) -> Tensor:
         if not self.branches_apart:
@@ -73,7 +71,7 @@ class FDGAN(Rewritten):
         return torch.stack(outputs, 1)
 
 
-def _embedded(network: SiameseNet, images: Tensor) -> Tensor:
+def embedded(network: SiameseNet, images: Tensor) -> Tensor:
     """Its BatchNorm is frozen, so all of a pair's images can go in one call."""
     return network.embed(images.flatten(0, 1)).unflatten(0, images.shape[:2])
 

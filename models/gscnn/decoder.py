@@ -1,23 +1,14 @@
-"""The decoder, and its first convolution computed without enlarging the context to full height.
-
-Enlarging the height mixes rows and a convolution's kernel rows each keep to one row, so the two commute. Each kernel
-row is applied to the short map, which is a quarter of the arithmetic. One matrix product then enlarges the three
-results, moves them by a row each, and adds them.
-"""
+"""The decoder."""
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from onecard.models.gscnn.layers import Norm, conv, conv_norm_relu, enlarge
-from onecard.models.layout import is_channels_last
-from onecard.models.marks import Rewritten
 
 FINE, CONTEXT = 48, 256  # channels
-_MOST_ROWS = 256  # of the context. The product grows with their square, and from here on it costs more than it saves.
 
 
-class Decoder(Rewritten, nn.Sequential):
+class Decoder(nn.Sequential):
     def __init__(self, classes: int, norm: Norm) -> None:
         super().__init__(
             *conv_norm_relu(FINE + CONTEXT, 256, 3, norm), *conv_norm_relu(256, 256, 3, norm), conv(256, classes, 1)
@@ -28,30 +19,4 @@ class Decoder(Rewritten, nn.Sequential):
 
     def forward(self, fine: Tensor, context: Tensor) -> Tensor:  # type: ignore[override]
         """[N, 48, H, W] and a smaller [N, 256, h, w] -> class logits, [N, K, H, W]."""
-        first, *rest = self
-        if self.rewrite and self.training and context.shape[2] <= _MOST_ROWS:
-            x = convolved_join(fine, context, first.get_parameter("weight"))
-        else:
-            x = first(torch.cat([fine, enlarge(context, fine.shape[-2:])], 1))
-        for layer in rest:
-            x = layer(x)
-        return x
-
-
-def convolved_join(fine: Tensor, context: Tensor, weight: Tensor) -> Tensor:
-    """`F.conv2d(torch.cat([fine, enlarge(context, fine.shape[-2:])], 1), weight, padding=1)`, for a 3x3 weight."""
-    (height, width), rows = fine.shape[2:], context.shape[2]
-    for_fine, for_context = weight.split([fine.shape[1], context.shape[1]], 1)
-    wide = enlarge(context, (rows, width))
-    short = torch.cat([F.conv2d(wide, row, padding=(0, 1)) for row in for_context.split(1, 2)], 2)
-
-    identity = torch.eye(rows, dtype=weight.dtype, device=weight.device)
-    shares = F.pad(F.interpolate(identity[None], height, mode="linear", align_corners=True)[0], (1, 1))
-    mixing = torch.cat([shares[:, start : start + height] for start in range(3)]).T.to(short.dtype)  # [H, 3h]
-
-    x = F.conv2d(fine, for_fine, padding=1)
-    if is_channels_last(x):
-        x, short = x.permute(0, 2, 3, 1), short.permute(0, 2, 3, 1)
-        return x.flatten(2).baddbmm(mixing.expand(len(x), -1, -1), short.flatten(2)).view(x.shape).permute(0, 3, 1, 2)
-    planes = x.flatten(0, 1)
-    return planes.baddbmm(mixing.expand(len(planes), -1, -1), short.flatten(0, 1)).view(x.shape)
+        return super().forward(torch.cat([fine, enlarge(context, fine.shape[-2:])], 1))

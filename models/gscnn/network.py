@@ -5,36 +5,32 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from onecard.models.bands import Banded
+from onecard.models.gscnn.backbones import WIDER_RESNET, build_backbone
 from onecard.models.gscnn.canny import CannyMode, canny_map
 from onecard.models.gscnn.decoder import CONTEXT, FINE, Decoder
 from onecard.models.gscnn.layers import ASPP, BasicBlock, GatedConv, Norm, conv, enlarge
-from onecard.models.gscnn.trunks import WIDER_RESNET, build_trunk
 from onecard.models.marks import block
 from onecard.models.norm import BiasedBatchNorm2d
 from onecard.models.numerics import at_least_fp32, bilinear
 
 CLASSIFIER = "final_seg.6."  # the only weights that depend on the number of classes
-BAND_MARGIN = 128  # rows of context. The network looks much further, but a band is not exact in any case.
 
 
-class GatedSCNN(Banded):
+class GatedSCNN(nn.Module):
     """Semantic segmentation of images of any size.
 
     Args:
         classes: How many there are.
-        trunk: `wider_resnet38`, or the name of a ResNet in timm.
+        backbone: `wider_resnet38`, or the name of a ResNet in timm.
         canny: The kind of Canny map that the weights were trained with.
         dropout: The rates in WiderResNet's last two modules.
         norm: The BatchNorm layer. The authors' keeps a biased running variance.
     """
 
-    bands_are_exact = False  # ASPP pools the whole image
-
     def __init__(
         self,
         classes: int = 19,
-        trunk: str = WIDER_RESNET,
+        backbone: str = WIDER_RESNET,
         canny: CannyMode = "released",
         dropout: Sequence[float] = (0.3, 0.5),
         norm: Norm = BiasedBatchNorm2d,
@@ -42,7 +38,7 @@ class GatedSCNN(Banded):
         super().__init__()
         self.canny = canny
 
-        regular = build_trunk(trunk, norm, dropout)
+        regular = build_backbone(backbone, norm, dropout)
         self.stages, self.taps = tuple(regular.stages), tuple(regular.taps)
         for name, stage in regular.stages.items():
             self.add_module(name, stage)
@@ -61,15 +57,16 @@ class GatedSCNN(Banded):
         self.bot_aspp = conv(ASPP.OUTPUTS, CONTEXT, 1)
         self.final_seg = block(Decoder(classes, norm))
 
-    def forward(self, image: Tensor, canny: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, image: Tensor, canny: Tensor | None = None, as_logits: bool = False) -> tuple[Tensor, Tensor]:
         """A normalised [N, 3, H, W] image -> class logits, [N, K, H, W], and the edge probability, [N, 1, H, W].
 
         Without `canny`, the images' `canny_map`s are computed here, which takes a round trip to the host.
+        `as_logits` leaves the edges' sigmoid out.
         """
         if canny is None:
             canny = torch.stack([canny_map(each, self.canny) for each in image]).to(image.device)
-        logits, edge_logits = self.in_bands(self.logits, [image, canny], BAND_MARGIN, stride=8)
-        return logits, edge_logits.sigmoid()
+        logits, edge_logits = self.logits(image, canny)
+        return logits, edge_logits if as_logits else edge_logits.sigmoid()
 
     def logits(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor]:
         """The logits of the classes and of the edges, in at least float32."""
@@ -97,7 +94,7 @@ class GatedSCNN(Banded):
         return fine, self.bot_aspp(self.aspp(last, boundaries)), edge_logits
 
     def regular_stream(self, x: Tensor) -> Iterator[Tensor]:
-        """The trunk's five taps, each computed when it is asked for."""
+        """The backbone's five taps, each computed when it is asked for."""
         for name in self.stages:
             x = self.get_submodule(name)(x)
             if name in self.taps:

@@ -3,9 +3,8 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from onecard.models.marks import Rewritten
 from onecard.models.psmnet.features import relu
-from onecard.models.psmnet.volume import convolved_volume, cost_volume
+from onecard.models.psmnet.volume import cost_volume
 
 
 def conv_bn_3d(channels_in: int, channels_out: int, stride: int = 1) -> nn.Sequential:
@@ -17,22 +16,14 @@ def _deconv_bn_3d(channels_in: int, channels_out: int) -> nn.Sequential:
     return nn.Sequential(convolution, nn.BatchNorm3d(channels_out))
 
 
-class VolumeEntry(Rewritten, nn.Sequential):
+class VolumeEntry(nn.Sequential):
     """Builds the cost volume from two feature maps and takes it from 64 channels to 32."""
 
     def __init__(self) -> None:
         super().__init__(conv_bn_3d(64, 32), relu(), conv_bn_3d(32, 32), relu())
 
     def forward(self, left: Tensor, right: Tensor, planes: int) -> Tensor:  # type: ignore[override]
-        first, *rest = self
-        convolution, norm = first.children()
-        if self.rewrite:
-            x = convolved_volume(left, right, planes, convolution.get_parameter("weight"))
-        else:
-            x = convolution(cost_volume(left, right, planes))
-        for layer in (norm, *rest):
-            x = layer(x)
-        return x
+        return super().forward(cost_volume(left, right, planes))
 
 
 class Residual3d(nn.Sequential):

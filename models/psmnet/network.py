@@ -4,7 +4,6 @@ import math
 
 from torch import Tensor, nn
 
-from onecard.models.bands import Banded
 from onecard.models.marks import block
 from onecard.models.numerics import at_least_fp32
 from onecard.models.psmnet.aggregation import Hourglass, Residual3d, VolumeEntry, head
@@ -13,10 +12,9 @@ from onecard.models.psmnet.regression import DisparityRegression
 
 SIZE_MULTIPLE = 16
 SMALLEST_SIDE = 4 * LARGEST_POOL
-REACH = 56  # rows of features that the 3D part looks across: 4 to enter, 16 an hourglass and 2 a head, rounded up
 
 
-class PSMNet(Banded):
+class PSMNet(nn.Module):
     """What both networks share: features, the cost volume and regression.
 
     Args:
@@ -65,7 +63,7 @@ class PSMNet(Banded):
             )
         # Two calls, so that BatchNorm sees the left and the right views apart.
         features = self.feature_extraction(left), self.feature_extraction(right)
-        logits = self.in_bands(self.match, features, REACH, stride=4)
+        logits = self.match(*features)
         if self.training:
             return [self.regression(each, height, width) for each in logits]
         return self.regression(logits[-1], height, width) * self.disparity_scale

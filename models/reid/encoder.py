@@ -14,9 +14,9 @@ from onecard.models.numerics import at_least_fp32
 class Encoder(nn.Module):
     """timm's ResNet-50 has torchvision's layers and key names, which are the authors'."""
 
-    def __init__(self, trunk: str) -> None:
+    def __init__(self, backbone: str) -> None:
         super().__init__()
-        base: Any = _create(trunk)
+        base: Any = _create(backbone)
         self.base = base
         self.width: int = base.num_features
         # Never run. It stays because the authors' checkpoints have it, and their code expects it.
@@ -30,18 +30,18 @@ class Encoder(nn.Module):
         return at_least_fp32(self.base.forward_features(images)).mean((2, 3))
 
 
-def _create(trunk: str) -> nn.Module:
+def _create(backbone: str) -> nn.Module:
     import timm  # slow to import, and other families do without it
 
     wanted = "Name a convolutional network of timm.list_models(), such as resnet50.tv_in1k or resnet18."
-    if not timm.is_model(trunk):
-        raise UserError(f"model.trunk={trunk} is unknown to timm. {wanted}")
+    if not timm.is_model(backbone):
+        raise UserError(f"model.backbone={backbone} is unknown to timm. {wanted}")
     try:
-        network: Any = timm.create_model(trunk)
+        network: Any = timm.create_model(backbone)
     except RuntimeError as error:  # the part after the dot names no weights
-        raise UserError(f"model.trunk={trunk} is unknown to timm ({error}). {wanted}") from error
+        raise UserError(f"model.backbone={backbone} is unknown to timm ({error}). {wanted}") from error
     if not (isinstance(network, timm.models.ResNet) or _makes_a_map(network)):
-        raise UserError(f"model.trunk={trunk} does not turn images of any size into a feature map. {wanted}")
+        raise UserError(f"model.backbone={backbone} does not turn images of any size into a feature map. {wanted}")
     return network
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from onecard.compare.measuring import FIGURES, Job, measure_row
+from onecard.compare.measuring import METRICS, Job, measure_row
 from onecard.compare.network_task import setup_for, source_of
 from onecard.compare.results import plot, table
 from onecard.compare.rows import ROWS, Row
@@ -64,4 +64,4 @@ def _in_a_new_process(job: Job, row: Row, reference_only: bool = False) -> dict[
         try:
             return pool.submit(measure_row, job, row, reference_only).result()
         except BrokenExecutor:
-            return {"name": row.name} | dict.fromkeys(FIGURES) | {"note": "its process died, perhaps for lack of RAM"}
+            return {"name": row.name} | dict.fromkeys(METRICS) | {"note": "its process died, perhaps for lack of RAM"}

@@ -35,7 +35,7 @@ def run(args: Namespace) -> dict[str, Any]:
         precisions.append(Precision("bf16"))  # fp16 takes the same memory
     where = "" if is_given or device.type == "cuda" else " (no GPU: this machine's free RAM; try memory.card=rtx3060)"
     is_a_network = isinstance(setup.task, NetworkTask)
-    crop = "" if is_a_network else f" crop {config.data.crop[0]}x{config.data.crop[1]},"
+    crop = "" if is_a_network or setup.task.has_a_dataset() else f" crop {config.data.crop[0]}x{config.data.crop[1]},"
     log.info(
         f"{setup.layers.name}: batch {config.batch.size} in {config.batch.replicas} replica(s),{crop} "
         f"memory.card={config.memory.card}{where}"

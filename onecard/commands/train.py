@@ -11,7 +11,6 @@ import torch
 from omegaconf import OmegaConf
 
 from onecard.compare.trial import small_trial
-from onecard.config.schema import SAMPLE
 from onecard.data.files import written_atomically
 from onecard.engine.batches import TrainingBatches
 from onecard.engine.checkpoint import Checkpoints
@@ -65,14 +64,14 @@ def run(args: Namespace) -> dict[str, Any]:
             log.info(
                 f"Done. The best weights are {folder / BEST}; see the curves with `tensorboard --logdir {folder}`."
             )
-    if config.data.name == SAMPLE:
+    if config.data.is_sample:
         how = setup.missing_data or "For real data, leave out data.name=sample and give data.root=FOLDER."
         log.info(f"That was the built-in sample, which shows fitting, not generalisation. {how}")
     return {"out": str(folder), "step": trainer.done}
 
 
 def _announce(setup: Setup) -> None:
-    if setup.config.data.name == SAMPLE:
+    if setup.config.data.is_sample:
         reason = "No data was found, so this" if setup.missing_data else "This"
         notice(f"{reason} is a short, scaled-down run on the built-in sample. {setup.task.sample_note}")
     if departures := setup.layers.departures():

@@ -7,8 +7,9 @@ import torch
 
 from onecard.compare.network_task import NetworkTask, planned_call, setup_for, source_of
 from onecard.compare.networks import errors_of, shaken, step_of
+from onecard.compare.normalisation import normalisation_fault
 from onecard.compare.plain import PlainRunner
-from onecard.compare.trial import Result, random_batch, random_model, result_of
+from onecard.compare.trial import Result, random_batch, random_model, result_of, scaled_down
 from onecard.engine.batches import cutter_for
 from onecard.engine.device import open_device, planned_precision
 from onecard.engine.planning import plan_run
@@ -22,7 +23,7 @@ from onecard.memory.report import as_json, describe
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.refusal import Unschedulable
-from onecard.memory.scheduled.segments import RedoRule
+from onecard.memory.scheduled.segments import RecomputeRule
 from onecard.memory.wrapped import Wrapped
 from onecard.messages import log, notice
 
@@ -48,22 +49,23 @@ def run(args: Namespace) -> dict[str, Any]:
         f"{'  plain accumulation':<22}{errors['accumulation_error']:>12.1e}{errors['accumulation_buffer_error']:>12.1e}"
     )
     errors["plan"] = plan
-    if agrees:
+    fault = None if isinstance(setup.task, NetworkTask) else normalisation_fault(setup, device)
+    if agrees and not fault:
         log.info(f"The planned step is the plain step, to within {TOLERANCE:g}.")
         return errors
-    problem = "The planned step differs from the plain step. memory.step=eager avoids most of the machinery."
-    log.error(problem)
+    differs = "The planned step differs from the plain step. memory.step=eager avoids most of the machinery."
+    log.error(problem := fault or differs)
     return errors | {"problems": [problem]}
 
 
 def _of_a_run(setup: Setup, precision: Precision, device: torch.device) -> Comparison:
     plan = plan_run(setup.task, setup.build_model(initialise=False), precision, device, World())
     log.info(describe(plan))
-    small = setup.changed({**setup.task.verify_settings, "memory.precision": "fp64"})
-    cutter, crop = cutter_for(small.task), small.config.data.crop
+    small = scaled_down(setup).changed({"memory.precision": "fp64"})
+    cutter = cutter_for(small.task)
     sizes = cutter.replica_sizes(cutter.batch.size)
-    log.info(f"Checking in float64 on random {crop[0]}x{crop[1]} inputs, as replicas of {sizes}.")
-    # If the plan parks anything, all that can be parked is.
+    log.info(f"Checking in float64 on small inputs, as replicas of {sizes}.")
+    # If the plan offloads anything, all that can be offloaded is.
     savings = plan.savings.scaled_down(cutter.largest_replica(), 0, FP64.width / precision.width)
     return as_json(plan), _step(small, device), _step(small, device, savings), _step(small, device, accumulate=True)
 
@@ -88,7 +90,7 @@ def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> C
         ours = wrapped_step(savings)
     else:
         try:
-            ours = wrapped_step(Savings(schedules=(Strategy(2, RedoRule(2.2, 700), room=0),)))
+            ours = wrapped_step(Savings(schedules=(Strategy(2, RecomputeRule(2.2, 700), room=0),)))
             log.info(
                 "The plain step fits, so the check was of chunks, recomputing and offloading, as on a smaller card."
             )

@@ -12,13 +12,13 @@ from onecard.engine.planning import plan_run, workload_of
 from onecard.engine.setup import Setup
 from onecard.engine.world import World
 from onecard.memory.cards import card_for
+from onecard.memory.dry_run import DryRun
 from onecard.memory.fakes import CPU
 from onecard.memory.layout import wants_channels_last
 from onecard.memory.precision import Precision
-from onecard.memory.rehearsal import Rehearsal
+from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
 from onecard.memory.work import Work
-from onecard.models.marks import set_rewrites
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,18 @@ def count_row(setup: Setup, row: Row, precision: Precision, device: torch.device
 
     workload = workload_of(setup.task, model)
     channels_last = wants_channels_last(setup.config.memory.channels_last, model, precision, card.precision.is_half)
-    rehearsal = Rehearsal(workload, precision, channels_last)
-    plain, _ = rehearsal.plain()
-    set_rewrites(rehearsal.model, False)
+    dry_run = DryRun(workload, precision, channels_last)
+    plain, _ = dry_run.plain()
+    set_rewrites(dry_run.model, False)
     offload, trick = _Offload(), row.load_trick()
     runner = PlainRunner(
-        setup.task, rehearsal.model, precision, row.accumulate, offload if trick is saved_on_cpu else trick
+        setup.task, dry_run.model, precision, row.accumulate, offload if trick is saved_on_cpu else trick
     )
     sizes = workload.shares if workload.spans_replicas else [workload.largest_replica]
-    count, groups = rehearsal.count(runner, sizes), workload.batch_size / sum(sizes)
+    count, groups = dry_run.count(runner, sizes), workload.batch_size / sum(sizes)
     work = (count.work + Work(copied=offload.moved)) * groups  # its copies are not overlapped with anything
     ratio = work.flops / plain.flops if plain.flops else 1.0
-    seconds = card.rates.seconds(work + rehearsal.optimizers.work)
+    seconds = card.rates.seconds(work + dry_run.optimizers.work)
     savings = Savings(rewrites=False, channels_last=channels_last)
     return Counted(count.peak, offload.host, round(groups * offload.moved), ratio, seconds, savings)
 
@@ -73,7 +73,7 @@ class _Offload:
         self.moved += tensor.nbytes
         return tensor.shape, tensor.dtype
 
-    def _return(self, parked: Any) -> Tensor:
-        tensor = torch.empty(parked[0], dtype=parked[1])
+    def _return(self, offloaded: Any) -> Tensor:
+        tensor = torch.empty(offloaded[0], dtype=offloaded[1])
         self.moved += tensor.nbytes
         return tensor

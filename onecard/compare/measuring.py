@@ -31,7 +31,7 @@ from onecard.messages import UserError
 
 FP32, BF16 = Precision("fp32"), Precision("bf16")
 # Every row has these keys. What could not be counted or measured is None, and `note` says why.
-FIGURES = (
+METRICS = (
     *("precision", "peak_bytes", "host_bytes", "moved_bytes", "flops_ratio", "estimated_step_seconds"),
     *("timed_on", "timed_precision", "step_seconds", "fastest_seconds", "slowest_seconds"),
     *("gradient_error", "buffer_error", "allocated_bytes", "reserved_bytes", "note"),
@@ -48,7 +48,7 @@ class Job:
 
 
 def measure_row(job: Job, row: Row, reference_only: bool = False) -> dict[str, Any]:
-    figures: dict[str, Any] = {"name": row.name} | dict.fromkeys(FIGURES)
+    metrics: dict[str, Any] = {"name": row.name} | dict.fromkeys(METRICS)
     setup = setup_for(job.source, job.overrides)
     small = setup_for(job.source, [*job.overrides, *job.timed_with])
     device = open_device(setup.config.device, World(), setup.config.memory.cudnn_benchmark)
@@ -61,7 +61,7 @@ def measure_row(job: Job, row: Row, reference_only: bool = False) -> dict[str, A
         counted = timed = BF16
     try:
         count = count_row(setup, row, counted, device)
-        figures |= {
+        metrics |= {
             "precision": counted.name,
             "peak_bytes": count.peak,
             "host_bytes": count.host,
@@ -71,19 +71,19 @@ def measure_row(job: Job, row: Row, reference_only: bool = False) -> dict[str, A
         }
         width = timed.width / counted.width
         scale = width * _group_pixels(small) / _group_pixels(setup)
-        figures["note"] = _why_not_run(count, scale, device, timed) if job.steps else "counted only"
-        if not figures["note"]:
+        metrics["note"] = _why_not_run(count, scale, device, timed) if job.steps else "counted only"
+        if not metrics["note"]:
             as_planned = not job.timed_with and width == 1
             savings = count.savings if as_planned else savings_when_timed(count.savings, setup, small, width)
-            figures |= _run(job, row, step_for(small, row, timed, savings, device), 0 if reference_only else job.steps)
+            metrics |= _run(job, row, step_for(small, row, timed, savings, device), 0 if reference_only else job.steps)
     except OutOfMemory:
-        figures["note"] = "did not run: out of memory"
+        metrics["note"] = "did not run: out of memory"
     except UserError:
         raise
     except Exception as error:  # a peer that fails here is a result too
         reason = "out of memory" if is_out_of_memory(error) else f"{type(error).__name__}: {error}"
-        figures["note"] = f"did not run: {reason.strip().splitlines()[0][:160]}"
-    return figures
+        metrics["note"] = f"did not run: {reason.strip().splitlines()[0][:160]}"
+    return metrics
 
 
 def savings_when_timed(savings: Savings, planned: Setup, timed: Setup, width_ratio: float) -> Savings:
@@ -126,11 +126,11 @@ def _run(job: Job, row: Row, step: Step, steps: int) -> dict[str, Any]:
     result = result_of(step, batch)
     if row.name == "plain":
         torch.save((result.gradients, result.buffers), job.reference)
-    figures: dict[str, Any] = {"timed_on": device_name(step.device), "timed_precision": step.precision.name}
+    metrics: dict[str, Any] = {"timed_on": device_name(step.device), "timed_precision": step.precision.name}
     if job.reference.exists():
         gradients, buffers = torch.load(job.reference, weights_only=True, mmap=True)
-        figures["gradient_error"] = relative_error(result.gradients, gradients)
-        figures["buffer_error"] = relative_error(result.buffers, buffers)
+        metrics["gradient_error"] = relative_error(result.gradients, gradients)
+        metrics["buffer_error"] = relative_error(result.buffers, buffers)
     del result
 
     seconds = []
@@ -140,19 +140,19 @@ def _run(job: Job, row: Row, step: Step, steps: int) -> dict[str, Any]:
         wait_for(step.device)
         seconds.append(time.perf_counter() - began)
     if seconds:
-        figures |= {
+        metrics |= {
             "step_seconds": statistics.median(seconds),
             "fastest_seconds": min(seconds),
             "slowest_seconds": max(seconds),
         }
     if on_cuda:
-        figures |= {
+        metrics |= {
             "allocated_bytes": torch.cuda.max_memory_allocated(),
             "reserved_bytes": torch.cuda.max_memory_reserved(),
         }
         if row.card:
             _validate(step, row.card)
-    return figures
+    return metrics
 
 
 def _validate(step: Step, card: str) -> None:

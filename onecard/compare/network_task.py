@@ -52,6 +52,10 @@ class NetworkTask(Task[NetworkConfig]):
     def build_model(self) -> nn.Module:
         return self.network.build()
 
+    @classmethod
+    def has_a_dataset(cls) -> bool:
+        return False
+
     def example(self) -> Sample:
         return {str(index): torch.zeros(shape) for index, shape in enumerate(self.config.model.inputs)}
 

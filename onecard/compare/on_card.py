@@ -24,7 +24,7 @@ from onecard.memory.precision import Precision
 from onecard.memory.rates import wait_for
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.placement import Strategy
-from onecard.memory.scheduled.segments import RedoRule
+from onecard.memory.scheduled.segments import RecomputeRule
 from onecard.memory.self_check import Comparison
 from onecard.messages import UserError, gib
 from onecard.step_types import map_tensors
@@ -66,34 +66,34 @@ def about_the_card(setting: str) -> dict[str, Any]:
 
 
 def run_check(check: Check) -> dict[str, Any]:
-    """Its figures, as far as it came. `fault` says what went wrong, and `note` why the rest was left out."""
-    figures: dict[str, Any] = {"fault": None}
+    """Its metrics, as far as it came. `fault` says what went wrong, and `note` why the rest was left out."""
+    metrics: dict[str, Any] = {"fault": None}
     try:
         settings = [f"memory.precision={check.precision}", f"memory.card={check.card or 'auto'}"]
         setup, precision = prepare(check.preset, settings, "plan"), Precision(check.precision)
         device = open_device(check.device, World())
         if check.card is None:
-            everything = Strategy(2 if setup.task.loss_adds_over_samples else None, RedoRule(2.2, 700), room=0)
+            everything = Strategy(2 if setup.task.loss_adds_over_samples else None, RecomputeRule(2.2, 700), room=0)
             savings = Savings(schedules=(everything,), channels_last=precision.is_half)
             return _gradients(setup, savings, precision, device)
         plan = plan_run(setup.task, setup.build_model(initialise=False), precision, device, World())
         try:
             require_room(plan, check.card, device, World())
         except UserError as error:
-            return figures | {"note": f"left out: {str(error).partition('. ')[0]}"}
+            return metrics | {"note": f"left out: {str(error).partition('. ')[0]}"}
         cap_allocator(device, plan.budget.reserved)
         if plan.savings.schedules:
-            figures |= _gradients(setup, plan.savings, precision, device)
-        figures |= {
+            metrics |= _gradients(setup, plan.savings, precision, device)
+        metrics |= {
             "counted_bytes": max(plan.train_peak, plan.validation.peak),
             "simulated_bytes": plan.reserved,
             "estimated_step_seconds": plan.seconds,
         }
-        figures |= _steps(setup, plan, device)
+        metrics |= _steps(setup, plan, device)
     except Exception as error:  # which is what the report is for
         reason = "out of memory" if isinstance(error, OutOfMemory) else f"{type(error).__name__}: {error}"
-        figures["fault"] = reason.strip().splitlines()[0][:200].replace("|", "/")
-    return figures
+        metrics["fault"] = reason.strip().splitlines()[0][:200].replace("|", "/")
+    return metrics
 
 
 def _gradients(setup: Setup, savings: Savings, precision: Precision, device: torch.device) -> dict[str, Any]:
@@ -124,14 +124,14 @@ def _steps(setup: Setup, plan: Plan, device: torch.device) -> dict[str, Any]:
         wait_for(device)
         seconds.append(time.perf_counter() - began)
     validator_for(step, plan.budget, plan.resting).infer(setup.task.eval_inputs())
-    figures: dict[str, Any] = {"step_seconds": statistics.median(seconds[1:])}
+    metrics: dict[str, Any] = {"step_seconds": statistics.median(seconds[1:])}
     if on_cuda:
         counts = torch.cuda.memory_stats(device)
-        figures |= {
+        metrics |= {
             "allocated_bytes": counts["allocated_bytes.all.peak"],
             "reserved_bytes": counts["reserved_bytes.all.peak"],
             "retries": counts["num_alloc_retries"],
         }
         if counts["num_ooms"]:  # cuDNN catches its own, and takes a kernel with less workspace
-            figures["note"] = f"ok, after {counts['num_ooms']} refused allocation(s)"
-    return figures
+            metrics["note"] = f"ok, after {counts['num_ooms']} refused allocation(s)"
+    return metrics

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onecard.engine.batches import smallest_replica
 from onecard.engine.step import spans_replicas
 from onecard.memory.dropout import KeyedDropout, seeded
 from onecard.memory.precision import Precision
@@ -74,5 +75,5 @@ class PlainRunner:
                 for part in (slice(middle), slice(middle, None))
             ]
             own = {**totals, "replicas": 2 * totals["replicas"]}  # for a loss that is averaged over them
-        enough = sum(len(replica.seeds) for replica in halves[0]) >= self.task.smallest_replica()
+        enough = sum(len(replica.seeds) for replica in halves[0]) >= smallest_replica(self.task)
         return [(half, own) for half in halves] if self.accumulate and enough else [(group, totals)]

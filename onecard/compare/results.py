@@ -1,16 +1,16 @@
-"""The benchmark's figures as a table and as a plot."""
+"""The benchmark's metrics as a table and as a plot."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 GIB = 2**30
 # Ours go below, and the peers' to the left, so that close points stay readable.
 _LABEL: dict[bool, Any] = {True: {"xytext": (-8, -22), "color": "C0"}, False: {"xytext": (-7, -3), "ha": "right"}}
 
 
-def table(rows: Sequence[Figures]) -> str:
+def table(rows: Sequence[Metrics]) -> str:
     def number(key: str, form: str, unit: float = 1) -> list[str]:
         return ["" if row[key] is None else format(row[key] / unit, form) for row in rows]
 
@@ -40,13 +40,13 @@ def markdown(columns: dict[str, list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*padded, strict=True))
 
 
-def plot(rows: Sequence[Figures], title: str, path: Path) -> None:
+def plot(rows: Sequence[Metrics], title: str, path: Path) -> None:
     """Counted memory against the measured time or, if nothing was timed, the estimated one."""
     from matplotlib.figure import Figure  # slow to import
 
     timed = [row for row in rows if row["step_seconds"]]
     key = "step_seconds" if timed else "estimated_step_seconds"
-    points: dict[tuple[int, bool], list[Figures]] = {}
+    points: dict[tuple[int, bool], list[Metrics]] = {}
     for row in (row for row in rows if row[key]):  # our plans often coincide
         points.setdefault((row["peak_bytes"], row["name"].startswith("onecard")), []).append(row)
 

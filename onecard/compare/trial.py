@@ -1,12 +1,13 @@
 """A step on made-up data."""
 
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from onecard.engine.batches import cutter_for, make_batch
+from onecard.engine.batches import cutter_for, make_batch, smallest_replica
 from onecard.engine.setup import Setup
 from onecard.engine.step import Step, enter_training, joined_losses, spans_replicas
 from onecard.engine.world import World
@@ -21,9 +22,11 @@ _TRIAL_REPLICAS, _TRIAL_SAMPLES = 3, 4  # at most, for a task that names no smal
 
 def random_batch(task: Task[Any]) -> Batch:
     """Noise of the task's shapes, so that no data are needed. Masks differ in density, as real ones do."""
-    generator = torch.Generator().manual_seed(0)
+    generator, numbers = torch.Generator().manual_seed(0), count()
 
     def sample() -> Any:
+        if task.has_a_dataset() and type(task).example is Task.example:  # whose loss may not take noise
+            return task.train_set().sample(next(numbers) % len(task.train_set()), Seeds(0))
         density = 0.2 + 0.6 * torch.rand((), generator=generator)
 
         def noise(like: Tensor) -> Tensor:
@@ -72,13 +75,18 @@ def result_of(step: Step, batch: Batch) -> Result:
     return Result(loss, gradients, buffers)
 
 
+def scaled_down(setup: Setup) -> Setup:
+    """Inputs that are no larger than shows every saving."""
+    if setup.task.verify_settings:
+        return setup.changed(dict(setup.task.verify_settings))
+    replicas = min(setup.config.batch.replicas, _TRIAL_REPLICAS)
+    samples = min(cutter_for(setup.task).largest_replica(), max(_TRIAL_SAMPLES, smallest_replica(setup.task)))
+    return setup.changed({"batch.size": replicas * samples, "batch.replicas": replicas})
+
+
 def small_trial(setup: Setup) -> Trial:
-    """For the check on the card: `verify`'s inputs, and no more of them than shows every saving."""
-    small = setup.changed(dict(setup.task.verify_settings))
-    if not setup.task.verify_settings:
-        replicas = min(small.config.batch.replicas, _TRIAL_REPLICAS)
-        samples = min(cutter_for(small.task).largest_replica(), max(_TRIAL_SAMPLES, small.task.smallest_replica()))
-        small = small.changed({"batch.size": replicas * samples, "batch.replicas": replicas})
+    """For the check on the card."""
+    small = scaled_down(setup)
     task, model = small.task, random_model(small)
     enter_training(task, model)
     batch = random_batch(task)

@@ -3,11 +3,12 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from torch.utils._pytree import tree_map_only
 
 from onecard import configs
 from onecard.data.files import read_text
@@ -16,6 +17,30 @@ from onecard.messages import UserError, user_path
 Settings = dict[str, Any]
 
 _LARGEST_FILE = 2**20
+
+
+class Typed(NamedTuple):
+    """What YAML makes of a value, and the text that was typed. The key's type decides: `out: 007` is a name."""
+
+    value: Any
+    text: Any
+
+    def __str__(self) -> str:
+        return str(self.text)
+
+
+def parsed(text: str) -> Any:
+    def paired(value: Any, own: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: paired(each, own.get(key, each)) for key, each in value.items()}
+        return value if isinstance(value, str | None) else Typed(value, own)
+
+    return paired(OmegaConf.to_container(OmegaConf.create(text)), yaml.load(text, yaml.BaseLoader) or {})
+
+
+def literally(value: Any) -> Any:
+    """For values that have been resolved, in which `${` is no longer an interpolation."""
+    return tree_map_only(str, lambda text: text.replace("${", "\\${"), value)
 
 
 def presets() -> dict[str, Path]:
@@ -47,7 +72,7 @@ def read_settings(path: Path) -> Settings:
     if path.stat().st_size > _LARGEST_FILE:
         raise UserError(f"{path} is larger than 1 MiB, so it is not a config. Weights go in weights=FILE.")
     try:
-        tree = OmegaConf.to_container(OmegaConf.create(read_text(path)))
+        tree = parsed(read_text(path))
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML. Mend it where this says:\n{error}") from error
     if not isinstance(tree, dict):

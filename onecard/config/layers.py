@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onecard.config.files import Settings, find_config, is_preset, presets, read_settings
+from onecard.config.files import Settings, find_config, is_preset, literally, presets, read_settings
 from onecard.config.schema import Config, changes_the_result
 from onecard.config.typed import build, checked, parse_overrides, settings_of
 from onecard.messages import UserError
@@ -24,14 +24,14 @@ class Layers:
         return build(self.schema, self.published | self.implied | self.explicit)
 
     def implying(self, settings: Settings, source: str) -> "Layers":
-        return replace(self, implied=self.implied | checked(self.schema, settings, source))
+        return replace(self, implied=self.implied | checked(self.schema, literally(settings), source))
 
     def departures(self) -> list[str]:
         """The ways in which the computation differs from the published one."""
         return [
             f"{key}={value} (published: {self.published[key]})"
             for key, value in settings_of(self.config()).items()
-            if changes_the_result(key) and value != self.published[key]
+            if changes_the_result(key) and value != self.published[key] and self.published["base"]
         ]
 
 
@@ -51,9 +51,11 @@ def stored_layers(
     task = stored.get("task")
     # A file must not be able to name code to import.
     if not isinstance(task, str) or ":" in task:
-        raise UserError(f"{path} is for the task {task}, which is not part of onecard. Add its --config.")
+        raise UserError(
+            f"{path} is for the task {task}, which is not onecard's. Add its --config: a run's folder will do."
+        )
     local = ("memory.", "device", "out", "weights", "base")
-    files = {path: {key: value for key, value in stored.items() if not key.startswith(local)}}
+    files = {path: {key: literally(value) for key, value in stored.items() if not key.startswith(local)}}
     if stored.get("base") in presets():
         files = _with_bases(presets()[stored["base"]]) | files
     return _layers_of(files, path, overrides, schema_of)
@@ -65,6 +67,9 @@ def _layers_of(
     task = next((settings["task"] for settings in reversed(files.values()) if settings.get("task")), None)
     if not isinstance(task, str):
         raise UserError(f"{path} names no task. Start it with a line such as `base: {next(iter(presets()))}`.")
+    if task.rpartition(":")[0].endswith(".py"):  # which lies beside the file that names it
+        file = next(file for file in reversed(files) if files[file].get("task"))
+        task = files[file]["task"] = str(file.parent / task)
     schema = schema_of(task)
 
     preset = next((file for file in reversed(files) if is_preset(file)), None)
@@ -78,7 +83,7 @@ def _layers_of(
         published = _published(schema, preset)
     else:
         # A file without a base is taken for an edited copy of the preset that it is nearest to.
-        own = settings_of(build(schema, explicit))
+        own = settings_of(schema()) | explicit
         family = [_published(schema, file) for file in presets().values() if _task_of(file) == task]
         published = min(family, key=lambda other: sum(own[key] != other[key] for key in own), default=own)
         explicit = {key: value for key, value in own.items() if value != published[key] and key != "base"}

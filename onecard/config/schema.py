@@ -4,17 +4,29 @@
 """
 
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 from typing import Literal
 
 from onecard.messages import UserError, user_path
 
 SAMPLE = "sample"  # the data.name of each family's built-in sample
+ALIASES = {
+    "model.trunk": "model.backbone",
+    "optim.trunk_lr": "optim.resnet_lr",
+    "memory.park": "memory.offload",
+    "memory.redo": "memory.recompute_ops",
+}
 
 
 def require(holds: bool, key: str, value: object, wanted: str) -> None:
     if not holds:
         raise UserError(f"{key}={value} is not valid: it must be {wanted}.")
+
+
+def require_weights(section: object, prefix: str, *keys: str) -> None:
+    for key in keys:
+        require(0 <= getattr(section, key) < inf, f"{prefix}.{key}", getattr(section, key), "0 or more")
 
 
 def is_size(value: object) -> bool:
@@ -29,6 +41,17 @@ class ModelConfig:
 
 
 @dataclass
+class BackboneModel(ModelConfig):
+    backbone: str = "resnet50.tv_in1k"
+    pretrained: bool | str = True
+
+    @property
+    def trunk(self) -> str:
+        """An alias."""
+        return self.backbone
+
+
+@dataclass
 class DataConfig:
     name: str = SAMPLE
     root: str | None = None
@@ -37,6 +60,10 @@ class DataConfig:
     workers: int = 2
     val_fraction: float | None = None
     split: str = "val"
+
+    @property
+    def is_sample(self) -> bool:
+        return self.name == SAMPLE
 
     @property
     def folder(self) -> Path:
@@ -49,6 +76,14 @@ class DataConfig:
         require(self.resize is None or is_factor or is_size(self.resize), "data.resize", self.resize, wanted)
         require(self.workers >= 0, "data.workers", self.workers, "0 or more")
         require(0 <= (self.val_fraction or 0) < 1, "data.val_fraction", self.val_fraction, "at least 0 and below 1")
+
+
+@dataclass
+class PairedData(DataConfig):
+    """With the folders of a layout that is not known by its names."""
+
+    images: str | None = None
+    labels: str | None = None
 
 
 @dataclass
@@ -77,7 +112,7 @@ class OptimConfig:
     patience: int = 10
 
     def check(self) -> None:
-        require(0 < self.lr < float("inf"), "optim.lr", self.lr, "above 0")
+        require(0 < self.lr < inf, "optim.lr", self.lr, "above 0")
         two_rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
         require(two_rates, "optim.betas", self.betas, "two numbers, at least 0 and below 1")
         require(0 <= self.momentum < 1, "optim.momentum", self.momentum, "at least 0 and below 1")
@@ -111,8 +146,8 @@ class MemoryConfig:
     step: Literal["auto", "eager", "scheduled"] = "auto"
     chunk: int | None = None
     recompute: Literal["auto", "none", "all"] | list[str] = "auto"
-    redo: Literal["auto", "none"] | int = "auto"
-    park: Literal["auto", "none", "all"] = "auto"
+    recompute_ops: Literal["auto", "none"] | int = "auto"
+    offload: Literal["auto", "none", "all"] = "auto"
     rewrites: bool = True
     channels_last: Literal["auto"] | bool = "auto"
     compile: bool = False
@@ -122,11 +157,17 @@ class MemoryConfig:
     @property
     def needs_schedule(self) -> bool:
         """Whether something is set by hand that only the scheduled step has."""
-        return self.step == "scheduled" or self.chunk is not None or isinstance(self.redo, int) or self.park == "all"
+        return (
+            self.step == "scheduled"
+            or self.chunk is not None
+            or isinstance(self.recompute_ops, int)
+            or self.offload == "all"
+        )
 
     def check(self) -> None:
         require(self.chunk is None or self.chunk > 0, "memory.chunk", self.chunk, "1 or more, or null")
-        require(isinstance(self.redo, str) or self.redo >= 0, "memory.redo", self.redo, "auto, none, or 0 or more")
+        ops = self.recompute_ops
+        require(isinstance(ops, str) or ops >= 0, "memory.recompute_ops", ops, "auto, none, or 0 or more")
 
 
 @dataclass

@@ -4,19 +4,21 @@ import dataclasses
 import difflib
 import typing
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from onecard.config.files import Settings, flatten
-from onecard.config.schema import Config
+from onecard.config.files import Settings, Typed, flatten, parsed
+from onecard.config.schema import ALIASES, Config
 from onecard.messages import UserError
 
 C = TypeVar("C", bound=Config)
 
 
+@cache
 def key_types(schema: type, prefix: str = "") -> dict[str, Any]:
     types: dict[str, Any] = {}
     for name, hint in typing.get_type_hints(schema).items():
@@ -29,56 +31,65 @@ def settings_of(config: Config) -> Settings:
     return flatten(dataclasses.asdict(config))
 
 
+def renamed(schema: type[Config], settings: Settings) -> Settings:
+    """With each alias as the key that it stands for."""
+    types = key_types(schema)
+    return {key if key in types or ALIASES.get(key) not in types else ALIASES[key]: settings[key] for key in settings}
+
+
 def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
     """Read `key=value` words. A value is YAML, except that paths and names stay as typed (`out=007`)."""
-    types = key_types(schema)
-    settings: Settings = {}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise UserError(f"'{override}' is not a setting. Write key=value without spaces, as in batch.size=12.")
+    if wrong := [each for each in overrides if "=" not in each]:
+        raise UserError(f"'{wrong[0]}' is not a setting. Write key=value without spaces, as in batch.size=12.")
+    types, settings = key_types(schema), renamed(schema, dict(each.split("=", 1) for each in overrides))
+    for key, text in settings.items():
         if types.get(key) in (str, str | None):
             settings[key] = None if text in ("", "null") else text
             continue
         try:
-            settings[key] = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index, call-overload]
+            settings[key] = parsed(f"value: {text}")["value"]
         except (yaml.YAMLError, OmegaConfBaseException) as error:
-            raise UserError(f"Cannot read the value in '{override}'. Write a list without spaces: [1,2].") from error
+            raise UserError(f"Cannot read the value in '{key}={text}'. Write a list without spaces: [1,2].") from error
     return checked(schema, settings, "the command line")
 
 
 def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
-    """Return `settings` with each value converted to its key's type."""
-    types = key_types(schema)
-    tree = OmegaConf.structured(schema)
-    for key, value in settings.items():
+    """Return `settings` with each value converted to its key's type. Interpolations wait for all layers."""
+    types, tree, settings = key_types(schema), OmegaConf.structured(schema), renamed(schema, settings)
+    for key, given in settings.items():
         if key not in types:
-            if value is None and any(known.startswith(f"{key}.") for known in types):
+            if given is None and any(known.startswith(f"{key}.") for known in types):
                 continue  # a section whose lines are all commented out
             raise UserError(f"Unknown key {key} in {source}. {_suggestion(key, list(types))}")
+        value = _as_meant(given, types[key]) if isinstance(given, Typed) else given
         try:
             if isinstance(value, list) and any(isinstance(item, list | dict) for item in value):
                 raise ValueError("a list may hold plain values only")
             OmegaConf.update(tree, key, value, merge=False)
         except (OmegaConfBaseException, ValueError) as error:
             raise UserError(f"{key}={value} in {source} is not valid: it must be {_describe(types[key])}.") from error
-    try:
-        converted = flatten(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
-    except OmegaConfBaseException as error:
-        raise UserError(f"Give {error.full_key} in {source} a plain value: {str(error).splitlines()[0]}") from error
+    converted = flatten(OmegaConf.to_container(tree))  # type: ignore[arg-type]
     return {key: converted[key] for key in settings if key in types}
 
 
+def _as_meant(given: Typed, hint: Any) -> Any:
+    kinds = (hint, *typing.get_args(hint))
+    wants_text = (
+        list[str] in kinds if isinstance(given.value, list) else str in kinds and type(given.value) not in kinds
+    )
+    return given.text if wants_text else given.value
+
+
 def build(schema: type[C], settings: Settings) -> C:
-    """The schema's defaults with `settings`, which have been `checked`, on top."""
-    config = schema()
-    for key, value in settings.items():
-        *sections, name = key.split(".")
-        owner = config
-        for section in sections:
-            owner = getattr(owner, section)
-        setattr(owner, name, value)
-    return config
+    """The schema's defaults with `settings` on top, and `${key}` resolved."""
+    tree = OmegaConf.structured(schema)
+    try:
+        for key, value in renamed(schema, settings).items():
+            OmegaConf.update(tree, key, value, merge=False)
+        return typing.cast(C, OmegaConf.to_object(tree))
+    except OmegaConfBaseException as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"Give {error.full_key} a plain value, or write \\${{ for a literal ${{: {reason}") from error
 
 
 def _suggestion(key: str, known: list[str]) -> str:

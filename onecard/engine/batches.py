@@ -1,13 +1,19 @@
 """The training batches of a run. Step n's batch depends on the seed and n alone, so a run can resume anywhere."""
 
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
+
 from onecard.engine.loading import load_groups
 from onecard.engine.replicas import Cutter
 from onecard.engine.world import World
+from onecard.memory.dropout import seeded
+from onecard.memory.fakes import CPU, FakeMode, fake_inputs, fake_model
+from onecard.memory.precision import Precision
 from onecard.seeds import Seeds
 from onecard.step_types import Batch, Inputs, Replica
 from onecard.tasks.base import Task
@@ -15,7 +21,23 @@ from onecard.tasks.base import Task
 
 def cutter_for(task: Task[Any]) -> Cutter:
     batch = replace(task.config.batch, replicas=task.replica_count())
-    return Cutter(batch, 1 if batch.norm == "frozen" else task.smallest_replica())
+    return Cutter(batch, 1 if batch.norm == "frozen" else smallest_replica(task))
+
+
+def smallest_replica(task: Task[Any]) -> int:
+    """What the task says, or else whether its loss runs on a single sample."""
+    if (smallest := task.smallest_replica() or vars(task).get("_smallest")) is None:
+        mode, precision, inputs = FakeMode(), Precision("fp32"), task.collate([task.example()])
+        with seeded(0, CPU):
+            model = fake_model(task.build_model(), precision, mode)
+        task.train_mode(model)
+        try:
+            with mode, torch.no_grad():
+                task.loss(model, fake_inputs(inputs, precision), defaultdict(lambda: torch.ones(())))
+            smallest = 1
+        except Exception as error:  # any other fault shows when the run is planned
+            smallest = 1 + ("more than 1 value" in str(error))
+    return vars(task).setdefault("_smallest", smallest)
 
 
 def make_batch(

@@ -9,7 +9,7 @@ import torch
 
 from onecard.config.files import flatten
 from onecard.config.schema import Config, changes_the_result
-from onecard.config.typed import settings_of
+from onecard.config.typed import renamed, settings_of
 from onecard.data.files import written_atomically
 from onecard.engine.run_folder import BEST, LAST, PREVIOUS
 from onecard.messages import UserError, notice
@@ -71,7 +71,7 @@ class Checkpoints:
 
     def _changes_since(self, content: dict[str, Any]) -> list[str]:
         # A key that is newer than the checkpoint had its default then.
-        then = settings_of(type(self.config)()) | flatten(content["config"])
+        then = settings_of(type(self.config)()) | renamed(type(self.config), flatten(content["config"]))
         changes = [
             f"{key} was {then[key]} and is now {value}"
             for key, value in settings_of(self.config).items()

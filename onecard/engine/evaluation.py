@@ -21,8 +21,9 @@ from onecard.memory.inference import InferencePlanner, joined, weight_bytes
 from onecard.memory.layout import lay_out, wants_channels_last
 from onecard.memory.precision import Precision
 from onecard.memory.recovery import retried
+from onecard.memory.rewriting import set_rewrites
+from onecard.memory.tiles import set_tiles
 from onecard.messages import UserError, notice
-from onecard.models.bands import set_bands
 from onecard.models.numerics import at_least_fp32
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs, map_tensors
@@ -46,7 +47,7 @@ class Evaluator:
 
     @torch.no_grad()
     def infer(self, inputs: Inputs) -> Any:
-        """If the card runs out of memory, the batch is taken again in smaller parts or in more bands."""
+        """If the card runs out of memory, the batch is taken again in smaller parts or in more tiles."""
         if self.layout_is_untried and not self.planner.can_run(inputs):
             for model in (self.model, self.planner.model):
                 lay_out(model, channels_last=False)
@@ -55,12 +56,12 @@ class Evaluator:
 
     def _infer(self, inputs: Inputs) -> Any:
         plan, outputs = self.planner.plan_if_needed(inputs), []
-        if plan.bands > 1 and not self.planner.is_exact:
+        if plan.tiles > 1 and not self.planner.is_exact:
             notice(
-                "An image is too large for memory.card, so it is cut into bands. This network sees each whole image, "
-                "so that changes the result a little; a larger card or data.resize avoids it."
+                "An image is too large for memory.card, so it is cut into tiles. This network sees each whole image, "
+                "or has been altered, so that changes the result; a larger card or data.resize avoids it."
             )
-        set_bands(self.model, plan.bands)
+        set_tiles(self.model, plan.tiles)
         for part in plan.parts(inputs):
             with self.precision.autocast(self.device):
                 found = self.task.infer(self.model.eval(), self.precision.send(part, self.device))
@@ -70,7 +71,7 @@ class Evaluator:
 
     def _tighten(self, inputs: Inputs) -> bool:
         if self.planner.tighten(inputs):
-            notice("The card ran out of memory, so inference goes on in smaller batches or in more bands.")
+            notice("The card ran out of memory, so inference goes on in smaller batches or in more tiles.")
             return True
         cap_allocator(self.device, choose=max)  # a result matters more than a named size, on a card that has more
         return False
@@ -129,10 +130,11 @@ def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator
     precision = choose_precision(memory.precision, device, world)
     model, budget = setup.build_model().eval(), card_budget(memory.card, device)
     cap_allocator(device, budget.reserved)
+    set_rewrites(model, memory.rewrites)
     tensor_cores = device.type == "cpu" or native_precision(device).is_half
     if channels_last := wants_channels_last(memory.channels_last, model, precision, tensor_cores):
         lay_out(model, channels_last=True)
-    # Scores must not depend on the card, so only `predict` may use bands that are not exact.
+    # Scores must not depend on the card, so only `predict` may use tiles that are not exact.
     exact = setup.purpose != "predict" or budget.card is None
     budget = Budget(0) if budget.card is None else budget
     planner = InferencePlanner(

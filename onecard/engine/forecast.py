@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from onecard.config.schema import SAMPLE
 from onecard.engine.batches import cutter_for
 from onecard.memory.cards import GIB
 from onecard.memory.plan import Plan
@@ -45,13 +44,13 @@ class Forecast:
 def length_of(task: Task[Any]) -> Length | None:
     """The most that the run takes: on the data at hand, or else on the benchmark's, if that is known."""
     config, train = task.config, task.config.train
-    samples, images = task.published_samples.get(config.data.name), task.validated_images(at_hand=False)
-    if config.data.name == SAMPLE or config.data.folder.is_dir():
+    samples, images = task.published_counts() or (0, None)
+    if config.data.is_sample or task.has_a_dataset() or config.data.folder.is_dir():
         with suppress(UserError):  # which training will report. A plan needs no data.
-            samples, images = len(task.train_set()), task.validated_images(at_hand=True)
+            samples, images = len(task.train_set()), task.validated_images()
     if not samples:
         return Length(train.max_steps, None) if train.max_steps else None
-    per_epoch = len(cutter_for(task).batch_sizes(samples))
+    per_epoch = len(cutter_for(task).batch_sizes(int(samples)))
     steps = min(train.epochs * per_epoch, train.max_steps or sys.maxsize)
     validations = -(-steps // (train.val_every_steps or train.val_every * per_epoch))
     return Length(steps, images and validations * images)

@@ -1,4 +1,4 @@
-"""A run's figures and pictures: metrics.jsonl, TensorBoard events and PNG files."""
+"""A run's metrics and pictures: metrics.jsonl, TensorBoard events and PNG files."""
 
 import json
 import math
@@ -21,18 +21,18 @@ class Logbook:
         last = (start, "train" if owes_validation else "val")
         with written_atomically(self.path) as file:
             file.writelines(line for line in lines if _place_of(line) <= last)
-        # TensorBoard can only drop whole steps, so one whose validation is redone has its training figures put back.
-        redone = [json.loads(line) for line in lines if owes_validation and _place_of(line) == last]
-        self.board = SummaryWriter(str(folder), purge_step=start if redone or not start else start + 1)
-        for name, value in (item for entry in redone for item in entry.items()):
+        # TensorBoard can only drop whole steps, so one whose validation is repeated has its training metrics put back.
+        repeated = [json.loads(line) for line in lines if owes_validation and _place_of(line) == last]
+        self.board = SummaryWriter(str(folder), purge_step=start if repeated or not start else start + 1)
+        for name, value in (item for entry in repeated for item in entry.items()):
             if name not in ("step", "split", "epoch"):
                 self.board.add_scalar(f"train/{name}", math.nan if value is None else value, start)
 
-    def write(self, step: int, split: str, epoch: int, figures: Mapping[str, float]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}  # JSON has no NaN
+    def write(self, step: int, split: str, epoch: int, metrics: Mapping[str, float]) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, "split": split, "epoch": epoch, **finite}) + "\n")
-        for name, value in figures.items():
+        for name, value in metrics.items():
             self.board.add_scalar(f"{split}/{name}", value, step)
 
     def show(self, step: int, pictures: Mapping[str, Array]) -> None:

@@ -12,9 +12,9 @@ from onecard.engine.step import enter_training, joined_losses, spans_replicas
 from onecard.engine.world import World
 from onecard.memory.budgets import Budget, card_budget, host_budget
 from onecard.memory.cards import Card, card_for
+from onecard.memory.dry_run import Workload
 from onecard.memory.plan import Plan, make_plan
 from onecard.memory.precision import Precision
-from onecard.memory.rehearsal import Workload
 from onecard.memory.report import remedy
 from onecard.messages import UserError, gib
 from onecard.seeds import Seeds
@@ -54,7 +54,7 @@ def plan_run(
     card = card or card_for(memory.card, device)  # first, since measuring it loads libraries onto it
     own = card_budget(memory.card, device, sharers=world.local_size if device.type == "cpu" else 1)
     host = host_budget(memory.host, world.local_size)
-    if device.type == "cpu" and {memory.card.strip().lower(), memory.host, memory.park} == {"auto"}:
+    if device.type == "cpu" and {memory.card.strip().lower(), memory.host, memory.offload} == {"auto"}:
         host = 0  # the card is all of the RAM already
     smallest: Budget = min(world.gather(own), key=lambda each: each.card or 0)
     budget = replace(smallest, host=min(world.gather(host)))
@@ -71,5 +71,5 @@ def require_room(plan: Plan, card: str, device: torch.device, world: World) -> N
         if needed_there > free_there:
             raise UserError(
                 f"This plan needs {gib(needed_there)} of RAM, and {gib(free_there)} is free. Close other programs, "
-                "or set a smaller memory.host, so that the plan recomputes more instead of parking."
+                "or set a smaller memory.host, so that the plan recomputes more instead of offloading."
             )

@@ -27,8 +27,8 @@ def counted(items: Iterable[T], total: int, title: str) -> Iterable[T]:
     return tqdm(items, title, total, leave=False, delay=2, disable=not _on_terminal())
 
 
-def figures_in_words(figures: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
+def metrics_in_words(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
 class Progress:

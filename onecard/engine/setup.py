@@ -8,14 +8,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+import onecard.rewrites  # noqa: F401 (it registers them)
 from onecard.config.files import Settings
 from onecard.config.layers import Layers, load_layers, stored_layers
 from onecard.config.schema import SAMPLE, Config
-from onecard.config.typed import settings_of
+from onecard.config.typed import renamed, settings_of
 from onecard.memory.layout import lay_out
 from onecard.messages import UserError, log
-from onecard.models.marks import set_rewrites
-from onecard.tasks import find_task
+from onecard.tasks import find_task, is_kind_of
 from onecard.tasks.base import Task
 from onecard.weights import Weights, load_into, read_weights
 
@@ -36,7 +36,7 @@ class Setup:
 
     def changed(self, settings: Settings) -> "Setup":
         """With these settings on top of all others."""
-        layers = replace(self.layers, explicit=self.layers.explicit | settings)
+        layers = replace(self.layers, explicit=self.layers.explicit | renamed(self.layers.schema, settings))
         return replace(self, task=type(self.task)(layers.config()), layers=layers)
 
     def build_model(self, initialise: bool = True) -> nn.Module:
@@ -51,7 +51,6 @@ class Setup:
                 load_into(model, tensors, self.weights.path)
             elif initialise:
                 self.task.initialise(model)
-        set_rewrites(model, self.config.memory.rewrites)
         if self.config.memory.channels_last is True:  # `auto` is settled with the precision
             lay_out(model, channels_last=True)
         return model
@@ -72,7 +71,10 @@ def prepare(config_name: str | None, overrides: Sequence[str], purpose: Purpose)
     task_type = find_task(config.task)
 
     missing_data = ""
-    if config.data.name != SAMPLE and purpose != "predict" and not config.data.folder.is_dir():
+    if task_type.has_a_dataset():  # it finds its own data, and has no built-in sample
+        layers = replace(layers, published=layers.published | {"data.name": "own"})
+        config = layers.config()
+    elif not config.data.is_sample and purpose != "predict" and not config.data.folder.is_dir():
         how = f"{task_type(config).data_help()} Unpack it in {config.data.folder}, or give data.root=FOLDER."
         if config.data.root is not None:
             raise UserError(f"data.root={config.data.root} is not a folder. Correct the path.")
@@ -80,14 +82,15 @@ def prepare(config_name: str | None, overrides: Sequence[str], purpose: Purpose)
             missing_data = f"There is no {config.data.name} data in {config.data.folder}. {how}"
         elif purpose != "plan":
             raise UserError(f"There is no {config.data.name} data in {config.data.folder}. {how}")
-    if config.data.name == SAMPLE and config.data.root is not None:
+    if config.data.is_sample and config.data.root is not None:
         raise UserError("data.name=sample reads no folder. Leave data.root out, or name the data set that it holds.")
-    if missing_data or config.data.name == SAMPLE:
+    if missing_data or config.data.is_sample:
         layers = replace(layers, name=f"{layers.name}_{SAMPLE}")
         layers = layers.implying({"data.name": SAMPLE, **task_type.sample_settings}, "the sample's settings")
 
     if config.weights:
         weights = weights or read_weights(config.weights, task_type.weights_in)
+        weights = replace(weights, settings=weights.settings and renamed(layers.schema, weights.settings))
         log.info(f"Weights: {weights.path}")
         layers = _with_settings_of(weights, layers, task_type, training=purpose in ("train", "plan"))
     task = task_type(layers.config())
@@ -125,8 +128,9 @@ def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any
     settings: Settings
     if weights.settings is None:
         settings = task_type.settings_for(weights, layers.explicit)
-    elif weights.settings.get("task") not in (present["task"], *(task_type.earlier_tasks if training else ())):
-        other = weights.settings.get("task")
+    elif not (
+        is_kind_of(task_type, other := weights.settings.get("task")) or (training and other in task_type.earlier_tasks)
+    ):
         raise UserError(f"{weights.path} was trained for {other}, but the config is for {present['task']}. Change one.")
     else:
         keys = task_type.weight_keys if training else [key for key in present if key.startswith("model.")]

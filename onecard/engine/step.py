@@ -78,11 +78,11 @@ class Step:
         self.runners, self._is_ours = [runner] * len(self.updates), False
 
     def __call__(self, batch: Batch, rate_factor: float = 1.0) -> dict[str, float]:
-        """Take the step, and return its figures. Those of a named update start with its name.
+        """Take the step, and return its metrics. Those of a named update start with its name.
 
         If a gradient is not finite, or the run is interrupted, all is as it was before.
         """
-        figures: dict[str, float] = {}
+        metrics: dict[str, float] = {}
         with ExitStack() as undo:
             undo.callback(self._restore, [buffer.clone() for buffer in self.model.buffers()])
             for update, scaler in zip(self.updates, self.scalers, strict=True):
@@ -95,9 +95,9 @@ class Step:
                     terms["lr"] = self._apply(update, rate_factor)
                 finally:
                     update.optimizer.zero_grad()  # frees them, which validation's budget relies on
-                figures |= {f"{update.name}_{name}".lstrip("_"): value for name, value in terms.items()}
+                metrics |= {f"{update.name}_{name}".lstrip("_"): value for name, value in terms.items()}
             undo.pop_all()
-        return figures
+        return metrics
 
     def _apply(self, update: Update, rate_factor: float) -> float:
         """Return the first group's learning rate."""
@@ -118,10 +118,10 @@ class Step:
         enter_training(self.task, self.model)
         totals = {name: self._scalar(value) for name, value in batch.totals.items()}
         before = [buffer.clone() for buffer in self.model.buffers()]
-        # An NCCL meeting that a process has left would block the others' cards, and with them the save.
-        meets_on_cards = self.device.type == "cuda" and self.world.size > 1 and spans_replicas(self.task)
+        # An NCCL sync point that a process has left would block the others' cards, and with them the save.
+        syncs_on_cards = self.device.type == "cuda" and self.world.size > 1 and spans_replicas(self.task)
         while True:
-            with nullcontext() if meets_on_cards else abandonable():
+            with nullcontext() if syncs_on_cards else abandonable():
                 shares = self._shares(update, batch, totals, scaler.scale(self._scalar(1)), before)
             terms, scale = self._combine(update, shares), scaler.get_scale()
             if math.isfinite(terms["loss"]):

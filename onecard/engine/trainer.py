@@ -12,7 +12,7 @@ from onecard.engine.checkpoint import Checkpoints
 from onecard.engine.evaluation import Evaluator
 from onecard.engine.gauges import Gauges
 from onecard.engine.logbook import Logbook
-from onecard.engine.progress import Progress, figures_in_words
+from onecard.engine.progress import Progress, metrics_in_words
 from onecard.engine.run_folder import BEST, LAST
 from onecard.engine.schedule import History, Schedule
 from onecard.engine.step import NotFinite, Step
@@ -78,8 +78,8 @@ class Trainer:
             while not self.finished:
                 with signals.abandonable(), self.gauges.timing("data_seconds"):
                     batch = next(batches)
-                figures = self._train_on(batch)
-                progress.show(self.done, self.epoch, figures.get("loss", math.nan))
+                metrics = self._train_on(batch)
+                progress.show(self.done, self.epoch, metrics.get("loss", math.nan))
                 due = self.owes_validation or self.done % self.config.train.save_every == 0
                 if due or self.world.from_main(lambda: self.checkpoints.overdue):
                     self._save(LAST)  # before validating, which may take long or meet a broken file
@@ -91,10 +91,10 @@ class Trainer:
     def _train_on(self, batch: Batch) -> dict[str, float]:
         try:
             with self.gauges.timing("step_seconds"):
-                figures = self.step(batch, self.schedule.factor(self.done // self.batches.per_epoch))
+                metrics = self.step(batch, self.schedule.factor(self.done // self.batches.per_epoch))
             self.skips = 0
         except NotFinite as error:
-            figures = {"loss": math.nan}
+            metrics = {"loss": math.nan}
             self.skips += 1
             names = some(self.batches.names(self.done), 64)
             notice(f"Step {self.done + 1} was skipped, because its {error} is not finite. Its samples: {names}")
@@ -105,17 +105,17 @@ class Trainer:
                 ) from error
         self.done += 1
         self.owes_validation = self.done % self.val_every == 0 or self.done == self.total
-        figures |= self.gauges.read(is_last=self.done == self.total)
+        metrics |= self.gauges.read(is_last=self.done == self.total)
         if self.logbook:
-            self.logbook.write(self.done, "train", self.epoch, figures)
-        return figures
+            self.logbook.write(self.done, "train", self.epoch, metrics)
+        return metrics
 
     def _try_validation(self) -> None:
         """Fail now, if validation is going to, and not after the first epoch."""
         indices = self.val_set.trial()
         with signals.abandonable():
             metrics, pictures = self.evaluator.score(self.val_set, indices)
-        log.info(f"Trial validation on {len(indices)} of {len(self.val_set)}: {figures_in_words(metrics)}")
+        log.info(f"Trial validation on {len(indices)} of {len(self.val_set)}: {metrics_in_words(metrics)}")
         if self.logbook and self.done == 0 and len(indices) == len(self.val_set):
             self.logbook.write(0, "val", 0, metrics)
             self.logbook.show(0, pictures)
@@ -123,7 +123,7 @@ class Trainer:
     def _validate(self) -> None:
         with signals.abandonable():
             metrics, pictures = self.evaluator.score(self.val_set)
-        log.info(f"Validation at step {self.done}: {figures_in_words(metrics)}")
+        log.info(f"Validation at step {self.done}: {metrics_in_words(metrics)}")
         if self.logbook:
             self.logbook.write(self.done, "val", self.epoch, metrics)
             self.logbook.show(self.done, pictures)

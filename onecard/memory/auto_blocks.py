@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from onecard.models.marks import blocks_of
-
 _CONTAINERS = nn.Sequential | nn.ModuleList | nn.ModuleDict
 _MOST_LAYERS = 16  # with weights. A larger unit would itself be the peak when it is recomputed.
 
 
 def blocks_in(model: nn.Module) -> dict[str, nn.Module]:
-    return blocks_of(model) or dict(_units(model, ""))
+    marked = {name: module for name, module in model.named_modules() if vars(module).get("is_block")}
+    return marked or dict(_units(model, ""))
 
 
 def _units(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

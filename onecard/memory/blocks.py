@@ -5,19 +5,19 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from onecard.memory.auto_blocks import blocks_in
+from onecard.memory.dry_run import Count, DryRun
 from onecard.memory.rates import Rates
-from onecard.memory.rehearsal import Count, Rehearsal
 from onecard.messages import UserError, some
 
 _MARGIN = 0.01  # of the budget, and of the step's time: less is not worth another count, which takes seconds
 
 
-def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None, rates: Rates) -> tuple[list[str], Count]:
+def cheapest_blocks(dry_run: DryRun, rewrites: bool, budget: int | None, rates: Rates) -> tuple[list[str], Count]:
     """Take blocks by bytes freed per second until the step fits, then give back those that are not needed.
 
     A block's figures only guide the search: every answer is a count of the whole step.
     """
-    count, costs = rehearsal.profile(rewrites)
+    count, costs = dry_run.profile(rewrites)
     seconds = {name: rates.seconds(cost.work) for name, cost in costs.items()}
     waiting = sorted(
         (name for name in costs if costs[name].kept > 0), key=lambda name: seconds[name] / costs[name].kept
@@ -29,7 +29,7 @@ def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None, ra
         while excess > 0 and waiting:
             chosen.append(waiting.pop(0))
             excess -= costs[chosen[-1]].kept
-        count = rehearsal.eager(chosen, rewrites)
+        count = dry_run.eager(chosen, rewrites)
 
     slack, fewer = limit - count.peak, list(chosen)
     for name in sorted(chosen, key=lambda name: -seconds[name]):
@@ -37,7 +37,7 @@ def cheapest_blocks(rehearsal: Rehearsal, rewrites: bool, budget: int | None, ra
             slack -= costs[name].kept
             fewer.remove(name)
     gain = sum(seconds[name] for name in chosen if name not in fewer)
-    if gain > _MARGIN * rates.seconds(count.work) and (recount := rehearsal.eager(fewer, rewrites)).peak <= limit:
+    if gain > _MARGIN * rates.seconds(count.work) and (recount := dry_run.eager(fewer, rewrites)).peak <= limit:
         chosen, count = fewer, recount
     return [name for name in costs if name in chosen], count
 

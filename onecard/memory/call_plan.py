@@ -15,19 +15,20 @@ from onecard.memory.budgets import Budget, cap_allocator, card_budget, host_budg
 from onecard.memory.call import Call
 from onecard.memory.cards import card_for
 from onecard.memory.counter import Counter
+from onecard.memory.dry_run import Workload
 from onecard.memory.eager import EagerRunner
 from onecard.memory.fakes import CPU, FakeMode, fake_inputs, fake_model, private_copy
 from onecard.memory.inference import weight_bytes
 from onecard.memory.layout import lay_out
 from onecard.memory.nests import Nest
 from onecard.memory.plan import Plan, make_plan
-from onecard.memory.rehearsal import Workload
 from onecard.memory.report import as_json, describe, remedy
+from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.calls import CallRunner, Lots
 from onecard.memory.scheduled.capture import total_key
-from onecard.memory.scheduled.meetings import ProcessGroup
 from onecard.memory.scheduled.refusal import Unschedulable
+from onecard.memory.scheduled.sync_points import ProcessGroup
 from onecard.memory.scheduled.tracer import Tracer, resized
 from onecard.memory.self_check import Trial, checked, is_due
 from onecard.memory.statistics import buffers_that_are_read, held_buffers
@@ -122,6 +123,7 @@ def plan_call(call: Call, calls: int, lots: Lots, first_budget: list[Budget]) ->
     memory = replace(settings.memory, channels_last=settings.memory.channels_last is True)  # the layout is the caller's
     if memory.channels_last:
         lay_out(model, channels_last=True)
+    set_rewrites(model, memory.rewrites)
     if memory.cudnn_benchmark:
         torch.backends.cudnn.benchmark = True
     card = card_for(memory.card, call.device)
@@ -134,7 +136,7 @@ def plan_call(call: Call, calls: int, lots: Lots, first_budget: list[Budget]) ->
     passes, samples = calls * len(replicas), len(next(iter(replicas[0].values())))
     forward, results = call.as_forward(passes if call.needs_backward else 1)
     peers = _peers_of(model)
-    if peers:  # all must meet in the same way, whatever fits in each
+    if peers:  # all must synchronise in the same way, whatever fits in each
         memory = replace(memory, step="scheduled")
 
     shapes = {key: resized(each, 1) for key, each in call.inputs.items()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from onecard.memory.hooks import KINDS, PLAIN, is_traceable
+from onecard.memory.hooks import KINDS, PLAIN, Silenced, is_traceable
 from onecard.memory.precision import Precision
 from onecard.memory.work import CHANNELS_LAST, HALVES, is_channels_last
 from onecard.step_types import Inputs, map_tensors
@@ -99,7 +99,10 @@ def private_copy(model: nn.Module, stand_ins: dict[int, Any] | None = None) -> n
     for module in model.modules():
         for kind in KINDS:
             if store := getattr(module, kind):
-                memo[id(store)] = OrderedDict(each for each in store.items() if is_traceable(kind, each[1]))
+                memo[id(store)] = OrderedDict(
+                    (key, hook if is_traceable(kind, hook) else Silenced(getattr(hook, "__code__", None)))
+                    for key, hook in store.items()
+                )
         if isinstance(module, nn.SyncBatchNorm):
             memo[id(module.process_group)] = None
     memo |= stand_ins or {}

@@ -3,13 +3,29 @@
 import dis
 import inspect
 from collections.abc import Callable
-from types import ModuleType
+from dataclasses import dataclass
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
+from torch import nn
 
 KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+@dataclass(frozen=True)
+class Silenced:
+    """What a copy for planning has in place of a hook that may watch."""
+
+    __code__: CodeType | None  # for messages
+
+    def __call__(self, /, *args: Any) -> None:
+        pass
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in KINDS)
 
 
 def is_traceable(kind: str, hook: Callable[..., Any]) -> bool:

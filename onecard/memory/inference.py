@@ -1,4 +1,4 @@
-"""Keeping inference within a budget, by counting it on fake tensors in smaller batches and in more and more bands."""
+"""Keeping inference within a budget, by counting it on fake tensors in smaller batches and in more and more tiles."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,19 +13,19 @@ from onecard.memory.budgets import Budget
 from onecard.memory.counter import Counter
 from onecard.memory.fakes import CPU, FakeMode, fake_inputs, fake_model
 from onecard.memory.precision import Precision
+from onecard.memory.tiles import exactness_of_tiles, set_tiles
 from onecard.memory.work import Work
-from onecard.models.bands import banded_parts, set_bands
 from onecard.step_types import Inputs, tensors_in
 
-_BANDS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
-_LEAST_GAIN = 0.97  # more bands than this helps would only repeat their margins
+_TILES = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+_LEAST_GAIN = 0.97  # more tiles than this helps would only repeat their margins
 
 
 @dataclass(frozen=True)
 class Inference:
     """How a batch is run, and what that was counted to need, beside what rests on the card."""
 
-    bands: int = 1
+    tiles: int = 1
     samples: int | None = None  # at once. None is all.
     peak: int = 0
     reserved: int = 0
@@ -50,7 +50,7 @@ class InferencePlanner:
     Args:
         budget: Without a limit on the card, nothing is cut until the card runs out of memory.
         resting: The bytes that are on the card in any case, the weights included.
-        exact: Whether bands that change the result are forbidden.
+        exact: Whether tiles that change the result are forbidden.
         splits: Whether a batch's samples are independent, so that it may be cut.
     """
 
@@ -67,26 +67,26 @@ class InferencePlanner:
         self.infer, self.precision, self.budget, self.resting, self.splits = infer, precision, budget, resting, splits
         self.mode = FakeMode()
         self.model = fake_model(model, precision, self.mode).eval()
-        parts = banded_parts(model)
-        self.is_exact = all(part.bands_are_exact for part in parts)
-        self.may_band = bool(parts) and (self.is_exact or not exact)
+        parts = exactness_of_tiles(model)
+        self.is_exact = all(parts)
+        self.may_tile = bool(parts) and (self.is_exact or not exact)
         self._plans: dict[tuple[torch.Size, ...], Inference] = {}
         self._fits_whole = 0  # inputs of this many bytes are known to
 
     def plan_if_needed(self, inputs: Inputs) -> Inference:
         """Quick for a data set of many sizes, since most are far from the limit."""
         size = sum(tensor.nbytes for tensor in tensors_in(inputs))
-        if self.budget.card is None or not (self.may_band or self.splits) or size <= self._fits_whole:
+        if self.budget.card is None or not (self.may_tile or self.splits) or size <= self._fits_whole:
             return Inference()
         plan = self.plan(inputs)
-        if (plan.bands, plan.samples) == (1, None):
+        if (plan.tiles, plan.samples) == (1, None):
             limits = (self.budget.card, plan.peak), (self.budget.reserved or self.budget.card, plan.reserved)
             spare = min((limit - self.resting) / max(1, need - self.resting) for limit, need in limits)
             self._fits_whole = max(self._fits_whole, int(0.9 * size * spare))
         return plan
 
     def plan(self, inputs: Inputs) -> Inference:
-        """The largest batch and the fewest bands that fit, or else those that come nearest."""
+        """The largest batch and the fewest tiles that fit, or else those that come nearest."""
         key = tuple(tensor.shape for tensor in tensors_in(inputs))
         if key not in self._plans:
             best, outputs = self.count(inputs, Inference())
@@ -94,10 +94,10 @@ class InferencePlanner:
             while samples > 1 and not self.budget.holds(best.peak, best.reserved):
                 samples = -(-samples // 2)
                 best, _ = self.count(inputs, Inference(samples=samples))
-            for bands in _BANDS if self.may_band else ():
+            for tiles in _TILES if self.may_tile else ():
                 if self.budget.holds(best.peak, best.reserved):
                     break
-                more, _ = self.count(inputs, Inference(bands, best.samples))
+                more, _ = self.count(inputs, Inference(tiles, best.samples))
                 if more.peak - self.resting > _LEAST_GAIN * (best.peak - self.resting):
                     break
                 best = more
@@ -113,7 +113,7 @@ class InferencePlanner:
 
     def tighten(self, inputs: Inputs) -> bool:
         """After these ran out of memory, allow a fifth less from now on. Return whether that changes their plan."""
-        if not (self.may_band or self.splits):
+        if not (self.may_tile or self.splits):
             return False
         before = self.plan(inputs)
         less = self.budget.tighter(before.peak - self.resting, before.reserved - self.resting)
@@ -123,14 +123,14 @@ class InferencePlanner:
 
     def count(self, inputs: Inputs, plan: Inference) -> tuple[Inference, Any]:
         """`plan` with its figures, and the fake outputs of its first part, which is its largest."""
-        set_bands(self.model, plan.bands)
+        set_tiles(self.model, plan.tiles)
         parts = list(plan.parts(inputs))
         with self.mode, Counter() as counter, torch.no_grad(), self.precision.autocast(CPU):
             outputs = self.infer(self.model, fake_inputs(parts[0], self.precision))
         events = [("resting", max(1, self.resting)), *counter.events]
         reserved = reserved_for(events, self.budget.reserved, has_expandable_segments())
         work = counter.work * len(parts) + Work(copied=sum(each.nbytes for each in tensors_in((inputs, outputs))))
-        return Inference(plan.bands, plan.samples, self.resting + counter.peak, reserved, work), outputs
+        return Inference(plan.tiles, plan.samples, self.resting + counter.peak, reserved, work), outputs
 
 
 def _rows(inputs: Inputs, outputs: Any) -> int:

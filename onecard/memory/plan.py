@@ -8,18 +8,18 @@ from onecard.memory.allocator import has_expandable_segments, reserved_for
 from onecard.memory.blocks import cheapest_blocks, named_blocks
 from onecard.memory.budgets import Budget
 from onecard.memory.cards import TYPICAL, Card
+from onecard.memory.dry_run import DryRun, Workload
 from onecard.memory.inference import Inference, InferencePlanner
 from onecard.memory.layout import wants_channels_last
 from onecard.memory.options import Option, best_of, within_both_limits
 from onecard.memory.precision import Precision
 from onecard.memory.rates import Rates
-from onecard.memory.rehearsal import Rehearsal, Workload
+from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.refusal import Unschedulable
 from onecard.memory.scheduling import Scheduler
 from onecard.memory.work import Work
 from onecard.messages import UserError, gib
-from onecard.models.marks import set_rewrites
 
 _CLOSE_ENOUGH = 1.03  # when the least memory is asked for, this much more is accepted for a quicker step
 
@@ -84,28 +84,30 @@ def make_plan(
 def _plan(
     workload: Workload, memory: MemoryConfig, precision: Precision, budget: Budget, card: Card, channels_last: bool
 ) -> Plan:
-    rehearsal = Rehearsal(workload, precision, channels_last)
-    chooser = _Chooser(rehearsal, memory, card.rates)
+    dry_run = DryRun(workload, precision, channels_last)
+    chooser = _Chooser(dry_run, memory, card.rates)
     chosen = chooser.best(budget)
     if chosen.host > budget.host:
-        raise UserError(f"memory.park=all needs more than the {gib(budget.host)} that memory.host allows. Change one.")
+        raise UserError(
+            f"memory.offload=all needs more than the {gib(budget.host)} that memory.host allows. Change one."
+        )
     if budget.card is None:
         relaxed = Budget(int(_CLOSE_ENOUGH * chosen.peak), budget.host)
         chosen = best_of([chosen, chooser.best(relaxed)], relaxed)
-    baseline, by_block = rehearsal.plain()
-    set_rewrites(rehearsal.model, memory.rewrites)
+    baseline, by_block = dry_run.plain()
+    set_rewrites(dry_run.model, memory.rewrites)
     validator = InferencePlanner(
-        rehearsal.model, workload.infer, precision, budget, rehearsal.resting, splits=workload.eval_splits
+        dry_run.model, workload.infer, precision, budget, dry_run.resting, splits=workload.eval_splits
     )
-    optimizers = rehearsal.optimizers
+    optimizers = dry_run.optimizers
     return Plan(
         precision,
         card,
         replace(chosen.savings, channels_last=channels_last),
         budget,
-        weights=rehearsal.weight_bytes,
-        gradients=max(rehearsal.gradient_bytes),
-        resting=rehearsal.resting,
+        weights=dry_run.weight_bytes,
+        gradients=max(dry_run.gradient_bytes),
+        resting=dry_run.resting,
         train_peak=chosen.peak,
         train_reserved=max(
             chosen.reserved, reserved_for(optimizers.events, budget.reserved, has_expandable_segments())
@@ -125,20 +127,20 @@ def _plan(
 class _Chooser:
     """Between the eager and the scheduled step, as far as the settings leave a choice."""
 
-    def __init__(self, rehearsal: Rehearsal, memory: MemoryConfig, rates: Rates) -> None:
-        self.rehearsal, self.memory, self.rates = rehearsal, memory, rates
-        self.must_schedule = rehearsal.workload.spans_replicas or memory.needs_schedule
+    def __init__(self, dry_run: DryRun, memory: MemoryConfig, rates: Rates) -> None:
+        self.dry_run, self.memory, self.rates = dry_run, memory, rates
+        self.must_schedule = dry_run.workload.spans_replicas or memory.needs_schedule
         if memory.step == "eager" and self.must_schedule:
             raise UserError(
-                "batch.norm=global, memory.chunk, memory.redo and memory.park need the scheduled step. "
+                "batch.norm=global, memory.chunk, memory.recompute_ops and memory.offload need the scheduled step. "
                 "Leave memory.step at auto."
             )
         if memory.compile and self.must_schedule:
             raise UserError(
                 "memory.compile applies to the eager step, and this run needs the scheduled one. Leave it out."
             )
-        self.blocks = None if memory.recompute == "auto" else named_blocks(rehearsal.model, memory.recompute)
-        self.scheduler = Scheduler(rehearsal, memory, self.blocks, rates)
+        self.blocks = None if memory.recompute == "auto" else named_blocks(dry_run.model, memory.recompute)
+        self.scheduler = Scheduler(dry_run, memory, self.blocks, rates)
 
     def best(self, budget: Budget) -> Option:
         """The eager step is enough whenever it fits as it is. It is also what a user who names blocks is asking for."""
@@ -155,12 +157,12 @@ class _Chooser:
             return eager
 
     def _eager(self, budget: Budget, limit: int) -> Option:
-        rehearsal, memory, blocks = self.rehearsal, self.memory, self.blocks
+        dry_run, memory, blocks = self.dry_run, self.memory, self.blocks
         if blocks is None:
-            blocks, count = cheapest_blocks(rehearsal, memory.rewrites, limit, self.rates)
+            blocks, count = cheapest_blocks(dry_run, memory.rewrites, limit, self.rates)
         else:
-            count = rehearsal.eager(blocks, memory.rewrites)
-        work = count.work * (rehearsal.workload.batch_size / rehearsal.workload.largest_replica)
+            count = dry_run.eager(blocks, memory.rewrites)
+        work = count.work * (dry_run.workload.batch_size / dry_run.workload.largest_replica)
         reserved = reserved_for(count.events, budget.reserved, has_expandable_segments())
         savings = Savings(memory.rewrites, tuple(blocks), compile=memory.compile)
         return Option(savings, count.peak, reserved, work, self.rates.seconds(work))

@@ -8,9 +8,9 @@ from typing import TypeVar
 import torch
 
 from onecard.config.schema import MemoryConfig
+from onecard.memory.dry_run import Workload
 from onecard.memory.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.memory.plan import Plan, make_plan
-from onecard.memory.rehearsal import Workload
 from onecard.messages import gib, notice
 
 T = TypeVar("T")

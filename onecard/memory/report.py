@@ -46,7 +46,7 @@ def describe(plan: Plan, for_a_task: bool = True) -> str:
     else:
         verdict = f"{'fits' if plan.fits else 'does NOT fit'} a tensor budget of {gib(plan.budget.card)}"
     checked = plan.validation
-    cuts = [f", in {checked.bands} bands"] * (checked.bands > 1) + [f", {checked.samples} at a time"] * bool(
+    cuts = [f", in {checked.tiles} tiles"] * (checked.tiles > 1) + [f", {checked.samples} at a time"] * bool(
         checked.samples
     )
     allowed = f" of {gib(plan.budget.reserved)}" if plan.budget.reserved is not None else ""
@@ -60,7 +60,7 @@ def describe(plan: Plan, for_a_task: bool = True) -> str:
         "  activations": f"{gib(plan.train_peak - plan.resting - plan.gradients)}, with inputs and temporaries",
         "validation peak": gib(checked.peak) + "".join(cuts),
         "reserved": f"{gib(plan.reserved)}{allowed}, with workspace and the allocator's waste (simulated)",
-        "parked in RAM": f"{gib(plan.host)}, with {gib(plan.moved)} copied in a step",
+        "offloaded in RAM": f"{gib(plan.host)}, with {gib(plan.moved)} copied in a step",
         "arithmetic": f"{plan.work.flops / 1e12:.2f} TFLOP a step, {plan.flops_ratio:.2f} times the plain step",
         "estimated time": f"{pace}, {plan.time_ratio:.2f} times the plain step",
         "savings": "; ".join(_savings(plan.savings, for_a_task)) or "none are needed",
@@ -70,7 +70,7 @@ def describe(plan: Plan, for_a_task: bool = True) -> str:
     if not for_a_task:
         del rows["validation peak"]
     if not plan.host:
-        del rows["parked in RAM"]
+        del rows["offloaded in RAM"]
     if any(each.offload_idle or each.borrows for each in plan.savings.schedules):
         rows["  activations"] = "the rest, and the others' room while those are offloaded or not yet made"
     lines = [f"Plan in {plan.precision.name}: {verdict} (counted on fake tensors, not measured)"]
@@ -110,7 +110,7 @@ def remedy(plan: Plan, for_a_task: bool = True) -> str:
     if not plan.budget.holds(plan.train_peak, plan.train_reserved):
         part, departure = "Training", "a smaller data.crop or batch.size" if for_a_task else "a smaller batch"
         tensors, reserved = plan.train_peak, plan.train_reserved
-        exact.append(f"more RAM for parking than the {gib(plan.budget.host)} that memory.host allows")
+        exact.append(f"more RAM for offloading than the {gib(plan.budget.host)} that memory.host allows")
         exact.append("leaving the other memory.* keys at their defaults")
     else:
         part, departure = "Validation", "data.resize"
@@ -145,7 +145,7 @@ def _schedule(schedule: Strategy) -> Iterator[str]:
     if rule.reads:
         convolutions = f" and convolutions of up to {rule.flops:g} FLOPs a byte" if rule.flops else ""
         where = f" in the first {rule.depth:.0%} of the layers" if rule.depth < 1 else ""
-        yield f"redoing cheap operations{convolutions}{where}"
+        yield f"recomputing cheap operations{convolutions}{where}"
     if schedule.offload_idle:
         yield "offloading optimiser state and idle weights"
     if not schedule.overlap:

@@ -8,11 +8,11 @@ from torch import nn
 from onecard.memory.eager import EagerRunner
 from onecard.memory.layout import lay_out
 from onecard.memory.precision import Precision
-from onecard.memory.scheduled.meetings import Peers
-from onecard.memory.scheduled.parking import Parking
+from onecard.memory.rewriting import set_rewrites
+from onecard.memory.scheduled.offloading import Offloader
 from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.runner import ScheduledRunner
-from onecard.models.marks import set_rewrites
+from onecard.memory.scheduled.sync_points import Peers
 from onecard.step_types import Joined, Runner
 
 
@@ -34,8 +34,8 @@ class Savings:
 
         Args:
             samples: In the smaller run's largest replica, which is still cut if the other's was.
-            bytes_ratio: Its activations' size over the other's, so that as large a share is parked. With 0, all is.
-            width_ratio: Its bytes for each number over the other's, so that the same convolutions are redone.
+            bytes_ratio: Its activations' size over the other's, so that as large a share is offloaded. With 0, all is.
+            width_ratio: Its bytes for each number over the other's, so that the same convolutions are recomputed.
         """
         schedules = (
             replace(
@@ -66,8 +66,8 @@ def runners_for(
     if not (peers or savings.schedules):
         return [EagerRunner(model, precision, savings.recompute, savings.compile)] * updates
     schedules = savings.schedules or (Strategy(),)
-    parking = Parking(next(model.parameters()).device, all(each.overlap for each in schedules))
+    offloader = Offloader(next(model.parameters()).device, all(each.overlap for each in schedules))
     return [
-        ScheduledRunner(model, precision, each, peers, parking, joined)
+        ScheduledRunner(model, precision, each, peers, offloader, joined)
         for each in schedules * (updates // len(schedules))
     ]

@@ -8,10 +8,10 @@ from typing import Any
 from onecard.config.schema import MemoryConfig
 from onecard.memory.allocator import Event, allocated, has_expandable_segments, reserved_for
 from onecard.memory.budgets import Budget
+from onecard.memory.dry_run import DryRun
 from onecard.memory.idle import pinned_bytes
 from onecard.memory.options import Option, within_both_limits
 from onecard.memory.rates import Rates
-from onecard.memory.rehearsal import Rehearsal
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.allocations import allocations
 from onecard.memory.scheduled.graph import Capture
@@ -19,7 +19,7 @@ from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.refusal import Unschedulable
 from onecard.memory.scheduled.runner import require_no_draws
 from onecard.memory.scheduled.search import CHOICES, Idle, Search, least_card
-from onecard.memory.scheduled.segments import RedoRule, cut
+from onecard.memory.scheduled.segments import RecomputeRule, cut
 from onecard.memory.work import Work, total
 
 # A smaller chunk must be estimated this much quicker. It launches more and smaller kernels, which is where the estimate
@@ -29,29 +29,29 @@ _MOST_PARTS_FOR_THE_LEAST = 16  # of a replica, when there is no budget to say w
 
 
 class Scheduler:
-    def __init__(self, rehearsal: Rehearsal, memory: MemoryConfig, blocks: Sequence[str] | None, rates: Rates) -> None:
+    def __init__(self, dry_run: DryRun, memory: MemoryConfig, blocks: Sequence[str] | None, rates: Rates) -> None:
         """`blocks` are those to recompute, if the user named any."""
-        self.rehearsal, self.workload, self.memory, self.rates = rehearsal, rehearsal.workload, memory, rates
+        self.dry_run, self.workload, self.memory, self.rates = dry_run, dry_run.workload, memory, rates
         self.cut = cache(cut)
         self.refusal: str | None = None  # why smaller chunks were not tried
-        self.park = {"auto": None, "none": False, "all": True}[memory.park]
+        self.offload = {"auto": None, "none": False, "all": True}[memory.offload]
         one_group = self.workload.spans_replicas or len(self.workload.shares) == 1
-        borrows = one_group and self.workload.owns_the_loop and not self.park
+        borrows = one_group and self.workload.owns_the_loop and not self.offload
         self.choices: dict[str, Sequence[Any]] = dict(CHOICES)
-        if memory.redo == "none":
+        if memory.recompute_ops == "none":
             self.choices["reads"] = (0,)
-        elif isinstance(memory.redo, int):
-            self.choices |= {"reads": CHOICES["reads"][1:], "flops": (memory.redo,), "depth": (1,)}
+        elif isinstance(memory.recompute_ops, int):
+            self.choices |= {"reads": CHOICES["reads"][1:], "flops": (memory.recompute_ops,), "depth": (1,)}
         elif blocks is not None:
             self.choices["flops"] = (0,)
-        if self.park is False:
+        if self.offload is False:
             self.choices["offload_idle"] = (False,)
-        rule = RedoRule(self.choices["reads"][0], self.choices["flops"][0], True, tuple(blocks or ()))
+        rule = RecomputeRule(self.choices["reads"][0], self.choices["flops"][0], True, tuple(blocks or ()))
         self.start = Strategy(rule=rule, borrows=borrows, rates=rates)
 
     def option(self, budget: Budget) -> Option:
         """For all updates together. They run one after the other, so each has the card to itself."""
-        parts = [self._for_update(update, budget) for update in range(len(self.rehearsal.updates))]
+        parts = [self._for_update(update, budget) for update in range(len(self.dry_run.updates))]
         # The buffer is the largest that any needs, and PyTorch keeps what it pinned for the others.
         host = max(part.buffer for part in parts) + max(part.host - part.buffer for part in parts)
         if max(part.host for part in parts) <= budget.host < host:
@@ -83,7 +83,7 @@ class Scheduler:
         return best
 
     def _in_chunks(self, update: int, chunk: int, budget: Budget, limit: int) -> Option:
-        rehearsal, replica = self.rehearsal, self.workload.largest_replica
+        dry_run, replica = self.dry_run, self.workload.largest_replica
         group, together = self.workload.shares if self.workload.spans_replicas else [replica], max(1, chunk // replica)
         chunks = -(-sum(-(-size // chunk) for size in group) // together)
         groups = self.workload.batch_size / (chunk * chunks)  # each chunk is counted at the full size
@@ -93,19 +93,19 @@ class Scheduler:
         # Random numbers are drawn for a whole replica, one tensor after the other, before any activation exists.
         draws = self._captured(update, replica).traced.draws.values() if captured.traced.draws else ()
         drawn = pinned_bytes(each.host_bytes for each in draws if each.host_bytes)
-        drawing = rehearsal.optimizers.peak + max((each.like.nbytes + each.like.numel() for each in draws), default=0)
-        meetings = _meeting_bytes(captured, chunks) + sum(each.card_bytes for each in draws)
-        fixed = rehearsal.resting + rehearsal.gradient_bytes[update] + meetings
+        drawing = dry_run.optimizers.peak + max((each.like.nbytes + each.like.numel() for each in draws), default=0)
+        sync_points = _sync_bytes(captured, chunks) + sum(each.card_bytes for each in draws)
+        fixed = dry_run.resting + dry_run.gradient_bytes[update] + sync_points
         used, unused = self._resting_sizes(captured)
         idle = Idle(sum(unused), pinned_bytes(unused), 2 * sum(unused) / self.rates.link / groups)
-        room = max(limit, rehearsal.optimizers.peak) - fixed
-        search = Search(captured, chunks, room, budget.host - drawn, idle, self.cut, self.park)
+        room = max(limit, dry_run.optimizers.peak) - fixed
+        search = Search(captured, chunks, room, budget.host - drawn, idle, self.cut, self.offload)
         outcome = search.best(
             replace(self.start, chunk=chunk if chunk < replica else None, replicas=together), self.choices
         )
 
         is_away, placement = outcome.strategy.offload_idle, outcome.placement
-        resting = [*used, *([] if is_away else unused), meetings]
+        resting = [*used, *([] if is_away else unused), sync_points]
         events: list[Event] = [(("resting", index), size) for index, size in enumerate(resting) if size]
         events += allocations(placement, outcome.strategy.borrows)
         return Option(
@@ -121,7 +121,7 @@ class Scheduler:
 
     def _resting_sizes(self, captured: Capture) -> tuple[list[int], list[int]]:
         """The tensors that stay on the card, and those that `offload_idle` takes away."""
-        model, states = self.rehearsal.model, self.rehearsal.state_sizes
+        model, states = self.dry_run.model, self.dry_run.state_sizes
         read = captured.shared | captured.gradients.keys()
         used = [self.workload.held, *(allocated(each.nbytes) for each in model.buffers())]
         unused: list[int] = []
@@ -130,7 +130,7 @@ class Scheduler:
         return (used, unused + states) if self.workload.owns_the_loop else (used + unused + states, [])
 
     def _captured(self, update: int, samples: int) -> Capture:
-        return self.rehearsal.captured(update, samples, self.memory.rewrites)
+        return self.dry_run.captured(update, samples, self.memory.rewrites)
 
     def _chunk_sizes(self, update: int, budget: Budget) -> Iterator[int]:
         """From all that BatchNorm sees down by halves, as far as the loss allows; without those that have no chance."""
@@ -147,7 +147,7 @@ class Scheduler:
             sizes = [-(-replica // _MOST_PARTS_FOR_THE_LEAST) if workload.may_split else replica]
         elif len(sizes) > 1:
             captured = self._captured(update, replica)
-            room = budget.card - sum(self._resting_sizes(captured)[0]) - self.rehearsal.gradient_bytes[update]
+            room = budget.card - sum(self._resting_sizes(captured)[0]) - self.dry_run.gradient_bytes[update]
             per_sample = least_card(captured, self.cut) / replica
             sizes = [size for size in sizes if size * per_sample <= room] or sizes[-1:]
         for size in sizes:
@@ -161,7 +161,7 @@ class Scheduler:
             yield size
 
     def _require_allowed(self, update: int, chunk: int) -> None:
-        self.rehearsal.require_separable(update, chunk, self.memory.rewrites)
+        self.dry_run.require_separable(update, chunk, self.memory.rewrites)
         if not self.workload.may_split:
             raise Unschedulable("this task's loss on less than a whole replica", "Leave memory.chunk unset.")
 
@@ -170,8 +170,8 @@ def _halvings(count: int) -> list[int]:
     return sorted({-(-count // 2**times) for times in range(count.bit_length() + 1)}, reverse=True)
 
 
-def _meeting_bytes(captured: Capture, chunks: int) -> int:
-    """Every meeting's two results; and all chunks' two parts of one, with the float64 copies that combine them."""
-    sizes = [meeting.channels * meeting.dtype.itemsize for meeting in captured.meetings]
+def _sync_bytes(captured: Capture, chunks: int) -> int:
+    """Every sync point's two results; and all chunks' two parts of one, with the float64 copies that combine them."""
+    sizes = [sync_point.channels * sync_point.dtype.itemsize for sync_point in captured.sync_points]
     largest = max(sizes, default=0)
     return 2 * sum(map(allocated, sizes)) + chunks * (2 * allocated(largest) + 12 * largest)

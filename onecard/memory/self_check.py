@@ -24,7 +24,7 @@ from onecard.memory.cards import TYPICAL
 from onecard.memory.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.memory.precision import Precision
 from onecard.memory.savings import Savings, runners_for
-from onecard.memory.scheduled.meetings import Alone
+from onecard.memory.scheduled.sync_points import Alone
 from onecard.messages import UserError, log, notice
 from onecard.step_types import Joined, Replica, Update, learning_only, map_tensors, merged
 

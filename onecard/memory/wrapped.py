@@ -15,8 +15,9 @@ from torch._subclasses.fake_tensor import is_fake
 from onecard.memory.call import Call, Settings
 from onecard.memory.call_plan import CallPlan, plan_call
 from onecard.memory.scheduled.calls import Lots
-from onecard.memory.scheduled.side_effects import attributes_read, fingerprint, kept_generators
+from onecard.memory.scheduled.side_effects import attributes_read, fingerprint
 from onecard.messages import log, notice
+from onecard.seeds import kept_generators
 
 _MOST_PLANS = 16
 _STALE_IN_A_ROW = 3
@@ -68,13 +69,13 @@ class Wrapped:
             return self.__wrapped__(*args, **kwargs)
         call = self.call(args, kwargs)
         if not call.samples:
-            return (self.function or own_forward)(self.model, *args, **kwargs)
+            return (self.function or unwrapped_forward)(self.model, *args, **kwargs)
         result, outputs = self.planned(call).run(call)
         self._await_backward(outputs)
         return result
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        return Call(self.model, self.function or own_forward, args, kwargs, self.settings)
+        return Call(self.model, self.function or unwrapped_forward, args, kwargs, self.settings)
 
     def planned(self, call: Call) -> CallPlan:
         """A plan that runs the model's own code holds whatever changes. A trace holds only while nothing does."""
@@ -132,6 +133,6 @@ def _begun(waiting: weakref.WeakSet[_Token], token: _Token, _: Any) -> None:
     waiting.discard(token)
 
 
-def own_forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    forward = model.forward
-    return (forward.__wrapped__ if isinstance(forward, Wrapped) else forward)(*args, **kwargs)
+def unwrapped_forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    forward = getattr(model.forward, "func", model.forward)  # `Backward` puts it there for a while
+    return (forward.__wrapped__ if isinstance(forward, Wrapped) else model.forward)(*args, **kwargs)

@@ -21,5 +21,15 @@ def find_task(name: str) -> type[Task[Any]]:
         return importlib.import_module(f"{__name__}.{name}").TASK
     task = imported(name, "task:")
     if not (isinstance(task, type) and issubclass(task, Task)):
-        raise UserError(f"task: {name} must name a subclass of onecard.tasks.base.Task.")
+        raise UserError(f"task: {name} must name a subclass of onecard.Task.")
     return task
+
+
+def is_kind_of(task: type[Task[Any]], name: object) -> bool:
+    """Whether a checkpoint's `task` is this one or a parent. A class is known by its own name, since files move."""
+    if isinstance(name, str) and ":" in name:
+        return name.rpartition(":")[2] in {each.__name__ for each in task.__mro__}
+    built_in = [
+        family for each in task.__mro__ for family in families() if each.__module__ == f"{__name__}.{family}.task"
+    ]
+    return name in built_in[:1]

@@ -1,90 +1,83 @@
-"""All that the engine asks of a family."""
+"""`onecard.Task`: a network, its data and its loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from onecard.config.files import Settings
 from onecard.config.schema import Config
-from onecard.data.images import Array
+from onecard.data.images import Array, ImageFile, read_rgb
+from onecard.data.results import Results, distinct, images_in
+from onecard.data.splits import HoldOut
 from onecard.messages import UserError
+from onecard.models.numerics import at_least_fp32
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs, Totals, Update
+from onecard.tasks.datasets import Items
 from onecard.tasks.optimizers import build_optimizer
+from onecard.tasks.samples import Sample, Samples
 from onecard.weights import Weights
 
 C = TypeVar("C", bound=Config)
-
-# Its tensors are stacked and sent to the device; any other value is listed and stays on the host.
-Sample = dict[str, Any]
 # Runs `Task.infer` on the device, without autograd, and returns its result on the host in at least float32.
 Infer = Callable[[Inputs], Any]
-
-
-class Samples(ABC):
-    """A split of a data set. It is sent to worker processes, so it holds paths, not pixels."""
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def name(self, index: int) -> str:
-        """How messages refer to a sample: usually its file."""
-
-    @abstractmethod
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        """Read and augment one sample.
-
-        All that is random or data-dependent is drawn or computed here, from `seeds.at(index).rng()`.
-        `seeds` changes with the epoch in training, and is fixed in evaluation.
-        """
-
-    def order(self, rng: np.random.Generator) -> Sequence[int]:
-        """One training epoch's order."""
-        return rng.permutation(len(self)).tolist()
-
-    def trial(self) -> Sequence[int]:
-        """The few samples that the short validation before training scores."""
-        return range(min(2, len(self)))
+_IMAGE = "<image>"  # the input of a prediction
 
 
 class Task(ABC, Generic[C]):
-    schema: ClassVar[type[Config]]
-    # The scaled-down run on the built-in sample, and what to say about it.
-    sample_settings: ClassVar[Mapping[str, Any]] = {}
-    sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
-    # The model.* keys that belong to a set of weights, so that fine-tuning takes them from our checkpoints.
-    weight_keys: ClassVar[tuple[str, ...]] = ()
-    # Other tasks whose checkpoints training may start from.
-    earlier_tasks: ClassVar[tuple[str, ...]] = ()
-    # The training samples in an epoch of each benchmark, for an estimate of the hours without the data.
-    published_samples: ClassVar[Mapping[str, int]] = {}
-    published_val_images: ClassVar[Mapping[str, int]] = {}  # likewise in a validation
-    # The least batch and crop on which `onecard verify` meets several replicas, each of which can be halved.
-    verify_settings: ClassVar[Mapping[str, Any]] = {}
-    # Whether a replica's loss is a sum over its samples, so that it may be streamed in smaller chunks.
-    loss_adds_over_samples: ClassVar[bool] = False
+    """A new problem needs the methods of the first group. Each later group is optional, and defaults to using those."""
+
+    schema: ClassVar[type[Config]] = Config
+    best: ClassVar[tuple[str, Literal["min", "max"]]] = "loss", "min"  # the validation metric that picks best.pt
 
     def __init__(self, config: C) -> None:
         self.config = config
+        if type(self).loss is Task.loss and type(self).updates is Task.updates:
+            self.loss_adds_over_samples = True
 
-    # The network
+    # A new problem
 
     @abstractmethod
-    def build_model(self) -> nn.Module:
-        """With random weights. Nothing is downloaded."""
+    def build_model(self) -> nn.Module: ...
+
+    def dataset(self, split: str) -> Any:
+        """A `torch.utils.data.Dataset`, for `train`, `val`, or whatever `data.split` names."""
+        raise UserError(f"{type(self).__name__} has no data. Give it a method dataset(self, split).")
+
+    def sample_losses(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Tensor]:
+        """Each sample's loss, [N]; or a dict of such, with `loss` and other metrics. `batch` is a DataLoader's.
+
+        It is also run on fake tensors, so no shape may depend on the data and no value may be read on the host.
+        """
+        raise UserError(f"{type(self).__name__} has no loss. Give it a method sample_losses(self, model, batch).")
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        """For `predict`: an RGB image as the network's input. By default, by the validation set's `transform`."""
+        if transform := getattr(getattr(self.eval_set("val"), "dataset", None), "transform", None):
+            return transform(image)
+        raise UserError(
+            f"To predict, {type(self).__name__} needs a method preprocess(self, image) that gives a tensor."
+        )
+
+    # Starting weights
+
+    weight_keys: ClassVar[tuple[str, ...]] = ()  # the model.* keys that fine-tuning takes from our checkpoints
+    earlier_tasks: ClassVar[tuple[str, ...]] = ()  # beside its parents, whose checkpoints training may start from
 
     def initialise(self, model: nn.Module) -> None:
-        """Called when there is no `weights=`: load a pretrained trunk, or warn that a recipe expects weights."""
+        """Called when there is no `weights=`: load a pretrained backbone, or warn that a recipe expects weights."""
 
     @classmethod
     def weights_in(cls, folder: Path) -> Path | None:
-        """The file to read when `weights=` is a folder of the authors'."""
+        """The file to read when `weights=` is a folder of somebody else's."""
         return None
 
     @classmethod
@@ -96,25 +89,35 @@ class Task(ABC, Generic[C]):
         """The file's tensors as a whole state dict for `model`."""
         return weights.tensors
 
-    def train_mode(self, model: nn.Module) -> None:
-        model.train()
+    # Data that is more than a Dataset
 
-    # The data
+    sample_settings: ClassVar[Mapping[str, Any]] = {}  # of the scaled-down run on a built-in sample
+    sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
 
-    def data_help(self) -> str:
-        """How to get the data set that `data.name` names."""
-        raise NotImplementedError
-
-    def splits(self) -> Mapping[str, Samples]:
-        """Every split as it lies on disk, without augmentation. `onecard data` reads these."""
-        raise NotImplementedError
+    @classmethod
+    def has_a_dataset(cls) -> bool:
+        return cls.train_set is Task.train_set
 
     def train_set(self) -> Samples:
-        raise NotImplementedError
+        return self.eval_set("train")
 
     def eval_set(self, split: str) -> Samples:
         """Training validates on `val`; `onecard eval` scores `data.split`."""
-        raise NotImplementedError
+        known = vars(self).setdefault("_items", {})
+        return known.get(split) or known.setdefault(split, Items(self.dataset(split), split))
+
+    def splits(self) -> Mapping[str, Samples]:
+        """Every split as it lies on disk. `onecard data` reads these."""
+        return {"train": self.train_set(), "val": self.eval_set("val")}
+
+    @cached_property
+    def hold_out(self) -> HoldOut:
+        """A run keeps what this held out."""
+        return HoldOut(self.config.data.val_fraction)
+
+    def data_help(self) -> str:
+        """How to get the data set that `data.name` names."""
+        return ""
 
     def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
         """The jobs that `onecard prepare` has yet to do before this data can be trained on."""
@@ -122,26 +125,18 @@ class Task(ABC, Generic[C]):
 
     def collate(self, samples: Sequence[Sample]) -> Inputs:
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
-        return {key: torch.stack(each) if isinstance(each[0], Tensor) else each for key, each in columns.items()}
+        try:
+            return {key: torch.stack(each) if isinstance(each[0], Tensor) else each for key, each in columns.items()}
+        except RuntimeError as error:
+            raise UserError(f"The samples of a batch must have one size. Crop or pad them: {error}") from error
 
-    def sample_panels(self, sample: Sample) -> dict[str, Array]:
-        """RGB pictures of a training sample by caption, for the contact sheet of `onecard data`."""
-        return {}
+    # A step that is more than a mean over samples
 
-    # The step
+    loss_adds_over_samples = False  # so that a replica may run in smaller chunks. It does with `sample_losses`.
 
-    def check_training(self) -> None:
-        """Raise a UserError for settings that serve evaluation only."""
-
-    def updates(self, model: nn.Module) -> list[Update]:
-        return [Update(build_optimizer(self.config.optim, model.parameters()), self.loss)]
-
-    @abstractmethod
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
-        """One replica's share of the step's `loss`, and of any other terms to log.
-
-        It is also run on fake tensors, so no shape may depend on the data and no value may be read on the host.
-        """
+        """One replica's share of the step's `loss`, and of any other terms to log. The shares add up."""
+        return {name: each.sum() / totals["samples"] for name, each in self._by_sample(model, inputs).items()}
 
     def joined_loss(self, model: nn.Module, inputs: Inputs, totals: Totals, sizes: Sequence[int]) -> dict[str, Tensor]:
         """The summed shares of consecutive replicas, from one forward pass on them all.
@@ -162,31 +157,55 @@ class Task(ABC, Generic[C]):
         """The parts that a batch is cut into. Published GPUs whose losses are coupled make up one part together."""
         return self.config.batch.replicas
 
-    def smallest_replica(self) -> int:
-        """The fewest samples that give every BatchNorm layer more than one value a channel."""
-        return 1
+    def smallest_replica(self) -> int | None:
+        """The fewest samples that give every BatchNorm layer more than one value a channel. None is found out."""
+        return None if self.has_a_dataset() else 1
 
-    @abstractmethod
+    # The recipe
+
+    def check_training(self) -> None:
+        """Raise a UserError for settings that serve evaluation only."""
+
+    def train_mode(self, model: nn.Module) -> None:
+        model.train()
+
+    def updates(self, model: nn.Module) -> list[Update]:
+        """Optimisers with a loss each. They are applied in order, each on the whole batch."""
+        return [Update(build_optimizer(self.config.optim, model.parameters()), self.loss)]
+
+    # Planning without data
+
+    verify_settings: ClassVar[Mapping[str, Any]] = {}  # a small batch and crop, of several replicas that can be halved
+
     def example(self) -> Sample:
-        """A training sample of the largest shapes, for planning without data. Its values do not matter."""
+        """A training sample of the largest shapes. Its values do not matter."""
+        return self.train_set().sample(0, Seeds(0))
 
-    # Evaluation
+    def eval_inputs(self) -> Inputs:
+        """The largest that `infer` is given in validation."""
+        return self.collate([self.eval_set("val").sample(0, Seeds(0))] * self.eval_batch_size())
 
-    def validated_images(self, at_hand: bool) -> float | None:
-        """One validation's images, as so many of `eval_inputs`' size. `at_hand` says whether the data are."""
-        return len(self.eval_set("val")) if at_hand else self.published_val_images.get(self.config.data.name)
+    def published_counts(self) -> tuple[float, float] | None:
+        """The samples in an epoch and the images in a validation, for an estimate of the hours."""
+        return None
+
+    def validated_images(self) -> float:
+        """Those at hand, as so many of `eval_inputs`' size."""
+        return len(self.eval_set("val"))
+
+    # Metrics that are more than a mean over samples
 
     def eval_batch_size(self) -> int:
         """If memory is short, `infer` is given fewer, provided that its outputs have a row for each sample."""
-        return 1
+        if not self.has_a_dataset():
+            return 1
+        first = (self.eval_set(split).sample(0, Seeds(0)).values() for split in ("train", "val"))
+        ours, theirs = ([getattr(each, "shape", None) for each in sample] for sample in first)
+        return min(32, self.config.batch.size) if ours == theirs else 1  # whole images vary in size
 
-    @abstractmethod
-    def eval_inputs(self) -> Inputs:
-        """The largest that `infer` is given in validation, for planning."""
-
-    @abstractmethod
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
         """The part of evaluation that runs on the device. Like `loss`, it is also run on fake tensors."""
+        return model(inputs[_IMAGE]) if _IMAGE in inputs else self._by_sample(model, inputs)
 
     def outputs(self, infer: Infer, inputs: Inputs) -> Any:
         """What `score` and `pictures` are given. A recurrent network calls `infer` once for each time step."""
@@ -194,20 +213,46 @@ class Task(ABC, Generic[C]):
 
     def score(self, inputs: Inputs, outputs: Any) -> list[Any]:
         """A small record for each sample, computed on the host."""
-        raise NotImplementedError
+        return [dict(zip(outputs, row, strict=True)) for row in zip(*map(Tensor.tolist, outputs.values()), strict=True)]
 
     def summarise(self, model: nn.Module, records: list[Any]) -> dict[str, float]:
-        """The official metrics, from every sample's record in the split's order."""
-        raise NotImplementedError
+        """The metrics, from every sample's record in the split's order."""
+        return {name: float(np.mean([record[name] for record in records])) for name in records[0]}
 
     def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        """The metric that picks best.pt. `step` may stand for one, and then the latest is the best."""
-        raise NotImplementedError
+        """`best`, where that depends on the config. `step` may stand for a metric, and then the latest is the best."""
+        return self.best
+
+    # Pictures and predictions
+
+    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+        """RGB pictures of a training sample by caption, for the contact sheet of `onecard data`."""
+        return {}
 
     def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
         """RGB pictures of an evaluation batch, by name."""
         return {}
 
+    def predict_one(self, model: nn.Module, infer: Infer, *images: Any) -> Array:
+        """The result for one input. By default, the network's first output for an image."""
+        image: ImageFile = images[0]
+        return tree_leaves(infer({_IMAGE: self.preprocess(Image.fromarray(read_rgb(image)))[None]}))[0][0].numpy()
+
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        """Write results in the benchmark's format and a picture of each, and return what was written."""
-        raise NotImplementedError
+        """Write the results for the command's files and folders, and return what was written."""
+        images = images_in(files)
+        with Results(out) as results:
+            for image, name in zip(images, distinct([each.stem for each in images]), strict=True):
+                results.write(f"{name}.npy", self.predict_one(model, infer, image), of=name)
+        return results.written
+
+    def _by_sample(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+        items = self.train_set() if self.has_a_dataset() else None
+        found = self.sample_losses(model, items.as_batch(inputs) if isinstance(items, Items) else inputs)
+        terms, samples = found if isinstance(found, dict) else {"loss": found}, len(next(iter(inputs.values())))
+        if "loss" not in terms or any(getattr(each, "shape", None) != (samples,) for each in terms.values()):
+            raise UserError(
+                "sample_losses must give one value for each sample, with shape [N], or a dict of such that has 'loss'. "
+                "Use reduction='none', and take a mean over the other axes only."
+            )
+        return {name: at_least_fp32(each) for name, each in terms.items()}

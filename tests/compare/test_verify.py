@@ -10,8 +10,8 @@ LARGER = ("--config", CONFIG, "model.width=16", "data.crop=[32,32]", "memory.pre
     ("settings", "words"),
     [
         (["memory.recompute=all", "memory.channels_last=true"], "recomputing trunk.0"),
-        (["memory.redo=700", "memory.park=none"], "convolutions of up to 700"),
-        (["memory.chunk=1", "memory.redo=none", "memory.park=all"], "parked in RAM"),
+        (["memory.recompute_ops=700", "memory.offload=none"], "convolutions of up to 700"),
+        (["memory.chunk=1", "memory.recompute_ops=none", "memory.offload=all"], "offloaded in RAM"),
         (["batch.norm=global", "memory.card=min"], "scheduled"),
     ],
 )
@@ -23,7 +23,7 @@ def test_each_saving_set_by_hand_is_used_and_agrees(cli, settings, words):
 
 
 def test_a_broken_saving_is_caught(cli, monkeypatch):
-    monkeypatch.setattr("onecard.memory.scheduled.meetings.pooled_moments", lambda shares, parts: parts[0])
+    monkeypatch.setattr("onecard.memory.scheduled.sync_points.pooled_moments", lambda shares, parts: parts[0])
     result = cli("verify", *LARGER, "memory.chunk=1", "--json", status=2)
     assert min(result.json["gradient_error"], result.json["buffer_error"]) > 1e-3
 
@@ -77,7 +77,7 @@ def test_4_gb_also_holds_without_expandable_segments_as_on_windows(cli, monkeypa
 
 @pytest.mark.full
 def test_group_norm_is_counted_in_float32_as_a_card_runs_it(cli):
-    words = ("plan", "--config", "reid_1gpu", "model.trunk=resnet50_gn", "memory.precision=bf16", "--json")
+    words = ("plan", "--config", "reid_1gpu", "model.backbone=resnet50_gn", "memory.precision=bf16", "--json")
     assert cli(*words, "memory.card=24GB").json["train_peak_bytes"] > 7 * 2**30
     assert cli(*words, "memory.card=4GB", "memory.host=12GB").json["fits"]
 

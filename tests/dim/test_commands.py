@@ -113,7 +113,7 @@ def test_with_vgg_s_weights_the_encoder_is_vgg(preset, batch_norm):
         torch.testing.assert_close(seen[0], vgg.features(inputs[:, :3]), rtol=1e-4, atol=1e-4)
 
 
-def test_another_trunk_is_refused():
+def test_another_backbone_is_refused():
     torch.save(nn.Linear(2, 2).state_dict(), "other.pth")
     with pytest.raises(UserError, match=r"other\.pth does not suit the encoder"):
         onecard.load_model("dim_1gpu", overrides=["model.pretrained=other.pth"])

@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.cards import GIB
+from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.placement import Strategy
-from onecard.memory.scheduled.segments import RedoRule
+from onecard.memory.scheduled.segments import RecomputeRule
 from onecard.models.dim.pooling import Pool, unpool
-from onecard.models.marks import blocks_of, set_rewrites
 from tests.dim.files import write_folder
 from tests.helpers import assert_same_tensors, checkpoint, engine_step, task_for, torchrun
 from tests.plain import data_parallel_step
@@ -45,7 +46,7 @@ def inputs_of(samples):
     return {"input": 4 * draw(4) - 2, "alpha": draw(), "unknown": unknown} | layers
 
 
-STREAMED = Savings(schedules=(Strategy(1, RedoRule(2.2, 700), room=0),))
+STREAMED = Savings(schedules=(Strategy(1, RecomputeRule(2.2, 700), room=0),))
 
 
 @pytest.mark.parametrize(
@@ -67,9 +68,9 @@ def test_all_savings_together_equal_the_plain_step(norm, savings):
     set_rewrites(model, False)
     sizes = [2, 1] if norm == "replica" else [3]
     loss, gradients, buffers = data_parallel_step(model, [inputs["input"]], sizes, plain_loss)
-    figures, ours = engine_step(task, model, inputs, savings or Savings(recompute=tuple(blocks_of(model))))
+    metrics, ours = engine_step(task, model, inputs, savings or Savings(recompute=tuple(blocks_in(model))))
 
-    assert figures["loss"] == pytest.approx(loss, rel=1e-12)
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-12)
     assert_same_tensors(ours, gradients)
     assert_same_tensors(dict(model.named_buffers()), buffers)
 
@@ -91,9 +92,9 @@ def test_the_stages_savings_equal_the_plain_step(stage):
         loss = loss + (error(alpha - inputs["alpha"][:, None]) + error(blend - inputs["image"])) / 2
     learners = {name: each for name, each in model.named_parameters() if stage == 3 or name.startswith("refiner")}
     gradients = dict(zip(learners, torch.autograd.grad(loss, list(learners.values())), strict=True))
-    figures, ours = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_of(model))))
+    metrics, ours = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_in(model))))
 
-    assert figures["loss"] == pytest.approx(loss.item(), rel=1e-12)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-12)
     assert_same_tensors(ours, gradients, 1e-12)
 
 
@@ -112,8 +113,8 @@ def test_a_traced_step_serves_other_data(preset):
 
 def test_half_precision_keeps_the_gradient_finite_at_known_pixels():
     task, inputs = task_for("dim_1gpu", "batch.replicas=1"), inputs_of(1)
-    figures, gradients = engine_step(task, task.build_model(), inputs, precision="fp16")
-    assert 0.1 < figures["loss"] < 0.5
+    metrics, gradients = engine_step(task, task.build_model(), inputs, precision="fp16")
+    assert 0.1 < metrics["loss"] < 0.5
     assert all(gradient.isfinite().all() for gradient in gradients.values())
 
 

@@ -15,7 +15,7 @@ from onecard.data.video.proposals import Detections
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
 
-TINY = ("model.trunk=resnet18", "model.pretrained=false", "data.crop=[40,56]", "data.workers=0")
+TINY = ("model.backbone=resnet18", "model.pretrained=false", "data.crop=[40,56]", "data.workers=0")
 HEIGHT, WIDTH = 48, 64
 
 

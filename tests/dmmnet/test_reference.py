@@ -69,7 +69,7 @@ def model(weights, tmp_path_factory):
     folder = tmp_path_factory.mktemp("epo13_iter01640")
     state = {f"module.{key}": value for key, value in weights.items()}
     torch.save(state, folder / "trainer.pt", _use_new_zipfile_serialization=False)
-    return onecard.load_model("dmmnet_resnet50_1gpu", folder).double()  # the trunk follows the file
+    return onecard.load_model("dmmnet_resnet50_1gpu", folder).double()  # the backbone follows the file
 
 
 def test_proposals():

@@ -6,8 +6,9 @@ import torch
 
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
+from onecard.memory.auto_blocks import blocks_in
+from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
-from onecard.models.marks import blocks_of, set_rewrites
 from onecard.seeds import Seeds
 from onecard.step_types import map_tensors
 from onecard.tasks.dmmnet.task import DMMNetTask
@@ -32,8 +33,8 @@ def test_the_rewrites_and_recomputation_equal_two_plain_gpus():
     loss.backward()
     first, second = map(gradients_of, gpus)
 
-    figures, ours = engine_step(task, model, task.collate(clips), Savings(recompute=tuple(blocks_of(model))))
-    assert figures["loss"] == pytest.approx(loss.item(), rel=1e-10)
+    metrics, ours = engine_step(task, model, task.collate(clips), Savings(recompute=tuple(blocks_in(model))))
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-10)
     assert relative_error(ours, {key: first[key] + second[key] for key in first}) < 1e-9
     assert_same_tensors(dict(model.named_buffers()), dict(gpus[0].named_buffers()))
 

@@ -98,14 +98,14 @@ def test_validation_in_a_run_does_too(cli):
     assert logged("broken", "val") == [pytest.approx(line) for line in logged("straight", "val")]
 
 
-def test_a_large_image_goes_on_in_bands():
+def test_a_large_image_goes_on_in_tiles():
     torch.save(task_for("dim_1gpu").build_model().state_dict(), "weights.pt")
     evaluator = evaluator_for(prepare("dim_1gpu", ["weights=weights.pt"], "predict"), CPU, World())
     inputs = {"input": torch.randn(1, 4, 1600, 32)}
     expected = evaluator.infer(inputs)
     with Failing(aten.convolution, lambda _, x: x.shape[2] == 1600, OUT_OF_MEMORY["cuDNN engine"]) as card:
         torch.testing.assert_close(evaluator.infer(inputs), expected)
-    assert (card.failures, evaluator.model.bands > 1) == (1, True)
+    assert (card.failures, evaluator.model.tiles > 1) == (1, True)
 
 
 @every_spelling

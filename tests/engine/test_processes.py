@@ -68,9 +68,9 @@ def test_workers_can_be_spawned_and_no_file_depends_on_the_locale(cli):
 
 @pytest.mark.parametrize("processes", [2, 3])
 def test_whole_batch_norm_equals_one_undivided_batch(cli, processes):
-    """Streamed in uneven chunks, with dropout, redoing and parking, against the eager step on one replica."""
+    """Streamed in uneven chunks, with dropout, recomputing and offloading, against the eager step on one replica."""
     assert "replicas in turn" in cli(*RUN, "out=whole", "batch.replicas=1").out
     output = torchrun(processes, *RUN, "out=streamed", "batch.norm=global", "memory.card=min", "memory.chunk=2")
 
-    assert "parked in RAM" in output
+    assert "offloaded in RAM" in output
     assert_same_result("streamed", "whole")

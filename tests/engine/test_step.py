@@ -5,10 +5,10 @@ import torch
 
 from onecard.engine.step import NotFinite, Step
 from onecard.engine.world import World
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.precision import Precision
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.placement import Strategy
-from onecard.models.marks import blocks_of
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for
 from tests.plain import data_parallel_step
 from tests.standin import CONFIG, Adversarial, whole_batch
@@ -28,9 +28,9 @@ def test_replicas_in_turn_equal_data_parallel(samples, sizes, recompute):
     model, batch = task.build_model().double(), whole_batch(task, samples)
     loss, gradients, buffers = plain_step(model, batch, sizes)
 
-    figures, ours = engine_step(task, model, batch, Savings(recompute=recompute))
+    metrics, ours = engine_step(task, model, batch, Savings(recompute=recompute))
 
-    assert figures["loss"] == pytest.approx(loss, rel=1e-12)
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-12)
     assert_same_tensors(ours, gradients, 1e-12)
     assert_same_tensors(dict(model.named_buffers()), buffers, 1e-12)
 
@@ -62,8 +62,8 @@ def test_recomputation_replays_dropout():
     task = task_for(CONFIG)
     model, batch = task.build_model().double(), whole_batch(task, 10)
     _, kept = engine_step(task, copy.deepcopy(model), batch)
-    _, redone = engine_step(task, model, batch, Savings(recompute=tuple(blocks_of(model))))
-    assert_same_tensors(redone, kept, 1e-13)
+    _, recomputed = engine_step(task, model, batch, Savings(recompute=tuple(blocks_in(model))))
+    assert_same_tensors(recomputed, kept, 1e-13)
 
 
 def test_dropout_follows_the_sample_and_not_the_replica():
@@ -95,9 +95,9 @@ def test_a_later_update_sees_the_earlier_one_applied_to_the_whole_batch():
     ((plain.critic(made) - 1).square().mean() + torch.stack(near).mean()).backward()
     torch.optim.SGD(plain.parameters(), lr=1e-2).step()
 
-    figures, _ = engine_step(task, model, batch)
+    metrics, _ = engine_step(task, model, batch)
 
-    assert {"critic_loss", "loss"} <= figures.keys()
+    assert {"critic_loss", "loss"} <= metrics.keys()
     assert_same_tensors(model.state_dict(), plain.state_dict(), 1e-12)
 
 

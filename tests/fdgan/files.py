@@ -7,7 +7,7 @@ import torch
 
 from tests.reid.files import write_folders
 
-TINY = ("model.trunk=resnet10t", "model.pretrained=false", "model.width=4", "data.workers=0")
+TINY = ("model.backbone=resnet10t", "model.pretrained=false", "model.width=4", "data.workers=0")
 
 
 def write_pose(path, seed=0):

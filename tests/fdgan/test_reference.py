@@ -98,14 +98,14 @@ def test_training_step_through_the_engine(weights, monkeypatch, name, pairs, rep
         monkeypatch.setattr(FDGAN, method, watched)
     model.net_E.embed_model.register_forward_hook(lambda _, __, logits: calls["logits"].append(logits.detach()))
 
-    figures, gradients = engine_step(task, model, inputs)
+    metrics, gradients = engine_step(task, model, inputs)
 
     outputs = {"features": calls["redraw"][-2], "fake": calls["redraw"][-1], "verification_logits": calls["logits"][0]}
     for judge, seen in (("Di", calls["judge_identity"]), ("Dp", calls["judge_pose"])):
         outputs |= dict(zip((f"{judge}_real", f"{judge}_fake", f"{judge}_fake_after_update"), seen, strict=True))
     for key, expected in case["outputs"].items():
         assert_summary(outputs[key], expected, name=key)
-    assert {theirs: figures[ours] for theirs, ours in LOSSES.items()} == pytest.approx(case["losses"], rel=1e-9)
+    assert {theirs: metrics[ours] for theirs, ours in LOSSES.items()} == pytest.approx(case["losses"], rel=1e-9)
     for key, expected in case["gradients"].items():
         assert_summary(gradients[key], expected, name=key)
     for key, expected in case["running_means"].items():

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.placement import Strategy
-from onecard.memory.scheduled.segments import RedoRule
-from onecard.models.marks import blocks_of
+from onecard.memory.scheduled.segments import RecomputeRule
 from onecard.tasks.fdgan.samples import pose_maps
 from tests.fdgan.files import TINY, write_posed
 from tests.helpers import assert_same_tensors, checkpoint, engine_step, gradients_of, relative_error, task_for, torchrun
@@ -60,11 +60,11 @@ def authors_step(model, inputs, gpus):
 def test_three_updates_with_every_saving_equal_the_authors_step_on_four_gpus(scheduled):
     task, model, inputs = setup("batch.replicas=4", "model.dropout=0", "model.skip_connections=2")
     loss, gradients, buffers = authors_step(copy.deepcopy(model), inputs, gpus=4)
-    streamed = Savings(schedules=(Strategy(chunk=1, rule=RedoRule(2.2), room=0),))
+    streamed = Savings(schedules=(Strategy(chunk=1, rule=RecomputeRule(2.2), room=0),))
 
-    figures, ours = engine_step(task, model, inputs, streamed if scheduled else Savings(True, tuple(blocks_of(model))))
+    metrics, ours = engine_step(task, model, inputs, streamed if scheduled else Savings(True, tuple(blocks_in(model))))
 
-    assert figures["loss"] == pytest.approx(loss, rel=1e-10)
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-10)
     for network in ("net_E", "net_G", "net_Di", "net_Dp"):
         own = [key for key in gradients if key.startswith(f"{network}.")]
         assert relative_error(*({key: each[key] for key in own} for each in (ours, gradients))) < 1e-9, network

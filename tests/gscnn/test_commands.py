@@ -15,18 +15,18 @@ from onecard.data.segmentation.streets import Street
 from onecard.data.segmentation.transforms import resize_image
 from onecard.engine.setup import prepare
 from onecard.messages import UserError
+from onecard.models import pretrained
 from onecard.models.gscnn.network import GatedSCNN
-from onecard.tasks import pretrained
 from tests.gscnn.files import write_cityscapes, write_folder
 from tests.helpers import checkpoint, logged, reference, task_for
 
-SMALL = ("--config", "gscnn_1gpu", "model.trunk=resnet18")
+SMALL = ("--config", "gscnn_1gpu", "model.backbone=resnet18")
 
 
 @pytest.fixture(scope="module")
 def small_network():
     torch.manual_seed(0)
-    model = GatedSCNN(trunk="resnet18")
+    model = GatedSCNN(backbone="resnet18")
     with torch.no_grad():
         for _ in range(20):  # running statistics under which the labels vary from pixel to pixel
             model(torch.randn(4, 3, 16, 16))
@@ -48,7 +48,7 @@ def save_as_the_authors_do(name, shapes, **more):
     return numbers
 
 
-def test_the_authors_checkpoint_loads_and_brings_its_trunk():
+def test_the_authors_checkpoint_loads_and_brings_its_backbone():
     shapes = reference("gscnn")["shapes"] | {"criterion.nll_loss.weight": [19]}
     numbers = save_as_the_authors_do("best.pth", shapes, epoch=3, mean_iu=np.float64(0.8), command="train.py")
     model = onecard.load_model("gscnn_resnet50_1gpu", "best.pth")
@@ -57,54 +57,54 @@ def test_the_authors_checkpoint_loads_and_brings_its_trunk():
     }
 
 
-def test_the_imagenet_trunk_file(caplog):
+def test_the_imagenet_backbone_file(caplog):
     task = task_for("gscnn_1gpu")
     model = task.build_model()
     task.initialise(model)
     assert "starts from random weights" in caplog.text
 
-    trunk = {key: shape for key, shape in reference("gscnn")["shapes"].items() if key.startswith("mod")}
+    backbone = {key: shape for key, shape in reference("gscnn")["shapes"].items() if key.startswith("mod")}
     heads = {"bn_out.0.weight": [4096], "classifier.fc.weight": [1000, 4096]}
-    numbers = save_as_the_authors_do("datasets/wider_resnet38.pth.tar", trunk | heads)
+    numbers = save_as_the_authors_do("datasets/wider_resnet38.pth.tar", backbone | heads)
     fuse = model.fuse.weight.clone()
     task.initialise(model)
-    assert all(model.state_dict()[key].flatten()[0] == numbers[key] for key in trunk)
+    assert all(model.state_dict()[key].flatten()[0] == numbers[key] for key in backbone)
     assert torch.equal(model.fuse.weight, fuse)
 
     for shapes, message in [
-        ({key.replace(".0.", "."): shape for key, shape in trunk.items()}, "inplace_abn"),
-        ({key: shape for key, shape in trunk.items() if "mod7" not in key}, "Missing from the file: mod7"),
-        (heads, "no weights of this trunk"),
+        ({key.replace(".0.", "."): shape for key, shape in backbone.items()}, "inplace_abn"),
+        ({key: shape for key, shape in backbone.items() if "mod7" not in key}, "Missing from the file: mod7"),
+        (heads, "no weights of this backbone"),
     ]:
         save_as_the_authors_do("other.pth", shapes)
         with pytest.raises(UserError, match=message):
             task_for("gscnn_1gpu", "model.pretrained=other.pth").initialise(model)
 
 
-@pytest.mark.parametrize("trunk", ["resnet50", "resnet101"])
-def test_a_resnet_trunk_is_timms_with_its_weights(monkeypatch, trunk):
-    source, asked = timm.create_model(trunk, output_stride=8, zero_init_last=False).eval(), []
+@pytest.mark.parametrize("backbone", ["resnet50", "resnet101"])
+def test_a_resnet_backbone_is_timms_with_its_weights(monkeypatch, backbone):
+    source, asked = timm.create_model(backbone, output_stride=8, zero_init_last=False).eval(), []
 
     def fetch(name, _):
         asked.append(name)
         return pretrained.Weights(Path(name), source.state_dict(), None)
 
-    monkeypatch.setattr("onecard.tasks.gscnn.checkpoints.trunk_weights", fetch)
-    model = prepare("gscnn_resnet50_1gpu", [f"model.trunk={trunk}"], "plan").build_model().eval()
+    monkeypatch.setattr("onecard.tasks.gscnn.checkpoints.backbone_weights", fetch)
+    model = prepare("gscnn_resnet50_1gpu", [f"model.backbone={backbone}"], "plan").build_model().eval()
     image = torch.randn(1, 3, 33, 47)
     with torch.no_grad():
         assert torch.equal(list(model.regular_stream(image))[-1], source.forward_features(image))
         assert [list(each.shape) for each in model(image)] == [[1, 19, 33, 47], [1, 1, 33, 47]]
-    assert asked == [f"{trunk}.a1_in1k"]
+    assert asked == [f"{backbone}.a1_in1k"]
 
 
-def test_a_trunk_alone_serves_training_but_not_prediction(caplog):
-    trunk = timm.create_model("resnet18")
-    torch.save(trunk.state_dict(), "trunk.pth")
-    settings = ["model.trunk=resnet18", "weights=trunk.pth"]
-    assert torch.equal(prepare("gscnn_1gpu", settings, "train").build_model().conv1.weight, trunk.conv1.weight)
+def test_a_backbone_alone_serves_training_but_not_prediction(caplog):
+    backbone = timm.create_model("resnet18")
+    torch.save(backbone.state_dict(), "backbone.pth")
+    settings = ["model.backbone=resnet18", "weights=backbone.pth"]
+    assert torch.equal(prepare("gscnn_1gpu", settings, "train").build_model().conv1.weight, backbone.conv1.weight)
     assert "the rest starts anew" in caplog.text
-    with pytest.raises(UserError, match="holds a trunk"):
+    with pytest.raises(UserError, match="holds a backbone"):
         prepare("gscnn_1gpu", settings, "predict").build_model()
 
 

@@ -164,7 +164,7 @@ def test_missing_and_misnamed_data():
 @pytest.mark.parametrize(
     "override",
     [
-        "model.trunk=vgg16",
+        "model.backbone=vgg16",
         "model.classes=1",
         "model.classes=[a,a]",
         "model.dropout=[1,0]",

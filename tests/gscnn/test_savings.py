@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.dropout import KeyedDropout
+from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.placement import Strategy
-from onecard.memory.scheduled.segments import RedoRule
+from onecard.memory.scheduled.segments import RecomputeRule
 from onecard.models.gscnn.decoder import convolved_join
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
-from onecard.models.marks import blocks_of, set_rewrites
 from onecard.seeds import Seeds
 from onecard.tasks.gscnn.samples import as_uniform
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for
@@ -49,9 +50,9 @@ def assert_streaming_is_exact(task, model, inputs, sizes, savings=None, **option
         loss = mean_loss(plain(inputs["image"], inputs["canny"]), inputs, sizes, **options)
     loss.backward()
 
-    figures, gradients = engine_step(task, model, inputs, savings)
+    metrics, gradients = engine_step(task, model, inputs, savings)
 
-    assert figures["loss"] == pytest.approx(loss.item(), rel=1e-9)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-9)
     assert_same_tensors(gradients, {name: each.grad for name, each in plain.named_parameters() if "dsn1" not in name})
     assert_same_tensors(dict(model.named_buffers()), dict(plain.named_buffers()))
 
@@ -63,15 +64,15 @@ def test_the_published_network_streams_exactly_with_dropout_and_uneven_replicas(
 
 def test_a_resnet_streams_exactly_with_the_papers_losses():
     switches = "model.edge_loss=logits", "model.dual_loss=spatial", "model.gumbel_temperature=1"
-    task, model, inputs = set_up(3, 3, "model.trunk=resnet18", "model.running_variance=unbiased", *switches)
+    task, model, inputs = set_up(3, 3, "model.backbone=resnet18", "model.running_variance=unbiased", *switches)
     assert_streaming_is_exact(task, model, inputs, [1, 1, 1], temperature=1, spatial=True, edge_input=torch.logit)
     assert model.layer1[0].bn1.num_batches_tracked == model.res1.bn1.num_batches_tracked == 1
 
 
 def test_chunks_of_several_replicas_keep_each_replica_s_own_loss():
-    schedule = Strategy(rule=RedoRule(2.2), room=0, replicas=2, offload_idle=True)
+    schedule = Strategy(rule=RecomputeRule(2.2), room=0, replicas=2, offload_idle=True)
     savings = Savings(schedules=(schedule,), channels_last=True)
-    assert_streaming_is_exact(*set_up(5, 3, "model.trunk=resnet18"), [2, 2, 1], savings)
+    assert_streaming_is_exact(*set_up(5, 3, "model.backbone=resnet18"), [2, 2, 1], savings)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -89,22 +90,22 @@ def test_convolving_the_context_before_it_is_enlarged_is_exact(short, tall, layo
     assert_same_tensors(ours, plain, 1e-12)
 
 
-@pytest.mark.parametrize("trunk", ["resnet18", pytest.param("wider_resnet38", marks=pytest.mark.full)])
-def test_per_replica_batchnorm_with_every_block_recomputed(trunk):
-    task, model, inputs = set_up(4, 2, f"model.trunk={trunk}", "batch.norm=replica", "model.dropout=[0,0]")
+@pytest.mark.parametrize("backbone", ["resnet18", pytest.param("wider_resnet38", marks=pytest.mark.full)])
+def test_per_replica_batchnorm_with_every_block_recomputed(backbone):
+    task, model, inputs = set_up(4, 2, f"model.backbone={backbone}", "batch.norm=replica", "model.dropout=[0,0]")
     loss, expected, buffers = data_parallel_step(
         model, [inputs["image"], inputs["canny"]], [2, 2], lambda outputs: mean_loss(outputs, inputs, [2, 2])
     )
 
-    figures, gradients = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_of(model))))
+    metrics, gradients = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_in(model))))
 
-    assert figures["loss"] == pytest.approx(loss, rel=1e-9)
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-9)
     assert relative_error(gradients, expected) < 1e-9
     assert_same_tensors(dict(model.named_buffers()), buffers)
 
 
 def test_plain_accumulation_is_another_step():
-    task, model, inputs = set_up(4, 2, "model.trunk=resnet18", "batch.norm=replica")
+    task, model, inputs = set_up(4, 2, "model.backbone=resnet18", "batch.norm=replica")
     plain = copy.deepcopy(model)
     mean_loss(plain(inputs["image"], inputs["canny"]), inputs, [2, 2]).backward()
     assert relative_error(engine_step(task, model, inputs)[1], gradients_of(plain)) > 0.1

@@ -19,22 +19,22 @@ from onecard.engine.planning import workload_of
 from onecard.engine.setup import prepare
 from onecard.memory import autocast
 from onecard.memory.dropout import KeyedDropout
+from onecard.memory.dry_run import DryRun
 from onecard.memory.fakes import CPU, FakeMode
 from onecard.memory.layout import lay_out
 from onecard.memory.precision import Precision
-from onecard.memory.rehearsal import Rehearsal
 from onecard.memory.scheduled import runner as scheduled
 from onecard.memory.scheduled import tracer
-from onecard.memory.scheduled.meetings import Alone
 from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.refusal import Unschedulable
-from onecard.memory.scheduled.segments import RedoRule
+from onecard.memory.scheduled.segments import RecomputeRule
+from onecard.memory.scheduled.sync_points import Alone
 from onecard.step_types import Replica, Update, learning_only, map_tensors, tensors_in
 from tests.cuda import Refused, Strict, SyncKernels, cuda_autocast, fake_copy, fake_like, needs_cuda_build
 
 pytestmark = needs_cuda_build
 BF16, FP16, CUDA = Precision("bf16"), Precision("fp16"), torch.device("cuda", 0)
-CASES = [*presets(), "reid_1gpu model.trunk=resnet50_gn"]
+CASES = [*presets(), "reid_1gpu model.backbone=resnet50_gn"]
 SAMPLES = 2
 _LAYOUT = {"_to_copy", "clone", "_unsafe_view"}
 
@@ -85,7 +85,7 @@ def forward_calls(model, loss, inputs, totals, device):
 
 
 def replay_scheduled(model, updates, inputs, totals, monkeypatch, precision=FP16):
-    """Two chunks, with all that can be parked and redone. Returns the CUDA BatchNorm kernels that were used."""
+    """Two chunks, with all that can be offloaded and recomputed. Returns the CUDA BatchNorm kernels that were used."""
     capture, mode = tracer.capture, FakeTensorMode(allow_non_fake_inputs=True)
 
     def traced_outside(*arguments):
@@ -94,10 +94,10 @@ def replay_scheduled(model, updates, inputs, totals, monkeypatch, precision=FP16
 
     monkeypatch.setattr(tracer, "capture", traced_outside)
     model = fake_copy(model, mode, CUDA)
-    runner = scheduled.ScheduledRunner(model, precision, Strategy(rule=RedoRule(1.15), room=0), Alone())
-    monkeypatch.setattr(runner.parking, "drain", lambda: None)
+    runner = scheduled.ScheduledRunner(model, precision, Strategy(rule=RecomputeRule(1.15), room=0), Alone())
+    monkeypatch.setattr(runner.offloader, "drain", lambda: None)
     with mode:
-        runner.parking.buffer = torch.empty(2**40, dtype=torch.uint8)
+        runner.offloader.buffer = torch.empty(2**40, dtype=torch.uint8)
         replicas = [Replica(index, map_tensors(lambda each: fake_like(each, CPU), inputs), [0, 1]) for index in (0, 1)]
         one = torch.ones((), device=CUDA)
         for update in updates(model):
@@ -110,18 +110,18 @@ def replay_scheduled(model, updates, inputs, totals, monkeypatch, precision=FP16
 
 
 def test_the_eager_step(workload):
-    rehearsal = Rehearsal(workload, BF16)
-    with RepeatedOnCuda() as repeated, Strict() as strict, rehearsal.mode:
+    dry_run = DryRun(workload, BF16)
+    with RepeatedOnCuda() as repeated, Strict() as strict, dry_run.mode:
         inputs = map_tensors(lambda each: fake_like(each, CPU), workload.inputs(SAMPLES))
-        for update in rehearsal.updates:
-            with BF16.rules(CPU), learning_only(rehearsal.model, update):
-                with BF16.autocast(CPU), KeyedDropout(rehearsal.model, torch.arange(SAMPLES)).active():
-                    terms = update.loss(rehearsal.model, inputs, {name: torch.ones(()) for name in workload.totals})
+        for update in dry_run.updates:
+            with BF16.rules(CPU), learning_only(dry_run.model, update):
+                with BF16.autocast(CPU), KeyedDropout(dry_run.model, torch.arange(SAMPLES)).active():
+                    terms = update.loss(dry_run.model, inputs, {name: torch.ones(()) for name in workload.totals})
                 terms["loss"].backward()
     assert ("convolution_backward", torch.bfloat16) in {each[:2] for each in strict.calls}
     assert len(repeated.seen) > 20
 
-    arguments = workload.model, rehearsal.updates[-1].loss, workload.inputs(SAMPLES), workload.totals
+    arguments = workload.model, dry_run.updates[-1].loss, workload.inputs(SAMPLES), workload.totals
     assert forward_calls(*arguments, CPU) == forward_calls(*arguments, CUDA)
 
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onecard.engine.planning import workload_of
+from onecard.memory.dry_run import DryRun
 from onecard.memory.layout import wants_channels_last
 from onecard.memory.precision import Precision
-from onecard.memory.rehearsal import Rehearsal
 from onecard.memory.work import is_channels_last
 from tests.cuda import aten
 from tests.helpers import assert_same_tensors, checkpoint, task_for
@@ -62,9 +62,9 @@ def test_maps_stay_channels_last_from_layer_to_layer(preset):
     task = task_for(preset)
     with torch.device("meta"):
         model = task.build_model()
-    rehearsal = Rehearsal(workload_of(task, model), BF16, channels_last=True)
+    dry_run = DryRun(workload_of(task, model), BF16, channels_last=True)
     with Strays() as seen:
-        rehearsal.profile(rewrites=True, sizes=[2])
+        dry_run.profile(rewrites=True, sizes=[2])
     assert seen.stray < 0.05 * seen.all  # the inputs come channels first
 
 

@@ -121,7 +121,7 @@ def scheduled_plan(card, host, *overrides):
 
 
 class CardCounter(Counter):
-    """Leaves out the parking buffer, which is on the host."""
+    """Leaves out the offload buffer, which is on the host."""
 
     def adopt(self, tensor):
         if tensor.dtype != torch.uint8 and not tensor.is_meta:
@@ -142,11 +142,11 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
     idle = [*state_tensors(step.updates[0].optimizer), *step.model.unused.parameters()]
     idle = [allocated(each.nbytes) for each in idle if plan.savings.schedules[0].offload_idle]
     assert plan.train_peak == pytest.approx(plan.resting - sum(idle) + counter.peak, rel=0.05)
-    assert plan.host == pytest.approx(len(step.runners[0].parking.buffer) + pinned_bytes(idle), rel=1e-3)
+    assert plan.host == pytest.approx(len(step.runners[0].offloading.buffer) + pinned_bytes(idle), rel=1e-3)
     assert plan.work.flops == counter.work.flops
 
 
-def test_with_parking_the_least_peak_does_not_grow_with_the_batch():
+def test_with_offloading_the_least_peak_does_not_grow_with_the_batch():
     words = ("batch.norm=global", "data.crop=[64,64]")  # large beside each chunk's moments, which do add up
     small, large = (scheduled_plan(None, GIB, *words, f"batch.size={n}", f"batch.replicas={n}")[1] for n in (8, 32))
     assert large.train_peak == pytest.approx(small.train_peak, rel=0.05)

@@ -16,12 +16,12 @@ from onecard.memory.dropout import KeyedDropout
 from onecard.memory.eager import EagerRunner
 from onecard.memory.layout import lay_out
 from onecard.memory.precision import Precision
-from onecard.memory.scheduled.meetings import pooled_moments
 from onecard.memory.scheduled.norm_kernels import chunk_moments
 from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.refusal import Unschedulable
 from onecard.memory.scheduled.runner import ScheduledRunner
-from onecard.memory.scheduled.segments import RedoRule
+from onecard.memory.scheduled.segments import RecomputeRule
+from onecard.memory.scheduled.sync_points import pooled_moments
 from onecard.models.norm import BiasedBatchNorm2d
 from onecard.step_types import Replica
 from tests.cuda import SyncKernels
@@ -33,14 +33,14 @@ FP64 = Precision("fp64")
 WIDTH = 4
 STRATEGIES = {
     "keep": Strategy(),
-    "redo cheap": Strategy(rule=RedoRule(1.15)),
-    "redo convolutions": Strategy(rule=RedoRule(4.5, 6000, hold_near=True)),
-    "recompute blocks": Strategy(rule=RedoRule(blocks=("trunk.1", "joint"))),
-    "park": Strategy(room=0),
-    "park and wait": Strategy(room=0, overlap=False),
-    "park a part": Strategy(room=100_000, for_copies=0.2, borrows=True),
-    "hoist nothing": Strategy(rule=RedoRule(1.15), hoist=False),
-    "all, in smaller chunks": Strategy(2, RedoRule(2.2, 700), room=0),
+    "recompute cheap": Strategy(rule=RecomputeRule(1.15)),
+    "recompute convolutions": Strategy(rule=RecomputeRule(4.5, 6000, hold_near=True)),
+    "recompute blocks": Strategy(rule=RecomputeRule(blocks=("trunk.1", "joint"))),
+    "offload": Strategy(room=0),
+    "offload and wait": Strategy(room=0, overlap=False),
+    "offload a part": Strategy(room=100_000, for_copies=0.2, borrows=True),
+    "hoist nothing": Strategy(rule=RecomputeRule(1.15), hoist=False),
+    "all, in smaller chunks": Strategy(2, RecomputeRule(2.2, 700), room=0),
 }
 
 
@@ -86,7 +86,7 @@ def test_uneven_chunks_with_dropout_equal_the_whole_batch(siamese, name):
     before = x.clone()
     runner = ScheduledRunner(copy.deepcopy(model), FP64, STRATEGIES[name], World())
     assert_same_tensors(stepped(runner, siamese_loss, x, [3, 3, 1]), whole_batch_step(model, siamese_loss, x), 1e-11)
-    assert (len(runner.parking.buffer) > 0) == (STRATEGIES[name].room is not None)
+    assert (len(runner.offloader.buffer) > 0) == (STRATEGIES[name].room is not None)
     assert torch.equal(x, before)
 
 
@@ -110,7 +110,7 @@ def test_lower_precisions_only_round_and_savings_change_no_bit(siamese, precisio
     exact = whole_batch_step(model, siamese_loss, x)
     kept, saving = (
         streamed_step(model.float(), siamese_loss, x, [3, 3, 1], strategy, Precision(precision))
-        for strategy in (Strategy(), Strategy(rule=RedoRule(4.5, 6000), room=0))
+        for strategy in (Strategy(), Strategy(rule=RecomputeRule(4.5, 6000), room=0))
     )
     assert tolerance / 1e4 < relative_error(kept, exact) < tolerance
     assert_same_tensors(saving, kept, 0)
@@ -170,7 +170,7 @@ blueprints = st.recursive(
 strategies = st.builds(
     Strategy,
     st.sampled_from([None, 1, 2]),
-    st.builds(RedoRule, st.sampled_from([0, 1.15, 4.5]), st.sampled_from([0, math.inf]), st.booleans()),
+    st.builds(RecomputeRule, st.sampled_from([0, 1.15, 4.5]), st.sampled_from([0, math.inf]), st.booleans()),
     st.sampled_from([None, 0, 12_000]),
     st.booleans(),
     for_copies=st.sampled_from([0, 0.5]),
@@ -196,7 +196,7 @@ def test_each_layer_in_chunks_of_one(name):
     torch.manual_seed(0)
     model = nn.Sequential(conv(2), LAYERS[name](), nn.BatchNorm2d(WIDTH)).double()
     x = torch.randn(3, 2, 4, 4, dtype=torch.float64)
-    ours = streamed_step(model, plain_loss, x, [3], Strategy(1, RedoRule(2.2, 700), room=0))
+    ours = streamed_step(model, plain_loss, x, [3], Strategy(1, RecomputeRule(2.2, 700), room=0))
     assert_same_tensors(ours, whole_batch_step(model, plain_loss, x))
 
 
@@ -212,7 +212,9 @@ def test_cuda_s_batchnorm_kernels_are_given_what_their_formulas_need(name, chann
     lay_out(model, channels_last)
     monkeypatch.setattr("onecard.memory.scheduled.passes._on_cuda", lambda device: True)
     with SyncKernels() as kernels:
-        assert_same_tensors(streamed_step(model, plain_loss, x, [5], Strategy(2, RedoRule(1.15), room=0)), expected)
+        assert_same_tensors(
+            streamed_step(model, plain_loss, x, [5], Strategy(2, RecomputeRule(1.15), room=0)), expected
+        )
     assert len(kernels.used) == 4
 
 
@@ -230,11 +232,11 @@ def test_what_all_chunks_share_is_made_once():
     assert_same_tensors(*results, 0)
 
 
-def test_a_long_stretch_without_batchnorm_is_cut_so_that_it_too_can_be_redone():
+def test_a_long_stretch_without_batchnorm_is_cut_so_that_it_too_can_be_recomputed():
     torch.manual_seed(0)
     model = nn.Sequential(conv(2), *(each for _ in range(24) for each in (conv(), nn.Tanh()))).double()
     x, peaks = torch.randn(4, 2, 16, 16, dtype=torch.float64), []
-    for strategy in (Strategy(2), Strategy(2, RedoRule(1.15, math.inf), room=0)):
+    for strategy in (Strategy(2), Strategy(2, RecomputeRule(1.15, math.inf), room=0)):
         runner = ScheduledRunner(copy.deepcopy(model), FP64, strategy)
         assert_same_tensors(stepped(runner, plain_loss, x, [4]), whole_batch_step(model, plain_loss, x))
         peaks += [each.placement.card for each in runner._schedules.values()]

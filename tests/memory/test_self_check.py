@@ -13,13 +13,13 @@ from onecard.memory.precision import Precision
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled import norm, norm_kernels, passes, program
 from onecard.memory.scheduled.placement import Strategy
-from onecard.memory.scheduled.segments import RedoRule
+from onecard.memory.scheduled.segments import RecomputeRule
 from tests.cuda import SyncKernels
 from tests.helpers import assert_same_tensors, checkpoint
-from tests.memory.test_parking import with_late_streams
+from tests.memory.test_offloading import with_late_streams
 from tests.standin import CONFIG
 
-TRAIN = ("train", "--config", CONFIG, "batch.norm=global", "memory.park=all", "memory.host=1GB", "train.max_steps=2")
+TRAIN = ("train", "--config", CONFIG, "batch.norm=global", "memory.offload=all", "memory.host=1GB", "train.max_steps=2")
 PASSED = "agrees with the eager step"
 
 
@@ -89,7 +89,7 @@ def test_what_no_fallback_mends_is_never_trained_on(cli, monkeypatch, precision)
 @pytest.mark.parametrize("preset", ["psmnet_1gpu", "dim_1gpu", "reid_1gpu", "gscnn_1gpu", "fdgan_stage3_1gpu"])
 def test_rounding_raises_no_false_alarm_and_leaves_the_check_sharp(preset):
     setup = prepare(preset, [], "plan")
-    strategy = Strategy(1 if setup.task.loss_adds_over_samples else None, RedoRule(2.2, 700), room=0)
+    strategy = Strategy(1 if setup.task.loss_adds_over_samples else None, RecomputeRule(2.2, 700), room=0)
     savings, comparison = (
         Savings(schedules=(strategy,), channels_last=True),
         self_check.Comparison(small_trial(setup), Precision("bf16"), CPU),

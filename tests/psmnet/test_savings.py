@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.cards import GIB
 from onecard.memory.layout import lay_out
+from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
-from onecard.models.marks import blocks_of, set_rewrites
 from onecard.models.psmnet.aggregation import VolumeEntry
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.regression import DisparityRegression
@@ -86,9 +87,9 @@ def test_all_savings_together_equal_the_plain_step():
     set_rewrites(model, False)
     loss, gradients, buffers = data_parallel_step(model, [left, right], [1, 1], plain_loss)
     inputs = {"left": left, "right": right, "disparity": truth, "valid": valid}
-    figures, ours = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_of(model))))
+    metrics, ours = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_in(model))))
 
-    assert figures["loss"] == pytest.approx(loss, rel=1e-12)
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-12)
     assert_same_tensors(ours, gradients)
     assert_same_tensors(dict(model.named_buffers()), buffers)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from onecard.data.images import write_image
 
-# A trunk and a size that cost next to nothing, for the tests that are not about the network.
-TINY = ("model.trunk=resnet10t", "model.pretrained=false", "data.crop=[64,32]", "data.workers=0")
+# A backbone and a size that cost next to nothing, for the tests that are not about the network.
+TINY = ("model.backbone=resnet10t", "model.pretrained=false", "data.crop=[64,32]", "data.workers=0")
 
 
 def write_person(path, identity):

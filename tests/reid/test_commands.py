@@ -9,8 +9,8 @@ from PIL import Image
 import onecard
 from onecard.data.images import normalise, read_rgb
 from onecard.engine.setup import prepare
+from onecard.memory.auto_blocks import blocks_in
 from onecard.messages import UserError
-from onecard.models.marks import blocks_of
 from onecard.models.reid.network import SiameseNet
 from tests.helpers import assert_same_tensors, checkpoint, logged, task_for
 from tests.reid.files import TINY, write_folders, write_market, write_open_reid, write_person
@@ -54,7 +54,7 @@ def test_a_run_resumes_exactly_and_scores_under_each_protocol(cli):
 def test_classic_cuhk03_adds_its_single_shot_cmc(cli, state):
     write_open_reid("root")
     scores = cli("eval", *CONFIG, "data.name=cuhk03", "data.root=root", "weights=net.pth", "--json").json
-    assert scores["single_shot_rank1"] == scores["map"] == 100  # even a random trunk tells these colours apart
+    assert scores["single_shot_rank1"] == scores["map"] == 100  # even a random backbone tells these colours apart
 
 
 @pytest.mark.parametrize("prefix", ["", "module.", "net_E.module."])
@@ -76,7 +76,7 @@ def test_only_training_may_start_a_missing_head_anew(state, caplog):
     assert "starts anew" in caplog.text
 
 
-def test_a_trunks_file_belongs_in_model_pretrained(state):
+def test_a_backbones_file_belongs_in_model_pretrained(state):
     torch.save({key.removeprefix("base_model.base."): each for key, each in state.items() if "base" in key}, "t.pth")
     model = prepare("reid_1gpu", [*TINY, "model.pretrained=t.pth"], "train").build_model()
     assert torch.equal(model.base_model.base.conv1[0].weight, state["base_model.base.conv1.0.weight"])
@@ -84,19 +84,19 @@ def test_a_trunks_file_belongs_in_model_pretrained(state):
         onecard.load_model("reid_1gpu", "t.pth", overrides=TINY)
 
 
-def test_a_trunk_need_not_be_a_resnet():
+def test_a_backbone_need_not_be_a_resnet():
     model = SiameseNet("mobilenetv3_small_050")
     assert model(*torch.randn(2, 2, 3, 64, 32))[2].shape == (2, 2)
-    assert len(blocks_of(model)) > 5
+    assert len(blocks_in(model)) > 5
     assert all(module.training for module in model.modules())
 
 
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("model.trunk=resnet51", "unknown to timm"),
-        ("model.trunk=resnet18.mine", "unknown to timm"),
-        ("model.trunk=vit_tiny_patch16_224", "feature map"),
+        ("model.backbone=resnet51", "unknown to timm"),
+        ("model.backbone=resnet18.mine", "unknown to timm"),
+        ("model.backbone=vit_tiny_patch16_224", "feature map"),
         ("data.crop=[16,128]", "sides of 32"),
         ("data.resize=0.1", "data.resize=0.1"),
         ("data.name=market", "market1501"),
@@ -142,7 +142,7 @@ def test_predict_on_a_data_set_on_one_folder_and_on_one_image(cli, state):
 
 @pytest.mark.full
 def test_the_sample_run_learns_to_rank_unseen_figures(cli, monkeypatch):
-    monkeypatch.setattr("onecard.tasks.pretrained._repository_of", lambda _: pytest.fail("it asked for a download"))
+    monkeypatch.setattr("onecard.models.pretrained._repository_of", lambda _: pytest.fail("it asked for a download"))
     cli("train", "--config", "reid_1gpu.yaml")
     before, *_, after = logged("runs/reid_1gpu_sample", "val")
     assert before["step"] == 0

@@ -59,11 +59,11 @@ def test_training_step_through_the_engine(weights, name, replicas):
     model.register_forward_hook(lambda _, inputs, results: outputs.append([each.detach() for each in results]))
     images = {key: uniform(key, [8, 3, 128, 64], -2, 2) for key in ("first", "second")}
 
-    figures, gradients = engine_step(task, model, images | {"same": torch.tensor([1, 0, 0, 0] * 2)})
+    metrics, gradients = engine_step(task, model, images | {"same": torch.tensor([1, 0, 0, 0] * 2)})
 
     for key, parts in zip(("features_first", "features_second", "logits"), zip(*outputs, strict=True), strict=True):
         assert_summary(torch.cat(parts), case["outputs"][key], name=key)
-    assert figures["loss"] == pytest.approx(case["losses"]["cross_entropy"], rel=1e-9)
+    assert metrics["loss"] == pytest.approx(case["losses"]["cross_entropy"], rel=1e-9)
     for key, expected in case["gradients"].items():
         assert_summary(gradients[key], expected, name=key)
     state = model.state_dict()

@@ -5,9 +5,9 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.cards import GIB
 from onecard.memory.savings import Savings
-from onecard.models.marks import blocks_of
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet, VerificationHead
 from tests.helpers import assert_same_tensors, checkpoint, engine_step, relative_error, task_for, torchrun
@@ -24,8 +24,8 @@ class Plain(nn.Module):
         self.embed_model = nn.ModuleDict({"bn": nn.BatchNorm1d(2048), "classifier": nn.Linear(2048, 2)})
 
     def forward(self, first, second):
-        trunk = nn.Sequential(*list(self.base_model.base.children())[:-1], nn.Flatten())
-        return self.embed_model.classifier(self.embed_model.bn((trunk(first) - trunk(second)) ** 2))
+        backbone = nn.Sequential(*list(self.base_model.base.children())[:-1], nn.Flatten())
+        return self.embed_model.classifier(self.embed_model.bn((backbone(first) - backbone(second)) ** 2))
 
 
 def test_replicas_in_turn_with_every_block_recomputed_equal_the_plain_step():
@@ -41,10 +41,10 @@ def test_replicas_in_turn_with_every_block_recomputed_equal_the_plain_step():
 
     loss, gradients, buffers = plain_step([4, 3])
     inputs = {"first": first, "second": second, "same": same}
-    figures, ours = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_of(model))))
+    metrics, ours = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_in(model))))
 
-    assert len(blocks_of(model)) == 16
-    assert figures["loss"] == pytest.approx(loss, rel=1e-10)
+    assert len(blocks_in(model)) == 16
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-10)
     assert relative_error(ours, gradients) < 1e-9
     assert_same_tensors(dict(model.named_buffers()), buffers)
     assert relative_error(ours, plain_step([7])[1]) > 0.1  # one BatchNorm batch is another step

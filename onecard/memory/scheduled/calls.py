@@ -15,10 +15,10 @@ from torch import Tensor
 from onecard.memory.fakes import CPU, state_of
 from onecard.memory.idle import move
 from onecard.memory.scheduled.graph import Capture
-from onecard.memory.scheduled.meetings import HANDOVER, Meetings, Peers
-from onecard.memory.scheduled.parking import Parking
+from onecard.memory.scheduled.offloading import Offloader
 from onecard.memory.scheduled.passes import Pass, Piece, Schedule
 from onecard.memory.scheduled.placement import Strategy
+from onecard.memory.scheduled.sync_points import HANDOVER, Peers, Synchroniser
 from onecard.memory.scheduled.tidy import gradient_key
 from onecard.memory.scheduled.tracer import Layouts, Tracer
 from onecard.messages import UserError
@@ -26,19 +26,19 @@ from onecard.step_types import Inputs
 
 
 class Lots:
-    """A model's parking buffers, one for each pass that waits for its backward; and which pass has the card."""
+    """A model's offload buffers, one for each pass that waits for its backward; and which pass has the card."""
 
     def __init__(self) -> None:
-        self._free: list[Parking] = []
+        self._free: list[Offloader] = []
         self._running: weakref.ref[_Waiting] | None = None
 
-    def take(self, device: torch.device, overlap: bool) -> Parking:
+    def take(self, device: torch.device, overlap: bool) -> Offloader:
         self._free = [each for each in self._free if (each.device, each.overlap) == (device, overlap)]
-        return self._free.pop() if self._free else Parking(device, overlap)
+        return self._free.pop() if self._free else Offloader(device, overlap)
 
-    def give_back(self, parking: Parking) -> None:
-        parking.drain()
-        self._free.append(parking)
+    def give_back(self, offloader: Offloader) -> None:
+        offloader.drain()
+        self._free.append(offloader)
 
     def make_way_for(self, waiting: "_Waiting") -> None:
         """Each pass is planned to have the whole card, so the one before it moves to the host."""
@@ -58,12 +58,12 @@ class CallRunner:
     ) -> None:
         self.tracer, self.strategy, self.lots = tracer, strategy, lots or Lots()
         self.device = next(tracer.model.parameters()).device
-        self.meetings = Meetings(self.device, peers, synced_only=True)
+        self.sync_points = Synchroniser(self.device, peers, synced_only=True)
         self._prepared: dict[Hashable, tuple[Capture, Layouts, list[tuple[int, int]], Schedule]] = {}
 
     def with_strategy(self, strategy: Strategy) -> "CallRunner":
         same = strategy == self.strategy
-        return self if same else CallRunner(self.tracer, strategy, self.lots, self.meetings.peers)
+        return self if same else CallRunner(self.tracer, strategy, self.lots, self.sync_points.peers)
 
     def prepare(self, inputs: Inputs) -> tuple[Capture, Layouts, list[tuple[int, int]], Schedule]:
         """For one replica: its whole trace, where its samples are, each chunk's start and size, and their schedule."""
@@ -71,7 +71,7 @@ class CallRunner:
         if samples not in self._prepared:
             size = min(samples, self.strategy.chunk or samples)
             spans = [(start, min(size, samples - start)) for start in range(0, samples, size)]
-            alone = size == samples and self.meetings.peers is None
+            alone = size == samples and self.sync_points.peers is None
             layouts = self.tracer.layouts(inputs, samples, size) if size < samples else {}
             captures = [self.tracer.capture(inputs, count, alone=alone) for _, count in spans]
             whole = self.tracer.capture(inputs, samples, alone=alone)
@@ -118,16 +118,16 @@ class _Waiting:
         values |= {key: values[key].clone() for key in whole.changed if key in whole.shared}  # backward reads the old
         samples = sum(count for _, count in self.spans)
         pieces = [[Piece(tensors, samples, start, count, self.layouts)] for start, count in self.spans]
-        parking = runner.lots.take(self.device, runner.strategy.overlap)
+        offloader = runner.lots.take(self.device, runner.strategy.overlap)
         self.run = Pass(
-            self.schedule, pieces, values, parking, partial(runner.tracer.precision.send, device=self.device)
+            self.schedule, pieces, values, offloader, partial(runner.tracer.precision.send, device=self.device)
         )
-        self.run.run(whole.meetings, runner.meetings)
+        self.run.run(whole.sync_points, runner.sync_points)
         if self.moves_buffers:
             self.run.apply_effects(self.state)
         for key in outputs:  # which will refer to this object
             del tensors[key]
-        if HANDOVER not in whole.meetings:
+        if HANDOVER not in whole.sync_points:
             self._end()
         return list(outputs.values())
 
@@ -148,7 +148,7 @@ class _Waiting:
         self.tensors |= {("output", key): each for key, each in found.items()}
         try:
             self.runner.lots.make_way_for(self)
-            run.run(whole.meetings, self.runner.meetings)
+            run.run(whole.sync_points, self.runner.sync_points)
         finally:
             self._end()
         # What only outputs without a gradient depend on gets none, so that an optimiser leaves it alone.
@@ -164,7 +164,7 @@ class _Waiting:
 
     def _end(self) -> None:
         if self.run:
-            self.runner.lots.give_back(self.run.parking)
+            self.runner.lots.give_back(self.run.offloader)
         self.run, self.tensors, self.state = None, {}, {}
 
     __del__ = _end

@@ -2,14 +2,14 @@
 
 The graph has one placeholder, the runner's `Turn`. All that enters or leaves does so by a method of it:
 
-    shared(key)               a weight, buffer, total, constant, or the result of an earlier meeting
+    shared(key)               a weight, buffer, total, constant, or the result of an earlier sync point
     input(key)                one of the chunk's inputs, copied from the host
-    contribute(count, *two)   the chunk's part of a meeting; this ends a phase
+    contribute(count, *two)   the chunk's part of a sync point; this ends a phase
     add_gradient(name, value), report(name, value)
     output(key, value)        the chunk's part of an output, or of an input's gradient
 
-A phase is all that lies between two meetings. A long one is cut into several segments, which a chunk runs one after
-the other, so that its values too can be redone or parked.
+A phase is all that lies between two sync points. A long one is cut into several segments, which a chunk runs one after
+the other, so that its values too can be recomputed or offloaded.
 """
 
 import operator
@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, fx
 
 from onecard.memory.allocator import allocated
-from onecard.memory.scheduled.meetings import Meeting
+from onecard.memory.scheduled.sync_points import SyncPoint
 from onecard.memory.work import Work, cost_of
 from onecard.step_types import tensors_in
 
@@ -76,7 +76,7 @@ class Op:
 @dataclass(frozen=True)
 class Traced:
     graph: fx.Graph
-    meetings: list[Meeting]  # meeting i lies between phases i and i + 1
+    sync_points: list[SyncPoint]  # sync point i lies between phases i and i + 1
     constants: dict[str, Tensor]
     draws: dict[str, Any]  # the inputs that are random, each a `Draw`, in order
     effects: fx.Graph  # gives the new values of the buffers that change, from shared values
@@ -87,7 +87,7 @@ class Capture:
     """With `hoist`, what is the same for every chunk is made once in a phase, and to a chunk it is `shared`."""
 
     def __init__(self, traced: Traced, hoist: bool = False) -> None:
-        self.traced, self.meetings, graph = traced, traced.meetings, traced.graph
+        self.traced, self.sync_points, graph = traced, traced.sync_points, traced.graph
         calls = [node for node in graph.nodes if node.op in ("call_function", "call_method") and not is_item(node)]
         self.hoisted = _same_for_every_chunk(calls) if hoist else {}
         self.ops: list[Op] = []

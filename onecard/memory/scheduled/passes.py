@@ -1,4 +1,4 @@
-"""Running a group of chunks: each phase for every chunk in turn, and a meeting between phases."""
+"""Running a group of chunks: each phase for every chunk in turn, and a sync point between phases."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from onecard.memory.scheduled.capture import SEEDS
 from onecard.memory.scheduled.graph import Capture
-from onecard.memory.scheduled.meetings import HANDOVER, Meeting, Meetings, Part
-from onecard.memory.scheduled.parking import Parking, Transfer
+from onecard.memory.scheduled.offloading import Offloader, Transfer
 from onecard.memory.scheduled.placement import Held, Placement, Strategy, place
 from onecard.memory.scheduled.program import Program, compile_program
 from onecard.memory.scheduled.segments import cut
 from onecard.memory.scheduled.separable import Layout, Rows, Whole
-from onecard.memory.scheduled.tidy import gradient_key, meeting_key
+from onecard.memory.scheduled.sync_points import HANDOVER, Part, Synchroniser, SyncPoint
+from onecard.memory.scheduled.tidy import gradient_key, sync_key
 from onecard.memory.scheduled.tracer import Layouts
 
 
@@ -72,7 +72,7 @@ class Chunk:
     program: Program
     pieces: list[Piece]  # several are whole replicas
     held: dict[str, Tensor] = field(default_factory=dict)  # on the card
-    parked: dict[str, Tensor] = field(default_factory=dict)  # views of the parking buffer
+    offloaded: dict[str, Tensor] = field(default_factory=dict)  # views of the offload buffer
     moving: dict[str, Transfer] = field(default_factory=dict)  # either way
 
 
@@ -80,7 +80,7 @@ class Pass:
     """One forward and backward pass of a group. A segment's function gets it as its `turn`; `graph` lists the methods.
 
     Args:
-        schedule: None for a process that has no chunk in a short batch, and must still come to every meeting.
+        schedule: None for a process that has no chunk in a short batch, and must still come to every sync point.
         values: What all chunks share. Gradients are added to the `.grad` of these.
         send: Brings an input to the card.
     """
@@ -90,44 +90,44 @@ class Pass:
         schedule: Schedule | None,
         pieces: Sequence[list[Piece]],
         values: dict[str, Tensor],
-        parking: Parking,
+        offloader: Offloader,
         send: Callable[[Tensor], Tensor],
     ) -> None:
-        self.schedule, self.values, self.parking, self.send = schedule, dict(values), parking, send
+        self.schedule, self.values, self.offloader, self.send = schedule, dict(values), offloader, send
         self.chunks = [Chunk(*each) for each in zip(schedule.programs, pieces, strict=True)] if schedule else []
         self.terms: dict[str, Tensor] = {}
         self._phase = 0
         self._once: dict[str, Tensor] = {}  # hoisted, for this phase and this chunk's program
         self._parts: list[Part] = []
         self._chunk: Chunk
-        parking.reserve(schedule.placement.host if schedule else 0)
+        offloader.reserve(schedule.placement.host if schedule else 0)
 
-    def run(self, meetings: Sequence[Meeting], holder: Meetings) -> None:
+    def run(self, sync_points: Sequence[SyncPoint], holder: Synchroniser) -> None:
         """To the end, or to the handover, from where another call goes on."""
         try:
-            with torch.no_grad(), torch.autocast(self.parking.device.type, enabled=False):  # the trace has its casts
-                while self._phase <= len(meetings):
+            with torch.no_grad(), torch.autocast(self.offloader.device.type, enabled=False):  # the trace has its casts
+                while self._phase <= len(sync_points):
                     phase, self._phase = self._phase, self._phase + 1
                     if self.schedule:
                         self._run_phase(self.schedule.placement, phase)
-                    if phase == len(meetings) or meetings[phase] is HANDOVER:
+                    if phase == len(sync_points) or sync_points[phase] is HANDOVER:
                         return
-                    results, self._parts = holder.hold(meetings[phase], self._parts), []
-                    self.values |= {meeting_key(phase, item): each for item, each in enumerate(results)}
+                    results, self._parts = holder.hold(sync_points[phase], self._parts), []
+                    self.values |= {sync_key(phase, item): each for item, each in enumerate(results)}
         except BaseException:
-            self.parking.drain()  # copies may be in flight to memory that is about to be freed
+            self.offloader.drain()  # copies may be in flight to memory that is about to be freed
             raise
 
     @torch.no_grad()
     def apply_effects(self, buffers: dict[str, Tensor]) -> None:
         """Give the buffers that a forward pass changes their new values."""
-        with torch.autocast(self.parking.device.type, enabled=False):
+        with torch.autocast(self.offloader.device.type, enabled=False):
             if new := self._chunk.program.effects(self):
                 torch._foreach_copy_([buffers[key] for key in new], list(new.values()))
 
     def on_the_card(self) -> list[Tensor]:
         """All that the chunks hold there, once their copies have ended."""
-        self.parking.drain()
+        self.offloader.drain()
         moving = [each.on_the_card for chunk in self.chunks for each in chunk.moving.values()]
         return moving + [each for chunk in self.chunks for each in chunk.held.values()]
 
@@ -139,9 +139,9 @@ class Pass:
 
         for now in placement.turns.phases[phase]:
             for chunk, name in due(errands.written, now):
-                chunk.parked[name] = chunk.moving.pop(name).finish()
+                chunk.offloaded[name] = chunk.moving.pop(name).finish()
             for chunk, name in due(errands.fetched, now):
-                chunk.moving[name] = self.parking.fetch(chunk.parked[name])
+                chunk.moving[name] = self.offloader.fetch(chunk.offloaded[name])
             for chunk, name in due(errands.needed, now):
                 chunk.held[name] = chunk.moving.pop(name).finish()
 
@@ -152,8 +152,10 @@ class Pass:
             self._chunk = chunk
             chunk.held |= chunk.program.segments[index](self)
 
-            for held in errands.parked.get(now, ()):
-                chunk.moving[held[1].name] = self.parking.park(chunk.held.pop(held[1].name), placement.places[held])
+            for held in errands.offloaded.get(now, ()):
+                chunk.moving[held[1].name] = self.offloader.offload(
+                    chunk.held.pop(held[1].name), placement.places[held]
+                )
             for _, name in due(errands.dropped, now):
                 del chunk.held[name]
         self._once = {}
@@ -173,7 +175,7 @@ class Pass:
         parts = [piece.read(key) for piece in self._chunk.pieces]
         if key != SEEDS:  # joined on the card, since joining them on the host would unpin them
             parts = [
-                each.to(self.parking.device, non_blocking=True) if key.startswith("<") else self.send(each)
+                each.to(self.offloader.device, non_blocking=True) if key.startswith("<") else self.send(each)
                 for each in parts
             ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)

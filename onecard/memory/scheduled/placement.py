@@ -12,7 +12,7 @@ from torch import fx
 from onecard.memory.cards import TYPICAL
 from onecard.memory.rates import COPY_DRAG, LAUNCH_SECONDS, Rates
 from onecard.memory.scheduled.graph import own_bytes
-from onecard.memory.scheduled.segments import Cut, RedoRule
+from onecard.memory.scheduled.segments import Cut, RecomputeRule
 from onecard.memory.scheduled.turns import Copy, Turns, queued
 from onecard.memory.work import Work, total
 
@@ -24,8 +24,8 @@ class Strategy:
     """All that the runner needs to derive the same schedule again, for chunks of any shape."""
 
     chunk: int | None = None  # the most samples in a chunk; None for whole replicas
-    rule: RedoRule = RedoRule()  # noqa: RUF009 (it is frozen)
-    room: int | None = None  # bytes of the card for activations; None parks nothing
+    rule: RecomputeRule = RecomputeRule()  # noqa: RUF009 (it is frozen)
+    room: int | None = None  # bytes of the card for activations; None offloads nothing
     longest_first: bool = False  # which saves host memory instead of copies
     overlap: bool = True  # copies with computing
     for_copies: float = 0  # the share of the room that is kept for copies in flight
@@ -59,7 +59,7 @@ class Errands:
     )  # before it: wait for the copy to the host, and free the value
     fetched: dict[int, list[Held]] = field(default_factory=_lists)  # before it: start the copy back
     needed: dict[int, list[Held]] = field(default_factory=_lists)  # before it: wait for that copy
-    parked: dict[int, list[Held]] = field(default_factory=_lists)  # after it: start the copy to the host
+    offloaded: dict[int, list[Held]] = field(default_factory=_lists)  # after it: start the copy to the host
     dropped: dict[int, list[Held]] = field(default_factory=_lists)  # after it: free a value that the host still has
 
 
@@ -79,19 +79,19 @@ class Placement:
 
 
 def place(cuts: Sequence[Cut], strategy: Strategy) -> Placement:
-    """Start with everything parked, and give the card to one wait after another while the room allows.
+    """Start with everything offloaded, and give the card to one wait after another while the room allows.
 
     If the room is less than the least that is possible, that least is used. What is left over carries the copies.
     """
     turns, rates = Turns([each.captured for each in cuts]), strategy.rates
     usage = _without_waits(cuts, turns, strategy.borrows)
     limit = max(strategy.room or 0, int(usage.max()))
-    parked = _choose(cuts, turns, usage, None if strategy.room is None else limit, strategy)
+    offloaded = _choose(cuts, turns, usage, None if strategy.room is None else limit, strategy)
     works = _work_by_turn(cuts, turns)
     seconds = [rates.seconds(work) for work in works]
     slack = np.maximum(limit - usage, 0) * strategy.overlap
-    errands, in_flight, waited, sizes = _time_copies(parked, seconds, slack, rates.link)
-    places, host = _lay_out(parked, len(usage))
+    errands, in_flight, waited, sizes = _time_copies(offloaded, seconds, slack, rates.link)
+    places, host = _lay_out(offloaded, len(usage))
     moved = sum(sizes)
     overhead = 2 * len(sizes) * LAUNCH_SECONDS + strategy.overlap * COPY_DRAG * moved / rates.link
     work = total(works) + Work(traffic=moved, launches=len(sizes))
@@ -122,8 +122,10 @@ def _work_by_turn(cuts: Sequence[Cut], turns: Turns) -> list[Work]:
     works = [cuts[chunk].segments[index].work for chunk, index in turns.order]
     for phase, span in enumerate(turns.phases):
         once = [each.captured.hoisted[node] for each in set(cuts) for node in each.hoisted[phase]]
-        meeting = [Work(launches=each.launches(len(cuts))) for each in cuts[0].captured.meetings[phase : phase + 1]]
-        works[span.start] = total([works[span.start], *once, *meeting])
+        sync_point = [
+            Work(launches=each.launches(len(cuts))) for each in cuts[0].captured.sync_points[phase : phase + 1]
+        ]
+        works[span.start] = total([works[span.start], *once, *sync_point])
     return works
 
 
@@ -144,32 +146,32 @@ def _choose(
         length = stay.end - stay.start
         return -length if strategy.longest_first else length * stay.size / (stay.size + per_launch)
 
-    parked = defaultdict(list)
+    offloaded = defaultdict(list)
     for stay in sorted(stays, key=price):
         span = usage[stay.start + 1 : stay.end]
         if limit is None or span.max() + stay.size <= limit * (1 - strategy.for_copies):
             span += stay.size
         else:
-            parked[stay.held].append(stay)
-    return [sorted(each, key=lambda stay: stay.start) for each in parked.values()]
+            offloaded[stay.held].append(stay)
+    return [sorted(each, key=lambda stay: stay.start) for each in offloaded.values()]
 
 
 def _time_copies(
-    parked: list[list[Stay]], seconds: list[float], slack: NDArray[np.int64], rate: float
+    offloaded: list[list[Stay]], seconds: list[float], slack: NDArray[np.int64], rate: float
 ) -> tuple[Errands, NDArray[np.int64], float, list[int]]:
     """The errands, each turn's bytes in flight, the seconds that computing waits, and every copy's size."""
     errands, last = Errands(), len(seconds)
-    if not parked:
+    if not offloaded:
         return errands, np.zeros_like(slack), 0, []
     # A value is written once, however often it is read back.
-    writes = [Copy(first.start + 1, first.end, first.size) for first, *_ in parked]
+    writes = [Copy(first.start + 1, first.end, first.size) for first, *_ in offloaded]
     ends, leaving, stalls = queued(writes, seconds, slack.tolist(), rate)
 
     returns = []
-    for stays, on_host in zip(parked, ends, strict=True):
+    for stays, on_host in zip(offloaded, ends, strict=True):
         errands.written[on_host].append(stays[0].held)
         for stay in stays:
-            (errands.parked if stay is stays[0] else errands.dropped)[stay.start].append(stay.held)
+            (errands.offloaded if stay is stays[0] else errands.dropped)[stay.start].append(stay.held)
             errands.needed[stay.end].append(stay.held)
             returns.append((Copy(last - stay.end, last - max(on_host, stay.start + 1), stay.size), stay.held))
     returns.sort(key=lambda each: -each[0].ready)
@@ -182,10 +184,10 @@ def _time_copies(
     return errands, in_flight, sum(stalls) + sum(more_stalls), [each.size for each in writes + reads]
 
 
-def _lay_out(parked: list[list[Stay]], turns: int) -> tuple[dict[Held, slice], int]:
+def _lay_out(offloaded: list[list[Stay]], turns: int) -> tuple[dict[Held, slice], int]:
     """Places in one buffer, and its size. Stays mostly nest, so the longest go at the bottom and each next on top."""
     heights, places = np.zeros(turns, np.int64), {}
-    for stays in sorted(parked, key=lambda stays: stays[0].start - stays[-1].end):
+    for stays in sorted(offloaded, key=lambda stays: stays[0].start - stays[-1].end):
         span = heights[stays[0].start : stays[-1].end]
         offset = int(span.max())
         span[:] = offset + stays[0].size

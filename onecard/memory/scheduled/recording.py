@@ -58,12 +58,14 @@ class Recorder(TorchFunctionMode):
                 node.meta["block"] = (name, before.name)
             return result
 
-        def own_forward(module: nn.Module) -> Callable[..., Any]:
+        def traceable_forward(module: nn.Module) -> Callable[..., Any]:
             if isinstance(module, _BatchNorm) and module.momentum is None:
                 module.momentum = math.nan  # or it would read its counter on the host
             return module.forward
 
-        return {each: partial(labelled, name, each, own_forward(each)) for name, each in self.model.named_modules()}
+        return {
+            each: partial(labelled, name, each, traceable_forward(each)) for name, each in self.model.named_modules()
+        }
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.line = user_s_line(traceback.walk_stack(sys._getframe(1)))

@@ -13,11 +13,11 @@ from onecard.memory.precision import Precision
 from onecard.memory.scheduled.calls import CallRunner
 from onecard.memory.scheduled.capture import SCALE, SEEDS, total_key
 from onecard.memory.scheduled.graph import Capture
-from onecard.memory.scheduled.meetings import Meetings, Peers
-from onecard.memory.scheduled.parking import Parking
+from onecard.memory.scheduled.offloading import Offloader
 from onecard.memory.scheduled.passes import Pass, Piece, Schedule
 from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.refusal import Unschedulable
+from onecard.memory.scheduled.sync_points import Peers, Synchroniser
 from onecard.memory.scheduled.tracer import Tracer
 from onecard.step_types import Forward, Joined, Loss, Replica, Totals, stand_in_loss
 
@@ -25,7 +25,7 @@ from onecard.step_types import Forward, Joined, Loss, Replica, Totals, stand_in_
 class ScheduledRunner:
     """With `peers`, BatchNorm spans all replicas of all those processes. Without, it spans one replica.
 
-    The runners of a step's updates may share their `parking`, since they never run at once. A chunk of several
+    The runners of a step's updates may share their `offloader`, since they never run at once. A chunk of several
     replicas needs `joined`.
     """
 
@@ -35,7 +35,7 @@ class ScheduledRunner:
         precision: Precision,
         strategy: Strategy,
         peers: Peers | None = None,
-        parking: Parking | None = None,
+        offloader: Offloader | None = None,
         joined: Joined | None = None,
     ) -> None:
         self.model = model
@@ -44,8 +44,8 @@ class ScheduledRunner:
         self.peers = peers
         self.joined = joined
         self.device = next(model.parameters()).device
-        self.parking = parking or Parking(self.device, strategy.overlap)
-        self.meetings = Meetings(self.device, peers)
+        self.offloader = offloader or Offloader(self.device, strategy.overlap)
+        self.sync_points = Synchroniser(self.device, peers)
         self._tracers: dict[Loss, Tracer] = {}
         self._schedules: dict[Hashable, Schedule] = {}
 
@@ -80,13 +80,13 @@ class ScheduledRunner:
         captures = tuple(captured for captured, _ in chunks)
         if captures and captures not in self._schedules:
             self._schedules[captures] = Schedule.of(captures, self.strategy, self.device)
-        own = (captures[0].meetings, captures[0].changed) if captures else None
+        own = (captures[0].sync_points, captures[0].changed) if captures else None
         everyone = self.peers.gather(own) if self.peers else [own]
         assert everyone[0] is not None  # the first process always has a replica
-        meetings, changed = everyone[0]
+        sync_points, changed = everyone[0]
         send = partial(self.precision.send, device=self.device)
-        run = Pass(self._schedules.get(captures), [pieces for _, pieces in chunks], values, self.parking, send)
-        run.run(meetings, self.meetings)
+        run = Pass(self._schedules.get(captures), [pieces for _, pieces in chunks], values, self.offloader, send)
+        run.run(sync_points, self.sync_points)
         if captures and moves_buffers:
             run.apply_effects(values)
         if self.peers and None in everyone:  # a process without a chunk has no program for that

@@ -1,4 +1,4 @@
-"""Trying rules for redoing and parking, to find the quickest schedule within the card's and the host's budgets."""
+"""Trying rules for recomputing and offloading, to find the quickest schedule within both budgets."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 from onecard.memory.scheduled.graph import Capture
 from onecard.memory.scheduled.placement import Placement, Strategy, place
-from onecard.memory.scheduled.segments import Cut, RedoRule
+from onecard.memory.scheduled.segments import Cut, RecomputeRule
 
 # What is tried for each field of a rule or a strategy, in this order.
 CHOICES: Mapping[str, Sequence[Any]] = {
@@ -42,9 +42,11 @@ class Idle:
     seconds: float = 0
 
 
-def least_card(captured: Capture, cut: Callable[[Capture, RedoRule], Cut]) -> int:
+def least_card(captured: Capture, cut: Callable[[Capture, RecomputeRule], Cut]) -> int:
     """About the least room in which a chunk can run: that of its largest turn, with nothing else on the card."""
-    return min(max(each.peak for each in cut(captured, RedoRule(reads)).segments) for reads in CHOICES["reads"][:2])
+    return min(
+        max(each.peak for each in cut(captured, RecomputeRule(reads)).segments) for reads in CHOICES["reads"][:2]
+    )
 
 
 @dataclass
@@ -56,8 +58,8 @@ class Search:
     room: int
     host: int
     idle: Idle
-    cut: Callable[[Capture, RedoRule], Cut]  # which remembers its results
-    park: bool | None = None  # as the user set it
+    cut: Callable[[Capture, RecomputeRule], Cut]  # which remembers its results
+    offload: bool | None = None  # as the user set it
 
     def best(self, start: Strategy, choices: Mapping[str, Sequence[Any]]) -> Outcome:
         found = {start: self._outcome(start)}
@@ -66,7 +68,7 @@ class Search:
             before = best
             for name, values in choices.items():
                 starts = [best] * self._matters(name, found[best])
-                if starts and name == "flops":  # convolutions may pay only where little else is redone
+                if starts and name == "flops":  # convolutions may pay only where little else is recomputed
                     starts.append(_with(best, "reads", min(filter(None, choices["reads"]))))
                 for strategy in [_with(each, name, value) for each in starts for value in values]:
                     if strategy not in found:
@@ -74,8 +76,8 @@ class Search:
                 best = min(found, key=lambda each: self._cost(found[each]))
             if best == before:
                 break
-        if found[best].host > self.host and self.park is None:  # then what comes nearest parks nothing
-            return replace(self, park=False).best(start, choices)
+        if found[best].host > self.host and self.offload is None:  # then what comes nearest offloads nothing
+            return replace(self, offload=False).best(start, choices)
         return found[best]
 
     def _matters(self, name: str, best: Outcome) -> bool:
@@ -97,7 +99,7 @@ class Search:
         cuts = [
             self.cut(self.captured.hoisting if strategy.hoist and self.chunks > 1 else self.captured, strategy.rule)
         ]
-        strategy = replace(strategy, room={None: max(0, self.room + idle.card), True: 0, False: None}[self.park])
+        strategy = replace(strategy, room={None: max(0, self.room + idle.card), True: 0, False: None}[self.offload])
         placement = place(cuts * self.chunks, strategy)
         if not placement.host:
             strategy = replace(strategy, room=None)

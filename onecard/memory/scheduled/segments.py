@@ -1,4 +1,4 @@
-"""Deciding for each value of a captured chunk that outlives its segment: redo it, or wait."""
+"""Deciding for each value of a captured chunk that outlives its segment: recompute it, or wait."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,15 +14,15 @@ _LONGEST_RECIPE = 40  # calls
 
 
 @dataclass(frozen=True)
-class RedoRule:
+class RecomputeRule:
     """Which values are made again, from values that wait, wherever a later segment needs them."""
 
     # The most bytes that a value's recipe may read from waiting values, for each byte that it makes.
-    # A little over 1 admits BatchNorm and ReLU, and a little over 2 residual sums. 0 redoes neither.
+    # A little over 1 admits BatchNorm and ReLU, and a little over 2 residual sums. 0 recomputes neither.
     reads: float = 0
     flops: float = 0  # likewise, the most arithmetic. Above 0 this admits convolutions.
     hold_near: bool = False  # let a value wait after all, if it is needed again very soon
-    blocks: tuple[str, ...] = ()  # all that is internal to these is redone, whatever it costs
+    blocks: tuple[str, ...] = ()  # all that is internal to these is recomputed, whatever it costs
     depth: float = (
         1  # `reads` and `flops` apply to this share of the forward segments, from the first: those wait longest
     )
@@ -42,7 +42,7 @@ class Wait:
 class Segment:
     arrivals: list[fx.Node] = field(default_factory=list)
     departures: list[fx.Node] = field(default_factory=list)
-    ops: list[Op] = field(default_factory=list)  # in order, with those that are redone
+    ops: list[Op] = field(default_factory=list)  # in order, with those that are recomputed
     overwriting: set[Op] = field(default_factory=set)  # in-place calls that need not copy their argument first
     peak: int = 0  # bytes in one chunk's turn
     work: Work = Work()  # noqa: RUF009 (it is immutable)
@@ -65,20 +65,20 @@ class Cut:
 class _Recipe:
     sources: frozenset[fx.Node]
     ops: frozenset[Op]  # without views
-    free: bool  # redone under every rule
+    free: bool  # recomputed under every rule
 
 
-def cut(captured: Capture, rule: RedoRule) -> Cut:
+def cut(captured: Capture, rule: RecomputeRule) -> Cut:
     recipes = _recipes(captured, rule)
     segments = [Segment() for _ in range(captured.phases[-1].stop)]
     waits: list[Wait] = []
     native: list[list[Op]] = [[] for _ in segments]
     needed_in: dict[fx.Node, set[int]] = defaultdict(set)
 
-    # Backwards, so that all uses of a value, those by redone calls included, are known when its turn comes.
+    # Backwards, so that all uses of a value, those by recomputed calls included, are known when its turn comes.
     for op in reversed(captured.ops):
         recipe = recipes.get(op)
-        runs = {op.segment} if recipe is None else _redone_in(op, needed_in, rule.hold_near and not recipe.free)
+        runs = {op.segment} if recipe is None else _recomputed_in(op, needed_in, rule.hold_near and not recipe.free)
         for value in op.makes:
             last = op.segment
             for use in sorted(needed_in[value] | runs):
@@ -100,7 +100,7 @@ def cut(captured: Capture, rule: RedoRule) -> Cut:
     return Cut(captured, segments, waits)
 
 
-def _redone_in(op: Op, needed_in: dict[fx.Node, set[int]], hold_near: bool) -> set[int]:
+def _recomputed_in(op: Op, needed_in: dict[fx.Node, set[int]], hold_near: bool) -> set[int]:
     """The segments in which a call with a recipe runs."""
     uses = sorted({segment for value in op.makes for segment in needed_in[value]})
     if not hold_near:
@@ -108,8 +108,8 @@ def _redone_in(op: Op, needed_in: dict[fx.Node, set[int]], hold_near: bool) -> s
     return {segment for i, segment in enumerate(uses) if i == 0 or segment - uses[i - 1] > _NEAR}
 
 
-def _recipes(captured: Capture, rule: RedoRule) -> dict[Op, _Recipe]:
-    # Backward reads these, so they wait in any case unless they are redone.
+def _recipes(captured: Capture, rule: RecomputeRule) -> dict[Op, _Recipe]:
+    # Backward reads these, so they wait in any case unless they are recomputed.
     anchors = {captured.base[value] for op in captured.ops if not op.node.meta.get("forward") for value in op.reads}
     leave_their_block = {
         captured.base[value]
@@ -146,7 +146,7 @@ def _recipes(captured: Capture, rule: RedoRule) -> dict[Op, _Recipe]:
 
 
 def _order(segment: Segment, native: list[Op], captured: Capture) -> None:
-    """The segment's own calls in their traced order, and each redone one as late as possible."""
+    """The segment's own calls in their traced order, and each recomputed one as late as possible."""
     ready = set(segment.arrivals)
     todo = [captured.maker[value] for value in segment.departures if value not in ready] + native[::-1]
     while todo:

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from onecard.memory.hooks import KINDS, PLAIN, is_traceable, reach_of
+from onecard.memory.rewriting import Applied
 from onecard.memory.scheduled.refusal import Unschedulable
 
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"} | {"forward"}
@@ -40,17 +41,6 @@ def attributes_read() -> Iterator[set[str]]:
         yield names
 
 
-@contextmanager
-def kept_generators() -> Iterator[None]:
-    """Python's and NumPy's, from which a forward pass may draw while it is only being counted."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002 (the global one is what is meant)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
-
-
 def fingerprint(model: nn.Module, read: set[str]) -> Hashable:
     """All of a model that a trace depends on, but for its tensors' values."""
     read = read - _OF_EVERY_MODULE
@@ -58,7 +48,7 @@ def fingerprint(model: nn.Module, read: set[str]) -> Hashable:
         (
             name,
             type(module),
-            "forward" in vars(module) and id(vars(module)["forward"]),
+            not isinstance(forward := vars(module).get("forward"), Applied | None) and id(forward),
             *((key, _summary(value)) for key, value in vars(module).items() if key in read),
             *(
                 (key, _summary(value))

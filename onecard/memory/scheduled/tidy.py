@@ -1,4 +1,4 @@
-"""From a functional trace to a graph whose values never change, so that any of them may be kept, parked or redone."""
+"""From a functional trace to a graph whose values never change, so that each may be offloaded or recomputed."""
 
 import re
 from collections.abc import Iterable
@@ -11,9 +11,9 @@ from torch import Tensor, fx
 from onecard.memory.scheduled.draws import Draw
 from onecard.memory.scheduled.functional import origin_of
 from onecard.memory.scheduled.graph import SINKS, Capture, Traced, aten, base_of, is_in_place
-from onecard.memory.scheduled.meetings import HANDOVER, Meeting
-from onecard.memory.scheduled.norm import MEET
+from onecard.memory.scheduled.norm import SYNC
 from onecard.memory.scheduled.refusal import Unschedulable, in_words
+from onecard.memory.scheduled.sync_points import HANDOVER, SyncPoint
 from onecard.memory.work import HALVES
 
 
@@ -40,8 +40,8 @@ class Trace:
     calls: list[tuple[str, int]] = field(default_factory=list)
 
 
-def meeting_key(index: int, item: int) -> str:
-    return f"<meeting {index}.{item}>"
+def sync_key(index: int, item: int) -> str:
+    return f"<sync point {index}.{item}>"
 
 
 def gradient_key(name: str) -> str:
@@ -59,7 +59,7 @@ class _Tidier:
         with self.graph.inserting_before(self.arguments[0]):
             self.turn = self.graph.placeholder("turn")
         self.constants: dict[str, Tensor] = {}
-        self.meetings: list[Meeting] = []
+        self.sync_points: list[SyncPoint] = []
         self.draws: dict[str, Draw] = {}
 
     def capture(self) -> Capture:
@@ -79,7 +79,7 @@ class _Tidier:
                 self.graph.erase_node(node)
         for node in self.graph.nodes:
             _require_portable(node)
-        return Capture(Traced(self.graph, self.meetings, self.constants, self.draws, effects, self.trace.calls))
+        return Capture(Traced(self.graph, self.sync_points, self.constants, self.draws, effects, self.trace.calls))
 
     def _become(self, node: fx.Node, method: str, *args: Any) -> None:
         node.op, node.target, node.args, node.kwargs = "call_method", method, (self.turn, *args), {}
@@ -91,16 +91,16 @@ class _Tidier:
                 what = f"{in_words(next(iter(node.users)))}, on a tensor that learns but is no part of the model"
                 raise Unschedulable(what, "Register it on the model, or pass it as an argument.")
             self._become(node, "shared", f"<{node.name}>")
-        elif node.target is MEET:
+        elif node.target is SYNC:
             first, second, count, *others = node.args
             value = first.meta["val"]  # type: ignore[union-attr]
             for item in list(node.users):
-                self._become(item, "shared", meeting_key(len(self.meetings), item.args[1]))  # type: ignore[arg-type]
-            self.meetings.append(Meeting(*others, len(value), value.dtype))  # type: ignore[arg-type, call-arg]
+                self._become(item, "shared", sync_key(len(self.sync_points), item.args[1]))  # type: ignore[arg-type]
+            self.sync_points.append(SyncPoint(*others, len(value), value.dtype))  # type: ignore[arg-type, call-arg]
             self._become(node, "contribute", count, first, second)
             del node.meta["val"]
         elif node.target is GIVEN:
-            if HANDOVER not in self.meetings:
+            if HANDOVER not in self.sync_points:
                 self._hand_over(before=node)
             self._become(node, "input", node.args[1])
             node.meta["on_the_host"] = False
@@ -112,7 +112,7 @@ class _Tidier:
             node.target, node.args, node.kwargs = aten._to_copy.default, (kept,), {"dtype": draw.like.dtype}
 
     def _hand_over(self, before: fx.Node) -> None:
-        self.meetings.append(HANDOVER)
+        self.sync_points.append(HANDOVER)
         with self.graph.inserting_before(before):
             self.graph.call_method("contribute", (self.turn,))
 

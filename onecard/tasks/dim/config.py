@@ -3,8 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from onecard.config.schema import BatchConfig, Config, DataConfig, ModelConfig, OptimConfig, TrainConfig, require
-from onecard.data.matting.catalogue import DATA_SETS
+from onecard.config.schema import (
+    BatchConfig,
+    Config,
+    ModelConfig,
+    OptimConfig,
+    PairedData,
+    TrainConfig,
+    require,
+)
 from onecard.models.dim.pooling import SMALLEST_SIDE
 
 
@@ -21,7 +28,7 @@ class DIMModel(ModelConfig):
 
 
 @dataclass
-class MattingData(DataConfig):
+class MattingData(PairedData):
     name: str = "composition1k"
     crop: list[int] = field(default_factory=lambda: [320, 320])
     split: str = "test"
@@ -30,9 +37,7 @@ class MattingData(DataConfig):
 
     def check(self) -> None:
         super().check()
-        require(self.name in DATA_SETS, "data.name", self.name, f"one of {', '.join(DATA_SETS)}")
         require(min(self.crop) >= SMALLEST_SIDE, "data.crop", self.crop, f"at least {SMALLEST_SIDE} on each side")
-        require(self.split in ("train", "val", "test", "all"), "data.split", self.split, "train, val, test or all")
         require(self.trimap_passes > 0, "data.trimap_passes", self.trimap_passes, "1 or more")
 
 

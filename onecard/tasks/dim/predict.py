@@ -1,17 +1,17 @@
 """`onecard predict` for matting: which images and trimaps the arguments mean, and what is written for each."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from onecard.data.files import describe, files_by_stem, subfolder
-from onecard.data.images import Array, open_image, read_rgb, require_same_size, turned_like, write_image
-from onecard.data.matting.plain import IMAGES, TRIMAPS
+from onecard.data.images import Array, ImageFile, open_image
+from onecard.data.matting.plain import ROLES
 from onecard.data.matting.scene import composite
 from onecard.data.matting.trimaps import read_trimap, trimap_from_mask
 from onecard.data.pictures import captioned, grid
+from onecard.data.results import Results, distinct
 from onecard.messages import UserError, log, some
 
 _USAGE = "Give IMAGE TRIMAP (two files or two folders, as often as you like), or one folder with image/ and trimap/."
@@ -19,26 +19,17 @@ _SQUARE = 16  # pixels of the chequerboard behind a cut-out
 
 
 def predict_mattes(
-    solve: Callable[[Array, Array], Array], files: Sequence[Path], out: Path, mask_band: int | None
+    solve: Callable[[Path, Path], tuple[Array, Array, Array]], files: Sequence[Path], out: Path, from_masks: bool
 ) -> list[Path]:
-    pairs, written = _pairs_in(files), []
-    given = {path.resolve() for pair in pairs for path in pair}
-    uses = Counter(image.stem for image, _ in pairs)
-    for number, (image, guide) in enumerate(pairs, start=1):
-        rgb, trimap = read_rgb(image), turned_like(image, _read_guide(guide, mask_band))
-        require_same_size({image: rgb, guide: trimap})
-        alpha = solve(rgb, trimap)
-        results = {"alpha": alpha, "cutout": np.dstack([rgb, alpha]), "preview": grid(panels(rgb, trimap, alpha), 2)}
-        if mask_band:
-            results["trimap"] = trimap
-        name = image.stem if uses[image.stem] == 1 else f"{number}_{image.stem}"
-        for kind, picture in results.items():
-            written.append(out / f"{name}_{kind}.png")
-            if written[-1].resolve() in given:
-                raise UserError(f"A result would overwrite the input {written[-1]}. Choose another folder with out=.")
-            write_image(written[-1], picture)
-        log.info(f"{image} -> {out / name}_alpha.png")
-    return written
+    pairs = _pairs_in(files)
+    with Results(out) as results:
+        for pair, name in zip(pairs, distinct([image.stem for image, _ in pairs]), strict=True):
+            rgb, trimap, alpha = solve(*pair)
+            made = {"alpha": alpha, "cutout": np.dstack([rgb, alpha]), "preview": grid(panels(rgb, trimap, alpha), 2)}
+            for kind, picture in (made | ({"trimap": trimap} if from_masks else {})).items():
+                results.write(f"{name}_{kind}.png", picture, of=name)
+            log.info(f"{pair[0]} -> {out / name}_alpha.png")
+    return results.written
 
 
 def panels(rgb: Array, trimap: Array, alpha: Array) -> list[Array]:
@@ -56,7 +47,7 @@ def as_rgb(grey: Array) -> Array:
     return np.dstack([grey] * 3)
 
 
-def _read_guide(path: Path, mask_band: int | None) -> Array:
+def read_guide(path: ImageFile, mask_band: int | None) -> Array:
     if mask_band:
         return trimap_from_mask(path, mask_band)
     # In a data set these would be labels without a foreground. On its own such a file is far more often a mask.
@@ -67,7 +58,8 @@ def _read_guide(path: Path, mask_band: int | None) -> Array:
 
 def _pairs_in(files: Sequence[Path]) -> list[tuple[Path, Path]]:
     if len(files) == 1 and files[0].is_dir():
-        images, guides = subfolder(files[0], *IMAGES), subfolder(files[0], *TRIMAPS, "mask", "masks")
+        images = subfolder(files[0], *ROLES["image"].folders)
+        guides = subfolder(files[0], *ROLES["trimap"].folders, "mask", "masks")
         if images is None or guides is None:
             raise UserError(f"{files[0]} lacks image/ or trimap/: it holds {describe(files[0])}. {_USAGE}")
         files = [images, guides]

@@ -8,44 +8,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.data.images import Array, normalise, resized_size
+from onecard.data.images import Array, jitter_colours, normalise, resized_size
 from onecard.data.matting.scene import Scene, Source
-from onecard.data.matting.transforms import default_crop, jitter, mmagic_crop
+from onecard.data.matting.transforms import JITTER, default_crop, mmagic_crop
 from onecard.data.matting.trimaps import UNKNOWN, mmagic_trimap
 from onecard.models.dim.pooling import SMALLEST_SIDE
 from onecard.seeds import Seeds
-from onecard.tasks.base import Sample, Samples
+from onecard.tasks.base import Sample
 from onecard.tasks.dim.config import MattingData
+from onecard.tasks.family import Listed
 
 Resize = float | list[int] | None
 
 
 @dataclass(frozen=True)
-class Scenes(Samples):
+class Scenes(Listed):
     """Whole images, composited the official way, with their truth."""
 
-    sources: Sequence[Source]
+    items: Sequence[Source]
     data: MattingData
 
-    def __len__(self) -> int:
-        return len(self.sources)
-
-    def name(self, index: int) -> str:
-        return self.sources[index].name
-
-    def trial(self) -> Sequence[int]:
-        # All of the built-in sample, so that its curve starts at step 0.
-        return range(len(self)) if self.data.name == "sample" else super().trial()
-
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        scene, trimap = self.sources[index].read(), self.sources[index].given_trimap()
+        scene, trimap = self.items[index].read(), self.items[index].given_trimap()
         if trimap is None:
             trimap = mmagic_trimap(scene.alpha, seeds.at(index).rng())
         return whole_image(scene.picture(), trimap, self.data.resize) | {"truth": scene.alpha}
 
     def _crop(self, index: int, rng: np.random.Generator) -> tuple[Scene, Array]:
         data, is_default = self.data, self.data.recipe == "default"
-        scene = self.sources[index].read(rng if is_default else None)
+        scene = self.items[index].read(rng if is_default else None)
         scene = scene.resized(resized_size(scene.alpha.shape[:2], data.resize), cv2.INTER_AREA)
         crop = data.crop[0], data.crop[1]
         return default_crop(scene, crop, rng, data.trimap_passes) if is_default else mmagic_crop(scene, crop, rng)
@@ -67,7 +58,11 @@ class Crops(Scenes):
     def sample(self, index: int, seeds: Seeds) -> Sample:
         rng = seeds.at(index).rng()
         scene, trimap = self._crop(index, rng)
-        seen = jitter(scene.picture(), rng) if self.data.recipe == "default" else scene.picture()
+        seen = (
+            jitter_colours(scene.picture(), JITTER, rng, hue=False)
+            if self.data.recipe == "default"
+            else scene.picture()
+        )
         return training_sample(scene, seen, trimap, self.with_layers)
 
 

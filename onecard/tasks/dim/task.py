@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, cast
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.data.images import Array, denormalise
+from onecard.data.images import Array, ImageFile, denormalise, read_rgb, require_same_size, turned_like
 from onecard.data.matting import metrics
 from onecard.data.matting.catalogue import DATA_SETS, Splits, warn_of_made_trimaps
 from onecard.data.matting.composed import PARTS
@@ -19,20 +19,19 @@ from onecard.data.matting.scene import Scene
 from onecard.data.matting.trimaps import UNKNOWN, with_known
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.messages import notice
+from onecard.models.dim.checkpoints import for_stage, start_from_last_stage, start_from_vgg
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.loss import alpha_loss, compositional_loss, default_loss
 from onecard.models.dim.mmagic import ThreeStageNetwork
 from onecard.step_types import Inputs, Totals, Update
-from onecard.tasks.base import Infer, Sample, Samples, Task
+from onecard.tasks.base import Infer, Sample, Samples
 from onecard.tasks.dim.config import DIMConfig
-from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes
+from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes, read_guide
 from onecard.tasks.dim.samples import Crops, Scenes, ValidationCrops, input_size, restore, training_sample, whole_image
-from onecard.tasks.dim.starts import for_stage, start_from_last_stage, start_from_vgg
+from onecard.tasks.family import Family
 from onecard.tasks.optimizers import build_optimizer
 from onecard.weights import Weights
 
-PUBLISHED_VAL_CROPS = 8620  # which the default recipe holds out of Composition-1k's training pairs
-ASSUMED_SIZE = (1920, 1920)  # for planning, when a data set's size varies and it is not on disk
 HELD_OUT_PAIRS = 0.2  # of a benchmark's training pairs, in the default recipe
 
 
@@ -42,12 +41,12 @@ class Record(NamedTuple):
     pixels: int
 
 
-class DIMTask(Task[DIMConfig]):
+class DIMTask(Family[DIMConfig]):
     schema = DIMConfig
+    data_sets = DATA_SETS
+    split_names = ("train", "val", "test", "all")
     loss_adds_over_samples = True
     weight_keys = ("model.variant",)
-    published_samples: ClassVar[Mapping[str, int]] = {"composition1k": 34_480}
-    published_val_images: ClassVar[Mapping[str, int]] = {"composition1k": 1000}
     verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [32, 48], "batch.size": 7, "batch.replicas": 2}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.pretrained": False,
@@ -68,8 +67,9 @@ class DIMTask(Task[DIMConfig]):
         return DefaultNetwork() if model.variant == "default" else ThreeStageNetwork(refiner=model.stage > 1)
 
     def initialise(self, model: nn.Module) -> None:
-        start = start_from_vgg if self.config.model.stage == 1 else start_from_last_stage
-        start(model, self.config)
+        options = self.config.model
+        if options.stage == 1 or not start_from_last_stage(model, options.stage, self.config.data.is_sample):
+            start_from_vgg(model, options.variant, options.pretrained)
 
     @classmethod
     def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
@@ -83,15 +83,13 @@ class DIMTask(Task[DIMConfig]):
     @cached_property
     def data(self) -> Splits:
         data = self.config.data
-        is_published = data.val_fraction is None and data.recipe == "default" and data.name in PARTS
-        return Splits(data.name, data.folder, HELD_OUT_PAIRS if is_published else data.val_fraction)
+        if data.val_fraction is None and data.recipe == "default" and data.name in PARTS:
+            self.hold_out.fraction = HELD_OUT_PAIRS
+        return Splits(data.name, data.folder, self.hold_out, data.images, data.labels)
 
     @property
     def has_compositional_loss(self) -> bool:
         return self.config.model.variant == "mmagic" and self.config.model.stage != 2
-
-    def data_help(self) -> str:
-        return DATA_SETS[self.config.data.name].source
 
     def splits(self) -> Mapping[str, Samples]:
         return {name: Scenes(sources, self.config.data) for name, sources in self.data.present().items()}
@@ -125,7 +123,7 @@ class DIMTask(Task[DIMConfig]):
         alpha, region = inputs["alpha"], (inputs["unknown"], totals["unknown_pixels"])
         if self.config.model.variant == "default":
             return {"loss": default_loss(model(inputs["input"]), alpha, *region)}
-        mattes, terms = cast(ThreeStageNetwork, model).mattes(inputs["input"]), {}
+        mattes, terms = model(inputs["input"], every_stage=True), {}
         if self.has_compositional_loss:
             layers = inputs["foreground"], inputs["background"], inputs["image"]
             terms["alpha"] = 0.5 * alpha_loss(mattes[0], alpha, *region)
@@ -142,26 +140,23 @@ class DIMTask(Task[DIMConfig]):
         rgb = as_rgb(grey)
         return training_sample(Scene(grey, rgb, rgb), rgb, grey, self.has_compositional_loss)
 
-    def validated_images(self, at_hand: bool) -> float | None:
-        data, images = self.config.data, super().validated_images(at_hand)
-        if not images or not (self.data.holds_out_pairs if at_hand else data.recipe == "default"):
-            return images
-        crops = images if at_hand else PUBLISHED_VAL_CROPS
-        return crops * math.prod(data.crop) / math.prod(self.eval_inputs()["input"].shape[2:])
+    def published_counts(self) -> tuple[float, float] | None:
+        counts = super().published_counts()
+        if counts and self.data.holds_out_pairs:
+            return counts[0], self._as_images(counts[0] * HELD_OUT_PAIRS / (1 - HELD_OUT_PAIRS))
+        return counts
+
+    def validated_images(self) -> float:
+        return self._as_images(len(self.data["val"])) if self.data.holds_out_pairs else len(self.data["val"])
+
+    def _as_images(self, crops: float) -> float:
+        return crops * math.prod(self.config.data.crop) / math.prod(self.eval_inputs()["input"].shape[2:])
 
     def eval_inputs(self) -> Inputs:
-        data = self.config.data
-        if largest := DATA_SETS[data.name].largest:
-            sizes = [largest]
-        elif not data.folder.is_dir():
-            notice(f"With no data to look at, the plan assumes {ASSUMED_SIZE[1]}x{ASSUMED_SIZE[0]} validation images.")
-            sizes = [ASSUMED_SIZE]
-        else:
-            sizes = [] if self.data.holds_out_pairs else [source.size() for source in self.data["val"]]
-        seen = [input_size(size, data.resize) for size in sizes]
-        if self.data.holds_out_pairs:
-            seen.append((data.crop[0], data.crop[1]))
-        return {"input": torch.zeros(1, 4, *max(seen, key=math.prod))}
+        data, in_crops = self.config.data, self.data.holds_out_pairs
+        crop = data.crop[0], data.crop[1]
+        size = self.largest_val_size(lambda: [crop] if in_crops else (each.size() for each in self.data["val"]))
+        return {"input": torch.zeros(1, 4, *max([input_size(size, data.resize), *[crop] * in_crops], key=math.prod))}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
         return model(inputs["input"])
@@ -188,11 +183,18 @@ class DIMTask(Task[DIMConfig]):
         error = captioned(heat_map(np.abs(alpha / 255 - truth / 255), 1), "error, 0 to 1")
         return {"matte": grid([image, guide, cutout, prediction, captioned(as_rgb(truth), "truth"), error], columns=3)}
 
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        def solve(rgb: Array, trimap: Array) -> Array:
-            return _matte(infer(self.collate([whole_image(rgb, trimap, self.config.data.resize)])), trimap)
+    def predict_one(self, model: nn.Module, infer: Infer, image: ImageFile, trimap: ImageFile) -> Array:
+        """The 8-bit matte, [H, W]."""
+        return self._solve(infer, image, trimap)[2]
 
-        return predict_mattes(solve, files, out, self.config.predict.mask_band)
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        return predict_mattes(partial(self._solve, infer), files, out, bool(self.config.predict.mask_band))
+
+    def _solve(self, infer: Infer, image: ImageFile, guide: ImageFile) -> tuple[Array, Array, Array]:
+        """The image, its trimap and its matte."""
+        rgb, trimap = read_rgb(image), turned_like(image, read_guide(guide, self.config.predict.mask_band))
+        require_same_size({image: rgb, guide: trimap})
+        return rgb, trimap, _matte(infer(self.collate([whole_image(rgb, trimap, self.config.data.resize)])), trimap)
 
 
 def _matte(outputs: Tensor, trimap: Array) -> Array:

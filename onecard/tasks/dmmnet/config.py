@@ -1,32 +1,37 @@
 """DMM-Net's keys. The defaults are the published ResNet-101 run on YouTube-VOS."""
 
 from dataclasses import dataclass, field
-from math import inf
 
-from onecard.config.schema import BatchConfig, Config, DataConfig, ModelConfig, OptimConfig, TrainConfig, require
+from onecard.config.schema import (
+    BackboneModel,
+    BatchConfig,
+    Config,
+    OptimConfig,
+    PairedData,
+    TrainConfig,
+    require,
+    require_weights,
+)
 from onecard.data.images import resized_size
-from onecard.data.video.catalogue import DATA_SETS
-from onecard.models.dmmnet.encoder import TRUNKS
+from onecard.models.dmmnet.encoder import BACKBONES
 
 STRIDE = 32
 
 
 @dataclass
-class DMMNetModel(ModelConfig):
-    trunk: str = "resnet101.tv_in1k"
-    pretrained: bool | str = True
+class DMMNetModel(BackboneModel):
+    backbone: str = "resnet101.tv_in1k"
     raw_weight: float = 1.0
     match_weight: float = 1.0
 
     def check(self) -> None:
-        wanted = f"one of {', '.join(TRUNKS)}, with or without a tag of timm's, such as .tv_in1k"
-        require(self.trunk.partition(".")[0] in TRUNKS, "model.trunk", self.trunk, wanted)
-        for key in ("raw_weight", "match_weight"):
-            require(0 <= getattr(self, key) < inf, f"model.{key}", getattr(self, key), "0 or more")
+        wanted = f"one of {', '.join(BACKBONES)}, with or without a tag of timm's, such as .tv_in1k"
+        require(self.backbone.partition(".")[0] in BACKBONES, "model.backbone", self.backbone, wanted)
+        require_weights(self, "model", "raw_weight", "match_weight")
 
 
 @dataclass
-class VideoData(DataConfig):
+class VideoData(PairedData):
     name: str = "youtubevos"
     crop: list[int] = field(default_factory=lambda: [255, 448])
     workers: int = 4
@@ -40,10 +45,8 @@ class VideoData(DataConfig):
 
     def check(self) -> None:
         super().check()
-        require(self.name in DATA_SETS, "data.name", self.name, f"one of {', '.join(DATA_SETS)}")
         key, value = ("data.crop", self.crop) if self.resize is None else ("data.resize", self.resize)
         require(min(self.size) > STRIDE, key, value, f"large enough for sides of more than {STRIDE} pixels")
-        require(self.split in ("train", "val", "test"), "data.split", self.split, "train, val or test")
 
 
 @dataclass
@@ -51,13 +54,12 @@ class DMMNetOptim(OptimConfig):
     """`lr` is the decoder's."""
 
     weight_decay: float = 1e-6
-    trunk_lr: float = 1e-5
+    resnet_lr: float = 1e-5
     heads_lr: float = 1e-4
 
     def check(self) -> None:
         super().check()
-        for key in ("trunk_lr", "heads_lr"):
-            require(0 <= getattr(self, key) < inf, f"optim.{key}", getattr(self, key), "0 or more")
+        require_weights(self, "optim", "resnet_lr", "heads_lr")
 
 
 @dataclass

@@ -1,13 +1,12 @@
 """`onecard predict` for videos: which ones the arguments mean, and what is written for each frame."""
 
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from onecard.data.files import describe
-from onecard.data.images import write_image
+from onecard.data.results import Results
 from onecard.data.video.catalogue import look_for_videos
-from onecard.data.video.masks import overlay, write_ids
+from onecard.data.video.masks import overlay, with_palette
 from onecard.data.video.video import Video, read_video
 from onecard.messages import UserError, log
 from onecard.tasks.dmmnet.tracking import Tracked
@@ -31,19 +30,13 @@ def videos_in(files: Sequence[Path], data_name: str) -> list[Video]:
 
 
 def predict_videos(track: Callable[[Video], Iterator[Tracked]], videos: Sequence[Video], out: Path) -> list[Path]:
-    results = {video.name: out / "Annotations" / video.name for video in videos}
-    for video in videos:
-        if any(path.parent.resolve() == results[video.name].resolve() for path in video.annotations.values()):
-            raise UserError(f"The results would overwrite the masks in {results[video.name]}. Choose another out=.")
-    masks, pictures = [], []
-    for video in videos:
-        for each in track(video):
-            masks.append(results[video.name] / f"{each.frame}.png")
-            pictures.append(out / "overlays" / video.name / f"{each.frame}.jpg")
-            write_ids(masks[-1], each.ids)
-            write_image(pictures[-1], overlay(each.photo, each.ids))
-        log.info(f"{video.name}: {len(video.frames)} frame(s) -> {results[video.name]}")
-    with zipfile.ZipFile(out / "submission.zip", "w") as archive:
-        for path in masks:
-            archive.write(path, path.relative_to(out).as_posix())
-    return [*masks, *pictures, out / "submission.zip"]
+    with Results(out) as results:
+        submission = {}
+        for video in videos:
+            for each in track(video):
+                name = f"Annotations/{video.name}/{each.frame}.png"
+                submission[name] = results.write(name, with_palette(each.ids), of=video.name)
+                results.write(f"overlays/{video.name}/{each.frame}.jpg", overlay(each.photo, each.ids), of=video.name)
+            log.info(f"{video.name}: {len(video.frames)} frame(s) -> {out / 'Annotations' / video.name}")
+        results.submit(submission)
+    return results.written

@@ -16,6 +16,7 @@ from onecard.messages import UserError, notice, some
 from onecard.seeds import Seeds
 from onecard.tasks.base import Sample, Samples
 from onecard.tasks.dmmnet.config import VideoData
+from onecard.tasks.family import Listed
 
 CLIP_LENGTH, SLOTS = 3, 5
 _ONLINE_LENGTH = 10  # the frames that a video's given ones are repeated to
@@ -24,23 +25,17 @@ _MOST_TRIES = 20
 
 
 @dataclass(frozen=True)
-class Videos(Samples):
+class Videos(Listed):
     """A video is read frame by frame while it is tracked, so a sample is only its description."""
 
-    videos: Sequence[Video]
-
-    def __len__(self) -> int:
-        return len(self.videos)
-
-    def name(self, index: int) -> str:
-        return self.videos[index].name
+    items: Sequence[Video]
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        return {"video": self.videos[index]}
+        return {"video": self.items[index]}
 
     def trial(self) -> Sequence[int]:
         """All of a tiny split, so that its curve starts before the first step."""
-        return range(len(self) if sum(len(video.frames) for video in self.videos) <= 50 else 1)
+        return range(len(self) if sum(len(video.frames) for video in self.items) <= 50 else 1)
 
 
 class Frames(Samples):

@@ -3,47 +3,47 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.config.schema import SAMPLE
-from onecard.data.images import Array, denormalise
+from onecard.data.images import Array, ImageFile, denormalise
 from onecard.data.pictures import captioned, grid, heat_map, shrunk
 from onecard.data.video import metrics
 from onecard.data.video.catalogue import DATA_SETS, find_splits
 from onecard.data.video.masks import overlay
 from onecard.data.video.proposals import MOST_PROPOSALS
 from onecard.data.video.store import Source, Store
-from onecard.data.video.synthetic import FromTruth, drawn_videos
+from onecard.data.video.synthetic import FromTruth
 from onecard.data.video.video import Video
 from onecard.messages import UserError, log, notice, some, user_path
+from onecard.models.dmmnet import checkpoints
 from onecard.models.dmmnet.loss import match_loss, soft_iou_loss
 from onecard.models.dmmnet.network import Clips, DMMNet
+from onecard.models.pretrained import load_backbone
 from onecard.step_types import Inputs, Totals, Update
-from onecard.tasks.base import Infer, Sample, Samples, Task
-from onecard.tasks.dmmnet import starts
+from onecard.tasks.base import Infer, Sample, Samples
 from onecard.tasks.dmmnet.config import DMMNetConfig
 from onecard.tasks.dmmnet.detection import Detecting, jobs_for
 from onecard.tasks.dmmnet.predict import predict_videos, videos_in
 from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, Videos
 from onecard.tasks.dmmnet.tracking import Scored, scored, track
+from onecard.tasks.family import Family
 from onecard.tasks.optimizers import build_optimizer
-from onecard.tasks.pretrained import load_trunk
 from onecard.weights import Weights
 
 FEEDBACK_EPOCH = 3  # counted from 0. From here on, half of the replicas see their own prediction as the previous mask.
 MOST_OBJECTS = 10  # in a video of either benchmark, for planning
 
 
-class DMMNetTask(Task[DMMNetConfig]):
+class DMMNetTask(Family[DMMNetConfig]):
     schema = DMMNetConfig
-    weight_keys = ("model.trunk",)
-    published_samples: ClassVar[Mapping[str, int]] = {"youtubevos": 1641 * 16}
-    published_val_images: ClassVar[Mapping[str, int]] = {"youtubevos": 200 * 27}  # videos, of about so many frames
+    data_sets = DATA_SETS
+    best = "j_and_f", "max"
+    weight_keys = ("model.backbone",)
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [48, 72],
         "data.resize": None,
@@ -51,13 +51,13 @@ class DMMNetTask(Task[DMMNetConfig]):
         "batch.replicas": 2,
     }
     sample_settings: ClassVar[Mapping[str, Any]] = {
-        "model.trunk": "resnet18",
+        "model.backbone": "resnet18",
         "model.pretrained": False,
         "data.crop": [64, 112],
         "data.workers": 0,
         "batch.size": 4,
         "batch.replicas": 1,
-        "optim.trunk_lr": 1e-4,
+        "optim.resnet_lr": 1e-4,
         "optim.heads_lr": 1e-3,
         "train.epochs": 6,
         "train.val_every": 2,
@@ -65,31 +65,31 @@ class DMMNetTask(Task[DMMNetConfig]):
     sample_note = "It is drawn blobs, and its proposals are made from the true masks, so its scores flatter."
 
     def build_model(self) -> nn.Module:
-        return DMMNet(self.config.model.trunk)
+        return DMMNet(self.config.model.backbone)
 
     def initialise(self, model: nn.Module) -> None:
-        if self.config.data.name != SAMPLE and self.config.model.trunk.startswith("resnet101"):
+        if not self.config.data.is_sample and self.config.model.backbone.startswith("resnet101"):
             notice(
                 "The published ResNet-101 runs start from RVOS's one-shot-model-youtubevos, and the online one from "
                 "their result. No weights= was given, so the decoder and the heads start from scratch."
             )
-        load_trunk(cast(DMMNet, model).encoder.base, self.config.model.trunk, self.config.model.pretrained)
+        load_backbone(cast(DMMNet, model).encoder.base, self.config.model.backbone, self.config.model.pretrained)
 
     @classmethod
     def weights_in(cls, folder: Path) -> Path | None:
-        return starts.file_in(folder)
+        return checkpoints.file_in(folder)
 
     @classmethod
     def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
-        return starts.trunk_of(weights)
+        return checkpoints.backbone_of(weights)
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
-        return starts.state_for(model, weights, training)
+        return checkpoints.state_for(model, weights, training)
 
     @cached_property
     def videos(self) -> dict[str, list[Video]]:
         data = self.config.data
-        return drawn_videos() if data.name == SAMPLE else find_splits(data.name, data.folder, data.val_fraction)
+        return find_splits(data.name, data.folder, self.hold_out, data.images, data.labels)
 
     def store(self, root: Path) -> Store:
         named = self.config.proposals.folder
@@ -97,13 +97,10 @@ class DMMNetTask(Task[DMMNetConfig]):
 
     @cached_property
     def source(self) -> Source:
-        return FromTruth() if self.config.data.name == SAMPLE else self.store(self.config.data.folder)
-
-    def data_help(self) -> str:
-        return DATA_SETS[self.config.data.name].source
+        return FromTruth() if self.config.data.is_sample else self.store(self.config.data.folder)
 
     def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
-        if self.config.data.name == SAMPLE:
+        if self.config.data.is_sample:
             return []
         videos = {video.name: video for split in self.videos.values() for video in split}
         return jobs_for(list(videos.values()), self.store(self.config.data.folder), self.config.proposals, device)
@@ -137,7 +134,7 @@ class DMMNetTask(Task[DMMNetConfig]):
         groups: list[dict[str, Any]] = [
             {"params": list(network.decoder.parameters())},
             {"params": heads, "lr": optim.heads_lr},
-            {"params": list(network.encoder.base.parameters()), "lr": optim.trunk_lr},
+            {"params": list(network.encoder.base.parameters()), "lr": optim.resnet_lr},
         ]
         return [Update(build_optimizer(optim, groups), self.loss)]
 
@@ -168,8 +165,8 @@ class DMMNetTask(Task[DMMNetConfig]):
             "coin": torch.tensor(True),
         }
 
-    def validated_images(self, at_hand: bool) -> float | None:
-        return sum(len(video.frames) for video in self.videos["val"]) if at_hand else super().validated_images(at_hand)
+    def validated_images(self) -> float:
+        return sum(len(video.frames) for video in self.videos["val"])
 
     def eval_inputs(self) -> Inputs:
         size = self.config.data.size
@@ -191,15 +188,18 @@ class DMMNetTask(Task[DMMNetConfig]):
     def summarise(self, model: nn.Module, records: list[list[metrics.Scores]]) -> dict[str, float]:
         return metrics.combine([scores for video in records for scores in video])
 
-    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        return "j_and_f", "max"
-
     def pictures(self, inputs: Inputs, outputs: Scored) -> dict[str, Array]:
         frames = outputs.pictured
         panels = [(each, f"frame {each.frame}", each.ids) for each in frames]
         panels += [(each, "truth", np.zeros_like(each.ids) if each.truth is None else each.truth) for each in frames]
         cells = [captioned(shrunk(overlay(each.photo, ids), 400), text) for each, text, ids in panels]
         return {"tracking": grid(cells, len(frames))}
+
+    def predict_one(self, model: nn.Module, infer: Infer, frames: Sequence[ImageFile], mask: ImageFile) -> Array:
+        """Each pixel's object in each frame, [T, H, W], given the first frame's."""
+        video = Video("given", {str(time): each for time, each in enumerate(frames)}, {"0": mask})
+        detect = vars(self).setdefault("_detect", Detecting(self.config.proposals, next(model.parameters()).device))
+        return np.stack([each.ids for each in track(video, detect, infer, self.config.data.size)])
 
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
         store, detect = self.store(files[0]), Detecting(self.config.proposals, next(model.parameters()).device)

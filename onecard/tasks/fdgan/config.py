@@ -1,16 +1,22 @@
 """FD-GAN's keys, beside ReID's. The defaults are the published stage II."""
 
 from dataclasses import dataclass, field
-from math import inf
 from typing import Literal
 
-from onecard.config.schema import BatchConfig, OptimConfig, TrainConfig, require
+from onecard.config.schema import (
+    BackboneModel,
+    BatchConfig,
+    OptimConfig,
+    TrainConfig,
+    require,
+    require_weights,
+)
 from onecard.models.fdgan.layers import SIZE, Fusion
-from onecard.tasks.reid.config import PeopleData, ReIDConfig, ReIDModel
+from onecard.tasks.reid.config import PeopleData, ReIDConfig
 
 
 @dataclass
-class FDGANModel(ReIDModel):
+class FDGANModel(BackboneModel):
     stage: int = 2
     width: int = 64
     dropout: float = 0.2
@@ -26,8 +32,7 @@ class FDGANModel(ReIDModel):
         require(self.width > 0, "model.width", self.width, "1 or more")
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
         require(0 <= self.skip_connections <= 5, "model.skip_connections", self.skip_connections, "from 0 to 5")
-        for key in ("reconstruction_weight", "verification_weight", "same_pose_weight"):
-            require(0 <= getattr(self, key) < inf, f"model.{key}", getattr(self, key), "0 or more")
+        require_weights(self, "model", "reconstruction_weight", "verification_weight", "same_pose_weight")
 
 
 @dataclass
@@ -54,8 +59,7 @@ class FDGANOptim(OptimConfig):
 
     def check(self) -> None:
         super().check()
-        for key in ("identity_lr", "pose_lr", "discriminator_decay"):
-            require(0 <= getattr(self, key) < inf, f"optim.{key}", getattr(self, key), "0 or more")
+        require_weights(self, "optim", "identity_lr", "pose_lr", "discriminator_decay")
 
 
 @dataclass

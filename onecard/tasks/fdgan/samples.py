@@ -39,7 +39,7 @@ class PosedPhotos(Photos):
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
         sample = super().sample(index, seeds)
-        if pose := self.poses.get(self.shots[index]):
+        if pose := self.poses.get(self.items[index]):
             sample["landmarks"] = pose.landmarks(sample["photo"].shape[:2], SIZE)
         return sample
 

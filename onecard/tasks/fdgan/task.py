@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.config.schema import SAMPLE
 from onecard.data.images import Array, denormalise, normalise
 from onecard.data.pictures import captioned, grid
 from onecard.data.reid.people import People, Shot
 from onecard.data.reid.poses import POINTS, Pose, find_poses
 from onecard.data.reid.synthetic import Drawn, Player, drawn_people
 from onecard.messages import notice, user_path
+from onecard.models.fdgan.checkpoints import latest_of_the_authors, state_for, with_encoder
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.models.fdgan.loss import adversarial_loss, reconstruction_loss, same_pose_loss
 from onecard.models.fdgan.network import FDGAN
@@ -28,7 +28,6 @@ from onecard.tasks.base import Infer, Sample, Samples
 from onecard.tasks.fdgan.config import FDGANConfig
 from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
 from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
-from onecard.tasks.fdgan.starts import latest_of_the_authors, state_for, with_encoder
 from onecard.tasks.optimizers import build_optimizer
 from onecard.tasks.reid.task import ReIDTask
 from onecard.weights import Weights
@@ -42,10 +41,10 @@ class FDGANTask(ReIDTask):
     config: FDGANConfig
     schema = FDGANConfig
     earlier_tasks = ("reid",)
-    weight_keys = ("model.trunk", "model.width", "model.skip_connections", "model.fusion")
+    weight_keys = ("model.backbone", "model.width", "model.skip_connections", "model.fusion")
     verify_settings: ClassVar[Mapping[str, Any]] = {"batch.size": 4, "batch.replicas": 2}
     sample_settings: ClassVar[Mapping[str, Any]] = {
-        "model.trunk": "resnet10t",
+        "model.backbone": "resnet10t",
         "model.pretrained": False,
         "model.width": 16,
         "data.workers": 0,
@@ -63,13 +62,13 @@ class FDGANTask(ReIDTask):
     def build_model(self) -> nn.Module:
         model, batch = self.config.model, self.config.batch
         apart = batch.replicas > 1 and batch.norm == "replica"
-        return FDGAN(model.trunk, model.width, model.dropout, model.skip_connections, model.fusion, apart)
+        return FDGAN(model.backbone, model.width, model.dropout, model.skip_connections, model.fusion, apart)
 
     def siamese(self, model: nn.Module) -> SiameseNet:
         return cast(FDGAN, model).net_E
 
     def initialise(self, model: nn.Module) -> None:
-        if self.config.data.name != SAMPLE:
+        if not self.config.data.is_sample:
             before = "reid_1gpu" if self.config.model.stage == 2 else "fdgan_stage2_1gpu"
             notice(
                 f"This stage goes on from {before}, but no weights= was given, so it will fall short of the paper. "
@@ -92,12 +91,12 @@ class FDGANTask(ReIDTask):
 
     @cached_property
     def people(self) -> People:
-        return drawn_people(Player) if self.config.data.name == SAMPLE else super().people
+        return drawn_people(Player) if self.config.data.is_sample else super().people
 
     @cached_property
     def poses(self) -> dict[Shot, Pose]:
         shots, source = self.people.train, self.config.poses.source
-        if self.config.data.name == SAMPLE:
+        if self.config.data.is_sample:
             return {shot: Pose(shot.path, cast(Drawn, shot).landmarks()) for shot in shots}
         return find_poses(shots, self.config.data.folder, user_path(source) if source else None) if shots else {}
 

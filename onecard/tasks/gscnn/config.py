@@ -4,18 +4,24 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
 
-from onecard.config.schema import BatchConfig, Config, DataConfig, ModelConfig, OptimConfig, TrainConfig, require
-from onecard.data.segmentation.catalogue import DATA_SETS
+from onecard.config.schema import (
+    BackboneModel,
+    BatchConfig,
+    Config,
+    OptimConfig,
+    PairedData,
+    TrainConfig,
+    require,
+)
 from onecard.data.segmentation.classes import MOST_CLASSES, metric_name
-from onecard.models.gscnn.trunks import RESNETS, WIDER_RESNET
+from onecard.models.gscnn.backbones import RESNETS, WIDER_RESNET
 
 SMALLEST_CROP = 16
 
 
 @dataclass
-class GatedSCNNModel(ModelConfig):
-    trunk: str = WIDER_RESNET
-    pretrained: bool | str = True
+class GatedSCNNModel(BackboneModel):
+    backbone: str = WIDER_RESNET
     classes: int | list[str] | None = None
     dropout: list[float] = field(default_factory=lambda: [0.3, 0.5])
     canny: Literal["released", "plain"] = "released"
@@ -25,9 +31,9 @@ class GatedSCNNModel(ModelConfig):
     gumbel_temperature: float = 0.5
 
     def check(self) -> None:
-        is_known = self.trunk == WIDER_RESNET or self.trunk.partition(".")[0] in RESNETS
+        is_known = self.backbone == WIDER_RESNET or self.backbone.partition(".")[0] in RESNETS
         wanted = f"{WIDER_RESNET}, or one of {', '.join(RESNETS)} with or without a tag of timm's, such as .a1_in1k"
-        require(is_known, "model.trunk", self.trunk, wanted)
+        require(is_known, "model.backbone", self.backbone, wanted)
         if isinstance(self.classes, list):
             distinct = 2 <= len(self.classes) == len(set(map(metric_name, self.classes)))
             require(distinct, "model.classes", self.classes, "two or more different names")
@@ -39,7 +45,7 @@ class GatedSCNNModel(ModelConfig):
 
 
 @dataclass
-class SegmentationData(DataConfig):
+class SegmentationData(PairedData):
     name: str = "cityscapes"
     crop: list[int] = field(default_factory=lambda: [720, 720])
     scale_range: list[float] = field(default_factory=lambda: [0.5, 2.0])
@@ -49,9 +55,7 @@ class SegmentationData(DataConfig):
 
     def check(self) -> None:
         super().check()
-        require(self.name in DATA_SETS, "data.name", self.name, f"one of {', '.join(DATA_SETS)}")
         require(min(self.crop) >= SMALLEST_CROP, "data.crop", self.crop, f"at least {SMALLEST_CROP} on each side")
-        require(self.split in ("train", "val", "test"), "data.split", self.split, "train, val or test")
         ordered = len(self.scale_range) == 2 and 0 < self.scale_range[0] <= self.scale_range[1] <= 8
         require(ordered, "data.scale_range", self.scale_range, "[smallest,largest], above 0 and at most 8")
         require(0 <= self.jitter <= 0.5, "data.jitter", self.jitter, "from 0 to 0.5")

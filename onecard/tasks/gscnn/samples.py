@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.data.images import Array, normalise, resized_size
+from onecard.data.images import Array, jitter_colours, normalise, resized_size
 from onecard.data.segmentation import transforms
 from onecard.data.segmentation.scene import Scene
 from onecard.models.gscnn.canny import canny_map
 from onecard.seeds import Seeds
-from onecard.tasks.base import Sample, Samples
+from onecard.tasks.base import Sample
+from onecard.tasks.family import Listed
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.views import whole_image
 
@@ -25,25 +26,15 @@ def as_uniform(noise: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Scenes(Samples):
+class Scenes(Listed):
     """Whole images with their truth."""
 
-    scenes: Sequence[Scene]
+    items: Sequence[Scene]
     config: GatedSCNNConfig
 
-    def __len__(self) -> int:
-        return len(self.scenes)
-
-    def name(self, index: int) -> str:
-        return self.scenes[index].name
-
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        rgb, labels = self.scenes[index].read()
+        rgb, labels = self.items[index].read()
         return whole_image(rgb, self.config) | {"truth": labels}
-
-    def trial(self) -> Sequence[int]:
-        """All of a tiny split, so that its curve starts before the first step."""
-        return range(len(self)) if len(self) <= 4 else super().trial()
 
 
 @dataclass(frozen=True)
@@ -54,14 +45,14 @@ class Crops(Scenes):
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
         data, rng = self.config.data, seeds.at(index).rng()
-        rgb, labels = self.scenes[index].read()
+        rgb, labels = self.items[index].read()
         scale, crop = rng.uniform(data.scale_range[0], data.scale_range[1]), (data.crop[0], data.crop[1])
         height, width = (max(1, int(side * scale)) for side in resized_size(labels.shape, data.resize))
         corner = transforms.random_corner((height, width), crop, rng)
         rgb, labels = transforms.scaled_crop(rgb, labels, (height, width), corner, crop)
         if rng.random() < 0.5:
             rgb, labels = rgb[:, ::-1].copy(), labels[:, ::-1].copy()
-        rgb = transforms.random_blur(transforms.jitter_colours(rgb, data.jitter, rng), rng)
+        rgb = transforms.random_blur(jitter_colours(rgb, data.jitter, rng), rng)
         noise = rng.integers(-NOISE_LEVELS // 2, NOISE_LEVELS // 2, (self.classes, *crop), np.int16)
         return training_sample(torch.from_numpy(normalise(rgb)), labels, torch.from_numpy(noise), self.config)
 

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.config.schema import SAMPLE
-from onecard.data.images import Array, denormalise, image_size
+from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb
 from onecard.data.pictures import captioned, grid
 from onecard.data.segmentation import metrics
 from onecard.data.segmentation.catalogue import DATA_SETS, SegmentationSet, find_splits, own_classes
@@ -20,29 +19,29 @@ from onecard.data.segmentation.classes import CITYSCAPES, Classes, classes_of
 from onecard.data.segmentation.scene import Scene, SceneFiles
 from onecard.data.segmentation.streets import street_splits
 from onecard.data.segmentation.transforms import resize_image
-from onecard.messages import UserError, notice
+from onecard.messages import UserError
+from onecard.models.gscnn.backbones import WIDER_RESNET
+from onecard.models.gscnn.checkpoints import is_wider_resnet, load_backbone, state_for
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.models.gscnn.network import GatedSCNN
-from onecard.models.gscnn.trunks import WIDER_RESNET
 from onecard.models.norm import BiasedBatchNorm2d
 from onecard.step_types import Inputs, Totals
-from onecard.tasks.base import Infer, Sample, Samples, Task
-from onecard.tasks.gscnn.checkpoints import is_wider_resnet, load_trunk, state_for
+from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.family import Family
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
 from onecard.tasks.gscnn.samples import Crops, Scenes, as_uniform, training_sample
 from onecard.tasks.gscnn.views import segment, whole_image
 from onecard.weights import Weights
 
-ASSUMED_SIZE = (720, 960)  # for planning, when a data set's size varies and it is not on disk
 PANEL_WIDTH = 480
 
 
-class GatedSCNNTask(Task[GatedSCNNConfig]):
+class GatedSCNNTask(Family[GatedSCNNConfig]):
     schema = GatedSCNNConfig
-    weight_keys = ("model.trunk", "model.canny")
-    published_samples: ClassVar[Mapping[str, int]] = {"cityscapes": 2975}
-    published_val_images: ClassVar[Mapping[str, int]] = {"cityscapes": 500}
+    data_sets = DATA_SETS
+    best = "miou", "max"
+    weight_keys = ("model.backbone", "model.canny")
     verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.pretrained": False,
@@ -67,7 +66,9 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
             if self.data_set.classes:
                 config.model.classes = list(self.data_set.classes.names)
             elif config.data.folder.is_dir():
-                config.model.classes = own_classes(config.data.folder, config.data.ignore_label)
+                config.model.classes = own_classes(
+                    config.data.folder, config.data.ignore_label, config.data.images, config.data.labels
+                )
 
     @property
     def data_set(self) -> SegmentationSet:
@@ -85,14 +86,14 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
     def build_model(self) -> nn.Module:
         model = self.config.model
         norm = BiasedBatchNorm2d if model.running_variance == "biased" else nn.BatchNorm2d
-        return GatedSCNN(len(self.classes), model.trunk, model.canny, model.dropout, norm)
+        return GatedSCNN(len(self.classes), model.backbone, model.canny, model.dropout, norm)
 
     def initialise(self, model: nn.Module) -> None:
-        load_trunk(cast(GatedSCNN, model), self.config.model.trunk, self.config.model.pretrained)
+        load_backbone(cast(GatedSCNN, model), self.config.model.backbone, self.config.model.pretrained)
 
     @classmethod
     def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
-        return {"model.trunk": WIDER_RESNET} if is_wider_resnet(weights) else {}
+        return {"model.backbone": WIDER_RESNET} if is_wider_resnet(weights) else {}
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
         return state_for(cast(GatedSCNN, model), weights, training)
@@ -100,7 +101,9 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
     @cached_property
     def files(self) -> dict[str, list[SceneFiles]]:
         data = self.config.data
-        return find_splits(data.name, data.folder, data.val_fraction, len(self.classes), data.ignore_label)
+        return find_splits(
+            data.name, data.folder, self.hold_out, len(self.classes), data.ignore_label, data.images, data.labels
+        )
 
     @cached_property
     def scenes(self) -> Mapping[str, Sequence[Scene]]:
@@ -110,10 +113,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
                 f"data.name={name} has {len(own)} classes, but the network has {len(self.classes)} (model.classes). "
                 "Name the data that it was trained on, or leave model.classes out and fine-tune it on this one."
             )
-        return street_splits() if name == SAMPLE else self.files
-
-    def data_help(self) -> str:
-        return self.data_set.source
+        return street_splits() if self.config.data.is_sample else self.files
 
     def splits(self) -> Mapping[str, Samples]:
         return {name: Scenes(scenes, self.config) for name, scenes in self.scenes.items()}
@@ -137,10 +137,10 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         }
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
-        return self._share(*cast(GatedSCNN, model).logits(inputs["image"], inputs["canny"]), inputs, totals)
+        return self._share(*model(inputs["image"], inputs["canny"], as_logits=True), inputs, totals)
 
     def joined_loss(self, model: nn.Module, inputs: Inputs, totals: Totals, sizes: Sequence[int]) -> dict[str, Tensor]:
-        outputs = cast(GatedSCNN, model).logits(inputs["image"], inputs["canny"])
+        outputs = model(inputs["image"], inputs["canny"], as_logits=True)
         replicas = zip(*(each.split(list(sizes)) for each in (*outputs, *inputs.values())), strict=True)
         shares = [self._share(z, e, dict(zip(inputs, own, strict=True)), totals) for z, e, *own in replicas]
         return {name: torch.stack([share[name] for share in shares]).sum() for name in shares[0]}
@@ -171,13 +171,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return training_sample(torch.zeros(3, *crop), np.zeros(crop, np.int16), noise, self.config)
 
     def eval_inputs(self) -> Inputs:
-        if self.data_set.size:
-            size = self.data_set.size
-        elif self.config.data.folder.is_dir() and self.files["val"]:
-            size = max((image_size(scene.image) for scene in self.files["val"]), key=math.prod)
-        else:
-            notice(f"With no data to look at, the plan assumes {ASSUMED_SIZE[1]}x{ASSUMED_SIZE[0]} validation images.")
-            size = ASSUMED_SIZE
+        size = self.largest_val_size(lambda: (image_size(scene.image) for scene in self.files["val"]))
         return self.collate([whole_image(np.zeros((*size, 3), np.uint8), self.config)])
 
     def infer(self, model: nn.Module, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -190,9 +184,6 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
     def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
         return metrics.combine(records, self.classes, self.config.eval.boundary_tolerances)
 
-    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        return "miou", "max"
-
     def pictures(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> dict[str, Array]:
         (labels, edges), photo = _maps(outputs), inputs["photo"][0]
         panels = {
@@ -204,11 +195,15 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         size = math.ceil(PANEL_WIDTH * photo.shape[0] / photo.shape[1]), PANEL_WIDTH
         return {"segmentation": grid([captioned(resize_image(each, size), text) for text, each in panels.items()], 2)}
 
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        def segment_photo(photo: Array) -> tuple[Array, Array]:
-            return _maps(infer(self.collate([whole_image(photo, self.config)])))
+    def predict_one(self, model: nn.Module, infer: Infer, image: ImageFile) -> Array:
+        """Each pixel's class, [H, W]."""
+        return self._segment(infer, read_rgb(image))[0]
 
-        return predict_images(segment_photo, self.classes, files, out)
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        return predict_images(partial(self._segment, infer), self.classes, files, out)
+
+    def _segment(self, infer: Infer, photo: Array) -> tuple[Array, Array]:
+        return _maps(infer(self.collate([whole_image(photo, self.config)])))
 
 
 def _maps(outputs: tuple[Tensor, Tensor]) -> tuple[Array, Array]:

@@ -3,8 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from onecard.config.schema import BatchConfig, Config, DataConfig, ModelConfig, TrainConfig, require
-from onecard.data.stereo.catalogue import DATA_SETS
+from onecard.config.schema import (
+    BatchConfig,
+    Config,
+    ModelConfig,
+    PairedData,
+    TrainConfig,
+    require,
+)
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
 
 
@@ -25,17 +31,16 @@ class PSMNetModel(ModelConfig):
 
 
 @dataclass
-class StereoData(DataConfig):
+class StereoData(PairedData):
     name: str = "sceneflow"
     crop: list[int] = field(default_factory=lambda: [256, 512])
     render_pass: Literal["clean", "final"] = "clean"
+    right_images: str | None = None
 
     def check(self) -> None:
         super().check()
-        require(self.name in DATA_SETS, "data.name", self.name, f"one of {', '.join(DATA_SETS)}")
         fits = all(side >= SMALLEST_SIDE and side % SIZE_MULTIPLE == 0 for side in self.crop)
         require(fits, "data.crop", self.crop, f"multiples of {SIZE_MULTIPLE}, each at least {SMALLEST_SIDE}")
-        require(self.split in ("train", "val", "all"), "data.split", self.split, "train, val or all")
 
 
 @dataclass

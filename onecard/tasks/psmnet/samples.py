@@ -11,26 +11,24 @@ from onecard.data.stereo.pair import Pair, read_pair
 from onecard.data.stereo.transforms import pad_top_right, random_window, resize_disparity, resize_view
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
 from onecard.seeds import Seeds
-from onecard.tasks.base import Sample, Samples
+from onecard.tasks.base import Sample
+from onecard.tasks.family import Listed
 
 Resize = float | list[int] | None
 
 
 @dataclass(frozen=True)
-class Pairs(Samples):
+class Pairs(Listed):
     """Whole pairs with their truth."""
 
-    pairs: list[Pair]
+    items: list[Pair]
     resize: Resize
 
-    def __len__(self) -> int:
-        return len(self.pairs)
-
     def name(self, index: int) -> str:
-        return str(self.pairs[index].left)
+        return str(self.items[index].left)
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        left, right, truth = read_pair(self.pairs[index])
+        left, right, truth = read_pair(self.items[index])
         return whole_views(left, right, self.resize) | {"truth": truth}
 
 
@@ -42,7 +40,7 @@ class Crops(Pairs):
     limit: float  # truth at or above it is not valid
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        left, right, truth = read_pair(self.pairs[index])
+        left, right, truth = read_pair(self.items[index])
         size = resized_size(left.shape[:2], self.resize)
         window = random_window(size, self.crop, seeds.at(index).rng())
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -11,31 +11,30 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.data.images import Array, denormalise, image_size, resized_size
+from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb, require_same_size, resized_size
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.stereo import metrics
 from onecard.data.stereo.catalogue import DATA_SETS, StereoSet, find_splits
 from onecard.data.stereo.pair import Pair
 from onecard.messages import UserError, log, notice
+from onecard.models.psmnet import checkpoints
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.network import SMALLEST_SIDE, Basic, StackedHourglass
-from onecard.models.psmnet.released import find_release, variant_of
 from onecard.step_types import Inputs, Totals
-from onecard.tasks.base import Infer, Sample, Samples, Task
+from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.family import Family
 from onecard.tasks.psmnet.config import PSMNetConfig
 from onecard.tasks.psmnet.predict import predict_pairs
 from onecard.tasks.psmnet.samples import Crops, Pairs, padded_size, restore, whole_views
 from onecard.weights import Weights
 
-ASSUMED_SIZE = (576, 960)  # for planning, when a data set's size varies and it is not on disk
 
-
-class PSMNetTask(Task[PSMNetConfig]):
+class PSMNetTask(Family[PSMNetConfig]):
     schema = PSMNetConfig
+    data_sets = DATA_SETS
+    split_names = ("train", "val", "test", "all")
     loss_adds_over_samples = True
     weight_keys = ("model.variant", "model.align_corners", "model.spp_padding")
-    published_samples: ClassVar[Mapping[str, int]] = {"sceneflow": 35_454, "kitti2015": 160, "kitti2012": 160}
-    published_val_images: ClassVar[Mapping[str, int]] = {"sceneflow": 4370, "kitti2015": 40, "kitti2012": 34}
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "model.max_disparity": 16,
         "data.crop": [256, 512],
@@ -69,18 +68,7 @@ class PSMNetTask(Task[PSMNetConfig]):
 
     @classmethod
     def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
-        settings: Settings = {"model.variant": variant_of(weights.tensors)}
-        name = weights.path.name
-        if "model.align_corners" in explicit or "dres0.0.0.weight" not in weights.tensors:
-            return settings
-        if release := find_release(name):
-            notice(f"By its name, {name} takes model.align_corners={release.align_corners}. {release.remark}".strip())
-            return settings | {"model.align_corners": release.align_corners}
-        notice(
-            f"{name} does not say how it was trained; please set model.align_corners. It is true for the authors' "
-            "2018 files, and false, which is assumed, for their 2021 file and whatever their present code trains."
-        )
-        return settings
+        return checkpoints.settings_for(weights, "model.align_corners" in explicit)
 
     @property
     def data_set(self) -> StereoSet:
@@ -89,13 +77,13 @@ class PSMNetTask(Task[PSMNetConfig]):
     @cached_property
     def pairs(self) -> dict[str, list[Pair]]:
         data = self.config.data
-        return find_splits(data.name, data.folder, data.val_fraction, data.render_pass)
-
-    def data_help(self) -> str:
-        return self.data_set.source
+        return find_splits(
+            data.name, data.folder, self.hold_out, data.render_pass, data.images, data.right_images, data.labels
+        )
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: Pairs(pairs, None) for name, pairs in self.pairs.items()}
+        known = {name: [pair for pair in pairs if pair.disparity] for name, pairs in self.pairs.items()}
+        return {name: Pairs(pairs, None) for name, pairs in known.items()}
 
     def train_set(self) -> Samples:
         data = self.config.data
@@ -104,7 +92,7 @@ class PSMNetTask(Task[PSMNetConfig]):
 
     def eval_set(self, split: str) -> Samples:
         everything = list(dict.fromkeys(self.pairs["train"] + self.pairs["val"]))
-        pairs = everything if split == "all" else self.pairs[split]
+        pairs = everything if split == "all" else self.pairs.get(split, [])
         if len(pairs) < len(everything):
             log.info(f"The {split} split has {len(pairs)} of the {len(everything)} pairs.")
         return Pairs(pairs, self.config.data.resize)
@@ -135,14 +123,8 @@ class PSMNetTask(Task[PSMNetConfig]):
         return {"left": view, "right": view, "disparity": truth, "valid": truth.bool()}
 
     def eval_inputs(self) -> Inputs:
-        if self.data_set.largest:
-            sizes = [self.data_set.largest]
-        elif self.config.data.folder.is_dir():
-            sizes = [image_size(pair.left) for pair in self.pairs["val"]]
-        else:
-            notice(f"With no data to look at, the plan assumes {ASSUMED_SIZE[1]}x{ASSUMED_SIZE[0]} validation images.")
-            sizes = [ASSUMED_SIZE]
-        largest = max((padded_size(resized_size(size, self.config.data.resize)) for size in sizes), key=math.prod)
+        size = self.largest_val_size(lambda: (image_size(pair.left) for pair in self.pairs["val"]))
+        largest = padded_size(resized_size(size, self.config.data.resize))
         return {"left": torch.zeros(1, 3, *largest), "right": torch.zeros(1, 3, *largest)}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
@@ -168,12 +150,14 @@ class PSMNetTask(Task[PSMNetConfig]):
         ]
         return {"disparity": grid(panels, columns=2)}
 
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        def match(left: Array, right: Array) -> Array:
-            inputs = self.collate([whole_views(left, right, self.config.data.resize)])
-            return _disparity(inputs, infer(inputs))
+    def predict_one(self, model: nn.Module, infer: Infer, left: ImageFile, right: ImageFile) -> Array:
+        """The left view's disparity in pixels, [H, W]."""
+        require_same_size(views := {each: read_rgb(each) for each in (left, right)})
+        inputs = self.collate([whole_views(views[left], views[right], self.config.data.resize)])
+        return _disparity(inputs, infer(inputs))
 
-        return predict_pairs(match, files, out, self.config.predict.format)
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        return predict_pairs(partial(self.predict_one, model, infer), files, out, self.config.predict.format)
 
 
 def _disparity(inputs: Inputs, outputs: Tensor) -> Array:

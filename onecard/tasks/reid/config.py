@@ -3,18 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from onecard.config.schema import BatchConfig, Config, DataConfig, ModelConfig, OptimConfig, TrainConfig, require
+from onecard.config.schema import (
+    BackboneModel,
+    BatchConfig,
+    Config,
+    DataConfig,
+    OptimConfig,
+    TrainConfig,
+    require,
+)
 from onecard.data.images import resized_size
-from onecard.data.reid.catalogue import DATA_SETS
 from onecard.data.reid.transforms import Erasing
 
-SMALLEST_SIDE = 32  # the trunk's stride
-
-
-@dataclass
-class ReIDModel(ModelConfig):
-    trunk: str = "resnet50.tv_in1k"
-    pretrained: bool | str = True
+SMALLEST_SIDE = 32  # the backbone's stride
 
 
 @dataclass
@@ -33,10 +34,8 @@ class PeopleData(DataConfig):
 
     def check(self) -> None:
         super().check()
-        require(self.name in DATA_SETS, "data.name", self.name, f"one of {', '.join(DATA_SETS)}")
         key, value = ("data.crop", self.crop) if self.resize is None else ("data.resize", self.resize)
         require(min(self.size) >= SMALLEST_SIDE, key, value, f"large enough for sides of {SMALLEST_SIDE} pixels")
-        require(self.split in ("train", "val", "test"), "data.split", self.split, "train, val or test")
 
 
 @dataclass
@@ -53,7 +52,7 @@ class ReIDPredict:
 
 @dataclass
 class ReIDConfig(Config):
-    model: ReIDModel = field(default_factory=ReIDModel)
+    model: BackboneModel = field(default_factory=BackboneModel)
     data: PeopleData = field(default_factory=PeopleData)
     batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=256, replicas=4))
     optim: OptimConfig = field(

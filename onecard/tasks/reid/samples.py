@@ -16,8 +16,10 @@ from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.transforms import Erasing, augment
 from onecard.seeds import Seeds
 from onecard.tasks.base import Sample, Samples
+from onecard.tasks.family import Listed
 
 PREVIEW_QUERIES, PREVIEW_MATCHES = 6, 3
+_FEW = 160  # images, all of which the trial validation ranks
 
 
 def as_input(rgb: Array, size: tuple[int, int]) -> Tensor:
@@ -25,19 +27,13 @@ def as_input(rgb: Array, size: tuple[int, int]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Photos(Samples):
+class Photos(Listed):
     """Images as they are on disk."""
 
-    shots: list[Shot]
-
-    def __len__(self) -> int:
-        return len(self.shots)
-
-    def name(self, index: int) -> str:
-        return str(self.shots[index].path)
+    items: list[Shot]
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        return {"photo": self.shots[index].read()}
+        return {"photo": self.items[index].read()}
 
 
 @dataclass
@@ -85,7 +81,7 @@ class Candidates(Samples):
     batch each have a small search of their own.
     """
 
-    def __init__(self, search: Search, size: tuple[int, int], whole_trial: bool = False) -> None:
+    def __init__(self, search: Search, size: tuple[int, int]) -> None:
         self.size = size
         queries, gallery = set(search.query), set(search.gallery)
         identities: dict[str, int] = {}
@@ -103,7 +99,7 @@ class Candidates(Samples):
         preview = _preview(search)
         self.shots = list(dict.fromkeys([*preview, *roles]))
         self.roles = [roles[shot] for shot in self.shots]
-        self.trial_size = len(self.shots if whole_trial else preview)
+        self.trial_size = len(self.shots if len(self.shots) <= _FEW else preview)
 
     def __len__(self) -> int:
         return len(self.shots)

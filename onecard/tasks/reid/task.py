@@ -2,26 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
-from onecard.config.schema import SAMPLE
-from onecard.data.images import Array, denormalise, resized_size
+from onecard.data.images import Array, ImageFile, denormalise, read_rgb, resized_size
 from onecard.data.reid.catalogue import DATA_SETS, find_people
-from onecard.data.reid.people import People, Shot
+from onecard.data.reid.people import People
 from onecard.data.reid.protocols import Search, all_against_all, published_validation, search_of, with_validation
 from onecard.data.reid.sampler import PairSampler
 from onecard.messages import UserError, log, notice
+from onecard.models.pretrained import load_backbone
+from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
-from onecard.models.reid.released import without_wrappers
 from onecard.step_types import Inputs, Totals
-from onecard.tasks.base import Infer, Sample, Samples, Task
-from onecard.tasks.pretrained import load_trunk
+from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.family import Family
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
 from onecard.tasks.reid.predict import predict_rankings
@@ -29,12 +29,11 @@ from onecard.tasks.reid.samples import Candidates, Pairs, Photos, as_input
 from onecard.weights import Weights, unused_parts, with_new_parts
 
 
-class ReIDTask(Task[ReIDConfig]):
+class ReIDTask(Family[ReIDConfig]):
     schema: ClassVar[type[ReIDConfig]] = ReIDConfig
+    data_sets = DATA_SETS
     loss_adds_over_samples = True
-    weight_keys: ClassVar[tuple[str, ...]] = ("model.trunk",)
-    published_samples: ClassVar[Mapping[str, int]] = {"market1501": 51_744}
-    published_val_images: ClassVar[Mapping[str, int]] = {"market1501": 1427}
+    weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone",)
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [64, 32],
         "data.resize": None,
@@ -53,25 +52,25 @@ class ReIDTask(Task[ReIDConfig]):
         "train.val_every_steps": 24,
     }
     sample_note = (
-        "It is drawn figures in changing scenes, and the trunk starts from random weights. Validation ranks 40 "
+        "It is drawn figures in changing scenes, and the backbone starts from random weights. Validation ranks 40 "
         "figures that are never trained on, but says nothing about photographs."
     )
 
     def build_model(self) -> nn.Module:
-        return SiameseNet(self.config.model.trunk)
+        return SiameseNet(self.config.model.backbone)
 
     def siamese(self, model: nn.Module) -> SiameseNet:
         """The part of the model that ranks."""
         return cast(SiameseNet, model)
 
     def initialise(self, model: nn.Module) -> None:
-        load_trunk(self.siamese(model).base_model.base, self.config.model.trunk, self.config.model.pretrained)
+        load_backbone(self.siamese(model).base_model.base, self.config.model.backbone, self.config.model.pretrained)
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
         tensors = without_wrappers(weights.tensors)
         if "layer1.0.conv1.weight" in tensors:
             raise UserError(
-                f"{weights.path} holds a bare trunk, not a Siamese network. To train from it, give it as "
+                f"{weights.path} holds a bare backbone, not a Siamese network. To train from it, give it as "
                 "model.pretrained=FILE instead of weights=FILE."
             )
         if weights.settings and not training:
@@ -87,7 +86,7 @@ class ReIDTask(Task[ReIDConfig]):
     @cached_property
     def people(self) -> People:
         data = self.config.data
-        return with_validation(find_people(data.name, data.folder, data.boxes), data.val_fraction)
+        return with_validation(find_people(data.name, data.folder, data.boxes), self.hold_out)
 
     def search(self, split: str) -> Search:
         people, rules = self.people, self.config.eval
@@ -95,9 +94,6 @@ class ReIDTask(Task[ReIDConfig]):
             return search_of(people, rules.protocol, rules.camera_filter)
         shots = people.train if split == "train" else people.val or published_validation(people.train)
         return all_against_all(shots, rules.camera_filter)
-
-    def data_help(self) -> str:
-        return DATA_SETS[self.config.data.name].source
 
     def splits(self) -> Mapping[str, Samples]:
         test = self.search("test")
@@ -123,7 +119,7 @@ class ReIDTask(Task[ReIDConfig]):
                 f"The {split} split's identities are trained on, as in the authors' validation, so its scores show "
                 "fitting. data.val_fraction=0.1 holds identities out."
             )
-        return Candidates(search, self.config.data.size, whole_trial=self.config.data.name == SAMPLE)
+        return Candidates(search, self.config.data.size)
 
     def sample_panels(self, sample: Sample) -> dict[str, Array]:
         captions = {"first": "anchor", "second": "same" if sample["same"] else "other"}
@@ -162,14 +158,17 @@ class ReIDTask(Task[ReIDConfig]):
     def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
         return {"ranking": scoring.preview_picture(inputs["image"], inputs["role"], outputs)}
 
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        def embed(shots: list[Shot]) -> Tensor:
-            size, step = self.config.data.size, self.eval_batch_size()
-            batches = (
-                torch.stack([as_input(shot.read(), size) for shot in shots[start : start + step]])
-                for start in range(0, len(shots), step)
-            )
-            return torch.cat([infer({"image": images}) for images in batches])
+    def predict_one(self, model: nn.Module, infer: Infer, *images: ImageFile) -> Array:
+        """A row of features for each image."""
+        return self._embed(infer, images).numpy()
 
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
         verify = scoring.verifier(self.siamese(model).embed_model)
-        return predict_rankings(embed, verify, files, out, self.config)
+        return predict_rankings(partial(self._embed, infer), verify, files, out, self.config)
+
+    def _embed(self, infer: Infer, images: Sequence[ImageFile]) -> Tensor:
+        size, step = self.config.data.size, self.eval_batch_size()
+        batches = (images[start : start + step] for start in range(0, len(images), step))
+        return torch.cat(
+            [infer({"image": torch.stack([as_input(read_rgb(x), size) for x in each])}) for each in batches]
+        )

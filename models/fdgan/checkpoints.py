@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from onecard.data.files import files_by_stem
 from onecard.messages import UserError, log, notice, some
 from onecard.models.fdgan.network import as_identity_discriminator
-from onecard.models.reid.released import without_wrappers
+from onecard.models.reid.checkpoints import without_wrappers
 from onecard.weights import Weights, read_weights, unused_parts
 
 _NETWORKS = ("E", "G", "Di", "Dp")

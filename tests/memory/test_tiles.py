@@ -7,7 +7,7 @@ from onecard.engine.world import World
 from onecard.memory.budgets import card_budget
 from onecard.memory.inference import InferencePlanner, weight_bytes
 from onecard.memory.precision import Precision
-from onecard.models.bands import set_bands
+from onecard.memory.tiles import set_tiles
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.mmagic import ThreeStageNetwork
 from onecard.models.psmnet import network as psmnet
@@ -23,20 +23,20 @@ def lively(model, gain):
 
 @torch.no_grad()
 @pytest.mark.parametrize("network", [psmnet.StackedHourglass, psmnet.Basic])
-def test_stereo_bands_are_exact_given_their_margin(network):
+def test_stereo_tiles_are_exact_given_their_margin(network):
     model, features = lively(network(16), 1.5), torch.randn(2, 1, 32, 148, 4, dtype=torch.float64)
     whole = model.match(*features)[-1]
-    set_bands(model, 2)
-    errors = [(model.in_bands(model.match, features, reach, 4)[-1] - whole).abs().max() for reach in (psmnet.REACH, 8)]
+    set_tiles(model, 2)
+    errors = [(model.in_tiles(model.match, features, reach, 4)[-1] - whole).abs().max() for reach in (psmnet.REACH, 8)]
     assert errors[0] < 1e-11 * whole.abs().max() < errors[1]
 
 
 @torch.no_grad()
 @pytest.mark.parametrize(("network", "gain"), [(DefaultNetwork, 1.9), (lambda: ThreeStageNetwork(refiner=True), 1.55)])
-def test_matting_bands_are_exact(network, gain):
+def test_matting_tiles_are_exact(network, gain):
     model, x = lively(network(), gain), torch.randn(1, 4, 525, 33, dtype=torch.float64)
     whole = model(x)
-    set_bands(model, 2)
+    set_tiles(model, 2)
     torch.testing.assert_close(model(x), whole, rtol=0, atol=1e-12)
 
 
@@ -50,13 +50,13 @@ def test_very_large_images_fit_with_their_workspace(preset, shapes, card, precis
     model, inputs = task.build_model(), {key: torch.empty(1, *shape, device="meta") for key, shape in shapes.items()}
     budget = card_budget(card, torch.device("cpu"))
     plan = InferencePlanner(model, task.infer, Precision(precision), budget, weight_bytes(model)).plan(inputs)
-    assert plan.bands > 1 or card == "12GB"
+    assert plan.tiles > 1 or card == "12GB"
     assert plan.peak <= budget.card
     assert plan.peak < plan.reserved <= budget.reserved
 
 
 @pytest.mark.parametrize(("purpose", "cut"), [("predict", True), ("eval", False)])
-def test_bands_that_change_the_result_serve_predict_alone_and_with_a_notice(caplog, purpose, cut):
+def test_tiles_that_change_the_result_serve_predict_alone_and_with_a_notice(caplog, purpose, cut):
     words = ["model.pretrained=false", "data.name=sample"]
     torch.save(task_for("gscnn_resnet50_1gpu", *words).build_model().state_dict(), "weights.pt")
     setup = prepare("gscnn_resnet50_1gpu", [*words, "weights=weights.pt", "memory.card=0.5GB"], purpose)
@@ -65,4 +65,4 @@ def test_bands_that_change_the_result_serve_predict_alone_and_with_a_notice(capl
     inputs = {"image0": image, "canny0": torch.zeros_like(image[:, :1]), "photo": [image[0].permute(1, 2, 0).numpy()]}
     labels, _ = evaluator.infer(inputs)
     assert labels.shape == (1, 600, 16)
-    assert (evaluator.model.bands > 1) == ("changes the result" in caplog.text) == cut
+    assert (evaluator.model.tiles > 1) == ("changes the result" in caplog.text) == cut

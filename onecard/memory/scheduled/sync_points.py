@@ -52,7 +52,7 @@ class ProcessGroup:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class SyncPoint:
     eps: float | None  # None in the backward pass
     synced: bool
     channels: int
@@ -67,43 +67,45 @@ class Meeting:
         return 7 + 11 * (chunks > 1) if self.forward else 4
 
 
-HANDOVER = Meeting(None, False, 0, torch.float32)  # between the passes, where a loss that is not ours needs all outputs
+HANDOVER = SyncPoint(
+    None, False, 0, torch.float32
+)  # between the passes, where a loss that is not ours needs all outputs
 
 
-class Meetings:
-    """`peers` take part in all meetings or, with `synced_only`, in those of SyncBatchNorm layers."""
+class Synchroniser:
+    """`peers` take part in all sync points or, with `synced_only`, in those of SyncBatchNorm layers."""
 
     def __init__(self, device: torch.device, peers: Peers | None, synced_only: bool = False) -> None:
         self.device, self.synced_only = device, synced_only
         self.peers = peers if peers and peers.size > 1 else None
         self._counts: dict[tuple[int, ...], Tensor] = {}  # kept on the card, since sending them would wait for it
 
-    def hold(self, meeting: Meeting, parts: Sequence[Part]) -> tuple[Tensor, ...]:
-        """What `norm.meet` stands for."""
+    def hold(self, sync_point: SyncPoint, parts: Sequence[Part]) -> tuple[Tensor, ...]:
+        """What `norm.sync` stands for."""
         count: Any = sum(part[0] for part in parts)
-        both = self._pooled(meeting, parts) if parts else None
-        if self.peers and (meeting.synced or not self.synced_only):
+        both = self._pooled(sync_point, parts) if parts else None
+        if self.peers and (sync_point.synced or not self.synced_only):
             # Each process fills its own row, so that one all-reduce gives every row to all. An empty row counts 0.
-            rows = torch.zeros(self.peers.size, 3, meeting.channels, dtype=torch.float64, device=self.device)
+            rows = torch.zeros(self.peers.size, 3, sync_point.channels, dtype=torch.float64, device=self.device)
             if both is not None:
                 own = rows[self.peers.rank]
                 own[0], own[1], own[2] = count, both[0], both[1]
             self.peers.sum_([rows])
             count = rows[:, 0].sum(0)
-            both = pooled_moments(rows[:, 0] / count, rows[:, 1:]) if meeting.forward else rows[:, 1:].sum(0)
+            both = pooled_moments(rows[:, 0] / count, rows[:, 1:]) if sync_point.forward else rows[:, 1:].sum(0)
         assert both is not None
-        if meeting.eps is None:
-            return (both[0] / count).to(meeting.dtype), (both[1] / count).to(meeting.dtype)
-        mean, variance = both[0].to(meeting.dtype), both[1].to(meeting.dtype)
+        if sync_point.eps is None:
+            return (both[0] / count).to(sync_point.dtype), (both[1] / count).to(sync_point.dtype)
+        mean, variance = both[0].to(sync_point.dtype), both[1].to(sync_point.dtype)
         if isinstance(count, int) and count == 1:
             raise ValueError("Expected more than 1 value per channel when training")  # as PyTorch says it
-        return mean, (variance + meeting.eps).rsqrt(), (variance * (count / (count - 1))).to(meeting.dtype)
+        return mean, (variance + sync_point.eps).rsqrt(), (variance * (count / (count - 1))).to(sync_point.dtype)
 
-    def _pooled(self, meeting: Meeting, parts: Sequence[Part]) -> Any:
+    def _pooled(self, sync_point: SyncPoint, parts: Sequence[Part]) -> Any:
         if len(parts) == 1:
             return parts[0][1:]
         stacked = torch.stack([each for part in parts for each in part[1:]]).unflatten(0, (-1, 2))
-        if not meeting.forward:
+        if not sync_point.forward:
             return stacked.sum(0)
         if (counts := tuple(part[0] for part in parts)) not in self._counts:
             self._counts[counts] = torch.tensor([[each / sum(counts)] for each in counts], dtype=torch.float64).to(

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from onecard.engine.world import World
-from onecard.memory.scheduled import parking
+from onecard.memory.scheduled import offloading
 from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.runner import ScheduledRunner
-from onecard.memory.scheduled.segments import RedoRule
+from onecard.memory.scheduled.segments import RecomputeRule
 from onecard.memory.scheduled.turns import Copy, queued
 from onecard.messages import UserError
 from tests.helpers import assert_same_tensors
 from tests.memory.test_scheduled import FP64, siamese_loss, stepped, whole_batch_step
 from tests.standin import Network
 
-STRATEGY = Strategy(rule=RedoRule(1.15), room=0)
+STRATEGY = Strategy(rule=RecomputeRule(1.15), room=0)
 
 
 class LateStream:
@@ -46,8 +46,8 @@ class LateStream:
 
 
 def with_late_streams(monkeypatch, main_waits=True):
-    """Every `Parking` that overlaps gets two. Returns the list that they are added to."""
-    streams, current, reserve, copy_at_once = [], [], parking.Parking.reserve, parking._copy
+    """Every `Offloader` that overlaps gets two. Returns the list that they are added to."""
+    streams, current, reserve, copy_at_once = [], [], offloading.Offloader.reserve, offloading._copy
 
     def reserve_with_streams(self, size):
         reserve(self, size)
@@ -62,8 +62,10 @@ def with_late_streams(monkeypatch, main_waits=True):
         current.pop()
 
     main = SimpleNamespace(wait_event=lambda event: main_waits and event[0].run_until(event[1]))
-    monkeypatch.setattr(parking.Parking, "reserve", reserve_with_streams)
-    monkeypatch.setattr(parking, "_copy", lambda transfer: (current[0].enqueue if current else copy_at_once)(transfer))
+    monkeypatch.setattr(offloading.Offloader, "reserve", reserve_with_streams)
+    monkeypatch.setattr(
+        offloading, "_copy", lambda transfer: (current[0].enqueue if current else copy_at_once)(transfer)
+    )
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: main)
     monkeypatch.setattr(torch.cuda, "stream", on)
     return streams
@@ -95,7 +97,7 @@ def test_without_the_events_that_test_fails(monkeypatch):
 def test_without_overlap_no_event_is_needed(monkeypatch):
     streams, runner = run_late(monkeypatch, main_waits=False, overlap=False)
     assert not streams
-    assert len(runner.parking.buffer) > 0
+    assert len(runner.offloader.buffer) > 0
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,7 @@ def test_the_buffer_is_pinned_at_its_exact_size_and_released(monkeypatch, status
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: object())
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: calls.append("drained"))
     monkeypatch.setattr(torch, "ones", launch)
-    place = parking.Parking(torch.device("cuda"))
+    place = offloading.Offloader(torch.device("cuda"))
     if status:
         with pytest.raises(UserError, match=r"memory\.host"):
             place.reserve(3000)

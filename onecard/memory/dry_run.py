@@ -18,10 +18,10 @@ from onecard.memory.idle import state_tensors
 from onecard.memory.layout import lay_out
 from onecard.memory.patching import replaced_forwards
 from onecard.memory.precision import Precision
+from onecard.memory.rewriting import REWRITES, matches, set_rewrites
 from onecard.memory.scheduled.graph import Capture
 from onecard.memory.scheduled.tracer import Tracer
 from onecard.memory.work import Work
-from onecard.models.marks import Rewritten, set_rewrites
 from onecard.step_types import Forward, Inputs, Joined, Loss, Replica, Runner, Update, learning_only, tensors_in
 
 
@@ -61,7 +61,7 @@ class BlockCost:
     work: Work = Work()  # noqa: RUF009 (it is immutable)
 
 
-class Rehearsal:
+class DryRun:
     """A fake copy of a workload, with its optimiser state alive, on which savings are tried."""
 
     def __init__(self, workload: Workload, precision: Precision, channels_last: bool = False) -> None:
@@ -167,7 +167,7 @@ class Rehearsal:
     def profile(self, rewrites: bool, sizes: Sequence[int] | None = None) -> tuple[Count, dict[str, BlockCost]]:
         """Count one pass on replicas of these sizes with nothing recomputed, and each block's share of it."""
         sizes = sizes or [self.workload.largest_replica]
-        rewrites = rewrites and any(isinstance(each, Rewritten) for each in self.model.modules())
+        rewrites = rewrites and bool(matches(self.model, REWRITES))
         if (key := ("profile", rewrites, *sizes)) in self._known:
             return self._known[key]
         blocks = blocks_in(self.model)

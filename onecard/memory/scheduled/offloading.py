@@ -43,7 +43,7 @@ class Transfer:
         return self.copy
 
 
-class Parking:
+class Offloader:
     """Without `overlap` there are no side streams: the main one makes the copies, in order with all else."""
 
     def __init__(self, device: torch.device, overlap: bool = True) -> None:
@@ -64,15 +64,15 @@ class Parking:
                 self._out, self._back = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
             _pin(self.buffer, self.device)
 
-    def park(self, value: Tensor, place: slice) -> Transfer:
+    def offload(self, value: Tensor, place: slice) -> Transfer:
         """Start copying a value to its place in `buffer`."""
         strides = torch.empty_like(value, device="meta").stride()  # the same order, so one plain copy does it
         copy = self.buffer[place].view(value.dtype).as_strided(value.shape, strides)
         return _start(Transfer(value, copy, True), self._out)
 
-    def fetch(self, parked: Tensor) -> Transfer:
-        """Start copying a parked value back, into memory of the main stream's."""
-        return _start(Transfer(parked, torch.empty_like(parked, device=self.device), False), self._back)
+    def fetch(self, offloaded: Tensor) -> Transfer:
+        """Start copying a offloaded value back, into memory of the main stream's."""
+        return _start(Transfer(offloaded, torch.empty_like(offloaded, device=self.device), False), self._back)
 
     def drain(self) -> None:
         if len(self.buffer):

@@ -1,13 +1,13 @@
-"""Other people's files: the authors' checkpoint, and ImageNet weights for a trunk."""
+"""Other people's files: the authors' checkpoint, and ImageNet weights for a backbone."""
 
 from pathlib import Path
 
 from torch import Tensor
 
 from onecard.messages import UserError, log, notice, some
+from onecard.models.gscnn.backbones import WIDER_RESNET
 from onecard.models.gscnn.network import CLASSIFIER, GatedSCNN
-from onecard.models.gscnn.trunks import WIDER_RESNET
-from onecard.tasks.pretrained import trunk_weights
+from onecard.models.pretrained import backbone_weights
 from onecard.weights import Weights, load_into, with_new_parts
 
 WIDER_RESNET_FILE = Path("datasets", "wider_resnet38.pth.tar")
@@ -17,32 +17,32 @@ def is_wider_resnet(weights: Weights) -> bool:
     return "mod1.conv1.weight" in weights.tensors
 
 
-def load_trunk(model: GatedSCNN, trunk: str, pretrained: bool | str) -> None:
+def load_backbone(model: GatedSCNN, backbone: str, pretrained: bool | str) -> None:
     """What `model.pretrained` asks for. WiderResNet-38 is on no hub, so `true` looks for its file."""
-    if trunk == WIDER_RESNET and pretrained is True:
+    if backbone == WIDER_RESNET and pretrained is True:
         if not WIDER_RESNET_FILE.is_file():
             notice(
-                f"There is no {WIDER_RESNET_FILE}, so the trunk starts from random weights, and will fall short of "
+                f"There is no {WIDER_RESNET_FILE}, so the backbone starts from random weights, and will fall short of "
                 "the paper. Download that file from the sdcnet branch of github.com/NVIDIA/semantic-segmentation, "
                 "or give model.pretrained=FILE; model.pretrained=false silences this."
             )
             return
         pretrained = str(WIDER_RESNET_FILE)
-    if weights := trunk_weights(trunk if "." in trunk else f"{trunk}.a1_in1k", pretrained):
-        load_into(model, _with_trunk(model, weights), weights.path)
-        log.info(f"The trunk starts from {weights.path}.")
+    if weights := backbone_weights(backbone if "." in backbone else f"{backbone}.a1_in1k", pretrained):
+        load_into(model, _with_backbone(model, weights), weights.path)
+        log.info(f"The backbone starts from {weights.path}.")
 
 
 def state_for(model: GatedSCNN, weights: Weights, training: bool) -> dict[str, Tensor]:
-    """A whole state dict from `weights=`. Training also takes a trunk alone, or another number of classes."""
+    """A whole state dict from `weights=`. Training also takes a backbone alone, or another number of classes."""
     tensors = {key: value for key, value in weights.tensors.items() if not key.startswith("criterion.")}
     if "gate1.weight" not in tensors and any(key.partition(".")[0] in model.stages for key in tensors):
         if not training:
             raise UserError(
-                f"{weights.path} holds a trunk, not a Gated-SCNN. Train from it with model.pretrained=FILE."
+                f"{weights.path} holds a backbone, not a Gated-SCNN. Train from it with model.pretrained=FILE."
             )
-        notice(f"{weights.path} holds only a trunk of this network, so the rest starts anew.")
-        return _with_trunk(model, weights)
+        notice(f"{weights.path} holds only a backbone of this network, so the rest starts anew.")
+        return _with_backbone(model, weights)
     if training:
         return with_new_parts(model, Weights(weights.path, tensors, None), (CLASSIFIER,))
     head, classes = tensors.get(f"{CLASSIFIER}weight"), len(model.get_parameter(f"{CLASSIFIER}weight"))
@@ -54,8 +54,8 @@ def state_for(model: GatedSCNN, weights: Weights, training: bool) -> dict[str, T
     return tensors
 
 
-def _with_trunk(model: GatedSCNN, weights: Weights) -> dict[str, Tensor]:
-    """The model's own tensors, but the file's for the trunk. The file's classifier, or any other head, is left out."""
+def _with_backbone(model: GatedSCNN, weights: Weights) -> dict[str, Tensor]:
+    """The model's own tensors, but the file's for the backbone. Any head in the file is left out."""
     if "mod2.block1.bn1.weight" in weights.tensors:
         raise UserError(
             f"{weights.path} is a WiderResNet from inplace_abn, whose activation and BatchNorm scale differ from "
@@ -64,8 +64,8 @@ def _with_trunk(model: GatedSCNN, weights: Weights) -> dict[str, Tensor]:
     theirs = {key: value for key, value in weights.tensors.items() if key.partition(".")[0] in model.stages}
     if not theirs:
         raise UserError(
-            f"{weights.path} holds no weights of this trunk: it has {some(list(weights.tensors), 2)}. "
-            "Check model.trunk and model.pretrained."
+            f"{weights.path} holds no weights of this backbone: it has {some(list(weights.tensors), 2)}. "
+            "Check model.backbone and model.pretrained."
         )
     return {
         key: value for key, value in model.state_dict().items() if key.partition(".")[0] not in model.stages

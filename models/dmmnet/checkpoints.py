@@ -5,24 +5,26 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from onecard.config.files import Settings
 from onecard.messages import UserError, log
 from onecard.models.dmmnet.encoder import SKIP_WIDTHS
 from onecard.weights import Weights, read_weights, unused_parts, with_new_parts
 
 _RVOS = ("encoder", "decoder")
-_TRUNKS = {(6, True): "resnet50", (23, True): "resnet101"}  # by the blocks in layer3, and whether they are bottlenecks
+_BACKBONES = {
+    (6, True): "resnet50",
+    (23, True): "resnet101",
+}  # by the blocks in layer3, and whether they are bottlenecks
 
 
 def file_in(folder: Path) -> Path | None:
     return next((folder / name for name in ("trainer.pt", "encoder.pt") if (folder / name).is_file()), None)
 
 
-def trunk_of(weights: Weights) -> Settings:
+def backbone_of(weights: Weights) -> dict[str, str]:
     keys = [key.removeprefix("encoder.") for key in weights.tensors]
     blocks = {key.split(".")[2] for key in keys if key.startswith("base.layer3.")}
-    trunk = _TRUNKS.get((len(blocks), "base.layer3.0.conv3.weight" in keys))
-    return {"model.trunk": f"{trunk}.tv_in1k"} if trunk else {}
+    backbone = _BACKBONES.get((len(blocks), "base.layer3.0.conv3.weight" in keys))
+    return {"model.backbone": f"{backbone}.tv_in1k"} if backbone else {}
 
 
 def state_for(model: nn.Module, weights: Weights, training: bool) -> dict[str, Tensor]:

@@ -5,19 +5,17 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from onecard.config.schema import SAMPLE
 from onecard.messages import UserError, log, notice
 from onecard.models.dim.vgg import from_vgg
-from onecard.tasks.dim.config import DIMConfig
-from onecard.tasks.pretrained import trunk_weights
+from onecard.models.pretrained import backbone_weights
 from onecard.weights import Weights, load_into, read_weights, with_new_parts
 
-TRUNKS = {"default": "vgg16_bn.tv_in1k", "mmagic": "vgg16.tv_in1k"}
+BACKBONES = {"default": "vgg16_bn.tv_in1k", "mmagic": "vgg16.tv_in1k"}
 REFINER = "refiner."
 
 
-def start_from_vgg(model: nn.Module, config: DIMConfig) -> None:
-    if vgg := trunk_weights(TRUNKS[config.model.variant], config.model.pretrained):
+def start_from_vgg(model: nn.Module, variant: str, pretrained: bool | str) -> None:
+    if vgg := backbone_weights(BACKBONES[variant], pretrained):
         try:
             encoder = from_vgg(model, vgg.tensors)
         except ValueError as error:
@@ -28,20 +26,20 @@ def start_from_vgg(model: nn.Module, config: DIMConfig) -> None:
         load_into(model, model.state_dict() | encoder, vgg.path)
 
 
-def start_from_last_stage(model: nn.Module, config: DIMConfig) -> None:
+def start_from_last_stage(model: nn.Module, stage: int, is_sample: bool) -> bool:
     """Without `weights=`, stages 2 and 3 look in the folder that the previous preset writes by default."""
-    stage, preset = config.model.stage, f"dim_stage{config.model.stage - 1}_1gpu"
-    run = Path("runs", f"{preset}_{SAMPLE}" if config.data.name == SAMPLE else preset)
+    preset = f"dim_stage{stage - 1}_1gpu"
+    run = Path("runs", preset + "_sample" * is_sample)
     if (run / "best.pt").is_file():
         weights = read_weights(str(run))
         log.info(f"Stage {stage} starts from {weights.path}. Another run can be given with weights=.")
         load_into(model, for_stage(model, weights, stage, training=True), weights.path)
-        return
+        return True
     notice(
         f"Stage {stage} goes on from stage {stage - 1}, but there is no {run} and no weights= was given, so this run "
         f"starts from an untrained matting network{', which it freezes' * (stage == 2)}. Train {preset} first."
     )
-    start_from_vgg(model, config)
+    return False
 
 
 def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) -> Mapping[str, Tensor]:

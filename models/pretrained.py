@@ -1,4 +1,4 @@
-"""ImageNet weights for a trunk, from timm's hub or from a file. A failure is never a silent random start."""
+"""ImageNet weights for a backbone, from timm's hub or from a file. A failure is never a silent random start."""
 
 from pathlib import Path
 
@@ -8,8 +8,8 @@ from onecard.messages import UserError, log, user_path
 from onecard.weights import Weights, load_into, read_weights
 
 
-def trunk_weights(trunk: str, pretrained: bool | str) -> Weights | None:
-    """What `model.pretrained` asks for: nothing, the file that it names, or the weights of the timm model `trunk`."""
+def backbone_weights(backbone: str, pretrained: bool | str) -> Weights | None:
+    """What `model.pretrained` asks for: nothing, the file that it names, or timm's weights for `backbone`."""
     if isinstance(pretrained, str):
         if not user_path(pretrained).is_file():
             raise UserError(f"model.pretrained={pretrained} is not a file. Give a file's path, true or false.")
@@ -18,40 +18,40 @@ def trunk_weights(trunk: str, pretrained: bool | str) -> Weights | None:
         return None
     import timm  # slow to import, and most commands do without it
 
-    repository = _repository_of(trunk)
-    log.info(f"Fetching the ImageNet weights of {trunk}, unless they are cached.")
+    repository = _repository_of(backbone)
+    log.info(f"Fetching the ImageNet weights of {backbone}, unless they are cached.")
     try:
-        return Weights(Path(trunk), timm.create_model(trunk, pretrained=True).state_dict(), None)
+        return Weights(Path(backbone), timm.create_model(backbone, pretrained=True).state_dict(), None)
     except Exception as error:  # the hub's client, the network and timm each have their own errors
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
-            f"The ImageNet weights of {trunk} could not be fetched ({reason}).\n"
+            f"The ImageNet weights of {backbone} could not be fetched ({reason}).\n"
             f"Download model.safetensors from huggingface.co/{repository} elsewhere and give model.pretrained=FILE; "
             "or start from a checkpoint with weights=FILE; or start from random weights with model.pretrained=false."
         ) from error
 
 
-def _repository_of(trunk: str) -> str:
+def _repository_of(backbone: str) -> str:
     """Where the hub keeps a model's weights. A name without a tag stands for timm's default ones."""
     import timm
 
     try:
-        source = timm.models.get_pretrained_cfg(trunk)
+        source = timm.models.get_pretrained_cfg(backbone)
     except RuntimeError:  # a known network with an unknown tag
         source = None
     if source is None or not source.has_weights:
         raise UserError(
-            f"timm has no weights for model.trunk={trunk}. Name one of timm.list_pretrained(), "
+            f"timm has no weights for model.backbone={backbone}. Name one of timm.list_pretrained(), "
             "or give model.pretrained=FILE or model.pretrained=false."
         )
-    return source.hf_hub_id or f"timm/{trunk}"
+    return source.hf_hub_id or f"timm/{backbone}"
 
 
-def load_trunk(network: nn.Module, trunk: str, pretrained: bool | str) -> None:
-    """Start timm's network `trunk` as `model.pretrained` asks. A file may have any classifier, or none."""
-    weights = trunk_weights(trunk, pretrained)
+def load_backbone(network: nn.Module, backbone: str, pretrained: bool | str) -> None:
+    """Start timm's network `backbone` as `model.pretrained` asks. A file may have any classifier, or none."""
+    weights = backbone_weights(backbone, pretrained)
     if weights is None:
-        log.info("The trunk starts from random weights.")
+        log.info("The backbone starts from random weights.")
         return
     names = vars(network)["pretrained_cfg"]["classifier"]
     classifier = tuple(f"{name}." for name in ([names] if isinstance(names, str) else names))
@@ -61,7 +61,7 @@ def load_trunk(network: nn.Module, trunk: str, pretrained: bool | str) -> None:
         load_into(network, tensors, weights.path)
     except UserError as error:
         raise UserError(
-            f"model.pretrained={pretrained} does not fit model.trunk={trunk}. Change one of them; a whole "
+            f"model.pretrained={pretrained} does not fit model.backbone={backbone}. Change one of them; a whole "
             f"checkpoint goes in weights=FILE.\n{str(error).partition(chr(10))[2]}"
         ) from error
-    log.info(f"The trunk starts from {weights.path}.")
+    log.info(f"The backbone starts from {weights.path}.")

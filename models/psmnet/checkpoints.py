@@ -1,7 +1,10 @@
 """What the authors' checkpoints need but do not store. Their tensors load as they are."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from onecard.messages import notice
+from onecard.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -30,5 +33,19 @@ def find_release(file_name: str) -> Release | None:
     return RELEASES[max(names, key=len)] if names else None
 
 
-def variant_of(tensors: Mapping[str, object]) -> str:
-    return "basic" if "classify.2.weight" in tensors else "stackhourglass"
+def settings_for(weights: Weights, is_told: bool) -> dict[str, Any]:
+    """`is_told` says whether the user has set `model.align_corners`."""
+    settings: dict[str, Any] = {
+        "model.variant": "basic" if "classify.2.weight" in weights.tensors else "stackhourglass"
+    }
+    name = weights.path.name
+    if is_told or "dres0.0.0.weight" not in weights.tensors:
+        return settings
+    if release := find_release(name):
+        notice(f"By its name, {name} takes model.align_corners={release.align_corners}. {release.remark}".strip())
+        return settings | {"model.align_corners": release.align_corners}
+    notice(
+        f"{name} does not say how it was trained; please set model.align_corners. It is true for the authors' "
+        "2018 files, and false, which is assumed, for their 2021 file and whatever their present code trains."
+    )
+    return settings

@@ -15,7 +15,7 @@ RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
 
 @dataclass(frozen=True)
-class Trunk:
+class Backbone:
     """A chain of named stages, and the widths of the five whose outputs are read.
 
     The taps feed, in order: the shape stream, the decoder, and the three gates. The last one also feeds ASPP.
@@ -25,7 +25,7 @@ class Trunk:
     taps: dict[str, int]
 
 
-def build_trunk(name: str, norm: Norm, dropout: Sequence[float]) -> Trunk:
+def build_backbone(name: str, norm: Norm, dropout: Sequence[float]) -> Backbone:
     """`name` may end in the tag of a set of timm's weights, as in resnet50.a1_in1k."""
     return _wider_resnet38(norm, dropout) if name == WIDER_RESNET else _resnet(name.partition(".")[0], norm)
 
@@ -58,7 +58,7 @@ class WiderBlock(nn.Module):
         return self.convs(active) + (x if self.proj_conv is None else self.proj_conv(active))
 
 
-def _wider_resnet38(norm: Norm, dropout: Sequence[float]) -> Trunk:
+def _wider_resnet38(norm: Norm, dropout: Sequence[float]) -> Backbone:
     def module(
         blocks: int, inputs: int, widths: Sequence[int], stride: int = 1, dilation: int = 1, rate: float = 0.0
     ) -> nn.Sequential:
@@ -77,11 +77,11 @@ def _wider_resnet38(norm: Norm, dropout: Sequence[float]) -> Trunk:
         "mod6": module(1, 1024, (512, 1024, 2048), dilation=4, rate=dropout[0]),
         "mod7": module(1, 2048, (1024, 2048, 4096), dilation=4, rate=dropout[1]),
     }
-    return Trunk(stages, {"mod1": 64, "mod2": 128, "mod3": 256, "mod4": 512, "mod7": 4096})
+    return Backbone(stages, {"mod1": 64, "mod2": 128, "mod3": 256, "mod4": 512, "mod7": 4096})
 
 
-def _resnet(name: str, norm: Norm) -> Trunk:
-    import timm  # slow to import, and the paper's trunk does without it
+def _resnet(name: str, norm: Norm) -> Backbone:
+    import timm  # slow to import, and the paper's backbone does without it
 
     resnet = timm.create_model(name, output_stride=8, norm_layer=norm, num_classes=0)
     stages = {name: stage for name, stage in resnet.named_children() if name not in ("global_pool", "fc")}
@@ -89,4 +89,4 @@ def _resnet(name: str, norm: Norm) -> Trunk:
         for residual in stages[layer].children():
             block(residual)
     features: list[dict[str, Any]] = vars(resnet)["feature_info"]  # the stem and the four layers
-    return Trunk(stages, {tap["module"]: tap["num_chs"] for tap in features})
+    return Backbone(stages, {tap["module"]: tap["num_chs"] for tap in features})

@@ -1,0 +1,98 @@
+"""Naming and writing what `onecard predict` makes."""
+
+import hashlib
+import io
+import json
+import zipfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from PIL import Image
+
+from onecard.data.files import describe, files_below, read_json, written_atomically
+from onecard.data.images import Array, encoded
+from onecard.messages import UserError, notice
+
+MANIFEST = ".onecard-results.json"
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Numbered, where two would be one file on a disk that ignores letter case."""
+    while (uses := Counter(map(str.lower, names))) and max(uses.values()) > 1:
+        names = [name if uses[name.lower()] == 1 else f"{number}_{name}" for number, name in enumerate(names, 1)]
+    return list(names)
+
+
+def images_in(files: Sequence[Path], usage: str = "Give images or their folder.") -> list[Path]:
+    """Files as they are, and the images below folders but for earlier results. Each comes once."""
+    images: dict[Path, Path] = {}
+    for file in files:
+        found = [file]
+        if file.is_dir():
+            ours = {path.parent / name for path in file.rglob(MANIFEST) for name in _manifest(path.parent)}
+            found = [path for path in files_below(file) if path not in ours]
+        if not found:
+            raise UserError(f"There is no image in {file}, which holds {describe(file)}. {usage}")
+        images |= {path.resolve(): path for path in found}
+    return list(images.values())
+
+
+class Results:
+    """The files of one command. It replaces only what an earlier one wrote, and nobody has changed since.
+
+    Each file is `of` something, such as an input's name. Earlier files of the same thing are removed.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.written = folder, list[Path]()
+        self._earlier, self._own = _manifest(folder), dict[str, list[str]]()
+
+    def write(self, name: str, content: bytes | Array | Image.Image, of: str = "") -> Path:
+        path = self.folder / name
+        data = content if isinstance(content, bytes) else encoded(content, path.suffix)
+        if path.exists() and _digest(path.read_bytes()) not in (_digest(data), *self._earlier.get(name, ())[:1]):
+            raise UserError(f"A result would overwrite {path}, which onecard did not write. Choose another out=.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with written_atomically(path, durable=False) as file:
+            file.write(data)
+        self._own[name] = [_digest(data), of]
+        self.written.append(path)
+        return path
+
+    def submit(self, members: Mapping[str, Path]) -> None:
+        """A benchmark's archive, from names in it to files."""
+        if members:
+            with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+                for name, path in members.items():
+                    archive.write(path, name)
+            self.write("submission.zip", buffer.getvalue())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        replaced, others = set() if failure else {"", *(of for _, of in self._own.values())}, {}
+        for name, (digest, of) in self._earlier.items():
+            if name not in self._own and (path := self.folder / name).is_file():
+                if of in replaced and _digest(path.read_bytes()) == digest:
+                    path.unlink()
+                else:
+                    others[name] = [digest, of]
+        if others and not failure:
+            notice(
+                f"{self.folder} also holds {len(others):,} earlier result(s) for other inputs, such as {min(others)}."
+            )
+        if self._own:
+            with written_atomically(self.folder / MANIFEST) as file:
+                file.write(json.dumps(others | self._own).encode())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _manifest(folder: Path) -> dict[str, list[str]]:
+    listed = read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
+    return {name: entry for name, entry in listed.items() if ".." not in Path(name).parts and not Path(name).anchor}

@@ -1,0 +1,57 @@
+"""What the built-in families share beyond `Task`."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from onecard.config.schema import require
+from onecard.data.catalogue import DataSet
+from onecard.messages import notice
+from onecard.tasks.base import C, Samples, Task
+
+ASSUMED_SIZE = (1080, 1920)  # for planning, when a data set's size varies and it is not on disk
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Listed(Samples):
+    """Samples that each have a `name`."""
+
+    items: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def name(self, index: int) -> str:
+        return self.items[index].name
+
+    def trial(self) -> Sequence[int]:
+        """All of a tiny split, so that its curve starts before the first step."""
+        return range(len(self)) if len(self) <= 8 else super().trial()
+
+
+class Family(Task[C]):
+    data_sets: ClassVar[Mapping[str, DataSet]]
+    split_names: ClassVar[tuple[str, ...]] = ("train", "val", "test")
+
+    def __init__(self, config: C) -> None:
+        super().__init__(config)
+        data = config.data
+        require(data.name in self.data_sets, "data.name", data.name, f"one of {', '.join(self.data_sets)}")
+        require(data.split in self.split_names, "data.split", data.split, f"one of {', '.join(self.split_names)}")
+
+    def data_help(self) -> str:
+        return self.data_sets[self.config.data.name].help
+
+    def published_counts(self) -> tuple[float, float] | None:
+        return self.data_sets[self.config.data.name].published
+
+    def largest_val_size(self, sizes: Callable[[], Iterable[Size]]) -> Size:
+        """`sizes` reads those of the validation images."""
+        data = self.config.data
+        known = self.data_sets[data.name].largest
+        if size := known or (data.folder.is_dir() and max(sizes(), key=math.prod, default=None)):
+            return size
+        notice(f"With no data to look at, the plan assumes {ASSUMED_SIZE[1]}x{ASSUMED_SIZE[0]} validation images.")
+        return ASSUMED_SIZE
