@@ -16,7 +16,7 @@ demo: $(READY)
 	$(BIN)/python train.py --config psmnet_1gpu.yaml data.name=sample
 
 test: $(READY)
-	$(BIN)/python -m pytest -m "not full"
+	$(BIN)/python -m pytest -m "not full" -n 2
 
 test-full: $(READY)
 	$(BIN)/python -m pytest

@@ -5,6 +5,10 @@ base: dmmnet_1gpu
 
 model:
   raw_weight: 18
+  feedback_epoch: 1  # the authors' epochs count on from the first recipe's two
+
+optim:
+  restore: true
 
 data:
   online: true

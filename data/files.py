@@ -10,7 +10,8 @@ from typing import Any, BinaryIO
 
 from onecard.messages import UserError, some
 
-IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff"})
+IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff"})
+LATER_SUFFIXES = frozenset({".jfif", ".jpe"})  # which runs with data.split_by=position do not read
 LARGEST_FILE = 2**31  # for what is read whole: lists, JSON and PFM
 
 
@@ -34,6 +35,12 @@ def subfolder(folder: Path, *names: str) -> Path | None:
     """The first of `names` that is a folder in `folder`, in any letter case."""
     present = {path.name.lower(): path for path in subfolders(folder)}
     return next((present[name.lower()] for name in names if name.lower() in present), None)
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Its images."""
+    files = (folder / entry.name for entry in _entries(folder) if not entry.is_dir())
+    return [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
 
 
 def files_by_stem(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
@@ -127,11 +134,16 @@ def written_atomically(path: Path, keep_as: str | None = None, durable: bool = T
             if durable:
                 os.fsync(file.fileno())
         if keep_as and path.exists():
-            path.replace(path.with_name(keep_as))
+            path.with_name(keep_as).unlink(missing_ok=True)
+            try:  # so that a reader never finds the name missing
+                path.with_name(keep_as).hardlink_to(path)
+            except OSError:  # a disk without links
+                path.replace(path.with_name(keep_as))
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a failed write as a RuntimeError
         raise UserError(
-            f"Cannot write {path} ({error}). What was written earlier is intact; free some space and go on."
+            f"Cannot write {path} ({error}). What was written earlier is intact. Free some space, or raise the "
+            "limit on a file's size, and go on."
         ) from error
     finally:
         partial.unlink(missing_ok=True)

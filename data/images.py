@@ -1,6 +1,7 @@
 """Reading, writing and normalising images. Arrays are [H, W] or [H, W, C]."""
 
 import io
+import struct
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -10,10 +11,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from onecard.data.files import written_atomically
-from onecard.messages import UserError
+from onecard.messages import UserError, notice
 
 Array = NDArray[Any]
 
@@ -37,8 +38,28 @@ MOST_PIXELS = 160_000_000
 # Pillow warns from half of that, though cameras go beyond it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
-# How the EXIF orientations that swap the sides make an array upright, after it has been transposed.
-_FLIPS_AFTER_TRANSPOSING = {5: (), 6: (1,), 7: (0, 1), 8: (0,)}
+_T = Image.Transpose
+_TURNS = dict(
+    enumerate(
+        (
+            _T.FLIP_LEFT_RIGHT,
+            _T.ROTATE_180,
+            _T.FLIP_TOP_BOTTOM,
+            _T.TRANSPOSE,
+            _T.ROTATE_270,
+            _T.TRANSVERSE,
+            _T.ROTATE_90,
+        ),
+        2,
+    )
+)
+# For the turns that swap the sides, the axes to flip after transposing an array.
+_SWAPPING: dict[Image.Transpose | None, tuple[int, ...]] = {
+    _T.TRANSPOSE: (),
+    _T.ROTATE_270: (1,),
+    _T.TRANSVERSE: (0, 1),
+    _T.ROTATE_90: (0,),
+}
 
 
 @contextmanager
@@ -60,29 +81,36 @@ def open_image(path: ImageFile) -> Image.Image:
     """The decoded image in its own mode, turned upright as its EXIF data ask."""
     with opened(path) as image:
         image.load()
-        return ImageOps.exif_transpose(image)
+        turn = _turn_of(image, path)
+        return image if turn is None else image.transpose(turn)
 
 
 def image_size(path: ImageFile) -> tuple[int, int]:
     """The upright (height, width), from the header alone."""
     with opened(path) as image:
-        return (image.width, image.height) if _quarter_turn(image) else (image.height, image.width)
+        return image.size if _turn_of(image, path) in _SWAPPING else image.size[::-1]
 
 
-def _quarter_turn(image: Image.Image) -> int | None:
-    """The EXIF orientation, if it swaps the sides."""
-    # Asking a PNG for EXIF data that its header lacks would decode the whole file.
-    orientation = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else None
-    return orientation if orientation in _FLIPS_AFTER_TRANSPOSING else None
+def _turn_of(image: Image.Image, path: ImageFile) -> Image.Transpose | None:
+    """Not `ImageOps.exif_transpose`, which writes all tags anew and fails on any that is mistyped."""
+    # Asking a PNG for EXIF data that its header lacks would decode the whole file. Pillow turns a TIFF itself.
+    if "exif" not in image.info or image.format == "TIFF":
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _TURNS.get(int(image.getexif().get(ExifTags.Base.Orientation, 1)))
+    except (TypeError, ValueError, SyntaxError, struct.error):
+        notice(f"{path} has an EXIF orientation that cannot be read, so it is taken to be upright.")
+        return None
 
 
 def turned_like(image: ImageFile, labels: Array) -> Array:
     """`labels`, turned upright with `image` if their size shows that they were drawn on its pixels as stored."""
     with opened(image) as file:
-        turn, stored = _quarter_turn(file), (file.height, file.width)
-    if turn is None or labels.shape[:2] != stored or stored[0] == stored[1]:
+        turn, stored = _turn_of(file, image), (file.height, file.width)
+    if turn not in _SWAPPING or labels.shape[:2] != stored or stored[0] == stored[1]:
         return labels
-    return np.ascontiguousarray(np.flip(labels.swapaxes(0, 1), _FLIPS_AFTER_TRANSPOSING[turn]))
+    return np.ascontiguousarray(np.flip(labels.swapaxes(0, 1), _SWAPPING[turn]))
 
 
 def is_16_bit(image: Image.Image) -> bool:
@@ -101,19 +129,6 @@ def read_rgb(path: ImageFile) -> Array:
     return np.array(image.convert("RGB"))
 
 
-def read_numbers(path: ImageFile, remedy: str = "Save the numbers.") -> Array:
-    """The values in a grey, 16-bit or palette image, or in an RGB one whose channels agree."""
-    image = open_image(path)
-    stored = np.asarray(image)
-    if stored.ndim == 3:
-        if stored.shape[2] > 2 and (stored[..., 1:3] != stored[..., :1]).any():
-            raise UserError(f"{path} is a colour picture, not a map of numbers. {remedy}")
-        stored = stored[..., 0]
-    if image.mode == "F" or stored.min() < 0 or stored.max() >= 2**16:
-        raise UserError(f"{path} does not hold whole numbers from 0 to 65535. Save it as an 8-bit or 16-bit PNG.")
-    return stored.astype(np.uint16)
-
-
 def require_same_size(arrays: Mapping[Any, Array]) -> None:
     (first_path, first), *others = arrays.items()
     for path, array in others:
@@ -129,7 +144,7 @@ def require_same_size(arrays: Mapping[Any, Array]) -> None:
 def encoded(picture: Array | Image.Image, suffix: str) -> bytes:
     buffer = io.BytesIO()
     if suffix == ".npy":
-        np.save(buffer, picture)
+        np.save(buffer, np.asarray(picture))
     else:
         image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
         image.save(buffer, Image.registered_extensions()[suffix.lower()])

@@ -6,10 +6,12 @@ but for that name, which covers `train/images`, `images/train`, `train_images` a
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
-from onecard.data.files import IMAGE_SUFFIXES, by_stem, walk
+from onecard.data.files import IMAGE_SUFFIXES, LATER_SUFFIXES, by_stem, walk
 from onecard.data.splits import split_below, split_named
 from onecard.messages import UserError, some
 
@@ -43,10 +45,9 @@ class Subset:
 
     base: Path  # which holds the folder of its first role
     below: tuple[str, ...]  # the folders from that one down to the files
-    is_loose: bool  # whether no folder's name says that its images are images
+    folders: dict[str, Path]  # by role, that one first
+    files: dict[str, dict[str, Path]]  # by role, and by their image's name
     split: str = "train"
-    folders: dict[str, Path] = field(default_factory=dict)  # by role
-    files: dict[str, dict[str, Path]] = field(default_factory=dict)  # by role, and by their image's name
 
     def name_of(self, stem: str) -> str:
         """Which stays the same when the data set moves or grows."""
@@ -60,57 +61,55 @@ class Subset:
             )
 
 
-def find_subsets(
-    root: Path, roles: Mapping[str, Role], leads: int = 1, leaf_names_a_split: bool = True
-) -> list[Subset]:
-    """In the order of their paths. A subset has files of one of the first `leads` roles."""
-    first, found = next(iter(roles)), dict[tuple[str, ...], dict[str, tuple[int, Subset]]]()
-    for parts, file_names in walk(root):
-        role, rank, key, depth = _place_of(parts, roles)
-        folder = root.joinpath(*parts)
-        if files := by_stem(folder, file_names, roles[role or first].suffixes):
-            own = Subset(root.joinpath(*parts[: depth[0]]), parts[depth[1] :], role is None)
-            own.folders, own.files = {role or first: folder}, {role or first: files}
-            known = found.setdefault(key, {}).setdefault(role or first, (rank, own))
-            found[key][role or first] = min(known, (rank, own), key=lambda each: each[0])
+class _Folder(NamedTuple):
+    role: str | None
+    rank: int  # among that role's names
+    key: tuple[str, ...]  # its path without the roles' names
+    base: tuple[str, ...]
+    below: tuple[str, ...]
+    path: Path
+    names: list[str]
 
-    subsets = {}
-    for key, by_role in found.items():
-        if lead := next(
-            (role for role in list(roles)[:leads] if role in by_role and not by_role[role][1].is_loose), None
-        ) or (first in by_role and first):
-            subset = _joined({role: each for role, (_, each) in by_role.items()}, lead, roles)
-            paired = set().union(*(files for role, files in subset.files.items() if role != lead))
-            if not subset.is_loose or 2 * len(paired & subset.files[lead].keys()) > len(subset.files[lead]):
-                subsets[key[: -1 if subset.below and not leaf_names_a_split else None], key] = subset
+
+def find_subsets(root: Path, roles: Mapping[str, Role], leads: int = 1, are_videos: bool = False) -> list[Subset]:
+    """In the order of their paths. Each has files of one of the first `leads` roles. A video's name is no split's."""
+    first, groups = next(iter(roles)), dict[tuple[str, ...], dict[str, _Folder]]()
+    for parts, file_names in walk(root):
+        folder = _placed(root, parts, file_names, roles)
+        if any(name.lower().endswith(tuple(roles[folder.role or first].suffixes)) for name in file_names):
+            group = groups.setdefault(folder.key, {})
+            group[folder.role or first] = min(group.get(folder.role or first, folder), folder, key=attrgetter("rank"))
+
+    subsets, keys = [], []
+    for key, group in groups.items():
+        named = [role for role in list(roles)[:leads] if role in group and group[role].role]
+        if (named or first in group) and (subset := _joined(root, group, [*named, first][0], roles)):
+            subsets.append(subset)
+            keys.append(key[:-1] if are_videos and subset.below else key)
     # A folder round the whole data set may be called anything.
-    keys = [key for key, _ in subsets]
     shared = next((at for at, level in enumerate(zip(*keys, strict=False)) if len(set(level)) > 1), 0)
     is_wrapped = any(split_named(name) == "train" for key in keys for name in key[shared:])
-    for (key, _), subset in subsets.items():
+    for subset, key in zip(subsets, keys, strict=True):
         subset.split = split_below(key[shared * is_wrapped :])
-    return _without_repeats(list(subsets.values()))
+    return _without_repeats(subsets)
 
 
-def _place_of(
-    parts: Sequence[str], roles: Mapping[str, Role]
-) -> tuple[str | None, int, tuple[str, ...], tuple[int, int]]:
-    """A folder's role and its rank for that, its path without the roles' names, and where the last of those lies."""
-    lower, at = [part.lower() for part in parts], 0
-    role, rank, key, depth = None, 2**16, list[str](), (len(parts), len(parts))
+def _placed(root: Path, parts: tuple[str, ...], file_names: list[str], roles: Mapping[str, Role]) -> _Folder:
+    """The innermost name that gives a role counts."""
+    found, key, at = _Folder(None, 2**16, (), parts, (), root.joinpath(*parts), file_names), list[str](), 0
     while at < len(parts):
         options = (
-            (name, order, length, rest)
-            for name, each in roles.items()
-            for order, folder in enumerate(each.folders)
-            if (rest := _beside(folder, "/".join(lower[at : at + (length := folder.count("/") + 1)]))) is not None
+            (role, rank, end, rest)
+            for role, each in roles.items()
+            for rank, name in enumerate(each.folders)
+            if (rest := _beside(name, "/".join(parts[at : (end := at + 1 + name.count("/"))]).lower())) is not None
         )
-        name, order, length, rest = next(options, (None, 0, 1, lower[at]))
-        if name:
-            role, rank, depth = name, order, (at, at + length)
-        key += [(split_named(parts[at]) and not split_named(rest) and parts[at]) or rest] * bool(rest)
-        at += length
-    return role, rank, tuple(key), depth
+        role, rank, end, rest = next(options, (None, 0, at + 1, parts[at]))
+        if role:
+            found = found._replace(role=role, rank=rank, base=parts[:at], below=parts[end:])
+        key += [rest.lower() if split_named(rest.lower()) else rest] * bool(rest)
+        at = end
+    return found._replace(key=tuple(key))
 
 
 def _beside(word: str, name: str) -> str | None:
@@ -121,25 +120,47 @@ def _beside(word: str, name: str) -> str | None:
     return rest if rest != name and (not rest or (split_named(rest) and re.fullmatch(r"[a-z]+\d*", rest))) else None
 
 
-def _joined(parts: dict[str, Subset], lead: str, roles: Mapping[str, Role]) -> Subset:
-    subset, images = parts[lead], parts[lead].files[lead]
-    for role in roles.keys() - {lead}:
-        endings = tuple(each.lower() for each in roles[role].endings)
-        if role in parts and not parts[role].is_loose:
-            subset.folders[role], files = parts[role].folders[role], parts[role].files[role]
-        else:  # they may lie beside their images
-            files = {stem: path for stem, path in images.items() if endings and stem.lower().endswith(endings)}
-            files = {stem: images.pop(stem) for stem in files if _without(endings, stem) in images}
-        if not files.keys() <= images.keys():
-            files = {stem if stem in images else _without(endings, stem): path for stem, path in files.items()} | {
-                stem: path for stem, path in files.items() if stem in images
-            }
-        subset.files[role] = files
-    return subset
+def _joined(root: Path, group: dict[str, _Folder], lead: str, roles: Mapping[str, Role]) -> Subset | None:
+    """Images in a folder of no known name count only if most have a partner."""
+    folders = {lead: group[lead]} | {role: each for role, each in group.items() if each.role}
+    listed = {role: each.names for role, each in folders.items()}
+    labels = next((role for role in roles if roles[role].endings), None)
+    for role in (role for role in roles if role not in folders and roles[role].endings):
+        listed[role] = _among_the_images(listed[lead], roles[role], same_stem=role == labels)
+        listed[lead] = sorted(set(listed[lead]).difference(listed[role])) if listed[role] else listed[lead]
+    if not (group[lead].role or any(listed[role] for role in listed if role != lead)):
+        return None
+    files = {
+        role: by_stem(folders.get(role, group[lead]).path, listed.get(role, ()), roles[role].suffixes) for role in roles
+    }
+    images = files[lead]
+    for role in (role for role in roles if not files[role].keys() <= images.keys()):
+        exact = {stem: path for stem, path in files[role].items() if stem in images}
+        files[role] = {
+            _without(roles[role].endings, stem): path for stem, path in files[role].items() if stem not in images
+        } | exact
+    paired = set().union(*(files[role] for role in roles if role != lead))
+    if not group[lead].role and 2 * len(paired & images.keys()) <= len(images):
+        return None
+    paths = {role: each.path for role, each in folders.items()}
+    return Subset(root.joinpath(*group[lead].base), group[lead].below, paths, files)
+
+
+def _among_the_images(file_names: list[str], role: Role, same_stem: bool) -> list[str]:
+    """Such as NAME_mask.png or, with `same_stem`, NAME.png beside NAME.jpg."""
+    parts = [(stem, f".{suffix.lower()}") for stem, _, suffix in (name.rpartition(".") for name in file_names)]
+    stems = {stem for stem, suffix in parts if suffix in IMAGE_SUFFIXES}
+    photos = {stem for stem, suffix in parts if suffix in (".jpg", ".jpeg") and same_stem}
+    return [
+        name
+        for name, (stem, suffix) in zip(file_names, parts, strict=True)
+        if suffix in role.suffixes
+        and ((stem != (own := _without(role.endings, stem)) and own in stems) or (suffix == ".png" and stem in photos))
+    ]
 
 
 def _without(endings: Sequence[str], stem: str) -> str:
-    return next((stem[: -len(each)] for each in endings if stem.lower().endswith(each)), stem)
+    return next((stem[: -len(each)] for each in endings if stem.lower().endswith(each.lower())), stem)
 
 
 def _without_repeats(subsets: list[Subset]) -> list[Subset]:
@@ -149,3 +170,24 @@ def _without_repeats(subsets: list[Subset]) -> list[Subset]:
         chosen.setdefault(next(iter(subset.folders.values())).resolve(), subset)
     kept = set(map(id, chosen.values()))
     return [each for each in subsets if id(each) in kept]
+
+
+def as_released(subsets: list[Subset], held: Collection[str], depth: int = 0) -> list[Subset]:
+    """What a run with `data.split_by=position` began with, and so must go on with.
+
+    Only the folders named in `held` are held out, and images more than `depth` folders down are not read.
+    """
+    kept = [
+        each
+        for each in subsets
+        if sum(name.lower() not in {*held, "train", "training"} for name in each.below) <= depth
+    ]
+    for subset in kept:
+        role, folder = next(iter(subset.folders.items()))
+        subset.split = split_below(
+            name for name in folder.parts[-4:] if name.lower() in held and subset.split != "train"
+        )
+        subset.files[role] = {
+            stem: path for stem, path in subset.files[role].items() if path.suffix.lower() not in LATER_SUFFIXES
+        }
+    return kept

@@ -1,11 +1,13 @@
 """Pictures for people to look at. Each is 8-bit RGB, [H, W, 3]."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
 
 from onecard.data.images import Array
+
+_MOST_IN_A_LEGEND = 300
 
 
 def heat_map(values: Array, top: float) -> Array:
@@ -39,3 +41,16 @@ def grid(pictures: Sequence[Array], columns: int, gap: int = 4) -> Array:
         top, left = index // columns * height, index % columns * width
         sheet[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
     return sheet
+
+
+def with_legend(picture: Array, colours: Mapping[str, Sequence[int]]) -> Array:
+    """The picture above a swatch and a name for each colour, of the first few hundred."""
+    if not colours:
+        return picture
+    width, cells = min(picture.shape[1], 40 + 9 * max(map(len, colours))), []
+    for name, colour in list(colours.items())[:_MOST_IN_A_LEGEND]:
+        cells.append(captioned(np.empty((0, width, 3), np.uint8), f"    {name}"))
+        cells[-1][3:17, 3:22] = colour
+    legend = grid(cells, max(1, picture.shape[1] // (width + 4)))
+    margin = (8, 0), (0, picture.shape[1] - legend.shape[1]), (0, 0)
+    return np.concatenate([picture, np.pad(legend, margin, constant_values=255)])

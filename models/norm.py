@@ -15,8 +15,9 @@ class BiasedBatchNorm2d(nn.BatchNorm2d):
         if not self.training or self.running_mean is None or self.running_var is None or self.momentum is None:
             return super().forward(x)
         y, mean, invstd = torch.native_batch_norm(x, self.weight, self.bias, None, None, True, 0.0, self.eps)
-        self.running_mean.lerp_(mean.detach(), self.momentum)
-        self.running_var.lerp_((invstd.detach().square().reciprocal() - self.eps).clamp(min=0), self.momentum)
+        mean, invstd = (each.detach().to(self.running_mean.dtype) for each in (mean, invstd))  # fake ones may be half
+        self.running_mean.lerp_(mean, self.momentum)
+        self.running_var.lerp_((invstd.square().reciprocal() - self.eps).clamp(min=0), self.momentum)
         return y
 
 

@@ -49,6 +49,15 @@ def _repository_of(backbone: str) -> str:
 
 def load_backbone(network: nn.Module, backbone: str, pretrained: bool | str) -> None:
     """Start timm's network `backbone` as `model.pretrained` asks. A file may have any classifier, or none."""
+    if pretrained and (options := vars(network).get("options")):
+        import timm
+
+        # The whole network checks the file. timm then adapts it, as by resizing the position embeddings.
+        load_backbone(whole := timm.create_model(backbone), backbone, pretrained)
+        source = {"state_dict": whole.state_dict(), "custom_load": False}
+        adapted = timm.create_model(backbone, pretrained=True, pretrained_cfg_overlay=source, **options)
+        network.load_state_dict(adapted.state_dict())
+        return
     weights = backbone_weights(backbone, pretrained)
     if weights is None:
         log.info("The backbone starts from random weights.")

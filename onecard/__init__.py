@@ -1,6 +1,6 @@
 """Train the published multi-GPU step of classic vision papers on one small card.
 
-The names in `__all__` are the public Python interface. Everything in the submodules is internal.
+The names in `__all__` are the public Python interface. A task may also use what docs/extending.md names.
 """
 
 from __future__ import annotations
@@ -16,12 +16,22 @@ from onecard.messages import UserError
 if TYPE_CHECKING:
     from torch import nn
 
+    from onecard.bench.trick import Trick
     from onecard.own_model import Backward
+    from onecard.predictor import Predictor
     from onecard.tasks.base import Task
     from onecard.wrapping import unwrap, wrap
 
-__all__ = ["Backward", "Task", "UserError", "load_model", "unwrap", "wrap"]
+__all__ = ["Backward", "Predictor", "Task", "Trick", "UserError", "load_model", "unwrap", "wrap"]
 __version__ = "0.1.0"
+_MODULES = {
+    "Backward": "own_model",
+    "Predictor": "predictor",
+    "Task": "tasks.base",
+    "Trick": "bench.trick",
+    "wrap": "wrapping",
+    "unwrap": "wrapping",
+}
 
 # In a checkout models/, data/ and configs/ lie beside this package; the wheel puts them inside it.
 if not (Path(__file__).parent / "models").is_dir():
@@ -30,7 +40,7 @@ if not (Path(__file__).parent / "models").is_dir():
 
 def __getattr__(name: str) -> Any:
     """On first use, so that `onecard --help` does not wait for torch."""
-    if module := {"Backward": "own_model", "Task": "tasks.base", "wrap": "wrapping", "unwrap": "wrapping"}.get(name):
+    if module := _MODULES.get(name):
         return getattr(importlib.import_module(f"onecard.{module}"), name)
     raise AttributeError(f"module 'onecard' has no attribute '{name}'")
 

@@ -10,7 +10,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -28,11 +28,15 @@ COMMANDS = {
     "bench": "compare memory tricks side by side",
     "data": "check every file of a data set, and picture some training samples",
     "prepare": "make and cache what a family needs beside its data set, such as object proposals",
-    "export": "write weights=FILE and its config as one safetensors file",
+    "export": "write weights=FILE and its config as one safetensors file, or the network as out=NAME.onnx",
 }
 _USE_WEIGHTS = ("eval", "predict", "export")  # ours carry their config
 _TAKE_A_MODEL = ("plan", "verify", "bench")
 _SETTING = re.compile(r"[A-Za-z_][\w.]*=")
+_REMEDIES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space; a run goes on with --resume") | {
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or write to another disk",
+    errno.ENAMETOOLONG: "Use a shorter path",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,9 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             log.error("Interrupted." + " Add --resume to go on from the last checkpoint." * (args.command == "train"))
             return getattr(stop, "status", 130)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+            if error.errno is None:
                 raise
-            log.error(f"{error}. Free some space or mend the permissions; a run goes on with --resume.")
+            log.error(
+                f"{str(error)[:400]}. {_REMEDIES.get(error.errno, 'Check the path, its permissions and the disk')}."
+            )
             return 2
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -88,16 +94,21 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args, words = parser.parse_known_args(argv)
     if options := [word for word in words if word.startswith("-")]:
         commands.choices[args.command].error(f"unknown option {options[0]}. Settings take no dashes: batch.size=12")
-    args.files = [word for word in words if args.command == "predict" and not _SETTING.match(word)]
-    args.overrides = [word for word in words if args.command != "predict" or _SETTING.match(word)]
+    args.files = [word for word in words if args.command == "predict" and _is_a_file(word)]
+    args.overrides = [word for word in words if word not in args.files]
     return args
+
+
+def _is_a_file(word: str) -> bool:
+    """`id=3.jpg` is one, if it exists."""
+    return not _SETTING.match(word) or (os.path.exists(word) and not word.startswith(("weights=", "out=")))  # noqa: PTH110
 
 
 def _add_bench_options(command: argparse.ArgumentParser) -> None:
     repeatable: dict[str, Any] = {"action": "append", "default": []}
-    command.add_argument("--only", metavar="NAME,NAME", help="run these rows only, such as plain,onecard-8GB")
-    command.add_argument("--trick", metavar="MODULE:FUNCTION", help="add a row of your own", **repeatable)
-    command.add_argument("--steps", type=int, default=3, help="timed steps for each row (default 3); 0 only counts")
+    command.add_argument("--only", metavar="NAME,NAME", help="run these rows only, such as amp,onecard-*")
+    command.add_argument("--trick", metavar="MODULE:NAME", help="add your own onecard.Trick as a row", **repeatable)
+    command.add_argument("--steps", type=int, default=3, help="timed steps for each row (default 3); 0 times none")
     command.add_argument("--timed-with", metavar="KEY=VALUE", help="time a smaller step than is counted", **repeatable)
 
 
@@ -117,8 +128,9 @@ class _Console(logging.Handler):
             self.said.add(text)
         prefix = {logging.WARNING: "Notice: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         encoding = stream.encoding or "utf-8"  # a file's name may have letters that the console lacks
-        tqdm.write((prefix + text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
-        stream.flush()
+        with suppress(OSError):  # a terminal that has closed must not keep a run from saving
+            tqdm.write((prefix + text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+            stream.flush()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import lru_cache
 from pathlib import Path
 
 log = logging.getLogger("onecard")
@@ -14,6 +15,12 @@ class UserError(Exception):
 def notice(message: str) -> None:
     """Say something that the user may not expect, and carry on."""
     log.warning(message)
+
+
+@lru_cache(maxsize=1)
+def notice_once(message: str) -> None:
+    """For what thousands of files in a row have in common."""
+    notice(message)
 
 
 def gib(size: float) -> str:

@@ -30,6 +30,8 @@ class Weights:
     path: Path
     tensors: dict[str, Tensor]  # without DataParallel's `module.` prefix
     settings: Settings | None  # the config that trained them, if the file is one of ours
+    held_out: list[str] | None = None  # the names that its run validated on, where that was a draw
+    optimizers: list[dict[str, Any]] | None = None
 
 
 def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda folder: None) -> Weights:
@@ -42,7 +44,13 @@ def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda fold
         path = found
     content = load_file(path)
     if is_checkpoint(content, path):
-        return Weights(path, content["model"], flatten(content["config"]))
+        return Weights(
+            path,
+            content.get("ema") or content["model"],
+            flatten(content["config"]),
+            content.get("held_out"),
+            content.get("optimizers"),
+        )
     if isinstance(content, Mapping):
         for state in (content.get("state_dict"), content.get("model"), content):
             if isinstance(state, Mapping) and state and all(isinstance(value, Tensor) for value in state.values()):

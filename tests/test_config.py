@@ -107,14 +107,14 @@ def test_a_file_builds_on_a_preset(encoding):
 def test_without_data_training_takes_the_sample_and_explicit_settings_still_win():
     setup = prepare("psmnet_1gpu", ["batch.size=12"], "train")
     assert (setup.config.data.name, setup.layers.name) == ("sample", "psmnet_1gpu_sample")
-    assert (setup.config.model.max_disparity, setup.config.batch.size) == (64, 12)
+    assert (setup.config.model.max_disparity, setup.config.batch.size) == (48, 12)
     assert "datasets" in setup.missing_data
 
 
 def test_in_an_edited_copy_of_a_preset_only_the_edits_are_explicit():
     Path("copy.yaml").write_text(presets()["psmnet_1gpu"].read_text().replace("size: 12", "size: 6"))
     config = config_of("copy", purpose="train")
-    assert (config.model.max_disparity, config.batch.size) == (64, 6)
+    assert (config.model.max_disparity, config.batch.size) == (48, 6)
 
 
 def test_the_sample_never_stands_in_for_data_that_was_asked_for():

@@ -40,6 +40,6 @@ def test_weights_that_carry_no_config_ask_for_one(cli):
 
 def test_a_checkpoint_cannot_name_code_to_import(cli):
     cli("train", "--config", CONFIG, "train.max_steps=1", "out=run")
-    assert "not part of onecard" in cli("eval", "weights=run", status=2).err
+    assert "not onecard's" in cli("eval", "weights=run", status=2).err
     cli("export", "--config", "run", "out=mine.safetensors")
     assert cli("eval", "--config", CONFIG, "weights=mine.safetensors", "--json").json["count"] == 7

@@ -13,11 +13,11 @@ import pytest
 from tests.helpers import ROOT, checkpoint
 
 MAY_NOT_IMPORT = {
-    "models": "cli commands compare engine tasks memory data config",
-    "data": "cli commands compare engine tasks memory models",
-    "onecard/memory": "cli commands compare engine tasks data",
-    "onecard/tasks": "cli commands compare engine memory",
-    "onecard/engine": "cli commands compare",
+    "models": "cli commands bench compare engine tasks memory rewrites config data",
+    "data": "cli commands bench compare engine tasks memory models",
+    "onecard/memory": "cli commands bench compare engine tasks data models rewrites",
+    "onecard/tasks": "cli commands bench compare engine memory",
+    "onecard/engine": "cli commands bench compare",
 }
 
 
@@ -31,11 +31,13 @@ def test_imports_run_one_way(folder):
     assert [path for path, text in sources(folder).items() if re.search(pattern, text, re.MULTILINE)] == []
 
 
-@pytest.mark.parametrize("folder", ["onecard/engine", "onecard/memory", "onecard/commands", "onecard/compare"])
+@pytest.mark.parametrize("folder", ["engine", "memory", "commands", "compare", "bench"])
 def test_the_engine_names_no_family(folder):
     families = "|".join(path.parent.name for path in ROOT.glob("onecard/tasks/*/__init__.py"))
     pattern = rf"(models|tasks)\.({families})\b|psmnet|matting|reid\b|scnn|\bdmm|fd-?gan"
-    assert [path for path, text in sources(folder).items() if re.search(pattern, text, re.IGNORECASE)] == []
+    assert [
+        path for path, text in sources(f"onecard/{folder}").items() if re.search(pattern, text, re.IGNORECASE)
+    ] == []
 
 
 @pytest.mark.full

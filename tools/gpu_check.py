@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 
+from onecard.bench.tables import markdown
 from onecard.compare.on_card import Check, about_the_card, run_check
-from onecard.compare.results import markdown
 from onecard.messages import UserError
 
 OUT = Path("runs", "gpu-check")

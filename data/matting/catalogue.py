@@ -95,7 +95,7 @@ class Splits:
         return (
             {"train": find_alphamatting(self.root)}
             if self.name == "alphamatting"
-            else find_plain(self.root, *self.folders)
+            else find_plain(self.root, *self.folders, released=self.hold_out.by_position)
         )
 
     @cached_property

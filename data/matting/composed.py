@@ -142,13 +142,17 @@ def _stems(listing: Path) -> list[str]:
 def _from_records(path: Path) -> list[Files]:
     def files(record: dict[str, str]) -> Files:
         optional = [record.get(f"{key}_path") for key in ("fg", "bg", "trimap")]
-        alpha, image = (path.parent / record[f"{key}_path"] for key in ("alpha", "merged"))
-        return Files(alpha, image, *(path.parent / name if name else None for name in optional))
+        layers = [path.parent / name if name else None for name in optional]
+        can_compose = all(layers[:2]) and not (path.parent / record.get("merged_path", "")).is_file()
+        return Files(
+            path.parent / record["alpha_path"], None if can_compose else path.parent / record["merged_path"], *layers
+        )
 
     content = read_json(path)
     try:
         return [files(record) for record in (content["data_list"] if isinstance(content, dict) else content)]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
-            f"{path} is not a list of records with alpha_path and merged_path ({error!r}). Write it again or remove it."
+            f"{path} is not a list of records with alpha_path, and merged_path or fg_path and bg_path "
+            f"({error!r}). Write it again or remove it."
         ) from error

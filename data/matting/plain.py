@@ -5,7 +5,7 @@ from pathlib import Path
 from onecard.data import pairing
 from onecard.data.files import files_by_stem, find_folders, subfolder, subfolders
 from onecard.data.matting.scene import Files
-from onecard.data.pairing import Role, Subset, find_subsets, names
+from onecard.data.pairing import Role, Subset, as_released, find_subsets, names
 from onecard.messages import UserError, notice, some
 
 ROLES = {
@@ -22,11 +22,16 @@ MOST_BACKGROUNDS = 100  # for each foreground in an epoch, as in Composition-1k
 MOST_SCORED_BACKGROUNDS = 20
 
 
-def find_plain(root: Path, images: str | None = None, mattes: str | None = None) -> dict[str, list[Files]]:
+def find_plain(
+    root: Path, images: str | None = None, mattes: str | None = None, *, released: bool = False
+) -> dict[str, list[Files]]:
     """By split."""
     splits: dict[str, list[Files]] = {}
     roles = ROLES | {"image": ROLES["image"].at(images), "alpha": ROLES["alpha"].at(mattes)}
-    for subset in find_subsets(root, roles, leads=2):
+    subsets = find_subsets(root, roles, leads=2)
+    for subset in (
+        as_released(subsets, ("val", "valid", "validation", "test", "testing", "test_set")) if released else subsets
+    ):
         if found := _stored_images(subset) if subset.files["image"] else _foregrounds(subset, root):
             splits.setdefault(subset.split, []).extend(found)
     return splits

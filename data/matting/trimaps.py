@@ -13,6 +13,8 @@ BACKGROUND, UNKNOWN, FOREGROUND = 0, 128, 255
 _CUTS = (85, 170)  # other greys are unknown from the first of these to just below the second
 _NOISE = 16  # how far compression may move a grey
 _MOST_STRAYS = 0.2  # the share of pixels that may lie further than that from all three, as soft edges do
+_PERCENT = 100
+_MATTE = "Save it in grey, from 0 for background to 255 for foreground, or to 65535 in 16 bits."
 _REMEDY = "A trimap is black for background, white for foreground and mid-grey where alpha is to be found."
 
 
@@ -42,10 +44,29 @@ def with_known(alpha: Array, trimap: Array) -> Array:
 
 
 def read_matte(path: ImageFile) -> Array:
-    """An image's transparency if it has any, and otherwise its grey levels."""
+    """An image's transparency if it has any, and otherwise its grey levels. A mask of 0 and 1 is a hard matte."""
     image = open_image(path)
-    opacity = transparency(image)
-    return _rgb(image, path)[..., 0].copy() if opacity is None else opacity
+    if (opacity := transparency(image)) is not None:
+        return opacity
+    raw = np.asarray(image)
+    if (
+        raw.min() >= 0
+        and raw.max() <= 1
+        and (raw.ndim == 2 or not np.ptp(raw, axis=2).any())
+        and (image.mode != "P" or (image.getpalette() or [])[:3] == [0, 0, 0])
+    ):
+        return np.rint(np.atleast_3d(raw)[..., 0] * np.float32(255)).astype(np.uint8)
+    rgb = np.atleast_3d(raw.astype(np.uint8)) if is_16_bit(image) and raw.max() < 256 else _rgb(image, path)
+    if _is_in_colour(rgb):
+        raise UserError(f"{path} is a colour picture, not a matte. {_MATTE}")
+    matte, top = rgb[..., 0].copy(), int(rgb.max())
+    if 0 < top <= _PERCENT and matte.min() == 0 and 4 * np.count_nonzero(matte == top) > np.count_nonzero(matte):
+        raise UserError(f"{path} is opaque at {raw.max()}, so it is on another scale, or holds labels. {_MATTE}")
+    return matte
+
+
+def _is_in_colour(rgb: Array) -> bool:
+    return rgb.shape[2] > 1 and bool((np.ptp(rgb[::2, ::2], axis=2) > _NOISE).mean() >= 0.01)
 
 
 def transparency(image: Image.Image) -> Array | None:
@@ -104,7 +125,7 @@ def _levels(path: ImageFile) -> Array:
     if is_16_bit(image) and raw.max() < 256:
         return raw.astype(np.uint8)
     rgb = _rgb(image, path)
-    if (np.ptp(rgb, axis=2) > _NOISE).mean() < 0.01:
+    if not _is_in_colour(rgb):
         return rgb[..., 0]
     if image.mode == "P" and raw.max() <= 2:  # labels, with colours for viewing only
         return raw

@@ -1,12 +1,12 @@
 """The data sets by name, and finding one below a folder in any of its layouts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from onecard.data.catalogue import DataSet, not_found
-from onecard.data.files import find_folders
+from onecard.data.files import LATER_SUFFIXES, find_folders
 from onecard.data.reid import layouts, listed
 from onecard.data.reid.people import JUNK, People, Shot, identities_of
 from onecard.data.reid.synthetic import drawn_people
@@ -58,9 +58,9 @@ DATA_SETS = {
 }
 
 
-def find_people(name: str, root: Path, boxes: str = "detected") -> People:
+def find_people(name: str, root: Path, boxes: str = "detected", as_released: bool = False) -> People:
     """The data set below `root`, without junk. Its counts are logged."""
-    people = drawn_people() if name == "sample" else look_for_people(root, boxes, bare=name == "folder")
+    people = drawn_people() if name == "sample" else look_for_people(root, boxes, name == "folder", as_released)
     if people is None:
         raise _not_found(name, root)
     if bool(people.query) != bool(people.gallery):
@@ -69,19 +69,19 @@ def find_people(name: str, root: Path, boxes: str = "detected") -> People:
             f"part: data.name={name} expects {DATA_SETS[name].layout}."
         )
     junk = sum(shot.identity == JUNK for shot in {*people.train, *people.val, *people.query, *people.gallery})
-    people = without_junk(people)
+    people = without_junk(people, LATER_SUFFIXES if as_released else ())
     _report(name, people, junk)
     return people
 
 
-def look_for_people(root: Path, boxes: str, bare: bool = False) -> People | None:
+def look_for_people(root: Path, boxes: str, bare: bool = False, as_released: bool = False) -> People | None:
     """`bare` also accepts identities' folders without splits, which almost any tree of pictures resembles."""
     readers: list[tuple[Callable[[Path], bool], Callable[[Path], People]]] = [
         (layouts.is_market, layouts.read_market),
         (listed.is_open_reid, listed.read_open_reid),
         (listed.is_msmt, listed.read_msmt),
         (partial(listed.has_cuhk_lists, boxes=boxes), partial(listed.read_cuhk_lists, boxes=boxes)),
-        (layouts.has_split_folders, layouts.read_split_folders),
+        (layouts.has_split_folders, partial(layouts.read_split_folders, exact_names=as_released)),
     ]
     found = list(find_folders(root, lambda folder: any(holds(folder) for holds, _ in readers), _DEPTH))
     found = [folder for folder in found if folder.name.lower() == boxes] or found  # CUHK03-NP has both kinds
@@ -95,9 +95,11 @@ def look_for_people(root: Path, boxes: str, bare: bool = False) -> People | None
     return None
 
 
-def without_junk(people: People) -> People:
+def without_junk(people: People, suffixes: Collection[str] = ()) -> People:
     def kept(shots: list[Shot]) -> list[Shot]:
-        return [shot for shot in shots if shot.identity != JUNK]
+        return [
+            shot for shot in shots if shot.identity != JUNK and not (suffixes and shot.path.suffix.lower() in suffixes)
+        ]
 
     return replace(
         people, train=kept(people.train), query=kept(people.query), gallery=kept(people.gallery), val=kept(people.val)

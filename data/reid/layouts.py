@@ -3,14 +3,17 @@
 import re
 from pathlib import Path
 
-from onecard.data.files import files_by_stem, subfolder, subfolders
+from onecard.data.files import files_by_stem, files_in, subfolder, subfolders
+from onecard.data.pairing import IMAGES, LABELS, names
 from onecard.data.reid.people import People, Shot
-from onecard.messages import UserError, notice, some
+from onecard.data.splits import split_below, split_named
+from onecard.messages import UserError, some
 
 _MARKET_NAME = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
 _CAMERA = re.compile(r"(?:^|[-_. ])c(?:am|amera)?[-_]?(\d+)(?=$|[-_. ]|s\d)", re.IGNORECASE)
 _MARKET_FOLDERS = ("bounding_box_train", "query", "bounding_box_test")
-_SPLIT_FOLDERS = ("train_all", "train", "val", "test", "query", "gallery")
+_SPLIT_FOLDERS = ("train_all", "query", "gallery")
+_NOT_PHOTOS = {*LABELS.folders, *names("pose parsing silhouette thumbnail seg")}
 
 
 def market_shot(path: Path) -> Shot | None:
@@ -39,44 +42,66 @@ def _named_shots(folder: Path | None) -> list[Shot]:
 
 
 def has_split_folders(folder: Path) -> bool:
-    return any((split := subfolder(folder, name)) and subfolders(split) for name in _SPLIT_FOLDERS)
+    return any(subfolders(each) for each in _photo_folders(folder) if _is_a_split(each))
 
 
-def read_split_folders(root: Path) -> People:
+def read_split_folders(root: Path, exact_names: bool = False) -> People:
     """`<split>/<identity>/`. Where `train_all` exists, `train` and `val` are parts of it, as in layumi's baseline."""
-    whole, train, val, test, query, gallery = (subfolder(root, name) for name in _SPLIT_FOLDERS)
-    training, validation = _filed_shots(whole or train), _filed_shots(None if whole else val)
+
+    def shots(split: str) -> list[Shot]:
+        folders = (each for each in _photo_folders(root) if each != whole)
+        named = (each for each in folders if split == (each.name.lower() if exact_names else split_named(each.name)))
+        return [shot for each in named for shot in _filed_shots(each)]
+
+    whole, query, gallery = (subfolder(root, name) for name in _SPLIT_FOLDERS)
+    training, validation = (_filed_shots(whole), []) if whole else (shots("train"), shots("val"))
     if query or gallery:
-        return People(training, _filed_shots(query), _filed_shots(gallery or test), validation)
-    everyone = _filed_shots(test)
+        return People(training, _filed_shots(query), _filed_shots(gallery) if gallery else shots("test"), validation)
+    everyone = shots("test")
     return People(training, everyone, everyone, validation, marks_queries=False)
 
 
 def has_identity_folders(folder: Path) -> bool:
-    children = subfolders(folder)
+    children = _photo_folders(folder)
     return len(children) > 1 and any(_images_of(child) for child in children)
 
 
 def read_identity_folders(root: Path) -> People:
-    if all(child.name.lower() in _SPLIT_FOLDERS for child in subfolders(root)):
+    if all(map(_is_a_split, _photo_folders(root))):
         raise UserError(f"The images in {root} are sorted by split only. Give each identity a folder inside its split.")
     return People(_filed_shots(root))
+
+
+def _is_a_split(folder: Path) -> bool:
+    return folder.name.lower() in _SPLIT_FOLDERS or split_named(folder.name) is not None
+
+
+def _photo_folders(folder: Path) -> list[Path]:
+    """Neither an identity nor a camera is called masks."""
+    return [each for each in subfolders(folder) if each.name.lower() not in _NOT_PHOTOS]
 
 
 def _filed_shots(folder: Path | None) -> list[Shot]:
     if folder is None:
         return []
-    if loose := [path.name for path in files_by_stem(folder).values()]:
-        notice(f"{folder} has images outside any identity's folder, which are left out: {some(loose, 2)}.")
-    return [shot for person in subfolders(folder) for shot in _images_of(person)]
+    people = _photo_folders(folder)
+    if len(people) == 1 and people[0].name.lower() in IMAGES.folders:
+        people = _photo_folders(people[0])
+    return [
+        shot
+        for person in people
+        if split_below([person.name]) == "train" or _is_a_split(folder)
+        for shot in _images_of(person)
+    ]
 
 
 def _images_of(person: Path) -> list[Shot]:
     """A camera is a folder inside the identity's, or a part of the file's name such as `c3` or `cam12`."""
     shots = []
-    for stem, path in files_by_stem(person).items():
-        found = _CAMERA.search(stem)
-        shots.append(Shot(path, person.name, str(int(found[1])) if found else None))
-    for camera in subfolders(person):
-        shots += [Shot(path, person.name, camera.name) for path in files_by_stem(camera).values()]
+    for folder in (person, *_photo_folders(person)):
+        is_a_camera = folder != person and folder.name.lower() not in IMAGES.folders
+        if folder == person or split_below([folder.name]) == "train":
+            for path in files_in(folder):
+                found = _CAMERA.search(path.stem)
+                shots.append(Shot(path, person.name, folder.name if is_a_camera else found and str(int(found[1]))))
     return shots

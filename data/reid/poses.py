@@ -17,6 +17,7 @@ from onecard.messages import UserError, notice, some
 POINTS = 18
 FORMAT = "18 lines of `row column` in the image's pixels, with `-1 -1` for a missing point"
 _FROM_COCO = [0, 0, 6, 8, 10, 5, 7, 9, 12, 14, 16, 11, 13, 15, 2, 1, 4, 3]  # the neck, second, is made below
+_BEGIN_WITH_COCO = 17, 26, 133, 136  # points: COCO's own, Halpe's, and those of the whole body
 _SHOULDERS = [5, 6]
 _LEAST_CONFIDENCE = 0.1
 
@@ -30,6 +31,8 @@ class Pose:
         """For an image of `size` that is stretched to `wanted`."""
         points = _read_lines(self.source) if self.points is None else self.points
         missing, outside = (points < 0).max(1), (points >= size).max(1)
+        if (seen := points[~missing]).size and seen.max() <= 1 and (seen % 1).any():
+            raise UserError(f"The coordinates in {self.source} run from 0 to 1. Save them in the image's pixels.")
         if self.points is None and outside.any():  # a detector's may well be, but here it hints at swapped axes
             raise UserError(
                 f"Point {outside.argmax() + 1} of {self.source} lies outside its image, which is {size[0]} high and "
@@ -60,29 +63,43 @@ def _read_lines(path: Path) -> Array:
 
 
 def read_keypoints(path: Path) -> dict[str, Pose]:
-    """COCO's annotation format, or a list of results that name their images. The surest person in each is taken."""
+    """By the name of each image, its surest person. The file is COCO's annotations, a list of results in COCO's
+    format, or what OpenPose or MMPose writes for the one image that it is named after.
+    """
     content, best = read_json(path), dict[str, tuple[float, Pose]]()
     try:
-        names = {image["id"]: image["file_name"] for image in content["images"]} if isinstance(content, dict) else {}
-        for entry in content["annotations"] if isinstance(content, dict) else content:
-            name = entry.get("file_name") or names.get(entry["image_id"], entry["image_id"])
-            triples = np.array(entry["keypoints"], np.float64).reshape(-1, 3)
-            if triples[:, 2].sum() > best.get(str(name), (0,))[0]:
-                best[str(name)] = triples[:, 2].sum(), Pose(path, _from_triples(triples))
+        names = (
+            {each["id"]: each["file_name"] for each in content.get("images", ())} if isinstance(content, dict) else {}
+        )
+        for entry in (
+            content["people" if "people" in content else "annotations"] if isinstance(content, dict) else content
+        ):
+            own = entry.get("image_id", path.stem.removesuffix("_keypoints"))
+            name, triples = str(entry.get("file_name") or names.get(own, own)), _triples_of(entry)
+            if (sureness := triples[:, 2].sum() * entry.get("score", 1)) > best.get(name, (0,))[0]:
+                best[name] = sureness, Pose(path, _from_triples(triples))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(
-            f"{path} is not COCO keypoint JSON ({error!r}). Each person needs `image_id`, and `keypoints` with x, y "
-            "and a confidence for 17 or 18 points."
+            f"{path} is not COCO keypoint JSON or OpenPose's ({error!r}). Each person needs `keypoints` or "
+            "`pose_keypoints_2d`, with x, y and a confidence for 17, 18 or 25 points."
         ) from error
     return {name: pose for name, (_, pose) in best.items()}
 
 
+def _triples_of(entry: dict[str, Any]) -> Array:
+    key = next((each for each in ("pose_keypoints_2d", "pose_keypoints") if each in entry), "keypoints")
+    points = np.array(entry[key], np.float64)
+    return np.column_stack([points, entry["keypoint_scores"]]) if points.shape[1:] == (2,) else points.reshape(-1, 3)
+
+
 def _from_triples(triples: Array) -> Array:
-    if len(triples) not in (POINTS - 1, POINTS):
-        raise ValueError(f"{len(triples)} points")
-    if len(triples) < POINTS:
+    if len(triples) == 25:  # BODY_25 has the middle of the hips ninth, and the feet last
+        triples = np.delete(triples, 8, 0)[:POINTS]
+    elif len(triples) in _BEGIN_WITH_COCO:
         shoulders, triples = triples[_SHOULDERS], triples[_FROM_COCO]
         triples[1] = *shoulders[:, :2].mean(0), shoulders[:, 2].min()
+    elif len(triples) != POINTS:
+        raise ValueError(f"{len(triples)} points")
     seen = (triples[:, 2] >= _LEAST_CONFIDENCE) & np.isfinite(triples).all(1)
     return np.where(seen[:, None], triples[:, [1, 0]], -1)
 
@@ -92,6 +109,9 @@ def find_poses(shots: Sequence[Shot], root: Path, source: Path | None) -> dict[S
     source = source or _default_source(root)
     if source.is_dir():
         named = {path.relative_to(source).as_posix(): Pose(path) for path in files_below(source, {".txt"})}
+        for path in files_below(source, {".json"}):
+            place = path.parent.relative_to(source)
+            named |= {(place / name).as_posix(): pose for name, pose in read_keypoints(path).items()}
     else:
         named = read_keypoints(source)
     poses = {_parts(name)[-3:]: pose for name, pose in named.items()}
@@ -101,7 +121,12 @@ def find_poses(shots: Sequence[Shot], root: Path, source: Path | None) -> dict[S
     found: dict[Pose, Shot] = {}
     for shot in shots:
         parts = _parts(shot.path.as_posix())
-        own = poses.get(parts[-3:]) or poses.get(parts[-2:]) or by_stem.get(parts[-1])
+        own = (
+            poses.get(parts[-3:])
+            or poses.get(parts[-2:])
+            or by_stem.get(parts[-1])
+            or by_stem.get(parts[-1].lstrip("0"))
+        )  # COCO's image_id is the file's number
         if own and found.setdefault(own, shot) != shot:
             raise UserError(
                 f"{found[own].path} and {shot.path} would share one pose in {source}. Name each pose by its "
@@ -131,6 +156,7 @@ def _default_source(root: Path) -> Path:
         return own(folder) or folder
     raise UserError(
         f"{root} has no poses, which the raw downloads lack.\n  Expected: poses/NAME.txt, with {FORMAT}; or "
+        f"poses/NAME_keypoints.json, as OpenPose writes them; or "
         f"poses.json, with COCO keypoints\n  Found: {describe(root)}\nTake the prepared data sets that "
         "github.com/yxgeee/FD-GAN links to, or run a pose estimator and name its output as poses.source."
     )

@@ -63,7 +63,7 @@ CAMVID_GROUPS = {
     "building": (0x800000, 0x008040, 0x40C000, 0x400040, 0xC00080),  # with bridge, wall, tunnel, archway
     "pole": (0xC0C080, 0x000040),  # with traffic cone
     "road": (0x804080, 0x8000C0, 0xC00040),  # with both kinds of lane marking
-    "pavement": (0x0000C0, 0x40C080, 0x8080C0),  # with offloading block, road shoulder
+    "pavement": (0x0000C0, 0x40C080, 0x8080C0),  # with parking block, road shoulder
     "tree": (0x808000, 0xC0C000),  # with other vegetation
     "sign": (0xC08080, 0x808040, 0x004040),  # with text, traffic light
     "fence": (0x404080,),
@@ -92,8 +92,19 @@ def metric_name(name: str) -> str:
 def read_class_list(path: Path) -> tuple[list[str], list[int]]:
     """A name on each line, in the order of the indices, and the colours, if every name is followed by `R G B`."""
     names, colours = [], []
-    for line in filter(None, map(str.strip, read_text(path).splitlines())):
-        match = re.fullmatch(r"(.*?\S)[\s,]+(\d+)[\s,]+(\d+)[\s,]+(\d+)", line)
+    lines = [line for line in map(str.strip, read_text(path).splitlines()) if line and not line.startswith("#")]
+    lines = [
+        line
+        for line in lines
+        if line != "__ignore__" and not re.fullmatch(r"(?i)\w+([\s,;]+(r|g|b|red|green|blue)){3}", line)
+    ]
+    numbered = [re.fullmatch(r"(\d+)[\s,:;=]+(\D.*)", line) for line in lines]
+    if lines and all(numbered):
+        if [int(each[1]) for each in numbered if each] != list(range(len(lines))):
+            raise UserError(f"The numbers in {path} must run 0, 1, 2 and so on, as the labels' do. Or leave them out.")
+        lines = [each[2] for each in numbered if each]
+    for line in lines:
+        match = re.fullmatch(r"(.*?\S)[\s,:;]+(\d+)[\s,;]+(\d+)[\s,;]+(\d+):*", line)
         names.append(match[1].rstrip(",") if match else line)
         if match:
             channels = [int(value) for value in match.groups()[1:]]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onecard.data.files import files_by_stem, find_folders, read_text, subfolder, subfolders
-from onecard.data.pairing import IMAGES, LABELS, find_subsets
+from onecard.data.pairing import IMAGES, LABELS, as_released, find_subsets
 from onecard.data.splits import split_below, split_named
 from onecard.messages import UserError, some
 
@@ -12,6 +12,7 @@ from onecard.messages import UserError, some
 Found = dict[str, list[tuple[Path, Path | None]]]
 
 _SPLITS = ("train", "val", "test")
+_HELD = {"val", "valid", "validation", "test", "testing"}
 _IMAGES = replace(IMAGES, folders=(*IMAGES.folders, "701_stillsraw_full"))
 _LABELS = replace(LABELS, folders=(*LABELS.folders, "labeledapproved_full"))
 
@@ -45,13 +46,21 @@ def _by_city(split: Path | None) -> dict[str, Path]:
     return {stem: file for folder in folders for stem, file in files_by_stem(folder).items()}
 
 
-def find_plain(root: Path, images: str | None = None, labels: str | None = None) -> Found:
+def find_plain(root: Path, images: str | None = None, labels: str | None = None, *, released: bool = False) -> Found:
     found: Found = {}
-    for subset in find_subsets(root, {"images": _IMAGES.at(images), "labels": _LABELS.at(labels)}):
+    subsets = find_subsets(root, {"images": _IMAGES.at(images), "labels": _LABELS.at(labels)})
+    if released:  # such a run read no folder of another name
+        read = [
+            each
+            for each in subsets
+            if each.split == "train" or _HELD.intersection(map(str.lower, each.folders["images"].parts[-2:]))
+        ]
+        subsets = as_released(read, _HELD)
+    for subset in subsets:
         photos, maps = subset.files["images"], subset.files["labels"]
         is_voc = subset.folders["images"].name.lower() == "jpegimages"  # which has many images without a mask
-        if not maps and subset.split != "test" and not (subset.below and split_named(subset.below[-1])):
-            continue
+        if not maps and subset.split == "train" and subset.below and not split_named(subset.below[-1]):
+            continue  # such as images/thumbnails
         lists = _voc_lists(subset.base) if is_voc else {}
         for stem, image in photos.items():
             if (stem in maps or not is_voc) and (stem in lists or not lists):

@@ -1,16 +1,19 @@
 """An image with its labels, and the ways in which label files encode classes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from onecard.data.images import Array, read_numbers, read_rgb, require_same_size, turned_like
+from onecard.data.images import Array, is_16_bit, opened, read_rgb, require_same_size, turned_like
+from onecard.data.labels import read_numbers, require_hard_edges
 from onecard.data.segmentation.classes import IGNORE
 from onecard.messages import UserError, some
 
+_VOID = {0x000000, 0xFFFFFF, 0xE0E0C0}  # black, white and the outline of Pascal VOC are ignored unless they are listed
+_LIST_STRAYS = "List them in classes.txt or, if they lie along edges, save the labels without smoothing."
 _LIST_COLOURS = "Save the numbers; or, with data.name=folder, list each class as NAME R G B in classes.txt."
 
 
@@ -23,39 +26,43 @@ class Scene(Protocol):
 
 
 @dataclass(frozen=True)
-class Numbers:
-    """Label files with a number in each pixel. One that is neither a class nor ignored is an error."""
+class Coding:
+    """What a data set's label files mean. Each file's content says whether it holds numbers or colours."""
 
     values: tuple[int, ...]  # of each class
     ignored: tuple[int, ...]
     remedy: str
+    colours: Mapping[int, int] = field(default_factory=dict)  # each 0xRRGGBB's class
+    most_strays: float = 0  # the share of a file's pixels that may have other colours, and are then ignored
 
     def decode(self, path: Path) -> Array:
-        stored = read_numbers(path, _LIST_COLOURS)
-        unknown = IGNORE - 1
-        table = np.full(2**16, unknown, np.int16)
+        numbers = read_numbers(path)
+        with opened(path) as image:
+            is_deep, has_colours = is_16_bit(image), image.mode in ("P", "RGB", "RGBA")
+        if self.colours and not is_deep:
+            packed = read_rgb(path) @ np.array([1 << 16, 1 << 8, 1], np.int32)
+            present, places = np.unique(packed, return_inverse=True)
+            strays = [each for each in present.tolist() if each not in self.colours]
+            # Greys are numbers, unless all are listed. Only a picture has colours for what is void.
+            is_a_picture = set(strays) <= _VOID and has_colours
+            if numbers is None or not strays or is_a_picture:
+                unknown = [each for each in strays if each not in _VOID]
+                if np.isin(packed, unknown).mean() > self.most_strays:
+                    listed = some([str(list(each.to_bytes(3))) for each in unknown])
+                    raise UserError(
+                        f"{path} has colours that are not among its classes' colours: {listed}. {_LIST_STRAYS}"
+                    )
+                classes = np.array([self.colours.get(each, IGNORE) for each in present.tolist()], np.int16)
+                return classes[places].reshape(packed.shape)
+        if numbers is None:
+            raise UserError(f"{path} is a colour picture, not a map of numbers. {_LIST_COLOURS}")
+        table = np.full(2**16, unlisted := IGNORE - 1, np.int16)
         table[list(self.values)] = range(len(self.values))
         table[list(self.ignored)] = IGNORE
-        labels = table[stored]
-        if labels.min() == unknown:
-            strays = [str(value) for value in np.unique(stored[labels == unknown])]
-            raise UserError(f"{path} holds {some(strays)}, which is not among its classes. {self.remedy}")
-        return labels
-
-
-@dataclass(frozen=True)
-class Colours:
-    """Label files that are pictures. A colour that is not listed is ignored."""
-
-    classes: Mapping[int, int]  # by 0xRRGGBB
-
-    def decode(self, path: Path) -> Array:
-        packed = read_rgb(path) @ np.array([1 << 16, 1 << 8, 1], np.int32)
-        labels = np.full(packed.shape, IGNORE, np.int16)
-        for colour, index in self.classes.items():
-            labels[packed == colour] = index
-        if labels.max() == IGNORE and packed.any():
-            raise UserError(f"{path} has none of its classes' colours. Correct the colours, or remove the file.")
+        if (labels := table[numbers]).min() == unlisted:
+            require_hard_edges(path, numbers)
+            others = [str(value) for value in np.unique(numbers[labels == unlisted])]
+            raise UserError(f"{path} holds {some(others)}, which is not among its classes. {self.remedy}")
         return labels
 
 
@@ -63,7 +70,7 @@ class Colours:
 class SceneFiles:
     image: Path
     labels: Path | None  # a benchmark may withhold them
-    coding: Numbers | Colours
+    coding: Coding
 
     @property
     def name(self) -> str:

@@ -1,7 +1,9 @@
 """The stereo data sets by name: what each looks like on disk, how it is split, and how it is scored."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.files import describe
@@ -68,7 +70,7 @@ DATA_SETS = {
 
 def find_splits(name: str, root: Path, hold_out: HoldOut, render_pass: str = "clean", *folders: str | None) -> Splits:
     """`train` and `val`, which have truth, and `test` if there is one."""
-    splits: Splits = {"train": [], "val": []} | _as_they_lie(name, root, render_pass, *folders)
+    splits: Splits = {"train": [], "val": []} | _as_they_lie(name, root, render_pass, folders, hold_out.by_position)
     if not any(splits.values()):
         error = not_found(
             name,
@@ -102,14 +104,16 @@ def find_splits(name: str, root: Path, hold_out: HoldOut, render_pass: str = "cl
     return splits
 
 
-def _as_they_lie(name: str, root: Path, render_pass: str = "clean", *folders: str | None) -> Splits:
+def _as_they_lie(
+    name: str, root: Path, render_pass: str = "clean", folders: Sequence[Any] = (), released: bool = False
+) -> Splits:
     if name == "sample":
         return {"train": [sample_pair()], "val": [sample_pair()]}
     if name == "sceneflow":
         pairs = find_sceneflow(root, render_pass)
         return {"train": [pair for pair in pairs if not is_test(pair)], "val": list(filter(is_test, pairs))}
     if name == "folder":
-        return find_plain(root, *folders)
+        return find_plain(root, *folders, released=released)
     if name.startswith("kitti"):
         return {"train": find_kitti(root, name)}
     pairs = find_scenes(root)

@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from onecard.data.files import IMAGE_SUFFIXES, files_by_stem, find_folders, read_text, subfolder
-from onecard.data.pairing import Role, find_subsets, names
+from onecard.data.pairing import Role, as_released, find_subsets, names
 from onecard.data.stereo.pair import Pair
 from onecard.messages import UserError, notice, some
 
@@ -90,11 +90,14 @@ def _read_ndisp(calib: Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def find_plain(root: Path, left: str | None = None, right: str | None = None, truth: str | None = None) -> Splits:
+def find_plain(
+    root: Path, left: str | None = None, right: str | None = None, truth: str | None = None, *, released: bool = False
+) -> Splits:
     """Folders of left views, right views and disparities, by their usual names or the given ones."""
     roles = {"left": _LEFT.at(left), "right": _RIGHT.at(right), "disparity": _DISPARITY.at(truth)}
     splits: Splits = {}
-    for subset in find_subsets(root, roles):
+    subsets = find_subsets(root, roles)
+    for subset in as_released(subsets, ("val", "test")) if released else subsets:
         lefts, rights, truths = (subset.files[role] for role in roles)
         if subset.below and not rights:
             continue

@@ -75,8 +75,15 @@ def read_disparity(path: Path, zero_is_unknown: bool = False) -> Array:
         values, zero_is_unknown = np.asarray(image) / PNG_STEPS, True
     if values.ndim != 2:
         raise UserError(f"{path} has shape {list(values.shape)}, but a disparity map has one channel. Convert it.")
-    if zero_is_unknown and (values < 0).any() and not (values[np.isfinite(values)] > 0).any():
-        raise UserError(f"{path} holds negative disparities only. Negate them: left (x, y) matches right (x - d, y).")
+    finite = values[np.isfinite(values)]
+    negative, positive = finite[finite < 0], finite[finite > 0]
+    if negative.size and (not positive.size or (negative.size > positive.size and np.ptp(negative))):  # not a marker
+        raise UserError(f"{path} holds mostly negative disparities. Negate them: left (x, y) matches right (x - d, y).")
+    if zero_is_unknown and positive.size and positive.max() <= 1:
+        raise UserError(
+            f"{path} has no disparity above 1 px, so it is on another scale. Save pixels as PFM or .npy, or "
+            f"pixels x {PNG_STEPS} in a 16-bit PNG."
+        )
     known = np.isfinite(values) & (values > 0 if zero_is_unknown else True)
     return np.where(known, values, np.inf).astype(np.float32)
 

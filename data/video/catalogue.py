@@ -3,10 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.files import files_by_stem, read_json, read_text, subfolder
-from onecard.data.pairing import IMAGES, LABELS, Role, Subset, find_subsets, names
+from onecard.data.pairing import IMAGES, LABELS, Role, Subset, as_released, find_subsets, names
 from onecard.data.splits import HoldOut, split_named
 from onecard.data.video.synthetic import drawn_videos
 from onecard.data.video.video import Video, video_of
@@ -38,7 +39,7 @@ def find_splits(name: str, root: Path, hold_out: HoldOut, *folders: str | None) 
     """`train`, `val` and `test`, whose videos may have their first masks only."""
     if name == "sample":
         return drawn_videos()
-    splits = look_for_videos(root, name, *folders)
+    splits = look_for_videos(root, name, *folders, released=hold_out.by_position)
     if not any(splits.values()):
         raise not_found(name, root, DATA_SETS, lambda other: False)
     train, end = splits["train"], _PUBLISHED_TRAIN + _PUBLISHED_VAL
@@ -51,30 +52,34 @@ def find_splits(name: str, root: Path, hold_out: HoldOut, *folders: str | None) 
 
 
 def look_for_videos(
-    root: Path, name: str, frames: str | None = None, masks: str | None = None
+    root: Path, name: str, frames: str | None = None, masks: str | None = None, *, released: bool = False
 ) -> dict[str, list[Video]]:
     """The splits as they lie. A benchmark may hold a video twice, as in train/ and train_480p/: the first is taken."""
     parts: dict[Path, list[Subset]] = {}
-    for subset in find_subsets(
-        root, {"frames": _FRAMES.at(frames), "masks": _MASKS.at(masks)}, leaf_names_a_split=False
-    ):
+    for subset in find_subsets(root, {"frames": _FRAMES.at(frames), "masks": _MASKS.at(masks)}, are_videos=True):
         parts.setdefault(subset.base, []).append(subset)
     found: list[tuple[str, Video]] = []
     for part, subsets in parts.items():
         present = {each.below[0].lower() for each in subsets if len(each.below) > 1}
         resolution = next((each for each in _RESOLUTIONS if each in present), None)  # which only DAVIS has
         listed, videos = _metadata(part / "meta.json"), []
+        if released:
+            subsets = as_released(
+                subsets,
+                ("val", "valid", "validation", part.name.lower() * part.name.lower().startswith("test")),
+                1 + bool(resolution),
+            )
         for each in (each for each in subsets if not resolution or each.below[0].lower() == resolution):
             video = video_of((each.below or (part.resolve().name,))[-1], each.files["frames"], each.files["masks"])
             split = each.split if part != root or each.split != "train" else split_named(root.resolve().name) or "train"
             if name == "youtubevos" and part.resolve().name.lower().startswith("valid"):
                 split = "test"  # its truth is withheld
-            videos.append((split, replace(video, listed=listed.get(video.name), late_objects=not resolution)))
+            videos.append((split, replace(video, late_objects=not resolution, **listed.get(video.name, {}))))
         found += _lists_in(part, {video.name: video for _, video in videos}) or videos
     uses = Counter(name for name, _ in {(video.name, _folder_of(video)) for _, video in found})
     splits: dict[str, dict[str, Video]] = {"train": {}, "val": {}, "test": {}}
     for split, video in found:
-        if name == "folder" and uses[video.name] > 1:
+        if name == "folder" and not released and uses[video.name] > 1:
             place = "-".join(_folder_of(video).relative_to(root).parts[:-1])
             video = replace(video, name=f"{place}@{video.name}")
         splits[split].setdefault(video.name, video)
@@ -85,11 +90,17 @@ def _folder_of(video: Video) -> Path:
     return Path(str(next(iter(video.frames.values())))).parent
 
 
-def _metadata(path: Path) -> dict[str, dict[int, frozenset[str]]]:
+def _metadata(path: Path) -> dict[str, dict[str, Any]]:
+    """The fields that it gives each video."""
     try:
         videos = read_json(path)["videos"] if path.is_file() else {}
         return {
-            name: {int(id_): frozenset(each["frames"]) for id_, each in video["objects"].items()}
+            name: {
+                "listed": {int(id_): frozenset(each["frames"]) for id_, each in video["objects"].items()},
+                "categories": {
+                    int(id_): each["category"] for id_, each in video["objects"].items() if "category" in each
+                },
+            }
             for name, video in videos.items()
         }
     except (KeyError, TypeError, ValueError, AttributeError) as error:

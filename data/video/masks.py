@@ -1,10 +1,13 @@
 """Maps of object ids, in which 0 is the background, and their boxes."""
 
+from pathlib import Path
+
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array, ImageFile, open_image, read_numbers
-from onecard.messages import UserError
+from onecard.data.images import Array, ImageFile, open_image
+from onecard.data.labels import read_numbers, require_hard_edges, values_in
+from onecard.messages import UserError, notice_once
 
 VOID = 255
 _MOST_GREYS = 16  # a grey file with more, some of them bright, has soft edges
@@ -20,16 +23,20 @@ PALETTE = np.array(
 
 
 def read_ids(path: ImageFile) -> Array:
-    """Void pixels count as background. In a grey file of only 0 and 255, as in DAVIS 2016, 255 is the one object."""
-    ids = read_numbers(path, _REMEDY)
-    values = np.flatnonzero(np.bincount(ids.ravel()))
-    is_binary = set(values) <= {0, VOID} or set(values) == {0, 2**16 - 1}
-    is_smooth = values[-1] > VOID or (len(values) > _MOST_GREYS and values[-1] > VOID // 2)
-    if (is_binary or is_smooth) and open_image(path).mode != "P":
-        if is_binary:
-            return (ids > 0).astype(np.uint8)
+    """Beside small numbers, 255 is void, which counts as background. Among greys it is white, and object 1."""
+    if (ids := read_numbers(path)) is None:
+        raise UserError(f"{path} is a colour picture, not a map of numbers. {_REMEDY}")
+    ids = ids // 257 if ids.max() > VOID and not (ids % 257).any() else ids
+    values = values_in(ids)
+    if open_image(path).mode == "P":
+        return np.where(ids == VOID, 0, ids).astype(np.uint8)
+    if values[-1] > VOID or (len(values) > _MOST_GREYS and values[-1] > VOID // 2):
         raise UserError(f"{path} has {len(values)} greys up to {values[-1]}, as if it were smoothed. {_REMEDY}")
-    return np.where(ids == VOID, 0, ids).astype(np.uint8)
+    require_hard_edges(path, ids)
+    is_numbered = any(0 < value < _MOST_GREYS for value in values)
+    if is_numbered and values[-1] == VOID:
+        notice_once(f"Masks in {Path(str(path)).parent} have 255 beside small numbers, so it is taken for void.")
+    return np.where(ids == VOID, int(not is_numbered), ids).astype(np.uint8)
 
 
 def with_palette(ids: Array) -> Image.Image:

@@ -1,7 +1,7 @@
 """DAVIS 2017's region similarity J and boundary accuracy F, in percent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from onecard.data.segmentation.metrics import boundary_f, boundary_radius
 _TOLERANCE = 0.008  # of the diagonal
 
 Scores = list[tuple[float, float]]  # one object's J and F in each scored frame, from 0 to 1
+ScoredObject = tuple[str | None, Scores]  # with its category, where that is known
 
 
 def frame_scores(prediction: Array, truth: Array) -> tuple[float, float]:
@@ -33,6 +34,15 @@ def combine(objects: Sequence[Scores]) -> dict[str, float]:
     }
     named = {f"{name}{kind}": 100 * float(both[i]) for kind, both in metrics.items() for i, name in enumerate("jf")}
     return {"j_and_f": (named["j"] + named["f"]) / 2} | named | {"objects": len(tables)}
+
+
+def by_category(objects: Sequence[ScoredObject], seen: Collection[str]) -> dict[str, float]:
+    """YouTube-VOS's scores: J and F over the categories that training has, and over the others; and their mean."""
+    metrics: dict[str, float] = {}
+    for group, is_seen in (("seen", True), ("unseen", False)) if seen else ():
+        if own := [scores for category, scores in objects if scores and category and (category in seen) == is_seen]:
+            metrics |= {f"{name}_{group}": combine(own)[name] for name in "jf"}
+    return metrics | ({"g": float(np.mean([*metrics.values()]))} if len(metrics) == 4 else {})
 
 
 def _decay(table: Array) -> Array:

@@ -13,9 +13,10 @@ import safetensors.numpy
 from onecard.data.files import find_folders, read_json, written_atomically
 from onecard.data.video.proposals import MASK_SIDE, Detections
 from onecard.data.video.video import Video
-from onecard.messages import UserError
+from onecard.messages import UserError, notice_once
 from onecard.pickles import load_inertly
 
+IMPORTED = "one of the authors' files"
 _PARTS = [field.name for field in fields(Detections)]
 
 
@@ -28,20 +29,37 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Store:
-    """A folder of `<video>.safetensors`, or of the authors' `videos/<video>.pth`."""
+    """A folder of `<video>.safetensors`, or of the authors' `videos/<video>.pth`.
+
+    Each file says what made it. One from another `maker` is refused, or with `insists` off, used with a notice.
+    """
 
     folder: Path
+    maker: str = IMPORTED
+    insists: bool = False
 
-    @classmethod
-    def below(cls, root: Path) -> "Store":
+    @staticmethod
+    def below(root: Path) -> Path:
         """proposals/ in `root`, or in the data set's own folder if `root` is a level or two too high."""
         holders = find_folders(root, lambda folder: (folder / "proposals").is_dir(), depth=2)
-        return cls(next(holders, root) / "proposals")
+        return next(holders, root) / "proposals"
 
     def file_of(self, video: Video) -> Path | None:
         places = (video.name, ".safetensors"), (video.name, ".pth"), (f"videos/{video.name}", ".pth")
         names = (stem + each for stem, suffix in places for each in (suffix, suffix.upper()))
-        return next((self.folder / name for name in names if (self.folder / name).is_file()), None)
+        path = next((self.folder / name for name in names if (self.folder / name).is_file()), None)
+        if path and path.suffix.lower() != ".pth":
+            self._check_maker(path)
+        return path
+
+    def _check_maker(self, path: Path) -> None:
+        with _reading(path, "proposals"), safetensors.safe_open(path, "np") as file:
+            maker = (file.metadata() or {}).get("maker")
+        if maker not in (None, self.maker) and (self.insists or maker != IMPORTED):
+            fault = f"The proposals in {self.folder} were made with {maker}, and this config has {self.maker}."
+            if self.insists:
+                raise UserError(f"{fault} Give those settings, or name a new proposals.folder and prepare that.")
+            notice_once(fault)
 
     def write(self, video: Video, frames: Mapping[str, Detections]) -> None:
         try:
@@ -52,7 +70,11 @@ class Store:
             ) from error
         arrays = {f"{frame}/{part}": getattr(each, part) for frame, each in frames.items() for part in _PARTS}
         with written_atomically(self.folder / f"{video.name}.safetensors") as file:
-            file.write(safetensors.numpy.save({key: np.ascontiguousarray(each) for key, each in arrays.items()}))
+            file.write(
+                safetensors.numpy.save(
+                    {key: np.ascontiguousarray(each) for key, each in arrays.items()}, {"maker": self.maker}
+                )
+            )
 
     def read(self, video: Video, frame: str) -> Detections:
         with _reading(path := self._require(video), f"proposals for frame {frame}"):

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from onecard.data.files import files_by_stem
 from onecard.data.images import Array, ImageFile, image_size, read_rgb, require_same_size, turned_like
-from onecard.data.video.masks import objects_in, read_ids
-from onecard.messages import UserError, some
+from onecard.data.video.masks import objects_in, read_ids, resize_ids
+from onecard.messages import UserError, notice, some
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Video:
     annotations: Mapping[str, ImageFile]
     listed: Mapping[int, frozenset[str]] | None = None  # the frames of each object, where metadata gives them
     late_objects: bool = True  # false where only those of the first annotation count
+    categories: Mapping[int, str] = field(default_factory=dict)
+    is_lenient: bool = False  # towards a mask that is a pixel off
 
     def image(self, frame: str) -> Array:
         return read_rgb(self.frames[frame])
@@ -31,7 +33,14 @@ class Video:
             return None
         image, path = self.frames[frame], self.annotations[frame]
         ids = turned_like(image, read_ids(path))
-        require_same_size({image: np.broadcast_to(0, image_size(image)), path: ids})
+        if (
+            (size := image_size(image)) != ids.shape
+            and self.is_lenient
+            and np.abs(np.subtract(size, ids.shape)).max() == 1
+        ):
+            notice(f"The masks of the video {self.name} differ from its frames by a pixel, and are resized to them.")
+            ids = resize_ids(ids, size)
+        require_same_size({image: np.broadcast_to(0, size), path: ids})
         return ids
 
     def appearances(self) -> Mapping[int, frozenset[str]]:

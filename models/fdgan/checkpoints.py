@@ -5,7 +5,6 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from onecard.data.files import files_by_stem
 from onecard.messages import UserError, log, notice, some
 from onecard.models.fdgan.network import as_identity_discriminator
 from onecard.models.reid.checkpoints import without_wrappers
@@ -17,7 +16,7 @@ _THEIR_NAME = re.compile(r"(.*)net_(E|G|Di|Dp)")
 
 def latest_of_the_authors(folder: Path) -> Path | None:
     """Their files are `<epoch or best>_net_<network>.pth`. Stage I leaves `model_best.pth.tar`."""
-    files = files_by_stem(folder, {".pth", ".tar"})
+    files = {path.stem: path for path in folder.iterdir() if path.suffix.lower() in (".pth", ".tar")}
     epochs = {int(stem[:-6]): path for stem, path in files.items() if re.fullmatch(r"\d+_net_G", stem)}
     return files.get("best_net_G") or (epochs[max(epochs)] if epochs else files.get("model_best.pth"))
 

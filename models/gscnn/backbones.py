@@ -1,4 +1,4 @@
-"""The regular stream: the paper's WiderResNet-38, or a dilated ResNet. Each ends at an eighth of the image's size."""
+"""The regular stream: the paper's WiderResNet-38, a dilated ResNet, or any other network of timm's."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from onecard.models.backbones import Features, units
 from onecard.models.gscnn.layers import Norm, conv
 from onecard.models.marks import block
 
 WIDER_RESNET = "wider_resnet38"
+SHAPE_WIDTH = 64
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
 
@@ -27,7 +29,31 @@ class Backbone:
 
 def build_backbone(name: str, norm: Norm, dropout: Sequence[float]) -> Backbone:
     """`name` may end in the tag of a set of timm's weights, as in resnet50.a1_in1k."""
-    return _wider_resnet38(norm, dropout) if name == WIDER_RESNET else _resnet(name.partition(".")[0], norm)
+    if name == WIDER_RESNET:
+        return _wider_resnet38(norm, dropout)
+    if name.partition(".")[0] in RESNETS:
+        return _resnet(name.partition(".")[0], norm)
+    taps = Taps(name)
+    return Backbone({"backbone": taps}, dict(zip("01234", taps.widths, strict=True)))
+
+
+class Taps(nn.Module):
+    """Any other network of timm's, as one stage that gives all five maps. With fewer, its first serves again."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.features = Features(name)
+        for unit in units(self.features.base):
+            block(unit)
+        self.levels = [max(0, level) for level in range(len(self.features.widths) - 5, len(self.features.widths))]
+        first, *others = (self.features.widths[level] for level in self.levels)
+        self.to_shape = nn.Identity() if first == SHAPE_WIDTH else conv(first, SHAPE_WIDTH, 1)
+        self.widths = [SHAPE_WIDTH, *others]
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        maps = self.features(image)
+        first, *others = (maps[level] for level in self.levels)
+        return [self.to_shape(first), *others]
 
 
 class WiderBlock(nn.Module):

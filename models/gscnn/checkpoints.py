@@ -1,5 +1,6 @@
 """Other people's files: the authors' checkpoint, and ImageNet weights for a backbone."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from onecard.messages import UserError, log, notice, some
 from onecard.models.gscnn.backbones import WIDER_RESNET
 from onecard.models.gscnn.network import CLASSIFIER, GatedSCNN
 from onecard.models.pretrained import backbone_weights
+from onecard.models.pretrained import load_backbone as load_from_timm
 from onecard.weights import Weights, load_into, with_new_parts
 
 WIDER_RESNET_FILE = Path("datasets", "wider_resnet38.pth.tar")
@@ -19,6 +21,9 @@ def is_wider_resnet(weights: Weights) -> bool:
 
 def load_backbone(model: GatedSCNN, backbone: str, pretrained: bool | str) -> None:
     """What `model.pretrained` asks for. WiderResNet-38 is on no hub, so `true` looks for its file."""
+    if "backbone" in model.stages:
+        load_from_timm(model.get_submodule("backbone.features.base"), backbone, pretrained)
+        return
     if backbone == WIDER_RESNET and pretrained is True:
         if not WIDER_RESNET_FILE.is_file():
             notice(
@@ -70,3 +75,11 @@ def _with_backbone(model: GatedSCNN, weights: Weights) -> dict[str, Tensor]:
     return {
         key: value for key, value in model.state_dict().items() if key.partition(".")[0] not in model.stages
     } | theirs
+
+
+def with_classes(weights: Weights, order: list[int]) -> Weights:
+    """With the classifier's outputs in that order."""
+    if (key := f"{CLASSIFIER}weight") not in weights.tensors or order == sorted(order):
+        return weights
+    notice(f"{weights.path} has these classes in another order, so its outputs are put in this one.")
+    return replace(weights, tensors=weights.tensors | {key: weights.tensors[key][order]})

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-EDGE_WEIGHT = 20
 EDGE_THRESHOLD = 0.8  # above this probability, a pixel also counts in the attention loss
 
 
@@ -30,11 +29,11 @@ def segmentation_losses(logits: Tensor, labels: Tensor, edges: Tensor) -> tuple[
     return balanced(valid), balanced(valid & (edges > EDGE_THRESHOLD))
 
 
-def edge_loss(logits: Tensor, target: Tensor) -> Tensor:
+def edge_loss(logits: Tensor, target: Tensor, weight: float = 20) -> Tensor:
     """Binary cross-entropy in which each side is weighed by the other's share. `target` is boolean, [N, 1, H, W]."""
     share = target.to(logits.dtype).mean()
     weights = torch.where(target, 1 - share, share)
-    return EDGE_WEIGHT * (weights * F.softplus(torch.where(target, -logits, logits))).mean()
+    return weight * (weights * F.softplus(torch.where(target, -logits, logits))).mean()
 
 
 def dual_task_loss(logits: Tensor, labels: Tensor, uniform: Tensor, temperature: float, spatial: bool) -> Tensor:

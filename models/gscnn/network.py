@@ -21,7 +21,7 @@ class GatedSCNN(nn.Module):
 
     Args:
         classes: How many there are.
-        backbone: `wider_resnet38`, or the name of a ResNet in timm.
+        backbone: `wider_resnet38`, or the name of a network in timm.
         canny: The kind of Canny map that the weights were trained with.
         dropout: The rates in WiderResNet's last two modules.
         norm: The BatchNorm layer. The authors' keeps a biased running variance.
@@ -97,5 +97,4 @@ class GatedSCNN(nn.Module):
         """The backbone's five taps, each computed when it is asked for."""
         for name in self.stages:
             x = self.get_submodule(name)(x)
-            if name in self.taps:
-                yield x
+            yield from x if isinstance(x, list) else [x] * (name in self.taps)

@@ -9,7 +9,9 @@ from torch.nn import functional as F
 HEAD_WEIGHTS = (0.5, 0.7, 1.0)  # a network with one head takes the last
 
 
-def disparity_loss(heads: Sequence[Tensor], truth: Tensor, valid: Tensor, batch_pixels: Tensor) -> dict[str, Tensor]:
+def disparity_loss(
+    heads: Sequence[Tensor], truth: Tensor, valid: Tensor, batch_pixels: Tensor, weights: Sequence[float] = HEAD_WEIGHTS
+) -> dict[str, Tensor]:
     """One replica's share of the loss, and of each head's unweighted term.
 
     Args:
@@ -23,5 +25,5 @@ def disparity_loss(heads: Sequence[Tensor], truth: Tensor, valid: Tensor, batch_
         torch.where(valid, F.smooth_l1_loss(head, truth, reduction="none"), 0).sum() / batch_pixels.clamp(min=1)
         for head in heads
     ]
-    weighted = [weight * term for weight, term in zip(HEAD_WEIGHTS[-len(terms) :], terms, strict=True)]
+    weighted = [weight * term for weight, term in zip(weights[-len(terms) :], terms, strict=True)]
     return {"loss": torch.stack(weighted).sum()} | {f"head{i}": term for i, term in enumerate(terms, start=1)}

@@ -1,12 +1,11 @@
-"""The image encoder: a convolutional network from timm, averaged over its last map."""
+"""The image encoder: a network from timm, averaged over its last map or pooled as its own classifier would."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from onecard.messages import UserError
+from onecard.models import backbones
 from onecard.models.marks import block
 from onecard.models.numerics import at_least_fp32
 
@@ -14,55 +13,26 @@ from onecard.models.numerics import at_least_fp32
 class Encoder(nn.Module):
     """timm's ResNet-50 has torchvision's layers and key names, which are the authors'."""
 
-    def __init__(self, backbone: str) -> None:
+    def __init__(self, backbone: str, size: tuple[int, int]) -> None:
         super().__init__()
-        base: Any = _create(backbone)
-        self.base = base
-        self.width: int = base.num_features
+        self.base = backbones.for_images_of(backbone, size)
         # Never run. It stays because the authors' checkpoints have it, and their code expects it.
-        base.get_classifier().requires_grad_(False)
-        for unit in _units(self.base):
-            block(unit)
-            _open_if_downsampling(unit)
+        classifiers = self.base.get_classifier()
+        for each in classifiers if isinstance(classifiers, tuple) else [classifiers]:
+            each.requires_grad_(False)
+        for unit in backbones.units(self.base):
+            _open_if_downsampling(block(unit))
+        try:
+            self.width: int = backbones.tried(self, torch.zeros(1, 3, *size)).shape[1]
+        except backbones.REFUSALS as error:
+            raise backbones.unsuited(backbone, f"take images of {size[0]}x{size[1]}", error) from error
 
     def forward(self, images: Tensor) -> Tensor:
-        """Normalised [N, 3, H, W] of any size -> [N, width] in at least float32, not L2-normalised."""
-        return at_least_fp32(self.base.forward_features(images)).mean((2, 3))
-
-
-def _create(backbone: str) -> nn.Module:
-    import timm  # slow to import, and other families do without it
-
-    wanted = "Name a convolutional network of timm.list_models(), such as resnet50.tv_in1k or resnet18."
-    if not timm.is_model(backbone):
-        raise UserError(f"model.backbone={backbone} is unknown to timm. {wanted}")
-    try:
-        network: Any = timm.create_model(backbone)
-    except RuntimeError as error:  # the part after the dot names no weights
-        raise UserError(f"model.backbone={backbone} is unknown to timm ({error}). {wanted}") from error
-    if not (isinstance(network, timm.models.ResNet) or _makes_a_map(network)):
-        raise UserError(f"model.backbone={backbone} does not turn images of any size into a feature map. {wanted}")
-    return network
-
-
-@torch.no_grad()
-def _makes_a_map(network: Any) -> bool:
-    try:
-        features = network.eval().forward_features(torch.zeros(1, 3, 256, 128))
-    except (AssertionError, RuntimeError):  # how timm's transformers refuse a size
-        return False
-    finally:
-        network.train()
-    return isinstance(features, Tensor) and features.ndim == 4 and features.shape[1] == network.num_features
-
-
-def _units(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost parts with several layers, looking through `Sequential`s: a ResNet's residual blocks."""
-    for child in module.children():
-        if isinstance(child, nn.Sequential | nn.ModuleList):
-            yield from _units(child)
-        elif any(list(layer.parameters()) for layer in child.children()):
-            yield child
+        """Normalised [N, 3, H, W] -> [N, width] in at least float32, not L2-normalised."""
+        features = self.base.forward_features(images)
+        if isinstance(features, Tensor) and features.ndim == 4 and features.shape[1] == self.base.num_features:
+            return at_least_fp32(features).mean((2, 3))
+        return at_least_fp32(self.base.forward_head(features, pre_logits=True))
 
 
 def _open_if_downsampling(unit: Any) -> None:

@@ -29,9 +29,9 @@ class VerificationHead(nn.Module):
 
 
 class SiameseNet(nn.Module):
-    def __init__(self, backbone: str, classes: int = 2) -> None:
+    def __init__(self, backbone: str, classes: int = 2, size: tuple[int, int] = (256, 128)) -> None:
         super().__init__()
-        self.base_model = Encoder(backbone)
+        self.base_model = Encoder(backbone, size)
         self.embed_model = VerificationHead(self.base_model.width, classes)
 
     def embed(self, images: Tensor) -> Tensor:

@@ -3,21 +3,18 @@
 import statistics
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from onecard.data.images import Array, write_image
-from onecard.data.pictures import captioned, grid, shrunk
-from onecard.engine.evaluation import EVALUATION_SEEDS
-from onecard.engine.progress import counted
+from onecard.data.pictures import captioned, grid, shrunk, with_legend
+from onecard.engine.data_checks import account_for_files, problems_in
 from onecard.engine.run_folder import output_folder
 from onecard.engine.setup import prepare
 from onecard.messages import UserError, log
 from onecard.seeds import Seeds
-from onecard.tasks.base import Samples, Task
+from onecard.tasks.base import Task
 
 _ON_THE_SHEET = 12
 _SHEET_WIDTH = 1800
@@ -27,10 +24,22 @@ def run(args: Namespace) -> dict[str, Any]:
     try:
         setup = prepare(args.config, args.overrides, "data")
         splits = setup.task.splits()
+        account_for_files(setup.task)
     except UserError as error:  # the config or the layout is at fault, so there is nothing to read
         log.error(str(error))
-        return {"splits": {}, "problems": [str(error)], "sheet": None}
-    problems = list(dict.fromkeys(_problems(splits, setup.config.data.workers)))  # splits may share files
+        return {"splits": {}, "problems": [str(error)], "sheet": None, "class_shares": {}}
+    problems, pixels = list[str](), Counter[str]()
+    for name, samples in splits.items():
+        log.info(f"{name}: {len(samples):,} sample(s)")
+        problems += problems_in(setup.task, name, samples, pixels if name == "train" else Counter())
+    problems = list(dict.fromkeys(problems))  # splits may share files
+    shares = {name: count / max(1, pixels.total()) for name, count in pixels.items()}
+    if shares:
+        log.info(
+            "\n".join(
+                ["Shares of the training pixels:", *(f"  {name:<24}{each:8.2%}" for name, each in shares.items())]
+            )
+        )
     for problem in problems:
         log.error(problem)
     log.info(f"{len(problems)} problem(s).")
@@ -38,29 +47,11 @@ def run(args: Namespace) -> dict[str, Any]:
     sheet = None
     if splits.get("train") and (picture := _contact_sheet(setup.task)) is not None:
         sheet = output_folder(setup.config.out or f"runs/data_{setup.layers.name}") / "samples.png"
-        write_image(sheet, picture)
+        colours = {f"{name} {shares.get(name, 0):.1%}": rgb for name, rgb in setup.task.class_colours().items()}
+        write_image(sheet, with_legend(picture, colours))
         log.info(f"{sheet} shows samples as training sees them.")
     counts = {name: len(samples) for name, samples in splits.items()}
-    return {"splits": counts, "problems": problems, "sheet": sheet and str(sheet)}
-
-
-def _problems(splits: Mapping[str, Samples], threads: int) -> Iterator[str]:
-    pool = ThreadPoolExecutor(max(1, threads))
-    try:
-        for name, samples in splits.items():
-            log.info(f"{name}: {len(samples):,} sample(s)")
-            results = pool.map(partial(_problem, samples), range(len(samples)))
-            yield from filter(None, counted(results, len(samples), f"Reading {name}"))
-    finally:
-        pool.shutdown(cancel_futures=True)  # Ctrl-C should not wait for the rest
-
-
-def _problem(samples: Samples, index: int) -> str | None:
-    try:
-        samples.sample(index, EVALUATION_SEEDS)
-    except UserError as error:
-        return str(error)
-    return None
+    return {"splits": counts, "problems": problems, "sheet": sheet and str(sheet), "class_shares": shares}
 
 
 def _contact_sheet(task: Task[Any]) -> Array | None:

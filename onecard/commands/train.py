@@ -1,27 +1,24 @@
 """`onecard train`: put a run together, say what it is, and hand it to the loop."""
 
-import dataclasses
 from argparse import Namespace
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 
 from onecard.compare.trial import small_trial
-from onecard.data.files import written_atomically
 from onecard.engine.batches import TrainingBatches
-from onecard.engine.checkpoint import Checkpoints
+from onecard.engine.checkpoint import Checkpoints, record_of_data, require_like_data, require_same_run
+from onecard.engine.data_checks import check_some
 from onecard.engine.device import choose_precision, device_name, open_device
 from onecard.engine.environment import record_environment
 from onecard.engine.evaluation import validator_for
 from onecard.engine.gauges import Gauges
 from onecard.engine.logbook import Logbook
 from onecard.engine.planning import plan_run, require_room, workload_of
-from onecard.engine.run_folder import BEST, choose_folder, claimed
-from onecard.engine.setup import Setup, prepare
+from onecard.engine.run_folder import BEST, LAST, claimed, write_config
+from onecard.engine.setup import Setup, read_config, set_up
 from onecard.engine.step import Step
 from onecard.engine.trainer import Trainer
 from onecard.engine.world import World
@@ -32,45 +29,49 @@ from onecard.memory.report import describe
 from onecard.memory.savings import Savings
 from onecard.memory.self_check import checked, is_due
 from onecard.messages import UserError, log, notice
+from onecard.step_types import State
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    setup = prepare(args.config, args.overrides, "train")
-    config, world = setup.config, World.from_environment()
+    layers, missing_data = read_config(args.config, args.overrides, "train")
+    config, world = layers.config(), World.from_environment()
     if world.size > config.batch.replicas:
         raise UserError(
             f"There are {world.size} processes for batch.replicas={config.batch.replicas}, so some would have no "
             "work. Start fewer; raising batch.replicas would change the step."
         )
-    if world.size > (parts := setup.task.replica_count()):
-        notice(f"This batch is cut into {parts} part(s), so only that many of the {world.size} processes will work.")
     device = open_device(config.device, world, config.memory.cudnn_benchmark)
     with world.connected(device), ExitStack() as stack:
-        _announce(setup)
-        folder = world.from_main(lambda: choose_folder(config.out, setup.layers.name, args.resume))
-        config.out = str(folder)
-        trainer, plan = _assemble(setup, folder, args.resume, device, world)
+        folder = world.from_main(lambda: stack.enter_context(claimed(config.out, layers.name, args.resume)))
+        checkpoints = Checkpoints(folder)
+        checkpoint = world.from_main(checkpoints.latest) if args.resume else None
+        if args.resume and not checkpoint:
+            log.info(f"{folder} has no checkpoint yet, so the run starts afresh.")
+        setup = set_up(layers, "train", missing_data, checkpoint=checkpoint)
+        setup.config.out = str(folder)
+        _announce(setup, world)
+        trainer, plan = _assemble(setup, checkpoints, checkpoint, device, world)
+        del checkpoint
         if trainer.finished:
             log.info(f"{folder} is complete at step {trainer.done}. Raise train.epochs or train.max_steps to go on.")
         else:
             logbook = None
-            world.from_main(lambda: stack.enter_context(claimed(folder)))
             if world.is_main:
-                with written_atomically(folder / "config.yaml") as file:
-                    file.write(OmegaConf.to_yaml(dataclasses.asdict(config)).encode())
+                write_config(folder, setup.config, is_resumed=trainer.done > 0)
                 record_environment(folder, trainer.done, device, world, plan)
                 logbook = stack.enter_context(closing(Logbook(folder, trainer.done, trainer.owes_validation)))
             trainer.run(logbook)
-            log.info(
-                f"Done. The best weights are {folder / BEST}; see the curves with `tensorboard --logdir {folder}`."
-            )
+            weights = folder / (BEST if config.train.validate else LAST)
+            log.info(f"Done. The weights to use are {weights}; see the curves with `tensorboard --logdir {folder}`.")
     if config.data.is_sample:
-        how = setup.missing_data or "For real data, leave out data.name=sample and give data.root=FOLDER."
+        how = missing_data or "For real data, leave out data.name=sample and give data.root=FOLDER."
         log.info(f"That was the built-in sample, which shows fitting, not generalisation. {how}")
     return {"out": str(folder), "step": trainer.done}
 
 
-def _announce(setup: Setup) -> None:
+def _announce(setup: Setup, world: World) -> None:
+    if world.size > (parts := setup.task.replica_count()):
+        notice(f"This batch is cut into {parts} part(s), so only that many of the {world.size} processes will work.")
     if setup.config.data.is_sample:
         reason = "No data was found, so this" if setup.missing_data else "This"
         notice(f"{reason} is a short, scaled-down run on the built-in sample. {setup.task.sample_note}")
@@ -78,13 +79,19 @@ def _announce(setup: Setup) -> None:
         notice(f"This run departs from the published setup: {', '.join(departures)}.")
 
 
-def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, world: World) -> tuple[Trainer, Plan]:
+def _assemble(
+    setup: Setup, checkpoints: Checkpoints, checkpoint: State | None, device: torch.device, world: World
+) -> tuple[Trainer, Plan]:
     """Everything that can be refused is checked here, before anything is written."""
-    task, config = setup.task, setup.config
+    task, config, folder = setup.task, setup.config, checkpoints.folder
+    if checkpoint:
+        require_same_run(checkpoint, config, folder)
     batches = TrainingBatches(task, world, pin=device.type == "cuda")
-    val_set = task.eval_set("val")
-    checkpoints = Checkpoints(folder, config, len(batches.samples))
-    checkpoint = world.from_main(checkpoints.latest) if resume else None
+    val_set = task.eval_set("val") if config.train.validate else None
+    record = record_of_data(task, batches.samples, val_set)
+    if checkpoint:
+        require_like_data(checkpoint, record, folder)
+    world.from_main(partial(check_some, task))
     model = setup.build_model(initialise=checkpoint is None)
     precision = choose_precision(config.memory.precision, device, world)
     plan = plan_run(task, model, precision, device, world)
@@ -99,7 +106,7 @@ def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, wo
     tighter = tighter_plans(lambda: workload_of(task, model, world.size), config.memory, plan)
     step.fallbacks = (_trusted(each, setup, device) for each in tighter)
     validator = validator_for(step, plan.budget, plan.resting)
-    trainer = Trainer(step, batches, validator, val_set, checkpoints, Gauges(plan, device, world.size))
+    trainer = Trainer(step, batches, validator, val_set, checkpoints, Gauges(plan, device, world.size), record)
     if checkpoint:
         trainer.restore(checkpoint)
         started_from = checkpoint["config"]["weights"]
@@ -107,8 +114,8 @@ def _assemble(setup: Setup, folder: Path, resume: bool, device: torch.device, wo
             notice(f"The run started from {started_from}, and goes on from its checkpoint: weights= is not loaded.")
         config.weights = started_from
         log.info(f"Resuming {folder} after step {trainer.done}.")
-    elif resume:
-        log.info(f"{folder} has no checkpoint yet, so the run starts afresh.")
+    elif config.optim.restore and setup.weights:
+        step.restore_optimizers(setup.weights)
     log.info(
         f"Training on {device_name(device)} in {world.size} process(es): {len(batches.samples):,} samples, "
         f"batches of {config.batch.size} as {batches.cutter.replica_sizes(config.batch.size)}, "

@@ -3,8 +3,7 @@
 Only the random numbers come from `onecard.memory`, since they are part of what is computed.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +16,6 @@ from onecard.memory.dropout import KeyedDropout, seeded
 from onecard.memory.precision import Precision
 from onecard.step_types import Loss, Replica, Totals, merged
 from onecard.tasks.base import Task
-
-# Given the model, a context in which one forward and backward pass runs.
-Trick = Callable[[nn.Module], AbstractContextManager[Any]]
 
 
 @dataclass
@@ -34,7 +30,6 @@ class PlainRunner:
     model: nn.Module
     precision: Precision
     accumulate: bool = False
-    trick: Trick | None = None
 
     def __call__(self, loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
         groups = [list(replicas)] if spans_replicas(self.task) else [[replica] for replica in replicas]
@@ -51,12 +46,7 @@ class PlainRunner:
         device = next(self.model.parameters()).device
         whole = merged(group)
         inputs, dropout = self.precision.send(whole.inputs, device), KeyedDropout(self.model, torch.tensor(whole.seeds))
-        with (
-            self.precision.rules(device),
-            seeded(whole.seeds[0], device),
-            dropout.active(),
-            self.trick(self.model) if self.trick else nullcontext(),
-        ):
+        with self.precision.rules(device), seeded(whole.seeds[0], device), dropout.active():
             with self.precision.autocast(device):
                 if len(group) == 1 or self.task.loss_adds_over_samples:
                     terms = loss(self.model, inputs, totals)

@@ -1,6 +1,7 @@
 """A step on made-up data."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.engine.batches import cutter_for, make_batch, smallest_replica
+from onecard.engine.recipe import updates_of
 from onecard.engine.setup import Setup
 from onecard.engine.step import Step, enter_training, joined_losses, spans_replicas
 from onecard.engine.world import World
@@ -90,4 +92,6 @@ def small_trial(setup: Setup) -> Trial:
     task, model = small.task, random_model(small)
     enter_training(task, model)
     batch = random_batch(task)
-    return Trial(model, task.updates, batch.replicas, batch.totals, spans_replicas(task), joined_losses(task))
+    return Trial(
+        model, partial(updates_of, task), batch.replicas, batch.totals, spans_replicas(task), joined_losses(task)
+    )

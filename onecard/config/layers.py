@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onecard.config.files import Settings, find_config, is_preset, literally, presets, read_settings
-from onecard.config.schema import Config, changes_the_result
-from onecard.config.typed import build, checked, parse_overrides, settings_of
+from onecard.config.files import Settings, find_config, is_preset, literally, presets, read_settings, stored_config
+from onecard.config.schema import Config, Kind, kinds_of
+from onecard.config.typed import build, checked, parse_overrides, settings_of, upgraded
 from onecard.messages import UserError
 
 
@@ -31,16 +31,26 @@ class Layers:
         return [
             f"{key}={value} (published: {self.published[key]})"
             for key, value in settings_of(self.config()).items()
-            if changes_the_result(key) and value != self.published[key] and self.published["base"]
+            if "." in key
+            and kinds_of(self.schema)[key] in (Kind.RESULT, Kind.EXTENT)
+            and value != self.published[key]
+            and self.published["base"]
         ]
 
 
 def load_layers(name: str, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]) -> Layers:
     """Read a preset or a user's file, the files that it names as its `base`, and the command line."""
     path = find_config(name)
-    layers = _layers_of(_with_bases(path), path, overrides, schema_of)
-    if path.name == "config.yaml" and (path.parent / "metrics.jsonl").exists():
-        return replace(layers, run=path.parent)
+    files = _with_bases(path)
+    layers = _layers_of(files, path, overrides, schema_of)
+    if path == stored_config(path.parent):
+        return replace(
+            layers,
+            run=path.parent,
+            explicit=upgraded(layers.schema, layers.explicit)
+            if "data.split_by" not in files[path.resolve()]
+            else layers.explicit,
+        )
     return replace(layers, name=path.stem)
 
 
@@ -54,8 +64,14 @@ def stored_layers(
         raise UserError(
             f"{path} is for the task {task}, which is not onecard's. Add its --config: a run's folder will do."
         )
-    local = ("memory.", "device", "out", "weights", "base")
-    files = {path: {key: literally(value) for key, value in stored.items() if not key.startswith(local)}}
+    local = ("memory.", "device", "out", "weights", "base", "data.val_limit", "train.smoke", "train.overfit")
+    files = {
+        path: {
+            key: literally(value)
+            for key, value in upgraded(schema_of(task), stored).items()
+            if not key.startswith(local)
+        }
+    }
     if stored.get("base") in presets():
         files = _with_bases(presets()[stored["base"]]) | files
     return _layers_of(files, path, overrides, schema_of)
@@ -105,6 +121,8 @@ def _with_bases(path: Path) -> dict[Path, Settings]:
         if parent in files:
             raise UserError(f"The `base: {base}` line in {child} leads back to {parent}. Remove it.")
         files = {parent: read_settings(parent)} | files
+        if parent == stored_config(parent.parent):
+            files[parent].pop("out", None)  # which is that run's own
     return files
 
 

@@ -18,12 +18,16 @@ from onecard.messages import UserError
 C = TypeVar("C", bound=Config)
 
 
+def key_types(schema: type) -> dict[str, Any]:
+    return _key_types(schema, "")
+
+
 @cache
-def key_types(schema: type, prefix: str = "") -> dict[str, Any]:
+def _key_types(schema: type, prefix: str) -> dict[str, Any]:
     types: dict[str, Any] = {}
     for name, hint in typing.get_type_hints(schema).items():
         is_section = isinstance(hint, type) and dataclasses.is_dataclass(hint)
-        types |= key_types(hint, f"{prefix}{name}.") if is_section else {prefix + name: hint}
+        types |= _key_types(hint, f"{prefix}{name}.") if is_section else {prefix + name: hint}
     return types
 
 
@@ -35,6 +39,11 @@ def renamed(schema: type[Config], settings: Settings) -> Settings:
     """With each alias as the key that it stands for."""
     types = key_types(schema)
     return {key if key in types or ALIASES.get(key) not in types else ALIASES[key]: settings[key] for key in settings}
+
+
+def upgraded(schema: type[Config], stored: Settings) -> Settings:
+    """A config that was stored with weights or a run. One that does not say how its data were split had no choice."""
+    return {"data.split_by": "position"} | renamed(schema, stored)
 
 
 def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:

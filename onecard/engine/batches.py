@@ -17,6 +17,7 @@ from onecard.memory.precision import Precision
 from onecard.seeds import Seeds
 from onecard.step_types import Batch, Inputs, Replica
 from onecard.tasks.base import Task
+from onecard.tasks.samples import Limited
 
 
 def cutter_for(task: Task[Any]) -> Cutter:
@@ -77,6 +78,8 @@ class TrainingBatches:
         self.world = world
         self.pin = pin
         self.samples = task.train_set()
+        if (limit := task.config.data.limit) and limit < len(self.samples):
+            self.samples = Limited(self.samples, limit)
         self.seeds = Seeds(task.config.seed)
         self.cutter = cutter_for(task)
         self._starts = [0, *accumulate(self.cutter.batch_sizes(len(self.samples)))]
@@ -106,8 +109,8 @@ class TrainingBatches:
     def _layouts(self, start: int, stop: int) -> Iterator[_Layout]:
         order: Sequence[int] = ()
         for step in range(start, stop):
-            epoch, place = divmod(step, self.per_epoch)
-            if step == start or place == 0:
+            epoch, place = (0, 0) if self.task.config.train.overfit else divmod(step, self.per_epoch)
+            if step == start or (place == 0 and epoch):
                 order = self.samples.order(self.seeds.at("order", epoch).rng())
             batch = order[self._starts[place] : self._starts[place + 1]]
             cuts = pairwise([0, *accumulate(self.cutter.replica_sizes(len(batch)))])

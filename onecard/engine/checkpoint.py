@@ -1,46 +1,44 @@
 """A run's checkpoints: tensors and plain values only, so that they load with `weights_only=True`."""
 
 import dataclasses
+import hashlib
 import time
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
 
 from onecard.config.files import flatten
-from onecard.config.schema import Config, changes_the_result
-from onecard.config.typed import renamed, settings_of
+from onecard.config.schema import Config, Kind, kinds_of
+from onecard.config.typed import settings_of, upgraded
 from onecard.data.files import written_atomically
 from onecard.engine.run_folder import BEST, LAST, PREVIOUS
-from onecard.messages import UserError, notice
-from onecard.step_types import map_tensors
+from onecard.messages import UserError, notice, user_path
+from onecard.step_types import State, map_tensors
+from onecard.tasks.base import Samples, Task
 from onecard.weights import CHECKPOINT_FORMAT, DamagedFile, is_checkpoint, load_file
 
-_MAY_CHANGE = {"train.epochs", "train.max_steps", "model.pretrained"}  # the last matters at the start alone
+_MOST_NAMES = 50_000  # in a digest
 
 
 class Checkpoints:
     """The files of one run. Only the main process uses them."""
 
-    def __init__(self, folder: Path, config: Config, train_samples: int) -> None:
-        self.folder, self.config, self.train_samples = folder, config, train_samples
-        self.saved_at = time.monotonic()
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.saved_at = folder, time.monotonic()
         self._retired = PREVIOUS  # what the present last.pt will be called
 
-    @property
-    def overdue(self) -> bool:
-        return time.monotonic() - self.saved_at >= 60 * self.config.train.save_minutes
+    def is_overdue(self, minutes: float) -> bool:
+        return time.monotonic() - self.saved_at >= 60 * minutes
 
-    def save(self, name: str, state: dict[str, Any]) -> None:
-        content = {"format": CHECKPOINT_FORMAT, "config": dataclasses.asdict(self.config)}
-        # On the CPU, so that a plain torch.load works on any machine.
-        content |= {"train_samples": self.train_samples} | map_tensors(torch.Tensor.cpu, state)
+    def save(self, name: str, config: Config, state: State) -> None:
+        content = {"format": CHECKPOINT_FORMAT, "config": dataclasses.asdict(config)}
         with written_atomically(self.folder / name, keep_as=self._retired if name == LAST else None) as file:
-            torch.save(content, file)
+            torch.save(content | map_tensors(torch.Tensor.cpu, state), file)  # so that it loads on any machine
         if name == LAST:
             self.saved_at, self._retired = time.monotonic(), PREVIOUS
 
-    def latest(self) -> dict[str, Any] | None:
+    def latest(self) -> State | None:
         """The newest checkpoint that is whole, or None if the run has not saved yet."""
         present = [name for name in (LAST, PREVIOUS) if (self.folder / name).exists()]
         for name in present:
@@ -56,31 +54,66 @@ class Checkpoints:
             )
         return None
 
-    def read(self, name: str) -> dict[str, Any]:
-        """Read a checkpoint to continue from, and refuse if the config would compute something else."""
-        path = self.folder / name
-        content = load_file(path)
+    def read(self, name: str) -> State:
+        content = load_file(path := self.folder / name)
         if not is_checkpoint(content, path):
             raise UserError(f"{path} is not one of onecard's checkpoints. To start from it, give it as weights=.")
-        if changes := self._changes_since(content):
-            raise UserError(
-                f"Cannot resume {path}: {'; '.join(changes)}. Repeat the run's settings (--config {self.folder} has "
-                f"them), or start a new run from it with weights={path}."
-            )
         return content
 
-    def _changes_since(self, content: dict[str, Any]) -> list[str]:
-        # A key that is newer than the checkpoint had its default then.
-        then = settings_of(type(self.config)()) | renamed(type(self.config), flatten(content["config"]))
-        changes = [
-            f"{key} was {then[key]} and is now {value}"
-            for key, value in settings_of(self.config).items()
-            if value != then[key] and (key in ("task", "seed") or changes_the_result(key)) and key not in _MAY_CHANGE
-        ]
-        if self.config.weights and not then["weights"]:  # any others may simply have moved
-            changes.append(f"it started without weights, and cannot take weights={self.config.weights} now")
-        if not changes and content["train_samples"] != self.train_samples:
-            changes.append(
-                f"data.root had {content['train_samples']} training samples and now has {self.train_samples}"
-            )
-        return changes
+
+def record_of_data(task: Task[Any], train: Samples, val: Samples | None) -> State:
+    """What a checkpoint says of the data. Names are without their folders, which may move."""
+    both = [each for each in (train, val) if each is not None]
+    names = (each.name(index) for each in both for index in range(0, len(each), 1 + len(each) // _MOST_NAMES))
+    digest = hashlib.sha256("\n".join(PurePath(name).name for name in names).encode(errors="replace")).hexdigest()
+    return {"train_samples": len(train), "held_out": task.hold_out.names} | (
+        {} if val is None else {"val_samples": len(val), "names_digest": digest[:16]}
+    )
+
+
+def require_same_run(checkpoint: State, config: Config, folder: Path) -> None:
+    """Refuse if the config would compute, or score, something else."""
+    then = settings_of(type(config)()) | upgraded(type(config), flatten(checkpoint["config"]))
+    changes, kinds = [], kinds_of(type(config))
+    for key, value in settings_of(config).items():
+        if value == then[key] or (key == "task" and value.rpartition(":")[2] == then[key].rpartition(":")[2]):
+            continue
+        change = f"{key} was {then[key]} and is now {value}"
+        has_moved = kinds[key] is Kind.PATH and then[key] and not user_path(then[key]).exists()
+        if has_moved or key == "data.root":
+            notice(f"{change}.")
+        elif kinds[key] in (Kind.RESULT, Kind.PATH):
+            changes.append(change)
+    if config.weights and not then["weights"]:  # any others may simply have moved
+        changes.append(f"it started without weights, and cannot take weights={config.weights} now")
+    if changes:
+        raise _refusal("; ".join(changes), folder)
+
+
+def require_like_data(checkpoint: State, record: State, folder: Path) -> None:
+    """A run goes on after a few files have come or gone, and says so."""
+    then, now = checkpoint["train_samples"], record["train_samples"]
+    change = f"data.root had {then:,} training samples and now has {now:,}"
+    # Without the names that were held out, a draw from other files would validate on samples that were trained on.
+    if not then / 2 <= now <= 2 * then or (now != then and record["held_out"] and "held_out" not in checkpoint):
+        raise _refusal(change, folder)
+    if now != then:
+        notice(f"{change}. The run goes on, in another order than it would have.")
+    if len(counts := {each["val_samples"] for each in (checkpoint, record) if "val_samples" in each}) > 1:
+        was, has = checkpoint["val_samples"], record["val_samples"]
+        notice(
+            f"Validation had {was:,} samples and now has {has:,}, so its scores differ a little from the earlier ones."
+        )
+    elif (
+        now == then
+        and counts
+        and len({each["names_digest"] for each in (checkpoint, record) if "names_digest" in each}) > 1
+    ):
+        notice("The data have as many samples as before, but some have other names.")
+
+
+def _refusal(why: str, folder: Path) -> UserError:
+    return UserError(
+        f"Cannot resume {folder}: {why}. Repeat the run's settings (--config {folder} has them), or start a new run "
+        f"from it with weights={folder / LAST}."
+    )

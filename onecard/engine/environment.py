@@ -7,6 +7,7 @@ import sys
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -20,10 +21,9 @@ from onecard.memory.report import as_json
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "opencv-python-headless", "scipy")
 
 
-def record_environment(folder: Path, step: int, device: torch.device, world: World, plan: Plan) -> None:
+def environment(device: torch.device) -> dict[str, Any]:
     entry = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "step": step,
         "command": sys.argv,
         "versions": {"onecard": __version__, "python": platform.python_version()}
         | {name: _version_of(name) for name in _PACKAGES},
@@ -31,12 +31,15 @@ def record_environment(folder: Path, step: int, device: torch.device, world: Wor
         "cores": os.cpu_count(),
         "ram_bytes": psutil.virtual_memory().total,
         "device": device_name(device),
-        "processes": world.size,
-        "plan": as_json(plan),
     }
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         entry |= {"card_bytes": card.total_memory, "cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+    return entry
+
+
+def record_environment(folder: Path, step: int, device: torch.device, world: World, plan: Plan) -> None:
+    entry = environment(device) | {"step": step, "processes": world.size, "plan": as_json(plan)}
     with (folder / "environment.jsonl").open("a", encoding="utf-8") as file:
         file.write(json.dumps(entry) + "\n")
 

@@ -80,8 +80,12 @@ class Evaluator:
     def score(
         self, samples: Samples, indices: Sequence[int] | None = None
     ) -> tuple[dict[str, float], dict[str, Array]]:
-        """Return the metrics and, in the main process, pictures of the first batch."""
-        indices = range(len(samples)) if indices is None else indices
+        """Return the metrics and, in the main process, pictures."""
+        if indices is None:
+            limit = max(self.task.config.data.val_limit or len(samples), len(samples.trial()))
+            indices = range(min(limit, len(samples)))
+            if limit < len(samples):
+                notice(f"Only the first {limit:,} of {len(samples):,} samples are scored, as data.val_limit asks.")
         if not indices:
             raise UserError("The split to be scored is empty. Check data.root, data.split and data.val_fraction.")
         self.world.copy_from_main_(self.model.buffers())  # only replica 0 has moved its running statistics
@@ -105,7 +109,12 @@ class Evaluator:
         self.world.together(score_own)
         merged = {start: batch for part in self.world.gather_on_main(records) for start, batch in part.items()}
         ordered = [record for start in sorted(merged) for record in merged[start]]
-        return self.world.from_main(lambda: self.task.summarise(self.model.eval(), ordered)), pictures
+
+        def summarise() -> dict[str, float]:
+            pictures.update(self.task.split_pictures(samples, ordered))
+            return self.task.summarise(self.model.eval(), ordered)
+
+        return self.world.from_main(summarise), pictures
 
 
 def _on_the_host(output: Tensor) -> Tensor:
@@ -117,7 +126,12 @@ def validator_for(step: Step, budget: Budget, resting: int) -> Evaluator:
     """For a run, whose training state of `resting` bytes stays on the card."""
     task = step.task
     planner = InferencePlanner(
-        step.model, task.infer, step.precision, budget, resting, splits=task.eval_batch_size() > 1
+        step.model,
+        task.infer,
+        step.precision,
+        budget,
+        resting,
+        splits=task.config.train.validate and task.eval_batch_size() > 1,
     )
     return Evaluator(task, step.model, step.precision, step.world, planner)
 

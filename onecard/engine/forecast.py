@@ -50,7 +50,8 @@ def length_of(task: Task[Any]) -> Length | None:
             samples, images = len(task.train_set()), task.validated_images()
     if not samples:
         return Length(train.max_steps, None) if train.max_steps else None
-    per_epoch = len(cutter_for(task).batch_sizes(int(samples)))
+    per_epoch = len(cutter_for(task).batch_sizes(int(min(samples, config.data.limit or samples))))
+    images = min(images, config.data.val_limit or images) if images and train.validate else None
     steps = min(train.epochs * per_epoch, train.max_steps or sys.maxsize)
     validations = -(-steps // (train.val_every_steps or train.val_every * per_epoch))
     return Length(steps, images and validations * images)
@@ -62,10 +63,11 @@ def forecast(task: Task[Any], plan: Plan, length: Length | None) -> Forecast:
     sample, workers = sum(each.nbytes for each in tensors_in(task.example())), task.config.data.workers
     # A batch is pinned, and the next is loading. Saving takes a copy of the training state.
     waiting = 2 * task.config.batch.size + workers * _GROUPS_A_WORKER * cutter_for(task).largest_replica()
+    average = plan.weights * (task.config.train.ema is not None)
     return Forecast(
         length,
         train_hours=length.steps * plan.seconds / 3600 if length else None,
         val_hours=length.validated * per_image / 3600 if length and length.validated else None,
-        ram=_PROCESS + workers * _WORKER + waiting * sample + plan.resting + plan.host,
-        disk=_CHECKPOINTS * plan.resting,
+        ram=_PROCESS + workers * _WORKER + waiting * sample + plan.resting + plan.host + 2 * average,
+        disk=_CHECKPOINTS * (plan.resting + average),
     )

@@ -8,7 +8,7 @@ from typing import Any
 import cv2
 from torch.utils.data import DataLoader, Dataset
 
-from onecard.engine.signals import leave_quietly
+from onecard.engine.signals import leave_quietly, leave_workers_to_the_loader
 from onecard.messages import UserError
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs
@@ -42,10 +42,21 @@ def load_groups(
         pin_memory=pin,
         worker_init_fn=_start_worker,
     )
-    for group in loader:
-        if isinstance(group, UserError):
-            raise group
-        yield group
+    groups = iter(loader)
+    if loader.num_workers:
+        leave_workers_to_the_loader()
+    try:
+        for group in groups:
+            if isinstance(group, UserError):
+                raise group
+            yield group
+    except (RuntimeError, EOFError, ConnectionError, FileNotFoundError) as error:
+        if not loader.num_workers or str(error).startswith("Caught"):  # which is a worker's own exception
+            raise
+        raise UserError(
+            f"A loader worker has died ({str(error).strip() or type(error).__name__}). RAM or /dev/shm may be short: "
+            "lower data.workers, or give a container a larger --shm-size. Then go on with --resume."
+        ) from error
 
 
 def _unchanged(group: Any) -> Any:

@@ -10,6 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from onecard.data.files import written_atomically
 from onecard.data.images import Array, write_image
+from onecard.engine.run_folder import set_aside
 
 
 class Logbook:
@@ -17,6 +18,8 @@ class Logbook:
         """Whatever an earlier attempt logged after step `start` is dropped, since it will be done again."""
         self.folder = folder
         self.path = folder / "metrics.jsonl"
+        if not start:
+            set_aside(self.path)
         lines = self.path.read_bytes().splitlines(keepends=True) if start and self.path.exists() else []
         last = (start, "train" if owes_validation else "val")
         with written_atomically(self.path) as file:
@@ -52,9 +55,11 @@ class Logbook:
 
 
 def _place_of(line: bytes) -> tuple[float, str]:
-    """(step, split), which sorts as the lines were written. A line that a kill cut short comes after all others."""
+    """(step, split), which sorts as the lines were written. A line that a kill cut short comes after all others,
+    and one of the user's own before them.
+    """
     try:
         entry = json.loads(line if line.endswith(b"\n") else b"")
-    except ValueError:
-        return math.inf, ""
-    return entry["step"], entry["split"]
+        return float(entry["step"]), str(entry["split"])
+    except (ValueError, KeyError, TypeError):
+        return -1 if line.endswith(b"\n") else math.inf, ""

@@ -1,6 +1,7 @@
 """Describing a task's run to the planner. `onecard plan` and training both come through here."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from onecard.engine.batches import cutter_for, make_batch
+from onecard.engine.recipe import updates_of
 from onecard.engine.step import enter_training, joined_losses, spans_replicas
 from onecard.engine.world import World
 from onecard.memory.budgets import Budget, card_budget, host_budget
@@ -18,15 +20,26 @@ from onecard.memory.precision import Precision
 from onecard.memory.report import remedy
 from onecard.messages import UserError, gib
 from onecard.seeds import Seeds
+from onecard.step_types import tensors_in
 from onecard.tasks.base import Task
+
+_LARGEST_BATCH = 2**33  # bytes of inputs. The loader holds two.
 
 
 def workload_of(task: Task[Any], model: nn.Module, processes: int = 1) -> Workload:
     cutter, example = cutter_for(task), task.example()
+    validates, size = (
+        task.config.train.validate,
+        task.config.batch.size * sum(each.nbytes for each in tensors_in(example)),
+    )
+    if size > _LARGEST_BATCH:
+        raise UserError(
+            f"A batch takes {gib(size)}, beyond the limit of {gib(_LARGEST_BATCH)}. Lower batch.size or data.crop."
+        )
     enter_training(task, model)
     return Workload(
         model,
-        task.updates,
+        partial(updates_of, task),
         inputs=lambda size: task.collate([example] * size),
         totals=list(make_batch(task, {0: task.collate([example])}, [1], Seeds(0), World()).totals),
         batch_size=task.config.batch.size,
@@ -34,10 +47,10 @@ def workload_of(task: Task[Any], model: nn.Module, processes: int = 1) -> Worklo
         shares=cutter.replica_sizes(task.config.batch.size)[::processes],
         spans_replicas=spans_replicas(task),
         may_split=task.loss_adds_over_samples,
-        infer=task.infer,
-        eval_inputs=task.eval_inputs(),
+        infer=task.infer if validates else lambda model, inputs: None,
+        eval_inputs=task.eval_inputs() if validates else {},
         joined=joined_losses(task),
-        eval_splits=task.eval_batch_size() > 1,
+        eval_splits=validates and task.eval_batch_size() > 1,
     )
 
 

@@ -39,7 +39,9 @@ class Cutter:
 
     def largest_replica(self) -> int:
         """In any batch that can occur. Joining can make a short batch's replica the largest."""
-        return max(max(self.replica_sizes(samples)) for samples in range(self.smallest, self.batch.size + 1))
+        sizes = range(self.smallest, self.batch.size + 1)
+        few = 1 if self.smallest == 1 else self.smallest * self.batch.replicas  # between those, runs only grow
+        return max(max(self.replica_sizes(samples)) for samples in {*sizes[:few], *sizes[-few:]})
 
     def batch_sizes(self, samples: int) -> list[int]:
         """The batches of an epoch, with a notice of whatever is not as configured."""

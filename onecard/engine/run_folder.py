@@ -1,57 +1,99 @@
-"""Where a run lives. A new run never overwrites an old one."""
+"""Where a run lives. A run never overwrites another's files, or the user's."""
 
+import dataclasses
 import glob
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from omegaconf import OmegaConf
 
-from onecard.messages import UserError, user_path
+from onecard.config.files import BESIDE_THE_USER_S, CONFIG, literally, stored_config
+from onecard.config.schema import Config
+from onecard.data.files import read_text, written_atomically
+from onecard.messages import UserError, notice, user_path
 
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+_LOCK = ".lock"
 
 
 def _can_resume(folder: Path) -> bool:
-    return (folder / LAST).exists() or (folder / PREVIOUS).exists()  # a kill may fall between the two renamings
-
-
-def choose_folder(out: str | None, name: str, resume: bool) -> Path:
-    """`out`, or else runs/NAME, runs/NAME_2, ...: a new one, or with `resume` the latest that has a checkpoint."""
-    if out is None:
-        numbered = {1: Path("runs", name)} if Path("runs", name).exists() else {}
-        for folder in Path("runs").glob(f"{glob.escape(name)}_*"):
-            if (number := folder.name.removeprefix(f"{name}_")).isdecimal():
-                numbered[int(number)] = folder
-        if not (resume and numbered):
-            return Path("runs", f"{name}_{max(numbered) + 1}" if numbered else name)
-        folder = numbered[max(numbered, key=lambda number: (_can_resume(numbered[number]), number))]
-    else:
-        folder = user_path(out)
-    if _can_resume(folder) and not resume:
-        raise UserError(
-            f"{folder} already holds a run. Add --resume to continue it, or choose another folder with out=."
-        )
-    if (folder / BEST).exists() and not _can_resume(folder):
-        raise UserError(f"{folder} has no {LAST}. Copy {BEST} to that name and add --resume, or choose another out=.")
-    return folder
+    return (folder / LAST).exists() or (folder / PREVIOUS).exists()  # a kill may fall between two renamings
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Hold the folder against other runs. The system releases the lock however the process ends."""
-    lock = FileLock(folder / ".lock", blocking=False)
+def claimed(out: str | None, name: str, resume: bool) -> Iterator[Path]:
+    """`out`, or else runs/NAME, runs/NAME_2, ...: a new one, or with `resume` the latest that has a checkpoint.
+
+    It is held against other runs, and the system lets go however the process ends. If nothing is written, it goes.
+    """
+    folder = user_path(out) if out else _latest(name) if resume else None
     try:
+        is_new = folder is None or not folder.exists()
+        folder = folder or _made_anew(name)
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        (lock := FileLock(folder / _LOCK, blocking=False)).acquire()
     except Timeout as error:
         raise UserError(f"Another run is using {folder}. Stop it, or choose another folder with out=.") from error
     except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another folder with out=.") from error
+        raise UserError(f"Cannot write to {folder or 'runs'}: {error.strerror}. Choose another with out=.") from error
     try:
-        yield
+        if _can_resume(folder) and not resume:
+            raise UserError(f"{folder} already holds a run. Add --resume to continue it, or choose another with out=.")
+        if (folder / BEST).exists() and not _can_resume(folder):
+            raise UserError(
+                f"{folder} has no {LAST}. Copy {BEST} to that name and add --resume, or choose another out=."
+            )
+        yield folder
     finally:
+        is_unused = is_new and {each.name for each in folder.glob("*")} <= {_LOCK}
         lock.release()
+        with suppress(OSError):
+            if is_unused:
+                (folder / _LOCK).unlink(missing_ok=True)
+                folder.rmdir()
+
+
+def _numbered(name: str) -> dict[int, Path]:
+    numbered = {1: Path("runs", name)} if Path("runs", name).exists() else {}
+    for folder in Path("runs").glob(f"{glob.escape(name)}_*"):
+        if (number := folder.name.removeprefix(f"{name}_")).isdecimal():
+            numbered[int(number)] = folder
+    return numbered
+
+
+def _latest(name: str) -> Path:
+    numbered = _numbered(name) or {1: Path("runs", name)}
+    return numbered[max(numbered, key=lambda number: (_can_resume(numbered[number]), number))]
+
+
+def _made_anew(name: str) -> Path:
+    """Of two runs that start together, only one can make a folder."""
+    Path("runs").mkdir(exist_ok=True)
+    while True:
+        folder = Path("runs", f"{name}_{max(taken) + 1}" if (taken := _numbered(name)) else name)
+        with suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+
+
+def write_config(folder: Path, config: Config, is_resumed: bool) -> None:
+    """Call it before anything else is written."""
+    path, text = stored_config(folder), OmegaConf.to_yaml(literally(dataclasses.asdict(config)))
+    if path is None:
+        path = folder / (BESIDE_THE_USER_S if (folder / CONFIG).exists() else CONFIG)
+    elif (earlier := read_text(path)) != text and (not is_resumed or "#" in earlier):
+        set_aside(path)  # another run's, or one with the user's notes
+    with written_atomically(path) as file:
+        file.write(text.encode())
+
+
+def set_aside(path: Path) -> None:
+    if path.exists() and path.stat().st_size:
+        names = (path.with_suffix(f".{number}{path.suffix}") for number in count(1))
+        notice(f"The earlier {path.name} is kept as {path.rename(next(each for each in names if not each.exists()))}.")
 
 
 def output_folder(name: str) -> Path:

@@ -1,6 +1,7 @@
 """Learning-rate schedules, and the record of validation scores on which one of them depends."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from onecard.config.schema import OptimConfig
@@ -19,18 +20,13 @@ class History:
 
 @dataclass
 class Schedule:
-    """`step` multiplies the rate by gamma after each milestone, in epochs.
-
-    `linear` keeps it until the first milestone (by default, one epoch) and then takes it down in equal
-    steps, to reach zero just after the last epoch.
-
-    `rollback` returns to the best model and optimiser after 2, 4, 6... validations without improvement,
-    multiplies that model's rate by gamma, gamma^2, gamma^3..., and stops after `patience` of them.
-    """
+    """docs/configuration.md describes each. `own` is the task's, which replaces them."""
 
     optim: OptimConfig
     epochs: int
+    per_epoch: int
     history: History
+    own: Callable[[int, int], float | None] = lambda step, steps: None
 
     @property
     def follows_validation(self) -> bool:
@@ -40,14 +36,23 @@ class Schedule:
     def gave_up(self) -> bool:
         return self.follows_validation and self.history.misses >= self.optim.patience
 
-    def factor(self, epoch: int) -> float:
-        """What the rates are multiplied by in an epoch, counted from 0."""
-        if self.optim.schedule == "step":
-            return self.optim.gamma ** sum(epoch >= milestone for milestone in self.optim.milestones)
-        if self.optim.schedule == "linear":
-            steady = min(min(self.optim.milestones, default=1), self.epochs)
-            return 1 - max(0, epoch + 1 - steady) / (self.epochs - steady + 1)
-        return self.history.factor
+    def factor(self, step: int) -> float:
+        """What the rates are multiplied by in a step, counted from 0."""
+        optim, epoch, steps = self.optim, step // self.per_epoch, self.epochs * self.per_epoch
+        warm = min(1, (step + 1) / max(1, optim.warmup_steps))
+        progress = min(1, max(0, step - optim.warmup_steps) / max(1, steps - optim.warmup_steps))
+        if (own := self.own(step, steps)) is not None:
+            return warm * own
+        if optim.schedule == "cosine":
+            return warm * (1 + math.cos(math.pi * progress)) / 2
+        if optim.schedule == "poly":
+            return warm * (1 - progress) ** optim.power
+        if optim.schedule == "step":
+            return warm * optim.gamma ** sum(epoch >= milestone for milestone in optim.milestones)
+        if optim.schedule == "linear":
+            steady = min(min(optim.milestones, default=1), self.epochs)
+            return warm * (1 - max(0, epoch + 1 - steady) / (self.epochs - steady + 1))
+        return warm * self.history.factor
 
     def observe(self, score: float) -> bool:
         """Record a validation, and return whether to go back to the best checkpoint."""

@@ -9,17 +9,31 @@ import torch
 from torch import nn
 
 import onecard.rewrites  # noqa: F401 (it registers them)
-from onecard.config.files import Settings
+from onecard.config.files import Settings, flatten
 from onecard.config.layers import Layers, load_layers, stored_layers
-from onecard.config.schema import SAMPLE, Config
-from onecard.config.typed import renamed, settings_of
+from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
+from onecard.config.typed import renamed, settings_of, upgraded
+from onecard.engine.recipe import freeze_backbone
 from onecard.memory.layout import lay_out
-from onecard.messages import UserError, log
+from onecard.messages import UserError, log, notice, user_path
+from onecard.step_types import State
 from onecard.tasks import find_task, is_kind_of
 from onecard.tasks.base import Task
 from onecard.weights import Weights, load_into, read_weights
 
 Purpose = Literal["train", "eval", "predict", "plan", "data"]
+_SPLIT_KEYS = ["data.val_fraction", "data.split_by"]
+# What train.smoke and train.overfit set, unless the command line does.
+_HABITS: dict[str, Settings] = {
+    "smoke": {"train.max_steps": 3, "train.max_hours": 1 / 120, "data.val_limit": 4, "out": None},
+    "overfit": {
+        "train.max_steps": 100,
+        "train.validate": False,
+        "optim.schedule": "step",
+        "optim.milestones": [],
+        "out": None,
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,8 @@ class Setup:
                 load_into(model, tensors, self.weights.path)
             elif initialise:
                 self.task.initialise(model)
+        if self.purpose in ("train", "plan"):
+            freeze_backbone(self.task, model)
         if self.config.memory.channels_last is True:  # `auto` is settled with the precision
             lay_out(model, channels_last=True)
         return model
@@ -58,44 +74,72 @@ class Setup:
 
 def prepare(config_name: str | None, overrides: Sequence[str], purpose: Purpose) -> Setup:
     """Without `config_name`, the config is the one stored with `weights=`."""
-    weights = None
-    if config_name is None:
-        weights, stored = _weights_with_a_config(overrides)
-        layers = stored_layers(weights.path, stored, overrides, _schema_of)
+    weights = _weights_with_a_config(overrides) if config_name is None else None
+    layers, missing_data = read_config(config_name or weights or "", overrides, purpose)
+    return set_up(layers, purpose, missing_data, weights)
+
+
+def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpose) -> tuple[Layers, str]:
+    """The layers, and why the built-in sample stands in if it does."""
+    if isinstance(source, Weights):
+        layers = stored_layers(source.path, source.settings or {}, overrides, _schema_of)
     else:
-        layers = load_layers(config_name, overrides, _schema_of)
+        layers = load_layers(source, overrides, _schema_of)
     if layers.run:
         layers = _for_its_run(layers, layers.run, purpose)
-    config = layers.config()
+    config, missing_data = layers.config(), ""
+    task_type, data = find_task(config.task), config.data
     config.check()
-    task_type = find_task(config.task)
 
-    missing_data = ""
     if task_type.has_a_dataset():  # it finds its own data, and has no built-in sample
         layers = replace(layers, published=layers.published | {"data.name": "own"})
-        config = layers.config()
-    elif not config.data.is_sample and purpose != "predict" and not config.data.folder.is_dir():
-        how = f"{task_type(config).data_help()} Unpack it in {config.data.folder}, or give data.root=FOLDER."
-        if config.data.root is not None:
-            raise UserError(f"data.root={config.data.root} is not a folder. Correct the path.")
-        if purpose in ("train", "eval") and "data.name" not in layers.explicit:
-            missing_data = f"There is no {config.data.name} data in {config.data.folder}. {how}"
-        elif purpose != "plan":
-            raise UserError(f"There is no {config.data.name} data in {config.data.folder}. {how}")
-    if config.data.is_sample and config.data.root is not None:
+    elif data.is_sample and data.root is not None:
         raise UserError("data.name=sample reads no folder. Leave data.root out, or name the data set that it holds.")
-    if missing_data or config.data.is_sample:
+    elif not data.is_sample and purpose != "predict" and not data.folder.is_dir():
+        how = f"{task_type(config).data_help()} Unpack it in {data.folder}, or give data.root=FOLDER."
+        if data.root is not None:
+            raise UserError(f"data.root={data.root} is not a folder. Correct the path.")
+        if purpose != "plan":
+            missing_data = f"There is no {data.name} data in {data.folder}. {how}"
+        if missing_data and (purpose == "data" or "data.name" in layers.explicit):
+            raise UserError(missing_data)
+    if missing_data or layers.config().data.is_sample:
         layers = replace(layers, name=f"{layers.name}_{SAMPLE}")
         layers = layers.implying({"data.name": SAMPLE, **task_type.sample_settings}, "the sample's settings")
+    for habit, settings in _HABITS.items():
+        if getattr(config.train, habit) and purpose in ("train", "plan"):
+            own = {} if layers.run else {key: settings[key] for key in settings.keys() - layers.given}
+            layers = replace(layers, name=f"{layers.name}_{habit}", explicit=layers.explicit | own)
+    return layers, missing_data
 
-    if config.weights:
+
+def set_up(
+    layers: Layers,
+    purpose: Purpose,
+    missing_data: str = "",
+    weights: Weights | None = None,
+    checkpoint: State | None = None,
+) -> Setup:
+    """A run that resumes from `checkpoint` no longer needs the weights that it started from."""
+    config, held_out = layers.config(), None
+    task_type, training = find_task(config.task), purpose in ("train", "plan")
+    if checkpoint:
+        stored = renamed(layers.schema, flatten(checkpoint["config"]))
+        then = settings_of(layers.schema()) | upgraded(layers.schema, stored)  # a newer key had its default
+        kept = {"data.split_by", *(then.keys() - stored.keys()), *(task_type.weight_keys if then["weights"] else ())}
+        kept |= task_type.sample_settings.keys() if config.data.is_sample else set()  # a release may change them
+        layers = layers.implying({key: then[key] for key in kept}, "the checkpoint")
+        held_out = checkpoint.get("held_out")
+    elif config.weights:
         weights = weights or read_weights(config.weights, task_type.weights_in)
-        weights = replace(weights, settings=weights.settings and renamed(layers.schema, weights.settings))
+        weights = replace(weights, settings=weights.settings and upgraded(layers.schema, weights.settings))
         log.info(f"Weights: {weights.path}")
-        layers = _with_settings_of(weights, layers, task_type, training=purpose in ("train", "plan"))
+        layers = _with_settings_of(weights, layers, task_type, training)
+        held_out = None if training else _held_out_by(weights, layers, purpose)
     task = task_type(layers.config())
     task.config.check()
-    if purpose in ("train", "plan"):
+    task.hold_out.names = held_out
+    if training:
         task.check_training()
     return Setup(task, layers, weights, purpose, missing_data)
 
@@ -104,14 +148,20 @@ def _schema_of(task: str) -> type[Config]:
     return find_task(task).schema
 
 
-def _weights_with_a_config(overrides: Sequence[str]) -> tuple[Weights, Settings]:
+def _weights_with_a_config(overrides: Sequence[str]) -> Weights:
     named = [word.removeprefix("weights=") for word in overrides if word.startswith("weights=")]
     if not named or not named[-1]:
         raise UserError("Give weights=FILE: a run's folder, a checkpoint or an export. Any other needs --config too.")
     weights = read_weights(named[-1])
     if weights.settings is None:
         raise UserError(f"{weights.path} is not onecard's, so it carries no config. Add --config and a preset's name.")
-    return weights, weights.settings
+    root, last = weights.settings.get("data.root"), weights.path.with_name("last.pt")
+    if root and not user_path(root).is_dir() and weights.path.name == "best.pt" and last.is_file():
+        # The run may have been told where its data moved after its best score.
+        latest, kinds = read_weights(str(last)).settings or {}, kinds_of(_schema_of(weights.settings["task"]))
+        moved = {key: value for key, value in latest.items() if key == "data.root" or kinds.get(key) is Kind.PATH}
+        return replace(weights, settings=weights.settings | moved)
+    return weights
 
 
 def _for_its_run(layers: Layers, run: Path, purpose: Purpose) -> Layers:
@@ -133,8 +183,23 @@ def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any
     ):
         raise UserError(f"{weights.path} was trained for {other}, but the config is for {present['task']}. Change one.")
     else:
-        keys = task_type.weight_keys if training else [key for key in present if key.startswith("model.")]
-        settings = {key: weights.settings[key] for key in keys if key in weights.settings}
+        seen = [key for key in present if key.startswith("model.")] + ["data.resize", "data.crop"]
+        is_its_data = weights.settings.get("data.name") == present["data.name"]
+        keys = task_type.weight_keys if training else seen + _SPLIT_KEYS * is_its_data
+        settings = {key: weights.settings[key] for key in keys if key in weights.settings and key in present}
     if taken := [f"{key}={new}" for key, new in settings.items() if new != present[key] and key not in layers.explicit]:
         log.info(f"From {weights.path}: {', '.join(taken)}")
     return layers.implying(settings, str(weights.path))
+
+
+def _held_out_by(weights: Weights, layers: Layers, purpose: Purpose) -> list[str] | None:
+    """So that a score is of the samples that the run never saw."""
+    then, now = weights.settings or {}, settings_of(layers.config())
+    if then.get("data.name") != now["data.name"] or purpose != "eval":
+        return None
+    if changed := [f"{key}={then[key]}" for key in _SPLIT_KEYS if key in then and then[key] != now[key]]:
+        notice(
+            f"{weights.path} was trained with {changed[0]}, so on the same files this may score samples that it saw."
+        )
+        return None
+    return weights.held_out

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM. Either is raised only where the work in hand may be thrown away, and waits elsewhere."""
+"""Ctrl-C, SIGTERM and SIGHUP. Each is raised only where the work in hand may be thrown away, and waits elsewhere."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+_STOPS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
 
 
 class Interrupted(KeyboardInterrupt):
@@ -28,20 +28,19 @@ _state = _State()
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Hold both signals back, except inside `abandonable`."""
+    """Hold those signals back, except inside `abandonable`."""
     if threading.current_thread() is not threading.main_thread():  # which alone receives them
         yield
         return
-    numbers = [*_STOPS, signal.SIGCHLD] if hasattr(signal, "SIGCHLD") else _STOPS
-    earlier = {number: signal.getsignal(number) for number in numbers}
+    earlier = {number: signal.getsignal(number) for number in _STOPS}
     for number in _STOPS:
-        signal.signal(number, _receive)
+        if number.name != "SIGHUP" or earlier[number] is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _receive)
     try:
         yield
     finally:
         for number, handler in earlier.items():
-            if number in _STOPS or _state.pending:
-                signal.signal(number, handler or signal.SIG_DFL)
+            signal.signal(number, handler or signal.SIG_DFL)
         _state.pending = 0
 
 
@@ -70,15 +69,19 @@ def errors_as_interruption() -> Iterator[None]:
 
 def _receive(number: int, frame: Any) -> None:
     _state.pending = _state.pending or number
-    if hasattr(signal, "SIGCHLD"):
-        # torch would report a dead loader worker by raising wherever we are: in the middle of the save, say.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if _state.may_raise:
         _state.may_raise = False
         raise Interrupted(_state.pending)
 
 
+def leave_workers_to_the_loader() -> None:
+    """torch would report a dead one by raising wherever we are: in the middle of an update or a save, say."""
+    if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
 def leave_quietly() -> None:
     """For a loader worker, which may get the signal before its parent does. A clean exit raises nothing there."""
     for number in _STOPS:
-        signal.signal(number, lambda *_: os._exit(0))
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: os._exit(0))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onecard.engine.recipe import Average, updates_of
 from onecard.engine.signals import abandonable
 from onecard.engine.world import World
 from onecard.memory.fakes import CPU
@@ -17,8 +18,10 @@ from onecard.memory.precision import Precision
 from onecard.memory.recovery import retried
 from onecard.memory.savings import Savings, runners_for
 from onecard.memory.statistics import norm_layers
+from onecard.messages import notice
 from onecard.step_types import Batch, Joined, Runner, State, Totals, Update, learning_only, map_tensors
 from onecard.tasks.base import Task
+from onecard.weights import Weights
 
 
 class NotFinite(Exception):
@@ -59,7 +62,8 @@ class Step:
         self.world = world
         self.device = next(model.parameters()).device
         self.fallbacks: Iterator[Savings] = iter(())  # for when the card runs out of memory, ever tighter
-        self.updates = task.updates(model)
+        self.updates = updates_of(task, model)
+        self.average = None if task.config.train.ema is None else Average(model, task.config.train.ema)
         self._adopt(savings)
         self.scalers = [torch.amp.GradScaler(self.device.type, enabled=precision.name == "fp16") for _ in self.updates]
         for update in self.updates:
@@ -92,17 +96,21 @@ class Step:
                     terms = self.gradients(update, scaler, batch)
                     if update is not self.updates[-1]:
                         undo.callback(_kept_on_the_host(update))
-                    terms["lr"] = self._apply(update, rate_factor)
+                    terms["lr"] = self._apply(update, rate_factor, terms["gradient_norm"])
                 finally:
                     update.optimizer.zero_grad()  # frees them, which validation's budget relies on
                 metrics |= {f"{update.name}_{name}".lstrip("_"): value for name, value in terms.items()}
             undo.pop_all()
+        if self.average:
+            self.average.update()
         return metrics
 
-    def _apply(self, update: Update, rate_factor: float) -> float:
+    def _apply(self, update: Update, rate_factor: float, norm: float) -> float:
         """Return the first group's learning rate."""
         for group in update.optimizer.param_groups:
             group["lr"] = group["initial_lr"] * rate_factor
+        if (limit := self.task.config.optim.clip_norm) is not None:
+            nn.utils.clip_grads_with_norm_(update.parameters, limit, self._scalar(norm))
         if (limit := self.task.config.optim.clip_value) is not None:
             nn.utils.clip_grad_value_(update.parameters, limit)
         if self.savings.schedules:
@@ -186,10 +194,31 @@ class Step:
             "model": self.model.state_dict(),
             "optimizers": [update.optimizer.state_dict() for update in self.updates],
             "scalers": [scaler.state_dict() for scaler in self.scalers],
-        }
+        } | ({"ema": self.average.state} if self.average else {})
+
+    def restore_optimizers(self, weights: Weights) -> None:
+        """Their moments and counts, for a stage that goes on from another. The rates stay this run's."""
+        shapes = [[each.shape for each in update.parameters] for update in self.updates]
+        states = [each["state"] for each in weights.optimizers or ()]
+        fits = len(states) == len(shapes) and all(
+            index < len(own) and all(each.shape == own[index] for each in state.values() if each.ndim)
+            for own, stored in zip(shapes, states, strict=True)
+            for index, state in stored.items()
+        )
+        keys = ("optim.name", "optim.decay_norms_and_biases")  # which decide what the states are, and their order
+        if not fits or [(weights.settings or {}).get(key, True) for key in keys] != [
+            self.task.config.optim.name,
+            self.task.config.optim.decay_norms_and_biases,
+        ]:
+            notice(f"{weights.path} has no state for this optimiser, so optim.restore starts it afresh.")
+            return
+        for update, state in zip(self.updates, states, strict=True):
+            update.optimizer.load_state_dict(update.optimizer.state_dict() | {"state": state})
 
     def load_state_dict(self, state: State) -> None:
         self.model.load_state_dict(state["model"])
+        if self.average:
+            self.average.state = map_tensors(torch.clone, state["ema"])
         for update, scaler, optimizer, scaling in zip(
             self.updates, self.scalers, state["optimizers"], state["scalers"], strict=True
         ):

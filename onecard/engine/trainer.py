@@ -3,9 +3,11 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import closing
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, nullcontext
 
+from onecard.data.images import Array
 from onecard.engine import signals
 from onecard.engine.batches import TrainingBatches
 from onecard.engine.checkpoint import Checkpoints
@@ -29,16 +31,21 @@ class Trainer:
         step: Step,
         batches: TrainingBatches,
         evaluator: Evaluator,
-        val_set: Samples,
+        val_set: Samples | None,
         checkpoints: Checkpoints,
         gauges: Gauges,
+        record: State,
     ) -> None:
+        """`record` describes the data, and goes into each checkpoint."""
+        self.record = record
         self.step, self.batches, self.checkpoints = step, batches, checkpoints
         self.evaluator, self.val_set, self.gauges = evaluator, val_set, gauges
         self.task, self.world, self.config = step.task, step.world, step.task.config
         train = self.config.train
-        self.schedule = Schedule(self.config.optim, train.epochs, History())
-        self.total: int = min(train.epochs * batches.per_epoch, train.max_steps or sys.maxsize)
+        self.schedule = Schedule(self.config.optim, train.epochs, batches.per_epoch, History(), self.task.rate_factor)
+        length = train.max_steps if train.overfit and train.max_steps else train.epochs * batches.per_epoch
+        self.total: int = min(length, train.max_steps or sys.maxsize)
+        self.deadline = time.monotonic() + 3600 * (train.max_hours or math.inf)
         self.val_every = train.val_every_steps or train.val_every * batches.per_epoch
         self.done = self.saved = 0  # steps
         self.owes_validation = False  # for the latest step
@@ -64,7 +71,7 @@ class Trainer:
             try:
                 with signals.errors_as_interruption():
                     self._loop(batches)
-            except (signals.Interrupted, UserError):
+            except (signals.Interrupted, UserError, OSError):
                 if self.world.is_main and self.saved < self.done and self.skips < MOST_SKIPS_IN_A_ROW:
                     self._write(LAST)  # alone, since the other processes may have left
                     log.info(f"Saved step {self.done}.")
@@ -80,8 +87,8 @@ class Trainer:
                     batch = next(batches)
                 metrics = self._train_on(batch)
                 progress.show(self.done, self.epoch, metrics.get("loss", math.nan))
-                due = self.owes_validation or self.done % self.config.train.save_every == 0
-                if due or self.world.from_main(lambda: self.checkpoints.overdue):
+                due = self.owes_validation or self.finished or self.done % self.config.train.save_every == 0
+                if due or self.world.from_main(lambda: self.checkpoints.is_overdue(self.config.train.save_minutes)):
                     self._save(LAST)  # before validating, which may take long or meet a broken file
                 if self.owes_validation:
                     self._validate()
@@ -91,7 +98,7 @@ class Trainer:
     def _train_on(self, batch: Batch) -> dict[str, float]:
         try:
             with self.gauges.timing("step_seconds"):
-                metrics = self.step(batch, self.schedule.factor(self.done // self.batches.per_epoch))
+                metrics = self.step(batch, self.schedule.factor(self.done))
             self.skips = 0
         except NotFinite as error:
             metrics = {"loss": math.nan}
@@ -104,7 +111,14 @@ class Trainer:
                     "or set memory.precision=fp32."
                 ) from error
         self.done += 1
-        self.owes_validation = self.done % self.val_every == 0 or self.done == self.total
+        if (
+            self.done < self.total
+            and self.config.train.max_hours
+            and self.world.from_main(lambda: time.monotonic() > self.deadline)
+        ):
+            log.info(f"Stopping at step {self.done}, as train.max_hours asks. --resume goes on from there.")
+            self.total = self.done
+        self.owes_validation = self.val_set is not None and (self.done % self.val_every == 0 or self.done == self.total)
         metrics |= self.gauges.read(is_last=self.done == self.total)
         if self.logbook:
             self.logbook.write(self.done, "train", self.epoch, metrics)
@@ -112,17 +126,21 @@ class Trainer:
 
     def _try_validation(self) -> None:
         """Fail now, if validation is going to, and not after the first epoch."""
-        indices = self.val_set.trial()
-        with signals.abandonable():
-            metrics, pictures = self.evaluator.score(self.val_set, indices)
+        if self.val_set is None:
+            return
+        metrics, pictures = self._scored(indices := self.val_set.trial())
         log.info(f"Trial validation on {len(indices)} of {len(self.val_set)}: {metrics_in_words(metrics)}")
         if self.logbook and self.done == 0 and len(indices) == len(self.val_set):
             self.logbook.write(0, "val", 0, metrics)
             self.logbook.show(0, pictures)
 
+    def _scored(self, indices: Sequence[int] | None = None) -> tuple[dict[str, float], dict[str, Array]]:
+        assert self.val_set is not None
+        with self.step.average.in_place() if self.step.average else nullcontext(), signals.abandonable():
+            return self.evaluator.score(self.val_set, indices)
+
     def _validate(self) -> None:
-        with signals.abandonable():
-            metrics, pictures = self.evaluator.score(self.val_set)
+        metrics, pictures = self._scored()
         log.info(f"Validation at step {self.done}: {metrics_in_words(metrics)}")
         if self.logbook:
             self.logbook.write(self.done, "val", self.epoch, metrics)
@@ -156,10 +174,10 @@ class Trainer:
             self.logbook.flush()  # first, so that the log never ends before the checkpoint
         place = {"step": self.done, "owes_validation": self.owes_validation}
         history = {"history": dataclasses.asdict(self.schedule.history)}
-        self.checkpoints.save(name, place | history | self.step.state_dict())
+        self.checkpoints.save(name, self.config, self.record | place | history | self.step.state_dict())
 
     def restore(self, checkpoint: State) -> None:
         self.step.load_state_dict(checkpoint)
         self.done = self.saved = checkpoint["step"]
-        self.owes_validation = checkpoint["owes_validation"]
+        self.owes_validation = checkpoint["owes_validation"] and self.val_set is not None
         self.schedule.history = History(**checkpoint["history"])

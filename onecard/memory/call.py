@@ -84,7 +84,7 @@ class Call:
 
     def as_forward(self, passes: int) -> tuple[Forward, dict[int, Nest]]:
         """For planning; and the nests of its results by batch size, which fill as it is counted and traced."""
-        arguments, function, results = self.arguments, self.function, {}
+        arguments, function, results = self.arguments, self.function, dict[int, Nest]()
 
         def flat(model: nn.Module, inputs: Inputs, shared: Totals) -> dict[str, Tensor]:
             given, outputs = dict(inputs) | dict(shared), list[Tensor]()

@@ -118,7 +118,7 @@ def _gathered(parts: Sequence[Tensor]) -> Tensor:
 def plan_call(call: Call, calls: int, lots: Lots, first_budget: list[Budget]) -> CallPlan:
     """`calls` wait for one backward. `first_budget` remembers what was free before the run took its share."""
     settings, model = call.settings, call.model
-    if any(isinstance(each, nn.parameter.UninitializedTensorMixin) for each in model.parameters()):
+    if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UserError("This model has lazy layers whose sizes are not known yet. Call it once before wrapping it.")
     memory = replace(settings.memory, channels_last=settings.memory.channels_last is True)  # the layout is the caller's
     if memory.channels_last:

@@ -24,20 +24,20 @@ class FakeMode(FakeTensorMode):
 
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
-        self._layouts: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+        self._layouts: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default or op.is_view or op._schema.is_mutable:
             return super().__torch_dispatch__(op, types, args, kwargs or {})
         key = _key((op.name(), args, *(kwargs or {}).items()))
         if layout := self._layouts.get(key):
-            return FakeTensor(self, torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"), CPU)
+            return FakeTensor(self, torch.empty_strided(*layout[:2], dtype=layout[2], device="meta"), layout[3])
         result: Any = super().__torch_dispatch__(op, types, args, kwargs or {})
         if op in _CONVOLUTIONS and args[0].dtype in HALVES:
             with self:
                 result = _as_cudnn_lays_out(result, args[:2] if op is _CONVOLUTIONS[0] else args[1:3])
         if key and isinstance(result, FakeTensor) and _key(result) and op is not torch.ops.aten._unsafe_view.default:
-            self._layouts[key] = result.shape, result.stride(), result.dtype
+            self._layouts[key] = result.shape, result.stride(), result.dtype, result.fake_device
         return result
 
 
@@ -52,8 +52,8 @@ def _as_cudnn_lays_out(result: Any, operands: Sequence[Tensor]) -> Any:
 def _key(value: Any) -> Hashable | None:
     """All of an argument that a result's layout can depend on, or None if that is not known."""
     if isinstance(value, FakeTensor):
-        is_ordinary = value.constant is None and value.fake_device == CPU
-        return (value.shape, value.stride(), value.dtype) if is_ordinary else None
+        is_ordinary = value.constant is None and value.fake_device.type == "cpu"
+        return (value.shape, value.stride(), value.dtype, value.fake_device) if is_ordinary else None
     if isinstance(value, list | tuple):
         parts = tuple(map(_key, value))
         return None if None in parts else parts
@@ -76,12 +76,10 @@ def fake_like(tensor: Tensor, precision: Precision) -> Tensor:
     dtype = precision.dtype_for(tensor)
     if isinstance(tensor, nn.Parameter):  # its layout decides the activations'
         return nn.Parameter(torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype), tensor.requires_grad)
-    order = (
-        sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
-        if not tensor.is_contiguous()
-        else range(tensor.ndim)
-    )
-    return torch.empty_permuted(tensor.shape, list(order), dtype=dtype).requires_grad_(
+    order = list(range(tensor.ndim))
+    if not tensor.is_contiguous():
+        order.sort(key=tensor.stride().__getitem__, reverse=True)
+    return torch.empty_permuted(tensor.shape, order, dtype=dtype).requires_grad_(
         tensor.requires_grad and tensor.is_leaf
     )
 
@@ -114,8 +112,8 @@ def private_copy(model: nn.Module, stand_ins: dict[int, Any] | None = None) -> n
         twin = copy.deepcopy(model, shared | memo)
     for module in twin.modules():
         if isinstance(module, nn.SyncBatchNorm) and not isinstance(module, _Unsynced):
-            kind = type(module)
-            module.__class__ = _Unsynced if kind is nn.SyncBatchNorm else type(kind.__name__, (kind, _Unsynced), {})
+            own = type(module)
+            module.__class__ = _Unsynced if own is nn.SyncBatchNorm else type(own.__name__, (own, _Unsynced), {})
     return twin
 
 

@@ -36,7 +36,7 @@ class Scheduler:
         self.refusal: str | None = None  # why smaller chunks were not tried
         self.offload = {"auto": None, "none": False, "all": True}[memory.offload]
         one_group = self.workload.spans_replicas or len(self.workload.shares) == 1
-        borrows = one_group and self.workload.owns_the_loop and not self.offload
+        borrows = one_group and not self.offload
         self.choices: dict[str, Sequence[Any]] = dict(CHOICES)
         if memory.recompute_ops == "none":
             self.choices["reads"] = (0,)

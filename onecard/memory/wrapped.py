@@ -110,7 +110,7 @@ class Wrapped:
 
     def tighten(self) -> bool:
         """After running out of memory, plan for a fifth less from now on. Return False once that no longer helps."""
-        plan, budget = self._known.latest and self._known.latest.plan, self.settings.budget
+        plan, budget = self._known.latest.plan if self._known.latest else None, self.settings.budget
         if plan is None or (budget is not None and not plan.fits):
             return False
         budget = replace(

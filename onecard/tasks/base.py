@@ -17,10 +17,11 @@ from onecard.config.schema import Config
 from onecard.data.images import Array, ImageFile, read_rgb
 from onecard.data.results import Results, distinct, images_in
 from onecard.data.splits import HoldOut
+from onecard.deployment import Signature
 from onecard.messages import UserError
 from onecard.models.numerics import at_least_fp32
 from onecard.seeds import Seeds
-from onecard.step_types import Inputs, Totals, Update
+from onecard.step_types import Inputs, Totals, Update, tensors_in
 from onecard.tasks.datasets import Items
 from onecard.tasks.optimizers import build_optimizer
 from onecard.tasks.samples import Sample, Samples
@@ -113,7 +114,7 @@ class Task(ABC, Generic[C]):
     @cached_property
     def hold_out(self) -> HoldOut:
         """A run keeps what this held out."""
-        return HoldOut(self.config.data.val_fraction)
+        return HoldOut(self.config.data.val_fraction, self.config.data.split_by == "position")
 
     def data_help(self) -> str:
         """How to get the data set that `data.name` names."""
@@ -173,6 +174,14 @@ class Task(ABC, Generic[C]):
         """Optimisers with a loss each. They are applied in order, each on the whole batch."""
         return [Update(build_optimizer(self.config.optim, model.parameters()), self.loss)]
 
+    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
+        """What `optim.backbone_lr` slows or freezes."""
+        return [each for name, each in model.named_children() if name == "backbone"]
+
+    def rate_factor(self, step: int, steps: int) -> float | None:
+        """A schedule in place of `optim.schedule`: what the rates are multiplied by in a step, counted from 0."""
+        return None
+
     # Planning without data
 
     verify_settings: ClassVar[Mapping[str, Any]] = {}  # a small batch and crop, of several replicas that can be halved
@@ -223,14 +232,28 @@ class Task(ABC, Generic[C]):
         """`best`, where that depends on the config. `step` may stand for a metric, and then the latest is the best."""
         return self.best
 
-    # Pictures and predictions
+    # Pictures, predictions and export
+
+    images_in_a_prediction: ClassVar[int | None] = 1  # None for any number
 
     def sample_panels(self, sample: Sample) -> dict[str, Array]:
         """RGB pictures of a training sample by caption, for the contact sheet of `onecard data`."""
         return {}
 
+    def class_pixels(self, sample: Sample) -> dict[str, int]:
+        """Of a sample from `splits`, for the classes' shares in `onecard data`."""
+        return {}
+
+    def class_colours(self) -> dict[str, Sequence[int]]:
+        """In RGB, for the contact sheet's legend."""
+        return {}
+
     def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
         """RGB pictures of an evaluation batch, by name."""
+        return {}
+
+    def split_pictures(self, samples: Samples, records: list[Any]) -> dict[str, Array]:
+        """Likewise of what needs a whole split, such as a ranking."""
         return {}
 
     def predict_one(self, model: nn.Module, infer: Infer, *images: Any) -> Array:
@@ -245,6 +268,13 @@ class Task(ABC, Generic[C]):
             for image, name in zip(images, distinct([each.stem for each in images]), strict=True):
                 results.write(f"{name}.npy", self.predict_one(model, infer, image), of=name)
         return results.written
+
+    def signature(self) -> Signature:
+        """For export to ONNX. By default, an image of the size of a validation sample's first tensor."""
+        first = tensors_in(self.eval_inputs())[0] if self.has_a_dataset() else None
+        if first is None or first.ndim != 4:
+            raise UserError(f"{type(self).__name__} has no ONNX export. Name a .safetensors file as out=.")
+        return Signature({"image": first.shape[1]}, ("output",), (first.shape[2], first.shape[3]), multiple=None)
 
     def _by_sample(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
         items = self.train_set() if self.has_a_dataset() else None

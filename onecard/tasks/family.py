@@ -1,6 +1,7 @@
 """What the built-in families share beyond `Task`."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -43,6 +44,10 @@ class Family(Task[C]):
 
     def data_help(self) -> str:
         return self.data_sets[self.config.data.name].help
+
+    @abstractmethod
+    def used_files(self) -> Iterable[object]:
+        """Every file that a split uses. Anything else among them is passed over."""
 
     def published_counts(self) -> tuple[float, float] | None:
         return self.data_sets[self.config.data.name].published

@@ -15,8 +15,10 @@ def build_optimizer(
     """`parameters` may be parameter groups with rates of their own; the schedule scales them all alike."""
     shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": True}
     optimizer: torch.optim.Optimizer
-    if config.name == "adam":
-        optimizer = torch.optim.Adam(parameters, betas=(config.betas[0], config.betas[1]), **shared)
+    if config.name != "sgd":
+        optimizer = (torch.optim.Adam if config.name == "adam" else torch.optim.AdamW)(
+            parameters, betas=(config.betas[0], config.betas[1]), **shared
+        )
     else:
         optimizer = torch.optim.SGD(parameters, momentum=config.momentum, **shared)
     optimizer.register_step_pre_hook(_suit_the_fused_kernel)

@@ -37,3 +37,23 @@ class Samples(ABC):
     def trial(self) -> Sequence[int]:
         """The few samples that the short validation before training scores."""
         return range(min(2, len(self)))
+
+
+class Limited(Samples):
+    """So many of a split's samples: the same ones in every run, from all over it, and in the order that it asks for."""
+
+    def __init__(self, whole: Samples, count: int) -> None:
+        self.whole, self.chosen = whole, sorted(whole.order(Seeds(0).at("limit").rng())[:count])
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def name(self, index: int) -> str:
+        return self.whole.name(self.chosen[index])
+
+    def sample(self, index: int, seeds: Seeds) -> Sample:
+        return self.whole.sample(self.chosen[index], seeds)
+
+    def order(self, rng: np.random.Generator) -> Sequence[int]:
+        places = {index: place for place, index in enumerate(self.chosen)}
+        return [places[index] for index in self.whole.order(rng) if index in places]

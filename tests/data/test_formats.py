@@ -9,13 +9,13 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
 from onecard.data.files import files_by_stem, find_folders, read_text
-from onecard.data.images import denormalise, image_size, normalise, read_rgb
+from onecard.data.images import denormalise, image_size, normalise, read_rgb, write_image
 from onecard.data.matting.scene import Files
-from onecard.data.pfm import read_pfm, write_pfm
+from onecard.data.pfm import read_pfm
 from onecard.data.reid.listed import read_msmt
 from onecard.data.segmentation.classes import read_class_list
-from onecard.data.segmentation.scene import Numbers, SceneFiles
-from onecard.data.splits import hold_out
+from onecard.data.segmentation.scene import Coding, SceneFiles
+from onecard.data.splits import HoldOut
 from onecard.messages import UserError
 from tests.helpers import outcome
 
@@ -26,7 +26,7 @@ GREY = np.arange(0, 240, 20, dtype=np.uint8).reshape(3, 4)
 @one_folder
 @given(arrays(np.float32, array_shapes(min_dims=2, max_dims=2)))
 def test_pfm_round_trip(values):
-    write_pfm(Path("map.pfm"), values)
+    write_image(Path("map.pfm"), values)
     np.testing.assert_array_equal(read_pfm(Path("map.pfm")), values)
 
 
@@ -97,12 +97,13 @@ def test_listings_skip_litter_and_survive_link_loops(tmp_path):
 
 @given(st.integers(2, 200), st.floats(0.001, 0.999))
 def test_a_held_out_split_is_a_fixed_partition(count, fraction):
-    train, val = hold_out(range(count), fraction)
-    assert train
-    assert val
-    assert sorted(train + val) == list(range(count))
-    assert abs(len(val) - fraction * count) <= 1
-    assert hold_out(range(count), fraction) == (train, val)
+    for by_position in (False, True):
+        train, val = HoldOut(fraction, by_position).split(range(count), str)
+        assert train
+        assert val
+        assert sorted(train + val) == list(range(count))
+        assert abs(len(val) - fraction * count) <= 1 + 2 * count**0.5 * (not by_position)
+        assert HoldOut(fraction, by_position).split(range(count), str) == (train, val)
 
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
@@ -114,7 +115,7 @@ def test_labels_stay_on_their_pixels_under_exif_rotation(orientation, drawn_upri
     upright = read_rgb(Path("photo.png"))[..., 0]
     Image.fromarray(upright if drawn_upright else GREY).save("labels.png")
 
-    scene = SceneFiles(Path("photo.png"), Path("labels.png"), Numbers(tuple(range(256)), (), ""))
+    scene = SceneFiles(Path("photo.png"), Path("labels.png"), Coding(tuple(range(256)), (), ""))
     np.testing.assert_array_equal(scene.read()[1], upright)
     np.testing.assert_array_equal(Files(Path("labels.png"), Path("photo.png")).read().alpha, upright)
 

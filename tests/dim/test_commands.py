@@ -13,7 +13,6 @@ from onecard.data.matting import metrics
 from onecard.messages import UserError
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.mmagic import ThreeStageNetwork
-from onecard.tasks.dim.predict import predict_mattes
 from tests import fingerprint
 from tests.dim.files import disc, photo, save, trimap, write_adobe, write_folder
 from tests.helpers import checkpoint, logged, reference, task_for
@@ -70,14 +69,19 @@ def test_a_diverged_network_gets_no_score():
     assert np.isnan(list(task.summarise(None, records).values())).all()
 
 
+def predict_mattes(files):
+    return task_for("dim_1gpu").predict(None, lambda inputs: inputs["input"][:, 3], files, Path("out"))
+
+
 def test_folders_are_matched_by_name_and_results_never_overwrite_each_other():
     for root in "ab":
         write_folder(root, 2, trimaps=True)
     files = [Path(root, folder) for root in "ab" for folder in ("image", "trimap")]
-    assert len(set(predict_mattes(lambda rgb, guide: guide, files, Path("out"), None))) == 12
-    assert len(predict_mattes(lambda rgb, guide: guide, [Path("a")], Path("out"), None)) == 6
-    with pytest.raises(UserError, match="would overwrite the input"):
-        predict_mattes(lambda rgb, guide: guide, [Path("a/image/0.jpg"), Path("out/0_alpha.png")], Path("out"), None)
+    assert len(set(predict_mattes(files))) == 12
+    assert len(predict_mattes([Path("a")])) == 6
+    save("out/0_alpha.png", 255 - trimap())
+    with pytest.raises(UserError, match="would overwrite"):
+        predict_mattes([Path("a/image/0.jpg"), Path("out/0_alpha.png")])
 
 
 @pytest.mark.parametrize(
@@ -96,7 +100,7 @@ def test_predict_explains_wrong_arguments(files, message):
     for name, picture in pictures.items():
         save(f"{name}.png", picture)
     with pytest.raises(UserError, match=message):
-        predict_mattes(lambda rgb, guide: guide, [*map(Path, files)], Path("out"), None)
+        predict_mattes([*map(Path, files)])
 
 
 @pytest.mark.parametrize(("preset", "batch_norm"), [("dim_1gpu", True), ("dim_stage1_1gpu", False)])

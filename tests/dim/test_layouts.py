@@ -7,13 +7,14 @@ import pytest
 from PIL import Image
 
 from onecard.data.matting.catalogue import Splits
+from onecard.data.splits import HoldOut
 from onecard.messages import UserError
 from tests.dim.files import STEMS, disc, photo, save, trimap, write_adobe, write_folder, write_list
 from tests.helpers import task_for
 
 
 def splits(name, root="root", fraction=None):
-    return Splits(name, Path(root), fraction)
+    return Splits(name, Path(root), HoldOut(fraction))
 
 
 def counts(cli, *words, config="dim_1gpu"):

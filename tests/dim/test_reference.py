@@ -69,7 +69,7 @@ def test_three_stage_forward():
     case, model = MMAGIC["cases"]["eval"], network(task_for("dim_stage3_1gpu"), MMAGIC).eval()
     inputs = uniform("input", [1, 4, 45, 70], -2, 2)
     with torch.no_grad():
-        alpha, refined = model.mattes(inputs)[0], model(inputs)
+        alpha, refined = model(inputs, every_stage=True)[0], model(inputs)
     assert alpha.shape == refined.shape == (1, 45, 70)
     assert_summaries({"alpha": alpha, "refined": refined}, case["outputs"])
 
@@ -84,7 +84,9 @@ def test_each_stage_through_the_engine(stage):
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], dtype=torch.float64).view(2, 3, 1, 1)
     inputs = batch((image - mean) / std) | {"foreground": foreground, "background": background, "image": image}
     with torch.no_grad():
-        assert_summaries(dict(zip(case["outputs"], model.mattes(inputs["input"]), strict=True)), case["outputs"])
+        assert_summaries(
+            dict(zip(case["outputs"], model(inputs["input"], every_stage=True), strict=True)), case["outputs"]
+        )
 
     figures, gradients = engine_step(task, model, inputs)
 

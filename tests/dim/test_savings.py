@@ -11,7 +11,7 @@ from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.segments import RecomputeRule
-from onecard.models.dim.pooling import Pool, unpool
+from onecard.models.dim.pooling import Pool, Unpool
 from tests.dim.files import write_folder
 from tests.helpers import assert_same_tensors, checkpoint, engine_step, task_for, torchrun
 from tests.plain import data_parallel_step
@@ -24,12 +24,15 @@ def test_indices_in_a_byte_are_exact_even_with_ties_and_odd_sizes(height, width,
     x = (x.contiguous(memory_format=torch.channels_last) if channels_last else x).requires_grad_()
     weights = torch.randn(x.shape, dtype=torch.float64)
 
-    pooled, switches = Pool()(x)
+    pool, unpool = layers = torch.nn.Sequential(Pool(), Unpool())
+    set_rewrites(layers, True)
+    pooled, switches = pool(x)
     ours = unpool(pooled + 1, switches)
     plain, indices = F.max_pool2d(x, 2, return_indices=True)
     plain = F.max_unpool2d(plain + 1, indices, 2, output_size=(height, width))
 
     assert switches.places.itemsize == 1 + (255 <= width <= 257)
+    assert torch.equal(switches.indices, indices)
     assert ours.stride(1) == 1 or not channels_last
     assert torch.equal(ours, plain)
     assert torch.equal(*(torch.autograd.grad(each, x, weights)[0] for each in (ours, plain)))
@@ -85,7 +88,7 @@ def test_the_stages_savings_equal_the_plain_step(stage):
         return (difference**2 + 1e-12).sqrt().movedim(1, -1)[unknown].mean()
 
     set_rewrites(model, False)
-    alpha, refined = (matte[:, None] for matte in model.mattes(inputs["input"]))
+    alpha, refined = (matte[:, None] for matte in model(inputs["input"], every_stage=True))
     loss = error(refined - inputs["alpha"][:, None])
     if stage == 3:
         blend = torch.lerp(inputs["background"], inputs["foreground"], alpha)

@@ -10,13 +10,17 @@ import numpy as np
 import torch
 
 from onecard.data.images import write_image
-from onecard.data.video.masks import write_ids
+from onecard.data.video.masks import with_palette
 from onecard.data.video.proposals import Detections
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
 
 TINY = ("model.backbone=resnet18", "model.pretrained=false", "data.crop=[40,56]", "data.workers=0")
 HEIGHT, WIDTH = 48, 64
+
+
+def write_ids(path, ids):
+    write_image(path, with_palette(ids))
 
 
 def ids_at(time, starts):

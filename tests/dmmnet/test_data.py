@@ -4,8 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from PIL import Image
 
+from onecard.data.splits import HoldOut
 from onecard.data.video.catalogue import find_splits
 from onecard.data.video.masks import read_ids
 from onecard.data.video.proposals import Detections
@@ -27,7 +29,7 @@ def names_in(splits):
 
 def test_youtube_vos_holds_videos_out_and_keeps_valid_for_prediction():
     files.write_youtube("root")
-    splits = find_splits("youtubevos", Path("root"), None)
+    splits = find_splits("youtubevos", Path("root"), HoldOut())
     assert (len(splits["train"]), len(splits["val"]), names_in(splits)["test"]) == (2, 1, ["dd"])
     assert splits["test"][0].appearances()[2] == {"00010", "00015"}
     with pytest.raises(UserError, match="withheld"):
@@ -48,12 +50,12 @@ def test_davis_is_split_by_its_lists(inside, lists, line):
     for split, name in (("train", "bear"), ("val", "swan")):
         write_video(root / "JPEGImages/480p" / name, root / "Annotations/480p" / name)
         (root / "ImageSets" / lists / f"{split}.txt").write_text(line.format(name) + "\r\n", encoding="utf-8-sig")
-    assert names_in(find_splits("davis", Path("root"), None)) == {"train": ["bear"], "val": ["swan"], "test": []}
+    assert names_in(find_splits("davis", Path("root"), HoldOut())) == {"train": ["bear"], "val": ["swan"], "test": []}
 
 
 def test_the_real_davis_files(samples):
     for year, count in (("2016", 1), ("2017", 2)):
-        splits = find_splits("davis", samples / f"dmmnet/DAVIS{year}", None)
+        splits = find_splits("davis", samples / f"dmmnet/DAVIS{year}", HoldOut())
         videos = {each.name: each for split in splits.values() for each in split}
         assert [list(video.appearances()) for video in videos.values()] == [[1]] * count
 
@@ -121,7 +123,8 @@ def test_missing_and_damaged_proposals_are_named(cli):
 def test_prepare_runs_mask_r_cnn_and_goes_on_where_it_stopped(cli, monkeypatch):
     write_folder("mine", 1)
     write_video("mine/frames/new", "mine/masks/new", length=1)
-    kept = Path("mine/proposals/video0.safetensors").read_bytes()
+    kept = safetensors.numpy.save(safetensors.numpy.load_file("mine/proposals/video0.safetensors"))  # names no maker
+    Path("mine/proposals/video0.safetensors").write_bytes(kept)
     words = ("prepare", *FOLDER, "proposals.short_side=64", "--json")
 
     monkeypatch.setattr("onecard.tasks.dmmnet.detection.coco_weights", lambda: Path("offline").read_bytes())

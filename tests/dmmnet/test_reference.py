@@ -10,7 +10,7 @@ import torch
 import onecard
 from onecard.data.images import write_image
 from onecard.data.video import metrics
-from onecard.data.video.masks import read_ids, write_ids
+from onecard.data.video.masks import read_ids
 from onecard.data.video.proposals import Detections, pasted
 from onecard.data.video.video import read_video
 from onecard.models.dmmnet import loss, matching, network
@@ -18,6 +18,7 @@ from onecard.models.dmmnet.encoder import box_features
 from onecard.tasks.dmmnet import tracking
 from onecard.tasks.dmmnet.samples import clip_sample
 from tests import fingerprint
+from tests.dmmnet.files import write_ids
 from tests.helpers import assert_summary, engine_step, reference, task_for
 
 REFERENCE = reference("dmmnet")

@@ -105,7 +105,7 @@ def test_a_large_image_goes_on_in_tiles():
     expected = evaluator.infer(inputs)
     with Failing(aten.convolution, lambda _, x: x.shape[2] == 1600, OUT_OF_MEMORY["cuDNN engine"]) as card:
         torch.testing.assert_close(evaluator.infer(inputs), expected)
-    assert (card.failures, evaluator.model.tiles > 1) == (1, True)
+    assert (card.failures, evaluator.model.forward.tiles > 1) == (1, True)
 
 
 @every_spelling

@@ -198,7 +198,7 @@ def test_with_no_whole_checkpoint_the_run_does_not_start_afresh(cli):
 @pytest.mark.parametrize(("minutes", "steps"), [(1e-9, [1, 2, 3]), (99, [3])])
 def test_saving_by_time(cli, monkeypatch, minutes, steps):
     saved = set()
-    monkeypatch.setattr(Checkpoints, "save", lambda self, name, state: saved.add(state["step"]))
+    monkeypatch.setattr(Checkpoints, "save", lambda self, name, config, state: saved.add(state["step"]))
     cli(*TRAIN, "train.epochs=1", f"train.save_minutes={minutes}")
     assert sorted(saved) == steps
 

@@ -96,7 +96,7 @@ def test_a_new_run_never_takes_another_s_folder(train):
         "standin_sample_2",
     ]
     assert "already holds a run" in train("out=runs/standin_sample", status=2).err
-    with claimed(Path("busy")):
+    with claimed("busy", "standin", resume=False):
         assert "Another run" in train("out=busy", status=2).err
 
 

@@ -89,7 +89,7 @@ def test_a_resnet_backbone_is_timms_with_its_weights(monkeypatch, backbone):
         asked.append(name)
         return pretrained.Weights(Path(name), source.state_dict(), None)
 
-    monkeypatch.setattr("onecard.tasks.gscnn.checkpoints.backbone_weights", fetch)
+    monkeypatch.setattr("onecard.models.gscnn.checkpoints.backbone_weights", fetch)
     model = prepare("gscnn_resnet50_1gpu", [f"model.backbone={backbone}"], "plan").build_model().eval()
     image = torch.randn(1, 3, 33, 47)
     with torch.no_grad():

@@ -90,7 +90,7 @@ def test_a_folder_counts_its_classes_and_holds_some_images_out():
     task = task_on("folder")
     assert (task.config.model.classes, counts(task)) == (3, {"train": 9, "val": 1})
     assert stripes(task) == [0, 1, 2, IGNORE]
-    assert counts(task_on("folder", "data.val_fraction=0.5")) == {"train": 5, "val": 5}
+    assert counts(task_on("folder", "data.val_fraction=0.5")) == {"train": 6, "val": 4}
     assert stripes(task_on("folder", "data.ignore_label=0", "model.classes=256")) == [IGNORE, 1, 2, 255]
 
 
@@ -124,7 +124,7 @@ def test_black_and_white_masks_need_their_colours_listed(caplog):
         ("a b\nA-B", "different classes"),
         ("a 1 2 3\nb", "colour of its own"),
         ("a 1 2 3\nb 1 2 300", "above 255"),
-        ("a 1 2 3\nb 4 5 6", "none of its classes' colours"),
+        ("a 1 2 3\nb 4 5 6", "holds 2, which is not among its classes"),
         ("a\nb", "holds 2, which is not among its classes"),
     ],
 )
@@ -164,7 +164,6 @@ def test_missing_and_misnamed_data():
 @pytest.mark.parametrize(
     "override",
     [
-        "model.backbone=vgg16",
         "model.classes=1",
         "model.classes=[a,a]",
         "model.dropout=[1,0]",

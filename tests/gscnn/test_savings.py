@@ -12,8 +12,8 @@ from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.placement import Strategy
 from onecard.memory.scheduled.segments import RecomputeRule
-from onecard.models.gscnn.decoder import convolved_join
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
+from onecard.rewrites.gscnn import convolved_join
 from onecard.seeds import Seeds
 from onecard.tasks.gscnn.samples import as_uniform
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for

@@ -93,6 +93,8 @@ def replay_scheduled(model, updates, inputs, totals, monkeypatch, precision=FP16
             return capture(*arguments)
 
     monkeypatch.setattr(tracer, "capture", traced_outside)
+    for name in ("get_rng_state", "set_rng_state"):  # which need a driver
+        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
     model = fake_copy(model, mode, CUDA)
     runner = scheduled.ScheduledRunner(model, precision, Strategy(rule=RecomputeRule(1.15), room=0), Alone())
     monkeypatch.setattr(runner.offloader, "drain", lambda: None)

@@ -142,7 +142,7 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
     idle = [*state_tensors(step.updates[0].optimizer), *step.model.unused.parameters()]
     idle = [allocated(each.nbytes) for each in idle if plan.savings.schedules[0].offload_idle]
     assert plan.train_peak == pytest.approx(plan.resting - sum(idle) + counter.peak, rel=0.05)
-    assert plan.host == pytest.approx(len(step.runners[0].offloading.buffer) + pinned_bytes(idle), rel=1e-3)
+    assert plan.host == pytest.approx(len(step.runners[0].offloader.buffer) + pinned_bytes(idle), rel=1e-3)
     assert plan.work.flops == counter.work.flops
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,7 +9,8 @@ from onecard.engine.world import World
 from onecard.memory.budgets import card_budget
 from onecard.memory.inference import InferencePlanner, weight_bytes
 from onecard.memory.precision import Precision
-from onecard.memory.tiles import set_tiles
+from onecard.memory.rewriting import set_rewrites
+from onecard.memory.tiles import TILINGS, set_tiles
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.mmagic import ThreeStageNetwork
 from onecard.models.psmnet import network as psmnet
@@ -23,11 +26,14 @@ def lively(model, gain):
 
 @torch.no_grad()
 @pytest.mark.parametrize("network", [psmnet.StackedHourglass, psmnet.Basic])
-def test_stereo_tiles_are_exact_given_their_margin(network):
+def test_stereo_tiles_are_exact_given_their_margin(network, monkeypatch):
     model, features = lively(network(16), 1.5), torch.randn(2, 1, 32, 148, 4, dtype=torch.float64)
     whole = model.match(*features)[-1]
-    set_tiles(model, 2)
-    errors = [(model.in_tiles(model.match, features, reach, 4)[-1] - whole).abs().max() for reach in (psmnet.REACH, 8)]
+    errors = []
+    for tilings in (TILINGS, [replace(each, reach=8) for each in TILINGS]):
+        monkeypatch.setattr("onecard.memory.tiles.TILINGS", tilings)
+        set_tiles(model, 2)
+        errors.append((model.match(*features)[-1] - whole).abs().max())
     assert errors[0] < 1e-11 * whole.abs().max() < errors[1]
 
 
@@ -48,6 +54,7 @@ def test_matting_tiles_are_exact(network, gain):
 def test_very_large_images_fit_with_their_workspace(preset, shapes, card, precision):
     task = task_for(preset)
     model, inputs = task.build_model(), {key: torch.empty(1, *shape, device="meta") for key, shape in shapes.items()}
+    set_rewrites(model, True)
     budget = card_budget(card, torch.device("cpu"))
     plan = InferencePlanner(model, task.infer, Precision(precision), budget, weight_bytes(model)).plan(inputs)
     assert plan.tiles > 1 or card == "12GB"
@@ -65,4 +72,4 @@ def test_tiles_that_change_the_result_serve_predict_alone_and_with_a_notice(capl
     inputs = {"image0": image, "canny0": torch.zeros_like(image[:, :1]), "photo": [image[0].permute(1, 2, 0).numpy()]}
     labels, _ = evaluator.infer(inputs)
     assert labels.shape == (1, 600, 16)
-    assert (evaluator.model.tiles > 1) == ("changes the result" in caplog.text) == cut
+    assert ("logits" in vars(evaluator.model)) == ("changes the result" in caplog.text) == cut

@@ -5,7 +5,6 @@ from pathlib import Path
 import numpy as np
 
 from onecard.data.images import write_image
-from onecard.data.pfm import write_pfm
 
 
 def write_pair(left, right, truth=None, size=(6, 12), disparity=3):
@@ -17,7 +16,7 @@ def write_pair(left, right, truth=None, size=(6, 12), disparity=3):
     write_image(Path(left), texture[:, :width])
     write_image(Path(right), texture[:, disparity:])
     if str(truth).endswith(".pfm"):
-        write_pfm(Path(truth), np.full(size, disparity, np.float32))
+        write_image(Path(truth), np.full(size, disparity, np.float32))
     elif truth:
         write_image(Path(truth), np.full(size, 256 * disparity, np.uint16))
 

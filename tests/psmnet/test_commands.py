@@ -11,6 +11,7 @@ import onecard
 from onecard.data.images import normalise, read_rgb
 from onecard.data.pfm import read_pfm
 from onecard.engine.setup import prepare
+from onecard.memory.rewriting import set_rewrites
 from onecard.messages import UserError
 from onecard.models.psmnet.network import Basic, StackedHourglass
 from onecard.tasks.psmnet.predict import predict_pairs
@@ -72,17 +73,17 @@ def test_predict_pads_top_and_right_and_writes_each_format(cli):
         F.pad(torch.from_numpy(normalise(read_rgb(Path(name))))[None], (0, 3, 219, 0))
         for name in ("left.png", "right.png")
     ]
+    model = onecard.load_model("psmnet_1gpu", "theirs.tar", overrides=SMALL[2:])
+    set_rewrites(model, True)  # which round differently
     with torch.no_grad():
-        expected = onecard.load_model("psmnet_1gpu", "theirs.tar", overrides=SMALL[2:])(*views)[
-            0, 0, 219:, :301
-        ].numpy()
+        expected = model(*views)[0, 0, 219:, :301].numpy()
     np.testing.assert_array_equal(np.asarray(Image.open("plain/left_disparity.png")), np.floor(256 * expected))
     np.testing.assert_allclose(read_pfm(Path("scaled/left_disparity.pfm")), 1.17 * expected, rtol=1e-6)
     assert read_rgb(Path("plain/left_preview.png")).shape == (37, 301, 3)
 
 
 def constant(value):
-    return lambda left, right: np.full(left.shape[:2], value, np.float32)
+    return lambda left, right: np.full(read_rgb(left).shape[:2], value, np.float32)
 
 
 @pytest.mark.parametrize(("year", "name"), [(2015, "disp_0/000000_10.png"), (2012, "000000_10.png")])

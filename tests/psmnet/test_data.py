@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from onecard.data.images import write_image
-from onecard.data.pfm import write_pfm
+from onecard.data.splits import HoldOut
 from onecard.data.stereo.catalogue import find_splits
 from onecard.data.stereo.layouts import sample_pair
 from onecard.data.stereo.pair import read_pair
@@ -57,11 +57,11 @@ def write_sceneflow(layout, subsets=SCENES):
         for scene in SCENES[subset]:
             views = (f"root/{images}/{scene}/{view}/0006.png" for view in ("left", "right"))
             write_pair(*views, f"root/{truth}/{scene}/left/0006.pfm", disparity=sum(scene.encode()) % 50)
-            write_pfm(Path(f"root/{truth}/{scene}/right/0006.pfm"), np.zeros((6, 12)))
+            write_image(Path(f"root/{truth}/{scene}/right/0006.pfm"), np.zeros((6, 12), np.float32))
 
 
 def splits(name, root="root", fraction=None, render_pass="clean"):
-    return find_splits(name, Path(root), fraction, render_pass)
+    return find_splits(name, Path(root), HoldOut(fraction), render_pass)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -157,11 +157,12 @@ def test_middlebury_takes_a_scene_at_one_resolution():
 def test_a_folder_may_bring_its_own_split():
     for part, count in (("train", 3), ("val", 2), ("test", 4)):
         write_folder(f"root/{part}", count)
-    assert [len(pairs) for pairs in splits("folder").values()] == [3, 2]
+    assert [len(pairs) for pairs in splits("folder").values()] == [3, 2, 4]
 
 
 @pytest.mark.parametrize(
-    ("values", "message"), [(np.ones((6, 12), np.uint8), "8-bit"), (np.ones((5, 12), np.uint16), r"0\.png is 12x5 but")]
+    ("values", "message"),
+    [(np.ones((6, 12), np.uint8), "8-bit"), (np.full((5, 12), 999, np.uint16), r"0\.png is 12x5 but")],
 )
 def test_unusable_truth_is_named(values, message):
     write_pair("root/left/0.png", "root/right/0.png")
@@ -190,7 +191,7 @@ def test_the_valid_pixel_rule_follows_the_data_set_and_padding_is_never_valid():
     assert crop_of("data.name=kitti2015")["valid"].sum() == 6  # 0 is unknown, and there is no upper limit
 
     write_pair("root/frames_cleanpass/a/left/0.png", "root/frames_cleanpass/a/right/0.png")
-    write_pfm(Path("root/disparity/a/left/0.pfm"), np.eye(6, 12) * 192)
+    write_image(Path("root/disparity/a/left/0.pfm"), np.eye(6, 12, dtype=np.float32) * 192)
     assert crop_of("data.name=sceneflow")["valid"].sum() == 66  # 0 is known, and 192 is out of range
 
 

@@ -35,6 +35,7 @@ def test_convolving_without_the_volume_is_exact(planes, channels_last):
     ours, plain = VolumeEntry().double(), VolumeEntry().double()
     plain.load_state_dict(ours.state_dict())
     lay_out(ours, channels_last)
+    set_rewrites(ours, True)
     views = torch.randn(2, 2, 32, 4, 6, dtype=torch.float64, requires_grad=True)
     results = []
     for entry, output in (
@@ -49,12 +50,13 @@ def test_convolving_without_the_volume_is_exact(planes, channels_last):
 
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("rows", [1, 7, 20])
-def test_regression_in_strips_is_exact(align_corners, rows):
+def test_regression_in_strips_is_exact(align_corners, rows, monkeypatch):
     logits = torch.randn(2, 1, 4, 5, 6, dtype=torch.float64, requires_grad=True)
     volume = F.interpolate(logits, (16, 20, 24), mode="trilinear", align_corners=align_corners)
     expected = torch.einsum("ncdhw,d->nchw", volume.softmax(2), torch.arange(16.0).double())
     regression = DisparityRegression(16, align_corners)
-    regression.strip_cells = rows * 2 * 16 * 24
+    set_rewrites(regression, True)
+    monkeypatch.setattr("onecard.rewrites.psmnet.STRIP_CELLS", rows * 2 * 16 * 24)
     results = [
         {"output": output, "gradient": torch.autograd.grad(output.sin().sum(), logits)[0]}
         for output in (regression(logits, 20, 24), expected)

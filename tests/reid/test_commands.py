@@ -44,7 +44,7 @@ def test_a_run_resumes_exactly_and_scores_under_each_protocol(cli):
     words = ("eval", "--config", "reid_1gpu", "data.root=root", "weights=run", "--json")
     official, authors = cli(*words), cli(*words, "data.crop=[64,32]", "eval.protocol=open_reid", "eval.cascade=0")
     assert "official protocol, 2 queries" in official.err
-    assert "Add data.crop=[64,32]" in official.err
+    assert "data.crop=[64, 32]" in official.err
     assert {"map", "map_trapezoid", "rank1", "cascade_map", "cascade_map_trapezoid"} < official.json.keys()
     assert "open_reid protocol, 8 queries" in authors.err
     assert "data.crop" not in authors.err
@@ -96,7 +96,6 @@ def test_a_backbone_need_not_be_a_resnet():
     [
         ("model.backbone=resnet51", "unknown to timm"),
         ("model.backbone=resnet18.mine", "unknown to timm"),
-        ("model.backbone=vit_tiny_patch16_224", "feature map"),
         ("data.crop=[16,128]", "sides of 32"),
         ("data.resize=0.1", "data.resize=0.1"),
         ("data.name=market", "market1501"),

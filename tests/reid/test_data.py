@@ -108,10 +108,10 @@ def test_layumis_folders_train_on_train_all():
 def test_a_folder_for_each_identity_holds_whole_identities_out(names, cameras):
     write_folders("root/staff", ["Ann Lee", "Bo", "Çem", "Di", "Ed"], names)
     task = task_on("folder")
-    assert counts(task) == {"train": 9, "query": 6, "gallery": 6, "val": 6}
+    assert counts(task) == {"train": 6, "query": 9, "gallery": 9, "val": 9}
     assert set(identities_of(task.people.train)).isdisjoint(identities_of(task.people.val))
     assert {shot.camera for shot in task.people.train} == cameras
-    assert len(task.search("test").answerable()) == 6
+    assert len(task.search("test").answerable()) == 9
 
 
 def test_a_folders_own_splits_stand():

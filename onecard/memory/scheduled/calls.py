@@ -42,7 +42,7 @@ class Lots:
 
     def make_way_for(self, waiting: "_Waiting") -> None:
         """Each pass is planned to have the whole card, so the one before it moves to the host."""
-        if (running := self._running and self._running()) is not waiting:
+        if (running := self._running() if self._running else None) is not waiting:
             if running is not None and running.run:
                 running.away = running.run.on_the_card()
                 move(running.away, CPU)

@@ -71,7 +71,7 @@ class Offloader:
         return _start(Transfer(value, copy, True), self._out)
 
     def fetch(self, offloaded: Tensor) -> Transfer:
-        """Start copying a offloaded value back, into memory of the main stream's."""
+        """Start copying an offloaded value back, into memory of the main stream's."""
         return _start(Transfer(offloaded, torch.empty_like(offloaded, device=self.device), False), self._back)
 
     def drain(self) -> None:

@@ -54,9 +54,7 @@ def _lists() -> dict[int, list[Held]]:
 class Errands:
     """What the runner does around each turn, for the values listed by the turn's number."""
 
-    written: dict[int, list[Held]] = field(
-        default_factory=_lists
-    )  # before it: wait for the copy to the host, and free the value
+    written: dict[int, list[Held]] = field(default_factory=_lists)  # before it: wait for the copy out, and free it
     fetched: dict[int, list[Held]] = field(default_factory=_lists)  # before it: start the copy back
     needed: dict[int, list[Held]] = field(default_factory=_lists)  # before it: wait for that copy
     offloaded: dict[int, list[Held]] = field(default_factory=_lists)  # after it: start the copy to the host

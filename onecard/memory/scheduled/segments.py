@@ -20,12 +20,12 @@ class RecomputeRule:
     # The most bytes that a value's recipe may read from waiting values, for each byte that it makes.
     # A little over 1 admits BatchNorm and ReLU, and a little over 2 residual sums. 0 recomputes neither.
     reads: float = 0
-    flops: float = 0  # likewise, the most arithmetic. Above 0 this admits convolutions.
+    # Likewise, the most arithmetic, with the padding of narrow layers. Above 0 this admits convolutions.
+    flops: float = 0
     hold_near: bool = False  # let a value wait after all, if it is needed again very soon
     blocks: tuple[str, ...] = ()  # all that is internal to these is recomputed, whatever it costs
-    depth: float = (
-        1  # `reads` and `flops` apply to this share of the forward segments, from the first: those wait longest
-    )
+    # `reads` and `flops` apply to this share of the forward segments, from the first: those wait longest.
+    depth: float = 1
 
 
 @dataclass(frozen=True)
@@ -131,13 +131,14 @@ def _recipes(captured: Capture, rule: RecomputeRule) -> dict[Op, _Recipe]:
 
         size = sum(captured.size[value] for value in op.makes)
         reach = rule.reads if op.node.meta.get("forward") else min(rule.reads, 1)
+        arithmetic = sum(each.work.half_flops + each.work.full_flops for each in ops) if op.work.flops else 0
         cheap = (
             rule.reads > 0
             and min(op.segment, layers - 1) < rule.depth * layers
             and len(ops) <= _LONGEST_RECIPE
             and sum(captured.size[value] for value in sources) <= reach * size
             and sum(captured.size[value] for value in sources - anchors) < size
-            and (not op.work.flops or sum(each.work.flops for each in ops) <= rule.flops * size)
+            and arithmetic <= rule.flops * size
         )
         asked = op.node.meta.get("block", ("",))[0] in rule.blocks and leave_their_block.isdisjoint(op.makes)
         if free or cheap or asked:

@@ -43,7 +43,7 @@ _SIZE_ARGUMENTS = {
     *("size", "shape", "sizes", "input_size", "input_sizes", "self_size", "N", "repeats", "groups", "bias_sizes"),
     *("start", "end", "split_size", "split_sizes", "stride", "storage_offset"),
 }
-_SUM_REDUCTION = 2  # in the `reduction` argument of ATen's losses
+_NO_REDUCTION, _SUM_REDUCTION = 0, 2  # in the `reduction` argument of ATen's losses
 _RESHAPES = (aten.view, aten._unsafe_view, aten._reshape_alias)
 _MOVES_AXES = (aten.permute, aten.transpose, aten.t, aten.squeeze, aten.unsqueeze, aten.stack, aten.expand)
 _IN_BLOCKS = (aten.cat, aten.slice, aten.split, aten.split_with_sizes, aten.unsafe_split, aten.slice_scatter)
@@ -144,9 +144,9 @@ class _Analysis:
                 raise _refusal(f"{in_words(next(iter(node.users)))}, on a constant that depends on the batch size")
         if node.op != "call_function":
             return
-        arguments, theirs = _arguments(node), _arguments(twin.node)
+        arguments, twins = _arguments(node), _arguments(twin.node)
         for name in arguments.keys() - _SIZE_ARGUMENTS:
-            if _without_nodes(arguments[name]) != _without_nodes(theirs[name]):
+            if _without_nodes(arguments[name]) != _without_nodes(twins[name]):
                 raise _refusal(f"{in_words(node)}, which is given a number that depends on the batch size")
         check = self._forward if node.meta.get("forward") else self._backward
         if not check(op, arguments):
@@ -197,7 +197,8 @@ class _Analysis:
             return not made or packet is aten.expand or (packet is aten.repeat and self._tiles(op.reads[0], made[0]))
         if target is CHUNK_MOMENTS:
             return self.axis[rows[0]] != 1
-        if len(made) < len(op.makes):
+        # Without a reduction, nll_loss's total weight is a constant.
+        if len(made) < len(op.makes) and not (made and arguments.get("reduction") == _NO_REDUCTION):
             self.sums.update(op.makes)
             return packet is aten.sum or arguments.get("reduction") == _SUM_REDUCTION
         if packet in _RESHAPES:

@@ -158,7 +158,7 @@ class _Tidier:
         for node in self.graph.nodes:
             if node in needed and node is not self.turn:
                 copies[node] = effects.node_copy(node, copies.__getitem__)
-        effects.output({origin.args[1]: copies[node] for origin, node in changes.items()})
+        effects.output({str(origin.args[1]): copies[node] for origin, node in changes.items()})
         return effects
 
 

@@ -6,11 +6,14 @@ from typing import Literal
 from onecard.config.schema import (
     BatchConfig,
     Config,
+    Kind,
     ModelConfig,
     OptimConfig,
     PairedData,
     TrainConfig,
+    key_of,
     require,
+    require_weights,
 )
 from onecard.models.dim.pooling import SMALLEST_SIDE
 
@@ -19,9 +22,13 @@ from onecard.models.dim.pooling import SMALLEST_SIDE
 class DIMModel(ModelConfig):
     variant: Literal["default", "mmagic"] = "default"
     stage: int = 1
-    pretrained: bool | str = False
+    pretrained: bool | str = key_of(Kind.EXTENT, False)
+    alpha_weight: float = 1.0
+    compositional_weight: float = 1.0
+    refinement_weight: float = 1.0
 
     def check(self) -> None:
+        require_weights(self, "model", "alpha_weight", "compositional_weight", "refinement_weight")
         require(self.stage in (1, 2, 3), "model.stage", self.stage, "1, 2 or 3")
         wanted = "1 with model.variant=default, which has no refiner. Stages 2 and 3 go on from dim_stage1_1gpu"
         require(self.variant == "mmagic" or self.stage == 1, "model.stage", self.stage, wanted)
@@ -55,7 +62,7 @@ class DIMConfig(Config):
         default_factory=lambda: OptimConfig(name="sgd", lr=0.01, clip_value=5.0, schedule="rollback", gamma=0.6)
     )
     train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=1000))
-    predict: MattingPredict = field(default_factory=MattingPredict)
+    predict: MattingPredict = key_of(Kind.FREE, MattingPredict)
     seed: int = 7
 
     def check(self) -> None:

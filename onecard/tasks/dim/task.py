@@ -1,8 +1,10 @@
 """Deep Image Matting on the engine."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -18,6 +20,7 @@ from onecard.data.matting.composed import PARTS
 from onecard.data.matting.scene import Scene
 from onecard.data.matting.trimaps import UNKNOWN, with_known
 from onecard.data.pictures import captioned, grid, heat_map
+from onecard.deployment import Signature
 from onecard.messages import notice
 from onecard.models.dim.checkpoints import for_stage, start_from_last_stage, start_from_vgg
 from onecard.models.dim.default import DefaultNetwork
@@ -46,6 +49,7 @@ class DIMTask(Family[DIMConfig]):
     data_sets = DATA_SETS
     split_names = ("train", "val", "test", "all")
     loss_adds_over_samples = True
+    images_in_a_prediction = 2
     weight_keys = ("model.variant",)
     verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [32, 48], "batch.size": 7, "batch.replicas": 2}
     sample_settings: ClassVar[Mapping[str, Any]] = {
@@ -91,6 +95,17 @@ class DIMTask(Family[DIMConfig]):
     def has_compositional_loss(self) -> bool:
         return self.config.model.variant == "mmagic" and self.config.model.stage != 2
 
+    def used_files(self) -> Iterable[object]:
+        files = attrgetter("alpha", "image", "foreground", "background", "trimap")
+        return (file for sources in self.data.present().values() for each in sources for file in files(each))
+
+    def class_pixels(self, sample: Sample) -> dict[str, int]:
+        clear, opaque = (np.count_nonzero(sample["truth"] == each) for each in (0, 255))
+        return {"background": int(clear), "soft": sample["truth"].size - int(clear + opaque), "foreground": int(opaque)}
+
+    def class_colours(self) -> dict[str, Sequence[int]]:
+        return {"background": (0, 0, 0), "soft": (128, 128, 128), "foreground": (245, 245, 245)}
+
     def splits(self) -> Mapping[str, Samples]:
         return {name: Scenes(sources, self.config.data) for name, sources in self.data.present().items()}
 
@@ -121,16 +136,26 @@ class DIMTask(Family[DIMConfig]):
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
         alpha, region = inputs["alpha"], (inputs["unknown"], totals["unknown_pixels"])
+        options = self.config.model
         if self.config.model.variant == "default":
-            return {"loss": default_loss(model(inputs["input"]), alpha, *region)}
+            return {"loss": options.alpha_weight * default_loss(model(inputs["input"]), alpha, *region)}
         mattes, terms = model(inputs["input"], every_stage=True), {}
         if self.has_compositional_loss:
             layers = inputs["foreground"], inputs["background"], inputs["image"]
-            terms["alpha"] = 0.5 * alpha_loss(mattes[0], alpha, *region)
-            terms["comp"] = 0.5 * compositional_loss(mattes[0], *layers, *region)
+            terms["alpha"] = options.alpha_weight / 2 * alpha_loss(mattes[0], alpha, *region)
+            terms["comp"] = options.compositional_weight / 2 * compositional_loss(mattes[0], *layers, *region)
         if self.config.model.stage > 1:
-            terms["refine"] = alpha_loss(mattes[1], alpha, *region)
+            terms["refine"] = options.refinement_weight * alpha_loss(mattes[1], alpha, *region)
         return {"loss": torch.stack(list(terms.values())).sum()} | terms
+
+    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
+        """VGG-16."""
+        return [
+            each for name, each in model.named_modules() if re.fullmatch(r"down\d|backbone\.encoder\.layer\d", name)
+        ]
+
+    def signature(self) -> Signature:
+        return Signature({"input": 4}, ("alpha",), (64, 64))
 
     def counts(self, inputs: Inputs) -> dict[str, float]:
         return {"unknown_pixels": int(inputs["unknown"].sum())}

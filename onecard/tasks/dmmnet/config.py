@@ -6,13 +6,17 @@ from onecard.config.schema import (
     BackboneModel,
     BatchConfig,
     Config,
+    Kind,
     OptimConfig,
     PairedData,
     TrainConfig,
+    key_of,
     require,
     require_weights,
 )
 from onecard.data.images import resized_size
+from onecard.data.video.store import IMPORTED
+from onecard.messages import user_path
 from onecard.models.dmmnet.encoder import BACKBONES
 
 STRIDE = 32
@@ -23,11 +27,13 @@ class DMMNetModel(BackboneModel):
     backbone: str = "resnet101.tv_in1k"
     raw_weight: float = 1.0
     match_weight: float = 1.0
+    refined_weight: float = 1.0
+    feedback_epoch: int = 3  # counted from 0
 
     def check(self) -> None:
         wanted = f"one of {', '.join(BACKBONES)}, with or without a tag of timm's, such as .tv_in1k"
         require(self.backbone.partition(".")[0] in BACKBONES, "model.backbone", self.backbone, wanted)
-        require_weights(self, "model", "raw_weight", "match_weight")
+        require_weights(self, "model", "raw_weight", "match_weight", "refined_weight", "feedback_epoch")
 
 
 @dataclass
@@ -64,11 +70,20 @@ class DMMNetOptim(OptimConfig):
 
 @dataclass
 class ProposalFiles:
-    folder: str | None = None
+    folder: str | None = key_of(Kind.PATH)
     detector: str = "coco"
     short_side: int = 800
-    source: str | None = None
-    index: str | None = None
+    source: str | None = key_of(Kind.FREE)
+    index: str | None = key_of(Kind.FREE)
+
+    @property
+    def maker(self) -> str:
+        """What the cache says of where proposals came from. A file is known by its name and size."""
+        if self.source:
+            return IMPORTED
+        file = user_path(self.detector)
+        name = f"{file.name} of {file.stat().st_size:,} bytes" if file.is_file() else self.detector
+        return f"proposals.detector={name} and proposals.short_side={self.short_side}"
 
 
 @dataclass

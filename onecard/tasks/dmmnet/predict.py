@@ -1,6 +1,7 @@
 """`onecard predict` for videos: which ones the arguments mean, and what is written for each frame."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onecard.data.files import describe
@@ -26,7 +27,7 @@ def videos_in(files: Sequence[Path], data_name: str) -> list[Video]:
         raise UserError(f"predict was given {len(files)} paths. {_USAGE}")
     if not videos:
         raise UserError(f"There is no video in {files[0]}, which holds {describe(files[0])}. {_USAGE}")
-    return videos
+    return [replace(video, is_lenient=True) for video in videos]
 
 
 def predict_videos(track: Callable[[Video], Iterator[Tracked]], videos: Sequence[Video], out: Path) -> list[Path]:

@@ -1,6 +1,6 @@
 """DMM-Net on the engine."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -26,7 +26,7 @@ from onecard.models.dmmnet.network import Clips, DMMNet
 from onecard.models.pretrained import load_backbone
 from onecard.step_types import Inputs, Totals, Update
 from onecard.tasks.base import Infer, Sample, Samples
-from onecard.tasks.dmmnet.config import DMMNetConfig
+from onecard.tasks.dmmnet.config import DMMNetConfig, ProposalFiles
 from onecard.tasks.dmmnet.detection import Detecting, jobs_for
 from onecard.tasks.dmmnet.predict import predict_videos, videos_in
 from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, Videos
@@ -35,7 +35,6 @@ from onecard.tasks.family import Family
 from onecard.tasks.optimizers import build_optimizer
 from onecard.weights import Weights
 
-FEEDBACK_EPOCH = 3  # counted from 0. From here on, half of the replicas see their own prediction as the previous mask.
 MOST_OBJECTS = 10  # in a video of either benchmark, for planning
 
 
@@ -43,6 +42,7 @@ class DMMNetTask(Family[DMMNetConfig]):
     schema = DMMNetConfig
     data_sets = DATA_SETS
     best = "j_and_f", "max"
+    images_in_a_prediction = 2
     weight_keys = ("model.backbone",)
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [48, 72],
@@ -91,9 +91,11 @@ class DMMNetTask(Family[DMMNetConfig]):
         data = self.config.data
         return find_splits(data.name, data.folder, self.hold_out, data.images, data.labels)
 
-    def store(self, root: Path) -> Store:
-        named = self.config.proposals.folder
-        return Store(user_path(named)) if named else Store.below(root)
+    def store(self, root: Path, preparing: bool = False) -> Store:
+        """A config that names no detector takes what was prepared."""
+        options = self.config.proposals
+        insists = not options.source and (preparing or options.maker != ProposalFiles().maker)
+        return Store(user_path(options.folder) if options.folder else Store.below(root), options.maker, insists)
 
     @cached_property
     def source(self) -> Source:
@@ -103,7 +105,18 @@ class DMMNetTask(Family[DMMNetConfig]):
         if self.config.data.is_sample:
             return []
         videos = {video.name: video for split in self.videos.values() for video in split}
-        return jobs_for(list(videos.values()), self.store(self.config.data.folder), self.config.proposals, device)
+        return jobs_for(
+            list(videos.values()), self.store(self.config.data.folder, preparing=True), self.config.proposals, device
+        )
+
+    def used_files(self) -> Iterable[object]:
+        videos = (video for split in self.videos.values() for video in split)
+        return (file for video in videos for file in (*video.frames.values(), *video.annotations.values()))
+
+    def class_pixels(self, sample: Sample) -> dict[str, int]:
+        if (ids := sample["ids"]) is None:
+            return {}
+        return {"background": int(np.sum(ids == 0)), "objects": int(np.sum(ids > 0))}
 
     def splits(self) -> Mapping[str, Samples]:
         counts = ", ".join(f"{split} {len(videos):,}" for split, videos in self.videos.items())
@@ -139,7 +152,9 @@ class DMMNetTask(Family[DMMNetConfig]):
         return [Update(build_optimizer(optim, groups), self.loss)]
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
-        own_previous = inputs["coin"][0] & (totals["epoch"] >= FEEDBACK_EPOCH)
+        options = self.config.model
+        # From that epoch on, half of the replicas see their own prediction as the previous mask.
+        own_previous = inputs["coin"][0] & (totals["epoch"] >= options.feedback_epoch)
         keys = ("images", "truth", "first_boxes", "present", "boxes", "proposals")
         clips, by_frame = Clips(**{key: inputs[key] for key in keys}, own_previous=own_previous), []
         for time, frame in enumerate(cast(DMMNet, model).unroll(clips)):
@@ -149,8 +164,11 @@ class DMMNetTask(Family[DMMNetConfig]):
             overlaps = (soft_iou_loss(masks, truth, inputs["listed"]) for masks in (frame.matched, frame.refined))
             by_frame.append(torch.stack([matching, *overlaps]))
         matching, raw, refined = torch.stack(by_frame).sum(0) / totals["replicas"]
-        total = self.config.model.match_weight * matching + self.config.model.raw_weight * raw + refined
+        total = options.match_weight * matching + options.raw_weight * raw + options.refined_weight * refined
         return {"loss": total, "match_loss": matching, "raw_loss": raw, "refined_loss": refined}
+
+    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
+        return [model.get_submodule("encoder.base")]
 
     def example(self) -> Sample:
         size, counts = self.config.data.size, (SLOTS, *[MOST_PROPOSALS] * (CLIP_LENGTH - 1))
@@ -182,11 +200,14 @@ class DMMNetTask(Family[DMMNetConfig]):
         (video,) = inputs["video"]
         return scored(video, track(video, self.source.read, infer, self.config.data.size))
 
-    def score(self, inputs: Inputs, outputs: Scored) -> list[list[metrics.Scores]]:
-        return [list(outputs.objects.values())]
+    def score(self, inputs: Inputs, outputs: Scored) -> list[list[metrics.ScoredObject]]:
+        categories = inputs["video"][0].categories
+        return [[(categories.get(id_), scores) for id_, scores in outputs.objects.items()]]
 
-    def summarise(self, model: nn.Module, records: list[list[metrics.Scores]]) -> dict[str, float]:
-        return metrics.combine([scores for video in records for scores in video])
+    def summarise(self, model: nn.Module, records: list[list[metrics.ScoredObject]]) -> dict[str, float]:
+        objects = [each for video in records for each in video]
+        seen = {category for video in self.videos["train"] for category in video.categories.values()}
+        return metrics.combine([scores for _, scores in objects]) | metrics.by_category(objects, seen)
 
     def pictures(self, inputs: Inputs, outputs: Scored) -> dict[str, Array]:
         frames = outputs.pictured
@@ -197,7 +218,7 @@ class DMMNetTask(Family[DMMNetConfig]):
 
     def predict_one(self, model: nn.Module, infer: Infer, frames: Sequence[ImageFile], mask: ImageFile) -> Array:
         """Each pixel's object in each frame, [T, H, W], given the first frame's."""
-        video = Video("given", {str(time): each for time, each in enumerate(frames)}, {"0": mask})
+        video = Video("given", {str(time): each for time, each in enumerate(frames)}, {"0": mask}, is_lenient=True)
         detect = vars(self).setdefault("_detect", Detecting(self.config.proposals, next(model.parameters()).device))
         return np.stack([each.ids for each in track(video, detect, infer, self.config.data.size)])
 

@@ -6,8 +6,11 @@ from typing import Literal
 from onecard.config.schema import (
     BackboneModel,
     BatchConfig,
+    Kind,
     OptimConfig,
+    Schedule,
     TrainConfig,
+    key_of,
     require,
     require_weights,
 )
@@ -26,6 +29,8 @@ class FDGANModel(BackboneModel):
     verification_weight: float = 0.0
     same_pose_weight: float = 10.0
     smooth_labels: bool = True
+    identity_weight: float = 1.0
+    pose_weight: float = 1.0
 
     def check(self) -> None:
         require(self.stage in (2, 3), "model.stage", self.stage, "2 or 3. Stage I is the preset reid_1gpu")
@@ -33,6 +38,7 @@ class FDGANModel(BackboneModel):
         require(0 <= self.dropout < 1, "model.dropout", self.dropout, "at least 0 and below 1")
         require(0 <= self.skip_connections <= 5, "model.skip_connections", self.skip_connections, "from 0 to 5")
         require_weights(self, "model", "reconstruction_weight", "verification_weight", "same_pose_weight")
+        require_weights(self, "model", "identity_weight", "pose_weight")
 
 
 @dataclass
@@ -51,7 +57,7 @@ class FDGANOptim(OptimConfig):
 
     lr: float = 1e-4
     betas: list[float] = field(default_factory=lambda: [0.5, 0.999])
-    schedule: Literal["step", "linear", "rollback"] = "linear"
+    schedule: Schedule = "linear"
     milestones: list[int] = field(default_factory=lambda: [50])
     identity_lr: float = 1e-5
     pose_lr: float = 1e-3
@@ -64,7 +70,7 @@ class FDGANOptim(OptimConfig):
 
 @dataclass
 class PoseFiles:
-    source: str | None = None
+    source: str | None = key_of(Kind.PATH)
 
 
 @dataclass

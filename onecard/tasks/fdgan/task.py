@@ -148,8 +148,8 @@ class FDGANTask(ReIDTask):
             "same_pose": same_pose_loss(drawn, inputs["same"], totals["positives"]),
         }
         total = (
-            terms["fool_id"]
-            + terms["fool_pd"]
+            weights.identity_weight * terms["fool_id"]
+            + weights.pose_weight * terms["fool_pd"]
             + weights.reconstruction_weight * terms["reconstruction"]
             + weights.verification_weight * terms["verification"]
             + weights.same_pose_weight * terms["same_pose"]
@@ -201,9 +201,14 @@ class FDGANTask(ReIDTask):
         return ("step", "max") if self.config.model.stage == 2 else super().best_metric()
 
     def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
-        features, drawn = outputs
-        both = [denormalise(each.numpy()) for each in (*inputs["image"][: len(drawn)], *drawn)]
-        return super().pictures(inputs, features) | {"drawn": captioned(grid(both, len(drawn)), "Given, and redrawn")}
+        _, drawn = outputs
+        pose = pose_picture(pose_inputs(STANDING))
+        cells = [
+            np.full_like(pose, 255),
+            *(captioned(denormalise(x.numpy()), "given") for x in inputs["image"][: len(drawn)]),
+        ]
+        cells += [captioned(pose, "target pose"), *(captioned(denormalise(each.numpy()), "redrawn") for each in drawn)]
+        return {"drawn": grid(cells, 1 + len(drawn))}
 
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
         if not any(file.suffix.lower() in POSE_SUFFIXES for file in files):

@@ -12,9 +12,10 @@ from onecard.config.schema import (
     PairedData,
     TrainConfig,
     require,
+    require_weights,
 )
 from onecard.data.segmentation.classes import MOST_CLASSES, metric_name
-from onecard.models.gscnn.backbones import RESNETS, WIDER_RESNET
+from onecard.models.gscnn.backbones import WIDER_RESNET
 
 SMALLEST_CROP = 16
 
@@ -29,11 +30,13 @@ class GatedSCNNModel(BackboneModel):
     edge_loss: Literal["released", "logits"] = "released"
     dual_loss: Literal["released", "spatial"] = "released"
     gumbel_temperature: float = 0.5
+    seg_weight: float = 1.0
+    edge_weight: float = 20.0
+    attention_weight: float = 1.0
+    dual_weight: float = 1.0
 
     def check(self) -> None:
-        is_known = self.backbone == WIDER_RESNET or self.backbone.partition(".")[0] in RESNETS
-        wanted = f"{WIDER_RESNET}, or one of {', '.join(RESNETS)} with or without a tag of timm's, such as .a1_in1k"
-        require(is_known, "model.backbone", self.backbone, wanted)
+        require_weights(self, "model", "seg_weight", "edge_weight", "attention_weight", "dual_weight")
         if isinstance(self.classes, list):
             distinct = 2 <= len(self.classes) == len(set(map(metric_name, self.classes)))
             require(distinct, "model.classes", self.classes, "two or more different names")

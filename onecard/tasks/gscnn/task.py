@@ -1,7 +1,7 @@
 """Gated-SCNN on the engine."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -12,16 +12,17 @@ from torch import Tensor, nn
 
 from onecard.config.files import Settings
 from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb
-from onecard.data.pictures import captioned, grid
+from onecard.data.pictures import captioned, grid, with_legend
 from onecard.data.segmentation import metrics
 from onecard.data.segmentation.catalogue import DATA_SETS, SegmentationSet, find_splits, own_classes
-from onecard.data.segmentation.classes import CITYSCAPES, Classes, classes_of
+from onecard.data.segmentation.classes import CITYSCAPES, IGNORE, Classes, classes_of
 from onecard.data.segmentation.scene import Scene, SceneFiles
 from onecard.data.segmentation.streets import street_splits
 from onecard.data.segmentation.transforms import resize_image
+from onecard.deployment import Signature
 from onecard.messages import UserError
 from onecard.models.gscnn.backbones import WIDER_RESNET
-from onecard.models.gscnn.checkpoints import is_wider_resnet, load_backbone, state_for
+from onecard.models.gscnn.checkpoints import is_wider_resnet, load_backbone, state_for, with_classes
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.models.gscnn.network import GatedSCNN
 from onecard.models.norm import BiasedBatchNorm2d
@@ -96,13 +97,18 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
         return {"model.backbone": WIDER_RESNET} if is_wider_resnet(weights) else {}
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+        stored = weights.settings or {}
+        its_data = DATA_SETS.get(stored.get("data.name", "cityscapes"))
+        theirs = stored.get("model.classes") or (its_data and its_data.classes and list(its_data.classes.names))
+        if isinstance(theirs, list) and sorted(theirs) == sorted(self.classes.names):  # its outputs go by name
+            weights = with_classes(weights, [theirs.index(name) for name in self.classes.names])
         return state_for(cast(GatedSCNN, model), weights, training)
 
     @cached_property
     def files(self) -> dict[str, list[SceneFiles]]:
         data = self.config.data
         return find_splits(
-            data.name, data.folder, self.hold_out, len(self.classes), data.ignore_label, data.images, data.labels
+            data.name, data.folder, self.hold_out, self.classes.names, data.ignore_label, data.images, data.labels
         )
 
     @cached_property
@@ -113,7 +119,20 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
                 f"data.name={name} has {len(own)} classes, but the network has {len(self.classes)} (model.classes). "
                 "Name the data that it was trained on, or leave model.classes out and fine-tune it on this one."
             )
+        if own and self.classes.names != own.names and sorted(self.classes.names) == sorted(own.names):
+            raise UserError(f"model.classes has the classes of {name} in another order. Set model.classes=null.")
         return street_splits() if self.config.data.is_sample else self.files
+
+    def used_files(self) -> Iterable[object]:
+        return (file for scenes in self.files.values() for each in scenes for file in (each.image, each.labels))
+
+    def class_pixels(self, sample: Sample) -> dict[str, int]:
+        ignored, *pixels = np.bincount(sample["truth"].ravel() + 1, minlength=len(self.classes) + 1).tolist()
+        return dict(zip(self.classes.names, pixels, strict=True)) | {"(ignored)": ignored}
+
+    def class_colours(self) -> dict[str, Sequence[int]]:
+        colours = self.classes.paint(np.array([*range(len(self.classes)), IGNORE])).tolist()
+        return dict(zip((*self.classes.names, "(ignored)"), colours, strict=True))
 
     def splits(self) -> Mapping[str, Samples]:
         return {name: Scenes(scenes, self.config) for name, scenes in self.scenes.items()}
@@ -137,7 +156,8 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
         }
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
-        return self._share(*model(inputs["image"], inputs["canny"], as_logits=True), inputs, totals)
+        logits, edge_logits = model(inputs["image"], inputs["canny"], as_logits=True)
+        return self._share(logits, edge_logits, inputs, totals)
 
     def joined_loss(self, model: nn.Module, inputs: Inputs, totals: Totals, sizes: Sequence[int]) -> dict[str, Tensor]:
         outputs = model(inputs["image"], inputs["canny"], as_logits=True)
@@ -150,9 +170,12 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
         edges = edge_logits.sigmoid()
         seg, att = segmentation_losses(logits, labels, edges)
         # The released code hands the probability to a loss that expects logits.
-        edge = edge_loss(edges if options.edge_loss == "released" else edge_logits, inputs["edges"])
+        edge = edge_loss(
+            edges if options.edge_loss == "released" else edge_logits, inputs["edges"], options.edge_weight
+        )
         uniform = as_uniform(inputs["noise"], logits.dtype)
         dual = dual_task_loss(logits, labels, uniform, options.gumbel_temperature, options.dual_loss == "spatial")
+        seg, att, dual = options.seg_weight * seg, options.attention_weight * att, options.dual_weight * dual
         terms = {
             "loss": seg + edge + att + dual,
             "seg_loss": seg,
@@ -161,6 +184,12 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
             "dual_loss": dual,
         }
         return {name: term / totals["replicas"] for name, term in terms.items()}
+
+    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
+        return [model.get_submodule(name) for name in cast(GatedSCNN, model).stages]
+
+    def signature(self) -> Signature:
+        return Signature({"image": 3, "canny": 1}, ("logits", "edges"), (64, 64))
 
     def smallest_replica(self) -> int:
         return 2  # ASPP normalises one pooled value of each image
@@ -193,7 +222,13 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
             "truth (black: ignored)": self.classes.paint(inputs["truth"][0]),
         }
         size = math.ceil(PANEL_WIDTH * photo.shape[0] / photo.shape[1]), PANEL_WIDTH
-        return {"segmentation": grid([captioned(resize_image(each, size), text) for text, each in panels.items()], 2)}
+        sheet = grid([captioned(resize_image(each, size), text) for text, each in panels.items()], 2)
+        shown = {self.classes.names[index] for index in np.union1d(labels, inputs["truth"][0]) if index != IGNORE}
+        return {
+            "segmentation": with_legend(
+                sheet, {name: rgb for name, rgb in self.class_colours().items() if name in shown}
+            )
+        }
 
     def predict_one(self, model: nn.Module, infer: Infer, image: ImageFile) -> Array:
         """Each pixel's class, [H, W]."""

@@ -1,16 +1,20 @@
 """PSMNet's keys. The defaults are the published Scene Flow run."""
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal
 
 from onecard.config.schema import (
     BatchConfig,
     Config,
+    Kind,
     ModelConfig,
     PairedData,
     TrainConfig,
+    key_of,
     require,
 )
+from onecard.models.psmnet.loss import HEAD_WEIGHTS
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
 
 
@@ -21,11 +25,14 @@ class PSMNetModel(ModelConfig):
     align_corners: bool = False
     spp_padding: int = 0
     disparity_scale: float = 1.0
+    head_weights: list[float] = field(default_factory=lambda: list(HEAD_WEIGHTS))
 
     def check(self) -> None:
         multiple = 4 if self.variant == "basic" else 16  # an hourglass halves the quarter-size volume twice
-        fits = self.max_disparity > 0 and self.max_disparity % multiple == 0
-        require(fits, "model.max_disparity", self.max_disparity, f"a positive multiple of {multiple}")
+        fits = 0 < self.max_disparity <= 4096 and self.max_disparity % multiple == 0
+        require(fits, "model.max_disparity", self.max_disparity, f"a positive multiple of {multiple}, up to 4096")
+        three = len(self.head_weights) == 3 and all(0 <= each < inf for each in self.head_weights)
+        require(three, "model.head_weights", self.head_weights, "three numbers, each 0 or more")
         require(self.spp_padding in (0, 1), "model.spp_padding", self.spp_padding, "0 or 1")
         require(self.disparity_scale > 0, "model.disparity_scale", self.disparity_scale, "above 0")
 
@@ -54,4 +61,4 @@ class PSMNetConfig(Config):
     data: StereoData = field(default_factory=StereoData)
     batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=12, replicas=4))
     train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=10))
-    predict: StereoPredict = field(default_factory=StereoPredict)
+    predict: StereoPredict = key_of(Kind.FREE, StereoPredict)

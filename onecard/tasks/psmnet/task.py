@@ -1,8 +1,9 @@
 """PSMNet on the engine."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -16,10 +17,11 @@ from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.stereo import metrics
 from onecard.data.stereo.catalogue import DATA_SETS, StereoSet, find_splits
 from onecard.data.stereo.pair import Pair
+from onecard.deployment import Signature
 from onecard.messages import UserError, log, notice
 from onecard.models.psmnet import checkpoints
 from onecard.models.psmnet.loss import disparity_loss
-from onecard.models.psmnet.network import SMALLEST_SIDE, Basic, StackedHourglass
+from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE, Basic, StackedHourglass
 from onecard.step_types import Inputs, Totals
 from onecard.tasks.base import Infer, Sample, Samples
 from onecard.tasks.family import Family
@@ -34,6 +36,7 @@ class PSMNetTask(Family[PSMNetConfig]):
     data_sets = DATA_SETS
     split_names = ("train", "val", "test", "all")
     loss_adds_over_samples = True
+    images_in_a_prediction = 2
     weight_keys = ("model.variant", "model.align_corners", "model.spp_padding")
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "model.max_disparity": 16,
@@ -42,12 +45,15 @@ class PSMNetTask(Family[PSMNetConfig]):
         "batch.replicas": 2,
     }
     sample_settings: ClassVar[Mapping[str, Any]] = {
-        "model.max_disparity": 64,
+        "model.max_disparity": 48,
+        # The whole pair is the crop, so BatchNorm's running statistics are those of the picture that is scored.
+        "data.resize": [256, 512],
+        "optim.schedule": "cosine",
         "batch.size": 1,
         "batch.replicas": 1,
         "data.workers": 0,
-        "train.epochs": 28,
-        "train.val_every": 14,
+        "train.epochs": 32,
+        "train.val_every": 16,
     }
     sample_note = (
         "It is Middlebury's motorcycle pair, on which the best constant guess has an EPE of 14.8. The run trains "
@@ -81,6 +87,10 @@ class PSMNetTask(Family[PSMNetConfig]):
             data.name, data.folder, self.hold_out, data.render_pass, data.images, data.right_images, data.labels
         )
 
+    def used_files(self) -> Iterable[object]:
+        files = attrgetter("left", "right", "disparity", "noc_disparity", "noc_mask", "objects")
+        return (file for pairs in self.pairs.values() for pair in pairs for file in files(pair) if file)
+
     def splits(self) -> Mapping[str, Samples]:
         known = {name: [pair for pair in pairs if pair.disparity] for name, pairs in self.pairs.items()}
         return {name: Pairs(pairs, None) for name, pairs in known.items()}
@@ -109,10 +119,18 @@ class PSMNetTask(Family[PSMNetConfig]):
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
         heads = model(inputs["left"], inputs["right"])
-        return disparity_loss(heads, inputs["disparity"], inputs["valid"], totals["valid_pixels"])
+        return disparity_loss(
+            heads, inputs["disparity"], inputs["valid"], totals["valid_pixels"], self.config.model.head_weights
+        )
 
     def counts(self, inputs: Inputs) -> dict[str, float]:
         return {"valid_pixels": int(inputs["valid"].sum())}
+
+    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
+        return [model.get_submodule("feature_extraction")]
+
+    def signature(self) -> Signature:
+        return Signature({"left": 3, "right": 3}, ("disparity",), (SMALLEST_SIDE, SMALLEST_SIDE), SIZE_MULTIPLE)
 
     def smallest_replica(self) -> int:
         cells = math.prod(side // SMALLEST_SIDE + 2 * self.config.model.spp_padding for side in self.config.data.crop)

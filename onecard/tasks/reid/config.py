@@ -8,8 +8,10 @@ from onecard.config.schema import (
     BatchConfig,
     Config,
     DataConfig,
+    Kind,
     OptimConfig,
     TrainConfig,
+    key_of,
     require,
 )
 from onecard.data.images import resized_size
@@ -60,7 +62,7 @@ class ReIDConfig(Config):
     )
     train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=100, val_every=5))
     eval: ReIDEval = field(default_factory=ReIDEval)
-    predict: ReIDPredict = field(default_factory=ReIDPredict)
+    predict: ReIDPredict = key_of(Kind.FREE, ReIDPredict)
 
     def check(self) -> None:
         super().check()

@@ -77,8 +77,7 @@ class Role:
 class Candidates(Samples):
     """Every image of a search, once.
 
-    A few queries and their matches come first, so that the trial validation and the picture of the first
-    batch each have a small search of their own.
+    A few queries and their matches come first, so that the trial validation has a small search of its own.
     """
 
     def __init__(self, search: Search, size: tuple[int, int]) -> None:

@@ -3,19 +3,20 @@
 import copy
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.data.images import Array, denormalise
+from onecard.data.images import Array
 from onecard.data.pictures import captioned, grid
 from onecard.data.reid.metrics import Labels, evaluate
 from onecard.data.reid.pictures import Verdict, ranked_row
 from onecard.data.reid.ranking import Verify, rank
 from onecard.messages import notice
 from onecard.models.reid.network import VerificationHead
-from onecard.tasks.reid.samples import PREVIEW_QUERIES, Role
+from onecard.tasks.reid.samples import PREVIEW_QUERIES, Candidates, Role
 
 Record = tuple[Role, Array]  # an image's part in the search, and its features
 _PICTURED = 8
@@ -42,21 +43,21 @@ def _stacked(records: Sequence[Record]) -> tuple[Tensor, Labels]:
     return torch.from_numpy(np.stack([features for _, features in records])), labels
 
 
-def preview_picture(images: Tensor, roles: Sequence[Role], features: Tensor) -> Array:
-    """The first queries of a batch, each with its nearest images in that batch."""
-    firsts: dict[int, int] = {}
-    for index, role in enumerate(roles):
-        if role.is_query:
-            firsts.setdefault(role.identity, index)
-    queries = list(firsts.values())[:PREVIEW_QUERIES]
-    photos = [denormalise(image.numpy()) for image in images]
+def ranking_picture(candidates: Candidates, records: Sequence[Record]) -> dict[str, Array]:
+    """A few queries, each with its nearest images in the whole gallery, as the first stage's metrics see them."""
+    if not all(np.isfinite(features).all() for _, features in records):
+        return {}
+    shots = {role.place: shot for role, shot in zip(candidates.roles, candidates.shots, strict=True)}
+    queries = [record for record in records if record[0].is_query][:PREVIEW_QUERIES]
+    gallery = sorted((record for record in records if record[0].in_gallery), key=lambda record: record[0].place)
     rows = []
-    for index, ranking in zip(queries, rank(features[queries], features), strict=True):
-        query = roles[index]
+    for (query, _), ranking in zip(queries, rank(_stacked(queries)[0], _stacked(gallery)[0]), strict=True):
+        others = (gallery[index][0] for index in ranking.by_distance)
+        scored = (other for other in others if (other.identity, other.view) != (query.identity, query.view))
         found: list[tuple[Array, Verdict]] = [
-            (photos[other], "match" if roles[other].identity == query.identity else "wrong")
-            for other in ranking.by_distance
-            if roles[other].in_gallery and (roles[other].identity, roles[other].view) != (query.identity, query.view)
+            (shots[other.place].read(), "match" if other.identity == query.identity else "wrong")
+            for other in islice(scored, _PICTURED)
         ]
-        rows.append(ranked_row(photos[index], found[:_PICTURED]))
-    return captioned(grid(rows, columns=1), f"Nearest by distance, among the split's first {len(roles)} images")
+        rows.append(ranked_row(shots[query.place].read(), found))
+    caption = f"Nearest of all {len(gallery):,} gallery images, without matches from the query's camera"
+    return {"ranking": captioned(grid(rows, columns=1), caption)}

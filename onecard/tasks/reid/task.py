@@ -1,6 +1,6 @@
 """The Siamese ReID network on the engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +14,9 @@ from onecard.data.reid.catalogue import DATA_SETS, find_people
 from onecard.data.reid.people import People
 from onecard.data.reid.protocols import Search, all_against_all, published_validation, search_of, with_validation
 from onecard.data.reid.sampler import PairSampler
+from onecard.deployment import Signature
 from onecard.messages import UserError, log, notice
+from onecard.models.backbones import timm_fixes_the_size
 from onecard.models.pretrained import load_backbone
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
@@ -33,6 +35,7 @@ class ReIDTask(Family[ReIDConfig]):
     schema: ClassVar[type[ReIDConfig]] = ReIDConfig
     data_sets = DATA_SETS
     loss_adds_over_samples = True
+    images_in_a_prediction = None
     weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone",)
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [64, 32],
@@ -57,7 +60,7 @@ class ReIDTask(Family[ReIDConfig]):
     )
 
     def build_model(self) -> nn.Module:
-        return SiameseNet(self.config.model.backbone)
+        return SiameseNet(self.config.model.backbone, size=self.config.data.size)
 
     def siamese(self, model: nn.Module) -> SiameseNet:
         """The part of the model that ranks."""
@@ -86,7 +89,9 @@ class ReIDTask(Family[ReIDConfig]):
     @cached_property
     def people(self) -> People:
         data = self.config.data
-        return with_validation(find_people(data.name, data.folder, data.boxes), self.hold_out)
+        return with_validation(
+            find_people(data.name, data.folder, data.boxes, self.hold_out.by_position), self.hold_out
+        )
 
     def search(self, split: str) -> Search:
         people, rules = self.people, self.config.eval
@@ -94,6 +99,13 @@ class ReIDTask(Family[ReIDConfig]):
             return search_of(people, rules.protocol, rules.camera_filter)
         shots = people.train if split == "train" else people.val or published_validation(people.train)
         return all_against_all(shots, rules.camera_filter)
+
+    def used_files(self) -> Iterable[object]:
+        return (
+            shot.path
+            for part in (self.people.train, self.people.val, self.people.query, self.people.gallery)
+            for shot in part
+        )
 
     def splits(self) -> Mapping[str, Samples]:
         test = self.search("test")
@@ -129,6 +141,13 @@ class ReIDTask(Family[ReIDConfig]):
         _, _, logits = model(inputs["first"], inputs["second"])
         return verification_loss(logits, inputs["same"], totals["samples"])
 
+    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
+        return [each.base_model for each in model.modules() if isinstance(each, SiameseNet)]
+
+    def signature(self) -> Signature:
+        is_fixed = timm_fixes_the_size(self.config.model.backbone)
+        return Signature({"image": 3}, ("features",), self.config.data.size, None if is_fixed else 1, "embed")
+
     def smallest_replica(self) -> int:
         return 2  # the head's BatchNorm sees one value of each pair
 
@@ -155,8 +174,8 @@ class ReIDTask(Family[ReIDConfig]):
     def best_metric(self) -> tuple[str, Literal["min", "max"]]:
         return "cascade_map" if self.config.eval.cascade else "map", "max"
 
-    def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
-        return {"ranking": scoring.preview_picture(inputs["image"], inputs["role"], outputs)}
+    def split_pictures(self, samples: Any, records: list[scoring.Record]) -> dict[str, Array]:
+        return scoring.ranking_picture(samples, records)
 
     def predict_one(self, model: nn.Module, infer: Infer, *images: ImageFile) -> Array:
         """A row of features for each image."""

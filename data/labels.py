@@ -1,0 +1,50 @@
+"""Telling from a file's content whether it holds labels."""
+
+import numpy as np
+
+from onecard.data.images import Array, ImageFile, open_image, opened
+from onecard.messages import UserError
+
+_LEAST_RAMPS = 0.25  # of the steps between neighbours. With one grey pixel on every edge it would be a half.
+
+
+def require_lossless(path: ImageFile) -> None:
+    with opened(path) as image:
+        if image.format in ("JPEG", "MPO"):
+            raise UserError(f"{path} is a JPEG, which invents labels along every edge. Export the masks as PNG.")
+
+
+def read_numbers(path: ImageFile) -> Array | None:
+    """The values in a grey, 16-bit or palette image, or in an RGB one whose channels agree. None if it is in colour."""
+    require_lossless(path)
+    stored = np.asarray(open_image(path))
+    if stored.ndim == 3:
+        if stored.shape[2] in (2, 4) and np.ptp(stored[..., -1]) and not np.ptp(stored[..., :-1]):
+            stored = stored[..., -1:]  # a mask that was painted on a transparent layer
+        elif stored.shape[2] > 2 and (stored[..., 1:3] != stored[..., :1]).any():
+            return None
+        stored = stored[..., 0]
+    if not (0 <= stored.min() <= stored.max() < 2**16 and (stored.dtype.kind != "f" or not (stored % 1).any())):
+        raise UserError(f"{path} does not hold whole numbers from 0 to 65535. Save it as an 8-bit or 16-bit PNG.")
+    return stored.astype(np.uint16)
+
+
+def values_in(numbers: Array) -> list[int]:
+    return np.flatnonzero(np.bincount(numbers.ravel())).tolist()
+
+
+def require_hard_edges(path: ImageFile, numbers: Array) -> None:
+    """Labels step from one value to another. A mask that was blurred, resized or compressed ramps between them."""
+    values = values_in(numbers)
+    if len(values) < 3 or values[-1] < 128 or values[-2] < 16:
+        return
+    steps = ramps = 0
+    for rows in (numbers, numbers.T):
+        signs = np.sign(np.diff(rows.astype(np.int32)))
+        steps += int(np.count_nonzero(signs))
+        ramps += int(np.count_nonzero(signs[:, 1:] * signs[:, :-1] > 0))
+    if ramps > _LEAST_RAMPS * steps:
+        raise UserError(
+            f"{path} has {len(values)} greys along its edges, as if it were smoothed or compressed. Save the masks "
+            "with hard edges, and resize them by nearest neighbour."
+        )

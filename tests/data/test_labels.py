@@ -1,0 +1,215 @@
+"""A label means what its maker meant, or is refused."""
+
+import json
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from onecard.data.images import image_size, read_rgb, write_image
+from onecard.data.matting.trimaps import read_matte
+from onecard.data.reid.people import Shot
+from onecard.data.reid.poses import Pose, find_poses
+from onecard.data.segmentation.classes import read_class_list
+from onecard.data.stereo.pair import read_disparity
+from onecard.data.video import metrics
+from onecard.data.video.masks import read_ids, with_palette
+from onecard.messages import UserError
+from onecard.seeds import Seeds
+from tests.helpers import task_for
+from tests.test_families import RECIPES
+
+RED, GREEN = (255, 0, 0), (0, 255, 0)
+COLOURED = "background 0 0 0\ncat 255 0 0\ndog 0 255 0\n"
+
+
+def stripes(*values, dtype=np.uint8):
+    return np.repeat(np.array(values, dtype), 48 // len(values), 0)[None].repeat(48, 0)
+
+
+def saved(picture, name="label.png"):
+    write_image(Path(name), picture)
+    return Path(name)
+
+
+def segmentation(picture, classes=None, suffix="png"):
+    for index in range(2):
+        saved(np.zeros((48, 48, 3), np.uint8), f"d/images/{index}.png")
+        saved(picture, f"d/labels/{index}.{suffix}")
+    if classes:
+        Path("d/Classes.TXT").write_text(classes)
+    return task_for(*RECIPES["gscnn"].words("d")[1:]).splits()["train"].sample(0, Seeds(0))["truth"]
+
+
+SOFT = cv2.blur(stripes(0, 255, 0), (2, 2))
+
+
+@pytest.mark.parametrize(
+    ("picture", "classes"),
+    [
+        (stripes(0, 1, 2), COLOURED),
+        (stripes(0, 1, 2, dtype=np.uint16), COLOURED),
+        (with_palette(stripes(0, 1, 2)), COLOURED),
+        (stripes((0, 0, 0), RED, GREEN), COLOURED),
+        (Image.fromarray(stripes((0, 0, 0), RED, GREEN)).quantize(), COLOURED),
+        (stripes(0, 128, 255), "a 0 0 0\nb 128 128 128\nc 255 255 255"),
+        (np.dstack([stripes(0, 1, 2)] * 3), None),
+    ],
+)
+def test_classes_by_number_or_colour(picture, classes):
+    assert np.array_equal(segmentation(picture, classes), stripes(0, 1, 2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ((SOFT,), "smoothed"),
+        ((cv2.GaussianBlur(stripes(0, 255, 0), (0, 0), 3), "a\nb"), "smoothed"),
+        ((stripes(0, 76, 150),), "greys for the eye"),
+        ((stripes(0, 1), None, "jpg"), "JPEG"),
+        ((stripes(RED, GREEN),), "colour picture"),
+        ((stripes(RED, (0, 0, 255)), COLOURED), r"not among its classes' colours: \[0, 0, 255\]"),
+        ((stripes(0, 1, 3), "# mine\na\nb\nc"), "holds 3"),
+    ],
+)
+def test_what_is_no_map_of_classes(arguments, words):
+    with pytest.raises(UserError, match=words):
+        segmentation(*arguments)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# mine\nsky\n\ncat",
+        "0 sky\n1 cat",
+        "0: sky\n1: cat",
+        "__ignore__\nsky\ncat",
+        "name,r,g,b\nsky,0,0,0\ncat,9,9,9",
+        "# label:color\nsky:0,0,0::\ncat:9,9,9::",
+    ],
+)
+def test_class_lists_as_tools_write_them(text):
+    Path("classes.txt").write_text(text)
+    assert read_class_list(Path("classes.txt"))[0] == ["sky", "cat"]
+
+
+def test_each_class_s_share_is_shown_and_training_checks_the_files_first(cli):
+    segmentation(stripes(0, 1, 1, 255), "sky\ncat")
+    words = RECIPES["gscnn"].words("d")
+    assert cli("data", *words, "--json").json["class_shares"] == {"sky": 0.25, "cat": 0.5, "(ignored)": 0.25}
+    saved(SOFT, "d/labels/1.png")
+    said = cli("train", *words, "data.val_fraction=0", status=2)
+    assert "smoothed" in said.err
+    assert "Plan in" not in said.out
+
+
+@pytest.mark.parametrize(
+    "picture",
+    [
+        stripes(0, 1),
+        stripes(0, 1, dtype=bool),
+        stripes(0, 255, dtype=np.uint16),
+        stripes(0, 65535, dtype=np.uint16),
+        with_palette(stripes(0, 1)),
+        stripes(0, 1, dtype=np.float32),
+    ],
+)
+def test_a_matte_on_any_whole_scale(picture):
+    assert np.array_equal(read_matte(saved(picture, "matte.tif")), stripes(0, 255))
+
+
+@pytest.mark.parametrize(
+    ("picture", "words"),
+    [
+        (stripes((0, 0, 0), GREEN), "colour picture"),
+        (stripes(0, 50, 100), "another scale"),
+        (stripes(0, 4095, dtype=np.uint16), "another scale"),
+    ],
+)
+def test_what_is_no_matte(picture, words):
+    with pytest.raises(UserError, match=words):
+        read_matte(saved(picture))
+
+
+@pytest.mark.parametrize(
+    ("greys", "ids"),
+    [
+        ((0, 255), (0, 1)),
+        ((0, 128, 255), (0, 128, 1)),
+        ((0, 85, 170, 255), (0, 85, 170, 1)),
+        ((0, 1, 2, 255), (0, 1, 2, 0)),
+    ],
+)
+def test_a_grey_video_mask_keeps_its_white_object(greys, ids):
+    assert np.array_equal(read_ids(saved(stripes(*greys))), stripes(*ids))
+
+
+@pytest.mark.parametrize(
+    ("picture", "name"), [(SOFT, "mask.png"), (stripes(0, 255), "mask.jpg"), (stripes(RED, GREEN), "mask.png")]
+)
+def test_what_is_no_video_mask(picture, name):
+    with pytest.raises(UserError, match=name):
+        read_ids(saved(picture, name))
+
+
+@pytest.mark.parametrize("is_the_user_s", [False, True])
+@pytest.mark.parametrize("values", [(-20, -20), (-20, -30, -5, 2)])
+def test_negative_disparity_is_refused_in_every_layout(values, is_the_user_s):
+    with pytest.raises(UserError, match="negative"):
+        read_disparity(saved(stripes(*values, dtype=np.float32), "map.pfm"), is_the_user_s)
+
+
+def test_a_marker_for_unknown_is_not_negative_disparity_and_unscaled_disparity_is_refused():
+    assert np.isinf(read_disparity(saved(stripes(-1, -1, 9, dtype=np.float32), "map.pfm"), True)).mean() == 2 / 3
+    with pytest.raises(UserError, match="another scale"):
+        read_disparity(saved(stripes(0, 60, dtype=np.uint16)))
+
+
+def test_pose_coordinates_from_0_to_1_are_refused():
+    Path("pose.txt").write_text("0.4 0.5\n" * 18)
+    with pytest.raises(UserError, match="from 0 to 1"):
+        Pose(Path("pose.txt")).landmarks((128, 64), (256, 128))
+
+
+POINTS = [[index + 2, 2 * index + 2, 0.9] for index in range(25)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "right_hip"),
+    [
+        ("poses/0007_keypoints.json", {"people": [{"pose_keypoints_2d": np.ravel(POINTS).tolist()}]}, 9),
+        ("poses/0007_keypoints.json", {"people": [{"pose_keypoints_2d": np.ravel(POINTS[:18]).tolist()}]}, 8),
+        ("poses/0007.json", [{"keypoints": [each[:2] for each in POINTS[:17]], "keypoint_scores": [0.9] * 17}], 12),
+        ("poses.json", [{"image_id": 7, "keypoints": np.ravel(POINTS[:17]).tolist(), "score": 1}], 12),
+        ("poses.json", [{"image_id": "0007.jpg", "keypoints": np.ravel(POINTS[:17]).tolist()}], 12),
+    ],
+)
+def test_poses_as_estimators_write_them(name, content, right_hip):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(json.dumps(content))
+    (pose,) = find_poses([Shot(Path("anna/0007.jpg"), "anna")], Path(), None).values()
+    assert pose.landmarks((128, 64), (128, 64))[8].tolist() == POINTS[right_hip][1::-1]
+
+
+def test_youtube_vos_s_seen_and_unseen_scores():
+    objects = [("dog", [(1, 0.5)]), ("dog", [(0.5, 0.5), (0.5, 0)]), ("yak", [(0.25, 0.75)]), ("yak", [])]
+    assert metrics.by_category(objects, {"dog"}) == {
+        "j_seen": 75,
+        "f_seen": 37.5,
+        "j_unseen": 25,
+        "f_unseen": 75,
+        "g": 53.125,
+    }
+
+
+@pytest.mark.parametrize(
+    ("entry", "size"),
+    [(b"\x01\x12\x00\x02\x00\x00\x00\x04top\0", (4, 6)), (b"\x01\x12\x00\x03\x00\x00\x00\x01\x00\x06\0\0", (6, 4))],
+)
+def test_mistyped_exif_tags(entry, size):
+    resolution_as_text = b"\x01\x1a\x00\x02\x00\x00\x00\x04abc\0"
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + entry + resolution_as_text + b"\0\0\0\0"
+    Image.new("RGB", (6, 4)).save("photo.jpg", exif=exif)
+    assert read_rgb(Path("photo.jpg")).shape[:2] == image_size(Path("photo.jpg")) == size

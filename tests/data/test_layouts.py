@@ -1,0 +1,224 @@
+"""Every file is accounted for, in every family, and held out by its name."""
+
+import logging
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from onecard.data.images import write_image
+from onecard.data.splits import HoldOut, split_named
+from onecard.engine.data_checks import account_for_files
+from onecard.engine.setup import prepare
+from onecard.messages import log
+from tests.helpers import task_for
+from tests.test_families import RECIPES, every_family
+
+PHOTO, MASK = np.zeros((8, 8, 3), np.uint8), np.eye(8, dtype=np.uint8)
+
+
+def task_of(name, root="d", *more):
+    return task_for(*RECIPES[name].words(root)[1:], *more)
+
+
+def files_by_split(task):
+    """Of each family, the first file of every sample."""
+    if hasattr(task, "people"):
+        parts = {"train": task.people.train, "val": task.people.val, "test": task.people.query}
+        return {split: {shot.name for shot in shots} for split, shots in parts.items()}
+    return {split: {each.name(index) for index in range(len(each))} for split, each in task.splits().items()}
+
+
+@pytest.mark.parametrize(
+    ("names", "split"),
+    [
+        ("val Val valid validation val2017 val_set ValData eval evaluation dev holdout hold-out my_val", "val"),
+        ("test TEST testing Test_Set testset test-dev test2014 TestImages", "test"),
+        ("train Training train2014 trainval train_all", "train"),
+        ("contest interval valley train_and_test latest device", None),
+    ],
+)
+def test_what_a_folder_s_name_means(names, split):
+    assert {split_named(name) for name in names.split()} == {split}
+
+
+@every_family
+@pytest.mark.parametrize("held", ["valid", "Eval_Set", "testing"])
+def test_a_folder_for_validation_or_test_is_never_trained_on(name, held):
+    for folder in ("train", held):
+        RECIPES[name].write(f"d/{folder}", 4)
+    shutil.rmtree(f"d/{held}/poses", ignore_errors=True)
+    task = task_of(name)
+    files = files_by_split(task)
+    assert files["train"]
+    assert not any(held in each for each in files["train"])
+    assert any(held in str(each) for each in task.used_files())
+
+
+@every_family
+def test_images_that_no_split_uses_are_counted_with_an_example(cli, name):
+    recipe = RECIPES[name]
+    recipe.write("d/train", 4)
+    assert "in no split" not in cli("data", *recipe.words("d")).err
+    for index in range(3):
+        write_image(Path(f"d/odds/and/ends/here/{index}.png"), PHOTO)
+    Path("d/phone.HEIC").touch()
+    said = cli("data", *recipe.words("d")).err
+    assert re.search(r"3 image\(s\), such as d.odds.and.ends.here.0\.png, are in no split", said)
+    assert ".heic files are not read" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "label", "words"),
+    [
+        ("gscnn", "JPEGImages/{}.jpg", "SegmentationClass/{}.png", ()),
+        ("gscnn", "img_dir/train/{}.jpg", "ann_dir/train/{}.png", ()),
+        ("gscnn", "Image/{}.jpg", "Mask/{}_mask.png", ()),
+        ("gscnn", "train/{}.jpg", "train/{}_mask.png", ()),
+        ("gscnn", "images/{}.jpg", "images/{}.png", ()),
+        ("gscnn", "images/train2014/{}.jpg", "annotations/train2014/{}.png", ()),
+        ("gscnn", "images/day{}/0.jpg", "labels/day{}/0.png", ()),
+        ("gscnn", "site{}/images/0.jpg", "site{}/labels/0.png", ()),
+        ("gscnn", "train_images/{}.jpg", "train_masks/{}.png", ()),
+        ("gscnn", "test_export/train/images/{}.jpg", "test_export/train/labels/{}.png", ("data.root=d/test_export",)),
+        ("gscnn", "scans/raw/{}.jpg", "Drawn/{}.png", ("data.images=scans/raw", "data.labels=Drawn")),
+        ("dim", "train/blurred_image/{}.jpg", "train/mask/{}.png", ()),
+        ("dim", "images/day{}/0.jpg", "mattes/day{}/0.png", ()),
+        ("dim", "{}.jpg", "{}_alpha.png", ()),
+        ("dim", "a/{}.jpg", "b/{}.png", ("data.images=a", "data.labels=b")),
+        ("dmmnet", "day{}/frames/clip/0.jpg", "day{}/masks/clip/0.png", ()),
+        ("dmmnet", "images/day{}/clip/0.jpg", "labels/day{}/clip/0.png", ()),
+        ("dmmnet", "frames/test_drive{}/0.jpg", "masks/test_drive{}/0.png", ()),
+    ],
+)
+def test_the_layouts_of_tools_and_public_sets(name, image, label, words):
+    for index in range(3):
+        write_image(Path("d", image.format(index)), PHOTO)
+        write_image(Path("d", label.format(index)), MASK)
+    task = task_of(name, "d", "data.val_fraction=0", *words)
+    assert len(task.splits()["train"]) == 3
+    assert {each for each in task.used_files() if each} == {each for each in Path("d").rglob("*") if each.is_file()}
+
+
+def test_pascal_voc_s_lists_give_the_splits_and_its_unlabelled_images_are_left_out():
+    for index in range(5):
+        write_image(Path(f"d/VOC2012/JPEGImages/{index}.jpg"), PHOTO)
+        write_image(Path(f"d/VOC2012/SegmentationClass/{min(index, 3)}.png"), MASK)
+    (lists := Path("d/VOC2012/ImageSets/Segmentation")).mkdir(parents=True)
+    for name, text in {"train": "0\n1\n2\n", "val": "3\n", "trainval": "0\n1\n2\n3\n"}.items():
+        (lists / f"{name}.txt").write_text(text)
+    assert {split: len(each) for split, each in task_of("gscnn").splits().items()} == {"train": 3, "val": 1}
+
+
+def test_mmagic_s_lists_need_no_merged_files():
+    for name in ("fg", "bg", "alpha"):
+        write_image(Path(f"d/{name}.png"), MASK * 255)
+    paths = ", ".join(f'"{name}_path": "{name}.png"' for name in ("fg", "bg", "alpha", "merged"))
+    Path("d/test_list.json").write_text(f"[{{{paths}}}]")
+    (scene,) = task_for("dim_1gpu", "data.root=d").data["test"]
+    assert scene.read().picture().shape == PHOTO.shape
+
+
+def test_a_photograph_does_not_borrow_another_s_matte(cli):
+    for path in ("image/dog.jpg", "image/dog_2.jpg", "alpha/dog.png"):
+        write_image(Path("d", path), MASK * 255)
+    assert "dog_2.jpg" in cli("data", *RECIPES["dim"].words("d"), status=2).err
+
+
+@pytest.mark.parametrize("masks", ["d/{}/masks", "d/masks/{}"])
+def test_a_folder_of_masks_is_neither_a_camera_nor_a_person(masks):
+    RECIPES["reid"].write("d", 4)
+    for person in range(4):
+        write_image(Path(masks.format(person), "a.png"), MASK)
+    assert {(shot.identity, shot.camera) for shot in task_of("reid", "d", "data.val_fraction=0").people.train} == {
+        (str(person), None) for person in range(4)
+    }
+
+
+def test_a_run_that_splits_by_position_reads_the_folders_as_it_did():
+    for folder in ("train", "valid"):
+        RECIPES["psmnet"].write(f"d/{folder}", 5)
+    assert len(task_of("psmnet", "d", "data.split_by=position").pairs["train"]) == 9
+
+
+FOLDERS = {
+    "psmnet": (("left", ".png"), ("right", ".png"), ("disparity", ".pfm")),
+    "dim": (("image", ".jpg"), ("alpha", ".png")),
+    "gscnn": (("images", ".jpg"), ("labels", ".png")),
+    "dmmnet": (("frames", ".jpg"), ("masks", ".png")),
+    "reid": (("", ".jpg"),),
+}
+places = st.tuples(
+    st.sampled_from(["", "train", "val", "Test_Set", "extra", "extra/eval"]),
+    st.sampled_from(["", "a", "b", "a/deeper", "valid"]),
+    st.integers(1, 3),
+    st.sampled_from([True, True, False]),
+)
+
+
+class Notices(logging.Handler):
+    counted = 0
+
+    def emit(self, record):
+        if found := re.search(
+            r"(\d+) (image\(s\), such as .*|more in other folders) are in no split", record.getMessage()
+        ):
+            self.counted += int(found[1])
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+@settings(max_examples=20)
+@given(st.lists(places, max_size=6))
+def test_in_any_tree_each_file_is_used_or_reported_and_none_is_in_two_splits(name, tree):
+    with tempfile.TemporaryDirectory() as root:
+        for above, below, count, is_paired in [*tree, *(("train", each, 3, True) for each in "cdef")]:
+            for folder, suffix in FOLDERS[name] if is_paired else [("odds/and/ends", ".png")]:
+                for index in range(count):
+                    (file := Path(root, above, folder, below, f"{index}{suffix}")).parent.mkdir(
+                        parents=True, exist_ok=True
+                    )
+                    file.touch()
+        task = prepare(
+            RECIPES[name].preset,
+            ["data.name=folder", f"data.root={root}", *["model.classes=2"] * (name == "gscnn")],
+            "data",
+        ).task
+        log.addHandler(notices := Notices())
+        account_for_files(task)
+        log.removeHandler(notices)
+        used, everything = (
+            set(filter(None, task.used_files())),
+            {each for each in Path(root).rglob("*") if each.is_file()},
+        )
+        assert used <= everything
+        assert len(used) + notices.counted == len(everything)
+        files = files_by_split(task)
+        assert not files["train"] & (files.get("val", set()) | files.get("test", set()))
+        assert not any(re.search(r"\bval\b|Test_Set|eval", each.removeprefix(root)) for each in files["train"])
+
+
+@given(st.sets(st.integers(0, 10**4), min_size=1), st.sets(st.integers(0, 10**4)), st.floats(0.05, 0.5))
+def test_adding_or_removing_files_moves_no_other(one, other, fraction):
+    always = [f"kept{index}" for index in range(200)]  # so that neither side is ever empty
+    names = [[*always, *map(str, each)] for each in (one, other)]
+    first, second = (set(HoldOut(fraction).split(each, str)[1]) for each in names)
+    assert first.intersection(names[1]) == second.intersection(names[0])
+
+
+@every_family
+def test_a_new_file_moves_none_into_validation(name):
+    RECIPES[name].write("d", 12)
+    before = files_by_split(task_of(name, "d", "data.val_fraction=0.4"))
+    RECIPES[name].write("d", 14)
+    after = files_by_split(task_of(name, "d", "data.val_fraction=0.4"))
+    assert before["train"] <= after["train"]
+    assert before["val"] <= after["val"]
+
+
+def test_a_run_s_own_names_outlast_any_draw():
+    assert HoldOut(0.5, names=["b"]).split(list("abcdefgh"), str) == (list("acdefgh"), ["b"])

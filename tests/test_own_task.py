@@ -1,0 +1,141 @@
+"""A task of one's own gets every command."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import onecard
+from examples.own_task import DiscOrSquare
+from onecard.tasks.reid.task import ReIDTask
+from tests import standin
+from tests.helpers import ROOT, assert_same_run, assert_same_tensors, checkpoint, logged, torchrun
+from tests.reid.files import TINY, write_folders
+
+EXAMPLE = ("--config", ROOT / "examples" / "own_task.yaml")
+
+
+def config_for(task, base=EXAMPLE[1]):
+    Path("mine.yaml").write_text(f"base: {base}\ntask: {__name__}:{task.__name__}\n")
+    return "--config", "mine.yaml"
+
+
+def test_the_example_is_short_learns_and_predicts(cli):
+    assert len((ROOT / "examples" / "own_task.py").read_text(encoding="utf-8").splitlines()) <= 60
+    assert "Notice" not in cli("train", *EXAMPLE).err
+    assert cli("eval", "--config", "runs/own_task", "--json").json["accuracy"] > 0.9
+    square = np.pad(np.full((14, 14, 3), 200, np.uint8), [(5, 5), (5, 5), (0, 0)])
+    Image.fromarray(square).save("square.png")
+    (file,) = cli("predict", "--config", "runs/own_task", "square.png", "--json").json["files"]
+    assert np.load(file).argmax() == 1
+    assert np.array_equal(
+        onecard.Predictor("runs/own_task", "runs/own_task", overrides=["device=cpu"])(square), np.load(file)
+    )
+
+
+def test_it_resumes_bit_for_bit_with_other_workers_and_from_another_folder(cli):
+    cli("train", *EXAMPLE, "train.max_steps=11", "out=straight")
+    cli("train", *EXAMPLE, "train.max_steps=5", "out=run")
+    moved = shutil.copytree(ROOT / "examples", "moved")
+    Path(moved, "own_task.py").rename("moved/renamed_task.py")
+    Path("moved/own_task.yaml").write_text(EXAMPLE[1].read_text().replace("own_task.py", "renamed_task.py"))
+    cli("train", "--config", "moved/own_task.yaml", "train.max_steps=11", "out=run", "data.workers=2", "--resume")
+    assert_same_run("run", "straight")
+
+
+def test_two_processes_compute_what_one_does_in_chunks(cli):
+    words = (*EXAMPLE, "train.max_steps=3", "memory.precision=fp64")
+    cli("train", *words, "out=one", "memory.chunk=5")
+    torchrun(2, "train", *words, "out=two")
+    assert_same_tensors(checkpoint("two")["model"], checkpoint("one")["model"])
+
+
+def test_it_is_planned_from_its_data_and_verified(cli):
+    plan = cli("plan", *EXAMPLE, "memory.card=rtx3060", "--json").json
+    assert (plan["fits"], plan["steps"]) == (True, 64)
+    errors = cli("verify", *EXAMPLE, "memory.chunk=3", "--json").json
+    assert errors["gradient_error"] < 1e-9 < errors["accumulation_error"]
+    assert cli("data", *EXAMPLE, "--json").json["splits"] == {"train": 256, "val": 64}
+
+
+class MeanLoss(standin.StandIn):
+    def loss(self, model, inputs, totals):
+        return {"loss": (model(inputs["first"], inputs["second"]) - inputs["target"]).square().mean()}
+
+    loss_adds_over_samples = False
+
+
+class OneNumber(DiscOrSquare):
+    def sample_losses(self, model, batch):
+        return super().sample_losses(model, batch)["loss"].mean()
+
+
+class Streaming(DiscOrSquare):
+    def dataset(self, split):
+        return iter(super().dataset(split))
+
+
+@pytest.mark.parametrize(
+    ("command", "task", "base", "words"),
+    [
+        ("verify", MeanLoss, standin.CONFIG, "wrongly normalised: 4 identical replicas give 4 times the gradient"),
+        ("train", OneNumber, EXAMPLE[1], "reduction='none'"),
+        ("train", Streaming, EXAMPLE[1], "has a length"),
+    ],
+)
+def test_a_mistake_in_a_task_is_named(cli, command, task, base, words):
+    assert words in cli(command, *config_for(task, base), status=2).err
+
+
+class Watched(DiscOrSquare):
+    seen = []  # noqa: RUF012
+
+    def build_model(self):
+        model = super().build_model()
+        model[1].register_forward_hook(lambda module, inputs, output: Watched.seen.append(output.sum().item()))
+        return model
+
+
+def test_planning_fires_no_hook(cli):
+    cli("plan", *config_for(Watched), "memory.card=min")
+    assert Watched.seen == []
+    cli("train", *config_for(Watched), "memory.card=4GB", "train.max_steps=1", "train.validate=false")
+    assert len(Watched.seen) == 2  # its replicas
+
+
+class OnVectors(onecard.Task):
+    """Its items are dicts with text, and its BatchNorm cannot take the last batch's single sample."""
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+    def dataset(self, split):
+        return [{"x": np.arange(3.0) * index, "y": float(index), "name": str(index)} for index in range(33)]
+
+    def sample_losses(self, model, batch):
+        return (model(batch["x"])[:, 0] - batch["y"]).abs()
+
+
+def test_any_items_and_the_least_that_batchnorm_takes(cli):
+    assert "too few for BatchNorm" in cli("train", *config_for(OnVectors), "train.epochs=1", "out=run").err
+    assert logged("run", "val")[-1].keys() == {"step", "epoch", "loss"}
+
+
+class Doubled(ReIDTask):
+    def loss(self, model, inputs, totals):
+        return {name: 2 * term for name, term in super().loss(model, inputs, totals).items()}
+
+
+def test_a_subclass_of_a_family_loads_its_parent_s_checkpoints(cli):
+    write_folders("people", range(5))
+    words = (*TINY, "data.name=folder", "data.root=people", "batch.size=4", "batch.replicas=1")
+    cli("train", "--config", "reid_1gpu", *words, "train.max_steps=1", "out=parent")
+    child = config_for(Doubled, "reid_1gpu")
+    assert cli("eval", *child, *words, "weights=parent", "--json").json == cli("eval", "weights=parent", "--json").json
+    cli("train", *child, *words, "weights=parent", "train.max_steps=1", "optim.lr=1e-9", "out=child")
+    weights = (checkpoint(each)["model"]["embed_model.classifier.weight"] for each in ("child", "parent"))
+    assert torch.allclose(*weights, atol=1e-6)
