@@ -1,67 +1,97 @@
 """`onecard bench`: memory tricks side by side."""
 
 import json
-import multiprocessing
-import tempfile
+import statistics
 from argparse import Namespace
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-from onecard.compare.measuring import METRICS, Job, measure_row
+from onecard.bench import plots, tables
+from onecard.bench.checking import TOLERANCES
+from onecard.bench.measuring import Job, Metrics
+from onecard.bench.rows import Row, rows_for
+from onecard.bench.worker import Worker
 from onecard.compare.network_task import setup_for, source_of
-from onecard.compare.results import plot, table
-from onecard.compare.rows import ROWS, Row
 from onecard.engine.run_folder import output_folder
 from onecard.messages import UserError, log
 
+# Every row has these keys. What could not be counted or measured is None, and `note` says why.
+_KEYS = (
+    *("precision", "peak_bytes", "simulated_bytes", "host_bytes", "moved_bytes", "flops_ratio", "fits"),
+    *("estimated_step_seconds", "estimated_on", "timed_on", "timed_precision", "step_seconds", "fastest_seconds"),
+    *("slowest_seconds", "allocated_bytes", "reserved_bytes", *TOLERANCES, "exact", "note"),
+)
 
-def run(args: Namespace) -> list[dict[str, Any]]:
+
+def run(args: Namespace) -> list[Metrics]:
     source = source_of(args)
     setup = setup_for(source, [*args.overrides, *args.timed_with])
     if args.steps < 0:
         raise UserError(f"--steps {args.steps} is not valid: it must be 0, to count only, or more.")
-    rows = _rows(args.only, args.trick)
+    rows = rows_for(args.only, args.trick)
     out = output_folder(setup.config.out or f"runs/bench_{setup.layers.name}")
+    blank = dict.fromkeys(_KEYS) | {"timed_with": args.timed_with, "note": None if args.steps else "counted only"}
+    results: dict[Row, Metrics] = {row: {"name": row.name, "series": row.series, **blank, "flags": {}} for row in rows}
 
-    results = []
-    with tempfile.TemporaryDirectory() as scratch:
-        job = Job(source, args.overrides, args.timed_with, args.steps, Path(scratch, "plain.pt"))
-        if args.steps and ROWS[0] not in rows:
-            log.info("Running the plain step, to compare with.")
-            _in_a_new_process(job, ROWS[0], reference_only=True)
-        for row in rows:
-            log.info(f"Running {row.name}.")
-            results.append(_in_a_new_process(job, row) | {"timed_with": args.timed_with})
+    with Worker(Job(source, tuple(args.overrides), tuple(args.timed_with))) as worker:
+        for row, result in results.items():
+            log.info(f"Counting and checking {row.name}.")
+            _add(result, worker("count", row))
+            _add(result, worker("check", row))
+            _judge(result)
+        _time_in_alternation(worker, results, args.steps)
+        about = worker.environment()
 
-    log.info(f"\n{table(results)}\n\nPeak, arithmetic and bytes moved are counted on fake tensors, for training.")
-    if timed := [row for row in results if row["step_seconds"]]:
-        size = f" with {' '.join(args.timed_with)}" if args.timed_with else ""
-        log.info(
-            f"Times (the median of {args.steps}, and the range) and errors are measured on {timed[-1]['timed_on']} "
-            f"in {timed[-1]['timed_precision']}{size}."
-        )
-    (out / "bench.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
-    plot(results, setup.layers.name, out / "bench.png")
-    log.info(f"Wrote bench.json and bench.png to {out}.")
-    return results
+    _write(list(results.values()), about, setup.layers.name, out)
+    return list(results.values())
 
 
-def _rows(only: str | None, tricks: list[str]) -> list[Row]:
-    names = [row.name for row in ROWS]
-    wanted = names if only is None else [name.strip() for name in only.split(",")]
-    own = [Row(trick, trick=trick) for trick in tricks]
-    for name in wanted:
-        if name not in names + tricks:
-            raise UserError(f"--only has no row {name}. The rows are {', '.join(names)}.")
-    for row in own:
-        row.load_trick()  # so that a mistake shows before the other rows have run
-    return [row for row in ROWS if row.name in wanted] + own
+def _add(result: Metrics, news: Metrics) -> None:
+    result.update(news, flags=news.get("flags", {}) | result["flags"])  # the first failure is the cause
 
 
-def _in_a_new_process(job: Job, row: Row, reference_only: bool = False) -> dict[str, Any]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(measure_row, job, row, reference_only).result()
-        except BrokenExecutor:
-            return {"name": row.name} | dict.fromkeys(METRICS) | {"note": "its process died, perhaps for lack of RAM"}
+def _judge(result: Metrics) -> None:
+    errors = {key: result[key] for key in TOLERANCES if result[key] is not None}
+    wrong = [key.removesuffix("_error") for key, error in errors.items() if not error <= TOLERANCES[key]]
+    result["exact"] = not wrong if errors else None
+    if wrong:
+        result["flags"]["inexact"] = f"inexact: not the plain step's {' or '.join(wrong)}"
+
+
+def _time_in_alternation(worker: Worker, results: dict[Row, Metrics], steps: int) -> None:
+    """So that a machine whose speed drifts favours no row."""
+    times: dict[Row, list[float]] = defaultdict(list)
+    for step in range(steps):
+        log.info(f"Timing step {step + 1} of {steps} of each row.")
+        for row, result in results.items():
+            if result["peak_bytes"] is None or len(times[row]) < step:
+                continue
+            if (seconds := (news := worker("time", row)).pop("seconds", None)) is not None:
+                (own := times[row]).append(seconds)
+                news |= {
+                    "step_seconds": statistics.median(own),
+                    "fastest_seconds": min(own),
+                    "slowest_seconds": max(own),
+                }
+            _add(result, news)
+
+
+def _write(results: list[Metrics], about: Metrics, title: str, out: Path) -> None:
+    for result in results:
+        result["note"] = "; ".join(filter(None, [*result["flags"].values(), result["note"]])) or None
+    columns, method = tables.columns_of(results), tables.method(results)
+    page = "\n\n".join([tables.markdown(columns), *tables.comparisons(results), method])
+    log.info(f"\n{page}")
+    files = {
+        "bench.json": json.dumps(results, indent=1),
+        "about.json": json.dumps(about, indent=1),
+        "bench.md": f"{page}\n\n{tables.provenance(about)}\n",
+        "bench.tex": tables.latex(columns, f"{title}. {method} {tables.provenance(about)}"),
+        "bench.csv": tables.csv_of(results),
+    }
+    for name, text in files.items():
+        (out / name).write_text(text, encoding="utf-8", newline="")
+    figure = plots.figure_of({title: results})
+    for suffix in ("png", "pdf", "svg"):
+        figure.savefig(out / f"bench.{suffix}")
+    log.info(f"Wrote about.json, and bench as .json, .csv, .md, .tex, .png, .pdf and .svg, to {out}.")

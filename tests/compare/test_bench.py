@@ -1,68 +1,178 @@
+import csv
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from itertools import combinations
 from pathlib import Path
 
 import pytest
+import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
-from onecard.commands import bench
-from onecard.compare.measuring import measure_row
+import onecard
+from onecard.bench import plots, tables, worker
 from tests.standin import CONFIG
 
 WORDS = (
-    "bench",
-    "--config",
-    CONFIG,
-    "model.width=32",
-    "data.crop=[32,32]",
-    "batch.size=8",
-    "batch.replicas=2",
-    "out=out",
+    *("bench", "--config", CONFIG, "model.width=32", "data.crop=[32,32]"),
+    *("batch.size=8", "batch.replicas=2", "out=out", "--json"),
 )
-TRICK = "examples.own_model:saved_in_bf16"
+RELEASED_TRICK = "examples.own_model:saved_in_bf16"
+ROOT = Path(__file__).parents[2]
+
+
+def stock(model):
+    return torch.autograd.graph.save_on_cpu(pin_memory=True)
+
+
+def nothing(model):
+    return nullcontext()
+
+
+@contextmanager
+def halved(model):
+    handles = [each.register_hook(lambda gradient: gradient / 2) for each in model.parameters()]
+    yield
+    for handle in handles:
+        handle.remove()
+
+
+def broken(model):
+    raise ValueError("no such layer")
+
+
+def dies(model):
+    os._exit(9)
+
+
+class Boastful(onecard.Trick):
+    card = "0.501GB"
+
+
+class NoMomentum(onecard.Trick):
+    def optimizer(self, optimizer):
+        return torch.optim.SGD(optimizer.param_groups[0]["params"], lr=optimizer.defaults["lr"])
 
 
 @pytest.fixture
-def in_one_process(monkeypatch):
-    monkeypatch.setattr(bench, "_in_a_new_process", measure_row)
+def bench(cli, monkeypatch):
+    """In this process, which saves importing torch again. Takes the names of this module's tricks."""
+    monkeypatch.setattr(worker, "new_process", lambda: ThreadPoolExecutor(1))
+
+    def run(only, *tricks, words=("--steps", "0")):
+        own = [word for trick in tricks for word in ("--trick", trick if ":" in trick else f"{__name__}:{trick}")]
+        return {row["name"].split(":")[-1]: row for row in cli(*WORDS, "--only", only, *own, *words).json}
+
+    return run
 
 
-def by_name(result):
-    return {row["name"]: row for row in result.json}
-
-
-@pytest.mark.usefixtures("in_one_process")
-def test_each_row_shows_what_its_trick_does(cli):
-    only = "plain,accumulation,checkpoint,save_on_cpu,onecard-min"
-    result = cli(*WORDS, "--only", only, "--trick", TRICK, "--timed-with", "data.crop=[16,16]", "--json")
-    rows = by_name(result)
+def test_each_row_shows_what_its_trick_does(bench):
+    only = "plain,accumulation,gradcache,checkpoint,checkpoint-100,selective,save_on_cpu,checkpoint+offload,onecard-min"
+    rows = bench(only, RELEASED_TRICK, words=("--timed-with", "data.crop=[16,16]", "--steps", "2"))
+    assert json.loads(Path("out/bench.json").read_text()) == list(rows.values())
 
     plain = rows.pop("plain")
     assert (plain["flops_ratio"], plain["moved_bytes"], plain["gradient_error"]) == (1, 0, 0)
     assert all(row["peak_bytes"] < plain["peak_bytes"] for row in rows.values())
     assert all(0 < row["fastest_seconds"] <= row["step_seconds"] <= row["slowest_seconds"] for row in rows.values())
-    exact = {name for name, row in rows.items() if max(row["gradient_error"], row["buffer_error"]) < 1e-9}
-    assert exact == {"save_on_cpu", "onecard-min"}
-    assert rows["checkpoint"]["flops_ratio"] > 1.1
-    assert rows["save_on_cpu"]["moved_bytes"] > 0
-    assert rows["accumulation"]["gradient_error"] > 1e-2 > rows[TRICK]["buffer_error"]
-    assert json.loads(Path("out/bench.json").read_text()) == result.json
+    inexact = {name for name, row in rows.items() if "inexact" in row["flags"]}
+    assert inexact == {name for name, row in rows.items() if not row["exact"]}
+    assert inexact == {"accumulation", "gradcache", "checkpoint", "saved_in_bf16"}
+    assert rows["checkpoint"]["flags"]["inexact"].endswith("step's buffer")
+    assert rows["checkpoint"]["flops_ratio"] > 1.1 > rows["selective"]["flops_ratio"]
+    assert rows["save_on_cpu"]["moved_bytes"] > rows["checkpoint+offload"]["moved_bytes"] > 0
+
     assert Image.open("out/bench.png").width > 500
+    assert Path("out/bench.pdf").read_bytes().startswith(b"%PDF")
+    assert "<svg" in Path("out/bench.svg").read_text()
+    assert r"save\_on\_cpu &" in Path("out/bench.tex").read_text()
+    assert torch.__version__.split("+")[0] in Path("out/bench.md").read_text()
+    with Path("out/bench.csv").open(newline="") as file:
+        assert [int(line["peak_bytes"]) for line in csv.DictReader(file)][1:] == [
+            r["peak_bytes"] for r in rows.values()
+        ]
 
 
-@pytest.mark.usefixtures("in_one_process")
-def test_a_row_too_large_for_the_machine_is_counted_and_marked(cli):
-    (row,) = cli(*WORDS, "data.crop=[2048,2048]", "model.width=512", "--only", "plain", "--json").json
+def test_a_users_trick_is_counted_as_the_built_in_row_is(bench):
+    rows = bench("amp,save_on_cpu", "stock")
+    for key in ("peak_bytes", "host_bytes", "moved_bytes", "estimated_step_seconds"):
+        assert rows["stock"][key] == pytest.approx(rows["save_on_cpu"][key], rel=0.02)
+    assert rows["stock"]["peak_bytes"] < 0.8 * rows["amp"]["peak_bytes"]
+
+
+def test_the_planner_counts_its_eager_step_as_a_trick_is_counted(bench):
+    rows = bench("rewrites,onecard-8GB")
+    for key in ("peak_bytes", "flops_ratio", "estimated_step_seconds"):
+        assert rows["onecard-8GB"][key] == pytest.approx(rows["rewrites"][key], rel=0.05)
+
+
+def test_rows_are_flagged_although_nothing_is_timed(bench):
+    rows = bench("amp", "halved", "nothing", "broken", "Boastful", "NoMomentum")
+    assert rows["amp"]["flags"] == {}
+    assert rows["halved"]["gradient_error"] == pytest.approx(0.5)
+    assert "inexact" in rows["halved"]["note"]
+    assert set(rows["nothing"]["flags"]) == {"no_change"}
+    assert "no such layer" in rows["broken"]["flags"]["failed"]
+    assert "does not fit" in rows["Boastful"]["flags"]["over_budget"]
+    assert rows["NoMomentum"]["flags"]["inexact"].endswith("step's update")
+
+
+def test_a_trick_may_change_the_optimiser(bench):
+    rows = bench("amp", f"{ROOT}/examples/own_trick.py:StateOnHost")
+    assert rows["StateOnHost"]["exact"]
+    assert rows["StateOnHost"]["update_error"] == 0
+    assert rows["StateOnHost"]["peak_bytes"] < rows["amp"]["peak_bytes"]
+    assert rows["StateOnHost"]["moved_bytes"] > 0
+    # Sizes that are held are rounded up to 512 bytes, and those that are copied are not.
+    assert rows["StateOnHost"]["moved_bytes"] == pytest.approx(2 * rows["StateOnHost"]["host_bytes"], rel=0.02)
+
+
+@pytest.mark.full
+def test_a_smaller_budget_for_the_compiler_counts_less(bench):
+    rows = bench("compile-75,compile-25")
+    assert rows["compile-25"]["peak_bytes"] < rows["compile-75"]["peak_bytes"]
+    assert rows["compile-25"]["gradient_error"] < 1e-9
+
+
+def test_a_row_too_large_for_the_machine_is_counted_and_marked(bench):
+    row = bench("plain", words=("data.crop=[2048,2048]", "model.width=512"))["plain"]
     assert row["peak_bytes"] > 2**39
     assert (row["step_seconds"], row["note"]) == (None, "counted only: too large for this machine")
 
 
-def test_rows_run_in_processes_of_their_own_and_are_compared_with_the_plain_step(cli):
-    (row,) = cli(*WORDS, "--only", "onecard-8GB", "--json").json
-    assert row["gradient_error"] < 1e-9
+@pytest.mark.full
+def test_a_row_whose_process_dies_costs_no_other(cli):
+    ours, dead = cli(*WORDS, "--only", "onecard-8GB", "--trick", f"{__name__}:dies", "--steps", "1").json
+    assert ours["gradient_error"] < 1e-9 < ours["step_seconds"]
+    assert "process died" in dead["flags"]["failed"]
 
 
 @pytest.mark.parametrize(
     ("words", "message"), [(["--only", "fast"], "The rows are plain"), (["--trick", "nowhere:f"], "cannot be imported")]
 )
 def test_mistakes_show_at_once(cli, words, message):
-    assert message in cli(*WORDS, *words, status=2).err
+    assert message in cli(*WORDS[:-1], *words, status=2).err
+
+
+def test_a_frontier_leaves_out_what_is_both_larger_and_slower():
+    assert plots.frontier([(4, 1), (1, 3), (2, 4), (2, 2), (5, 1)]) == [(1, 3), (2, 2), (4, 1)]
+
+
+def test_no_text_of_the_plot_overlaps_another():
+    common = {"allocated_bytes": None, "estimated_on": "RTX 3060", "exact": True, "estimated_step_seconds": 1}
+    names = ["onecard", "amp", "a/very/long/path/to/my_$own$_trick.py:WithALongName"]
+    rows = [common | {"series": name, "peak_bytes": 2**size} for name in names for size in (26, 36)]
+    FigureCanvasAgg(figure := plots.figure_of({"title": rows})).draw()
+    (axes,) = figure.axes
+    cards = axes.child_axes[0].get_xticklabels()
+    texts = [*figure.legends[0].get_texts(), *cards, axes.title, axes.xaxis.label, axes.yaxis.label]
+    assert len(cards) > 1
+    assert not any(a.get_window_extent().overlaps(b.get_window_extent()) for a, b in combinations(texts, 2))
+
+
+def test_a_users_text_stays_text():
+    assert tables.csv_of([{"name": "=cmd.py:f", "error": -1}]).splitlines()[1] == "'=cmd.py:f,-1"
+    assert r"a\|b" in tables.markdown({"Row": ["a|b"]})
+    assert r"\textbackslash{}input\{x\}\%" in tables.latex({"Row": [r"\input{x}%"]}, "")

@@ -1,0 +1,178 @@
+"""What is done to each row, in a process that may die of it: count it, check it, and time one of its steps."""
+
+import gc
+import math
+import time
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
+
+import psutil
+import torch
+
+from onecard.bench.checking import FP64, Checker
+from onecard.bench.counting import Counted, count_plan, count_trick
+from onecard.bench.rows import AMP, Planned, Row
+from onecard.bench.trick import Trick, TrickStep
+from onecard.compare.network_task import Source, setup_for
+from onecard.compare.trial import random_batch, random_model
+from onecard.engine.batches import cutter_for
+from onecard.engine.device import choose_precision, device_name, open_device
+from onecard.engine.environment import environment
+from onecard.engine.setup import Setup
+from onecard.engine.step import spans_replicas
+from onecard.engine.world import World
+from onecard.memory.budgets import USABLE, cap_allocator, card_budget, host_budget
+from onecard.memory.cards import card_for
+from onecard.memory.fakes import CPU
+from onecard.memory.layout import lay_out
+from onecard.memory.out_of_memory import is_out_of_memory
+from onecard.memory.precision import Precision
+from onecard.memory.rates import wait_for
+from onecard.memory.savings import Savings
+from onecard.messages import UserError, gib
+
+FP32, BF16 = Precision("fp32"), Precision("bf16")
+_SAME = 0.002  # a count that differs from `amp`'s by less has changed nothing
+_SIZES = ("2GB", "4GB", "6GB", "8GB", "12GB")
+Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    overrides: tuple[str, ...]
+    timed_with: tuple[str, ...]  # further overrides, for a smaller timed step
+
+
+def measure(job: Job, method: str, row: Row) -> Metrics:
+    """`method` is one of `Bench`'s. A row that fails is a result too."""
+    bench = _bench(job)
+    gc.collect()  # what the row before has left in cycles
+    try:
+        return getattr(bench, method)(row)
+    except Exception as error:
+        reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        reason = "out of memory" if is_out_of_memory(error) else reason.strip().splitlines()[0][:200]
+        return {"flags": {"failed": f"could not {method} it: {reason}"}}
+
+
+def environment_of(job: Job) -> Metrics:
+    return environment(_bench(job).device)
+
+
+class Bench:
+    def __init__(self, job: Job) -> None:
+        self.setup = setup_for(job.source, job.overrides)
+        self.small = setup_for(job.source, [*job.overrides, *job.timed_with]) if job.timed_with else self.setup
+        self.memory = self.setup.config.memory
+        self.device = open_device(self.setup.config.device, World(), self.memory.cudnn_benchmark)
+        self.card = card_for(self.memory.card, self.device)
+        self.host = host_budget(self.memory.host)
+        self._counts: dict[Row, Counted] = {}
+        self._errors: dict[Savings, Metrics] = {}  # plans often coincide
+
+    @cached_property
+    def checker(self) -> Checker:
+        return Checker(self.setup, self.device)
+
+    def precisions(self, row: Row) -> tuple[Precision, Precision]:
+        """To count and to time in. Without a GPU, count what the card would run, and time what a CPU runs well."""
+        timed = choose_precision(self.memory.precision, self.device, World())
+        counted = self.card.precision if self.memory.precision == "auto" else timed
+        if not row.half and counted.is_half:
+            return FP32, FP32
+        return (counted, counted) if row == AMP else (counted, timed)
+
+    def counted(self, row: Row) -> Counted:
+        if row not in self._counts:
+            precision = self.precisions(row)[0]
+            if row.card:
+                self._counts[row] = count_plan(self.setup, row.card, precision, self.card)
+            else:
+                self._counts[row] = count_trick(self.setup, row.trick(), precision, self.card)
+        return self._counts[row]
+
+    def count(self, row: Row) -> Metrics:
+        count, amp, card, flags = self.counted(row), self.counted(AMP), row.card or row.trick().card, {}
+        needs = count.peak, count.reserved
+        if card and not card_budget(card, CPU).holds(*needs):
+            flags["over_budget"] = f"does not fit {card}"
+        elif count.host > self.host:
+            flags["over_budget"] = f"needs {gib(count.host)} of RAM, more than memory.host"
+        pairs = (count.peak, amp.peak), (count.seconds, amp.seconds)
+        if row.source is not Trick and all(math.isclose(*pair, rel_tol=_SAME) for pair in pairs):
+            flags["no_change"] = "changes nothing: its memory and time are amp's"
+        return {
+            "precision": self.precisions(row)[0].name,
+            "peak_bytes": count.peak,
+            "simulated_bytes": count.reserved,
+            "host_bytes": count.host,
+            "moved_bytes": count.moved,
+            "flops_ratio": count.work.flops / amp.work.flops if amp.work.flops else 1.0,
+            "fits": [size for size in _SIZES if card_budget(size, CPU).holds(*needs) and count.host <= self.host],
+            "estimated_step_seconds": count.seconds,
+            "estimated_on": self.card.name,
+            "flags": flags,
+        }
+
+    def check(self, row: Row) -> Metrics:
+        if not row.card:
+            trick = row.trick()
+            return self.checker.errors(trick, with_updates=type(trick).optimizer is not Trick.optimizer)
+        # If the plan offloads anything, all that can be offloaded is.
+        samples, width = cutter_for(self.checker.setup.task).largest_replica(), self.precisions(row)[0].width
+        savings = self.counted(row).savings.scaled_down(samples, 0, FP64.width / width)
+        if savings not in self._errors:
+            self._errors[savings] = self.checker.errors(Planned(savings), with_updates=False)
+        return self._errors[savings]
+
+    def time(self, row: Row) -> Metrics:
+        """One step, after one that warms up. The row is built anew, since the card cannot hold all rows at once."""
+        count, (counted, timed), device = self.counted(row), self.precisions(row), self.device
+        cap_allocator(device)
+        width = timed.width / counted.width
+        scale = width * _group_pixels(self.small) / _group_pixels(self.setup)
+        if note := _why_not_run(count, scale, device, timed):
+            return {"note": note}
+        savings = count.savings
+        if scale != 1 or self.small is not self.setup:
+            savings = savings.scaled_down(cutter_for(self.small.task).largest_replica(), scale, width)
+            # `auto` chose the layout for the tensor cores, which a step in another precision does not use.
+            savings = savings if width == 1 else replace(savings, channels_last=False)
+        trick, model = Planned(savings) if row.card else row.trick(), random_model(self.small)
+        lay_out(model, savings.channels_last)
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
+        cap_allocator(device, card_budget(row.card or trick.card or "min", device).reserved)
+        step, batch = TrickStep(self.small.task, model.to(device), timed, trick), random_batch(self.small.task)
+        for _ in range(2):
+            began = time.perf_counter()
+            step(batch)
+            wait_for(device)
+        metrics = {"seconds": time.perf_counter() - began, "timed_on": device_name(device)}
+        if device.type == "cuda":
+            metrics["allocated_bytes"] = torch.cuda.max_memory_allocated(device)
+            metrics["reserved_bytes"] = torch.cuda.max_memory_reserved(device)
+        return metrics | {"timed_precision": timed.name}
+
+
+_bench = cache(Bench)
+
+
+def _group_pixels(setup: Setup) -> int:
+    """What the activations are roughly proportional to."""
+    samples = setup.config.batch.size if spans_replicas(setup.task) else cutter_for(setup.task).largest_replica()
+    return samples * math.prod(setup.config.data.crop)
+
+
+def _why_not_run(count: Counted, scale: float, device: torch.device, precision: Precision) -> str | None:
+    card, host, free = count.peak * scale, count.host * scale, psutil.virtual_memory().available
+    if device.type == "cpu":
+        card, host = 0, host + 1.25 * card  # its kernels need workspace
+    if host > USABLE * free or card > (card_budget("auto", device).card or 0):
+        return "counted only: too large for this machine"
+    if device.type == "cpu" and precision.name == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return "counted only: this CPU has no bf16"
+    return None

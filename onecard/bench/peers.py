@@ -1,0 +1,143 @@
+"""The usual ways to save memory, each at its best."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd.graph import save_on_cpu
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import flop_registry
+
+from onecard.bench.trick import Samples, Trick
+from onecard.memory.auto_blocks import blocks_in
+from onecard.memory.nests import Nest
+from onecard.memory.patching import replaced_forwards
+from onecard.memory.rewriting import set_rewrites
+from onecard.memory.statistics import buffers_that_are_read, held_buffers
+from onecard.step_types import Loss
+
+
+class Rewrites(Trick):
+    """Our exact rewrites of a family's layers, with nothing scheduled."""
+
+    def model(self, model: nn.Module) -> nn.Module:
+        set_rewrites(model, True)
+        return model
+
+
+@dataclass
+class Accumulation(Trick):
+    parts: int
+
+    def backward(self, samples: Samples) -> None:
+        for part in samples.split(self.parts):
+            super().backward(part)
+
+
+class SaveOnCpu(Trick):
+    def around(self, model: nn.Module) -> AbstractContextManager[Any]:
+        return save_on_cpu(pin_memory=True)
+
+
+@dataclass
+class Checkpoint(Trick):
+    share: float = 1  # of the blocks, from the first: those have the largest activations
+    holds_buffers: bool = True  # in the replay. Stock checkpointing moves BatchNorm's statistics a second time.
+    selective: bool = False  # keep what convolutions, matrix products and attention make
+    offload: bool = False  # all that is still saved
+
+    def model(self, model: nn.Module) -> nn.Module:
+        for module in model.modules() if self.selective else ():
+            if getattr(module, "inplace", False):  # a result that is kept may not be overwritten
+                vars(module)["inplace"] = False
+        return model
+
+    @contextmanager
+    def around(self, model: nn.Module) -> Iterator[None]:
+        blocks = list(blocks_in(model).values())
+        chosen = blocks[: round(self.share * len(blocks))]
+        with (
+            replaced_forwards({block: partial(self._call, block, block.forward) for block in chosen}),
+            save_on_cpu(pin_memory=True) if self.offload else nullcontext(),
+        ):
+            yield
+
+    def _call(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        first, again = create_selective_checkpoint_contexts(_is_costly) if self.selective else [nullcontext()] * 2
+        held = held_buffers(block, buffers_that_are_read(block)) if self.holds_buffers else nullcontext()
+
+        @contextmanager
+        def replay() -> Iterator[None]:
+            with held, again:
+                yield
+
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: (first, replay()))
+
+
+def _is_costly(context: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
+    return op.overloadpacket in flop_registry or "scaled_dot_product" in op.name()
+
+
+@dataclass
+class Compile(Trick):
+    """The loss and the network as one graph, whose partitioner keeps this share of the usual activations.
+
+    Generated kernels are only timed. Counts and checks get the same partition from separate kernels.
+    """
+
+    budget: float
+    compiled: dict[Loss, Loss] = field(default_factory=dict)
+
+    def model(self, model: nn.Module) -> nn.Module:
+        torch.compiler.reset()
+        return model
+
+    def backward(self, samples: Samples) -> None:
+        is_timed = not is_fake(samples.totals["samples"]) and samples.precision.name != "fp64"
+        if samples.function not in self.compiled:
+            backend = "inductor" if is_timed else "aot_eager"
+            self.compiled[samples.function] = torch.compile(samples.function, backend=backend, dynamic=False)
+        with (
+            torch._functorch.config.patch(activation_memory_budget=self.budget),
+            torch._dynamo.config.patch(recompile_limit=256),
+        ):
+            super().backward(replace(samples, function=self.compiled[samples.function]))
+
+
+@dataclass
+class GradCache(Trick):
+    """Gao et al. (2021): the network runs on parts of the batch without a graph, the loss on all their outputs, and
+    each part again with its outputs' gradients. That is reentrant checkpointing of each part."""
+
+    parts: int
+    inside: bool = False
+
+    def backward(self, samples: Samples) -> None:
+        parts = len(samples.split(self.parts))
+        networks = [each for each in samples.model.modules() if len(list(each.parameters())) > 2]
+        with replaced_forwards({each: partial(self._call, each, each.forward, parts) for each in networks}):
+            super().backward(samples)
+
+    def _call(self, network: nn.Module, forward: Callable[..., Any], parts: int, /, *args: Any, **kwargs: Any) -> Any:
+        """Only the outermost call is cut, which is of the whole network unless the loss calls its parts."""
+        if self.inside:
+            return forward(*args, **kwargs)
+        arguments, results = Nest((args, kwargs), given := list[Tensor]()), list[Nest]()
+
+        def run(_: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+            self.inside, (args, kwargs) = True, arguments.around(list(tensors))
+            with held_buffers(network) if torch.is_grad_enabled() and results else nullcontext():
+                results.append(Nest(forward(*args, **kwargs), outputs := list[Tensor]()))
+            self.inside = False
+            return tuple(outputs)
+
+        pieces = zip(*(each.tensor_split(min(parts, len(each))) for each in given), strict=True)
+        learns = torch.ones((), device=given[0].device, requires_grad=True)  # or the replay would be skipped
+        outputs = [checkpoint(run, learns, *piece, use_reentrant=True) for piece in pieces]
+        return results[0].around([torch.cat(each) for each in zip(*outputs, strict=True)])

@@ -1,0 +1,108 @@
+"""The benchmark's rows: the plain step, its peers, our plans and the user's own tricks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from onecard.bench.peers import Accumulation, Checkpoint, Compile, GradCache, Rewrites, SaveOnCpu
+from onecard.bench.trick import Around, Samples, Trick
+from onecard.engine.step import joined_losses, spans_replicas
+from onecard.engine.world import World
+from onecard.importing import imported
+from onecard.memory.budgets import card_budget
+from onecard.memory.fakes import CPU
+from onecard.memory.idle import move, state_tensors
+from onecard.memory.savings import Savings, runners_for
+from onecard.messages import UserError
+from onecard.step_types import Loss, Runner
+
+
+class Planned(Trick):
+    """One of our plans, on the runners that training uses."""
+
+    keyed_dropout = True
+
+    def __init__(self, savings: Savings) -> None:
+        self.savings = savings
+        self.optimizers: list[Optimizer] = []
+        self.runners: list[Runner] = []
+        self.losses: dict[Loss, int] = {}
+
+    def model(self, model: nn.Module) -> nn.Module:
+        self.device = next(model.parameters()).device
+        return model
+
+    def optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self.optimizers.append(optimizer)
+        optimizer.register_step_pre_hook(lambda *_: move(state_tensors(optimizer), self.device))
+        return optimizer
+
+    def step(self, batch: Samples) -> None:
+        if not self.runners:
+            peers, joined = World() if spans_replicas(batch.task) else None, joined_losses(batch.task)
+            self.runners = runners_for(batch.model, batch.precision, self.savings, len(self.optimizers), peers, joined)
+        update, schedules = self.losses.setdefault(batch.function, len(self.losses)), self.savings.schedules
+        if schedules and schedules[update % len(schedules)].offload_idle:
+            move((each for optimizer in self.optimizers for each in state_tensors(optimizer)), CPU)
+        self.runners[update](batch.function, batch.replicas, batch.totals, torch.ones_like(batch.totals["samples"]))
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    series: str  # the rows of one are settings of the same method
+    source: Callable[[], Trick] | str = Trick  # or the user's `module:name`
+    card: str | None = None  # to plan for, which makes the row one of ours
+    half: bool = True  # every peer is given half precision, as our rows are
+
+    def trick(self) -> Trick:
+        if not isinstance(self.source, str):
+            return self.source()
+        found = imported(self.source, "--trick")
+        if not callable(found):
+            raise UserError(f"--trick {self.source} is neither a subclass of onecard.Trick nor a function. Name one.")
+        return found() if isinstance(found, type) and issubclass(found, Trick) else Around(found)
+
+
+PLAIN, AMP = Row("plain", "plain", half=False), Row("amp", "amp")
+ROWS = (
+    PLAIN,
+    AMP,
+    Row("rewrites", "rewrites", Rewrites),
+    Row("accumulation", "accumulation", partial(Accumulation, 2)),
+    Row("gradcache", "gradcache", partial(GradCache, 4)),
+    Row("checkpoint", "checkpoint", partial(Checkpoint, holds_buffers=False)),
+    *(Row(f"checkpoint-{share}", "checkpoint", partial(Checkpoint, share / 100)) for share in (25, 50, 75, 100)),
+    Row("selective", "selective", partial(Checkpoint, selective=True)),
+    Row("save_on_cpu", "offloading", SaveOnCpu),
+    Row("checkpoint+offload", "offloading", partial(Checkpoint, offload=True)),
+    Row("compile-75", "compile", partial(Compile, 0.75)),
+    Row("compile", "compile", partial(Compile, 0.5)),
+    Row("compile-25", "compile", partial(Compile, 0.25)),
+    *(Row(f"onecard-{card}", "onecard", card=card) for card in ("12GB", "8GB", "6GB", "4GB", "2GB", "min")),
+)
+
+
+def rows_for(only: str | None, tricks: list[str]) -> list[Row]:
+    """`only` names rows, by shell-style patterns too, and plans for other cards, such as onecard-3GB."""
+    own = [Row(trick, trick, trick) for trick in dict.fromkeys(tricks)]
+    for row in own:
+        row.trick()  # so that a mistake shows before the other rows have run
+    if only is None:
+        return [*ROWS, *own]
+    rows = []
+    for name in (name for each in only.split(",") if (name := each.strip()) not in tricks):
+        found = [row for row in ROWS if fnmatchcase(row.name, name)]
+        if not found and name.startswith("onecard-"):
+            card_budget(card := name.removeprefix("onecard-"), CPU)  # which refuses an unknown one
+            found = [Row(name, "onecard", card=card)]
+        if not found:
+            raise UserError(f"--only has no row {name}. The rows are {', '.join(row.name for row in ROWS)}.")
+        rows += found
+    ordered = [row for row in ROWS if row in rows] + [row for row in rows if row not in ROWS]
+    return [*dict.fromkeys(ordered), *own]

@@ -1,0 +1,151 @@
+"""What a row of the benchmark is: a change to the model, the optimiser or the step of ordinary training."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from onecard.engine.batches import smallest_replica
+from onecard.engine.recipe import updates_of
+from onecard.engine.step import enter_training, spans_replicas
+from onecard.memory.dropout import KeyedDropout, seeded
+from onecard.memory.precision import Precision
+from onecard.memory.statistics import held_buffers
+from onecard.step_types import Batch, Loss, Replica, Totals, learning_only, merged
+from onecard.tasks.base import Task
+
+
+class Trick:
+    """A way to save memory, for `onecard bench --trick`. Override what it changes: as it stands, it is the plain step.
+
+    Each count, check and timing makes a new instance, and counting runs it on fake tensors, which have no values.
+    """
+
+    card: str | None = None  # the card that it means to fit, such as "4GB"
+    overlap: float = 0  # the share of its copies to and from the host that run beside computing
+    keyed_dropout: bool = False  # whether it draws the masks as onecard does, rather than from torch's generator
+
+    def model(self, model: nn.Module) -> nn.Module:
+        """Change the network in place, or wrap it."""
+        return model
+
+    def optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Change or replace an optimiser. Only `step` and `zero_grad` are called on the result."""
+        return optimizer
+
+    def step(self, batch: "Samples") -> None:
+        """Leave the batch's gradient in `.grad`."""
+        for group in batch.groups():
+            self.backward(group)
+
+    def backward(self, samples: "Samples") -> None:
+        """One forward and backward pass."""
+        with self.around(samples.model):
+            samples.loss().backward()
+
+    def around(self, model: nn.Module) -> AbstractContextManager[Any]:
+        """A context for each pass. A plain function that is given as a trick stands for this method."""
+        return nullcontext()
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A batch or a part of one, with the network and the loss to train on it."""
+
+    model: nn.Module
+    function: Loss  # the task's loss
+    replicas: list[Replica]
+    totals: Totals
+    task: Task[Any]
+    precision: Precision
+
+    def __len__(self) -> int:
+        return sum(len(replica.seeds) for replica in self.replicas)
+
+    @property
+    def device(self) -> torch.device:
+        return self.totals["samples"].device
+
+    def loss(self) -> Tensor:
+        """Run the network on all of these at once, under autocast, and return their share of the batch's loss."""
+        inputs = self.precision.send(merged(self.replicas).inputs, self.device)
+        with self.precision.autocast(self.device):
+            if len(self.replicas) == 1 or self.task.loss_adds_over_samples:
+                return self.function(self.model, inputs, self.totals)["loss"]
+            sizes = [len(replica.seeds) for replica in self.replicas]
+            return self.task.joined_loss(self.model, inputs, self.totals, sizes)["loss"]
+
+    def groups(self) -> Iterator["Samples"]:
+        """What BatchNorm sees at once in the published step. As there, only the first moves the running statistics."""
+        for replicas in [self.replicas] if spans_replicas(self.task) else [[each] for each in self.replicas]:
+            with held_buffers(self.model) if replicas[0].index else nullcontext():
+                yield replace(self, replicas=replicas)
+
+    def split(self, parts: int) -> list["Samples"]:
+        """Into this many, or fewer where BatchNorm needs more samples. Each keeps the whole batch's denominators."""
+        parts = max(1, min(parts, len(self) // smallest_replica(self.task)))
+        if len(self.replicas) > 1:
+            return [replace(self, replicas=self.replicas[part]) for part in _slices(len(self.replicas), parts)]
+        (whole,) = self.replicas
+        totals = {**self.totals, "replicas": parts * self.totals["replicas"]}  # for a loss that is averaged over them
+        pieces = [
+            Replica(whole.index, {key: each[part] for key, each in whole.inputs.items()}, whole.seeds[part])
+            for part in _slices(len(self), parts)
+        ]
+        return [replace(self, replicas=[piece], totals=totals) for piece in pieces]
+
+
+def _slices(count: int, parts: int) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(sorted({count * index // parts for index in range(parts + 1)}))]
+
+
+class Around(Trick):
+    """A function that takes the model and returns a context for one pass."""
+
+    def __init__(self, function: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
+        self.function = function
+
+    def around(self, model: nn.Module) -> AbstractContextManager[Any]:
+        return self.function(model)
+
+
+class KeyedPlain(Trick):
+    """The plain step with onecard's dropout masks, to compare those tricks with that have them too."""
+
+    def backward(self, samples: Samples) -> None:
+        with KeyedDropout(samples.model, torch.tensor(merged(samples.replicas).seeds)).active():
+            super().backward(samples)
+
+
+class TrickStep:
+    """A training step with a trick. This same loop is counted, checked and timed. `network` is on its device."""
+
+    def __init__(self, task: Task[Any], network: nn.Module, precision: Precision, trick: Trick) -> None:
+        self.task, self.network, self.precision, self.trick = task, network, precision, trick
+        self.device = next(network.parameters()).device
+        enter_training(task, network)
+        self.model = trick.model(network)
+        self.updates = updates_of(task, network)
+        self.optimizers = [trick.optimizer(update.optimizer) for update in self.updates]
+
+    def __call__(self, batch: Batch, before_update: Callable[[], object] = lambda: None) -> None:
+        totals: Mapping[str, Tensor] = {
+            name: torch.full((), value, dtype=self.precision.dtype, device=self.device)
+            for name, value in batch.totals.items()
+        }
+        for update, optimizer in zip(self.updates, self.optimizers, strict=True):
+            with (
+                self.precision.rules(self.device),
+                seeded(batch.replicas[0].seeds[0], self.device),
+                learning_only(self.network, update),
+            ):
+                self.trick.step(Samples(self.model, update.loss, batch.replicas, totals, self.task, self.precision))
+            before_update()
+            optimizer.step()
+            optimizer.zero_grad()
+            self.network.zero_grad()

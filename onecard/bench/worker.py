@@ -1,0 +1,44 @@
+"""The process in which rows are measured, so that one that runs out of RAM does not end the benchmark."""
+
+import multiprocessing
+import sys
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from typing import Self
+
+from onecard.bench.measuring import Job, Metrics, environment_of, measure
+from onecard.bench.rows import Row
+
+
+def new_process() -> Executor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+class Worker:
+    """Our rows share a process. A user's trick has one to itself, since it may leave anything behind."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.pool = job, new_process()
+        self.owner: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.pool.shutdown()
+
+    def __call__(self, method: str, row: Row) -> Metrics:
+        if (owner := row.source if isinstance(row.source, str) else None) != self.owner:
+            self._restart()
+            self.owner = owner
+        try:
+            return self.pool.submit(measure, self.job, method, row).result()
+        except BrokenExecutor:
+            self._restart()
+            return {"flags": {"failed": f"could not {method} it: its process died, perhaps for lack of RAM"}}
+
+    def environment(self) -> Metrics:
+        return self.pool.submit(environment_of, self.job).result() | {"command": ["onecard", *sys.argv[1:]]}
+
+    def _restart(self) -> None:
+        self.pool.shutdown()
+        self.pool = new_process()
