@@ -15,8 +15,11 @@ from onecard.engine.gauges import NAMES as GAUGES
 from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
+from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.precision import Precision
 from onecard.memory.savings import Savings
+from onecard.memory.scheduled.placement import Strategy
+from onecard.memory.scheduled.segments import RecomputeRule
 from onecard.messages import UserError
 from onecard.seeds import Seeds
 from tests import fingerprint
@@ -33,6 +36,15 @@ def reference(family):
 def assert_summary(tensor, expected, tolerance=1e-9, name=""):
     """Each figure of a reference summary, to within `tolerance` times the tensor's rms."""
     assert fingerprint.summary(tensor) == pytest.approx(expected, abs=tolerance * expected["rms"], rel=0), name
+
+
+def recomputed(model):
+    return Savings(recompute=tuple(blocks_in(model)))
+
+
+def streamed(chunk):
+    """The scheduled step, with cheap operations recomputed and all that waits offloaded."""
+    return Savings(schedules=(Strategy(chunk, RecomputeRule(2.2), room=0),))
 
 
 def task_for(config, *overrides):
@@ -134,3 +146,9 @@ def outcome(read, path):
     except UserError as error:
         return "named" if path.name in str(error) else f"not named: {error}"
     return "read"
+
+
+def quick_only(cases, *quick):
+    """Parameters of which `make test` runs `quick`, and `make test-full` all."""
+    assert set(quick) <= set(cases)
+    return [each if each in quick else pytest.param(each, marks=pytest.mark.full) for each in cases]

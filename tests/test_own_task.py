@@ -47,6 +47,7 @@ def test_it_resumes_bit_for_bit_with_other_workers_and_from_another_folder(cli):
     assert_same_run("run", "straight")
 
 
+@pytest.mark.full
 def test_two_processes_compute_what_one_does_in_chunks(cli):
     words = (*EXAMPLE, "train.max_steps=3", "memory.precision=fp64")
     cli("train", *words, "out=one", "memory.chunk=5")

@@ -30,7 +30,13 @@ def assert_as_released(folder, lines):
 
 
 @pytest.mark.parametrize(
-    ("name", "config"), [("reid", "reid"), ("reid", "mine.yaml"), ("standin", "standin"), ("standin", CONFIG)]
+    ("name", "config"),
+    [
+        ("reid", "reid"),
+        pytest.param("reid", "mine.yaml", marks=pytest.mark.full),
+        ("standin", "standin"),
+        ("standin", CONFIG),
+    ],
 )
 def test_a_run_evaluates_and_resumes_on_its_own_split_and_order(cli, name, config):
     words = ("--config", config, "memory.precision=fp64")

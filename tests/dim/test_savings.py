@@ -55,8 +55,8 @@ STREAMED = Savings(schedules=(Strategy(1, RecomputeRule(2.2, 700), room=0),))
 @pytest.mark.parametrize(
     ("norm", "savings"),
     [
-        ("replica", None),
-        pytest.param("replica", STREAMED, marks=pytest.mark.full),
+        pytest.param("replica", None, marks=pytest.mark.full),
+        ("replica", STREAMED),
         pytest.param("global", STREAMED, marks=pytest.mark.full),
     ],
     ids=["recomputed", "streamed", "streamed whole"],

@@ -112,6 +112,7 @@ def test_scores_of_another_kind_cannot_follow_in_one_run(cli):
     assert "eval.cascade was 100" in cli(*PEOPLE, "out=run", "--resume", "eval.cascade=0", status=2).err
 
 
+@pytest.mark.full
 def test_weights_carry_their_classes_and_their_scale(cli):
     recipe = RECIPES["gscnn"]
     recipe.write("d", 3)

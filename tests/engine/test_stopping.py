@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from onecard.engine.checkpoint import Checkpoints
 from onecard.memory.eager import EagerRunner
-from tests.helpers import TORCHRUN, assert_same_run, assert_same_tensors, checkpoint, logged, start
+from tests.helpers import TORCHRUN, assert_same_run, assert_same_tensors, checkpoint, logged, quick_only, start
 from tests.standin import CONFIG
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends signals to a process group")
@@ -85,7 +85,7 @@ def test_a_signal_waits_for_an_update_that_is_being_applied(cli, monkeypatch):
     ("launcher", "number"),
     [
         ((), signal.SIGINT),
-        ((*TORCHRUN, "--nproc-per-node=2"), signal.SIGTERM),
+        pytest.param((*TORCHRUN, "--nproc-per-node=2"), signal.SIGTERM, marks=pytest.mark.full),
         pytest.param((), signal.SIGTERM, marks=pytest.mark.full),
         pytest.param((*TORCHRUN, "--nproc-per-node=2"), signal.SIGINT, marks=pytest.mark.full),
     ],
@@ -145,7 +145,7 @@ for attempt in range(int(sys.argv[1])):
 
 
 @posix
-@pytest.mark.parametrize("kills", [4, pytest.param(16, marks=pytest.mark.full)])
+@pytest.mark.parametrize("kills", quick_only([2, 16], 2))
 def test_a_run_killed_at_random_points_ends_as_an_unbroken_one(cli, gan, kills):
     words = (*gan, f"train.epochs={4 * kills}", "train.save_every=2", "optim.schedule=rollback", "optim.patience=99")
     words = (*words, "device=cpu", "--resume")
@@ -203,6 +203,7 @@ def test_saving_by_time(cli, monkeypatch, minutes, steps):
     assert sorted(saved) == steps
 
 
+@pytest.mark.full
 def test_a_broken_sample_in_another_process_ends_the_job_and_loses_no_step(cli):
     words = (*TRAIN, "out=run", "data.unreadable=[15]", "device=cpu")
     process = start(*TORCHRUN, "--nproc-per-node=2", "-m", "onecard", *words)

@@ -192,6 +192,7 @@ def test_a_run_from_scratch_cannot_be_resumed_as_a_fine_tuning(train):
     assert "started without weights" in train("out=run", "--resume", "weights=run", status=2).err
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("settings", [["data.workers=1"], ["batch.norm=global", "memory.card=min"]])
 def test_host_memory_stays_flat(train, monkeypatch, settings):
     """Over ten times the steps of the other tests. Anything that a step left behind would add blocks or tensors."""

@@ -4,13 +4,19 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.memory.auto_blocks import blocks_in
-from onecard.memory.savings import Savings
-from onecard.memory.scheduled.placement import Strategy
-from onecard.memory.scheduled.segments import RecomputeRule
 from onecard.tasks.fdgan.samples import pose_maps
 from tests.fdgan.files import TINY, write_posed
-from tests.helpers import assert_same_tensors, checkpoint, engine_step, gradients_of, relative_error, task_for, torchrun
+from tests.helpers import (
+    assert_same_tensors,
+    checkpoint,
+    engine_step,
+    gradients_of,
+    recomputed,
+    relative_error,
+    streamed,
+    task_for,
+    torchrun,
+)
 
 LABELS = {"id_real": 0.9, "id_drawn": 0.2, "pd_real": 0.1, "pd_drawn": 0.75}
 
@@ -55,14 +61,12 @@ def authors_step(model, inputs, gpus):
     return loss.item(), gradients, dict(model.named_buffers())
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("scheduled", [False, True])
+@pytest.mark.parametrize("scheduled", [pytest.param(False, marks=pytest.mark.full), True])
 def test_three_updates_with_every_saving_equal_the_authors_step_on_four_gpus(scheduled):
     task, model, inputs = setup("batch.replicas=4", "model.dropout=0", "model.skip_connections=2")
     loss, gradients, buffers = authors_step(copy.deepcopy(model), inputs, gpus=4)
-    streamed = Savings(schedules=(Strategy(chunk=1, rule=RecomputeRule(2.2), room=0),))
 
-    metrics, ours = engine_step(task, model, inputs, streamed if scheduled else Savings(True, tuple(blocks_in(model))))
+    metrics, ours = engine_step(task, model, inputs, streamed(1) if scheduled else recomputed(model))
 
     assert metrics["loss"] == pytest.approx(loss, rel=1e-10)
     for network in ("net_E", "net_G", "net_Di", "net_Dp"):

@@ -31,6 +31,7 @@ from onecard.memory.scheduled.segments import RecomputeRule
 from onecard.memory.scheduled.sync_points import Alone
 from onecard.step_types import Replica, Update, learning_only, map_tensors, tensors_in
 from tests.cuda import Refused, Strict, SyncKernels, cuda_autocast, fake_copy, fake_like, needs_cuda_build
+from tests.helpers import quick_only
 
 pytestmark = needs_cuda_build
 BF16, FP16, CUDA = Precision("bf16"), Precision("fp16"), torch.device("cuda", 0)
@@ -39,7 +40,7 @@ SAMPLES = 2
 _LAYOUT = {"_to_copy", "clone", "_unsafe_view"}
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=quick_only(CASES, "dim_1gpu", "gscnn_resnet50_1gpu"))
 def workload(request):
     preset, *settings = request.param.split()
     setup = prepare(preset, settings, "plan")

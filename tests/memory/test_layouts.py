@@ -13,7 +13,7 @@ from onecard.memory.layout import wants_channels_last
 from onecard.memory.precision import Precision
 from onecard.memory.work import is_channels_last
 from tests.cuda import aten
-from tests.helpers import assert_same_tensors, checkpoint, task_for
+from tests.helpers import assert_same_tensors, checkpoint, quick_only, task_for
 from tests.standin import CONFIG, Network, StandIn
 
 BF16 = Precision("bf16")
@@ -56,7 +56,11 @@ class Strays(TorchDispatchMode):
 
 @pytest.mark.parametrize(
     "preset",
-    ["psmnet_1gpu", "dim_1gpu", "dim_stage3_1gpu", "reid_1gpu", "gscnn_1gpu", "fdgan_stage3_1gpu", "dmmnet_1gpu"],
+    quick_only(
+        ["psmnet_1gpu", "dim_1gpu", "dim_stage3_1gpu", "reid_1gpu", "gscnn_1gpu", "fdgan_stage3_1gpu", "dmmnet_1gpu"],
+        "dim_1gpu",
+        "reid_1gpu",
+    ),
 )
 def test_maps_stay_channels_last_from_layer_to_layer(preset):
     task = task_for(preset)

@@ -153,6 +153,7 @@ def test_with_offloading_the_least_peak_does_not_grow_with_the_batch():
     assert large.host > 3 * small.host
 
 
+@pytest.mark.full
 def test_a_short_host_means_more_recomputation_and_then_a_refusal():
     words = ("batch.norm=global", "batch.size=16", "batch.replicas=16", "model.width=128")
     card = scheduled_plan(GIB, GIB, *words)[1].train_peak // 3

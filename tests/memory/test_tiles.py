@@ -46,6 +46,7 @@ def test_matting_tiles_are_exact(network, gain):
     torch.testing.assert_close(model(x), whole, rtol=0, atol=1e-12)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("card", "precision"), [("8GB", "fp32"), ("8GB", "bf16"), ("12GB", "bf16")])
 @pytest.mark.parametrize(
     ("preset", "shapes"),
@@ -62,6 +63,7 @@ def test_very_large_images_fit_with_their_workspace(preset, shapes, card, precis
     assert plan.peak < plan.reserved <= budget.reserved
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("purpose", "cut"), [("predict", True), ("eval", False)])
 def test_tiles_that_change_the_result_serve_predict_alone_and_with_a_notice(caplog, purpose, cut):
     words = ["model.pretrained=false", "data.name=sample"]

@@ -122,6 +122,7 @@ def test_predict_explains_wrong_arguments(cli, files, message):
     assert message in cli("predict", *SMALL, authors_file("theirs.tar"), *files, status=2).err
 
 
+@pytest.mark.full
 def test_kitti_fine_tunes_and_keeps_align_corners(cli):
     write_kitti("root", 2015, 3, size=(100, 280))
     words = ("--config", "psmnet_kitti2015_1gpu", "data.root=root", "data.crop=[256,256]")

@@ -8,7 +8,7 @@ from onecard.data.stereo import metrics
 from onecard.data.stereo.pair import Truth
 from onecard.models.psmnet.volume import cost_volume
 from tests import fingerprint
-from tests.helpers import assert_summary, engine_step, reference, task_for
+from tests.helpers import assert_summary, engine_step, quick_only, reference, task_for
 
 REFERENCE = reference("psmnet")
 CASES = REFERENCE["cases"]
@@ -55,11 +55,7 @@ def test_forward(name):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        name if name == QUICK_TRAINING_CASE else pytest.param(name, marks=pytest.mark.full)
-        for name in CASES
-        if name.startswith("train")
-    ],
+    quick_only([name for name in CASES if name.startswith("train")], QUICK_TRAINING_CASE),
 )
 def test_training_step_through_the_engine(name):
     case = CASES[name]

@@ -2,16 +2,23 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.cards import GIB
 from onecard.memory.layout import lay_out
 from onecard.memory.rewriting import set_rewrites
-from onecard.memory.savings import Savings
 from onecard.models.psmnet.aggregation import VolumeEntry
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.regression import DisparityRegression
 from onecard.models.psmnet.volume import cost_volume
-from tests.helpers import assert_same_tensors, checkpoint, engine_step, gradients_of, task_for, torchrun
+from tests.helpers import (
+    assert_same_tensors,
+    checkpoint,
+    engine_step,
+    gradients_of,
+    recomputed,
+    streamed,
+    task_for,
+    torchrun,
+)
 from tests.plain import data_parallel_step
 from tests.psmnet.files import write_folder
 
@@ -72,12 +79,14 @@ def test_a_batch_without_valid_pixels_has_zero_loss_and_gradient():
     assert (head.grad == 0).all()
 
 
-@pytest.mark.full
-def test_all_savings_together_equal_the_plain_step():
-    task = task_for("psmnet_1gpu", "model.max_disparity=16", "batch.replicas=2")
+@pytest.mark.parametrize(
+    ("scheduled", "sizes", "width"), [pytest.param(False, [1, 1], 512, marks=pytest.mark.full), (True, [2], 256)]
+)
+def test_all_savings_together_equal_the_plain_step(scheduled, sizes, width):
+    task = task_for("psmnet_1gpu", "model.max_disparity=16", f"batch.replicas={len(sizes)}")
     model = task.build_model().double()
-    left, right = torch.randn(2, 2, 3, 256, 512, dtype=torch.float64)
-    truth = 20 * torch.rand(2, 1, 256, 512, dtype=torch.float64) * torch.tensor([1, 3]).view(2, 1, 1, 1)
+    left, right = torch.randn(2, 2, 3, 256, width, dtype=torch.float64)
+    truth = 20 * torch.rand(2, 1, 256, width, dtype=torch.float64) * torch.tensor([1, 3]).view(2, 1, 1, 1)
     valid = truth < 16
 
     def plain_loss(heads):
@@ -87,9 +96,9 @@ def test_all_savings_together_equal_the_plain_step():
         )
 
     set_rewrites(model, False)
-    loss, gradients, buffers = data_parallel_step(model, [left, right], [1, 1], plain_loss)
+    loss, gradients, buffers = data_parallel_step(model, [left, right], sizes, plain_loss)
     inputs = {"left": left, "right": right, "disparity": truth, "valid": valid}
-    metrics, ours = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_in(model))))
+    metrics, ours = engine_step(task, model, inputs, streamed(1) if scheduled else recomputed(model))
 
     assert metrics["loss"] == pytest.approx(loss, rel=1e-12)
     assert_same_tensors(ours, gradients)

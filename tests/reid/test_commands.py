@@ -31,6 +31,7 @@ def ranked(out="predictions"):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.full
 def test_a_run_resumes_exactly_and_scores_under_each_protocol(cli):
     write_market("root")
     words = ("train", *CONFIG, "data.root=root", "batch.size=8", "batch.replicas=2", "memory.recompute=none")

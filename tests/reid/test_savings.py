@@ -7,10 +7,18 @@ from torch.nn import functional as F
 
 from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.cards import GIB
-from onecard.memory.savings import Savings
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet, VerificationHead
-from tests.helpers import assert_same_tensors, checkpoint, engine_step, relative_error, task_for, torchrun
+from tests.helpers import (
+    assert_same_tensors,
+    checkpoint,
+    engine_step,
+    recomputed,
+    relative_error,
+    streamed,
+    task_for,
+    torchrun,
+)
 from tests.plain import data_parallel_step
 from tests.reid.files import TINY, write_market
 
@@ -28,7 +36,8 @@ class Plain(nn.Module):
         return self.embed_model.classifier(self.embed_model.bn((backbone(first) - backbone(second)) ** 2))
 
 
-def test_replicas_in_turn_with_every_block_recomputed_equal_the_plain_step():
+@pytest.mark.parametrize("scheduled", [pytest.param(False, marks=pytest.mark.full), True])
+def test_replicas_in_turn_recomputed_or_in_chunks_equal_the_plain_step(scheduled):
     torch.manual_seed(0)
     task, plain = task_for("reid_1gpu", "batch.replicas=2"), Plain().double()
     model = task.build_model().double()
@@ -41,7 +50,7 @@ def test_replicas_in_turn_with_every_block_recomputed_equal_the_plain_step():
 
     loss, gradients, buffers = plain_step([4, 3])
     inputs = {"first": first, "second": second, "same": same}
-    metrics, ours = engine_step(task, model, inputs, Savings(recompute=tuple(blocks_in(model))))
+    metrics, ours = engine_step(task, model, inputs, streamed(2) if scheduled else recomputed(model))
 
     assert len(blocks_in(model)) == 16
     assert metrics["loss"] == pytest.approx(loss, rel=1e-10)

@@ -15,6 +15,7 @@ from torchvision import models, ops
 
 import onecard
 from onecard.compare.networks import shaken
+from tests.helpers import quick_only
 from tests.wrap.steps import Apply, any_loss, assert_exact_in_chunks, assert_same_step, images, pair, small, step
 
 
@@ -123,9 +124,7 @@ STOCK = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [each if each == "vit" else pytest.param(each, marks=pytest.mark.full) for each in STOCK]
-)
+@pytest.mark.parametrize("name", quick_only(STOCK, "vit"))
 def test_stock_networks(name):
     torch.manual_seed(0)
     assert_exact_in_chunks(shaken(STOCK[name]()), images(side=32))
