@@ -1,7 +1,7 @@
 import csv
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager, nullcontext
 from itertools import combinations
 from pathlib import Path
@@ -56,10 +56,19 @@ class NoMomentum(onecard.Trick):
         return torch.optim.SGD(optimizer.param_groups[0]["params"], lr=optimizer.defaults["lr"])
 
 
+class InThisThread(Executor):
+    """Without a GPU, torch 2.11 crashes on fake tensors once the first thread that used them has ended."""
+
+    def submit(self, function, *args):
+        future = Future()
+        future.set_result(function(*args))
+        return future
+
+
 @pytest.fixture
 def bench(cli, monkeypatch):
     """In this process, which saves importing torch again. Takes the names of this module's tricks."""
-    monkeypatch.setattr(worker, "new_process", lambda: ThreadPoolExecutor(1))
+    monkeypatch.setattr(worker, "new_process", InThisThread)
 
     def run(only, *tricks, words=("--steps", "0")):
         own = [word for trick in tricks for word in ("--trick", trick if ":" in trick else f"{__name__}:{trick}")]
