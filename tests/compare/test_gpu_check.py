@@ -26,6 +26,7 @@ def written():
     ).read_text()
 
 
+@pytest.mark.full
 def test_it_checks_gradients_first_and_then_steps_in_each_precision(monkeypatch):
     monkeypatch.setitem(on_card._PRECISIONS, "fp32", ["bf16", "fp32"])
     assert gpu_check.main(WORDS) == 0

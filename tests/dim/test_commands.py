@@ -1,3 +1,4 @@
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from tests.helpers import checkpoint, logged, reference, task_for
 
 DEFAULT = ("--config", "dim_1gpu")
 TINY = ("data.root=root", "data.crop=[32,32]", "data.workers=0")
+EXACT = "memory.precision=fp64"  # in fp32, the order of a sum can round a pixel to the next grey level
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +36,14 @@ def released(tmp_path_factory):
 def matte_by(model, rgb, guide):
     inputs = torch.from_numpy(np.concatenate([normalise(rgb), guide[None] / np.float32(255)]))
     with torch.no_grad():
-        return np.where(guide == 128, (255 * model(inputs[None])[0]).round().byte(), guide)
+        alpha = copy.deepcopy(model).double()(inputs[None].double())[0]
+    return np.where(guide == 128, (255 * alpha.float()).round().byte(), guide)
 
 
 def test_predict_writes_the_matte_and_the_cut_out(cli, released):
     path, model = released
     files = save("cat.png", photo(0)), save("guide.png", trimap())
-    cli("predict", "--config", "dim_stage1_1gpu", f"weights={path}", "out=out", *files)  # the file picks the network
+    cli("predict", "--config", "dim_stage1_1gpu", f"weights={path}", "out=out", EXACT, *files)  # the file's network
     expected = matte_by(model, photo(0), trimap())
     np.testing.assert_array_equal(Image.open("out/cat_alpha.png"), expected)
     np.testing.assert_array_equal(Image.open("out/cat_cutout.png"), np.dstack([photo(0), expected]))
@@ -56,7 +59,7 @@ def test_results_have_the_image_s_size(cli, released, size, resize):
 
 def test_eval_scores_the_test_set_at_full_size(cli, released):
     write_adobe("root")
-    scores = cli("eval", *DEFAULT, *TINY, f"weights={released[0]}", "--json").json
+    scores = cli("eval", *DEFAULT, *TINY, f"weights={released[0]}", EXACT, "--json").json
     sources = task_for("dim_1gpu", "data.root=root").data["test"]
     each = [metrics.errors(matte_by(released[1], one.read().picture(), trimap()), disc(), trimap()) for one in sources]
     assert scores.pop("loss") == pytest.approx(1000 * scores["sad"] / (trimap() == 128).sum(), rel=0.01)

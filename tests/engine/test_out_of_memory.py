@@ -68,6 +68,7 @@ def test_training_takes_the_step_again_with_nothing_lost_or_applied_twice(cli, s
     assert logged("broken", "train") == [pytest.approx(line) for line in logged("straight", "train")]
 
 
+@pytest.mark.full
 def test_when_no_plan_helps_the_run_stops_with_its_steps_saved(cli):
     with Failing(aten.convolution_backward, lambda *_: False, None) as counting:
         cli(*TRAIN, "out=straight")

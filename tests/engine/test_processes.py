@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, assert_same_tensors, checkpoint, finish, logged, start, torchrun
+from tests.helpers import ROOT, assert_same_tensors, checkpoint, finish, logged, quick_only, start, torchrun
 from tests.standin import CONFIG
 
 # The last batch has 2 samples, which leaves a third process without a replica.
@@ -17,7 +17,7 @@ def assert_same_result(one, other):
         assert logged(one, split) == [pytest.approx(line, rel=1e-9) for line in logged(other, split)]
 
 
-@pytest.mark.parametrize("processes", [2, 3])
+@pytest.mark.parametrize("processes", quick_only([2, 3], 2))
 def test_any_process_count_gives_one_result(cli, processes):
     cli(*RUN, "out=alone")
     output = torchrun(processes, *RUN, "out=shared")
@@ -27,6 +27,7 @@ def test_any_process_count_gives_one_result(cli, processes):
     assert {(line["count"], line["in_place"]) for line in logged("shared", "val")} == {(7, 7)}
 
 
+@pytest.mark.full
 def test_two_nodes_resume_without_a_shared_disk(cli):
     """Two updates a step and ragged inputs, too."""
     Path("gan.yaml").write_text(f"base: {CONFIG.as_posix()}\ntask: tests.standin:Adversarial\n")
@@ -53,6 +54,7 @@ def test_more_processes_than_replicas_are_refused(cli, monkeypatch):
     assert "5 processes for batch.replicas=4" in cli(*RUN, status=2).err
 
 
+@pytest.mark.full
 def test_workers_can_be_spawned_and_no_file_depends_on_the_locale(cli):
     cli(*RUN, "out=alone", "train.epochs=1")
     script = (
@@ -66,7 +68,7 @@ def test_workers_can_be_spawned_and_no_file_depends_on_the_locale(cli):
     assert_same_result("spawned", "alone")
 
 
-@pytest.mark.parametrize("processes", [2, 3])
+@pytest.mark.parametrize("processes", quick_only([2, 3], 2))
 def test_whole_batch_norm_equals_one_undivided_batch(cli, processes):
     """Streamed in uneven chunks, with dropout, recomputing and offloading, against the eager step on one replica."""
     assert "replicas in turn" in cli(*RUN, "out=whole", "batch.replicas=1").out
