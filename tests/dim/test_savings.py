@@ -101,6 +101,7 @@ def test_the_stages_savings_equal_the_plain_step(stage):
     assert_same_tensors(ours, gradients, 1e-12)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("preset", ["dim_1gpu", "dim_stage3_1gpu"])
 def test_a_traced_step_serves_other_data(preset):
     task, first = task_for(preset), {key: value[:1] for key, value in inputs_of(2).items()}

@@ -232,6 +232,7 @@ def close_the_terminal(process):
     os.killpg(process.pid, signal.SIGHUP)
 
 
+@pytest.mark.full
 @pytest.mark.skipif(os.name == "nt", reason="Windows has neither signal")
 @pytest.mark.parametrize(
     ("stop", "status"),

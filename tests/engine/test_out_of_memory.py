@@ -47,7 +47,7 @@ def test_other_errors_are_not_taken_for_it():
 @pytest.mark.parametrize(
     ("spelling", "settings"),
     [
-        *((spelling, ["memory.card=4GB"]) for spelling in OUT_OF_MEMORY),
+        *(pytest.param(spelling, ["memory.card=4GB"], marks=pytest.mark.full) for spelling in OUT_OF_MEMORY),
         ("driver", ["memory.host=1GB"]),
         ("cuBLAS", ["batch.norm=global", "memory.card=min"]),
         ("allocator", ["memory.recompute=none"]),  # which has no tighter plan

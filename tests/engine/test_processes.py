@@ -17,7 +17,8 @@ def assert_same_result(one, other):
         assert logged(one, split) == [pytest.approx(line, rel=1e-9) for line in logged(other, split)]
 
 
-@pytest.mark.parametrize("processes", quick_only([2, 3], 2))
+@pytest.mark.full
+@pytest.mark.parametrize("processes", [2, 3])
 def test_any_process_count_gives_one_result(cli, processes):
     cli(*RUN, "out=alone")
     output = torchrun(processes, *RUN, "out=shared")

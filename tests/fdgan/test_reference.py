@@ -65,13 +65,10 @@ def test_pose_maps(sigma):
     assert_summary(pose_maps({"pose_rows": rows, "pose_columns": columns}), case["outputs"][f"sigma{sigma}"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "pairs", "replicas"),
-    [
-        ("stage2_one_replica", 2, 1),
-        pytest.param("stage3_one_replica", 2, 1, marks=pytest.mark.full),
-        pytest.param("stage3_two_replicas", 4, 2, marks=pytest.mark.full),
-    ],
+    [("stage2_one_replica", 2, 1), ("stage3_one_replica", 2, 1), ("stage3_two_replicas", 4, 2)],
 )
 def test_training_step_through_the_engine(weights, monkeypatch, name, pairs, replicas):
     case, task = CASES[name], task_for(f"fdgan_{name[:6]}_1gpu", f"batch.replicas={replicas}", "model.dropout=0")

@@ -69,6 +69,7 @@ def test_a_resnet_streams_exactly_with_the_papers_losses():
     assert model.layer1[0].bn1.num_batches_tracked == model.res1.bn1.num_batches_tracked == 1
 
 
+@pytest.mark.full
 def test_chunks_of_several_replicas_keep_each_replica_s_own_loss():
     schedule = Strategy(rule=RecomputeRule(2.2), room=0, replicas=2, offload_idle=True)
     savings = Savings(schedules=(schedule,), channels_last=True)

@@ -32,6 +32,7 @@ def as_on_a_card(monkeypatch, tmp_path):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
 
 
+@pytest.mark.full
 def test_a_pass_is_remembered_for_that_network_and_those_savings(cli):
     assert PASSED in cli(*TRAIN).out
     assert PASSED not in cli(*TRAIN, "optim.lr=0.1").out
@@ -46,6 +47,7 @@ def test_the_check_changes_nothing_and_can_be_skipped(cli):
     assert_same_tensors(checkpoint("checked")["model"], checkpoint("unchecked")["model"], 0)
 
 
+@pytest.mark.full
 def test_a_record_that_is_damaged_or_cannot_be_written_only_means_another_check(cli, monkeypatch):
     cli(*TRAIN)
     (record,) = Path("cache/onecard").iterdir()
@@ -63,6 +65,7 @@ def test_streams_that_race_are_given_up_now_and_in_later_runs(cli, monkeypatch):
         assert_same_tensors(checkpoint(folder)["model"], checkpoint("sound")["model"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("fault", [None, lambda dy, *_: dy.clone(), lambda *_: torch.ones(2) @ torch.ones(3)])
 def test_cuda_s_kernels_are_given_up_if_they_are_wrong_or_raise(cli, monkeypatch, fault):
     cli(*TRAIN, "out=sound", "memory.self_check=false")
@@ -76,6 +79,7 @@ def test_cuda_s_kernels_are_given_up_if_they_are_wrong_or_raise(cli, monkeypatch
     assert_same_tensors(checkpoint("run")["model"], checkpoint("sound")["model"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("precision", ["fp64", "fp32", "bf16"])
 def test_what_no_fallback_mends_is_never_trained_on(cli, monkeypatch, precision):
     real = norm_kernels.input_gradient

@@ -8,11 +8,10 @@ from onecard.data.stereo import metrics
 from onecard.data.stereo.pair import Truth
 from onecard.models.psmnet.volume import cost_volume
 from tests import fingerprint
-from tests.helpers import assert_summary, engine_step, quick_only, reference, task_for
+from tests.helpers import assert_summary, engine_step, reference, task_for
 
 REFERENCE = reference("psmnet")
 CASES = REFERENCE["cases"]
-QUICK_TRAINING_CASE = "train_2_replicas"
 
 
 def uniform(name, shape, low, high):
@@ -53,10 +52,8 @@ def test_forward(name):
         assert_summary(seen[key], expected, 2e-5, key)  # float32
 
 
-@pytest.mark.parametrize(
-    "name",
-    quick_only([name for name in CASES if name.startswith("train")], QUICK_TRAINING_CASE),
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("train")])
 def test_training_step_through_the_engine(name):
     case = CASES[name]
     task, model, views = set_up(case)

@@ -88,6 +88,7 @@ def test_two_processes_give_the_result_of_one(cli):
     assert checkpoint("2")["history"] == checkpoint("1")["history"]
 
 
+@pytest.mark.full
 def test_the_published_step_fits_8_gb(cli):
     report = cli("plan", "--config", "reid_1gpu", "memory.card=8GB", "--json").json
     assert report["precisions"].keys() == {"fp32", "bf16"}

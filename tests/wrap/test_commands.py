@@ -20,6 +20,7 @@ def test_a_file_s_function_is_planned_in_the_precision_that_was_set(cli):
     assert (plan["fits"], plan["precision"], plan["parameters"], plan["step"]) == (True, "bf16", 15, "eager")
 
 
+@pytest.mark.full
 def test_bench_counts_it(cli):
     rows = cli("bench", *MODEL, "--only", "onecard-4GB", "--steps", 0, "out=out", "--json").json
     assert rows[0]["peak_bytes"] > 0
