@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from onecard.memory.nests import Nest
 from onecard.memory.patching import replaced_forwards
 from onecard.memory.rewriting import set_rewrites
 from onecard.memory.statistics import buffers_that_are_read, held_buffers
-from onecard.step_types import Loss
 
 
 class Rewrites(Trick):
@@ -92,7 +91,6 @@ class Compile(Trick):
     """
 
     budget: float
-    compiled: dict[Loss, Loss] = field(default_factory=dict)
 
     def model(self, model: nn.Module) -> nn.Module:
         torch.compiler.reset()
@@ -100,14 +98,15 @@ class Compile(Trick):
 
     def backward(self, samples: Samples) -> None:
         is_timed = not is_fake(samples.totals["samples"]) and samples.precision.name != "fp64"
-        if samples.function not in self.compiled:
-            backend = "inductor" if is_timed else "aot_eager"
-            self.compiled[samples.function] = torch.compile(samples.function, backend=backend, dynamic=False)
+        backend = "inductor" if is_timed else "aot_eager"
+        function, joined = (
+            torch.compile(each, backend=backend, dynamic=False) for each in (samples.function, samples.joined)
+        )
         with (
             torch._functorch.config.patch(activation_memory_budget=self.budget),
             torch._dynamo.config.patch(recompile_limit=256),
         ):
-            super().backward(replace(samples, function=self.compiled[samples.function]))
+            super().backward(replace(samples, function=function, joined=joined))
 
 
 @dataclass
@@ -139,5 +138,7 @@ class GradCache(Trick):
 
         pieces = zip(*(each.tensor_split(min(parts, len(each))) for each in given), strict=True)
         learns = torch.ones((), device=given[0].device, requires_grad=True)  # or the replay would be skipped
-        outputs = [checkpoint(run, learns, *piece, use_reentrant=True) for piece in pieces]
+        sources = (*given, *network.parameters())  # all frozen in a generator, during its discriminator's update
+        with torch.set_grad_enabled(torch.is_grad_enabled() and any(each.requires_grad for each in sources)):
+            outputs = [checkpoint(run, learns, *piece, use_reentrant=True) for piece in pieces]
         return results[0].around([torch.cat(each) for each in zip(*outputs, strict=True)])

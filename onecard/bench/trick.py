@@ -63,6 +63,7 @@ class Samples:
     totals: Totals
     task: Task[Any]
     precision: Precision
+    joined: Callable[..., Mapping[str, Tensor]]  # the loss of several replicas in one pass
 
     def __len__(self) -> int:
         return sum(len(replica.seeds) for replica in self.replicas)
@@ -78,7 +79,7 @@ class Samples:
             if len(self.replicas) == 1 or self.task.loss_adds_over_samples:
                 return self.function(self.model, inputs, self.totals)["loss"]
             sizes = [len(replica.seeds) for replica in self.replicas]
-            return self.task.joined_loss(self.model, inputs, self.totals, sizes)["loss"]
+            return self.joined(self.model, inputs, self.totals, sizes)["loss"]
 
     def groups(self) -> Iterator["Samples"]:
         """What BatchNorm sees at once in the published step. As there, only the first moves the running statistics."""
@@ -139,12 +140,15 @@ class TrickStep:
             for name, value in batch.totals.items()
         }
         for update, optimizer in zip(self.updates, self.optimizers, strict=True):
+            samples = Samples(
+                self.model, update.loss, batch.replicas, totals, self.task, self.precision, self.task.joined_loss
+            )
             with (
                 self.precision.rules(self.device),
                 seeded(batch.replicas[0].seeds[0], self.device),
                 learning_only(self.network, update),
             ):
-                self.trick.step(Samples(self.model, update.loss, batch.replicas, totals, self.task, self.precision))
+                self.trick.step(samples)
             before_update()
             optimizer.step()
             optimizer.zero_grad()

@@ -13,7 +13,7 @@ from PIL import Image
 
 import onecard
 from onecard.bench import plots, tables, worker
-from tests.standin import CONFIG
+from tests.standin import CONFIG, StandIn
 
 WORDS = (
     *("bench", "--config", CONFIG, "model.width=32", "data.crop=[32,32]"),
@@ -56,6 +56,23 @@ class NoMomentum(onecard.Trick):
         return torch.optim.SGD(optimizer.param_groups[0]["params"], lr=optimizer.defaults["lr"])
 
 
+class Joined(StandIn):
+    loss_adds_over_samples = False
+
+    def joined_loss(self, model, inputs, totals, sizes):
+        return self.loss(model, inputs, totals)
+
+
+class FrozenTeacher(StandIn):
+    def build_model(self):
+        teacher = super().build_model().requires_grad_(False)
+        return torch.nn.ModuleDict({"student": super().build_model(), "teacher": teacher})
+
+    def loss(self, model, inputs, totals):
+        target = model.teacher(inputs["first"], inputs["second"])
+        return super().loss(model.student, inputs | {"target": target}, totals)
+
+
 class InThisThread(Executor):
     """Without a GPU, torch 2.11 crashes on fake tensors once the first thread that used them has ended."""
 
@@ -70,9 +87,11 @@ def bench(cli, monkeypatch):
     """In this process, which saves importing torch again. Takes the names of this module's tricks."""
     monkeypatch.setattr(worker, "new_process", InThisThread)
 
-    def run(only, *tricks, words=("--steps", "0")):
+    def run(only, *tricks, words=("--steps", "0"), task=StandIn):
+        Path("mine.yaml").write_text(f"base: {CONFIG}\ntask: {task.__module__}:{task.__name__}\n")
         own = [word for trick in tricks for word in ("--trick", trick if ":" in trick else f"{__name__}:{trick}")]
-        return {row["name"].split(":")[-1]: row for row in cli(*WORDS, "--only", only, *own, *words).json}
+        rows = cli(*WORDS, "--config", "mine.yaml", "--only", only, *own, *words).json
+        return {row["name"].split(":")[-1]: row for row in rows}
 
     return run
 
@@ -140,10 +159,18 @@ def test_a_trick_may_change_the_optimiser(bench):
 
 
 @pytest.mark.full
-def test_a_smaller_budget_for_the_compiler_counts_less(bench):
-    rows = bench("compile-75,compile-25")
-    assert rows["compile-25"]["peak_bytes"] < rows["compile-75"]["peak_bytes"]
+@pytest.mark.parametrize(("task", "norm"), [(StandIn, "replica"), (Joined, "global")])
+def test_the_compilers_budget_saves_memory_exactly(bench, task, norm):
+    # Without dropout, whose mask the partitioner may draw anew in backward.
+    rows = bench("amp,compile-25", words=("--steps", "0", f"batch.norm={norm}", "model.dropout=0"), task=task)
+    assert rows["compile-25"]["peak_bytes"] < rows["amp"]["peak_bytes"]
     assert rows["compile-25"]["gradient_error"] < 1e-9
+
+
+def test_gradcache_does_not_replay_a_frozen_network(bench):
+    rows = bench("amp,gradcache", task=FrozenTeacher)
+    assert "failed" not in rows["gradcache"]["flags"]
+    assert rows["gradcache"]["peak_bytes"] < rows["amp"]["peak_bytes"]
 
 
 def test_a_row_too_large_for_the_machine_is_counted_and_marked(bench):
