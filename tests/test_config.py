@@ -1,11 +1,12 @@
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
 from onecard.config.files import presets
 from onecard.config.typed import key_types
-from onecard.engine.setup import prepare
+from onecard.engine.setup import prepare, read_config, set_up
 from onecard.messages import UserError
 from tests.helpers import ROOT, finish, start
 
@@ -109,6 +110,13 @@ def test_without_data_training_takes_the_sample_and_explicit_settings_still_win(
     assert (setup.config.data.name, setup.layers.name) == ("sample", "psmnet_1gpu_sample")
     assert (setup.config.model.max_disparity, setup.config.batch.size) == (48, 12)
     assert "datasets" in setup.missing_data
+
+
+def test_a_run_on_the_sample_resumes_with_the_settings_that_it_began_with():
+    then = config_of("psmnet_1gpu", "model.max_disparity=96", "data.resize=null", "train.epochs=7", purpose="train")
+    layers, _ = read_config("psmnet_1gpu", ["train.epochs=9"], "train")
+    config = set_up(layers, "train", checkpoint={"config": asdict(then)}).config
+    assert (config.model.max_disparity, config.data.resize, config.train.epochs) == (96, None, 9)
 
 
 def test_in_an_edited_copy_of_a_preset_only_the_edits_are_explicit():

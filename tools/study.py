@@ -127,7 +127,7 @@ def plot(runs: dict[str, list[dict[str, Any]]], path: Path) -> None:
             axes.fill_between(epochs, curves.amin(0), curves.amax(0), alpha=0.15)
         axes.set(xlabel="epoch", ylabel=title, xticks=epochs)
         axes.grid(alpha=0.3)
-    axes.legend(title="mean and range over the seeds")
+    figure.axes[0].legend(title="mean and range over the seeds", loc="upper right")  # where no falling loss is
     figure.savefig(path)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from onecard.data.images import write_image
+from onecard.data.pictures import heat_map
 from onecard.data.splits import HoldOut
 from onecard.data.stereo.catalogue import find_splits
 from onecard.data.stereo.layouts import sample_pair
@@ -210,3 +211,13 @@ def test_real_files(samples):
         assert disparity[np.isfinite(disparity)].mean(dtype=np.float64) == pytest.approx(mean, abs=1e-5)
     truth = read_pair(art)[2]
     assert (truth.disparity[50, 100], np.isfinite(truth.noc_disparity).sum(), truth.ndisp) == (35.5, 72_963, 64)
+
+
+def test_a_picture_s_colours_span_the_disparities_before_resizing():
+    task = task_for("psmnet_1gpu", "data.name=sample")
+    inputs = task.collate([task.eval_set("val").sample(0, Seeds(0))])
+    truth = inputs["truth"][0].disparity
+    largest = truth[np.isfinite(truth)].max()
+    assert largest > task.config.model.max_disparity
+    (picture,) = task.pictures(inputs, torch.zeros(1, 1, 256, 512)).values()
+    np.testing.assert_array_equal(picture[-len(truth) :, -truth.shape[1] :], heat_map(truth, float(largest)))

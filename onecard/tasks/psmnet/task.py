@@ -159,7 +159,8 @@ class PSMNetTask(Family[PSMNetConfig]):
 
     def pictures(self, inputs: Inputs, outputs: Tensor) -> dict[str, Array]:
         prediction, truth = _disparity(inputs, outputs), inputs["truth"][0].disparity
-        top = min(float(truth.max(initial=1, where=np.isfinite(truth))), self.config.model.max_disparity)
+        reach = self.config.model.max_disparity * truth.shape[1] / inputs["size"][0][1]  # before data.resize
+        top = min(float(truth.max(initial=1, where=np.isfinite(truth))), reach)
         panels = [
             captioned(inputs["photo"][0], "left view"),
             captioned(heat_map(np.abs(prediction - truth), 8), "error, 0 to 8 px"),
