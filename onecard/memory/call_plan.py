@@ -1,6 +1,6 @@
 """Planning a call of somebody else's model, with the planner that the presets use."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -27,6 +27,7 @@ from onecard.memory.rewriting import set_rewrites
 from onecard.memory.savings import Savings
 from onecard.memory.scheduled.calls import CallRunner, Lots
 from onecard.memory.scheduled.capture import total_key
+from onecard.memory.scheduled.reads import Reads
 from onecard.memory.scheduled.refusal import Unschedulable
 from onecard.memory.scheduled.sync_points import ProcessGroup
 from onecard.memory.scheduled.tracer import Tracer, resized
@@ -52,8 +53,8 @@ class CallPlan:
         self.savings, self.plan, self.text = savings, plan, text
         self.is_traced = bool(savings.schedules)
         self.is_checked = not is_due(savings, call.settings.memory, call.device)
-        self.read: set[str] = set()  # the names of the modules' attributes that its traces read
-        self.depends_on: Hashable = None
+        self.reads = Reads()  # of its traces
+        self.depends_on: object = None
         self.scheduled: CallRunner | None = None
         self.results: dict[int, Nest] = {}
         self.eager = EagerRunner(call.model, call.precision, savings.recompute, savings.compile)

@@ -79,9 +79,7 @@ def fake_like(tensor: Tensor, precision: Precision) -> Tensor:
     order = list(range(tensor.ndim))
     if not tensor.is_contiguous():
         order.sort(key=tensor.stride().__getitem__, reverse=True)
-    return torch.empty_permuted(tensor.shape, order, dtype=dtype).requires_grad_(
-        tensor.requires_grad and tensor.is_leaf
-    )
+    return torch.empty_permuted(tensor.shape, order, dtype=dtype).requires_grad_(tensor.requires_grad)
 
 
 def fake_model(model: nn.Module, precision: Precision, mode: FakeTensorMode) -> nn.Module:

@@ -79,12 +79,13 @@ def checked(
     with suppress(OSError, KeyError, ValueError):
         return _without(savings, record.read_text(encoding="utf-8"))
     try:
-        given_up = _first_that_agrees(savings, Comparison(trial(), precision, device))
+        given_up = _first_that_agrees(savings, comparison := Comparison(trial(), precision, device))
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
         raise OutOfMemory(f"That was in the check that memory.self_check=false skips: {error}") from error
-    log.info("A small step with these savings agrees with the eager step on this device.")
+    log.info(f"A small step with these savings agrees with {comparison.reference}.")
+    del comparison  # and its model
     with suppress(OSError):  # then it is checked again next time
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(given_up, encoding="utf-8")
@@ -140,7 +141,7 @@ class Comparison:
         self.updates = trial.updates(self.model)
         self.buffers = [each.clone() for each in self.model.buffers()]
         self.weights = [each.detach().to("cpu", copy=True) for each in self.model.parameters()]
-        self.has_compared_gradients = False
+        self.has_compared_gradients, self.reference = False, "the eager step on this device"
         self.precisions = [replace(precision, name="fp32")] * precision.is_half + [precision]
         self._expected: dict[Precision, tuple[Result, list[float]]] = {}
 
@@ -182,6 +183,7 @@ class Comparison:
             if not is_out_of_memory(error):
                 raise
         # A task without small inputs may be too large for it. The plainest schedule then stands in.
+        self.reference = "the plainest scheduled step. The eager step did not fit, so it could not be compared"
         return self._result(small.with_schedules(overlap=False, cuda_norm=False, room=0), precision, change)
 
     def _result(self, savings: Savings, precision: Precision, change: float) -> Result:

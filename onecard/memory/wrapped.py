@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 from onecard.memory.call import Call, Settings
 from onecard.memory.call_plan import CallPlan, plan_call
 from onecard.memory.scheduled.calls import Lots
-from onecard.memory.scheduled.side_effects import attributes_read, fingerprint
+from onecard.memory.scheduled.reads import fingerprint, reads_noted
 from onecard.messages import log, notice
 from onecard.seeds import kept_generators
 
@@ -92,13 +92,13 @@ class Wrapped:
             with (
                 torch.inference_mode(False),
                 torch.autocast(call.device.type, enabled=False),
-                attributes_read() as read,
+                reads_noted() as reads,
                 kept_generators(),
             ):
                 plan = plan_call(call, calls, known.lots, known.first_budget)
             if self.settings.must_fit:
                 log.info(plan.text)
-            plan.read = read
+            plan.reads = reads
             plan.depends_on = self._state(call, plan)
         else:
             known.stale = 0
@@ -119,8 +119,8 @@ class Wrapped:
         self.settings, self._known = replace(self.settings, budget=budget, must_fit=False), _Known()
         return True
 
-    def _state(self, call: Call, plan: CallPlan) -> Hashable:
-        return plan.is_traced and (fingerprint(self.model, plan.read), repr(call.arguments.constants))
+    def _state(self, call: Call, plan: CallPlan) -> object:
+        return plan.is_traced and (fingerprint(self.model, self.function, plan.reads), repr(call.arguments.constants))
 
     def _await_backward(self, outputs: Sequence[Tensor]) -> None:
         token, waiting = _Token(), self._known.waiting

@@ -2,15 +2,20 @@
 
 import copy
 import random
+import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import timm
 import torch
+from omegaconf import OmegaConf
 from timm.layers import BatchNormAct2d, DropPath, StdConv2d
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 from torchvision import models, ops
 
 import onecard
@@ -179,10 +184,91 @@ def test_a_change_after_tracing_takes_effect(name):
     assert_same_step(ours, plain, images())
 
 
-class Keeping(nn.Module):
+TEMPERATURE = 1.0
+
+
+class Schedule:
+    value = 1.0
+
+    def __call__(self):
+        return self.value
+
+
+class Scaled(nn.Module):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.number, self.schedule, self.steps = np.float32(1), Schedule(), 0
+        self.config = OmegaConf.create({"head": {"gain": 1.0}})
+
     def forward(self, x):
-        self.latest = x
-        return x
+        return torch.tanh(x * self.gain * float(self.number) * self.schedule() * self.config.head.gain / TEMPERATURE)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (lambda layer: sys.modules[__name__], "TEMPERATURE"),
+        (type, "gain"),
+        (lambda layer: layer, "number"),
+        (lambda layer: layer.schedule, "value"),
+        (lambda layer: layer.config.head, "gain"),
+    ],
+)
+def test_a_python_value_that_was_traced_may_change_wherever_it_is(monkeypatch, owner, name):
+    ours, plain = pair(small(Scaled()))
+    assert_same_step(ours, plain, images())
+    for model in (ours, plain):
+        monkeypatch.setattr(owner(model[3]), name, np.float32(2) if name == "number" else 2.0)
+    assert_same_step(ours, plain, images())
+    monkeypatch.setattr("onecard.memory.wrapped.plan_call", None)
+    ours[3].steps = ours[3].schedule.unread = 1
+    assert_same_step(ours, plain, images())
+
+
+def test_weights_that_are_computed_from_others_pass_their_gradient_on():
+    def loss(model, x):
+        fast = {name: 2 * each for name, each in model.named_parameters()}
+        return any_loss(lambda x: torch.func.functional_call(model, fast, x), x) + any_loss(model, x)
+
+    assert_same_step(*pair(small()), images(), loss)
+
+
+class Doing(nn.Linear):
+    def __init__(self, action):
+        super().__init__(4, 4)
+        self.action, self.notes, self.count = action, {"calls": 0}, torch.zeros(())
+        self.teachers = [nn.Linear(4, 4, dtype=torch.float64).requires_grad_(False)]
+
+    def forward(self, x):
+        result = self.action(self, x)
+        return super().forward(x if result is None else result) * (1 + self.count)
+
+
+def test_a_tensor_attribute_that_is_assigned_anew_moves_on():
+    assert_exact_in_chunks(small(Doing(lambda self, x: setattr(self, "count", self.count + 1))), images())
+
+
+class Attached(nn.Module):
+    trainer = None
+
+    def __getstate__(self):
+        return super().__getstate__() | {"trainer": None}
+
+    def forward(self, x):
+        return x * (self.trainer.epoch if self.trainer else 1)
+
+
+def test_what_a_copy_of_the_model_lacks_is_not_traced_as_absent():
+    model = small(Attached())
+    model[3].trainer = SimpleNamespace(epoch=2)
+    with pytest.raises(onecard.UserError, match=r"reads 3\.trainer"):
+        onecard.wrap(model, chunk=2)(images())
+
+
+def looking_up(**options):
+    return Apply(lambda x, table: x + table((x[..., 0] > 0.1).long()), nn.Embedding(2, 4, **options))
 
 
 @pytest.mark.parametrize(
@@ -193,7 +279,13 @@ class Keeping(nn.Module):
         (Apply(lambda x: x / x.max().item()), r"in 3 \(.*test_networks\.py.*depends on the data"),
         (Apply(lambda x: x * random.random()), "Python's or NumPy's generator"),
         (Counting(by_samples=True), "changes a buffer by a number that depends on the batch size"),
-        (Keeping(), r"sets 3\.latest"),
+        (Doing(lambda self, x: setattr(self, "latest", x)), r"sets 3\.latest"),
+        (Doing(lambda self, x: setattr(self, "penalty", self.weight.square().sum())), r"sets 3\.penalty"),
+        (Doing(lambda self, x: self.notes.update(calls=self.notes["calls"] + 1)), r"sets 3\.notes\.calls"),
+        (Doing(lambda self, x: setattr(self.weight, "data", F.normalize(self.weight.data))), r"\.data in 3"),
+        (Doing(lambda self, x: self.teachers[0](x)), "no part of the model"),
+        (looking_up(scale_grad_by_freq=True), "embedding.*across samples"),
+        (Apply(lambda x, norm: checkpoint(norm, x, use_reentrant=False), nn.BatchNorm2d(4)), "own checkpoint"),
     ],
 )
 def test_what_cannot_be_exact_in_chunks_is_refused_with_its_place_and_runs_eagerly_if_that_fits(layer, words):
@@ -205,6 +297,11 @@ def test_what_cannot_be_exact_in_chunks_is_refused_with_its_place_and_runs_eager
         return any_loss(model, x)
 
     assert_same_step(*pair(small(layer), chunk=None, card="4GB"), images(), loss)
+
+
+def test_a_sparse_gradient_is_refused_by_name():
+    with pytest.raises(onecard.UserError, match="sparse=False"):
+        step(pair(small(looking_up(sparse=True)))[0], images())
 
 
 def test_a_hook_that_watches_sees_only_whole_real_batches():

@@ -195,8 +195,8 @@ class _Call(torch.autograd.Function):
         versions, ctx.versions = ctx.versions, []
         if any(each._version != version for each, version in versions):
             raise RuntimeError(
-                "An input or a weight of a wrapped model was changed in place between its forward and backward pass, "
-                "which reads it again. Change it afterwards, or pass a copy."
+                "An input, a weight or a running statistic of a wrapped model was changed in place between its forward "
+                "and backward pass, which reads it again. Call backward first, or pass a copy."
             )
         found = ctx.waiting.backward(gradients)
         return (

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import CheckpointError
 
 from onecard.memory.dropout import KeyedDropout
 from onecard.memory.fakes import CPU, FakeMode, fake_like, fake_model, state_of
@@ -22,7 +23,7 @@ from onecard.memory.scheduled.functional import functional
 from onecard.memory.scheduled.graph import Capture
 from onecard.memory.scheduled.recording import Recorder
 from onecard.memory.scheduled.refusal import Unschedulable, place_in_words, user_s_line
-from onecard.memory.scheduled.side_effects import PythonState, require_traceable_hooks
+from onecard.memory.scheduled.side_effects import PythonState, require_copied, require_traceable_hooks
 from onecard.memory.scheduled.tidy import GIVEN, Trace, gradient_key, tidy
 from onecard.messages import UserError
 from onecard.step_types import Forward, Inputs, Loss
@@ -45,7 +46,7 @@ def capture(
     """
     mode, call = FakeMode(), loss if isinstance(loss, Forward) else None
     require_traceable_hooks(model, with_its_own=call is None or call.calls_the_module)
-    model = fake_model(model, precision, mode)
+    original, model = model, fake_model(model, precision, mode)
     with mode:
         chunk = {key: fake_like(value, precision) for key, value in inputs.items() if isinstance(value, Tensor)}
         seeds = torch.empty(len(next(iter(chunk.values()))), dtype=torch.int64)
@@ -68,6 +69,7 @@ def capture(
                 raise Unschedulable(
                     "a forward pass that switches autocast on by itself", "Switch it on around the call."
                 )
+            require_copied(original, model, recorder.code)
             before.require_unchanged(recorder.has_samples)
             recorder.label()
             if call:
@@ -95,6 +97,9 @@ def capture(
         if isinstance(error, DEPENDS_ON_THE_DATA):
             what = f"{error.func} {where}, whose result or shape depends on the data"
             raise Unschedulable(what, "Mask with torch.where, or compute it into the batch.") from error
+        if isinstance(error, CheckpointError):
+            what = f"the network's own checkpoint {where}, whose replay would differ from the traced pass"
+            raise Unschedulable(what, "Switch it off: the plan recomputes what it must.") from error
         what = f"the code {where} on {len(seeds)} sample(s) without data: {type(error).__name__}: {error}"
         raise Unschedulable(
             what.splitlines()[0].rstrip("."), "Let it work for any batch size, on torch tensors alone."

@@ -69,4 +69,7 @@ class Draw:
             drawn = torch.native_dropout(args[0], 1 - (args[1] if len(args) > 1 else 0.5), True)[1]
         else:
             drawn = self.op(*args, **kwargs).to(self.dtype)
-        return drawn.to("cpu", non_blocking=True) if self.host_bytes else drawn
+        if not self.host_bytes or device.type == "cpu":
+            return drawn
+        # This copy blocks, since the host itself gathers a chunk whose samples are not on the first axis.
+        return torch.empty_like(drawn, device="cpu", pin_memory=device.type == "cuda").copy_(drawn)

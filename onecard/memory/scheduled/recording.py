@@ -5,7 +5,8 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, Self
 
 import torch
 from torch import Tensor, fx, nn
@@ -13,13 +14,16 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from onecard.memory.auto_blocks import blocks_in
 from onecard.memory.scheduled.norm import FrozenBatchNorm, SplitBatchNorm
 from onecard.memory.scheduled.norm_kernels import laid_out_as
-from onecard.memory.scheduled.refusal import user_s_line
+from onecard.memory.scheduled.reads import Code, note
+from onecard.memory.scheduled.refusal import Unschedulable, is_user_s, place_in_words, user_s_line
 
 _POOLED_AXES = {F.adaptive_avg_pool2d: 2, F.adaptive_avg_pool3d: 3}
+_ASSIGNS_DATA = vars(torch._C.TensorBase)["data"].__set__
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -40,9 +44,25 @@ class Recorder(TorchFunctionMode):
         self.calls: list[tuple[str, int]] = []  # what made a tensor, and its axes: the same for a chunk of any size
         self.modules: list[tuple[str, nn.Module]] = [("", model)]  # being run, the innermost last
         self.line: str | None = None
+        self.code: Code = {}
         self.met_autocast = False  # CUDA's, which a trace on the CPU cannot follow unless it began with it
         self._labelled = list(self.tracer.graph.nodes)[-1]
         self._from_samples = set(list(self.tracer.graph.nodes)[first_input:])
+
+    def __enter__(self) -> Self:
+        self._debugger = sys.gettrace()
+        super().__enter__()
+        sys.settrace(self._called)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        sys.settrace(self._debugger)
+        super().__exit__(*error)
+        note(self.code)
+
+    def _called(self, frame: FrameType, *_: Any) -> None:
+        if is_user_s(frame.f_code.co_filename):
+            self.code[frame.f_code] = frame.f_globals
 
     def forwards(self) -> Mapping[nn.Module, Callable[..., Any]]:
         blocks = blocks_in(self.model)
@@ -71,8 +91,13 @@ class Recorder(TorchFunctionMode):
         self.line = user_s_line(traceback.walk_stack(sys._getframe(1)))
         self.met_autocast |= torch.is_autocast_enabled("cuda")
         before = self._labelled
-        result = self._call(function, args, kwargs or {})
-        self.label()
+        watching = sys.gettrace()
+        sys.settrace(None)  # an operation runs none of the user's code, and much of PyTorch's
+        try:
+            result = self._call(function, args, kwargs or {})
+            self.label()
+        finally:
+            sys.settrace(watching)
         if function is F.dropout and not (kwargs or {}).get("inplace"):
             for node in self._since(before):
                 node.meta["dropout"] = True
@@ -81,6 +106,9 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function == _ASSIGNS_DATA:
+            what = f"the assignment to a tensor's .data {place_in_words(self.modules[-1][0], self.line)}"
+            raise Unschedulable(f"{what}, which a trace does not see", "Do it before the call, or use a new tensor.")
         if function is F.batch_norm:
             return self._batch_norm(*args, **kwargs)[0]
         if function is torch.batch_norm and not kwargs:
@@ -111,6 +139,8 @@ class Recorder(TorchFunctionMode):
         """`F.batch_norm`'s output and, in training, the batch's mean and inverse deviation."""
         if not self.has_samples(input):  # as in weight standardisation
             return (F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps),)
+        if any(frame.f_globals is vars(checkpoint) for frame, _ in traceback.walk_stack(None)):
+            raise checkpoint.CheckpointError  # whose replay in backward would not be split
         wide = torch.promote_types(input.dtype, torch.float32)
         weight, bias = (None if each is None else each.to(wide) for each in (weight, bias))
         if not training and running_mean is not None and running_var is not None:

@@ -1,5 +1,6 @@
 """Saying what cannot be scheduled, where it is, and what to do about it."""
 
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +13,7 @@ import onecard
 from onecard.messages import UserError
 
 # Neither these nor the standard library are "the user's code". Our own networks are.
-_MACHINERY = (str(Path(torch.__file__).parent), str(Path(onecard.__file__).parent / "memory"), "<", sys.base_prefix)
+_MACHINERY = (f"{Path(torch.__file__).parent}{os.sep}", str(Path(onecard.__file__).parent / "memory"), "<frozen")
 
 
 class Unschedulable(UserError):
@@ -26,10 +27,13 @@ class Unschedulable(UserError):
 def user_s_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """The first of these that is in the user's code."""
     for frame, line in frames:
-        file = frame.f_code.co_filename
-        if not file.startswith(_MACHINERY[:3]) and ("site-packages" in file or not file.startswith(_MACHINERY[3])):
+        if is_user_s(file := frame.f_code.co_filename) and not file.startswith("<"):
             return f"{file}, line {line}"
     return None
+
+
+def is_user_s(file: str) -> bool:
+    return not file.startswith(_MACHINERY) and ("site-packages" in file or not file.startswith(sys.base_prefix))
 
 
 def place_in_words(module: str | None, line: str | None) -> str:

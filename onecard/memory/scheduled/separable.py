@@ -149,7 +149,7 @@ class _Analysis:
             if _without_nodes(arguments[name]) != _without_nodes(twins[name]):
                 raise _refusal(f"{in_words(node)}, which is given a number that depends on the batch size")
         check = self._forward if node.meta.get("forward") else self._backward
-        if not check(op, arguments):
+        if not check(op, arguments) or arguments.get("scale_grad_by_freq"):  # which counts over the batch
             raise _refusal(f"{in_words(node)}, which may work across samples")
 
     def _find_axis(self, node: fx.Node, value: fx.Node, counterpart: fx.Node) -> None:

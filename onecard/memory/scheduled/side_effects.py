@@ -1,19 +1,18 @@
 """What a forward pass does in Python beside its tensor operations. A trace would do it once, or never."""
 
 import random
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from torch import Tensor, nn
 
-from onecard.memory.hooks import KINDS, PLAIN, is_traceable, reach_of
-from onecard.memory.rewriting import Applied
+from onecard.memory.hooks import KINDS, is_traceable
+from onecard.memory.scheduled.reads import OF_EVERY_MODULE, Code, as_text, items_in
 from onecard.memory.scheduled.refusal import Unschedulable
 
-_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"} | {"forward"}
+_DEPTH = 3  # of containers and objects within an attribute
 
 
 def require_traceable_hooks(model: nn.Module, with_its_own: bool) -> None:
@@ -28,63 +27,14 @@ def require_traceable_hooks(model: nn.Module, with_its_own: bool) -> None:
             raise Unschedulable(what, "Remove it, or return those tensors from forward.")
 
 
-@contextmanager
-def attributes_read() -> Iterator[set[str]]:
-    """Their names, of any module. What a trace never read, such as a count of steps, cannot make it stale."""
-    names: set[str] = set()
-
-    def noted(module: nn.Module, name: str) -> Any:
-        names.add(name)
-        return object.__getattribute__(module, name)
-
-    with patch.object(nn.Module, "__getattribute__", noted):
-        yield names
-
-
-def fingerprint(model: nn.Module, read: set[str]) -> Hashable:
-    """All of a model that a trace depends on, but for its tensors' values."""
-    read = read - _OF_EVERY_MODULE
-    return tuple(
-        (
-            name,
-            type(module),
-            not isinstance(forward := vars(module).get("forward"), Applied | None) and id(forward),
-            *((key, _summary(value)) for key, value in vars(module).items() if key in read),
-            *(
-                (key, _summary(value))
-                for store in (module._parameters, module._buffers)
-                for key, value in store.items()
-            ),
-            *((key, reach_of(hook)) for kind in KINDS for key, hook in getattr(module, kind).items()),
-        )
-        for name, module in model.named_modules(remove_duplicate=False)
-    ), *(tuple(getattr(nn.modules.module, f"_global{kind}")) for kind in KINDS)
-
-
-def _summary(value: Any, depth: int = 0) -> Hashable:
-    if isinstance(value, PLAIN):
-        return repr(value)
-    if isinstance(value, Tensor):  # one inside a list is copied into the trace, so its value matters too
-        return (
-            value.shape,
-            value.stride(),
-            value.dtype,
-            value.device,
-            value.requires_grad,
-            depth and (id(value), value._version),
-        )
-    if depth > 2 or callable(value):
-        return id(getattr(value, "__func__", value))
-    if isinstance(value, np.ndarray):
-        return hash(value.tobytes())
-    items = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list | tuple | set)
-        else getattr(value, "__dict__", {}).items()
-    )
-    return tuple((key, _summary(each, depth + 1)) for key, each in items)
+def require_copied(model: nn.Module, copy: nn.Module, code: Code) -> None:
+    """A class may leave something out of its copies, as a Lightning module does its trainer."""
+    names = {name for each in code for name in each.co_names}
+    for (name, module), twin in zip(model.named_modules(), copy.modules(), strict=False):
+        for key in vars(module).keys() & names - OF_EVERY_MODULE - {"process_group"}:
+            if vars(module)[key] is not None and vars(twin).get(key) is None:
+                what = f"a forward pass that reads {_path(name, key)}, which a copy of the model lacks"
+                raise Unschedulable(what, "Pass what it needs as an argument, or wrap the network inside.")
 
 
 class PythonState:
@@ -92,38 +42,59 @@ class PythonState:
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
-        self.attributes = {(name, key): _state_of(value) for name, key, value in self._attributes()}
+        self.values = dict(self._values())
         self.buffers = {name: dict(module._buffers) for name, module in self.modules.items()}
         self.generators = random.getstate(), np.random.get_state()  # noqa: NPY002 (the global one is what is watched)
 
     def require_unchanged(self, has_samples: Callable[[Tensor], bool]) -> None:
-        """A buffer that was assigned anew is changed in place instead, which the trace then has."""
+        """A tensor that was assigned anew is changed in place instead, which the trace then has. Caches may fill."""
         python, numpy = self.generators
         if python != random.getstate() or not all(map(np.array_equal, numpy, np.random.get_state())):  # noqa: NPY002
             what = "a forward pass that draws from Python's or NumPy's generator, whose numbers a trace would freeze"
             raise Unschedulable(what, "Draw tensors with torch.")
-        for name, key, value in self._attributes():
-            before, held = self.attributes.get((name, key)), value if isinstance(value, list | tuple) else [value]
-            held = list(value.values()) if isinstance(value, dict) else held
-            keeps = any(isinstance(each, Tensor) and has_samples(each) for each in held)
-            if keeps or (before is not None and isinstance(value, PLAIN) and before != _state_of(value)):
-                what = f"a forward pass that sets {f'{name}.{key}'.lstrip('.')}, which would keep its old value"
+        for path, new in self._values():
+            old = self.values.get(path)
+            if isinstance(new, Tensor):
+                is_lost = new is not old and (new.grad_fn is not None or has_samples(new))
+            else:
+                is_lost = isinstance(old, str) and old != new
+            if is_lost:
+                what = f"a forward pass that sets {path}, which would keep its old value"
                 raise Unschedulable(what, "Return that value from forward, or set it outside.")
+            if isinstance(new, Tensor) and isinstance(old, Tensor) and _takes_its_place(new, old):
+                old.copy_(new)
         for name, buffers in self.buffers.items():
             for key, old in buffers.items():
                 new = self.modules[name]._buffers.get(key)
                 if old is not None and new is not None and new is not old and new.shape == old.shape:
                     old.copy_(new.detach())
                 elif new is not old and (old is not None or (new is not None and has_samples(new))):
-                    what = (
-                        f"a forward pass that replaces the buffer {f'{name}.{key}'.lstrip('.')} by one of another shape"
-                    )
+                    what = f"a forward pass that replaces the buffer {_path(name, key)} by one of another shape"
                     raise Unschedulable(what, "If it is a cache, fill it with one call before wrapping.")
 
-    def _attributes(self) -> Iterator[tuple[str, str, Any]]:
+    def _values(self) -> Iterator[tuple[str, Any]]:
         for name, module in self.modules.items():
-            yield from ((name, key, value) for key, value in vars(module).items() if key not in _OF_EVERY_MODULE)
+            # PyTorch's hooks for weight normalisation and pruning compute a weight anew for each pass.
+            hooks = module._forward_pre_hooks.values()
+            derived = {getattr(hook, key, None) for hook in hooks for key in ("name", "_tensor_name")}
+            for key in vars(module).keys() - OF_EVERY_MODULE - derived:
+                yield from _leaves(_path(name, key), vars(module)[key], _DEPTH)
 
 
-def _state_of(value: Any) -> str | None:
-    return repr(value) if isinstance(value, PLAIN) and value is not None else None
+def _takes_its_place(new: Tensor, old: Tensor) -> bool:
+    return new is not old and (new.shape, new.dtype) == (old.shape, old.dtype)
+
+
+def _leaves(path: str, value: Any, depth: int) -> Iterator[tuple[str, Tensor | str]]:
+    """The tensors within a value, and its numbers as text."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif value is not None and (text := as_text(value)) is not None:
+        yield path, text
+    elif depth and not isinstance(value, nn.Module | ModuleType | type):
+        for key, each in items_in(value) or getattr(value, "__dict__", {}).items():
+            yield from _leaves(_path(path, key), each, depth - 1)
+
+
+def _path(name: str, key: Any) -> str:
+    return f"{name}.{key}".lstrip(".")

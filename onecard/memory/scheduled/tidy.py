@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from onecard.memory.scheduled.draws import Draw
 from onecard.memory.scheduled.functional import origin_of
@@ -85,10 +85,12 @@ class _Tidier:
         node.op, node.target, node.args, node.kwargs = "call_method", method, (self.turn, *args), {}
 
     def _translate(self, node: fx.Node) -> None:
+        if getattr(node.meta.get("val"), "is_sparse", False):
+            raise Unschedulable(f"{in_words(node)}, which makes a sparse tensor", "Set sparse=False.")
         if node.op == "get_attr":
             value = self.constants[f"<{node.name}>"] = node.meta["val"] = getattr(self.traced, str(node.target))
-            if value.requires_grad:
-                what = f"{in_words(next(iter(node.users)))}, on a tensor that learns but is no part of the model"
+            if value.requires_grad or isinstance(value, nn.Parameter):
+                what = f"{in_words(next(iter(node.users)))}, on a weight that is no part of the model"
                 raise Unschedulable(what, "Register it on the model, or pass it as an argument.")
             self._become(node, "shared", f"<{node.name}>")
         elif node.target is SYNC:
