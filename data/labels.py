@@ -1,5 +1,9 @@
 """Telling from a file's content whether it holds labels."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
 import numpy as np
 
 from onecard.data.images import Array, ImageFile, open_image, opened
@@ -48,3 +52,20 @@ def require_hard_edges(path: ImageFile, numbers: Array) -> None:
             f"{path} has {len(values)} greys along its edges, as if it were smoothed or compressed. Save the masks "
             "with hard edges, and resize them by nearest neighbour."
         )
+
+
+def require_one_palette(files: Iterable[Path]) -> None:
+    """A program that picks a palette for each file gives one colour another number in each."""
+    seen: dict[int, tuple[list[int], Path]] = {}
+    for file in files:
+        palette, used = [], []
+        with suppress(UserError), opened(file) as image:  # a faulty file is reported when its sample is read
+            if image.mode == "P":
+                palette, used = image.getpalette() or [], values_in(np.asarray(image))
+        for index in used:
+            colour = palette[3 * index : 3 * index + 3]
+            if (first := seen.setdefault(index, (colour, file)))[0] != colour:
+                raise UserError(
+                    f"Number {index} is the colour {first[0]} in {first[1]}, but {colour} in {file}. If colours are "
+                    "meant, list each class as NAME R G B in classes.txt. If numbers are, save the labels as grey."
+                )

@@ -7,6 +7,7 @@ but for that name, which covers `train/images`, `images/train`, `train_images` a
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -49,16 +50,23 @@ class Subset:
     files: dict[str, dict[str, Path]]  # by role, and by their image's name
     split: str = "train"
 
-    def name_of(self, stem: str) -> str:
-        """Which stays the same when the data set moves or grows."""
-        return "/".join((*self.below, stem))
-
     def require(self, role: str, what: str, stems: Iterable[str], owners: Mapping[str, Path]) -> None:
         if lonely := [str(owners[stem]) for stem in stems if stem not in self.files[role]]:
             folder = self.folders.get(role) or self.base.joinpath(role, *self.below)
             raise UserError(
                 f"There is no {what} for {some(lonely, 2)}. Put one of the same name in {folder}, or move those away."
             )
+
+
+def name_below(root: Path, path: Path, role: Role = IMAGES) -> str:
+    """What a file is held out by: its path, without the folders that only say `train` or name its role."""
+    return folders_below(root, path.parent, role.folders) + path.stem
+
+
+@lru_cache
+def folders_below(root: Path, folder: Path, without: tuple[str, ...]) -> str:
+    parts = folder.relative_to(root).parts
+    return "".join(f"{part}/" for part in parts if part.lower() not in without and split_named(part) != "train")
 
 
 class _Folder(NamedTuple):
@@ -88,7 +96,8 @@ def find_subsets(root: Path, roles: Mapping[str, Role], leads: int = 1, are_vide
             keys.append(key[:-1] if are_videos and subset.below else key)
     # A folder round the whole data set may be called anything.
     shared = next((at for at, level in enumerate(zip(*keys, strict=False)) if len(set(level)) > 1), 0)
-    is_wrapped = any(split_named(name) == "train" for key in keys for name in key[shared:])
+    inside = {split_named(name) for key in keys for name in key[shared:]}
+    is_wrapped = "train" in inside and not inside.isdisjoint({"val", "test"})
     for subset, key in zip(subsets, keys, strict=True):
         subset.split = split_below(key[shared * is_wrapped :])
     return _without_repeats(subsets)

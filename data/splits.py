@@ -13,17 +13,18 @@ T = TypeVar("T")
 USUAL_FRACTION = 0.1
 _WORDS = {
     "train": "train|training|trainval",
-    "val": "val|valid|validate|validating|validation|eval|evaluate|evaluation|dev|holdout|heldout",
-    "test": "test|testing",
+    "val": "val|minival|valid|validate|validating|validation|eval|evaluate|evaluation|dev|holdout|heldout",
+    "test": "test[a-c]?|testing",
 }
 _AFTERWARDS = "(set|data|dataset|split|image|img)?s?"
 _SEEDS = Seeds(0).at("split")  # not the run's, so that runs with different seeds share one validation set
 
 
 def split_named(folder: str) -> str | None:
-    """`val2017`, `Test_Set` and `my-eval` name splits. `train_and_test` and `contest` do not."""
+    """`val2017`, `Test_Set`, `val_from_train` and `DUTS-TE` name splits. `train_and_test` and `contest` do not."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder).lower()
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(h[oe]ld)[-_ ]out", r"\1out", spaced))
+    spaced = re.sub(r"[-_ ](from|of)[-_ ]train.*", "", re.sub(r"(h[oe]ld)[-_ ]out", r"\1out", spaced))
+    words = re.findall(r"[^\W\d_]+", spaced) + ["test"] * bool(re.search(r"[-_]TE\d*$", folder))
     named = {split for split, own in _WORDS.items() for word in words if re.fullmatch(f"({own}){_AFTERWARDS}", word)}
     if "train" in named:
         return None if len(named) > 1 else "train"
@@ -70,7 +71,18 @@ class HoldOut:
 
     def keep(self, items: Sequence[T], names: Sequence[str], held: Iterable[str]) -> tuple[list[T], list[T]]:
         """Hold out `held`, unless the run has its own list."""
-        chosen = set(self.names or ()).intersection(names) or set(held)
+        chosen = set(self.names or ()).intersection(names) or _under_another_root(self.names or (), names) or set(held)
         self.names = sorted(chosen.union(self.names or ()))
         pairs = list(zip(items, names, strict=True))
         return [item for item, name in pairs if name not in chosen], [item for item, name in pairs if name in chosen]
+
+
+def _under_another_root(kept: Iterable[str], names: Iterable[str]) -> set[str]:
+    """The `names` that differ from one of `kept` only by the folders in front."""
+
+    def tails(name: str) -> list[str]:
+        return [name.split("/", at)[-1] for at in range(name.count("/") + 1)]
+
+    whole = set(kept)
+    ends = {tail for each in whole for tail in tails(each)}
+    return {name for name in names if name in ends or not whole.isdisjoint(tails(name))} if whole else set()

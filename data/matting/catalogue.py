@@ -7,9 +7,10 @@ from pathlib import Path
 
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.matting.composed import PARTS, Benchmark
-from onecard.data.matting.plain import MOST_SCORED_BACKGROUNDS, find_alphamatting, find_plain
+from onecard.data.matting.plain import MOST_SCORED_BACKGROUNDS, ROLES, find_alphamatting, find_plain
 from onecard.data.matting.sample import SIDE, furballs
 from onecard.data.matting.scene import Files, Source
+from onecard.data.pairing import name_below
 from onecard.data.splits import HoldOut
 from onecard.messages import UserError, log, notice
 
@@ -116,7 +117,9 @@ class Splits:
         by_matte: dict[Path, list[Files]] = {}
         for each in train:
             by_matte.setdefault(each.alpha, []).append(each)
-        kept, held = self.hold_out.split(list(by_matte.values()), lambda group: group[0].alpha.stem)
+        kept, held = self.hold_out.split(
+            list(by_matte.values()), lambda group: name_below(self.root, group[0].alpha, ROLES["alpha"])
+        )
         return list(chain(*kept)), list(chain(*(group[:MOST_SCORED_BACKGROUNDS] for group in held)))
 
     def _not_found(self) -> UserError:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from onecard.data import pairing
 from onecard.data.files import files_by_stem, find_folders, subfolder, subfolders
+from onecard.data.held_out import kept_apart
 from onecard.data.matting.scene import Files
 from onecard.data.pairing import Role, Subset, as_released, find_subsets, names
 from onecard.messages import UserError, notice, some
@@ -30,7 +31,9 @@ def find_plain(
     roles = ROLES | {"image": ROLES["image"].at(images), "alpha": ROLES["alpha"].at(mattes)}
     subsets = find_subsets(root, roles, leads=2)
     for subset in (
-        as_released(subsets, ("val", "valid", "validation", "test", "testing", "test_set")) if released else subsets
+        as_released(subsets, ("val", "valid", "validation", "test", "testing", "test_set"))
+        if released
+        else kept_apart(subsets)
     ):
         if found := _stored_images(subset) if subset.files["image"] else _foregrounds(subset, root):
             splits.setdefault(subset.split, []).extend(found)

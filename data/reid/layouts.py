@@ -1,16 +1,19 @@
 """Layouts whose labels are in the names of files and folders: Market-1501's, and a folder for each identity."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from onecard.data.files import files_by_stem, files_in, subfolder, subfolders
 from onecard.data.pairing import IMAGES, LABELS, names
 from onecard.data.reid.people import People, Shot
 from onecard.data.splits import split_below, split_named
-from onecard.messages import UserError, some
+from onecard.messages import UserError, notice_once, some
 
 _MARKET_NAME = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
 _CAMERA = re.compile(r"(?:^|[-_. ])c(?:am|amera)?[-_]?(\d+)(?=$|[-_. ]|s\d)", re.IGNORECASE)
+_A_CAMERA = re.compile(r"cam(era)?([-_ ]?\d+|[-_ ][a-z])", re.IGNORECASE)
+_MASK_NAME = re.compile(r"(.*)[-_.](mask|label|seg|parsing|pose)s?", re.IGNORECASE)
 _MARKET_FOLDERS = ("bounding_box_train", "query", "bounding_box_test")
 _SPLIT_FOLDERS = ("train_all", "query", "gallery")
 _NOT_PHOTOS = {*LABELS.folders, *names("pose parsing silhouette thumbnail seg")}
@@ -87,12 +90,20 @@ def _filed_shots(folder: Path | None) -> list[Shot]:
     people = _photo_folders(folder)
     if len(people) == 1 and people[0].name.lower() in IMAGES.folders:
         people = _photo_folders(people[0])
-    return [
+    if people and all(_A_CAMERA.fullmatch(each.name) and _photo_folders(each) for each in people):  # as in PRID
+        return [replace(shot, camera=camera.name) for camera in people for shot in _filed_shots(camera)]
+    shots = [
         shot
         for person in people
         if split_below([person.name]) == "train" or _is_a_split(folder)
         for shot in _images_of(person)
     ]
+    if len(inner := {shot.path.parent.name for shot in shots} - {each.name for each in people}) > max(len(people), 2):
+        notice_once(
+            f"In {folder}, {some([each.name for each in people], 2)} are taken for identities, and "
+            f"{some(sorted(inner), 2)} for cameras. If those are the identities, move their folders up a level."
+        )
+    return shots
 
 
 def _images_of(person: Path) -> list[Shot]:
@@ -100,8 +111,17 @@ def _images_of(person: Path) -> list[Shot]:
     shots = []
     for folder in (person, *_photo_folders(person)):
         is_a_camera = folder != person and folder.name.lower() not in IMAGES.folders
-        if folder == person or split_below([folder.name]) == "train":
-            for path in files_in(folder):
+        holds_photos = _NOT_PHOTOS.isdisjoint(re.findall("[a-z]+", folder.name.lower()))
+        if folder == person or (holds_photos and split_below([folder.name]) == "train"):
+            files = files_in(folder)
+            stems = {path.stem for path in files}
+            for path in (each for each in files if not _is_a_mask(each.stem, stems)):
                 found = _CAMERA.search(path.stem)
                 shots.append(Shot(path, person.name, folder.name if is_a_camera else found and str(int(found[1]))))
     return shots
+
+
+def _is_a_mask(stem: str, stems: set[str]) -> bool:
+    """Such as `7_mask` beside `7`."""
+    found = _MASK_NAME.fullmatch(stem)
+    return found is not None and found[1] in stems

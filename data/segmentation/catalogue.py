@@ -8,7 +8,8 @@ from typing import Any
 
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.files import files_by_stem, find_folders
-from onecard.data.labels import read_numbers, require_hard_edges, values_in
+from onecard.data.labels import read_numbers, require_hard_edges, require_one_palette, values_in
+from onecard.data.pairing import name_below
 from onecard.data.segmentation.classes import CAMVID, CAMVID_GROUPS, CITYSCAPES, Classes, metric_name, read_class_list
 from onecard.data.segmentation.layouts import Found, find_cityscapes, find_plain
 from onecard.data.segmentation.scene import Coding, SceneFiles
@@ -42,6 +43,7 @@ DATA_SETS = {
 }
 
 _FEW = 32  # classes
+_LOOKED_AT = 24  # label files
 _LISTS = ("classes", "class_names", "labelmap")
 _FRESH_COPY = "Unpack the data set again, or use data.name=folder for labels of your own."
 _RAW_IDS = Coding(CITYSCAPES.raw_ids, (*sorted(set(range(34)) - set(CITYSCAPES.raw_ids)), 255), _FRESH_COPY)
@@ -56,6 +58,8 @@ def find_splits(
     """`train`, `val` and, where there is one, `test`. A data set's own split stands unless a fraction is given."""
     found = _find(name, root, *folders, released=hold_out.by_position)
     own = _own_coding(root, found, classes, ignore_label) if name == "folder" else None
+    if own and not own.colours and not hold_out.by_position:
+        require_one_palette(_some_labels(found))
     found = {"train": [], "val": [], **found}
     splits = {
         split: [SceneFiles(image, labels, own or _benchmark_coding(name, labels)) for image, labels in files]
@@ -69,7 +73,7 @@ def find_splits(
     if hold_out.applies(splits["train"], splits["val"]):
         if name != "folder" and hold_out.fraction is None:
             notice(f"{root} has no val split, so some training images stand in: scores do not compare with others'.")
-        splits["train"], splits["val"] = hold_out.split(splits["train"], lambda scene: scene.image.stem)
+        splits["train"], splits["val"] = hold_out.split(splits["train"], lambda scene: name_below(root, scene.image))
     return splits
 
 
@@ -128,13 +132,18 @@ def _own_coding(root: Path, found: Found, names: Sequence[str], ignore_label: in
             return Coding(
                 values, ignored, remedy, {colours[value]: index for index, value in enumerate(values) if colours}
             )
-    if classes == 2 and _values_in([labels for _, labels in found.get("train", [])[:20] if labels]).keys() == {0, 255}:
+    if classes == 2 and any(_values_in([each]).keys() == {0, 255} for each in _some_labels(found)):
         notice(_black_and_white(root))
     if ignore_label is not None and ignore_label == 255 < classes:
         notice(
             "Class 255 is never trained or scored, since it is data.ignore_label. Set that to null if it is a class."
         )
     return Coding(tuple(range(classes)), ignored, remedy)
+
+
+def _some_labels(found: Found) -> list[Path]:
+    files = [labels for split in found.values() for _, labels in split if labels]
+    return files[:: len(files) // _LOOKED_AT + 1]
 
 
 def _class_list(root: Path) -> Path | None:
@@ -157,6 +166,6 @@ def _values_in(files: Iterable[Path]) -> dict[int, Path]:
 
 def _black_and_white(root: Path) -> str:
     return (
-        f"The labels in {root} hold only 0 and 255, and 255 is not a class. If they are black and white masks, "
+        f"Labels in {root} hold only 0 and 255, and 255 is not a class. If they are black and white masks, "
         f"write {root / 'classes.txt'} with the two lines 'background 0 0 0' and 'object 255 255 255'."
     )

@@ -98,12 +98,8 @@ def read_class_list(path: Path) -> tuple[list[str], list[int]]:
         for line in lines
         if line != "__ignore__" and not re.fullmatch(r"(?i)\w+([\s,;]+(r|g|b|red|green|blue)){3}", line)
     ]
-    numbered = [re.fullmatch(r"(\d+)[\s,:;=]+(\D.*)", line) for line in lines]
-    if lines and all(numbered):
-        if [int(each[1]) for each in numbered if each] != list(range(len(lines))):
-            raise UserError(f"The numbers in {path} must run 0, 1, 2 and so on, as the labels' do. Or leave them out.")
-        lines = [each[2] for each in numbered if each]
-    for line in lines:
+    lines = [re.sub(r"^((?:\d+[\s,;]+){2}\d+)[\s,;:]+([^\d\s,;:].*)", r"\2 \1", line) for line in lines]  # R G B NAME
+    for line in _by_number(path, lines):
         match = re.fullmatch(r"(.*?\S)[\s,:;]+(\d+)[\s,;]+(\d+)[\s,;]+(\d+):*", line)
         names.append(match[1].rstrip(",") if match else line)
         if match:
@@ -116,3 +112,17 @@ def read_class_list(path: Path) -> tuple[list[str], list[int]]:
     if colours and len(set(colours)) < len(names):
         raise UserError(f"{path} must give each class a colour of its own, or give no colours.")
     return names, colours
+
+
+def _by_number(path: Path, lines: list[str]) -> list[str]:
+    """If every line begins or ends with its class's number, the rest of them in that order."""
+    for form in (r"(?P<number>\d+)[\s,:;=]+(?P<rest>\D.*)", r"(?P<rest>.*?[^\d\s,:;=])[\s,:;=]+(?P<number>\d+)"):
+        found = [match for line in lines if (match := re.fullmatch(form, line))]
+        if len({each["rest"] for each in found}) == len(lines):  # in `zone 1` and `zone 2`, it is part of the name
+            numbered = {int(each["number"]): each["rest"] for each in found}
+            if sorted(numbered) != list(range(len(lines))):
+                raise UserError(
+                    f"The numbers in {path} must run 0, 1, 2 and so on, as the labels' do. Or leave them out."
+                )
+            return [numbered[each] for each in sorted(numbered)]
+    return lines

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onecard.data.files import files_by_stem, find_folders, read_text, subfolder, subfolders
+from onecard.data.held_out import kept_apart
 from onecard.data.pairing import IMAGES, LABELS, as_released, find_subsets
 from onecard.data.splits import split_below, split_named
 from onecard.messages import UserError, some
@@ -56,7 +57,7 @@ def find_plain(root: Path, images: str | None = None, labels: str | None = None,
             if each.split == "train" or _HELD.intersection(map(str.lower, each.folders["images"].parts[-2:]))
         ]
         subsets = as_released(read, _HELD)
-    for subset in subsets:
+    for subset in subsets if released else kept_apart(subsets):
         photos, maps = subset.files["images"], subset.files["labels"]
         is_voc = subset.folders["images"].name.lower() == "jpegimages"  # which has many images without a mask
         if not maps and subset.split == "train" and subset.below and not split_named(subset.below[-1]):

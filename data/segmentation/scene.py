@@ -10,7 +10,7 @@ import numpy as np
 from onecard.data.images import Array, is_16_bit, opened, read_rgb, require_same_size, turned_like
 from onecard.data.labels import read_numbers, require_hard_edges
 from onecard.data.segmentation.classes import IGNORE
-from onecard.messages import UserError, some
+from onecard.messages import UserError, notice_once, some
 
 _VOID = {0x000000, 0xFFFFFF, 0xE0E0C0}  # black, white and the outline of Pascal VOC are ignored unless they are listed
 _LIST_STRAYS = "List them in classes.txt or, if they lie along edges, save the labels without smoothing."
@@ -52,6 +52,8 @@ class Coding:
                     raise UserError(
                         f"{path} has colours that are not among its classes' colours: {listed}. {_LIST_STRAYS}"
                     )
+                if 0xFFFFFF in strays:
+                    notice_once(f"White in the labels of {path.parent} is no class's colour, so it is ignored.")
                 classes = np.array([self.colours.get(each, IGNORE) for each in present.tolist()], np.int16)
                 return classes[places].reshape(packed.shape)
         if numbers is None:

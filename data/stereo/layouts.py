@@ -6,7 +6,8 @@ from importlib import resources
 from pathlib import Path
 
 from onecard.data.files import IMAGE_SUFFIXES, files_by_stem, find_folders, read_text, subfolder
-from onecard.data.pairing import Role, as_released, find_subsets, names
+from onecard.data.held_out import kept_apart
+from onecard.data.pairing import Role, as_released, find_subsets, folders_below, names
 from onecard.data.stereo.pair import Pair
 from onecard.messages import UserError, notice, some
 
@@ -97,15 +98,16 @@ def find_plain(
     roles = {"left": _LEFT.at(left), "right": _RIGHT.at(right), "disparity": _DISPARITY.at(truth)}
     splits: Splits = {}
     subsets = find_subsets(root, roles)
-    for subset in as_released(subsets, ("val", "test")) if released else subsets:
+    for subset in as_released(subsets, ("val", "test")) if released else kept_apart(subsets):
         lefts, rights, truths = (subset.files[role] for role in roles)
         if subset.below and not rights:
             continue
         subset.require("right", "right view", lefts, lefts)
         subset.require("left", "left view", rights, rights)
-        prefix = "".join(f"{part}/" for part in subset.base.relative_to(root).parts)
+        prefix = "".join(f"{part}/" for part in (*subset.base.relative_to(root).parts, *subset.below))
+        own = folders_below(root, subset.folders["left"], roles["left"].folders)
         splits.setdefault(subset.split, []).extend(
-            Pair(prefix + (name := subset.name_of(stem)), path, rights[stem], truths.get(stem), own_name=name)
+            Pair(prefix + stem, path, rights[stem], truths.get(stem), own_name=own + stem)
             for stem, path in lefts.items()
         )
     return splits

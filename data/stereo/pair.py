@@ -7,7 +7,7 @@ import numpy as np
 
 from onecard.data.images import Array, is_16_bit, open_image, read_rgb, require_same_size
 from onecard.data.pfm import read_pfm
-from onecard.messages import UserError
+from onecard.messages import UserError, notice_once
 
 PNG_STEPS = 256  # a 16-bit PNG holds disparity in 1/256 px, and 0 for unknown
 
@@ -59,7 +59,7 @@ def read_pair(pair: Pair) -> tuple[Array, Array, Truth]:
 
 
 def read_disparity(path: Path, zero_is_unknown: bool = False) -> Array:
-    """A PFM, a .npy or .npz array, or a 16-bit PNG, as float32 pixels."""
+    """A PFM, a .npy or .npz array, a float TIFF or a 16-bit PNG, as float32 pixels."""
     suffix = path.suffix.lower()
     if suffix == ".pfm":
         values = read_pfm(path)
@@ -67,22 +67,24 @@ def read_disparity(path: Path, zero_is_unknown: bool = False) -> Array:
         values = _read_array(path)
     else:
         image = open_image(path)
-        if not is_16_bit(image):
+        if not (is_16_bit(image) or image.mode == "F"):
             raise UserError(
                 f"{path} is an 8-bit or colour image, so its scale is unknown. "
                 f"Save disparity as a 16-bit grey PNG (pixels x {PNG_STEPS}, 0 for unknown), as PFM or as .npy."
             )
-        values, zero_is_unknown = np.asarray(image) / PNG_STEPS, True
+        values, zero_is_unknown = np.asarray(image) / (1 if image.mode == "F" else PNG_STEPS), True
     if values.ndim != 2:
         raise UserError(f"{path} has shape {list(values.shape)}, but a disparity map has one channel. Convert it.")
     finite = values[np.isfinite(values)]
     negative, positive = finite[finite < 0], finite[finite > 0]
     if negative.size and (not positive.size or (negative.size > positive.size and np.ptp(negative))):  # not a marker
         raise UserError(f"{path} holds mostly negative disparities. Negate them: left (x, y) matches right (x - d, y).")
-    if zero_is_unknown and positive.size and positive.max() <= 1:
+    if zero_is_unknown and not positive.size:
+        notice_once(f"A disparity map in {path.parent} has no value above 0, so all its pixels are unknown.")
+    elif zero_is_unknown and (positive.max() <= 1 or positive.min() > max(values.shape[1], 4 * PNG_STEPS)):
         raise UserError(
-            f"{path} has no disparity above 1 px, so it is on another scale. Save pixels as PFM or .npy, or "
-            f"pixels x {PNG_STEPS} in a 16-bit PNG."
+            f"{path} holds {positive.min():g} to {positive.max():g} px, so it is on another scale. Save pixels as PFM "
+            f"or .npy, or pixels x {PNG_STEPS} in a 16-bit PNG."
         )
     known = np.isfinite(values) & (values > 0 if zero_is_unknown else True)
     return np.where(known, values, np.inf).astype(np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.files import files_by_stem, read_json, read_text, subfolder
-from onecard.data.pairing import IMAGES, LABELS, Role, Subset, as_released, find_subsets, names
+from onecard.data.pairing import IMAGES, LABELS, Role, Subset, as_released, find_subsets, folders_below, names
 from onecard.data.splits import HoldOut, split_named
 from onecard.data.video.synthetic import drawn_videos
 from onecard.data.video.video import Video, video_of
@@ -47,7 +47,10 @@ def find_splits(name: str, root: Path, hold_out: HoldOut, *folders: str | None) 
         used = [video.name for video in train[:end]]
         splits["train"], splits["val"] = hold_out.keep(train[:end], used, used[_PUBLISHED_TRAIN:])
     elif hold_out.applies(train, splits["val"]):
-        splits["train"], splits["val"] = hold_out.split(train, lambda video: video.name.rpartition("@")[2])
+        splits["train"], splits["val"] = hold_out.split(
+            train,
+            lambda video: folders_below(root, _folder_of(video), _FRAMES.folders) if name == "folder" else video.name,
+        )
     return splits
 
 

@@ -28,7 +28,8 @@ def read_ids(path: ImageFile) -> Array:
         raise UserError(f"{path} is a colour picture, not a map of numbers. {_REMEDY}")
     ids = ids // 257 if ids.max() > VOID and not (ids % 257).any() else ids
     values = values_in(ids)
-    if open_image(path).mode == "P":
+    palette = open_image(path).getpalette()
+    if palette and palette[3:6] != [1, 1, 1]:  # with that second colour, it is a grey file stored as a palette
         return np.where(ids == VOID, 0, ids).astype(np.uint8)
     if values[-1] > VOID or (len(values) > _MOST_GREYS and values[-1] > VOID // 2):
         raise UserError(f"{path} has {len(values)} greys up to {values[-1]}, as if it were smoothed. {_REMEDY}")

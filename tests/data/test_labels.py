@@ -85,6 +85,8 @@ def test_what_is_no_map_of_classes(arguments, words):
         "# mine\nsky\n\ncat",
         "0 sky\n1 cat",
         "0: sky\n1: cat",
+        "cat 1\nsky 0",
+        "0 0 0 sky\n9 9 9\tcat",
         "__ignore__\nsky\ncat",
         "name,r,g,b\nsky,0,0,0\ncat,9,9,9",
         "# label:color\nsky:0,0,0::\ncat:9,9,9::",
@@ -93,6 +95,23 @@ def test_what_is_no_map_of_classes(arguments, words):
 def test_class_lists_as_tools_write_them(text):
     Path("classes.txt").write_text(text)
     assert read_class_list(Path("classes.txt"))[0] == ["sky", "cat"]
+
+
+def test_palettes_that_differ_between_files_need_a_list_of_colours():
+    segmentation(with_palette(stripes(0, 1)), "sky\ncat")
+    saved(Image.fromarray(stripes((0, 0, 0), GREEN)).quantize(), "d/labels/1.png")
+    with pytest.raises(UserError, match=r"0\.png, but .*1\.png.*NAME R G B"):
+        task_for(*RECIPES["gscnn"].words("d")[1:]).splits()
+
+
+@pytest.mark.parametrize(
+    ("white", "classes", "words"),
+    [(stripes(0, 255), "a\nb", "only 0 and 255"), (stripes((0, 0, 0), (255, 255, 255)), COLOURED, "White")],
+)
+def test_white_is_not_ignored_in_silence(cli, white, classes, words):
+    segmentation(stripes(0, 1), classes)
+    saved(white, "d/labels/1.png")
+    assert words in cli("data", *RECIPES["gscnn"].words("d")).err
 
 
 def test_each_class_s_share_is_shown_and_training_checks_the_files_first(cli):
@@ -143,7 +162,8 @@ def test_what_is_no_matte(picture, words):
     ],
 )
 def test_a_grey_video_mask_keeps_its_white_object(greys, ids):
-    assert np.array_equal(read_ids(saved(stripes(*greys))), stripes(*ids))
+    for mode in "LP":
+        assert np.array_equal(read_ids(saved(Image.fromarray(stripes(*greys)).convert(mode))), stripes(*ids))
 
 
 @pytest.mark.parametrize(
@@ -165,6 +185,9 @@ def test_a_marker_for_unknown_is_not_negative_disparity_and_unscaled_disparity_i
     assert np.isinf(read_disparity(saved(stripes(-1, -1, 9, dtype=np.float32), "map.pfm"), True)).mean() == 2 / 3
     with pytest.raises(UserError, match="another scale"):
         read_disparity(saved(stripes(0, 60, dtype=np.uint16)))
+    with pytest.raises(UserError, match="another scale"):
+        read_disparity(saved(stripes(5120, 9000, dtype=np.float32), "map.pfm"), True)
+    assert read_disparity(saved(stripes(20, 30, dtype=np.float32), "map.tif")).mean() == 25
 
 
 def test_pose_coordinates_from_0_to_1_are_refused():

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,8 @@ def files_by_split(task):
     ("names", "split"),
     [
         ("val Val valid validation val2017 val_set ValData eval evaluation dev holdout hold-out my_val", "val"),
-        ("test TEST testing Test_Set testset test-dev test2014 TestImages", "test"),
+        ("minival val_from_train", "val"),
+        ("test TEST testing Test_Set testset test-dev test2014 TestImages testa DUTS-TE", "test"),
         ("train Training train2014 trainval train_all", "train"),
         ("contest interval valley train_and_test latest device", None),
     ],
@@ -130,7 +132,7 @@ def test_a_photograph_does_not_borrow_another_s_matte(cli):
     assert "dog_2.jpg" in cli("data", *RECIPES["dim"].words("d"), status=2).err
 
 
-@pytest.mark.parametrize("masks", ["d/{}/masks", "d/masks/{}"])
+@pytest.mark.parametrize("masks", ["d/{}/masks", "d/masks/{}", "d/{}/masks_sam"])
 def test_a_folder_of_masks_is_neither_a_camera_nor_a_person(masks):
     RECIPES["reid"].write("d", 4)
     for person in range(4):
@@ -138,6 +140,19 @@ def test_a_folder_of_masks_is_neither_a_camera_nor_a_person(masks):
     assert {(shot.identity, shot.camera) for shot in task_of("reid", "d", "data.val_fraction=0").people.train} == {
         (str(person), None) for person in range(4)
     }
+
+
+def test_identities_inside_cameras_with_their_masks_beside_them():
+    for camera, person, file in product(("cam_a", "cam_b"), "wxyz", ("0.jpg", "0_mask.png")):
+        write_image(Path("d", camera, person, file), PHOTO)
+    shots = task_of("reid", "d", "data.val_fraction=0").people.train
+    assert sorted((shot.camera, shot.identity) for shot in shots) == list(product(("cam_a", "cam_b"), "wxyz"))
+
+
+def test_identities_that_may_be_a_level_deeper_get_a_notice(cli):
+    for day, person in product("12", "xyz"):
+        write_image(Path(f"d/day{day}/{person}{day}/0.jpg"), PHOTO)
+    assert "move their folders up" in cli("data", *RECIPES["reid"].words("d")).err
 
 
 def test_a_run_that_splits_by_position_reads_the_folders_as_it_did():
@@ -222,3 +237,53 @@ def test_a_new_file_moves_none_into_validation(name):
 
 def test_a_run_s_own_names_outlast_any_draw():
     assert HoldOut(0.5, names=["b"]).split(list("abcdefgh"), str) == (list("acdefgh"), ["b"])
+
+
+def test_a_run_s_own_names_are_found_from_a_higher_or_lower_root():
+    assert HoldOut(0.5, names=["b"]).split(["d/a", "d/b", "d/c"], str)[1] == ["d/b"]
+    assert HoldOut(0.5, names=["d/b"]).split(list("abc"), str)[1] == ["b"]
+
+
+def touch(name, place, *stems):
+    for (folder, suffix), stem in product(FOLDERS[name], stems):
+        (file := Path("d", place.format(folder), f"{stem}{suffix}")).parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+
+
+def splits_of(name):
+    return files_by_split(task_of(name, "d", *["model.classes=2"] * (name == "gscnn")))
+
+
+@pytest.mark.parametrize("name", ["psmnet", "dim", "gscnn", "dmmnet"])
+def test_files_of_one_name_in_many_folders_keep_their_splits(name):
+    for case in range(1, 41):
+        touch(name, f"case{case:02}/{{}}/clip", "image")
+    before = len((splits := splits_of(name))["val"])
+    touch(name, "case00/{}/clip", "image")
+    assert 0 < before < 10
+    assert all(splits[split] <= splits_of(name)[split] for split in ("train", "val"))
+
+
+@pytest.mark.parametrize("name", ["psmnet", "dim", "gscnn"])
+@pytest.mark.parametrize(("file", "line"), [("val.txt", "{1}"), ("splits/Valid.txt", ".\\{0}\\{1}.png x/y.png")])
+def test_a_list_holds_out_the_files_that_it_names(name, file, line):
+    touch(name, "{}", *"abcdefgh")
+    Path("d", file).parent.mkdir(exist_ok=True)
+    Path("d", file).write_text("\n".join(line.format(FOLDERS[name][0][0], each) for each in "bdf"))
+    splits = splits_of(name)
+    assert ({Path(each).stem for each in splits["val"]}, len(splits["train"])) == (set("bdf"), 5)
+
+
+@pytest.mark.parametrize("name", ["psmnet", "dim", "gscnn"])
+def test_a_file_that_is_linked_into_validation_is_not_trained_on(name):
+    touch(name, "train/{}", *"abcd")
+    for folder, suffix in FOLDERS[name]:
+        Path("d/val", folder).mkdir(parents=True)
+        Path("d/val", folder, f"a{suffix}").symlink_to(Path("d/train", folder, f"a{suffix}").resolve())
+    assert {Path(each).stem for each in splits_of(name)["train"]} == set("bcd")
+
+
+def test_a_class_called_train_brings_no_validation_folder_into_training():
+    for kind in ("car", "train"):
+        touch("gscnn", f"val/{{}}/{kind}", *"ab")
+    assert {split: len(each) for split, each in splits_of("gscnn").items() if each} == {"val": 4}
