@@ -1,6 +1,7 @@
 """A task of one's own gets every command."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import nn
 
 import onecard
 from examples.own_task import DiscOrSquare
+from onecard.seeds import Seeds
+from onecard.tasks.datasets import Items
 from onecard.tasks.reid.task import ReIDTask
 from tests import standin
 from tests.helpers import ROOT, assert_same_run, assert_same_tensors, checkpoint, logged, torchrun
@@ -80,12 +83,26 @@ class Streaming(DiscOrSquare):
         return iter(super().dataset(split))
 
 
+class Misspelt(DiscOrSquare):
+    best = "acc", "max"
+
+
+class Ragged(DiscOrSquare):
+    def dataset(self, split):
+        return [(torch.zeros(3, 16, 16), [0] * (1 + index % 2)) for index in range(64)]
+
+    def sample_losses(self, model, batch):
+        return model(batch[0]).mean(1)
+
+
 @pytest.mark.parametrize(
     ("command", "task", "base", "words"),
     [
         ("verify", MeanLoss, standin.CONFIG, "wrongly normalised: 4 identical replicas give 4 times the gradient"),
         ("train", OneNumber, EXAMPLE[1], "reduction='none'"),
         ("train", Streaming, EXAMPLE[1], "has a length"),
+        ("train", Misspelt, EXAMPLE[1], "names 'acc', but its metrics are loss, accuracy"),
+        ("train", Ragged, EXAMPLE[1], "pad a list"),
     ],
 )
 def test_a_mistake_in_a_task_is_named(cli, command, task, base, words):
@@ -124,6 +141,33 @@ class OnVectors(onecard.Task):
 def test_any_items_and_the_least_that_batchnorm_takes(cli):
     assert "too few for BatchNorm" in cli("train", *config_for(OnVectors), "train.epochs=1", "out=run").err
     assert logged("run", "val")[-1].keys() == {"step", "epoch", "loss"}
+
+
+def test_an_item_s_fields_go_by_key_in_any_order_and_split():
+    one, other = {"x": 0, "y": 1}, {"y": 1, "x": 0}
+    train, val = Items([one, other], "train"), Items([other, one], "val")
+    for items, index in product((train, val), (0, 1)):
+        assert train.as_batch(items.sample(index, Seeds(0))) == one
+
+
+class Weighted(DiscOrSquare):
+    def __init__(self, config):
+        super().__init__(config)
+        self.criterion = nn.CrossEntropyLoss(torch.tensor([1.0, 3.0]), reduction="none")
+
+    def sample_losses(self, model, batch):
+        return self.criterion(model(batch[0]), batch[1])
+
+
+class Contrastive(DiscOrSquare):
+    def sample_losses(self, model, batch):
+        features = model(batch[0])
+        return (features @ features.T).logsumexp(1)
+
+
+def test_verify_takes_a_task_s_own_tensors_and_names_a_loss_that_couples_samples(cli):
+    assert cli("verify", *config_for(Weighted), "--json").json["gradient_error"] < 1e-9
+    assert "depends on the other samples" in cli("verify", *config_for(Contrastive), "batch.norm=global", status=2).err
 
 
 class Doubled(ReIDTask):

@@ -55,7 +55,7 @@ def _of_timm(module: str) -> Iterator[Member]:
 
     for name in timm.list_models(module=module, exclude_filters="test_*"):
         own = (timm.get_pretrained_cfg_value(name, "input_size") or (3, 224, 224))[1]
-        yield Member(name, partial(build, name), (64, 96, 128, 192, own))
+        yield Member(name, partial(build, name), (64, 96, 112, 128, 192, own))
 
 
 def _of_torchvision(name: str, module: Any) -> Member:

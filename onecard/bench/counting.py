@@ -68,8 +68,8 @@ def count_trick(setup: Setup, trick: Trick, precision: Precision, card: Card) ->
     for tensor in stand_ins.values():
         counter.adopt(tensor)
     del stand_ins  # the trick may replace some
-    dropouts = {each: partial(_fused_dropout, each) for each in model.modules() if type(each) is nn.Dropout}
-    with mode, counter, replaced_forwards(dropouts):
+    dropouts = (each for each in model.modules() if type(each) is nn.Dropout)
+    with mode, counter, replaced_forwards({each: partial(_fused_dropout, each) for each in dropouts}):
         step = TrickStep(task, model, precision, trick)
         if type(trick).optimizer is Trick.optimizer:
             _make_state(step)

@@ -99,9 +99,8 @@ class Compile(Trick):
     def backward(self, samples: Samples) -> None:
         is_timed = not is_fake(samples.totals["samples"]) and samples.precision.name != "fp64"
         backend = "inductor" if is_timed else "aot_eager"
-        function, joined = (
-            torch.compile(each, backend=backend, dynamic=False) for each in (samples.function, samples.joined)
-        )
+        function = torch.compile(samples.function, backend=backend, dynamic=False)
+        joined = torch.compile(samples.joined, backend=backend, dynamic=False)
         with (
             torch._functorch.config.patch(activation_memory_budget=self.budget),
             torch._dynamo.config.patch(recompile_limit=256),

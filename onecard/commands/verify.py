@@ -7,9 +7,9 @@ import torch
 
 from onecard.compare.network_task import NetworkTask, planned_call, setup_for, source_of
 from onecard.compare.networks import errors_of, shaken, step_of
-from onecard.compare.normalisation import normalisation_fault
+from onecard.compare.normalisation import coupling_fault, normalisation_fault
 from onecard.compare.plain import PlainRunner
-from onecard.compare.trial import Result, random_batch, random_model, result_of, scaled_down
+from onecard.compare.trial import Result, random_batch, random_model, result_of, small_in_float64
 from onecard.engine.batches import cutter_for
 from onecard.engine.device import open_device, planned_precision
 from onecard.engine.planning import plan_run
@@ -54,14 +54,14 @@ def run(args: Namespace) -> dict[str, Any]:
         log.info(f"The planned step is the plain step, to within {TOLERANCE:g}.")
         return errors
     differs = "The planned step differs from the plain step. memory.step=eager avoids most of the machinery."
-    log.error(problem := fault or differs)
+    log.error(problem := fault or coupling_fault(setup, device) or differs)
     return errors | {"problems": [problem]}
 
 
 def _of_a_run(setup: Setup, precision: Precision, device: torch.device) -> Comparison:
     plan = plan_run(setup.task, setup.build_model(initialise=False), precision, device, World())
     log.info(describe(plan))
-    small = scaled_down(setup).changed({"memory.precision": "fp64"})
+    small = small_in_float64(setup)
     cutter = cutter_for(small.task)
     sizes = cutter.replica_sizes(cutter.batch.size)
     log.info(f"Checking in float64 on small inputs, as replicas of {sizes}.")

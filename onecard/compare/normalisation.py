@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from onecard.compare.plain import PlainRunner
-from onecard.compare.trial import random_batch, random_model, scaled_down
+from onecard.compare.trial import random_batch, random_model, small_in_float64
 from onecard.engine.batches import make_batch, smallest_replica
 from onecard.engine.setup import Setup
-from onecard.engine.step import enter_training
+from onecard.engine.step import enter_training, spans_replicas
 from onecard.engine.world import World
 from onecard.memory.precision import Precision
 from onecard.memory.self_check import relative_error
 from onecard.seeds import Seeds
-from onecard.step_types import Update
+from onecard.step_types import Update, merged
 
 REPLICAS = 4
 _TOLERANCE = 1e-5  # a denominator may have an epsilon
@@ -20,8 +20,8 @@ _TOLERANCE = 1e-5  # a denominator may have an epsilon
 
 def normalisation_fault(setup: Setup, device: torch.device) -> str | None:
     """In words, if there is one."""
-    small = scaled_down(setup).changed({"memory.precision": "fp64"})
-    small = small.changed({"batch.size": max(smallest_replica(small.task), 1), "batch.replicas": 1})
+    least = max(smallest_replica(small_in_float64(setup).task), 1)
+    small = small_in_float64(setup, {"batch.size": least, "batch.replicas": 1})
     task, model = small.task, random_model(small).to(device)
     (replica,) = random_batch(task).replicas
     enter_training(task, model)
@@ -46,3 +46,23 @@ def normalisation_fault(setup: Setup, device: torch.device) -> str | None:
                 "or a mean by totals['replicas']. Or define sample_losses instead."
             )
     return None
+
+
+@torch.no_grad()
+def coupling_fault(setup: Setup, device: torch.device) -> str | None:
+    """Under `batch.norm=global` the plain step joins the replicas, which must not change their samples' losses."""
+    task = (small := small_in_float64(setup)).task
+    if not (task.has_a_dataset() and task.loss_adds_over_samples and spans_replicas(task)):
+        return None
+    model, batch = random_model(small).to(device).eval(), random_batch(task)
+    totals = {name: torch.tensor(value, dtype=torch.float64, device=device) for name, value in batch.totals.items()}
+    whole, *shares = (
+        task.loss(model, Precision("fp64").send(each.inputs, device), totals)["loss"]
+        for each in (merged(batch.replicas), *batch.replicas)
+    )
+    if torch.isclose(whole, torch.stack(shares).sum()):
+        return None
+    return (
+        "A sample's loss depends on the other samples. It sees those of its replica only, even under "
+        "batch.norm=global. Set batch.replicas=1 to let it see the whole batch."
+    )

@@ -1,5 +1,6 @@
 """A step on made-up data."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -84,6 +85,15 @@ def scaled_down(setup: Setup) -> Setup:
     replicas = min(setup.config.batch.replicas, _TRIAL_REPLICAS)
     samples = min(cutter_for(setup.task).largest_replica(), max(_TRIAL_SAMPLES, smallest_replica(setup.task)))
     return setup.changed({"batch.size": replicas * samples, "batch.replicas": replicas})
+
+
+def small_in_float64(setup: Setup, changes: dict[str, Any] | None = None) -> Setup:
+    """With the tensors that the task itself holds, such as the weights of its classes."""
+    small = scaled_down(setup).changed({"memory.precision": "fp64"} | (changes or {}))
+    for name, value in vars(small.task).items():
+        if isinstance(value, nn.Module) or (isinstance(value, Tensor) and value.is_floating_point()):
+            vars(small.task)[name] = copy.deepcopy(value).double()
+    return small
 
 
 def small_trial(setup: Setup) -> Trial:

@@ -28,11 +28,12 @@ class Layers:
 
     def departures(self) -> list[str]:
         """The ways in which the computation differs from the published one."""
+        kinds = kinds_of(self.schema)
         return [
             f"{key}={value} (published: {self.published[key]})"
             for key, value in settings_of(self.config()).items()
             if "." in key
-            and kinds_of(self.schema)[key] in (Kind.RESULT, Kind.EXTENT)
+            and kinds[key] in (Kind.RESULT, Kind.EXTENT)
             and value != self.published[key]
             and self.published["base"]
         ]

@@ -5,7 +5,6 @@
 
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
-from functools import cache
 from math import inf, prod
 from pathlib import Path
 from typing import Any, Literal, get_type_hints
@@ -41,7 +40,6 @@ def key_of(kind: Kind, default: Any = None) -> Any:
     return field(metadata={"kind": kind}, **made)
 
 
-@cache
 def kinds_of(schema: type, prefix: str = "", inherited: Kind = Kind.RESULT) -> dict[str, Kind]:
     kinds: dict[str, Kind] = {}
     for name, hint in get_type_hints(schema).items():

@@ -130,6 +130,8 @@ class Trainer:
             return
         metrics, pictures = self._scored(indices := self.val_set.trial())
         log.info(f"Trial validation on {len(indices)} of {len(self.val_set)}: {metrics_in_words(metrics)}")
+        if self.task.has_a_dataset() and (best := self.task.best_metric()[0]) not in {*metrics, "step"}:
+            raise UserError(f"The task's `best` names '{best}', but its metrics are {', '.join(metrics)}. Name one.")
         if self.logbook and self.done == 0 and len(indices) == len(self.val_set):
             self.logbook.write(0, "val", 0, metrics)
             self.logbook.show(0, pictures)

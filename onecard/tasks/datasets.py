@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten
+from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path
 from torch.utils.data import default_collate
 
-from onecard.messages import UserError
+from onecard.messages import UserError, some
 from onecard.seeds import Seeds, kept_generators
 from onecard.step_types import Inputs
 from onecard.tasks.samples import Sample, Samples
@@ -26,7 +26,8 @@ class Items(Samples):
     def __post_init__(self) -> None:
         if not (hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__") and len(self.dataset)):
             raise UserError(f"dataset('{self.split}') must give a Dataset that has a length above 0 and an index.")
-        self._spec = self._read(0, Seeds(0))[1]
+        first, self._spec = self._read(0, Seeds(0))
+        self._keys = list(first)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -36,22 +37,36 @@ class Items(Samples):
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
         leaves, _ = self._read(index, seeds)
-        return {str(place): each[0] if isinstance(each, Tensor) else each for place, each in enumerate(leaves)}
+        if odd := sorted(leaves.keys() ^ self._keys):
+            raise UserError(
+                f"{self.name(index)} and {self.name(0)} differ in {some(odd)}. All items must have the same fields, so "
+                "pad a list whose length varies."
+            )
+        return {key: each[0] if isinstance(each := leaves[key], Tensor) else each for key in self._keys}
 
     def as_batch(self, inputs: Inputs) -> Any:
         """Collated samples, as a DataLoader would give them."""
-        return self._spec.unflatten([inputs[str(place)] for place in range(self._spec.num_leaves)])
+        if missing := [key for key in self._keys if key not in inputs]:
+            raise UserError(f"The {self.split} split's items have {some(missing)}. Give the other splits' that too.")
+        return self._spec.unflatten([inputs[key] for key in self._keys])
 
-    def _read(self, index: int, seeds: Seeds) -> tuple[list[Any], TreeSpec]:
+    def _read(self, index: int, seeds: Seeds) -> tuple[dict[str, Any], TreeSpec]:
         with kept_generators(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed := seeds.at(index).value)
             random.seed(seed)
             np.random.seed(seed % 2**32)  # noqa: NPY002 (it is the one that data sets use)
             try:
-                leaves, spec = tree_flatten(self.dataset[index])
+                leaves, spec = tree_flatten_with_path(self.dataset[index])
             except OSError as error:
                 raise UserError(f"{self.name(index)} cannot be read: {error}. Replace or remove its file.") from error
         try:
-            return [each if isinstance(each, str) else default_collate([each]) for each in leaves], spec
+            return {
+                _key(path): each if isinstance(each, str) else default_collate([each]) for path, each in leaves
+            }, spec
         except TypeError as error:
             raise UserError(f"{self.name(index)} must hold tensors, arrays, numbers and text only. {error}") from error
+
+
+def _key(path: Any) -> str:
+    """`0` for a tuple's first field, and `image` or `boxes.0` in a dict."""
+    return ".".join(keystr((each,)).strip("[]'.") for each in path) or "0"
