@@ -105,7 +105,7 @@ def outcome(member: Member) -> tuple[str, str]:
     else:
         return "unusable", f"even unwrapped, in float64: {failure}"
     try:
-        errors = errors_of(step_of(onecard.wrap(model, chunk=CHUNK), inputs), expected)
+        errors = errors_of(step_of(onecard.wrap(model, chunk=CHUNK, reserve="1GB"), inputs), expected)
     except onecard.UserError as error:
         return "refused", str(error)
     except Exception as error:

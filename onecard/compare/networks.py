@@ -19,6 +19,7 @@ from onecard.memory.fakes import CPU
 from onecard.memory.nests import Nest
 from onecard.memory.self_check import relative_error
 from onecard.messages import UserError
+from onecard.step_types import map_tensors
 
 MOST_SAMPLES, _MOST_VALUES = 2**16, 2**32  # in a batch, and in one of its inputs
 
@@ -110,8 +111,12 @@ def step_of(model: nn.Module, inputs: Sequence[Tensor], parts: int = 1, as_repli
 
 
 def errors_of(actual: Result, expected: Result) -> dict[str, float]:
+    # A buffer may hold an infinite bound, whose difference from itself would be NaN.
+    buffers = (
+        map_tensors(lambda tensor: tensor.nan_to_num(math.nan, 1, -1), each.buffers) for each in (actual, expected)
+    )
     return {
         "loss_error": abs(actual.loss - expected.loss) / abs(expected.loss or 1),
         "gradient_error": relative_error(actual.gradients, expected.gradients),
-        "buffer_error": relative_error(actual.buffers, expected.buffers),
+        "buffer_error": relative_error(*buffers),
     }

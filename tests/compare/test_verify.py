@@ -1,5 +1,10 @@
-import pytest
+import math
 
+import pytest
+import torch
+
+from onecard.compare.networks import errors_of
+from onecard.compare.trial import Result
 from tests.standin import CONFIG
 from tools.gpu_check import SYSTEMS
 
@@ -88,3 +93,9 @@ def test_the_largest_steps_fit_8_gb_in_fp32(cli, preset):
     plan = cli("plan", "--config", preset, "memory.card=8GB", "memory.precision=fp32", "--json").json
     assert plan["fits"]
     assert plan["flops_ratio"] <= 1.4
+
+
+@pytest.mark.parametrize(("bound", "agrees"), [(math.inf, True), (-math.inf, False), (math.nan, False)])
+def test_a_buffer_may_hold_an_infinite_bound(bound, agrees):
+    ours, plain = (Result(1, {}, {"most": torch.tensor([each, 2])}) for each in (bound, math.inf))
+    assert (errors_of(ours, plain)["buffer_error"] == 0) == agrees
