@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -48,14 +48,15 @@ def files_by_stem(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXE
     return by_stem(folder, [entry.name for entry in _entries(folder) if not entry.is_dir()], suffixes) if folder else {}
 
 
-def by_stem(folder: Path, names: Iterable[str], suffixes: Collection[str]) -> dict[str, Path]:
+def by_stem(folder: Path, names: Collection[str], suffixes: Collection[str]) -> dict[str, Path]:
     found: dict[str, Path] = {}
+    paths = {each.name: each for each in folder.iterdir()} if names else {}  # much quicker than `folder / name`
     for name in names:
         stem, dot, suffix = name.rpartition(".")
         if (dot + suffix).lower() in suffixes:
             if stem in found:
                 raise UserError(f"{found[stem]} and {name} differ only in their extension. Remove one of them.")
-            found[stem] = folder / name
+            found[stem] = paths.get(name) or folder / name
     return found
 
 

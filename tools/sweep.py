@@ -19,11 +19,12 @@ from typing import Any, NamedTuple
 
 import timm
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torchvision import models
 
 import onecard
 from onecard.compare.networks import errors_of, shaken, step_of
+from onecard.compare.trial import Result
 
 SAMPLES, CHUNK, TOLERANCE = 3, 2, 1e-8  # so that one chunk has a single sample
 
@@ -94,24 +95,32 @@ def smallest(members: Iterable[Member]) -> Member:
 
 
 def outcome(member: Member) -> tuple[str, str]:
+    result = "unusable", ""
     for side in member.sides:
-        inputs = [torch.randn(SAMPLES, *member.shape(side), dtype=torch.float64)]
+        inputs = torch.randn(SAMPLES, *member.shape(side), dtype=torch.float64)
         try:
             model = shaken(member.build(side).train())
-            expected = step_of(copy.deepcopy(model), inputs)
-            break
+            expected = step_of(copy.deepcopy(model), [inputs])
         except Exception as error:
-            failure = f"{type(error).__name__}: {error}"
-    else:
-        return "unusable", f"even unwrapped, in float64: {failure}"
-    try:
-        errors = errors_of(step_of(onecard.wrap(model, chunk=CHUNK, reserve="1GB"), inputs), expected)
-    except onecard.UserError as error:
-        return "refused", str(error)
-    except Exception as error:
-        return "wrong", f"{type(error).__name__}: {error}"
-    worst = max(errors.values())
-    return "exact" if all(each <= TOLERANCE for each in errors.values()) else "wrong", f"{worst:.0e} at {side} px"
+            result = ("unusable", f"even unwrapped: {error!r}") if result[0] == "unusable" else result
+            continue
+        try:
+            errors = errors_of(step_of(onecard.wrap(model, chunk=CHUNK, reserve="1GB"), [inputs]), expected).values()
+        except onecard.UserError as error:
+            return "refused", str(error)
+        except Exception as error:
+            return "wrong", repr(error)
+        result = "exact" if all(each <= TOLERANCE for each in errors) else "wrong", f"{max(errors):.0e} at {side} px"
+        if result[0] == "exact" or not _amplifies_rounding(onecard.unwrap(model), inputs, expected):
+            break
+    return result
+
+
+def _amplifies_rounding(model: nn.Module, inputs: Tensor, expected: Result) -> bool:
+    """As BatchNorm over three values can. Such a network is judged on larger inputs."""
+    model.zero_grad()
+    nudged = inputs * (1 + 1e-15 * torch.randn_like(inputs))
+    return errors_of(step_of(model, [nudged]), expected)["gradient_error"] > TOLERANCE / 10
 
 
 def main() -> int:
