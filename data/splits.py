@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import TypeVar
 
 from onecard.messages import notice
@@ -65,7 +66,9 @@ class HoldOut:
             held = set(_SEEDS.rng().permutation(len(items))[:count].tolist())
             names = names if len(set(names)) == len(names) else [f"{each}#{at}" for at, each in enumerate(names)]
             return self.keep(items, names, [names[at] for at in held])
-        draws = {each: _SEEDS.at(each).value / 2**63 for each in names}
+        # Folders round all of the data do not count, so that a root one level higher gives the same split.
+        wrapper = commonprefix([each.rstrip("/") for each in names]).rfind("/") + 1
+        draws = {each: _SEEDS.at(each[wrapper:]).value / 2**63 for each in names}
         count = min(max(least, sum(draw < fraction for draw in draws.values())), len(draws) - least)
         return self.keep(items, names, sorted(draws, key=draws.__getitem__)[:count])
 

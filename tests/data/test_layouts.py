@@ -235,6 +235,12 @@ def test_a_new_file_moves_none_into_validation(name):
     assert before["val"] <= after["val"]
 
 
+@pytest.mark.parametrize("form", ["frame{}", "case{}/image", "video{}/"])
+def test_a_folder_round_all_the_data_moves_nothing(form):
+    plain, wrapped = (HoldOut().split(range(100), (root + form).format) for root in ("", "my data/unpacked/"))
+    assert wrapped == plain
+
+
 def test_a_run_s_own_names_outlast_any_draw():
     assert HoldOut(0.5, names=["b"]).split(list("abcdefgh"), str) == (list("acdefgh"), ["b"])
 
