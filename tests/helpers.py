@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from itertools import accumulate, pairwise
@@ -45,6 +46,14 @@ def recomputed(model):
 def streamed(chunk):
     """The scheduled step, with cheap operations recomputed and all that waits offloaded."""
     return Savings(schedules=(Strategy(chunk, RecomputeRule(2.2), room=0),))
+
+
+def shortened(model):
+    """With one block in each residual stage, for a quick test whose full twin has them all."""
+    for name, stage in list(model.named_modules()):
+        if re.search(r"\blayer\d$", name):
+            del stage[1:]
+    return model
 
 
 def task_for(config, *overrides):

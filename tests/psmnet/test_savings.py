@@ -15,6 +15,7 @@ from tests.helpers import (
     engine_step,
     gradients_of,
     recomputed,
+    shortened,
     streamed,
     task_for,
     torchrun,
@@ -80,11 +81,17 @@ def test_a_batch_without_valid_pixels_has_zero_loss_and_gradient():
 
 
 @pytest.mark.parametrize(
-    ("scheduled", "sizes", "width"), [pytest.param(False, [1, 1], 512, marks=pytest.mark.full), (True, [2], 256)]
+    ("scheduled", "sizes", "width", "is_short"),
+    [
+        pytest.param(False, [1, 1], 512, False, marks=pytest.mark.full),
+        pytest.param(True, [2], 256, False, marks=pytest.mark.full),
+        (True, [2], 256, True),
+    ],
 )
-def test_all_savings_together_equal_the_plain_step(scheduled, sizes, width):
+def test_all_savings_together_equal_the_plain_step(scheduled, sizes, width, is_short):
     task = task_for("psmnet_1gpu", "model.max_disparity=16", f"batch.replicas={len(sizes)}")
     model = task.build_model().double()
+    model = shortened(model) if is_short else model
     left, right = torch.randn(2, 2, 3, 256, width, dtype=torch.float64)
     truth = 20 * torch.rand(2, 1, 256, width, dtype=torch.float64) * torch.tensor([1, 3]).view(2, 1, 1, 1)
     valid = truth < 16

@@ -15,6 +15,7 @@ from tests.helpers import (
     engine_step,
     recomputed,
     relative_error,
+    shortened,
     streamed,
     task_for,
     torchrun,
@@ -36,12 +37,16 @@ class Plain(nn.Module):
         return self.embed_model.classifier(self.embed_model.bn((backbone(first) - backbone(second)) ** 2))
 
 
-@pytest.mark.parametrize("scheduled", [pytest.param(False, marks=pytest.mark.full), True])
-def test_replicas_in_turn_recomputed_or_in_chunks_equal_the_plain_step(scheduled):
+@pytest.mark.parametrize(
+    ("scheduled", "blocks"), [(True, 4), *(pytest.param(each, 16, marks=pytest.mark.full) for each in (False, True))]
+)
+def test_replicas_in_turn_recomputed_or_in_chunks_equal_the_plain_step(scheduled, blocks):
     torch.manual_seed(0)
     task, plain = task_for("reid_1gpu", "batch.replicas=2"), Plain().double()
     model = task.build_model().double()
     model.load_state_dict(plain.state_dict())
+    if blocks < 16:
+        model, plain = shortened(model), shortened(plain)
     first, second = torch.randn(2, 7, 3, 64, 32, dtype=torch.float64)
     same = torch.tensor([1, 0, 0, 0, 1, 0, 0])
 
@@ -52,7 +57,7 @@ def test_replicas_in_turn_recomputed_or_in_chunks_equal_the_plain_step(scheduled
     inputs = {"first": first, "second": second, "same": same}
     metrics, ours = engine_step(task, model, inputs, streamed(2) if scheduled else recomputed(model))
 
-    assert len(blocks_in(model)) == 16
+    assert len(blocks_in(model)) == blocks
     assert metrics["loss"] == pytest.approx(loss, rel=1e-10)
     assert relative_error(ours, gradients) < 1e-9
     assert_same_tensors(dict(model.named_buffers()), buffers)
