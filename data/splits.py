@@ -67,7 +67,7 @@ class HoldOut:
             names = names if len(set(names)) == len(names) else [f"{each}#{at}" for at, each in enumerate(names)]
             return self.keep(items, names, [names[at] for at in held])
         # Folders round all of the data do not count, so that a root one level higher gives the same split.
-        wrapper = commonprefix([each.rstrip("/") for each in names]).rfind("/") + 1
+        wrapper = commonprefix([each.rstrip("/") for each in names]).rfind("/") + 1  # noqa: RUF071 (cut at a slash)
         draws = {each: _SEEDS.at(each[wrapper:]).value / 2**63 for each in names}
         count = min(max(least, sum(draw < fraction for draw in draws.values())), len(draws) - least)
         return self.keep(items, names, sorted(draws, key=draws.__getitem__)[:count])
