@@ -59,7 +59,10 @@ def write_onnx(path: Path, model: nn.Module, signature: Signature) -> None:
 
     inputs = _noise(signature, samples=1, growth=(0, 1))
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    found = session.run(None, {name: each.numpy() for name, each in zip(signature.channels, inputs, strict=True)})
+    try:
+        found = session.run(None, {name: each.numpy() for name, each in zip(signature.channels, inputs, strict=True)})
+    except Exception as error:  # onnxruntime's errors have no other base
+        raise UserError(f"At another size the ONNX graph fails, so it was not written: {error}") from error
     with torch.no_grad():
         for theirs, ours in zip(found, map(Tensor.numpy, tree_leaves(call(inputs))), strict=True):
             # A median, since near a tie rounding may change which pixel a pool picks.

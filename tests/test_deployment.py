@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import onecard
@@ -16,7 +17,9 @@ from onecard.data.stereo.pair import read_pair
 from onecard.data.stereo.transforms import pad_top_right
 from onecard.deployment import Signature, write_onnx
 from onecard.engine.setup import prepare
+from onecard.memory.statistics import norm_layers
 from onecard.models.gscnn.canny import canny_map
+from onecard.models.psmnet.volume import cost_volume
 from onecard.tasks.psmnet.samples import padded_size
 from tests.dim import files as dim
 from tests.helpers import engine_step
@@ -39,7 +42,14 @@ SMALL = {
 
 def saved(name):
     preset, *settings = SMALL[name]
-    torch.save(random_model(prepare(preset, settings, "plan")).state_dict(), "weights.pt")
+    model = random_model(prepare(preset, settings, "plan"))
+    if name == "psmnet":
+        # Without fitted statistics the soft argmin is so sharp that PyTorch's own fp32 is 2e-3 from float64.
+        for layer in norm_layers(model):
+            layer.momentum = 1
+        with torch.no_grad():
+            model.train()(*torch.randn(2, 2, 3, 256, 256, generator=torch.Generator().manual_seed(0)))
+    torch.save(model.state_dict(), "weights.pt")
     return preset, settings
 
 
@@ -93,6 +103,31 @@ def test_a_graph_that_is_wrong_at_another_size_is_not_written():
     with pytest.raises(onecard.UserError, match="differs"):
         write_onnx(Path("net.onnx"), Stale(), Signature({"x": 1}, ("y",), (8, 8)))
     assert not Path("net.onnx").exists()
+
+
+def test_a_graph_that_fails_at_another_size_is_not_written():
+    pytest.importorskip("onnxruntime")
+
+    class Fixed(torch.nn.Module):
+        def forward(self, x):
+            x = F.avg_pool2d(x, 4)
+            # ONNX fixes the window's size at the traced width.
+            return F.pad(x, (40, 0)).unfold(3, x.shape[3], 1) + x.unsqueeze(3)
+
+    with pytest.raises(onecard.UserError, match="graph fails"):
+        write_onnx(Path("net.onnx"), Fixed(), Signature({"x": 1}, ("y",), (8, 8)))
+    assert not Path("net.onnx").exists()
+
+
+def test_the_cost_volume_exports_with_a_free_width():
+    pytest.importorskip("onnxruntime")
+
+    class Volume(torch.nn.Module):
+        def forward(self, left, right):
+            return cost_volume(left, right, 12)
+
+    write_onnx(Path("net.onnx"), Volume(), Signature({"left": 2, "right": 2}, ("volume",), (8, 8)))
+    assert Path("net.onnx").exists()
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,6 @@ def cost_volume(left: Tensor, right: Tensor, planes: int) -> Tensor:
     width = left.shape[-1]
     plane = torch.arange(planes, device=left.device).view(-1, 1, 1)
     in_view = torch.arange(width, device=left.device) >= plane
-    # Window j of the padded row is the row moved right by planes - 1 - j.
-    moved = F.pad(right, (planes - 1, 0)).unfold(3, width, 1).transpose(2, 3).flip(2)
+    # Window x holds right(x - planes + 1) to right(x). ONNX fixes a window's size, so that must not be the width.
+    moved = F.pad(right, (planes - 1, 0)).unfold(3, planes, 1).movedim(4, 2).flip(2)
     return torch.cat([torch.where(in_view, left.unsqueeze(2), 0), moved], dim=1)

@@ -30,7 +30,7 @@ def _parts_in_3d(network: PSMNet) -> list[nn.Module]:
     return [each for name, each in network.named_modules() if name.startswith(("dres", "classif"))]
 
 
-tileable(PSMNet, "match", "169dbb983bee", "bbc376802078", reach=REACH, stride=4, parts=_parts_in_3d)
+tileable(PSMNet, "match", "47497f54468f", "4225bfc9c775", reach=REACH, stride=4, parts=_parts_in_3d)
 
 
 @rewrite(DisparityRegression, "forward", "d2ebacecb845")
@@ -50,7 +50,7 @@ def _in_strips(layer: DisparityRegression, logits: Tensor, height: int, width: i
     return torch.cat(results, dim=1).unsqueeze(1)
 
 
-@rewrite(VolumeEntry, "forward", "d9a3593174c1", bypassed=lambda entry: [entry[0], entry[0][0]])
+@rewrite(VolumeEntry, "forward", "d7308984cbf1", bypassed=lambda entry: [entry[0], entry[0][0]])
 def _without_the_volume(entry: Any, left: Tensor, right: Tensor, planes: int) -> Tensor:
     (convolution, *norm), *rest = entry
     x = convolved_volume(left, right, planes, convolution.weight)
