@@ -91,12 +91,15 @@ def test_what_no_fallback_mends_is_never_trained_on(cli, monkeypatch, precision)
 
 @pytest.mark.full
 @pytest.mark.parametrize("preset", ["psmnet_1gpu", "dim_1gpu", "reid_1gpu", "gscnn_1gpu", "fdgan_stage3_1gpu"])
-def test_rounding_raises_no_false_alarm_and_leaves_the_check_sharp(preset):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_rounding_raises_no_false_alarm_and_leaves_the_check_sharp(preset, precision):
+    if precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("without the CPU's own bf16 convolutions this takes hours")
     setup = prepare(preset, [], "plan")
     strategy = Strategy(1 if setup.task.loss_adds_over_samples else None, RecomputeRule(2.2, 700), room=0)
     savings, comparison = (
         Savings(schedules=(strategy,), channels_last=True),
-        self_check.Comparison(small_trial(setup), Precision("bf16"), CPU),
+        self_check.Comparison(small_trial(setup), Precision(precision), CPU),
     )
     assert comparison.fault(savings) is None
     assert max(error.tolerance for error in comparison.errors(savings, Precision("fp32"))) < 0.5
