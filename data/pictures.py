@@ -24,11 +24,11 @@ def shrunk(picture: Array, longest: int) -> Array:
     return picture if factor >= 1 else cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
 
 
-def captioned(picture: Array, text: str) -> Array:
+def captioned(picture: Array, text: str, left: int = 3) -> Array:
     """The picture under a strip of text."""
     strip = np.full((20, picture.shape[1], 3), 255, np.uint8)
     text = text.encode("ascii", "replace").decode()  # all that the font has
-    cv2.putText(strip, text, (3, 15), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
+    cv2.putText(strip, text, (left, 15), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
     return np.concatenate([strip, picture])
 
 
@@ -49,7 +49,7 @@ def with_legend(picture: Array, colours: Mapping[str, Sequence[int]]) -> Array:
         return picture
     width, cells = min(picture.shape[1], 40 + 9 * max(map(len, colours))), []
     for name, colour in list(colours.items())[:_MOST_IN_A_LEGEND]:
-        cells.append(captioned(np.empty((0, width, 3), np.uint8), f"    {name}"))
+        cells.append(captioned(np.empty((0, width, 3), np.uint8), name, left=26))
         cells[-1][3:17, 3:22] = colour
     legend = grid(cells, max(1, picture.shape[1] // (width + 4)))
     margin = (8, 0), (0, picture.shape[1] - legend.shape[1]), (0, 0)
