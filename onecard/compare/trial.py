@@ -100,6 +100,10 @@ def small_trial(setup: Setup) -> Trial:
     """For the check on the card."""
     small = scaled_down(setup)
     task, model = small.task, random_model(small)
+    for layer in norm_layers(model):
+        if layer.bias is not None:
+            # With fewer ReLUs near their kink, a deep network amplifies rounding less, and the check is sharper.
+            nn.init.constant_(layer.bias, 0.5)
     enter_training(task, model)
     batch = random_batch(task)
     return Trial(
