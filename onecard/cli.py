@@ -16,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 from onecard import __version__
-from onecard.memory.out_of_memory import OutOfMemory, is_out_of_memory
+from onecard.runtime.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.messages import UserError, log
 
 COMMANDS = {

@@ -15,11 +15,11 @@ from onecard.engine.device import choose_precision
 from onecard.engine.world import World
 from onecard.memory.call import Settings
 from onecard.memory.call_plan import DoesNotFit
-from onecard.memory.counter import Counter
-from onecard.memory.fakes import CPU, FakeMode, fake_inputs, fake_model
-from onecard.memory.out_of_memory import OutOfMemory
-from onecard.memory.patching import replaced_forwards
-from onecard.memory.recovery import retried
+from onecard.planner.counter import Counter
+from onecard.bench.fakes import CPU, FakeMode, fake_inputs, fake_model
+from onecard.runtime.out_of_memory import OutOfMemory
+from onecard.runtime.patching import replaced_forwards
+from onecard.engine.recovery import retried
 from onecard.memory.scheduled.refusal import Unschedulable
 from onecard.memory.wrapped import Wrapped
 from onecard.messages import UserError

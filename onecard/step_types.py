@@ -1,13 +1,15 @@
 """What a task, the engine and the memory savings hand to one another in a step."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from onecard.capture.specs import tensors_in as tensors_in
 
 # Collated samples: tensors whose first axis is the sample, or lists with an entry for each sample.
 Inputs = dict[str, Any]
@@ -19,27 +21,6 @@ Totals = Mapping[str, Tensor]
 Loss = Callable[[nn.Module, Inputs, Totals], dict[str, Tensor]]
 # A replica's loss -> the summed shares of consecutive replicas of these sizes, from one pass on them all.
 Joined = Callable[[Loss, tuple[int, ...]], Loss]
-
-
-@dataclass(frozen=True, eq=False)
-class Forward:
-    """Takes the place of a `Loss` when that is not ours to see. It returns outputs, whose gradients come later."""
-
-    function: Loss  # which is given `shared` as its totals
-    shared: Mapping[str, Tensor]  # examples of the arguments that are the same for every sample
-    input_gradients: Sequence[str]  # the inputs that need one
-    backward: bool
-    passes: int = 1  # how many wait for their backward at once
-    calls_the_module: bool = False  # and so its own hooks, rather than its `forward`
-
-    def __call__(self, model: nn.Module, inputs: Inputs, shared: Totals) -> dict[str, Tensor]:
-        return self.function(model, inputs, shared)
-
-
-def stand_in_loss(outputs: Iterable[Tensor]) -> Tensor:
-    """For counting and checking a `Forward`: every output counts, and each entry differently."""
-    floats = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in outputs if each.is_floating_point()]
-    return sum(((each + 1).sin().mean() for each in floats), torch.zeros(()))
 
 
 @dataclass(frozen=True)
@@ -56,7 +37,7 @@ class Update:
 
 
 @contextmanager
-def learning_only(model: nn.Module, update: Update) -> Iterator[None]:
+def freeze_other_params(model: nn.Module, update: Update) -> Iterator[None]:
     """Spare the gradients of the parameters that `update` does not move."""
     own = set(update.parameters)
     others = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in own]
@@ -104,7 +85,3 @@ class Batch:
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree_map_only(Tensor, function, tree)
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]

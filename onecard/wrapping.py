@@ -3,19 +3,23 @@
 from dataclasses import fields
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from onecard.config.schema import Config, MemoryConfig, require
 from onecard.config.typed import build, checked, renamed
-from onecard.memory.budgets import card_budget, host_budget
-from onecard.memory.call import Settings
-from onecard.memory.cards import GIB, parse_gigabytes
-from onecard.memory.fakes import CPU
-from onecard.memory.rewriting import set_rewrites
-from onecard.memory.wrapped import Wrapped
+from onecard.capture.specs import CPU
+from onecard.engine.rewriting import set_rewrites
+from onecard.engine.savings import may_run_eagerly, options_for
 from onecard.messages import UserError
+from onecard.planner.budgets import card_budget, host_budget
+from onecard.planner.cards import GIB, parse_gigabytes
+from onecard.runtime.blocks import named_blocks
+from onecard.runtime.layout import lay_out
+from onecard.runtime.wrapped import Hook, Settings, Wrapped
 
 M = TypeVar("M", bound=nn.Module)
+_HOOK_STORES = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_always_called")
 
 
 def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, calls: int = 1, **memory: Any) -> M:
@@ -51,15 +55,36 @@ def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, cal
     config.check()
     card_budget(config.card, CPU), host_budget(config.host)  # so that a mistake in them shows now
     room = None if reserve is None else int(parse_gigabytes(str(reserve), "reserve", "None") * GIB)
-    vars(model)["forward"] = Wrapped(unwrap(model), Settings(config, replicas, room, calls))
+    attach(model, Wrapped(settings_for(config, replicas=replicas, reserve=room, calls=calls)), config)
     return model
+
+
+def settings_for(memory: MemoryConfig, **others: Any) -> Settings:
+    return Settings(options_for(memory), memory.card, memory.host, may_run_eagerly(memory), memory.compile, **others)
+
+
+def attach(model: nn.Module, wrapped: Wrapped, memory: MemoryConfig) -> None:
+    blocks = named_blocks(unwrap(model), memory.recompute)
+    if memory.channels_last is True:  # otherwise the layout is the caller's
+        lay_out(model, channels_last=True)
+    if memory.cudnn_benchmark:
+        torch.backends.cudnn.benchmark = True
+    set_rewrites(model, memory.rewrites)
+    wrapped.attach(model, blocks)
+    vars(model)["extra_repr"] = Hook(_with_the_plan, model, wrapped)
+
+
+def _with_the_plan(model: nn.Module, wrapped: Wrapped) -> str:
+    return "\n".join(filter(None, [type(model).extra_repr(model), wrapped.text]))
 
 
 def unwrap(model: M) -> M:
     """Undo `wrap`, in place. A model that is not wrapped is returned as it is."""
-    if isinstance(wrapped := vars(model).get("forward"), Wrapped):
-        del vars(model)["forward"]
-        if wrapped.earlier:
-            vars(model)["forward"] = wrapped.earlier
-        set_rewrites(model, False)
+    for module in model.modules():
+        for key, hook in [*module._forward_pre_hooks.items(), *module._forward_hooks.items()]:
+            for store in _HOOK_STORES if isinstance(hook, Hook) else ():
+                getattr(module, store).pop(key, None)
+        if isinstance(vars(module).get("extra_repr"), Hook):
+            del vars(module)["extra_repr"]
+            set_rewrites(module, False)
     return model

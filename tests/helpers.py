@@ -16,11 +16,11 @@ from onecard.engine.gauges import NAMES as GAUGES
 from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.memory.auto_blocks import blocks_in
-from onecard.memory.precision import Precision
-from onecard.memory.savings import Savings
-from onecard.memory.scheduled.placement import Strategy
-from onecard.memory.scheduled.segments import RecomputeRule
+from onecard.runtime.blocks import blocks_in
+from onecard.capture.precision import Precision
+from onecard.engine.savings import Savings
+from onecard.planner.placement import Strategy
+from onecard.planner.segments import RecomputeRule
 from onecard.messages import UserError
 from onecard.seeds import Seeds
 from tests import fingerprint

@@ -17,7 +17,7 @@ from onecard.data.stereo.pair import read_pair
 from onecard.data.stereo.transforms import pad_top_right
 from onecard.deployment import Signature, write_onnx
 from onecard.engine.setup import prepare
-from onecard.memory.statistics import norm_layers
+from onecard.runtime.buffers import norm_layers
 from onecard.models.gscnn.canny import canny_map
 from onecard.models.psmnet.volume import cost_volume
 from onecard.tasks.psmnet.samples import padded_size

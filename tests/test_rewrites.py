@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from onecard.memory.rewriting import REWRITES, Rewrite, matches, set_rewrites
-from onecard.memory.tiles import TILINGS, exactness_of_tiles
+from onecard.engine.rewriting import REWRITES, Rewrite, matches, set_rewrites
+from onecard.engine.tiles import TILINGS, exactness_of_tiles
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.pooling import Pool, Unpool
 from onecard.models.dmmnet.decoder import Cell

@@ -19,13 +19,13 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from onecard.memory.cards import CARDS
-from onecard.memory.counter import Counter
-from onecard.memory.fakes import CPU, FakeMode, fake_model
-from onecard.memory.layout import lay_out
-from onecard.memory.precision import Precision
-from onecard.memory.rates import KERNEL_GAP
-from onecard.memory.work import Work
+from onecard.planner.cards import CARDS
+from onecard.planner.counter import Counter
+from onecard.bench.fakes import CPU, FakeMode, fake_model
+from onecard.runtime.layout import lay_out
+from onecard.capture.precision import Precision
+from onecard.planner.rates import KERNEL_GAP
+from onecard.planner.work import Work
 
 RATES, FP16 = CARDS["rtx3090"].rates, Precision("fp16")
 LAYOUTS = ("nchw", "channels_last")

@@ -14,10 +14,10 @@ from onecard.engine.planning import plan_run, require_room
 from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.memory.fakes import CPU
-from onecard.memory.inference import weight_bytes
-from onecard.memory.precision import Precision
-from onecard.memory.report import describe
+from onecard.capture.specs import CPU
+from onecard.engine.inference import weight_bytes
+from onecard.capture.precision import Precision
+from onecard.engine.report import describe
 from onecard.messages import gib
 
 

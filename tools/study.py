@@ -28,9 +28,9 @@ from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.memory.dry_run import DryRun
-from onecard.memory.precision import Precision
-from onecard.memory.rewriting import set_rewrites
-from onecard.memory.savings import Savings
+from onecard.capture.precision import Precision
+from onecard.engine.rewriting import set_rewrites
+from onecard.engine.savings import Savings
 from onecard.step_types import Loss, Replica, Runner, Totals
 from onecard.tasks.base import Task
 

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torchvision import models
 
 import onecard
-from onecard.compare.networks import errors_of, shaken, step_of
+from onecard.compare.networks import errors_of, perturb_weights, step_of
 from onecard.compare.trial import Result
 
 SAMPLES, CHUNK, TOLERANCE = 3, 2, 1e-8  # so that one chunk has a single sample
@@ -99,7 +99,7 @@ def outcome(member: Member) -> tuple[str, str]:
     for side in member.sides:
         inputs = torch.randn(SAMPLES, *member.shape(side), dtype=torch.float64)
         try:
-            model = shaken(member.build(side).train())
+            model = perturb_weights(member.build(side).train())
             expected = step_of(copy.deepcopy(model), [inputs])
         except Exception as error:
             result = ("unusable", f"even unwrapped: {error!r}") if result[0] == "unusable" else result

@@ -8,9 +8,9 @@ from torch import Tensor
 from onecard.bench.trick import KeyedPlain, Trick, TrickStep
 from onecard.compare.trial import random_batch, random_model, scaled_down
 from onecard.engine.setup import Setup
-from onecard.memory.dropout import KeyedDropout
-from onecard.memory.precision import Precision
-from onecard.memory.self_check import relative_error
+from onecard.engine.dropout import KeyedDropout
+from onecard.capture.precision import Precision
+from onecard.compare.self_check import relative_error
 
 FP64 = Precision("fp64")
 # Adam divides by the gradient's size, and so magnifies the rounding of one that should be 0.

@@ -13,17 +13,17 @@ from onecard.engine.batches import cutter_for, make_batch
 from onecard.engine.planning import plan_run
 from onecard.engine.setup import Setup
 from onecard.engine.world import World
-from onecard.memory.allocator import has_expandable_segments, reserved_for
-from onecard.memory.budgets import card_budget
-from onecard.memory.cards import Card
-from onecard.memory.counter import Counter
-from onecard.memory.fakes import CPU, FakeMode, fake_like, private_copy, state_of
-from onecard.memory.layout import lay_out, wants_channels_last
-from onecard.memory.patching import replaced_forwards
-from onecard.memory.precision import Precision
-from onecard.memory.rates import COPY_DRAG
-from onecard.memory.savings import Savings
-from onecard.memory.work import Work
+from onecard.planner.allocator import has_expandable_segments, reserved_for
+from onecard.planner.budgets import card_budget
+from onecard.planner.cards import Card
+from onecard.planner.counter import Counter
+from onecard.bench.fakes import CPU, FakeMode, fake_like, private_copy, state_of
+from onecard.runtime.layout import lay_out, wants_channels_last
+from onecard.runtime.patching import replaced_forwards
+from onecard.capture.precision import Precision
+from onecard.planner.rates import COPY_DRAG
+from onecard.engine.savings import Savings
+from onecard.planner.work import Work
 from onecard.seeds import Seeds
 from onecard.step_types import Batch, Replica, map_tensors, tensors_in
 

@@ -22,14 +22,14 @@ from onecard.engine.environment import environment
 from onecard.engine.setup import Setup
 from onecard.engine.step import spans_replicas
 from onecard.engine.world import World
-from onecard.memory.budgets import USABLE, cap_allocator, card_budget, host_budget
-from onecard.memory.cards import card_for
-from onecard.memory.fakes import CPU
-from onecard.memory.layout import lay_out
-from onecard.memory.out_of_memory import is_out_of_memory
-from onecard.memory.precision import Precision
-from onecard.memory.rates import wait_for
-from onecard.memory.savings import Savings
+from onecard.planner.budgets import USABLE, cap_allocator, card_budget, host_budget
+from onecard.planner.cards import card_for
+from onecard.capture.specs import CPU
+from onecard.runtime.layout import lay_out
+from onecard.runtime.out_of_memory import is_out_of_memory
+from onecard.capture.precision import Precision
+from onecard.planner.rates import wait_for
+from onecard.engine.savings import Savings
 from onecard.messages import UserError, gib
 
 FP32, BF16 = Precision("fp32"), Precision("bf16")

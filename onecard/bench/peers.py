@@ -15,11 +15,11 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import flop_registry
 
 from onecard.bench.trick import Samples, Trick
-from onecard.memory.auto_blocks import blocks_in
+from onecard.runtime.blocks import blocks_in
 from onecard.memory.nests import Nest
-from onecard.memory.patching import replaced_forwards
-from onecard.memory.rewriting import set_rewrites
-from onecard.memory.statistics import buffers_that_are_read, held_buffers
+from onecard.runtime.patching import replaced_forwards
+from onecard.engine.rewriting import set_rewrites
+from onecard.runtime.buffers import buffers_that_are_read, preserve_buffers
 
 
 class Rewrites(Trick):
@@ -69,7 +69,7 @@ class Checkpoint(Trick):
 
     def _call(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         first, again = create_selective_checkpoint_contexts(_is_costly) if self.selective else [nullcontext()] * 2
-        held = held_buffers(block, buffers_that_are_read(block)) if self.holds_buffers else nullcontext()
+        held = preserve_buffers(block, buffers_that_are_read(block)) if self.holds_buffers else nullcontext()
 
         @contextmanager
         def replay() -> Iterator[None]:
@@ -130,7 +130,7 @@ class GradCache(Trick):
 
         def run(_: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
             self.inside, (args, kwargs) = True, arguments.around(list(tensors))
-            with held_buffers(network) if torch.is_grad_enabled() and results else nullcontext():
+            with preserve_buffers(network) if torch.is_grad_enabled() and results else nullcontext():
                 results.append(Nest(forward(*args, **kwargs), outputs := list[Tensor]()))
             self.inside = False
             return tuple(outputs)

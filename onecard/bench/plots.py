@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from onecard.memory.budgets import card_budget
-from onecard.memory.cards import GIB
-from onecard.memory.fakes import CPU
+from onecard.planner.budgets import card_budget
+from onecard.planner.cards import GIB
+from onecard.capture.specs import CPU
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -14,10 +14,10 @@ from onecard.bench.trick import Around, Samples, Trick
 from onecard.engine.step import joined_losses, spans_replicas
 from onecard.engine.world import World
 from onecard.importing import imported
-from onecard.memory.budgets import card_budget
-from onecard.memory.fakes import CPU
-from onecard.memory.idle import move, state_tensors
-from onecard.memory.savings import Savings, runners_for
+from onecard.planner.budgets import card_budget
+from onecard.capture.specs import CPU
+from onecard.runtime.idle import move, state_tensors
+from onecard.engine.savings import Savings, runners_for
 from onecard.messages import UserError
 from onecard.step_types import Loss, Runner
 

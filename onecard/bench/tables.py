@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from onecard.memory.cards import GIB
+from onecard.planner.cards import GIB
 
 Metrics = dict[str, Any]
 Columns = dict[str, list[str]]

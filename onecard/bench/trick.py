@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from onecard.engine.batches import smallest_replica
 from onecard.engine.recipe import updates_of
 from onecard.engine.step import enter_training, spans_replicas
-from onecard.memory.dropout import KeyedDropout, seeded
-from onecard.memory.precision import Precision
-from onecard.memory.statistics import held_buffers
-from onecard.step_types import Batch, Loss, Replica, Totals, learning_only, merged
+from onecard.engine.dropout import KeyedDropout, seeded
+from onecard.capture.precision import Precision
+from onecard.runtime.buffers import preserve_buffers
+from onecard.step_types import Batch, Loss, Replica, Totals, freeze_other_params, merged
 from onecard.tasks.base import Task
 
 
@@ -84,7 +84,7 @@ class Samples:
     def groups(self) -> Iterator["Samples"]:
         """What BatchNorm sees at once in the published step. As there, only the first moves the running statistics."""
         for replicas in [self.replicas] if spans_replicas(self.task) else [[each] for each in self.replicas]:
-            with held_buffers(self.model) if replicas[0].index else nullcontext():
+            with preserve_buffers(self.model) if replicas[0].index else nullcontext():
                 yield replace(self, replicas=replicas)
 
     def split(self, parts: int) -> list["Samples"]:
@@ -146,7 +146,7 @@ class TrickStep:
             with (
                 self.precision.rules(self.device),
                 seeded(batch.replicas[0].seeds[0], self.device),
-                learning_only(self.network, update),
+                freeze_other_params(self.network, update),
             ):
                 self.trick.step(samples)
             before_update()

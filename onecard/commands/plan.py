@@ -12,9 +12,9 @@ from onecard.engine.forecast import Forecast, forecast, length_of
 from onecard.engine.planning import plan_run
 from onecard.engine.setup import Setup
 from onecard.engine.world import World
-from onecard.memory.cards import named_card
-from onecard.memory.precision import Precision
-from onecard.memory.report import as_json, breakdown, describe, row
+from onecard.planner.cards import named_card
+from onecard.capture.precision import Precision
+from onecard.engine.report import as_json, breakdown, describe, row
 from onecard.messages import UserError, gib, log, notice
 
 

@@ -22,12 +22,12 @@ from onecard.engine.setup import Setup, read_config, set_up
 from onecard.engine.step import Step
 from onecard.engine.trainer import Trainer
 from onecard.engine.world import World
-from onecard.memory.budgets import cap_allocator
-from onecard.memory.plan import Plan
-from onecard.memory.recovery import tighter_plans
-from onecard.memory.report import describe
-from onecard.memory.savings import Savings
-from onecard.memory.self_check import checked, is_due
+from onecard.planner.budgets import cap_allocator
+from onecard.engine.plan import Plan
+from onecard.engine.recovery import tighter_plans
+from onecard.engine.report import describe
+from onecard.engine.savings import Savings
+from onecard.compare.self_check import checked, is_due
 from onecard.messages import UserError, log, notice
 from onecard.step_types import State
 

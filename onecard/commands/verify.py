@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from onecard.compare.network_task import NetworkTask, planned_call, setup_for, source_of
-from onecard.compare.networks import errors_of, shaken, step_of
+from onecard.compare.networks import errors_of, perturb_weights, step_of
 from onecard.compare.normalisation import coupling_fault, normalisation_fault
 from onecard.compare.plain import PlainRunner
 from onecard.compare.trial import Result, random_batch, random_model, result_of, small_in_float64
@@ -17,13 +17,13 @@ from onecard.engine.setup import Setup
 from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.memory.call import Settings
-from onecard.memory.fakes import private_copy
-from onecard.memory.precision import Precision
-from onecard.memory.report import as_json, describe
-from onecard.memory.savings import Savings
-from onecard.memory.scheduled.placement import Strategy
+from onecard.bench.fakes import private_copy
+from onecard.capture.precision import Precision
+from onecard.engine.report import as_json, describe
+from onecard.engine.savings import Savings
+from onecard.planner.placement import Strategy
 from onecard.memory.scheduled.refusal import Unschedulable
-from onecard.memory.scheduled.segments import RecomputeRule
+from onecard.planner.segments import RecomputeRule
 from onecard.memory.wrapped import Wrapped
 from onecard.messages import log, notice
 
@@ -77,7 +77,7 @@ def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> C
     log.info(planned.text)
     replicas = min(config.batch.replicas, 2)
     samples = min(-(-config.batch.size // config.batch.replicas), _SAMPLES)
-    model, inputs = shaken(network.build()).to(device), network.inputs(replicas * samples, torch.float64, device)
+    model, inputs = perturb_weights(network.build()).to(device), network.inputs(replicas * samples, torch.float64, device)
     savings = planned.savings.scaled_down(samples, 0, FP64.width / precision.width)
 
     def wrapped_step(savings: Savings) -> Result:

@@ -16,7 +16,7 @@ from onecard.engine.setup import Setup, prepare
 from onecard.memory.call import Settings
 from onecard.memory.call_plan import CallPlan
 from onecard.memory.nests import Nest
-from onecard.memory.precision import Precision
+from onecard.capture.precision import Precision
 from onecard.memory.wrapped import Wrapped
 from onecard.messages import UserError
 from onecard.models.numerics import at_least_fp32

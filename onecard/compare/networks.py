@@ -14,10 +14,10 @@ from torch.func import functional_call
 
 from onecard.compare.trial import Result
 from onecard.importing import imported
-from onecard.memory.dropout import seeded
-from onecard.memory.fakes import CPU
+from onecard.engine.dropout import seeded
+from onecard.capture.specs import CPU
 from onecard.memory.nests import Nest
-from onecard.memory.self_check import relative_error
+from onecard.compare.self_check import relative_error
 from onecard.messages import UserError
 from onecard.step_types import map_tensors
 
@@ -80,7 +80,7 @@ class Network:
             raise UserError(f"--model {self.spec} is unknown. The nearest names are {close}.")
 
 
-def shaken(model: nn.Module) -> nn.Module:
+def perturb_weights(model: nn.Module) -> nn.Module:
     """In float64, and with no layer left at zero, where it would hide the gradients before it."""
     with seeded(0, CPU):
         for parameter in model.double().parameters():

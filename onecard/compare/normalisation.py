@@ -9,8 +9,8 @@ from onecard.engine.batches import make_batch, smallest_replica
 from onecard.engine.setup import Setup
 from onecard.engine.step import enter_training, spans_replicas
 from onecard.engine.world import World
-from onecard.memory.precision import Precision
-from onecard.memory.self_check import relative_error
+from onecard.capture.precision import Precision
+from onecard.compare.self_check import relative_error
 from onecard.seeds import Seeds
 from onecard.step_types import Update, merged
 

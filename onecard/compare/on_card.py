@@ -15,17 +15,17 @@ from onecard.engine.planning import plan_run, require_room
 from onecard.engine.setup import Setup, prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.memory.allocator import has_expandable_segments
-from onecard.memory.budgets import cap_allocator, card_budget
-from onecard.memory.cards import card_for, native_precision
-from onecard.memory.out_of_memory import OutOfMemory
-from onecard.memory.plan import Plan
-from onecard.memory.precision import Precision
-from onecard.memory.rates import wait_for
-from onecard.memory.savings import Savings
-from onecard.memory.scheduled.placement import Strategy
-from onecard.memory.scheduled.segments import RecomputeRule
-from onecard.memory.self_check import Comparison
+from onecard.planner.allocator import has_expandable_segments
+from onecard.planner.budgets import cap_allocator, card_budget
+from onecard.planner.cards import card_for, native_precision
+from onecard.runtime.out_of_memory import OutOfMemory
+from onecard.engine.plan import Plan
+from onecard.capture.precision import Precision
+from onecard.planner.rates import wait_for
+from onecard.engine.savings import Savings
+from onecard.planner.placement import Strategy
+from onecard.planner.segments import RecomputeRule
+from onecard.compare.self_check import Comparison
 from onecard.messages import UserError, gib
 from onecard.step_types import map_tensors
 

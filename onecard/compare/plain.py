@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from onecard.engine.batches import smallest_replica
 from onecard.engine.step import spans_replicas
-from onecard.memory.dropout import KeyedDropout, seeded
-from onecard.memory.precision import Precision
+from onecard.engine.dropout import KeyedDropout, seeded
+from onecard.capture.precision import Precision
 from onecard.step_types import Loss, Replica, Totals, merged
 from onecard.tasks.base import Task
 

@@ -14,8 +14,8 @@ from onecard.engine.recipe import updates_of
 from onecard.engine.setup import Setup
 from onecard.engine.step import Step, enter_training, joined_losses, spans_replicas
 from onecard.engine.world import World
-from onecard.memory.self_check import Trial
-from onecard.memory.statistics import norm_layers
+from onecard.compare.self_check import Trial
+from onecard.runtime.buffers import norm_layers
 from onecard.seeds import Seeds
 from onecard.step_types import Batch, map_tensors
 from onecard.tasks.base import Task

@@ -11,9 +11,9 @@ import torch
 from onecard.engine.loading import load_groups
 from onecard.engine.replicas import Cutter
 from onecard.engine.world import World
-from onecard.memory.dropout import seeded
-from onecard.memory.fakes import CPU, FakeMode, fake_inputs, fake_model
-from onecard.memory.precision import Precision
+from onecard.engine.dropout import seeded
+from onecard.bench.fakes import CPU, FakeMode, fake_inputs, fake_model
+from onecard.capture.precision import Precision
 from onecard.seeds import Seeds
 from onecard.step_types import Batch, Inputs, Replica
 from onecard.tasks.base import Task

@@ -9,10 +9,10 @@ import torch
 from onecard.config.schema import MemoryConfig, require
 from onecard.engine.wheels import require_kernels_for, require_no_idle_card
 from onecard.engine.world import World
-from onecard.memory.allocator import curb_fragmentation
-from onecard.memory.budgets import cap_allocator
-from onecard.memory.cards import named_card, native_precision
-from onecard.memory.precision import Precision
+from onecard.planner.allocator import curb_fragmentation
+from onecard.planner.budgets import cap_allocator
+from onecard.planner.cards import named_card, native_precision
+from onecard.capture.precision import Precision
 from onecard.messages import UserError, notice
 
 

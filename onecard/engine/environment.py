@@ -15,8 +15,8 @@ import torch
 from onecard import __version__
 from onecard.engine.device import device_name
 from onecard.engine.world import World
-from onecard.memory.plan import Plan
-from onecard.memory.report import as_json
+from onecard.engine.plan import Plan
+from onecard.engine.report import as_json
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "opencv-python-headless", "scipy")
 

@@ -15,14 +15,14 @@ from onecard.engine.progress import counted
 from onecard.engine.setup import Setup
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.memory.budgets import Budget, cap_allocator, card_budget
-from onecard.memory.cards import native_precision
-from onecard.memory.inference import InferencePlanner, joined, weight_bytes
-from onecard.memory.layout import lay_out, wants_channels_last
-from onecard.memory.precision import Precision
-from onecard.memory.recovery import retried
-from onecard.memory.rewriting import set_rewrites
-from onecard.memory.tiles import set_tiles
+from onecard.planner.budgets import Budget, cap_allocator, card_budget
+from onecard.planner.cards import native_precision
+from onecard.engine.inference import InferencePlanner, joined, weight_bytes
+from onecard.runtime.layout import lay_out, wants_channels_last
+from onecard.capture.precision import Precision
+from onecard.engine.recovery import retried
+from onecard.engine.rewriting import set_rewrites
+from onecard.engine.tiles import set_tiles
 from onecard.messages import UserError, notice
 from onecard.models.numerics import at_least_fp32
 from onecard.seeds import Seeds

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from onecard.engine.batches import cutter_for
-from onecard.memory.cards import GIB
-from onecard.memory.plan import Plan
+from onecard.planner.cards import GIB
+from onecard.engine.plan import Plan
 from onecard.messages import UserError
 from onecard.step_types import tensors_in
 from onecard.tasks.base import Task

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import torch
 
 from onecard.engine.device import device_name, peak_memory
-from onecard.memory.plan import Plan
-from onecard.memory.rates import wait_for
-from onecard.memory.report import card_in_words
+from onecard.engine.plan import Plan
+from onecard.planner.rates import wait_for
+from onecard.engine.report import card_in_words
 from onecard.messages import gib, log, notice
 
 NAMES = ("step_seconds", "data_seconds", "peak_memory_bytes")

@@ -12,12 +12,12 @@ from onecard.engine.batches import cutter_for, make_batch
 from onecard.engine.recipe import updates_of
 from onecard.engine.step import enter_training, joined_losses, spans_replicas
 from onecard.engine.world import World
-from onecard.memory.budgets import Budget, card_budget, host_budget
-from onecard.memory.cards import Card, card_for
+from onecard.planner.budgets import Budget, card_budget, host_budget
+from onecard.planner.cards import Card, card_for
 from onecard.memory.dry_run import Workload
-from onecard.memory.plan import Plan, make_plan
-from onecard.memory.precision import Precision
-from onecard.memory.report import remedy
+from onecard.engine.plan import Plan, make_plan
+from onecard.capture.precision import Precision
+from onecard.engine.report import remedy
 from onecard.messages import UserError, gib
 from onecard.seeds import Seeds
 from onecard.step_types import tensors_in

@@ -14,7 +14,7 @@ from onecard.config.layers import Layers, load_layers, stored_layers
 from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
 from onecard.config.typed import renamed, settings_of, upgraded
 from onecard.engine.recipe import freeze_backbone
-from onecard.memory.layout import lay_out
+from onecard.runtime.layout import lay_out
 from onecard.messages import UserError, log, notice, user_path
 from onecard.step_types import State
 from onecard.tasks import find_task, is_kind_of

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from onecard.engine.recipe import Average, updates_of
 from onecard.engine.signals import abandonable
 from onecard.engine.world import World
-from onecard.memory.fakes import CPU
-from onecard.memory.idle import move, state_tensors
-from onecard.memory.precision import Precision
-from onecard.memory.recovery import retried
-from onecard.memory.savings import Savings, runners_for
-from onecard.memory.statistics import norm_layers
+from onecard.capture.specs import CPU
+from onecard.runtime.idle import move, state_tensors
+from onecard.capture.precision import Precision
+from onecard.engine.recovery import retried
+from onecard.engine.savings import Savings, runners_for
+from onecard.runtime.buffers import norm_layers
 from onecard.messages import notice
-from onecard.step_types import Batch, Joined, Runner, State, Totals, Update, learning_only, map_tensors
+from onecard.step_types import Batch, Joined, Runner, State, Totals, Update, freeze_other_params, map_tensors
 from onecard.tasks.base import Task
 from onecard.weights import Weights
 
@@ -152,7 +152,7 @@ class Step:
             update.optimizer.zero_grad()
             if any(each.offload_idle for each in self.savings.schedules[index : index + 1] or self.savings.schedules):
                 move((each for other in self.updates for each in state_tensors(other.optimizer)), CPU)
-            with learning_only(self.model, update):
+            with freeze_other_params(self.model, update):
                 return self.runners[index](update.loss, batch.replicas, totals, scale)
 
         def tighten() -> bool:

@@ -1,4 +1,4 @@
-"""Leaner forms of the families' layers. Importing this registers them with `onecard.memory.rewriting`.
+"""Leaner forms of the families' layers. Importing this registers them with `onecard.engine.rewriting`.
 
 After a change to a layer, prove its rewrite again and enter the digest that tests/test_rewrites.py then prints.
 """

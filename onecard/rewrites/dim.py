@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from onecard.memory.rewriting import rewrite
-from onecard.memory.tiles import tileable
+from onecard.engine.rewriting import rewrite
+from onecard.engine.tiles import tileable
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.mmagic import ThreeStageNetwork
 from onecard.models.dim.pooling import SMALLEST_SIDE, Pool, Unpool

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from onecard.memory.rewriting import is_repeatable, rewrite
+from onecard.engine.rewriting import is_repeatable, rewrite
 from onecard.models.dmmnet.decoder import Cell
 from onecard.models.dmmnet.network import DMMNet, Maps
 from onecard.models.norm import CountedBatchNorm2d, counted_as

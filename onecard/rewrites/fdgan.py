@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from onecard.memory.rewriting import is_repeatable, rewrite
+from onecard.engine.rewriting import is_repeatable, rewrite
 from onecard.models.fdgan.network import FDGAN, embedded
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from onecard.memory.rewriting import rewrite
-from onecard.memory.tiles import tileable
+from onecard.engine.rewriting import rewrite
+from onecard.engine.tiles import tileable
 from onecard.models.gscnn.decoder import Decoder
 from onecard.models.gscnn.layers import enlarge
 from onecard.models.gscnn.network import GatedSCNN

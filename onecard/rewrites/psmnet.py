@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from onecard.memory.rewriting import rewrite
-from onecard.memory.tiles import tileable
+from onecard.engine.rewriting import rewrite
+from onecard.engine.tiles import tileable
 from onecard.models.layout import is_channels_last
 from onecard.models.numerics import at_least_fp32, bilinear
 from onecard.models.psmnet.aggregation import VolumeEntry

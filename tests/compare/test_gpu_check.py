@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from onecard.compare import on_card
-from onecard.memory.budgets import Budget
+from onecard.planner.budgets import Budget
 from onecard.memory.scheduled import norm
 from tests.standin import CONFIG
 from tools import gpu_check

@@ -11,7 +11,7 @@ from onecard.data.video.masks import objects_in, read_ids
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video, read_video
 from onecard.engine.setup import prepare
-from onecard.memory.counter import Counter
+from onecard.planner.counter import Counter
 from onecard.tasks.dmmnet.tracking import track
 from tests.dmmnet import files
 from tests.dmmnet.files import TINY, detections, write_video

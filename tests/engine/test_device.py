@@ -10,8 +10,8 @@ import torch
 from onecard.engine.device import choose_precision, open_device
 from onecard.engine.wheels import Card, _advice
 from onecard.engine.world import World
-from onecard.memory.allocator import has_expandable_segments
-from onecard.memory.budgets import cap_allocator, card_budget, host_budget
+from onecard.planner.allocator import has_expandable_segments
+from onecard.planner.budgets import cap_allocator, card_budget, host_budget
 from onecard.messages import UserError
 from tests.helpers import ROOT
 
@@ -127,7 +127,7 @@ def test_the_python_interface_keeps_a_lower_cap_of_the_caller_s(machine, monkeyp
 )
 def test_windows_pins_half_of_the_ram_at_most(monkeypatch, system, release, setting, gib):
     monkeypatch.setattr("os.environ", {})
-    monkeypatch.setattr("onecard.memory.budgets.sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr("onecard.planner.budgets.sys", SimpleNamespace(platform=system))
     monkeypatch.setattr("platform.release", lambda: release)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * 2**30, available=14 * 2**30))
     assert host_budget(setting) == gib * 2**30

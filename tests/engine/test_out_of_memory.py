@@ -13,8 +13,8 @@ from examples.own_model import loss
 from onecard.engine.evaluation import evaluator_for
 from onecard.engine.setup import prepare
 from onecard.engine.world import World
-from onecard.memory.fakes import CPU
-from onecard.memory.out_of_memory import is_out_of_memory
+from onecard.capture.specs import CPU
+from onecard.runtime.out_of_memory import is_out_of_memory
 from tests.cuda import OUT_OF_MEMORY, aten
 from tests.helpers import assert_same_tensors, checkpoint, gradients_of, logged, task_for
 from tests.standin import CONFIG

@@ -5,10 +5,10 @@ import torch
 
 from onecard.engine.step import NotFinite, Step
 from onecard.engine.world import World
-from onecard.memory.auto_blocks import blocks_in
-from onecard.memory.precision import Precision
-from onecard.memory.savings import Savings
-from onecard.memory.scheduled.placement import Strategy
+from onecard.runtime.blocks import blocks_in
+from onecard.capture.precision import Precision
+from onecard.engine.savings import Savings
+from onecard.planner.placement import Strategy
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for
 from tests.plain import data_parallel_step
 from tests.standin import CONFIG, Adversarial, whole_batch
@@ -127,7 +127,7 @@ def test_idle_weights_and_optimiser_state_are_not_touched_while_they_are_away(mo
         Savings(schedules=(Strategy(offload_idle=True), Strategy(1, offload_idle=True))),
         World(),
     )
-    for module in ("onecard.memory.idle", "onecard.engine.step"):
+    for module in ("onecard.runtime.idle", "onecard.engine.step"):
         monkeypatch.setattr(f"{module}.move", move)
         monkeypatch.setattr(f"{module}.CPU", host)
     monkeypatch.setattr("onecard.engine.step._kept_on_the_host", lambda update: lambda: None)

@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.memory.auto_blocks import blocks_in
-from onecard.memory.dropout import KeyedDropout
-from onecard.memory.rewriting import set_rewrites
-from onecard.memory.savings import Savings
-from onecard.memory.scheduled.placement import Strategy
-from onecard.memory.scheduled.segments import RecomputeRule
+from onecard.runtime.blocks import blocks_in
+from onecard.engine.dropout import KeyedDropout
+from onecard.engine.rewriting import set_rewrites
+from onecard.engine.savings import Savings
+from onecard.planner.placement import Strategy
+from onecard.planner.segments import RecomputeRule
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.rewrites.gscnn import convolved_join
 from onecard.seeds import Seeds

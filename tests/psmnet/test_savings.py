@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.memory.cards import GIB
-from onecard.memory.layout import lay_out
-from onecard.memory.rewriting import set_rewrites
+from onecard.planner.cards import GIB
+from onecard.runtime.layout import lay_out
+from onecard.engine.rewriting import set_rewrites
 from onecard.models.psmnet.aggregation import VolumeEntry
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.regression import DisparityRegression

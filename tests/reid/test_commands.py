@@ -9,7 +9,7 @@ from PIL import Image
 import onecard
 from onecard.data.images import normalise, read_rgb
 from onecard.engine.setup import prepare
-from onecard.memory.auto_blocks import blocks_in
+from onecard.runtime.blocks import blocks_in
 from onecard.messages import UserError
 from onecard.models.reid.network import SiameseNet
 from tests.helpers import assert_same_tensors, checkpoint, logged, task_for

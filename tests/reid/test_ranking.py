@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onecard.data.reid import ranking
 from onecard.data.reid.metrics import Labels, evaluate, match_ranks, query_scores
 from onecard.data.reid.ranking import rank
-from onecard.memory.counter import Counter
+from onecard.planner.counter import Counter
 from onecard.models.reid.network import VerificationHead
 from onecard.tasks.reid.samples import Role
 from onecard.tasks.reid.scoring import summarise

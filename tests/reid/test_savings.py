@@ -5,8 +5,8 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from onecard.memory.auto_blocks import blocks_in
-from onecard.memory.cards import GIB
+from onecard.runtime.blocks import blocks_in
+from onecard.planner.cards import GIB
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet, VerificationHead
 from tests.helpers import (

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import onecard
-from onecard.compare.networks import shaken
+from onecard.compare.networks import perturb_weights
 from tests.helpers import gradients_of, relative_error
 
 
@@ -33,7 +33,7 @@ class LargestConvolution(TorchDispatchMode):
 def small(*middle):
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), *middle, nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
-    return shaken(nn.Sequential(*layers))
+    return perturb_weights(nn.Sequential(*layers))
 
 
 def images(samples=5, side=4):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import onecard
-from onecard.memory.counter import Counter
+from onecard.planner.counter import Counter
 from tests.helpers import assert_same_tensors, gradients_of
 from tests.wrap.steps import any_loss, assert_exact_in_chunks, assert_same_step, images, pair, small
 

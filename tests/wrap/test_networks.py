@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision import models, ops
 
 import onecard
-from onecard.compare.networks import shaken
+from onecard.compare.networks import perturb_weights
 from tests.helpers import quick_only
 from tests.wrap.steps import Apply, any_loss, assert_exact_in_chunks, assert_same_step, images, pair, small, step
 
@@ -132,7 +132,7 @@ STOCK = {
 @pytest.mark.parametrize("name", quick_only(STOCK, "vit"))
 def test_stock_networks(name):
     torch.manual_seed(0)
-    assert_exact_in_chunks(shaken(STOCK[name]()), images(side=32))
+    assert_exact_in_chunks(perturb_weights(STOCK[name]()), images(side=32))
 
 
 @dataclass

@@ -1,0 +1,257 @@
+"""Along which axes each operation can be cut.
+
+As in einsum, each axis of each tensor has a label, and axes with one label are cut alike. An axis without a label is
+needed whole. A result that lacks the label is merged from the chunks' parts. An operation without a rule here needs
+the whole batch, so the chunks join before it.
+"""
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+
+from onecard.capture.specs import TensorSpec
+
+Labels = Sequence[Hashable | None]  # of a tensor's first axes
+Specs = Sequence[TensorSpec]
+GROUPS = "groups"  # a label whose axes differ in length, and are each cut into equal blocks
+_NONE, _MEAN = 0, 1  # in the `reduction` argument of ATen's losses
+
+
+class Merge(Enum):
+    """How the chunks' parts of a result make the whole."""
+
+    SUM = "add them"
+    MEAN = "add them, weighted by their samples"
+    MOMENTS = "pool their means and variances"
+    ANY = "take any one"
+    GATHER = "put each in its place"
+
+
+class Axes(NamedTuple):
+    inputs: Sequence[Labels]
+    outputs: Sequence[Labels]
+    merge: Merge | None = None
+    is_averaged: bool = False  # whether the results are divided by the number of samples that the kernel sees
+
+
+Rule = Callable[[dict[str, Any], Specs, Specs], Axes | None]
+_RULES: list[tuple[re.Pattern[str], Rule]] = []
+
+
+def rule(pattern: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        _RULES.append((re.compile(pattern), function))
+        return function
+
+    return register
+
+
+def axes_of(op: Any, arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Label an operation's axes. `arguments` go by name, with a spec for each tensor."""
+    name = op.overloadpacket.__name__.removesuffix("_")
+    for pattern, function in _RULES:
+        if pattern.fullmatch(name):
+            return function(arguments | {"<name>": name}, inputs, outputs)
+    return _pointwise(arguments, inputs, outputs) if torch.Tag.pointwise in op.tags else None
+
+
+def _broadcast(tensor: TensorSpec, shape: Sequence[int], whole: Sequence[int] = ()) -> Labels:
+    """Label each axis by its place in `shape`, unless it is broadcast or among `whole`."""
+    places = range(len(shape) - tensor.ndim, len(shape))
+    pairs = zip(places, tensor.shape, strict=True)
+    return [axis if axis >= 0 and axis not in whole and side == shape[axis] else None for axis, side in pairs]
+
+
+def _all_broadcast(inputs: Specs, outputs: Specs, shape: Sequence[int], whole: Sequence[int] = ()) -> Axes:
+    return Axes(*([_broadcast(each, shape, whole) for each in side] for side in (inputs, outputs)))
+
+
+def _dims(named: int | Sequence[int] | None, ndim: int) -> list[int]:
+    """Naming no axis means all of them."""
+    dims = [named] if isinstance(named, int) else named or range(ndim)
+    return [each % max(1, ndim) for each in dims]
+
+
+@rule(
+    r"_to_copy|copy|clone|fill|zero|masked_fill|where|floor_divide|rsub|complex|polar|statistics"
+    r"|(hard(swish|sigmoid|tanh|shrink)|leaky_relu|[cg]?elu|mish|softplus|softshrink|threshold)(_backward)?"
+    r"|_prelu_kernel(_backward)?|native_dropout_backward|log_sigmoid_(forward|backward)"
+)
+def _pointwise(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    axes = _all_broadcast(inputs, outputs, outputs[0].shape)
+    return axes._replace(merge=Merge.ANY if outputs[-1].numel == 0 else None)  # CUDA's log-sigmoid has an empty buffer
+
+
+@rule(r"(mse|smooth_l1|huber|soft_margin)_loss(_backward)?|binary_cross_entropy(_with_logits|_backward)?")
+def _pointwise_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    axes = _all_broadcast(inputs, outputs, torch.broadcast_shapes(*(each.shape for each in inputs)))
+    if arguments["reduction"] == _NONE:
+        return axes
+    if "grad_output" in arguments:
+        return axes._replace(is_averaged=arguments["reduction"] == _MEAN)
+    return axes._replace(merge=Merge.MEAN if arguments["reduction"] == _MEAN else Merge.SUM)
+
+
+@rule(r"nll_loss(2d)?_(forward|backward)")
+def _nll_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    is_backward, by_sample = "grad_output" in arguments, ["n"] if arguments["reduction"] == _NONE else []
+    if arguments["self"].ndim < 2 or (arguments["reduction"] == _MEAN and not is_backward):
+        return None  # the recorder writes a mean as a sum over the total weight
+    if is_backward:
+        return Axes([by_sample, ["n"], ["n"], [], []], [["n"]])
+    return Axes([["n"], ["n"], []], [by_sample, []], Merge.SUM)
+
+
+@rule(
+    r"cumsum|cumprod|logcumsumexp|_(log_|safe_)?softmax(_backward_data)?|slice_(backward|scatter)|sort|topk|flip|roll"
+    r"|glu(_backward)?|gather|scatter(_add|_reduce)?"
+)
+def _along_dims(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    shape, tensors = outputs[0].shape, [*inputs, *outputs]
+    if any(each.ndim != len(shape) for each in tensors):
+        return None
+    uneven = [axis for axis, side in enumerate(shape) if any(each.shape[axis] != side for each in tensors)]
+    whole = _dims(arguments.get("dim", arguments.get("dims")), len(shape))
+    return _all_broadcast(inputs, outputs, shape, whole + uneven)
+
+
+@rule("cat")
+def _cat(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Even along the samples' axis, which then holds several runs of them."""
+    axes = range(outputs[0].ndim)
+    return Axes([axes] * len(inputs), [axes]) if all(each.ndim == len(axes) for each in inputs) else None
+
+
+@rule("stack|select_backward")
+def _new_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    labels: list[int | None] = list(range(inputs[0].ndim))
+    place = arguments["dim"] % outputs[0].ndim
+    return Axes([labels] * len(inputs), [[*labels[:place], None, *labels[place:]]])
+
+
+@rule("index_select|index_add")
+def _by_index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    labels = _broadcast(outputs[0], outputs[0].shape, _dims(arguments["dim"], outputs[0].ndim))
+    return Axes([labels, [], labels], [labels])
+
+
+@rule("(_unsafe_)?index|(_unsafe_)?index_put|_index_put_impl")
+def _index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Only the axes before the first index, and only if the indices are adjacent, so that those axes stay first."""
+    given = [axis for axis, each in enumerate(arguments["indices"]) if each is not None]
+    if given != list(range(given[0], given[-1] + 1)) or any(each.dtype == torch.bool for each in inputs[1:]):
+        return None
+    leading, indices = range(given[0]), inputs[1 : 1 + len(given)]
+    if "values" not in arguments:
+        return Axes([leading, *[[]] * len(given)], [leading])
+    ndim = inputs[0].ndim - len(given) + max(each.ndim for each in indices)
+    values = _broadcast(inputs[-1], [*inputs[0].shape[: given[0]], *[-1] * (ndim - given[0])])
+    return Axes([leading, *[[]] * len(given), values], [leading])
+
+
+@rule(r"(nan)?sum|mean|a?(max|min)|arg(max|min)|any|all|prod|logsumexp|(var|std)(_mean)?|linalg_vector_norm|norm")
+def _reduction(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    if len(inputs) > 1 or (arguments.get("dim") == [] and arguments["<name>"] in ("any", "all")):
+        return None
+    axes, reduced = range(inputs[0].ndim), _dims(arguments.get("dim"), inputs[0].ndim)
+    kept = [None if axis in reduced else axis for axis in axes if arguments.get("keepdim") or axis not in reduced]
+    merge = {"sum": Merge.SUM, "mean": Merge.MEAN}.get(arguments["<name>"])
+    return Axes([axes], [kept] * len(outputs), None if outputs[0].dtype == torch.bool else merge)
+
+
+@rule("mm|bmm|mv|dot")
+def _product(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    *operands, result = {"mm": "ik,kj,ij", "bmm": "bik,bkj,bij", "mv": "ik,k,i", "dot": "k,k,"}[
+        arguments["<name>"]
+    ].split(",")
+    return Axes(operands, [result], Merge.SUM)
+
+
+@rule("addmm|baddbmm")
+def _product_with_bias(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    *batch, rows, columns = range(outputs[0].ndim)
+    operands = [_broadcast(inputs[0], outputs[0].shape), [*batch, rows, None], [*batch, None, columns]]
+    return Axes(operands, [range(outputs[0].ndim)])
+
+
+@rule("convolution(_backward)?")
+def _convolution(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """By the first axis; or by groups, as when each sample has a kernel of its own."""
+    maps, weights = ["n", GROUPS], [GROUPS]
+    if "grad_output" in arguments:
+        results = [maps, weights, weights]
+        return Axes([maps, maps, weights], results, Merge.SUM)
+    return Axes([maps, weights, weights], [maps])
+
+
+@rule(
+    r"_?(adaptive_)?(avg|max)_(un)?pool[23]d(_with_indices)?(_backward)?|_?upsample_\w+|grid_sampler_[23]d(_backward)?"
+    r"|(reflection|replication)_pad[123]d(_backward)?|cudnn_grid_sampler(_backward)?|keep_mask"
+)
+def _by_first_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    return Axes([["n"]] * len(inputs), [["n"]] * len(outputs))
+
+
+@rule("pixel_(un)?shuffle|im2col|col2im|tri[lu]|_cdist_forward")
+def _by_leading_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    worked_on = 3 if arguments["<name>"].startswith(("pixel", "im2")) else 2
+    is_batched = all((each.ndim, each.shape[0]) == (inputs[0].ndim, outputs[0].shape[0]) for each in inputs)
+    return _by_first_axis(arguments, inputs, outputs) if is_batched and inputs[0].ndim > worked_on else None
+
+
+@rule("constant_pad_nd")
+def _pad(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    padded = [inputs[0].ndim - 1 - place // 2 for place, width in enumerate(arguments["pad"]) if width]
+    return _all_broadcast(inputs, outputs, outputs[0].shape, padded)
+
+
+@rule("repeat")
+def _repeat(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    repeated = [axis for axis, times in enumerate(arguments["repeats"]) if times != 1]
+    return _all_broadcast(inputs, outputs, outputs[0].shape, repeated)
+
+
+@rule(r"(native_layer|_fused_rms)_norm(_backward)?")
+def _layer_norm(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    ndim = arguments["input"].ndim
+    rows = range(ndim - len(arguments["normalized_shape"]))
+    given, made = ([rows if each.ndim == ndim else [] for each in side] for side in (inputs, outputs))
+    return Axes(given, made, Merge.SUM)
+
+
+@rule(r"native_group_norm(_backward)?")
+def _group_norm(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    given, made = ([["n"] if each.ndim > 1 else [] for each in side] for side in (inputs, outputs))
+    return Axes(given, made, Merge.SUM)
+
+
+@rule("chunk_moments|normalise|frozen_norm|gradient_sums|input_gradient")
+def _batch_norm_part(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """The channels can be cut too: an instance norm has its samples there."""
+    given, made = ([range(each.ndim) if each.ndim > 1 else [1] for each in side] for side in (inputs, outputs))
+    return Axes(given, made, Merge.MOMENTS if arguments["<name>"] == "chunk_moments" else Merge.SUM)
+
+
+@rule("embedding")
+def _embedding(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    return Axes([[], range(inputs[1].ndim)], [range(inputs[1].ndim)])
+
+
+@rule("embedding_dense_backward")
+def _embedding_backward(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    return None if arguments["scale_grad_by_freq"] else Axes([range(inputs[1].ndim)] * 2, [[]], Merge.SUM)
+
+
+@rule(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?")
+def _attention(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """CUDA's kernels also return a generator's state, which nothing reads without dropout."""
+    batch = arguments["query"].shape[0]
+    given, made = (
+        [["n"] if each.ndim > 2 and each.shape[0] == batch else [] for each in side] for side in (inputs, outputs)
+    )
+    sums_a_shared_bias = any(each.ndim > 2 and each.shape[0] != batch for each in outputs)
+    shared_mask_of_three_axes = any(each.ndim == 3 for name, each in arguments.items() if name == "attn_mask" and each)
+    return None if sums_a_shared_bias or shared_mask_of_three_axes else Axes(given, made, Merge.ANY)

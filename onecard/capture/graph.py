@@ -1,0 +1,116 @@
+"""The recorded work that a result depends on, as a description without data. Equal graphs have one plan."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from heapq import heapify, heappop, heappush
+from operator import attrgetter
+from typing import NamedTuple
+
+from onecard.capture.operators import Operator
+from onecard.capture.specs import TensorSpec
+from onecard.capture.values import Node, Role, Stored, Value
+
+
+class Source(NamedTuple):
+    """A value that has its data already."""
+
+    spec: TensorSpec
+    stored: Stored
+    weight: bool | None  # for a parameter, whether it learns
+
+
+class Call(NamedTuple):
+    operator: Operator
+    inputs: tuple[int, ...]
+    role: Role
+
+
+class Graph(NamedTuple):
+    """Values go by number. Each entry makes the next ones: a source one, and a call one for each output."""
+
+    entries: tuple[Source | Call, ...]
+    wanted: tuple[int, ...]  # must end whole on the card
+    held: tuple[int, ...]  # may be read later, so they must be kept or be possible to recompute
+    in_place: tuple[tuple[int, int], ...]  # a wanted value, and the source whose memory it may take
+    samples: int | None  # the batch's size, if the caller knows it. It only guides how operations are cut.
+
+
+class Recording(NamedTuple):
+    """A graph, and the live objects that its numbers stand for."""
+
+    graph: Graph
+    nodes: list[Node | None]  # of each entry
+    values: list[Value | None]
+
+
+def extract(
+    roots: Iterable[Value], wanted: Sequence[Value], in_place: Sequence[tuple[Value, Value]], samples: int | None
+) -> Recording:
+    """Describe what makes the roots and the wanted values, as far back as values that have data."""
+    entries: list[Source | Call] = []
+    nodes: list[Node | None] = []
+    values: list[Value | None] = []
+    numbers: dict[Value, int] = {}
+    read: list[Value] = []
+
+    def source(value: Value) -> int:
+        entries.append(Source(value.spec, value.stored, value.weight))
+        nodes.append(None)
+        numbers[value] = len(values)
+        values.append(value)
+        return numbers[value]
+
+    for node in _ancestors([*roots, *wanted]):
+        inputs = tuple([numbers[each] if each in numbers else source(each) for each in node.inputs])
+        read += node.inputs
+        entries.append(Call(node.operator, inputs, node.role))
+        nodes.append(node)
+        for reference in node.outputs:
+            value = reference() if reference else None
+            if value is not None and value.pieces is None:
+                numbers[value] = len(values)
+                values.append(value)
+            else:
+                values.append(None)
+    goals = tuple(dict.fromkeys(numbers[each] if each in numbers else source(each) for each in wanted))
+    reads = Counter(read)
+    held = tuple(number for value, number in numbers.items() if value.holders or value.readers > reads[value])
+    pairs = tuple((numbers[new], numbers[old]) for new, old in in_place if old in numbers and numbers[old] not in held)
+    return Recording(Graph(tuple(entries), goals, held, pairs, samples), nodes, values)
+
+
+class NotRecordedYet(RuntimeError):
+    """A value is needed that has neither data nor a node."""
+
+
+def _ancestors(roots: list[Value]) -> list[Node]:
+    """In the order in which they were recorded, except that a node comes after those that it reads."""
+    found: set[Node] = set()
+    is_in_order = True
+    while roots:
+        if (value := roots.pop()).pieces is not None or value.node in found:
+            continue
+        if (node := value.node) is None:
+            raise NotRecordedYet("This tensor has no data, because the step that was computing it ended in an error.")
+        found.add(node)
+        roots += node.inputs
+        is_in_order = is_in_order and node.operator.name != "pool_rows"
+    return sorted(found, key=attrgetter("serial")) if is_in_order else _topological(found)
+
+
+def _topological(nodes: set[Node]) -> list[Node]:
+    """Replicas that share a BatchNorm layer are recorded in turn, so the first reads what the last one makes."""
+    makers = {node: {each.node for each in node.inputs if each.pieces is None} for node in nodes}
+    readers: dict[Node | None, list[Node]] = {node: [] for node in nodes}
+    for node, own in makers.items():
+        for maker in own:
+            readers[maker].append(node)
+    heapify(ready := [(node.serial, node) for node in nodes if not makers[node]])
+    order = []
+    while ready:
+        order.append(node := heappop(ready)[1])
+        for reader in readers[node]:
+            makers[reader].remove(node)
+            if not makers[reader]:
+                heappush(ready, (reader.serial, reader))
+    return order

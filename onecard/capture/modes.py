@@ -1,0 +1,59 @@
+"""The two PyTorch modes that send a running call's operations to its session."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from onecard.capture.placeholder import Placeholder
+from onecard.capture.recorder import Session
+
+Overrides = Mapping[Any, Callable[..., Any]]  # what is called in place of some of torch's functions
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+# These read a real tensor's memory without the dispatcher.
+_READS_MEMORY = frozenset(
+    getattr(Tensor, name)
+    for name in "numpy tolist data_ptr untyped_storage storage apply_ __array__ __dlpack__ __repr__ __format__ __deepcopy__ __reduce_ex__".split()  # noqa: SIM905
+) | {torch.tensor, torch.as_tensor}
+
+
+class _Dispatches(TorchDispatchMode):
+    records_for_onecard = True
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.session.record(op, args, kwargs or {}, self)
+
+
+class Functions(TorchFunctionMode):
+    """Sees what never reaches the dispatcher. Without a session it only applies the overrides."""
+
+    def __init__(self, session: Session | None, overrides: Overrides) -> None:
+        super().__init__()
+        self.recorder, self.overrides = session, overrides
+        self.special = {*overrides, *((_SET_DATA, *_READS_MEMORY) if session else ())}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in self.special:
+            if function in self.overrides:
+                function = self.overrides[function]
+            elif function == _SET_DATA:
+                if type(new := args[1]) is Placeholder:
+                    args = args[0], new.lazy_storage.session.materialize(new)
+            elif self.recorder and self.recorder.updates:
+                self.recorder.commit(args[0])
+        return function(*args, **kwargs) if kwargs else function(*args)
+
+
+@contextmanager
+def recording(session: Session, overrides: Overrides | None = None) -> Iterator[None]:
+    """Record this thread's operations. Call `session.finish` afterwards, even after an error, to write the buffers."""
+    with Functions(session, overrides or {}), _Dispatches(session):
+        yield

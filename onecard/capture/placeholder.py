@@ -1,0 +1,117 @@
+"""The tensor that the user's code gets in place of a result that has not been computed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onecard.capture.specs import TensorSpec, spec_of
+from onecard.capture.values import Storage
+
+_DATA = vars(torch._C.TensorBase)["data"]
+_make_wrapper = Tensor._make_wrapper_subclass
+
+
+def _on_its_values(name: str) -> Callable[..., Any]:
+    """Make a method that only reads, and that PyTorch runs without the dispatcher."""
+
+    def method(self: "Placeholder", *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.lazy_storage.session.read(self), name)(*args, **kwargs)
+
+    return method
+
+
+def _on_its_memory(name: str) -> Callable[..., Any]:
+    """Make a method that hands out the memory itself, which may then be written to."""
+
+    def method(self: "Placeholder", *args: Any, **kwargs: Any) -> Any:
+        real = self.lazy_storage.session.materialize(self)
+        return getattr(real.requires_grad_(self.requires_grad), name)(*args, **kwargs)
+
+    return method
+
+
+class Placeholder(Tensor):
+    """It has a shape, strides and an autograd history like any tensor. Whatever needs its data has that computed."""
+
+    tensor_spec: TensorSpec
+    lazy_storage: Storage
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0] if args and type(args[0]) is Placeholder else placeholders_in((args, kwargs))[0]
+        return first.lazy_storage.session.record(op, args, kwargs or {})
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self._detached(_DATA.__get__(self))
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if type(other) is not Placeholder:
+            return self.become(other)
+        with torch._C.DisableTorchFunction():
+            _DATA.__set__(self, other)
+        self.tensor_spec, self.lazy_storage = other.tensor_spec, other.lazy_storage
+        return None
+
+    def detach(self) -> Tensor:
+        return self._detached(super().detach())
+
+    def _detached(self, alias: Tensor) -> Tensor:
+        """Outside a call nothing would see `real.data = alias`, so the alias must have memory."""
+        if type(alias) is Placeholder and torch._C._current_graph_task_id() == -1 and not is_inside_a_call():
+            alias.lazy_storage.session.materialize(alias)
+        return alias
+
+    def become(self, real: Tensor) -> None:
+        """Stand for a real tensor from now on."""
+        self.tensor_spec = spec_of(real, real.storage_offset())  # type: ignore[arg-type]
+        self.lazy_storage = Storage(self.lazy_storage.session, None, real)
+        self.point_at(real)
+
+    def point_at(self, real: Tensor) -> None:
+        """Take the real tensor's address, for code that reads it without the dispatcher."""
+        with torch._C.DisableTorchFunction():
+            _DATA.__set__(self, real)
+
+    item, tolist, __bool__, __int__, __index__, __float__, __complex__, __format__ = map(
+        _on_its_values, ("item", "tolist", "__bool__", "__int__", "__index__", "__float__", "__complex__", "__format__")
+    )
+    numpy, data_ptr, untyped_storage, __dlpack__, apply_ = map(
+        _on_its_memory, ("numpy", "data_ptr", "untyped_storage", "__dlpack__", "apply_")
+    )
+
+    def _as_leaf(self) -> Tensor:
+        return self.lazy_storage.session.read(self).clone().requires_grad_(self.requires_grad)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        if self.grad_fn is None:
+            return repr(self._as_leaf())
+        return f"{repr(self.lazy_storage.session.read(self))[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_leaf().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            return super().__deepcopy__(memo)  # which raises
+        return memo.setdefault(id(self), self._as_leaf())
+
+
+def placeholder(like: TensorSpec, storage: Storage) -> Placeholder:
+    tensor: Any = _make_wrapper(Placeholder, like.shape, like.stride, like.offset, None, like.dtype, device=like.device)
+    tensor.tensor_spec, tensor.lazy_storage = like, storage
+    return tensor
+
+
+def placeholders_in(tree: Any) -> list[Placeholder]:
+    return [each for each in torch.utils._pytree.tree_leaves(tree) if type(each) is Placeholder]
+
+
+def is_inside_a_call() -> bool:
+    """Whether this thread's operations go to a session."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(getattr(mode, "records_for_onecard", False) for mode in modes)

@@ -1,0 +1,372 @@
+"""Recording tensor operations in place of running them.
+
+The recorder works below autograd. So hooks, custom functions, `retain_graph` and second derivatives need no code here:
+autograd saves placeholders for backward, and its formulas are recorded when they run, like any other operations.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from onecard.capture import operators
+from onecard.capture.decompositions import DECOMPOSITIONS
+from onecard.capture.operators import Operator
+from onecard.capture.origins import user_line
+from onecard.capture.placeholder import Placeholder, is_inside_a_call, placeholder
+from onecard.capture.signatures import COMPOSITE, Kind, Signature, info_of, signature_of
+from onecard.capture.specs import SMALL, TensorSpec, restrided, spec_of
+from onecard.capture.values import BORROWED, LOCK, Node, Origin, Role, Storage, Value, snapshot
+
+aten = torch.ops.aten
+_address, _graph_task, _role = torch._C._storage_address, torch._C._current_graph_task_id, cache(Role)
+_IS_SAME_SIZE = aten.is_same_size.default
+
+
+class Backend(Protocol):
+    """What computes the values. `pending` has the nodes that have not run, of all sessions on the device."""
+
+    device: torch.device
+    pending: list[weakref.ref[Node]]
+
+    def compute(
+        self, session: "Session", wanted: Sequence[Value], updates: Sequence["Update"] = (), everything: bool = False
+    ) -> None:
+        """Make the wanted values whole on the card, and write the updates. `everything` adds all pending nodes."""
+
+    def keep(self, value: Value, is_idle: bool = False) -> Value:
+        """Count a value that was made outside a plan. An idle one may go to the host."""
+
+    def make_room(self, session: "Session", size: int) -> None:
+        """Free so many bytes of the card, if they are not free."""
+
+    def join_backward(self, session: "Session") -> None:
+        """Note that the running backward pass has recorded something, which must be computed before it ends."""
+
+
+class Update:
+    """A real tensor, which is to get the value that its storage has been given. `old` is its snapshot until then."""
+
+    def __init__(self, storage: Storage, old: Value) -> None:
+        self.storage, self.old = storage, weakref.ref(old)
+
+
+class Session:
+    """The recording of one call, and of all that is later done with its placeholders."""
+
+    def __init__(self, backend: Backend, samples: int | None = None, fixed: int = 0) -> None:
+        """`fixed` is the bytes on the card that are this call's own and in no graph, such as its inputs."""
+        self.fixed = fixed
+        self.backend, self.device, self.samples = backend, backend.device, samples
+        self.live = self.peak = 0  # the bytes that the same code would hold if it ran eagerly
+        self.recorded = 0  # operations
+        self.plans: list[Any] = []  # that have run for it
+        self.module, self.block = "", 0  # which are running
+        self.labels: list[tuple[str, int]] = []  # those of the calls around them
+        self.blocks = 0  # calls of blocks so far
+        self.updates: dict[int, Update] = {}  # by the address of a real tensor's storage
+        self.learning: dict[int, weakref.ref[Tensor]] = {}  # the real tensors that will get gradients, by id
+        self.shared_norm: Any = None  # if BatchNorm spans more than this call's samples
+        self._role = _role()
+        self._origin: Origin | None = None
+
+    def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any = None) -> Any:
+        """Take one operation, and return what it returns. It comes from a `mode` while the call is still running."""
+        is_inside = mode is not None
+        tensors: list[Any] = []
+        numbers: list[Any] = []
+        signature = signature_of(op, args, kwargs, tensors, numbers)
+        kind = signature.kind
+        self.recorded += 1
+        is_lazy = learns = False
+        for tensor in tensors:
+            if type(tensor) is Placeholder:
+                if tensor.lazy_storage.value is None and kind is not Kind.RESTRIDE and kind is not Kind.NOW:
+                    args, kwargs = tree_map_only(Placeholder, _real_if_it_is, (args, kwargs))
+                    return self.record(op, args, kwargs, mode)
+                is_lazy = True
+            elif self.updates and not is_lazy:
+                is_lazy = self._is_stale(tensor)
+            learns = learns or tensor.requires_grad
+        learns, is_backward = learns and torch.is_grad_enabled(), _graph_task() != -1
+        may_wait = is_inside or is_backward or learns
+
+        if kind is Kind.VIEW or kind is Kind.RESTRIDE:
+            base = tensors[0]
+            if type(base) is not Placeholder:
+                return op(*args, **kwargs)
+            if may_wait or base.requires_grad or kind is Kind.RESTRIDE:
+                return _viewed(base, signature)
+        if kind is Kind.COMPOSITE:
+            with mode or nullcontext():
+                return op._op_dk(COMPOSITE, *args, **kwargs)
+        if op is _IS_SAME_SIZE:
+            return args[0].shape == args[1].shape
+        decomposition = DECOMPOSITIONS.get(id(op))
+        if not is_lazy and not (decomposition or signature.starts or (learns and kind is Kind.COMPUTE)):
+            return op(*args, **kwargs)
+        if not is_lazy and not is_inside:  # all its placeholders had their data
+            return op(*args, **kwargs)
+
+        with LOCK:
+            self._role = _role(learns, is_backward, self.block)
+            self._origin = (self.module, *user_line()) if is_inside and not is_backward else None
+            if is_backward and not is_inside:
+                self.backend.join_backward(self)
+            if not may_wait and not any(each.requires_grad for each in tensors):
+                return self._run_now(op, args, kwargs, may_wait, shares_memory=True)
+            results = decomposition(self, *args) if decomposition and tensors[0].device == self.device else None
+            if results is not None:
+                result = self._handed_out(results, len(results) == 1, may_wait)
+            elif kind is Kind.DRAW:
+                result = self._record_draw(op, args, kwargs, may_wait)
+            elif signature.device != self.device:
+                return self._run_now(op, args, kwargs, may_wait)
+            elif kind is Kind.WRITE:
+                self.assign(result := args[0], *self._emit_call(signature, tensors, numbers))
+            else:
+                values = self._emit_call(signature, tensors, numbers)
+                result = self._handed_out(values, signature.is_single, may_wait)
+            if self.updates and not is_inside:  # nothing would see a read of the stale tensor
+                self.commit()
+            return result
+
+    # Making nodes
+
+    def apply(self, op: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        """Record an op on tensors or values, and return its values."""
+        tensors: list[Any] = []
+        numbers: list[Any] = []
+        return self._emit_call(signature_of(op, args, kwargs, tensors, numbers), tensors, numbers)
+
+    def _emit_call(self, signature: Signature, tensors: list[Any], numbers: list[Any]) -> list[Any]:
+        if signature.kind is Kind.FILL:
+            return self.emit(signature.operator, (), numbers if signature.number is None else (signature.number,))
+        values = self.emit(signature.operator, [self.value_of(each) for each in tensors], numbers)
+        if signature.is_single:
+            return values
+        return [known if value is None else value for value, known in zip(values, signature.results, strict=True)]
+
+    def emit(self, operator: Operator, inputs: Sequence[Value], numbers: Sequence[Any] = ()) -> list[Any]:
+        node, values = Node(operator, inputs, numbers, self._role), list[Value | None]()
+        for like in operator.outputs:
+            if like is None:
+                values.append(None)
+                node.outputs.append(None)
+                continue
+            values.append(value := Value(like))
+            value.node, value.origin = node, self._origin
+            node.outputs.append(weakref.ref(value))
+        self.backend.pending.append(weakref.ref(node))
+        return values
+
+    def rename(self, value: Value, promised: Value) -> None:
+        """Let the node that makes a value make one in its place that other nodes read already."""
+        assert value.node is not None
+        promised.node, value.node.outputs = value.node, [weakref.ref(promised)]
+
+    def holding(self, value: Value) -> Placeholder:
+        return placeholder(value.spec, Storage(self, value))
+
+    def value_of(self, tensor: Any) -> Value:
+        """Return what the tensor holds now."""
+        if type(tensor) is Placeholder:
+            base, like = tensor.lazy_storage.value, tensor.tensor_spec
+            if base is None:
+                return self.value_of(_real_if_it_is(tensor))
+        elif type(tensor) is Value:
+            return tensor
+        else:
+            root = tensor if tensor._base is None else tensor._base
+            if root.requires_grad:
+                self.learning[id(root)] = weakref.ref(root)
+            if self.samples is None and tensor.ndim == 2 < root.ndim and type(root) is Tensor:
+                self.samples = len(root)  # a linear layer gets the samples and their tokens as one axis
+            if not (self.updates and (update := self.updates.get(_address(tensor)))):
+                value = Value(spec_of(copy := snapshot(tensor)), [copy], BORROWED)
+                value.weight = root.requires_grad if isinstance(root, nn.Parameter) else None
+                return value
+            base, like = update.storage.value, spec_of(tensor, tensor.storage_offset())
+            assert base is not None
+        return base if like is base.spec else self.emit(operators.view(base.spec, like), [base])[0]
+
+    def assign(self, tensor: Tensor, value: Value) -> None:
+        """Give a tensor, and so its views, a new value. The old one stays for the nodes that read it."""
+        tensor = _real_if_it_is(tensor)
+        if type(tensor) is Placeholder:
+            storage, like = tensor.lazy_storage, tensor.tensor_spec
+        else:
+            storage, like = self._storage_of_real(tensor, value), spec_of(tensor, tensor.storage_offset())  # type: ignore[arg-type]
+        base = storage.value
+        assert base is not None
+        if value.spec is not like or not (like.is_dense and like.span == base.spec.span):
+            (value,) = self.emit(operators.write_view(base.spec, like, value.spec), [base, value])
+        storage.assign(value)
+        if storage.real is not None and not storage.real.untyped_storage().resizable():  # NumPy may read it unseen
+            self.commit()
+
+    def _storage_of_real(self, tensor: Tensor, new: Value) -> Storage:
+        if (address := _address(tensor)) not in self.updates:
+            memory = tensor.detach()
+            if spec_of(memory).is_dense and memory.nbytes == memory.untyped_storage().nbytes():
+                is_in_place = new.node is not None and new.node.operator.is_in_place
+                old = new.node.inputs[0] if is_in_place else self.value_of(memory)  # type: ignore[union-attr]
+            else:
+                memory = memory.as_strided([memory.untyped_storage().nbytes() // memory.itemsize], [1], 0)
+                old = self.value_of(memory)
+            self.updates[address] = Update(Storage(self, old, memory), old)
+        return self.updates[address].storage
+
+    def _is_stale(self, tensor: Tensor) -> bool:
+        return torch._C._has_storage(tensor) and _address(tensor) in self.updates
+
+    def _handed_out(self, results: Sequence[Any], is_single: bool, may_wait: bool) -> Any:
+        """Wrap values as placeholders; or compute them, where no backward pass would gain from waiting."""
+        if may_wait:
+            tensors = [placeholder(x.spec, Storage(self, x)) if type(x) is Value else x for x in results]
+            self.peak = max(self.peak, self.live)
+        else:
+            self.backend.compute(self, [each for each in results if type(each) is Value])
+            tensors = [snapshot(_whole(each)) if type(each) is Value else each for each in results]
+        return tensors[0] if is_single else tuple(tensors)
+
+    # Random numbers are drawn at once and for the whole batch, so that the generator moves as in the plain step
+
+    def draw(self, like: Tensor, function: Callable[[Tensor], Tensor]) -> Value:
+        """Return the value of a random function of a tensor's shape and strides."""
+        self.backend.make_room(self, 2 * like.nbytes)
+        drawn = function(spec_of(like).empty())
+        return self.backend.keep(Value(spec_of(drawn), [drawn]), is_idle=True)
+
+    def _record_draw(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], may_wait: bool) -> Any:
+        if "bernoulli" in op.name():  # a byte holds each of these
+            mask = self.draw(args[0], lambda like: op(like, *args[1:], **kwargs).bool())
+            (value,) = self.apply(aten._to_copy.default, mask, dtype=args[0].dtype)
+        else:
+            value = self.draw(args[0], lambda like: op(like, *args[1:], **kwargs))
+        if not op._schema.is_mutable:
+            return self._handed_out([value], True, may_wait)
+        self.assign(args[0], value)
+        return args[0]
+
+    # Where real data is needed
+
+    def _run_now(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], may_wait: bool, shares_memory: bool = False
+    ) -> Any:
+        """Run an op on whole, real tensors, because Python needs its result or it cannot be recorded."""
+        info, leaves = info_of(op), [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        shares_memory |= op.is_view or op.namespace not in ("aten", "torchvision") or "batch_norm" in info.name
+        named = dict(zip(info.names, args, strict=False)) | kwargs
+        written = tree_leaves([named.get(info.names[index]) for index in info.written])
+        lazy = [each for each in leaves if type(each) is Placeholder]
+        wanted = [each.lazy_storage.value for each in lazy if each.lazy_storage.value is not None]
+        self.backend.compute(self, wanted, self._take_updates() if any(map(self._is_stale, leaves)) else ())
+        shared = {id(each) for each in (lazy if shares_memory else written)}
+        for each in lazy:
+            if id(each) in shared:
+                self.materialize(each)
+        reals = {id(each): self.read(each) for each in lazy}
+        for each in leaves if may_wait else ():
+            if type(each) is not Placeholder and each.requires_grad:
+                root = each if each._base is None else each._base
+                self.learning[id(root)] = weakref.ref(root)
+        args, kwargs = tree_map_only(Placeholder, lambda each: reals[id(each)], (args, kwargs))
+        result = op(*args, **kwargs)
+        for each in written:
+            if type(each) is Placeholder and info.name.startswith(("resize", "set_")) | ("out" in op._overloadname):
+                each.become(reals[id(each)])
+        if info.written or op.is_view or not may_wait:
+            return result
+        return tree_map_only(Tensor, lambda each: self._deferred_again(each, reals.values()), result)
+
+    def _deferred_again(self, result: Tensor, inputs: Any) -> Tensor:
+        """As a placeholder, so that what follows from it is recorded and it can be offloaded."""
+        is_plain = type(result) is Tensor and result.layout is torch.strided and result.device == self.device
+        if not is_plain or result.is_conj() or not (result.is_floating_point() or result.nbytes > SMALL):
+            return result
+        if result.untyped_storage().nbytes() != result.nbytes or any(torch._C._is_alias_of(result, x) for x in inputs):
+            return result
+        return self.holding(self.backend.keep(Value(spec_of(result), [result])))
+
+    def _take_updates(self) -> list[Update]:
+        updates, self.updates = list(self.updates.values()), {}
+        return updates
+
+    def commit(self, only_for: Any = None) -> None:
+        """Write the real tensors whose changes have been deferred, if one is in the tree `only_for` or that is None."""
+        with LOCK, _unrecorded():
+            tensors = (each for each in tree_leaves(only_for) if isinstance(each, Tensor))
+            if only_for is None or any(map(self._is_stale, tensors)):
+                self.backend.compute(self, (), self._take_updates())
+
+    def finish(self, wanted: Sequence[Placeholder] = ()) -> None:
+        """Compute all that is pending. The wanted tensors end whole on the card."""
+        with LOCK, _unrecorded():
+            values = [each.lazy_storage.value for each in wanted if each.lazy_storage.value is not None]
+            self.backend.compute(self, values, self._take_updates(), everything=True)
+
+    def read(self, tensor: Placeholder) -> Tensor:
+        """Return a placeholder's values as a real tensor, which must not be written to."""
+        with LOCK, _unrecorded():
+            if (value := tensor.lazy_storage.value) is None:
+                self.commit(real := _real_if_it_is(tensor))
+                return real
+            self.backend.compute(self, [value])
+            return _strided(_whole(value), tensor.tensor_spec)
+
+    def materialize(self, tensor: Placeholder) -> Tensor:
+        """Give a placeholder and its views real memory for good, and return a real tensor in that memory."""
+        with LOCK, _unrecorded():
+            storage = tensor.lazy_storage
+            if (value := storage.value) is not None:
+                self.backend.compute(self, [value])
+                storage.real = snapshot(_whole(value))
+                storage.assign(None)
+            tensor.point_at(real := self.read(tensor))
+            return real
+
+
+@contextmanager
+def _unrecorded() -> Iterator[None]:
+    """Other people's modes stay, if ours is not among them, so that they see the kernels that really run."""
+    with torch._C.DisableTorchFunction():
+        if is_inside_a_call():
+            with _disable_current_modes():
+                yield
+        else:
+            yield
+
+
+def _whole(value: Value) -> Tensor:
+    assert value.pieces is not None
+    return restrided(value.pieces[0], value.spec.stride)
+
+
+def _strided(base: Tensor, like: TensorSpec) -> Tensor:
+    return base.as_strided(like.shape, like.stride, like.offset).detach()
+
+
+def _real_if_it_is(tensor: Any) -> Tensor:
+    if type(tensor) is not Placeholder or tensor.lazy_storage.value is not None:
+        return tensor
+    return _strided(tensor.lazy_storage.real, tensor.tensor_spec)  # type: ignore[arg-type]
+
+
+def _viewed(base: Placeholder, signature: Signature) -> Any:
+    if signature.kind is Kind.RESTRIDE:
+        like = base.tensor_spec = signature.results[0]
+        with torch._C._DisableTorchDispatch():
+            return aten.as_strided_(base, like.shape, like.stride, like.offset)
+    if torch.is_inference_mode_enabled() and not base.is_inference():  # a view shares its base's version counter
+        with torch.inference_mode(False):
+            return _viewed(base, signature)
+    if signature.is_single:
+        return placeholder(signature.results[0], base.lazy_storage)
+    return [placeholder(like, base.lazy_storage) for like in signature.results]

@@ -1,0 +1,233 @@
+"""Deciding, once for each op and each signature of its arguments, whether and how it is deferred."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tag, Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.flop_counter import flop_registry
+
+from onecard.capture.operators import Dispatched, Slot, fill
+from onecard.capture.placeholder import Placeholder
+from onecard.capture.specs import CHANNELS_LAST, HALVES, SMALL, TensorSpec, is_channels_last, spec, spec_of
+from onecard.capture.values import LOCK, Value
+
+aten = torch.ops.aten
+_MOST_SIGNATURES = 2**17  # shapes that depend on the data would otherwise fill the RAM
+_NUMBERS, _PLAIN_TENSORS = (int, float, bool), (Tensor, nn.Parameter)
+_FILLS = re.compile(r"(new_)?(zeros|ones|full|empty)(_like|_strided|_permuted)?")
+# The schemas of these hide a change in place, their results' sizes are not known ahead, or they check their data.
+_NEVER_DEFERRED = re.compile(r".*(batch_norm|rnn|ctc_loss|embedding_bag|linalg_(?!vector)|lift_fresh|_foreach|pin_m).*")
+_SAVES_A_LOT = re.compile(r"embedding|native_(layer|group)_norm|keep_mask")
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+class Kind(Enum):
+    COMPUTE = auto()  # makes new tensors
+    WRITE = auto()  # changes its first argument
+    VIEW = auto()
+    RESTRIDE = auto()  # changes its first argument's shape or strides
+    FILL = auto()  # makes a tensor of one number, and reads no data
+    DRAW = auto()  # makes random numbers, and reads no data
+    NOW = auto()  # cannot wait
+    COMPOSITE = auto()  # calls other ops. Autograd has done that already, except in inference mode.
+
+
+class Signature(NamedTuple):
+    kind: Kind
+    operator: Any = None
+    results: Sequence[Any] = ()  # a spec for each tensor. Any other result is known without data.
+    is_single: bool = True
+    starts: bool = False  # whether it is worth deferring although all its arguments are real
+    device: torch.device | None = None  # of the results, if they can be deferred
+    number: float | None = None  # that a fill is of, unless it is an argument
+
+
+class _OpInfo:
+    def __init__(self, op: Any) -> None:
+        self.op, self.name = op, op.overloadpacket.__name__
+        schema = op._schema.arguments
+        self.is_random = Tag.nondeterministic_seeded in op.tags
+        has_tensors = any("Tensor" in str(each.type) for each in schema) or self.name == "full"
+        # A number that is an operand does not go into the signature, so it may change without a new plan.
+        operands = {each.name for each in schema if re.search("number|Tensor|float", str(each.type))}
+        self.operands = operands if has_tensors and not self.is_random else set()
+        self.names = [each.name for each in schema]
+        self.is_operand = [name in self.operands for name in self.names]
+        self.written = [index for index, each in enumerate(schema) if each.alias_info and each.alias_info.is_write]
+        self.is_composite = torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE)
+
+
+_infos: dict[int, _OpInfo] = {}
+_signatures: dict[tuple[Any, ...], Signature] = {}
+
+
+def info_of(op: Any) -> _OpInfo:
+    return _infos.get(id(op)) or _infos.setdefault(id(op), _OpInfo(op))
+
+
+def signature_of(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Any], numbers: list[Any]
+) -> Signature:
+    """Look a call up. Its tensors, which may be values, and the numbers that it computes with are appended to those."""
+    info = _infos.get(id(op)) or info_of(op)
+    key: list[Any] = [info, *kwargs]
+    given, is_operand = args, info.is_operand
+    if kwargs:
+        given, is_operand = (*args, *kwargs.values()), is_operand[: len(args)] + [n in info.operands for n in kwargs]
+    for each, may_change in zip(given, is_operand):  # noqa: B905 (this loop is most of the recording's time)
+        kind = type(each)
+        if kind is Placeholder:
+            tensors.append(each)
+            key.append(each.tensor_spec)
+        elif kind is Value:
+            tensors.append(each)
+            key.append(each.spec)
+        elif kind is list or kind is tuple:
+            key.append(tuple(each) if each and type(each[0]) is int else _key_of_list(each, tensors))
+        elif may_change and kind in _NUMBERS:
+            numbers.append(each)
+            key.append(kind)
+        elif isinstance(each, Tensor):
+            tensors.append(each)
+            key.append(_spec_if_plain(each))
+        else:
+            key.append(each)
+    try:
+        return _signatures[whole := tuple(key)]
+    except KeyError:
+        if len(_signatures) > _MOST_SIGNATURES:
+            _signatures.clear()
+        with LOCK, _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            return _signatures.setdefault(whole, _classify(info, args, kwargs, tensors, numbers))
+    except TypeError:  # an argument is an object that only the kernel understands
+        return Signature(Kind.NOW)
+
+
+def _key_of_list(items: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
+    tensors += [each for each in items if isinstance(each, Tensor | Value)]
+    return tuple(_spec_if_plain(each) if isinstance(each, Tensor | Value) else each for each in items)
+
+
+def _spec_if_plain(tensor: Any) -> TensorSpec | type:
+    """For a sparse tensor, a subclass and the like, this returns a type, which no operator can take."""
+    kind = type(tensor)
+    if kind is Placeholder or kind is Value:
+        return tensor.spec if kind is Value else tensor.tensor_spec
+    if kind not in _PLAIN_TENSORS or torch._C._dispatch_keys(tensor).raw_repr() not in _plain_keys():
+        return kind
+    return spec(tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device)
+
+
+@cache
+def _plain_keys() -> set[int]:
+    """The dispatch keys of strided tensors on the CPU and on CUDA, made in inference mode or not."""
+    keys, found = torch._C.DispatchKey, set()
+    for name in ("CPU", "CUDA"):
+        own = torch._C.DispatchKeySet(getattr(keys, name)) | torch._C.DispatchKeySet(getattr(keys, f"Autocast{name}"))
+        autograd = own | torch._C.DispatchKeySet(getattr(keys, f"Autograd{name}"))
+        found |= {own.raw_repr(), (autograd | torch._C.DispatchKeySet(keys.ADInplaceOrView)).raw_repr()}
+    return found
+
+
+def _classify(
+    info: _OpInfo, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Any], numbers: list[Any]
+) -> Signature:
+    op, name, specs = info.op, info.name, [_spec_if_plain(each) for each in tensors]
+    inputs = [each for each in specs if isinstance(each, TensorSpec)]
+    if info.is_composite:
+        return Signature(Kind.COMPOSITE)
+    # Anybody else's op may run their Python, which must run once and now.
+    is_known = op.namespace in ("aten", "onecard", "torchvision") and not _NEVER_DEFERRED.fullmatch(name)
+    if len(inputs) < len(specs) or not is_known or info.written not in ([], [0]) or name.startswith(("resize", "set_")):
+        return Signature(Kind.NOW)
+    arguments = _with_slots(dict(zip(info.names, args, strict=False)) | kwargs, info.operands, len(tensors))
+    if info.is_random and not ("attention" in name and not arguments.get("dropout_p")):
+        is_like = len(inputs) == 1 and (name.endswith(("_", "_like")) or op is aten.bernoulli.p)
+        return Signature(Kind.DRAW if is_like else Kind.NOW)
+
+    try:
+        with _quiet(), _fake_mode():
+            fakes = [_fake(each) for each in inputs]
+            result = Dispatched(op, arguments, len(args), inputs, ()).function(None, {})(*fakes, *numbers)
+            is_single = not isinstance(result, tuple | list)
+            results = _as_on_a_card(op, fakes, [result] if is_single else list(result))
+    except Exception:  # the result depends on the data, or the arguments are wrong and the real op will say so
+        return Signature(Kind.NOW)
+    made = [each for each in results if isinstance(each, Tensor)]
+    if not made or not all(each.layout is torch.strided and not (each.is_conj() or each.is_neg()) for each in made):
+        return Signature(Kind.NOW)
+    outputs = [spec_of(each, each.storage_offset()) if isinstance(each, Tensor) else each for each in results]  # type: ignore[arg-type]
+    if Tag.inplace_view in op.tags:
+        return Signature(Kind.RESTRIDE, None, outputs)
+    if not info.written and (op.is_view or any(torch._C._is_alias_of(a, b) for a in made for b in fakes)):
+        is_simple = all(torch._C._is_alias_of(each, fakes[0]) and each.dtype == fakes[0].dtype for each in made)
+        return Signature(Kind.VIEW, None, outputs, is_single) if is_simple else Signature(Kind.NOW)
+    is_large, device = sum(each.nbytes for each in made) > SMALL, made[0].device
+    if _FILLS.fullmatch(name):
+        number = None if "full" in name else int("ones" in name)
+        return Signature(Kind.FILL, fill(outputs[0], name == "ones_like"), outputs, True, is_large, device, number)
+    outputs = [inputs[0]] if info.written else outputs
+    outputs = [_at_the_start(each) if isinstance(each, TensorSpec) else each for each in outputs]
+    own = [each if isinstance(each, TensorSpec) else None for each in outputs]
+    if info.written and not inputs[0].is_dense:  # it will work on a copy
+        own[0] = spec(inputs[0].shape, torch.empty_like(inputs[0].meta).stride(), 0, inputs[0].dtype, device)
+    starts = not info.written and (is_large or op.overloadpacket in flop_registry or bool(_SAVES_A_LOT.fullmatch(name)))
+    operator = Dispatched(op, arguments, len(args), inputs, own)
+    return Signature(Kind.WRITE if info.written else Kind.COMPUTE, operator, outputs, is_single, starts, device)
+
+
+def _at_the_start(like: TensorSpec) -> TensorSpec:
+    return spec(like.shape, like.stride, 0, like.dtype, like.device)
+
+
+def _with_slots(arguments: dict[str, Any], operands: set[str], tensors: int) -> dict[str, Any]:
+    """Replace the tensors and the numbers that may change, in the order in which `signature_of` lists them."""
+    tensor_slots, number_slots = (map(Slot, range(start, 2**31)) for start in (0, tensors))
+
+    def slotted(each: Any, is_operand: bool) -> Any:
+        if isinstance(each, Tensor | Value):
+            return next(tensor_slots)
+        if type(each) in (list, tuple):
+            return [slotted(item, False) for item in each]
+        return next(number_slots) if is_operand and type(each) in _NUMBERS else each
+
+    return {name: slotted(each, name in operands) for name, each in arguments.items()}
+
+
+_fake_mode = cache(FakeTensorMode)  # meta tensors would get some strides wrong, since those depend on the device
+
+
+def _fake(like: TensorSpec) -> Tensor:
+    """Over a storage of ample size, which `as_strided` may read beyond the view."""
+    memory = torch.empty(2**40, dtype=like.dtype, device=like.device)
+    return memory.as_strided(like.shape, like.stride, like.offset)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Fake tensors log the errors that they raise."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _as_on_a_card(op: Any, inputs: list[Tensor], results: list[Any]) -> list[Any]:
+    """Keep a half-precision convolution channels last, as cuDNN does. A CPU's answer depends on its instructions."""
+    if op.overloadpacket not in (aten.convolution, aten.convolution_backward) or inputs[0].dtype not in HALVES:
+        return results
+    operands = inputs[:2] if op.overloadpacket is aten.convolution else inputs[1:3]
+    if not any(is_channels_last(each) and not each.is_contiguous() for each in operands):
+        return results
+    layout = CHANNELS_LAST[inputs[0].ndim]
+    return [each if each is None or each.ndim < 2 else torch.empty_like(each, memory_format=layout) for each in results]

@@ -1,0 +1,110 @@
+"""What has been recorded: values that never change, the nodes that make them, and the storages that hold them."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from onecard.capture.operators import Operator
+from onecard.capture.specs import Cut, TensorSpec
+
+LOCK = threading.RLock()  # DataParallel's threads, and autograd's, may share values
+_serials = itertools.count()
+Origin = tuple[str, CodeType | None, int]  # the module that was running, and the user's code and line
+
+
+class Stored(NamedTuple):
+    """How a value's data is kept: as one piece, or as a piece for each chunk."""
+
+    on_host: tuple[bool, ...] = (False,)  # for each piece
+    cut: Cut | None = None
+    counts: tuple[int, ...] = ()  # the samples in each piece, if it is cut
+    is_owned: bool = True  # if not, the memory is the user's, and dropping the value frees nothing
+
+
+ON_CARD, BORROWED = Stored(), Stored(is_owned=False)
+
+
+class Value:
+    """A tensor that never changes. It has its data in `pieces`, or else the `node` that can make it."""
+
+    __slots__ = ("__weakref__", "holders", "node", "origin", "pieces", "readers", "spec", "stored", "weight")
+
+    def __init__(self, spec: TensorSpec, pieces: list[Tensor] | None = None, stored: Stored = ON_CARD) -> None:
+        self.spec, self.pieces, self.stored = spec, pieces, stored
+        self.node: Node | None = None
+        self.origin: Origin | None = None
+        self.holders = self.readers = 0  # the storages that have it, and the nodes that read it
+        self.weight: bool | None = None  # for a parameter, whether it learns
+
+
+class Node:
+    """One recorded call. Its outputs keep it alive, so a result that nobody can read is never computed."""
+
+    __slots__ = ("__weakref__", "inputs", "numbers", "operator", "outputs", "role", "serial")
+
+    def __init__(self, operator: Operator, inputs: Sequence[Value], numbers: Sequence[Any], role: "Role") -> None:
+        self.operator, self.inputs, self.numbers, self.role = operator, inputs, numbers, role
+        self.serial = next(_serials)
+        self.outputs: list[weakref.ref[Value] | None] = []
+        for value in inputs:
+            value.readers += 1
+
+    def __del__(self) -> None:
+        for value in self.inputs:
+            value.readers -= 1
+
+
+class Role(NamedTuple):
+    """What a node is to the planner, beside its operator."""
+
+    learns: bool = False  # autograd has recorded it too
+    is_backward: bool = False
+    block: int = 0  # a number for the call of a block that is to be recomputed, or 0
+    is_replayed: bool = False  # an earlier run dropped its results, to be made again where they are needed
+
+
+class Storage:
+    """The memory that a tensor shares with its views. A change in place gives it another value.
+
+    `real` is set once the memory exists, because it was the user's or somebody asked for its address. It is up to date
+    when `value` is None.
+    """
+
+    __slots__ = ("__weakref__", "nbytes", "real", "session", "value")
+
+    def __init__(self, session: Any, value: Value | None, real: Tensor | None = None) -> None:
+        self.session, self.value, self.real, self.nbytes = session, value, real, 0
+        if value is not None:
+            value.holders += 1
+            if real is None:
+                self.nbytes = value.spec.nbytes
+                session.live += self.nbytes
+
+    def assign(self, value: Value | None) -> None:
+        if self.value is not None:
+            self.value.holders -= 1
+        if value is not None:
+            value.holders += 1
+        self.value = value
+
+    def __del__(self) -> None:
+        self.session.live -= self.nbytes
+        if self.value is not None:
+            self.value.holders -= 1
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """Return a copy that takes no memory until one of the two is written to, even through `.data`."""
+    storage = tensor.untyped_storage()
+    if storage.resizable() and not (tensor.is_cpu and storage.is_shared()):  # or others could write to it unseen
+        try:
+            return torch._lazy_clone(tensor)
+        except RuntimeError:  # its allocator does not support that, as for pinned memory
+            pass
+    return tensor.clone()

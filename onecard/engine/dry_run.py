@@ -1,0 +1,148 @@
+"""Recording a workload's step without computing it, to count what it needs.
+
+It runs on a task and a network of its own, so the run's objects see none of it. No tensor is fake: whatever the code
+keeps, or asks the value of, is computed then.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from onecard.capture.graph import Recording, extract
+from onecard.capture.placeholder import Placeholder, placeholders_in
+from onecard.capture.recorder import Session
+from onecard.capture.specs import tensors_in
+from onecard.engine.rewriting import set_rewrites
+from onecard.engine.runners import ScheduledRunner, Span
+from onecard.planner.allocator import Event, allocated
+from onecard.planner.counter import Counter
+from onecard.planner.search import Plan
+from onecard.planner.work import Work
+from onecard.runtime.backend import Backend
+from onecard.runtime.blocks import blocks_in
+from onecard.runtime.idle import state_tensors
+from onecard.runtime.patching import replaced_forwards
+from onecard.seeds import kept_generators
+from onecard.step_types import Inputs, Replica, Update, freeze_other_params
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A run, as far as memory and time are concerned."""
+
+    model: nn.Module  # in training mode. Planning uses it up.
+    updates: Callable[[nn.Module], list[Update]]
+    inputs: Callable[[int], Inputs]  # of a replica with that many samples
+    totals: dict[str, float]
+    batch_size: int
+    largest_replica: int
+    shares: Sequence[int]  # the replica sizes of the busiest process in a full step
+    span: Span | None
+    infer: Callable[[nn.Module, Inputs], Any]
+    eval_inputs: Inputs
+
+    @property
+    def group(self) -> Sequence[int]:
+        """The replicas that are recorded together."""
+        return self.shares if self.span else [self.largest_replica]
+
+
+@dataclass(frozen=True)
+class Count:
+    """What some code would need if it ran eagerly, beside what was there before."""
+
+    peak: int
+    work: Work
+    events: list[Event]
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """One group's forward and backward pass."""
+
+    eager: Count
+    recording: Recording  # of the work that was left at the end
+    earlier: list[Plan]  # that had to run, because the code needed a value
+    operations: int
+    gradients: int  # the bytes that were there before
+    by_block: dict[str, int]  # the activations that each block holds
+
+
+@dataclass(frozen=True)
+class Optimizers:
+    state_sizes: list[int]
+    step: Count  # with their state and the gradients
+
+
+def count_optimizers(optimizers: Sequence[torch.optim.Optimizer], **settings: Any) -> Optimizers:
+    """Step twins of these on fake tensors. `settings` replace those of their parameter groups."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        twins = [_twin_of(optimizer, settings) for optimizer in optimizers]
+        with Counter() as counter:
+            for _ in range(2):  # the first step makes the state
+                counter.restart()
+                for twin in twins:
+                    for parameter in (each for group in twin.param_groups for each in group["params"]):
+                        parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+                    twin.step()
+                    twin.zero_grad()
+    sizes = [allocated(each.nbytes) for twin in twins for each in state_tensors(twin)]
+    return Optimizers(sizes, Count(counter.peak, counter.work, list(counter.events)))
+
+
+def _twin_of(optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> torch.optim.Optimizer:
+    def fake(real: torch.Tensor) -> nn.Parameter:
+        return nn.Parameter(torch.empty_strided(real.shape, real.stride(), dtype=real.dtype), real.requires_grad)
+
+    groups = [group | settings | {"params": list(map(fake, group["params"]))} for group in optimizer.param_groups]
+    twin = object.__new__(type(optimizer))
+    twin.__setstate__(vars(optimizer) | {"state": defaultdict(dict), "param_groups": groups})
+    vars(twin).pop("step", None)  # a scheduler's wrapper, which would step the original
+    twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = {}, {}  # type: ignore[assignment]
+    return twin
+
+
+def record_update(
+    workload: Workload, update: Update, runner: ScheduledRunner, rewrites: bool, has_gradients: bool
+) -> Recorded:
+    """With `has_gradients` it is a later replica, which adds to those of the earlier ones."""
+    model, device, precision = workload.model, runner.device, runner.precision
+    set_rewrites(model, rewrites)
+    for parameter in update.parameters if has_gradients else ():
+        parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+    group = [Replica(index, workload.inputs(size), [0] * size) for index, size in enumerate(workload.group)]
+    one, counter, by_block = torch.ones((), dtype=precision.dtype, device=device), Counter(), defaultdict[str, int](int)
+    totals = {name: one * value for name, value in workload.totals.items()}
+
+    def watched(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        before, result = counter.live, forward(*args, **kwargs)
+        by_block[name] += counter.live - before
+        return result
+
+    watchers = {block: partial(watched, name, block.forward) for name, block in blocks_in(model).items()}
+    with kept_generators(), precision.rules(device), freeze_other_params(model, update), replaced_forwards(watchers):
+        session, terms = runner.record(update.loss, group, totals, one, counter)
+    left = pending(session, placeholders_in(terms)) or extract([], [], [], None)
+    model.zero_grad()
+    sent = sum(each.nbytes for replica in group for each in tensors_in(replica.inputs))
+    eager = Count(counter.peak + sent, counter.work + Work(copied=sent), [("inputs", max(1, sent)), *counter.events])
+    return Recorded(eager, left, session.plans, session.recorded, session.fixed - runner.resting, dict(by_block))
+
+
+def pending(session: Session, wanted: Sequence[Placeholder]) -> Recording | None:
+    """Describe what `session.finish` would compute, and leave it undone."""
+    assert isinstance(session.backend, Backend)
+    values = [each.lazy_storage.value for each in wanted if each.lazy_storage.value is not None]
+    recording, _ = session.backend.recording(session, values, list(session.updates.values()), everything=True)
+    session.updates.clear()
+    return recording
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(allocated(tensor.nbytes) for tensor in [*model.parameters(), *model.buffers()])

@@ -1,0 +1,203 @@
+"""Choosing the quickest way to run a task's step that keeps the whole run within the card's and the host's budgets."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
+from onecard.config.schema import MemoryConfig
+from onecard.engine.dry_run import Recorded, Workload, count_optimizers, record_update, weight_bytes
+from onecard.engine.inference import Inference, InferenceRunner
+from onecard.engine.rewriting import REWRITES, matches, set_rewrites
+from onecard.engine.runners import ScheduledRunner
+from onecard.engine.savings import Room, Savings, may_run_eagerly, options_for
+from onecard.messages import UserError, gib
+from onecard.planner.allocator import allocated, has_expandable_segments, reserved_for
+from onecard.planner.budgets import Budget
+from onecard.planner.cards import TYPICAL, Card
+from onecard.planner.placement import Strategy
+from onecard.planner.rates import LAUNCH_SECONDS, RECORDING_SECONDS
+from onecard.planner.search import Idle, Limits, Planner
+from onecard.planner.work import Work, total
+from onecard.runtime.backend import Backend, bottleneck
+from onecard.runtime.blocks import named_blocks
+from onecard.runtime.idle import pinned_bytes
+from onecard.runtime.layout import lay_out, wants_channels_last
+from onecard.step_types import Update
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are in bytes. Work, seconds and `moved` are those of a whole step on one device."""
+
+    precision: Precision
+    card: Card
+    savings: Savings
+    budget: Budget
+    weights: int
+    gradients: int
+    resting: int  # weights, buffers and optimiser state
+    train_peak: int
+    train_reserved: int
+    validation: Inference  # of the largest batch
+    host: int
+    moved: int
+    parameters: int
+    work: Work
+    seconds: float
+    baseline: Work  # the plain step's, in the same precision and layout
+    by_block: dict[str, int]  # one sample's activations in the plain step
+    bottleneck: str = ""  # in words, the operation that sets the peak
+
+    @property
+    def reserved(self) -> int:
+        return max(self.train_reserved, self.validation.reserved)
+
+    @property
+    def fits(self) -> bool:
+        return self.budget.holds(max(self.train_peak, self.validation.peak), self.reserved)
+
+    @property
+    def flops_ratio(self) -> float:
+        return self.work.flops / self.baseline.flops if self.baseline.flops else 1.0
+
+    @property
+    def baseline_seconds(self) -> float:
+        return self.card.rates.seconds(self.baseline)
+
+    @property
+    def time_ratio(self) -> float:
+        return self.seconds / self.baseline_seconds
+
+
+class _Choice(NamedTuple):
+    """For one update, on the whole batch."""
+
+    strategy: Strategy | None  # None for the eager step
+    peak: int
+    reserved: int
+    work: Work
+    seconds: float
+    pool: int = 0  # host memory that the updates share
+    idle: int = 0  # and that the optimisers' state takes
+    moved: float = 0
+    bottleneck: str = ""
+
+
+def make_plan(
+    workload: Workload,
+    memory: MemoryConfig,
+    precision: Precision,
+    budget: Budget,
+    card: Card = TYPICAL,
+    device: torch.device = CPU,
+) -> Plan:
+    """If nothing fits, the plan is the one that comes nearest."""
+    model = workload.model.to(device, precision.dtype)
+    channels_last = wants_channels_last(memory.channels_last, model, precision, card.precision.is_half)
+    if channels_last:
+        lay_out(model, channels_last=True)
+    try:
+        return _RunPlanner(workload, memory, precision, budget, card).plan(channels_last)
+    except (RuntimeError, ValueError):  # a `view` may need channels first. Any other fault recurs.
+        if not channels_last or memory.channels_last != "auto":
+            raise
+    lay_out(model, channels_last=False)
+    return _RunPlanner(workload, memory, precision, budget, card).plan(channels_last=False)
+
+
+class _RunPlanner:
+    def __init__(self, workload: Workload, memory: MemoryConfig, precision: Precision, budget: Budget, card: Card) -> None:
+        self.workload, self.memory, self.precision, self.budget, self.card = workload, memory, precision, budget, card
+        model = self.model = workload.model
+        model.zero_grad()
+        self.options = replace(options_for(memory, workload.span is not None), rates=card.rates)
+        self.blocks, self.updates = tuple(named_blocks(model, memory.recompute)), workload.updates(model)
+        self.optimizers = count_optimizers([update.optimizer for update in self.updates])
+        self.weights = weight_bytes(model)
+        self.resting = self.weights + sum(self.optimizers.state_sizes)
+        self.floor = self.weights + self.optimizers.step.peak
+        self.groups = workload.batch_size / sum(workload.group)  # that one device would run in a step
+
+    def plan(self, channels_last: bool) -> Plan:
+        workload, memory, budget, rates = self.workload, self.memory, self.budget, self.card.rates
+        recorded = [self._record(update, memory.rewrites) for update in self.updates]
+        choices = [self._choose(each) for each in recorded]
+        host = max(each.pool for each in choices) + max(each.idle for each in choices)
+        if host > budget.host and memory.offload == "all":
+            raise UserError(f"memory.offload=all needs more than the {gib(budget.host)} that memory.host allows. Change one.")
+        is_rewritten = memory.rewrites and matches(self.model, REWRITES)
+        plain = [self._record(update, rewrites=False) for update in self.updates] if is_rewritten else recorded
+        baseline, stepping = total([each.eager.work for each in plain]) * self.groups, self.optimizers.step
+        set_rewrites(self.model, memory.rewrites)
+
+        peak = max(self.floor, *(each.peak for each in choices))
+        own = budget if budget.card is not None else replace(budget, card=peak)
+        room = Room(own, memory.card, self.options, self.resting, sum(self.optimizers.state_sizes))
+        schedules = tuple(each.strategy for each in choices) if any(each.strategy for each in choices) else ()
+        validator = InferenceRunner(self.model, workload.infer, self.precision, budget, self.resting, self.options)
+        return Plan(
+            self.precision,
+            self.card,
+            Savings(memory.rewrites, self.blocks, schedules, memory.compile, channels_last, room),
+            budget,
+            weights=self.weights,
+            gradients=max(sum(allocated(p.nbytes) for p in each.parameters if p.requires_grad) for each in self.updates),
+            resting=self.resting,
+            train_peak=peak,
+            train_reserved=max(self._reserved(self.weights, stepping.events), *(each.reserved for each in choices)),
+            validation=validator.plan(workload.eval_inputs),
+            host=host,
+            moved=round(sum(each.moved for each in choices)),
+            parameters=sum(parameter.numel() for parameter in self.model.parameters()),
+            work=total([stepping.work, *(each.work for each in choices)]),
+            seconds=sum(each.seconds for each in choices) + rates.seconds(baseline + stepping.work) - rates.seconds(baseline),
+            baseline=baseline + stepping.work,
+            by_block={name: sum(each.by_block.get(name, 0) for each in plain) // sum(workload.group) for each in plain for name in each.by_block},
+            bottleneck=max(choices, key=lambda each: each.peak).bottleneck,
+        )
+
+    def _record(self, update: Update, rewrites: bool) -> Recorded:
+        device = next(self.model.parameters()).device
+        backend = Backend(device, self.options, self.budget, must_fit=False)
+        span = self.workload.span and replace(self.workload.span, processes=1)  # the others are not planning
+        runner = ScheduledRunner(self.model, self.precision, backend, self.blocks, span, self.resting)
+        has_gradients = len(self.workload.shares) > len(self.workload.group)
+        return record_update(self.workload, update, runner, rewrites, has_gradients)
+
+    def _reserved(self, fixed: int, events: list) -> int:
+        return reserved_for([("fixed", fixed), *events], self.budget.reserved, has_expandable_segments())
+
+    def _choose(self, recorded: Recorded) -> _Choice:
+        """The eager step is enough whenever it fits."""
+        budget, rates, fixed = self.budget, self.card.rates, self.resting + recorded.gradients
+        if may_run_eagerly(self.memory) and not self.workload.span:
+            peak, work = fixed + recorded.eager.peak, recorded.eager.work * self.groups
+            is_only_choice = self.memory.recompute == "none" or self.memory.compile
+            if is_only_choice or peak <= (budget.card or 0):
+                reserved = self._reserved(fixed, recorded.eager.events)
+                if is_only_choice or budget.holds(peak, reserved):
+                    return _Choice(None, peak, reserved, work, rates.seconds(work))
+
+        state = self.optimizers.state_sizes
+        idle = Idle(sum(state), pinned_bytes(state), 2 * sum(state) / rates.link / self.groups)
+        limits = Limits(budget.card, budget.reserved, budget.host, fixed, idle=idle, floor=self.floor)
+        plan = Planner(recorded.recording.graph, self.options).plan(limits)
+        plans = [*recorded.earlier, plan]
+        work = total([each.placement.now.work for each in plans])
+        on_card, recording = sum(each.placement.now.seconds for each in plans), recorded.operations * RECORDING_SECONDS
+        # The card waits while the first group is recorded. Each later one is recorded while the one before it runs.
+        each_later = on_card + recording if recorded.earlier else max(on_card, recording + work.launches * LAUNCH_SECONDS)
+        return _Choice(
+            plan.strategy,
+            max(each.fixed + each.placement.now.card for each in plans),
+            plan.reserved,
+            work * self.groups + Work(copied=2 * plan.idle.card),
+            recording + on_card + (self.groups - 1) * each_later + plan.idle.seconds * self.groups,
+            max(each.placement.now.host for each in plans),
+            plan.idle.host,
+            sum(each.placement.now.moved for each in plans) * self.groups + 2 * plan.idle.card,
+            bottleneck(plan, recorded.recording),
+        )

@@ -1,0 +1,80 @@
+"""What the `memory` keys leave to the planner, and how a run's steps are then taken."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onecard.config.schema import MemoryConfig
+from onecard.messages import UserError
+from onecard.planner.budgets import Budget
+from onecard.planner.placement import Strategy
+from onecard.planner.search import Options
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a run's plans are made within. Sizes are in bytes."""
+
+    budget: Budget
+    card: str  # as the user named it
+    options: Options
+    resting: int  # weights, buffers and optimiser state
+    state: int  # the optimisers' part of that
+
+
+@dataclass(frozen=True)
+class Savings:
+    """None of it changes the result."""
+
+    rewrites: bool = True
+    recompute: tuple[str, ...] = ()  # blocks
+    schedules: tuple[Strategy | None, ...] = ()  # one for each update, or one for all. With none the step is eager.
+    compile: bool = False  # the blocks, in the eager step
+    channels_last: bool = False
+    room: Room | None = None  # with it the schedules are tried first, and without it they are forced
+
+    def schedule_for(self, update: int) -> Strategy | None:
+        return self.schedules[update % len(self.schedules)] if self.schedules else None
+
+    def with_schedules(self, **changes: Any) -> "Savings":
+        return replace(self, schedules=tuple(each and replace(each, **changes) for each in self.schedules))
+
+    def scaled_down(self, samples: int, bytes_ratio: float, width_ratio: float) -> "Savings":
+        """Return savings that do the same in a smaller run.
+
+        Args:
+            samples: That the smaller run has at once. They are still cut into chunks if the other's were.
+            bytes_ratio: Its activations' size over the other's, so that as large a share is offloaded. With 0, all is.
+            width_ratio: Its bytes for each number over the other's, so that the same convolutions are recomputed.
+        """
+        schedules = (
+            each
+            and replace(
+                each,
+                chunk=each.chunk and min(each.chunk, max(1, samples // 2)),
+                rule=replace(each.rule, flops=each.rule.flops / width_ratio),
+                room=each.room and int(each.room * bytes_ratio),
+            )
+            for each in self.schedules
+        )
+        return replace(self, schedules=tuple(schedules), room=None)
+
+
+def options_for(memory: MemoryConfig, spans_replicas: bool = False) -> Options:
+    """Naming blocks asks for the eager step with those recomputed, unless another key needs the scheduled one."""
+    must_schedule = spans_replicas or memory.needs_schedule
+    if memory.step == "eager" and must_schedule:
+        raise UserError(
+            "batch.norm=global, memory.chunk, memory.recompute_ops and memory.offload need the scheduled step. "
+            "Leave memory.step at auto."
+        )
+    if memory.compile and must_schedule:
+        raise UserError("memory.compile applies to the eager step, and this run needs the scheduled one. Leave it out.")
+    names_blocks = memory.recompute != "auto"
+    if memory.step == "eager" or (names_blocks and not must_schedule):
+        return Options(may_cut=False, recompute_ops="none" if names_blocks else memory.recompute_ops, offload="none")
+    return Options(memory.chunk, recompute_ops=memory.recompute_ops, offload=memory.offload)
+
+
+def may_run_eagerly(memory: MemoryConfig) -> bool:
+    """Whether the settings allow ordinary autograd, where that fits."""
+    return not memory.needs_schedule and memory.recompute in ("auto", "none")

@@ -1,0 +1,104 @@
+"""Finding the batch's axis in a graph, from its operations alone.
+
+A cut starts at a layer such as a convolution, and spreads to every call that can follow it, forwards and backwards.
+Any cut that the operators allow is exact, so a wrong guess here costs memory or time and never the result.
+"""
+
+import re
+from heapq import heappop, heappush
+
+from onecard.capture.graph import Call, Graph, Source
+from onecard.capture.operators import Split, View
+from onecard.capture.specs import Cut, TensorSpec
+
+_LAYERS = re.compile(r"convolution.*|(add|b)?mm|embedding|chunk_moments|frozen_norm|native_(layer|group)_norm|_scaled.*")
+_LARGE = 2**20  # bytes of a result that is worth cutting although no layer leads to it
+
+
+class Flow:
+    """A graph's values by number: who makes and who reads each. `splits` has the calls that can run in chunks."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.specs: list[TensorSpec | None] = []
+        self.makers: list[int] = []  # the entry
+        self.first_output: list[int] = []  # of each entry
+        self.readers: list[list[tuple[int, int]]] = []  # entries, each with the place among its inputs
+        self.has_samples: list[bool] = []  # whether it depends on more than weights
+        for index, entry in enumerate(graph.entries):
+            made = (entry.spec,) if isinstance(entry, Source) else entry.operator.outputs
+            if isinstance(entry, Source):
+                has_samples = entry.weight is None
+            else:
+                has_samples = any(self.has_samples[each] for each in entry.inputs) or entry.role.is_backward
+                for place, value in enumerate(entry.inputs):
+                    self.readers[value].append((index, place))
+            self.first_output.append(len(self.specs))
+            self.specs += made
+            self.makers += [index] * len(made)
+            self.has_samples += [has_samples] * len(made)
+            self.readers += [[] for _ in made]
+        self.calls = {index: entry for index, entry in enumerate(graph.entries) if isinstance(entry, Call)}
+        self.splits: dict[int, tuple[int, Split]] = {}  # the samples, and the split
+        self.largest: dict[int, int] = {}  # for each number of samples, the bytes of the largest tensor that has them
+        self._find_cuts()
+
+    @property
+    def samples(self) -> int:
+        """The batch's size: that of the cut with the largest tensors."""
+        return max(self.largest, key=self.largest.__getitem__, default=1)
+
+    def outputs(self, index: int) -> range:
+        return range(self.first_output[index], self.first_output[index] + len(self.calls[index].operator.outputs))
+
+    def _find_cuts(self) -> None:
+        self._reached: set[int] = set()
+        for index, entry in enumerate(self.graph.entries):
+            if isinstance(entry, Source) and entry.stored.cut and entry.stored.is_owned:
+                readers = self.readers[self.first_output[index]]
+                self._spread([(*each, entry.stored.cut) for each in readers], sum(entry.stored.counts))
+        for index, call in self.calls.items():
+            if index not in self.splits and _LAYERS.fullmatch(call.operator.name):
+                self._start(index, call, may_be_new=True)
+        for index, call in self.calls.items():
+            first = call.operator.outputs[0]
+            if index not in self.splits and first and first.nbytes > _LARGE and not call.operator.is_view:
+                self._start(index, call, may_be_new=not self.largest)
+
+    def _start(self, index: int, call: Call, may_be_new: bool) -> None:
+        place = int(call.operator.name in ("addmm", "embedding"))
+        if not call.inputs or not self.has_samples[value := call.inputs[place]]:
+            return
+        like = call.operator.inputs[place]
+        if not like.ndim or (like.ndim == 2 and like.stride[0] < like.stride[1]):  # as for a weight's gradient
+            return
+        rows, maker = like.shape[0], self.calls.get(self.makers[value])
+        sizes = [*self.largest, self.graph.samples]
+        if may_be_new:  # a linear layer gets the samples and their tokens as one axis
+            is_folded = maker and isinstance(maker.operator, View) and like.ndim == 2 and maker.operator.base.ndim > 2
+            sizes += [maker.operator.inputs[0].shape[0] if maker and is_folded else None, rows]
+        samples = next((each for each in sizes if each and each > 1 and rows % each == 0), None)
+        if samples and rows:
+            self._spread([(index, place, Cut(0, rows // samples))], samples)
+
+    def _spread(self, forwards: list[tuple[int, int, Cut]], samples: int) -> None:
+        """Each item is a call, and a cut of one of its tensors. Going forwards comes first, in the calls' order."""
+        backwards: list[tuple[int, int, Cut]] = []
+        forwards.sort()
+        while forwards or backwards:
+            index, position, cut = heappop(forwards) if forwards else backwards.pop()
+            call = self.calls[index]
+            if index in self.splits or not (split := call.operator.split(position, cut, samples)):
+                continue
+            self.splits[index] = samples, split
+            tensors = zip((*call.inputs, *self.outputs(index)), (*split.inputs, *split.outputs), strict=True)
+            for value, own in tensors:
+                if not isinstance(own, Cut) or value in self._reached:
+                    continue
+                self._reached.add(value)
+                self.largest[samples] = max(self.largest.get(samples, 0), self.specs[value].nbytes)  # type: ignore[union-attr]
+                if (maker := self.makers[value]) != index and maker in self.calls:
+                    backwards.append((maker, len(self.calls[maker].inputs) + value - self.first_output[maker], own))
+                if maker == index or self.has_samples[value]:
+                    for reader in self.readers[value]:
+                        heappush(forwards, (*reader, own))

@@ -1,0 +1,107 @@
+"""Predicting the backward pass, which a forward pass must leave room for before it has been recorded.
+
+The values that are still held show what autograd has saved. Each step that learns is mirrored by one that reads those
+and makes gradients of its inputs' sizes. A wrong prediction costs time and never the result, since the real backward
+pass gets a plan of its own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from onecard.capture.axes import Merge
+from onecard.capture.operators import Operator
+from onecard.capture.values import Role
+from onecard.planner.allocator import allocated
+from onecard.planner.program import Action, Chunks, Step, Var
+from onecard.planner.work import Work
+
+_BACKWARD = Role(is_backward=True)
+_SAVES_NOTHING = frozenset("add add_ sub cat stack clone _to_copy copy_ sum mean chunk_moments statistics".split())  # noqa: SIM905
+_PASSES_ON = ("add", "add_", "clone")  # the gradient, as it is
+
+
+@dataclass
+class _Sums(Operator):
+    name: str = "predicted_sums"
+
+
+def predict(steps: Sequence[Step], held: Sequence[Var], wanted: Sequence[Var]) -> list[Step]:
+    """Return steps that read every held value, in about the order and the company in which the real ones will."""
+    backward = [step.role for step in steps if step.role.is_backward]
+    is_expected = bool(held) and (not backward or any(role.learns for role in backward))
+    future, unread = _Future({var.base for var in held}), dict.fromkeys(held)
+    for step in reversed(steps):
+        if is_expected and step.role.learns and step.action is Action.CALL and not step.is_constant and step.new_bytes:
+            future.mirror(step)
+        for var in (*step.makes, *step.totals):
+            if var in unread and var not in future.read:
+                future.add((var,), (), var.chunks)
+    for var in unread:
+        if var not in future.read:
+            future.add((var,), (), var.chunks)
+    future.add((*wanted, *future.of_weights.values()), (), None)
+    return future.steps
+
+
+class _Future:
+    def __init__(self, held: set[Var]) -> None:
+        self.held, self.read = held, set[Var]()
+        self.steps: list[Step] = []
+        self.gradients: dict[Var, Var] = {}
+        self.of_weights: dict[Var, Var] = {}
+
+    def add(self, reads: Sequence[Var], makes: Sequence[Var], chunks: Chunks | None, work: Work | None = None) -> Step:
+        self.read.update(reads, (var.base for var in reads))
+        self.steps.append(Step(Action.PREDICTED, tuple(reads), tuple(makes), chunks, work or Work(), _BACKWARD))
+        return self.steps[-1]
+
+    def mirror(self, step: Step) -> None:
+        if step.name in ("chunk_moments", "statistics"):
+            return
+        chunks, is_norm = step.chunks, step.name in ("normalise", "frozen_norm")
+        given = [self._gradient_of(var) for var in step.makes[:1] if var.spec.dtype.is_floating_point]
+        own = () if step.work.flops or is_norm else step.makes
+        saved = [] if step.name in _SAVES_NOTHING else [var for var in (*step.reads, *own) if var.base in self.held]
+        work = step.work * (2 if step.work.flops else 1.5)
+        if step.name == "normalise":  # a sync point
+            part = Var(step.reads[1].spec, allocated(step.reads[1].spec.nbytes), chunks)
+            self.add([*given, *saved], [part], chunks, step.work).operator = _Sums()
+            given.append(self._added_up(part, replace(part, chunks=None, maker=None)) if chunks else part)
+
+        inputs = [var.base for var in step.reads[: 1 if is_norm else None] if var.spec.dtype.is_floating_point]
+        made, totals = [], []
+        for var in dict.fromkeys(inputs):
+            if weight := _weight_behind(var):
+                total = Var(weight.spec, allocated(weight.spec.nbytes), is_wanted=True)
+                totals.append((Var(var.spec, allocated(var.spec.nbytes), chunks), self.of_weights.setdefault(weight, total)))
+            elif var.chunks != chunks or not (var.size and (var.maker is None or var.maker.role.learns)):
+                continue
+            elif step.name in _PASSES_ON and given and var not in self.gradients and var.size == given[0].size:
+                self.gradients[var] = given[0]
+            else:
+                given += [self.gradients[var]] if var in self.gradients else []
+                self.gradients[var] = Var(var.spec, var.size, chunks, var.cut)
+                made.append(self.gradients[var])
+        if made or totals or saved:
+            self.add([*given, *saved], [*made, *(part for part, _ in totals)], chunks, work).workspace = step.workspace
+        for part, total in totals:
+            self._added_up(part, total)
+
+    def _gradient_of(self, var: Var) -> Var:
+        """One that no mirrored step has made comes from the loss."""
+        if var not in self.gradients:
+            self.gradients[var] = Var(var.spec, var.size, var.chunks, var.cut)
+            self.add([var] if var in self.held else [], [self.gradients[var]], var.chunks)
+        return self.gradients.pop(var)
+
+    def _added_up(self, part: Var, total: Var) -> Var:
+        work = Work(traffic=part.size + 2 * total.size, launches=1)
+        self.steps.append(Step(Action.MERGE, (part,), (), part.chunks, work, _BACKWARD, totals=(total,), merge=Merge.SUM))
+        return total
+
+
+def _weight_behind(var: Var) -> Var | None:
+    """Return the real tensor that a value is, or is a cast of, if that is a weight that learns."""
+    while var.maker and var.maker.is_constant and var.maker.reads:
+        var = var.maker.reads[0].base
+    return var if var.learns else None

@@ -1,0 +1,237 @@
+"""Choosing which kept values stay on the card and which go to host RAM, and counting the memory and time of that."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onecard.planner.allocator import Event
+from onecard.planner.program import Var
+from onecard.planner.rates import COPY_DRAG, LAUNCH_SECONDS, Rates
+from onecard.planner.segments import RecomputeRule, Schedule, Segment, last_uses
+from onecard.planner.turns import Copy, Turns, queued
+from onecard.planner.work import Work, total
+
+Piece = tuple[Var, int]  # a value, and one of its chunks. A whole value has chunk 0 only.
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """The choices from which a plan follows, for a graph of any size."""
+
+    chunk: int | None = None  # the most samples in a chunk; None for all
+    rule: RecomputeRule = RecomputeRule()  # noqa: RUF009 (it is frozen)
+    room: int | None = None  # bytes of the card, beyond which values are offloaded; None offloads nothing
+    longest_first: bool = False  # which saves host memory instead of copies
+    overlap: bool = True  # copies with computing
+    for_copies: float = 0  # the share of the room that is kept for copies in flight
+    offload_idle: bool = False  # the optimisers' state, while the passes run
+    cuda_norm: bool = True  # CUDA's own BatchNorm kernels, on a card
+
+
+class LiveInterval(NamedTuple):
+    """A piece is idle after turn `start`, and needed in turn `end`."""
+
+    piece: Piece
+    size: int
+    start: int
+    end: int
+
+
+def _lists() -> dict[int, list[Piece]]:
+    return defaultdict(list)
+
+
+@dataclass(frozen=True)
+class TransferSchedule:
+    """What the executor does around each turn, for the pieces listed under the turn's number."""
+
+    written: dict[int, list[Piece]] = field(default_factory=_lists)  # before it: wait for the copy out, and free it
+    fetched: dict[int, list[Piece]] = field(default_factory=_lists)  # before it: start the copy back
+    needed: dict[int, list[Piece]] = field(default_factory=_lists)  # before it: wait for that copy
+    offloaded: dict[int, list[Piece]] = field(default_factory=_lists)  # after it: start the copy to the host
+    dropped: dict[int, list[Piece]] = field(default_factory=_lists)  # after it: free a piece that the host still has
+    released: dict[int, list[Piece]] = field(default_factory=_lists)  # before it: free the host's copy
+
+
+class Figures(NamedTuple):
+    card: int  # the peak, in bytes
+    host: int
+    moved: int
+    work: Work
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Placement:
+    schedule: Schedule
+    turns: Turns
+    transfers: TransferSchedule
+    kept: dict[Piece, bool]  # what outlives the recorded work, and whether it is then on the host
+    now: Figures  # of the recorded work
+    predicted: Figures  # with what is to follow
+    usage: NDArray[np.int64]  # of the card, in each turn
+
+
+def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0) -> Placement:
+    """Start with everything offloaded, and give the card to one interval after another while the room allows.
+
+    If the room is less than the least that is possible, that least is used. What is left over carries the copies.
+
+    Args:
+        between: The bytes that other calls will keep on the card, between the recorded work and the predicted.
+    """
+    turns = Turns.of(schedule.program)
+    usage, intervals, kept = _without_waits(schedule, turns)
+    usage[turns.end] += between
+    limit = max(strategy.room or 0, int(usage.max()))
+    offloaded = _choose(intervals, usage, None if strategy.room is None else limit, strategy, rates)
+    by_segment = [rates.seconds(segment.work) for segment in schedule.segments]
+    seconds = [by_segment[index] * share for (_, index), share in zip(turns.order, turns.shares, strict=True)]
+    slack = np.maximum(limit - usage, 0) * strategy.overlap
+    transfers, in_flight, waited, copied, copies = _time_copies(offloaded, seconds, slack, rates.link, turns.end)
+    usage += in_flight
+    on_host = np.zeros(len(usage) + 1, np.int64)
+    for first, *rest in offloaded:
+        on_host[first.start] += first.size
+        on_host[[first, *rest][-1].end + 1] -= first.size
+        kept |= {first.piece: True for each in (first, *rest) if each.start < turns.end < each.end}
+
+    def figures(stop: int) -> Figures:
+        moved, launches = int(copied[:stop].sum()), int(copies[:stop].sum())
+        overhead = 2 * launches * LAUNCH_SECONDS + strategy.overlap * COPY_DRAG * moved / rates.link
+        done = [(each, times) for each, times, turn in zip(schedule.segments, *turns.repeats, strict=True) if turn < stop]
+        work = total([Work(traffic=moved, launches=launches), *(segment.work * times for segment, times in done)])
+        card = usage[:stop].max() if stop > len(usage) else max(usage[: turns.end].max(), usage[turns.end] - between)
+        return Figures(int(card), int(on_host.cumsum()[:stop].max()), moved, work, sum(seconds[:stop]) + waited[:stop].sum() + overhead)
+
+    return Placement(schedule, turns, transfers, kept, figures(turns.end + 1), figures(len(usage) + 1), usage)
+
+
+def _without_waits(schedule: Schedule, turns: Turns) -> tuple[NDArray[np.int64], list[LiveInterval], dict[Piece, bool]]:
+    """Return the bytes that each turn needs in any case, the intervals that may go either way, and what is kept."""
+    peaks = np.array([segment.peak for segment in schedule.segments], np.int64)
+    changes, intervals, kept, end = [0] * (len(turns.order) + 1), [], {}, turns.end
+    for first, variables in schedule.shared.items():
+        changes[turns.first[first]] += (size := sum(var.size for var in variables))
+        changes[turns.last[first] + 1] -= size
+    for var, before, after, is_pinned in schedule.waits:
+        spans = zip(turns.when[before] if before else repeat(0), turns.when[after], strict=False)
+        for chunk, (start, stop) in enumerate(spans if var.chunks else [(turns.last[before], turns.first[after])]):
+            if start < end <= stop:
+                kept[var, chunk] = False
+            if (start == 0 and _starts_on_host(var, chunk)) or (stop > start + 1 and var.size and not is_pinned):
+                intervals.append(LiveInterval((var, chunk), var.size, start, stop))
+            else:
+                changes[start + 1] += var.size
+                changes[stop] -= var.size
+    return peaks[turns.segments] + np.cumsum(changes[:-1]) + schedule.program.unmoved, intervals, kept
+
+
+def _starts_on_host(var: Var, chunk: int) -> bool:
+    return var.stored is not None and var.stored.on_host[chunk]
+
+
+def _choose(
+    intervals: list[LiveInterval], usage: NDArray[np.int64], limit: int | None, strategy: Strategy, rates: Rates
+) -> list[list[LiveInterval]]:
+    """Return the intervals that are spent on the host, in order for each piece. The others are added to `usage`."""
+    per_launch = LAUNCH_SECONDS * rates.link / COPY_DRAG  # the bytes that cost as much to copy
+
+    def price(interval: LiveInterval) -> float:
+        """The card's bytes and turns that an interval takes, for each second of copying that it saves."""
+        length = interval.end - interval.start
+        return -length if strategy.longest_first else length * interval.size / (interval.size + per_launch)
+
+    offloaded, most = defaultdict(list), float("inf") if limit is None else limit * (1 - strategy.for_copies)
+    for interval in sorted(intervals, key=price):
+        span, is_away = usage[interval.start + 1 : interval.end], interval.start == 0 and _starts_on_host(*interval.piece)
+        if not is_away and (limit is None or span.max() + interval.size <= most):
+            span += interval.size
+        else:
+            offloaded[interval.piece].append(interval)
+    return [sorted(each, key=lambda interval: interval.start) for each in offloaded.values()]
+
+
+def _time_copies(
+    offloaded: list[list[LiveInterval]], seconds: list[float], slack: NDArray[np.int64], rate: float, end: int
+) -> tuple[TransferSchedule, *tuple[NDArray[np.int64], ...]]:
+    """Return the transfers; and for each turn the bytes in flight, the seconds waited, and the bytes and copies due.
+
+    No copy is in flight at turn `end`, where the user's Python goes on.
+    """
+    transfers, last = TransferSchedule(), len(seconds)
+    copied, copies = np.zeros((2, last + 1), np.int64)
+    if not offloaded:
+        return transfers, np.zeros_like(slack), copied, copied, copies
+    # A piece is written once, however often it is read back.
+    leaving = [first for first, *_ in offloaded if not (first.start == 0 and _starts_on_host(*first.piece))]
+    writes = [Copy(each.start + 1, min(each.end, end) if each.start < end else each.end, each.size) for each in leaving]
+    ends, in_flight, stalls = queued(writes, seconds, slack.tolist(), rate)
+    on_host = {interval.piece: turn for interval, turn in zip(leaving, ends, strict=True)}
+
+    returns = []
+    for intervals in offloaded:
+        first, piece = intervals[0], intervals[0].piece
+        if piece in on_host:
+            transfers.offloaded[first.start].append(piece)
+            transfers.written[on_host[piece]].append(piece)
+            copied[first.start] += first.size
+            copies[first.start] += 1
+        for interval in intervals:
+            transfers.dropped[interval.start].extend([piece] if interval is not first else ())
+            transfers.needed[interval.end].append(piece)
+            copied[interval.end] += interval.size
+            copies[interval.end] += 1
+            earliest = max(on_host.get(piece, 0), interval.start + 1, (end + 1) * (interval.end > end))
+            returns.append((Copy(last - interval.end, last - earliest, interval.size), piece))
+        transfers.released[intervals[-1].end].append(piece)
+    returns.sort(key=lambda each: -each[0].ready)
+    longer = np.add(seconds, stalls[1:])  # copies back go on while computing waits for the other direction
+    room = (slack - in_flight)[::-1].tolist()
+    starts, returning, more_stalls = queued([copy for copy, _ in returns], longer[::-1].tolist(), room, rate)
+    for (_, piece), start in zip(returns, starts, strict=True):
+        transfers.fetched[last - start].append(piece)
+    return transfers, np.add(in_flight, returning[::-1]), np.add(stalls, more_stalls[::-1]), copied, copies
+
+
+def allocations(placement: Placement, stop: int | None = None) -> Iterator[Event]:
+    """List all that a plan asks of the allocator, in order, without running it."""
+    schedule, turns, transfers = placement.schedule, placement.turns, placement.transfers
+    within = [list(_allocations_of(segment)) for segment in schedule.segments]
+    live: set[Piece] = set()
+    for var in schedule.program.sources:
+        on_card = [chunk for chunk, is_away in enumerate(var.stored.on_host if var.stored else ()) if not is_away]
+        yield from (((var, chunk), var.size) for chunk in on_card if var.size)
+    for turn, (chunk, index) in enumerate(turns.order[:stop]):
+        yield from ((piece, 0) for piece in transfers.written.get(turn, ()))
+        yield from ((piece, piece[0].size) for piece in transfers.fetched.get(turn, ()))
+        for step in schedule.segments[index].steps:
+            totals = [(var, 0) for var in step.totals if var.size and (var, 0) not in live]
+            live.update(totals)
+            yield from ((piece, piece[0].size) for piece in totals)
+        yield from (((key, chunk), size) for key, size in within[index])
+        yield from ((piece, 0) for piece in transfers.dropped.get(turn, ()))
+        if turn == turns.last[first := schedule.program.slots[index].first]:
+            yield from (((var, 0), 0) for var in schedule.released.get(first, ()) if var.size)
+
+
+def _allocations_of(segment: Segment) -> Iterator[Event]:
+    freed: dict[object, list[Var]] = defaultdict(list)
+    for var, step in last_uses(segment).items():
+        freed[step].extend([var] if var.size else ())
+    for step in segment.steps:
+        dying = freed[step]
+        if step in segment.overwriting:  # its result takes the argument's place
+            dying.remove(step.reads[0])
+            yield step.reads[0], 0
+        yield from ((var, var.size) for var in step.makes if var.size)
+        yield from [("workspace", step.workspace), ("workspace", 0)] if step.workspace else ()
+        yield from ((var, 0) for var in dying)
+    own = {*segment.arrivals, *(var for step in segment.steps for var in step.makes)}
+    terms = {var.base for step in segment.steps if step.totals for var in step.reads}
+    yield from ((var, 0) for var in terms & own - set(segment.departures) if var.size)

@@ -1,0 +1,39 @@
+"""A plan in words."""
+
+from collections.abc import Iterator
+
+from onecard.messages import gib
+from onecard.planner.placement import Strategy
+from onecard.planner.search import Plan
+
+
+def row(name: str, text: str) -> str:
+    return f"  {name:<20}{text}"
+
+
+def savings_of(strategy: Strategy) -> Iterator[str]:
+    rule = strategy.rule
+    yield f"scheduled in chunks of {strategy.chunk} sample(s)" if strategy.chunk else "scheduled in one chunk"
+    if rule.reads:
+        convolutions = f" and convolutions of up to {rule.flops:g} FLOPs a byte" if rule.flops else ""
+        where = f" in the first {rule.depth:.0%} of the layers" if rule.depth < 1 else ""
+        yield f"recomputing cheap operations{convolutions}{where}"
+    if strategy.offload_idle:
+        yield "offloading optimiser state"
+    if not strategy.overlap:
+        yield "waiting for each copy"
+
+
+def describe_call(plan: Plan) -> str:
+    """Describe a forward pass, with the backward pass that is predicted for it."""
+    card, figures = plan.limits.card, plan.placement.predicted
+    has_blocks = any(step.role.block for step in plan.placement.schedule.program.steps)
+    savings = [*savings_of(plan.strategy), *(["recomputing the named blocks"] if has_blocks else [])]
+    is_plain = plan.saves_nothing and not has_blocks and plan.strategy.chunk is None
+    lines = [
+        f"Plan for {'the least memory' if card is None else f'a tensor budget of {gib(card)}'} (counted, not measured)",
+        row("peak", f"{gib(plan.peak)}, of which {gib(plan.fixed)} are weights, inputs, the reserve and other passes"),
+        row("offloaded in RAM", gib(figures.host)),
+        row("savings", "none are needed" if is_plain else ", ".join(savings)),
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,268 @@
+"""Trying chunk sizes and rules for recomputing and offloading, to find the quickest plan within the budget."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple
+
+from onecard.capture.graph import Graph
+from onecard.planner.allocator import has_expandable_segments, reserved_for
+from onecard.planner.cards import TYPICAL
+from onecard.planner.cuts import Flow
+from onecard.planner.lowering import lower
+from onecard.planner.ordering import ordered
+from onecard.planner.placement import Placement, Strategy, allocations, place
+from onecard.planner.program import Step
+from onecard.planner.rates import Rates
+from onecard.planner.segments import RecomputeRule, schedule
+
+# What is tried for each field of a rule or a strategy, in this order.
+_CHOICES: Mapping[str, Sequence[Any]] = {
+    "reads": (0, 1.15, 2.2, 4.5),
+    "flops": (0, 140, 300, 700, 2000, 6000),  # a 3x3 convolution of 64 channels in half precision costs 576 a byte
+    "hold_near": (True, False),
+    "offload_idle": (False, True),
+    "depth": tuple(eighths / 8 for eighths in range(8, 0, -1)),
+    "for_copies": (0, 0.1, 0.2),
+    "longest_first": (False, True),
+    "hoist": (True, False),
+}
+_ROUNDS = 3
+_CLEARLY = 1.03  # a smaller chunk must be this much quicker. Its small kernels are where the estimate is least sure.
+_CLOSE_ENOUGH = 1.03  # when the least memory is asked for, this much more is accepted for a quicker step
+_MOST_CHUNKS_FOR_THE_LEAST = 16  # when there is no budget to say which size is small enough
+_ATTEMPTS, _LEAST_STEP = 8, 0.01  # to lower the tensors' limit, by a share of it, until the allocator's waste fits too
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user has set by hand, which no search overrides."""
+
+    chunk: int | None = None
+    may_cut: bool = True
+    recompute_ops: Literal["auto", "none"] | int = "auto"
+    offload: Literal["auto", "none", "all"] = "auto"
+    overlap: bool = True
+    cuda_norm: bool = True
+    forced: Strategy | None = None  # in place of any search, for the checks
+    rates: Rates = TYPICAL.rates
+
+
+class Idle(NamedTuple):
+    """What `Strategy.offload_idle` frees on the card, and what it costs."""
+
+    card: int = 0
+    host: int = 0
+    seconds: float = 0
+
+
+class Limits(NamedTuple):
+    """In bytes."""
+
+    card: int | None  # for tensors. None asks for the least.
+    reserved: int | None = None  # for tensors with workspace and the allocator's waste
+    host: int = 0
+    fixed: int = 0  # of the card, taken by what is not in the graph
+    between: int = 0  # what other calls will keep on the card before this one's backward pass
+    idle: Idle = Idle()
+    floor: int = 0  # a peak that the run reaches anyway, so that asking for less would gain nothing
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    strategy: Strategy
+    placement: Placement
+    limits: Limits
+    samples: int
+
+    @property
+    def idle(self) -> Idle:
+        return self.limits.idle if self.strategy.offload_idle else Idle()
+
+    @property
+    def fixed(self) -> int:
+        return self.limits.fixed - self.idle.card
+
+    @property
+    def peak(self) -> int:
+        """On the card, in the recorded work and in what is predicted to follow."""
+        return self.fixed + self.placement.predicted.card
+
+    @property
+    def host(self) -> int:
+        return self.placement.predicted.host + self.idle.host
+
+    @property
+    def seconds(self) -> float:
+        return self.placement.predicted.seconds + self.idle.seconds
+
+    @property
+    def saves_nothing(self) -> bool:
+        return not (self.placement.schedule.program.chunks or self.strategy.rule.reads or self.placement.predicted.moved)
+
+    @cached_property
+    def reserved(self) -> int:
+        events = [("fixed", max(1, self.fixed + self.placement.schedule.program.unmoved)), *allocations(self.placement)]
+        return reserved_for(events, self.limits.reserved, has_expandable_segments())
+
+    def excess(self) -> tuple[int, int]:
+        """Return the bytes by which it misses the host's budget, and the card's."""
+        beyond, limit = self.peak - max(self.limits.card or 0, self.limits.floor), self.limits.reserved
+        if beyond <= 0 and limit is not None and self.peak > limit // 2:  # below that the waste cannot matter
+            beyond = self.reserved - limit
+        return max(0, self.host - self.limits.host), max(0, beyond)
+
+    def largest_step(self) -> tuple[Step | None, int]:
+        """Return the step that needs the most in the fullest turn, and its tensors' bytes."""
+        turns = self.placement.turns
+        _, index = turns.order[int(self.placement.usage[: turns.end + 1].argmax())]
+        segments = self.placement.schedule.segments
+        steps = [step for step in segments[index].steps if step.operator]
+        steps = steps or [step for segment in segments[: index + 1] for step in segment.steps if step.operator]
+        sizes = {step: step.new_bytes + sum({var.base: var.base.size for var in step.reads}.values()) for step in steps}
+        return max(sizes.items(), key=lambda item: item[1], default=(None, 0))
+
+
+class Planner:
+    """Plans one graph. It remembers its work, so asking again with other limits is quicker."""
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.options, self.flow = options, Flow(graph)
+        order = ordered(self.flow)
+        self._lowered = lowered = cache(lambda chunk: lower(self.flow, order, chunk))
+        self._schedule = cache(lambda chunk, rule: schedule(lowered(chunk), rule))
+        self._choices = dict(_CHOICES)
+        if options.recompute_ops == "none":
+            self._choices["reads"] = (0,)
+        elif isinstance(options.recompute_ops, int):
+            self._choices |= {"reads": _CHOICES["reads"][1:], "flops": (options.recompute_ops,), "depth": (1,)}
+        if options.offload == "none":
+            del self._choices["offload_idle"]
+        rule = RecomputeRule(self._choices["reads"][0], self._choices["flops"][0], hold_near=True)
+        self._start = Strategy(rule=rule, overlap=options.overlap, cuda_norm=options.cuda_norm)
+
+    def plan(self, limits: Limits, hint: Strategy | None = None) -> Plan:
+        """Return the quickest plan that fits, or else the one that comes nearest. A `hint` that fits is taken."""
+        if self.options.forced:
+            return self.placed(self.options.forced, limits)
+        sizes = self._chunk_sizes(limits)
+        hint = hint and replace(hint, overlap=self.options.overlap, cuda_norm=self.options.cuda_norm)
+        keeping_all = self._within(replace(self._start, chunk=self.options.chunk or self._stored_chunk()), limits, None)
+        if keeping_all.excess() == (0, 0):
+            return keeping_all
+        for share in (1, 0.97, 0.94) if hint else ():  # of the tensors' limit, in case the waste does not fit
+            limit = int(share * max(limits.card or 0, limits.floor)) if limits.host else None
+            if hint and (hinted := self._within(hint, limits, limit)).excess() == (0, 0):
+                return hinted
+        best = self._over_chunk_sizes(sizes, limits)
+        if limits.card is None and best.excess()[1]:
+            relaxed = limits._replace(card=int(_CLOSE_ENOUGH * best.peak))
+            best = _best_of([replace(best, limits=relaxed), self._searched(best.strategy, relaxed)])
+        return best
+
+    def _stored_chunk(self) -> int | None:
+        """What an earlier run has left in chunks is best read in the same ones."""
+        stored = (getattr(entry, "stored", None) for entry in self.flow.graph.entries)
+        sizes = (each.counts[0] for each in stored if each and each.is_owned and sum(each.counts) == self.flow.samples)
+        return next(sizes, None) if self.options.may_cut else None
+
+    def _chunk_sizes(self, limits: Limits) -> Iterator[int | None]:
+        """From the whole batch down by halves, without the sizes that have no chance."""
+        samples, options = self.flow.samples, self.options
+        if options.chunk or not options.may_cut or samples == 1:
+            yield options.chunk
+            return
+        stored = self._stored_chunk()
+        if limits.card is None:
+            yield stored or -(-samples // _MOST_CHUNKS_FOR_THE_LEAST)
+            return
+        first = stored or samples
+        sizes = sorted({-(-first // 2**times) for times in range(first.bit_length() + 1)}, reverse=True)
+        # Any operation on the largest value has at least that and a result on the card.
+        room, per_sample = max(limits.card, limits.floor) - limits.fixed + limits.idle.card, 2 * self.flow.largest[samples] / samples
+        for size in [size for size in sizes if size * per_sample <= room] or sizes[-1:]:
+            yield None if size == samples else size
+
+    def _over_chunk_sizes(self, sizes: Iterator[int | None], limits: Limits) -> Plan:
+        """In ever smaller chunks, until they fit and smaller ones are not clearly quicker."""
+        best = None
+        for chunk in sizes:
+            plan = self._searched(replace(self._start, chunk=chunk), limits)
+            if best and (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
+                break
+            best = plan
+            keeping_all = self.placed(replace(self._start, chunk=chunk), limits)
+            if best.excess() == (0, 0) and best.seconds <= _CLEARLY * keeping_all.seconds:
+                break
+        assert best is not None
+        return best
+
+    def _searched(self, start: Strategy, limits: Limits) -> Plan:
+        """Keep the tensors within their limit, and lower that until workspace and waste fit too."""
+        limit, found = max(limits.card or 0, limits.floor), []
+        for attempt in range(_ATTEMPTS):
+            found.append(plan := self._descended(start, limits, limit, _ROUNDS if attempt == 0 else 1))
+            if plan.peak > limit or not plan.excess()[1]:
+                break
+            # Waste does not shrink smoothly with the tensors, so the steps grow.
+            start, limit = plan.strategy, plan.peak - max(plan.excess()[1], int(_LEAST_STEP * (attempt + 1) * limit))
+        return _best_of(found)
+
+    def _descended(self, start: Strategy, limits: Limits, limit: int, rounds: int) -> Plan:
+        """Change one field at a time, and keep whatever comes nearer to fitting or, once it fits, is quicker."""
+        choices = self._choices
+        may_offload = self.options.offload == "all" or limits.host > 0
+        found: dict[Strategy, Plan] = {}
+
+        def cost(strategy: Strategy) -> tuple[float, float, float]:
+            if strategy not in found:
+                found[strategy] = self._within(strategy, limits, limit if may_offload else None)
+            plan = found[strategy]
+            return max(0, plan.host - limits.host), max(0, plan.peak - limit), plan.seconds
+
+        best = replace(start, room=None)
+        for _ in range(rounds):
+            before = best
+            for name, values in choices.items():
+                is_short = cost(best)[:2] > (0, 0)
+                starts = [best] if _matters(name, found[best], is_short) else []
+                if starts and name == "flops":  # convolutions may pay only where little else is recomputed
+                    starts.append(_with(best, "reads", min(filter(None, choices["reads"]))))
+                best = min([best, *(_with(each, name, value) for each in starts for value in values)], key=cost)
+            if best == before:
+                break
+        if cost(best)[0] and self.options.offload == "auto" and may_offload:  # what comes nearest then offloads nothing
+            return replace(self._descended(start, limits._replace(host=0), limit, rounds), limits=limits)
+        return found[best]
+
+    def _within(self, strategy: Strategy, limits: Limits, limit: int | None) -> Plan:
+        """Offload what is beyond `limit`, or nothing if that is None, unless the user has said otherwise."""
+        room = None if limit is None else max(0, limit - limits.fixed + limits.idle.card * strategy.offload_idle)
+        return self.placed(replace(strategy, room={"auto": room, "none": None, "all": 0}[self.options.offload]), limits)
+
+    def placed(self, strategy: Strategy, limits: Limits) -> Plan:
+        chunk = strategy.chunk if strategy.chunk and strategy.chunk < self.flow.samples else None
+        placement = place(self._schedule(chunk, strategy.rule), strategy, self.options.rates, limits.between)
+        room = strategy.room if placement.predicted.moved else None
+        return Plan(replace(strategy, room=room), placement, limits, self.flow.samples)
+
+
+def _best_of(plans: list[Plan]) -> Plan:
+    return min(plans, key=lambda plan: (*plan.excess(), plan.seconds))
+
+
+def _matters(name: str, best: Plan, is_short: bool) -> bool:
+    if name in ("flops", "hold_near", "depth"):
+        return best.strategy.rule.reads > 0 or (name == "hold_near" and is_short)
+    return {
+        "offload_idle": best.limits.idle.card > 0,
+        "for_copies": best.placement.predicted.host > 0,
+        "longest_first": best.host > best.limits.host,
+        "hoist": is_short and best.placement.schedule.program.chunks is not None,
+    }.get(name, True)
+
+
+def _with(strategy: Strategy, name: str, value: Any) -> Strategy:
+    if hasattr(strategy.rule, name):
+        return replace(strategy, rule=replace(strategy.rule, **{name: value}))
+    return replace(strategy, **{name: value})

@@ -1,0 +1,204 @@
+"""Computing what sessions have recorded: a plan is looked up by the graph or made, checked against the budget, and run."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from onecard.capture.graph import Graph, Recording, extract
+from onecard.capture.origins import in_words
+from onecard.capture.recorder import Session, Update
+from onecard.capture.specs import SMALL
+from onecard.capture.values import Value
+from onecard.messages import UserError, gib
+from onecard.planner.budgets import Budget
+from onecard.planner.placement import Strategy
+from onecard.planner.search import Limits, Options, Plan, Planner
+from onecard.runtime.device import device_state
+from onecard.runtime.executor import Executable, execute, kernels_only
+from onecard.runtime.gradients import make_gradients_real
+
+_MOST_ENTRIES = 2**19  # in the graphs whose plans are kept. Shapes that depend on the data would otherwise fill the RAM.
+_SIMILAR = 1.1  # a plan is used again for up to this many times the room that it was made for
+
+
+class DoesNotFit(UserError):
+    pass
+
+
+class Backend:
+    """Runs one model's sessions on one device.
+
+    Attributes:
+        hint: A strategy to try before searching.
+        on_new_plan: Is told of each plan before it first runs.
+    """
+
+    def __init__(self, device: torch.device, options: Options, budget: Budget, card: str = "", must_fit: bool = True) -> None:
+        """`card` is the setting that the budget comes from, for messages. Without `must_fit` the nearest plan runs."""
+        self.must_fit = must_fit
+        self.device, self.options, self.budget, self.card = device, options, budget, card
+        self.state = device_state(device)
+        self.pending = self.state.pending
+        self.hint: Strategy | None = None
+        self.on_new_plan: Callable[[Plan], None] = lambda plan: None
+        self.floor = 0  # the highest peak so far
+        self._plans: OrderedDict[Graph, list[Executable]] = OrderedDict()
+        self._entries = 0
+
+    def fixed(self, session: Session) -> int:
+        """Return the bytes on the card that no plan can move."""
+        return session.fixed
+
+    def between(self, session: Session) -> int:
+        """Return the share of the room, in bytes, that later calls will need before this one's backward pass."""
+        return 0
+
+    def compute(
+        self, session: Session, wanted: Sequence[Value], updates: Sequence[Update] = (), everything: bool = False
+    ) -> None:
+        recording, targets = self.recording(session, wanted, updates, everything)
+        if recording is not None:
+            self.run(session, recording, targets)
+        copies = [(each.storage.real, each.storage.value) for each in updates]
+        copies = [(real, value.pieces[0]) for real, value in copies if value and value.pieces and value.pieces[0] is not real]  # type: ignore[misc]
+        del recording  # and with it the snapshots of the old values, which a write would have to copy
+        if copies:
+            with kernels_only():  # the version counters have moved already
+                torch._foreach_copy_(*map(list, zip(*copies, strict=True)))
+
+    def recording(
+        self, session: Session, wanted: Sequence[Value], updates: Sequence[Update], everything: bool
+    ) -> tuple[Recording | None, list[torch.Tensor]]:
+        """Describe the work, if there is any. Also return the real tensors that it may add to in place."""
+        wanted, roots = [*wanted, *(each.storage.value for each in updates if each.storage.value)], []
+        if everything:
+            nodes = [node for each in self.pending if (node := each()) and not node.role.is_replayed]
+            self.pending.clear()
+            roots = [value for node in nodes for each in node.outputs if each and (value := each())]
+            if not any(node.role.is_backward and node.role.learns for node in nodes):  # these are the gradients
+                wanted += [value for value in roots if value.holders and value.node and value.node.role.is_backward]
+        if not roots and all(each.pieces and not (each.stored.cut or each.stored.on_host[0]) for each in wanted):
+            return None, []
+        old = {each.storage.value: (each.old(), each.storage.real) for each in updates}
+        pairs = [(new, first) for new, (first, _) in old.items() if new and first and new.holders == 1]
+        recording = extract(roots, wanted, pairs, session.samples)
+        return recording, [old[recording.values[new]][1] for new, _ in recording.graph.in_place]  # type: ignore[misc]
+
+    def run(self, session: Session, recording: Recording, targets: list[torch.Tensor]) -> None:
+        executable = self._executable_for(session, recording)
+        plan = executable.plan
+        session.plans.append(plan)
+        session.samples = session.samples or (plan.samples if plan.samples > 1 else None)
+        self.floor = max(self.floor, plan.peak)
+        for value in self.execute(executable, recording, targets):
+            self.state.values[value] = None
+
+    def execute(self, executable: Executable, recording: Recording, targets: list[torch.Tensor]) -> list[Value]:
+        return execute(executable, recording, self.state.offloader, targets)
+
+    def limits(self, session: Session, on_card: int = 0, on_host: int = 0) -> Limits:
+        """Those for a graph, beside so many bytes of other values."""
+        budget, fixed = self.budget, self.fixed(session) + on_card
+        floor = self.floor if budget.card is None else 0
+        return Limits(budget.card, budget.reserved, budget.host - on_host, fixed, self.between(session), floor=floor)
+
+    def _executable_for(self, session: Session, recording: Recording) -> Executable:
+        """Values that other passes keep on the card go to the host, if this one gains more than that costs."""
+        graph = recording.graph
+        idle, on_card, on_host = self.state.idle(set(recording.values))
+        planner: list[Planner] = []
+        limits = self.limits(session, on_card, on_host)
+        executable = self._looked_up(graph, limits, planner)
+        plan, movable = executable.plan, min(on_card, limits.host) * (self.options.offload != "none")
+        if movable > SMALL and (plan.excess() > (0, 0) or plan.strategy.rule.reads or plan.placement.predicted.moved):
+            roomier = self.limits(session, on_card - movable, on_host + movable)
+            other = self._looked_up(graph, roomier, planner)
+            needed = movable if limits.card is None else other.plan.placement.predicted.card + limits.fixed - limits.card
+            seconds = other.plan.seconds + 2 * needed / self.options.rates.link
+            if (*other.plan.excess(), seconds) < (*plan.excess(), plan.seconds):
+                self.state.evict(idle, movable if other.plan.limits.reserved and needed > movable // 2 else needed)
+                executable, limits = other, roomier
+        if self.must_fit:
+            self._require_fit(executable.plan, limits, recording)
+        return executable
+
+    def _looked_up(self, graph: Graph, limits: Limits, planner: list[Planner]) -> Executable:
+        known = self._plans.setdefault(graph, [])
+        self._plans.move_to_end(graph)
+        if executable := next((each for each in known if _suits(each.plan, limits)), None):
+            return executable
+        planner[:] = planner or [Planner(graph, self.options)]
+        self.on_new_plan(plan := planner[0].plan(limits, self.hint))
+        known.append(executable := Executable(plan, self.device))
+        self._entries += len(graph.entries)
+        while self._entries > _MOST_ENTRIES and len(self._plans) > 1:
+            oldest, plans = self._plans.popitem(last=False)
+            self._entries -= len(oldest.entries) * len(plans)
+        return executable
+
+    def _require_fit(self, plan: Plan, limits: Limits, recording: Recording) -> None:
+        if plan.placement.now.host > max(0, limits.host):
+            raise DoesNotFit(f"memory.offload=all needs more than the {gib(self.budget.host)} that memory.host allows.")
+        if limits.card is not None and (needed := limits.fixed + plan.placement.now.card) > limits.card:
+            raise DoesNotFit(
+                f"This call does not fit memory.card={self.card}: it needs {gib(needed)}, of which {gib(limits.fixed)} "
+                f"are weights, inputs, the reserve and other passes, and {gib(limits.card)} are allowed. "
+                f"{bottleneck(plan, recording)} Try a larger card, more RAM for offloading than the "
+                f"{gib(self.budget.host)} that memory.host allows, half precision, or the other settings' defaults."
+            )
+
+    def keep(self, value: Value, is_idle: bool = False) -> Value:
+        self.state.values[value] = None
+        _, _, on_host = self.state.idle() if is_idle and value.spec.nbytes > SMALL else (0, 0, self.budget.host)
+        if self.options.offload != "none" and on_host + value.spec.nbytes <= self.budget.host:
+            self.state.evict([value], value.spec.nbytes)
+        return value
+
+    def make_room(self, session: Session, size: int) -> None:
+        if size > SMALL and self.budget.card is not None and self.options.offload != "none":
+            idle, on_card, on_host = self.state.idle()
+            self.state.evict(idle, min(self.fixed(session) + on_card + size - self.budget.card, self.budget.host - on_host))
+
+    def join_backward(self, session: Session) -> None:
+        if (task := torch._C._current_graph_task_id()) not in self.state.backward_passes:
+            self.state.backward_passes.add(task)
+            callback = partial(_end_backward, session)
+            weakref.finalize(callback, self.state.backward_passes.discard, task)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _end_backward(session: Session) -> None:
+    session.finish()
+    make_gradients_real(session)
+
+
+def _suits(plan: Plan, limits: Limits) -> bool:
+    """Whether a plan that was made for other limits fits these, and is about as quick as one for them would be."""
+    if plan.host > max(0, limits.host) and plan.limits.host != limits.host:
+        return False
+    if limits.card is None or plan.limits.card is None:
+        return True
+    room, room_then = limits.card - limits.fixed - limits.between, plan.limits.card - plan.limits.fixed - plan.limits.between
+    fits = room >= room_then or plan.peak + room_then - room <= limits.card // 2
+    is_quickest = plan.excess() == (0, 0) and not (plan.strategy.rule.reads or plan.placement.predicted.moved)
+    return room == room_then or (fits and (is_quickest or (room <= _SIMILAR * room_then and plan.excess() == (0, 0))))
+
+
+def bottleneck(plan: Plan, recording: Recording) -> str:
+    """Name the operation that needs the most where the card is fullest, with the user's line."""
+    step, size = plan.largest_step()
+    if step is None or (node := recording.nodes[step.entry]) is None or step.operator is None:
+        return ""
+    # An operation of the backward pass goes by the nearest value of the forward pass that it reads.
+    queue = [*(each() for each in node.outputs if each), *node.inputs]
+    for value in queue:
+        if value is not None and value.origin is not None:
+            break
+        queue += value.node.inputs if value is not None and value.node and len(queue) < 1000 else ()
+    origin = in_words(value.origin) if value is not None and value.origin else ""
+    name = f"the backward pass of the operation{origin}, {step.name}," if step.role.is_backward else step.name + origin
+    how = f"for {step.chunks.size} sample(s)" if step.chunks else "for the whole batch at once"
+    return f"At the peak {name} takes {gib(size)} {how}, with its inputs and its result {step.makes[0].spec}."

@@ -1,0 +1,195 @@
+"""Running a plan: each phase for every chunk in turn, with the copies and the totals between the turns."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onecard.capture import norm
+from onecard.capture.axes import Merge
+from onecard.capture.graph import Recording
+from onecard.capture.norm_kernels import pooled_moments
+from onecard.capture.specs import HALVES
+from onecard.capture.values import Stored, Value
+from onecard.planner.placement import Piece
+from onecard.planner.program import Step, Var
+from onecard.planner.search import Plan
+from onecard.runtime.offloading import Offloader, Transfer
+from onecard.runtime.segments import SegmentFunction
+
+
+class Executable:
+    """A plan, with the functions for its segments."""
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.plan = plan
+        self._kernels = norm.kernels_for(plan.strategy.cuda_norm and has_cuda_kernels(device))
+        self._functions: dict[tuple[int, int], SegmentFunction] = {}
+
+    def function(self, index: int, count: int) -> SegmentFunction:
+        if (key := (index, count)) not in self._functions:
+            self._functions[key] = SegmentFunction(self.plan.placement.schedule.segments[index], count, self._kernels)
+        return self._functions[key]
+
+
+@contextmanager
+def kernels_only() -> Iterator[None]:
+    """Run ops below autograd and autocast, which have seen them when they were recorded."""
+    guards = torch._C._AutoDispatchBelowADInplaceOrView, torch._C._DisableAutocast, torch._C._DisableFuncTorch
+    with torch.inference_mode(False), torch.no_grad(), guards[0](), guards[1](), guards[2]():
+        yield
+
+
+def has_cuda_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def execute(executable: Executable, recording: Recording, offloader: Offloader, targets: Sequence[Tensor]) -> list[Value]:
+    """Compute a recording. Return the values that now have data; the others can be made again from those.
+
+    Args:
+        targets: For each of `Graph.in_place`, the real tensor.
+    """
+    run = _Run(executable, recording, offloader, targets)
+    try:
+        with kernels_only():
+            run.run()
+    except BaseException:
+        offloader.drain()  # copies may be in flight to memory that is about to be freed
+        raise
+    return store(executable.plan, recording, lambda piece, on_host: (run.on_host if on_host else run.on_card)[piece])
+
+
+def store(plan: Plan, recording: Recording, tensor_of: Any) -> list[Value]:
+    """Give the values that a plan keeps their data, and mark the nodes of the others as ones to replay."""
+    kept = plan.placement.kept
+    stored: dict[Value, None] = {}
+    for var in sorted(dict.fromkeys(var for var, _ in kept), key=lambda var: var.chunks is None):  # a whole one wins
+        if var.number is not None and (value := recording.values[var.number]) is not None:
+            counts = var.chunks.counts if var.chunks else ()
+            places = tuple(kept[var, chunk] for chunk in range(len(counts) or 1))
+            value.pieces = [tensor_of((var, chunk), on_host) for chunk, on_host in enumerate(places)]
+            value.stored, value.node, stored[value] = Stored(places, var.cut, counts), None, None
+    for node in filter(None, recording.nodes):
+        node.role = _replayed(node.role)
+    return list(stored)
+
+
+@lru_cache(1024)
+def _replayed(role: Any) -> Any:
+    return role._replace(is_replayed=True)
+
+
+class _Run:
+    def __init__(
+        self, executable: Executable, recording: Recording, offloader: Offloader, targets: Sequence[Tensor]
+    ) -> None:
+        self.executable, self.placement, self.offloader = executable, executable.plan.placement, offloader
+        self.values: list[Any] = recording.values
+        self.numbers = [node.numbers if node else () for node in recording.nodes]
+        self.on_card: dict[Piece, Tensor] = {}
+        self.on_host: dict[Piece, Tensor] = {}
+        self.moving: dict[Piece, Transfer] = {}  # either way
+        self.moments: dict[Step, dict[int, list[Tensor]]] = defaultdict(dict)  # of the open phase, by chunk
+        self.widened: list[Var] = []  # its totals that are being summed in float32
+        program = self.placement.schedule.program
+        for var in program.sources:  # taken from their values, so that they are freed after their last use
+            value = self.values[var.number]  # type: ignore[index]
+            for chunk, (tensor, on_host) in enumerate(zip(value.pieces, value.stored.on_host, strict=True)):
+                (self.on_host if on_host else self.on_card)[var, chunk] = tensor
+            value.pieces = None
+        for var, place in program.in_place.items():
+            self.values[recording.graph.in_place[place][1]].pieces = None  # or the write would copy the snapshot
+            self.on_card[var, 0] = targets[place]
+
+    def run(self) -> None:
+        placement, overlap = self.placement, self.executable.plan.strategy.overlap
+        turns, transfers, schedule = placement.turns, placement.transfers, placement.schedule
+        self.offloader.pool.reserve(placement.now.host - sum(piece[0].size for piece in self.on_host))
+        for turn, (chunk, index) in enumerate(turns.order[: turns.end + 1]):
+            for piece in transfers.written.get(turn, ()):
+                self.on_host[piece] = self.moving.pop(piece).finish()
+            for piece in transfers.fetched.get(turn, ()):
+                self.moving[piece] = self.offloader.fetch(self.on_host[piece], overlap)
+            for piece in transfers.needed.get(turn, ()):
+                self.on_card[piece] = self.moving.pop(piece).finish()
+            for piece in transfers.released.get(turn, ()):
+                del self.on_host[piece]
+            if turn == turns.end:
+                return
+            if schedule.segments[index].steps:
+                self._take_turn(chunk, index)
+            if turn == turns.last[first := schedule.program.slots[index].first]:
+                self._finish_totals()
+                for var in schedule.released.get(first, ()):
+                    del self.on_card[var, 0]
+            for piece in transfers.offloaded.get(turn, ()):
+                self.moving[piece] = self.offloader.offload(self.on_card.pop(piece), overlap)
+            for piece in transfers.dropped.get(turn, ()):
+                del self.on_card[piece]
+
+    def _take_turn(self, chunk: int, index: int) -> None:
+        schedule = self.placement.schedule
+        segment, chunks = schedule.segments[index], schedule.program.slots[index].chunks
+        start = chunk * chunks.size if chunks else 0
+        count = min(chunks.size, chunks.samples - start) if chunks else 0
+        function = self.executable.function(index, count)
+        inputs = [self.on_card.pop((var, chunk)) for var in segment.arrivals]
+        inputs += [self._shared(var) for var in function.inputs[len(inputs) :]]
+        results = dict(zip(function.outputs, function(inputs, self.numbers, start), strict=True))
+        for step in function.merges:
+            self._merge(step, [results[var] for var in step.reads], chunk, start, count)
+        for var in segment.departures:
+            self.on_card[var, chunk] = results[var]
+
+    def _shared(self, var: Var) -> Any:
+        """A whole value, or the pieces of a source that the plan leaves where it is."""
+        if (tensor := self.on_card.get((var, 0))) is not None:
+            return tensor
+        value = self.values[var.number]  # type: ignore[index]
+        return value.pieces if value.stored.cut or value.stored.on_host[0] else value.pieces[0]
+
+    def _merge(self, step: Step, terms: list[Tensor], chunk: int, start: int, count: int) -> None:
+        if step.merge is Merge.MOMENTS:
+            self.moments[step][chunk] = terms
+            return
+        (var,), (term,), samples = step.totals, terms, step.chunks.samples if step.chunks else 0
+        if step.merge is Merge.ANY:
+            self.on_card.setdefault((var, 0), term)
+            return
+        if is_first := (var, 0) not in self.on_card:
+            is_widened = step.merge is not Merge.GATHER and var.spec.dtype in HALVES
+            self.on_card[var, 0] = (var.spec.with_dtype(torch.float32) if is_widened else var.spec).empty()
+            self.widened += [var] if is_widened else []
+        total = self.on_card[var, 0]
+        if step.merge is Merge.GATHER:
+            cut = step.reads[0].cut
+            assert cut is not None
+            cut.rows(total, samples, start, count).copy_(cut.rows(term, count, 0, count))
+            return
+        total = total if step.stride is None else total.as_strided(term.shape, step.stride)
+        if step.merge is Merge.MEAN:
+            (total.zero_() if is_first else total).add_(term, alpha=count / samples)
+        else:
+            total.copy_(term) if is_first else total.add_(term)
+
+    def _finish_totals(self) -> None:
+        for step, by_chunk in self.moments.items():
+            assert step.chunks is not None
+            means, variances = map(torch.stack, zip(*(by_chunk[chunk] for chunk in sorted(by_chunk)), strict=True))
+            pooled = pooled_moments(_shares(step.chunks.counts, means.device), means, variances)
+            self.on_card |= {(var, 0): each for var, each in zip(step.totals, pooled, strict=True)}
+        for var in self.widened:
+            self.on_card[var, 0] = self.on_card[var, 0].to(var.spec.dtype)
+        self.moments.clear()
+        self.widened.clear()
+
+
+@lru_cache(256)
+def _shares(counts: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept on the card, since sending them would wait for it."""
+    return torch.tensor([[count / sum(counts)] for count in counts], dtype=torch.float64).to(device)

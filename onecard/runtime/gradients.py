@@ -1,0 +1,47 @@
+"""Handing gradients back to autograd as real tensors, which `.grad`, optimisers and DDP's hooks need."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from onecard.capture.placeholder import Placeholder, is_inside_a_call
+from onecard.capture.recorder import Session
+from onecard.capture.values import snapshot
+
+_MARK = "onecard"  # in an autograd node's metadata
+
+
+def _learning(session: Session) -> Iterator[Tensor]:
+    return (tensor for each in list(session.learning.values()) if (tensor := each()) is not None and tensor.requires_grad)
+
+
+def await_gradients(session: Session) -> None:
+    """Have the gradient of each real tensor that a call has read computed when autograd comes to it."""
+    for tensor in _learning(session):
+        node = torch.autograd.graph.get_gradient_edge(tensor).node
+        if _MARK not in node.metadata:
+            node.metadata[_MARK] = node.register_prehook(_as_real)
+            if tensor.is_leaf:  # autograd now fills `.grad` last, so that the whole backward pass has one plan
+                node._set_sequence_nr(0)
+
+
+def _as_real(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
+    """Under `create_graph` a gradient must keep its history, so it stays a placeholder."""
+    if not any(type(each) is Placeholder for each in gradients) or torch.is_grad_enabled() or is_inside_a_call():
+        return None
+    return tuple(_real(each) if type(each) is Placeholder else each for each in gradients)
+
+
+def _real(gradient: Placeholder) -> Tensor:
+    session = gradient.lazy_storage.session
+    if session.backend.pending:
+        session.finish([gradient])
+    return snapshot(session.read(gradient))
+
+
+def make_gradients_real(session: Session) -> None:
+    """Replace the placeholders that have reached a `.grad`."""
+    for tensor in _learning(session):
+        if tensor.is_leaf and type(gradient := tensor.grad) is Placeholder and not gradient.requires_grad:
+            tensor.grad = _real(gradient)

@@ -1,0 +1,283 @@
+"""The hooks of a wrapped model. The outermost call of any of its modules opens a session, and closes it on return."""
+
+import sys
+import threading
+import traceback
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from onecard.capture.modes import Functions, recording
+from onecard.capture.placeholder import Placeholder, is_inside_a_call, placeholders_in
+from onecard.capture.recorder import Session
+from onecard.capture.specs import tensors_in
+from onecard.messages import log
+from onecard.planner.allocator import allocated
+from onecard.planner.budgets import cap_allocator, card_budget, host_budget
+from onecard.planner.cards import card_for
+from onecard.planner.report import describe_call
+from onecard.planner.search import Options, Plan
+from onecard.runtime.backend import Backend
+from onecard.runtime.blocks import compiled_blocks, enter_module, leave_module
+from onecard.runtime.device import Pass, device_state
+from onecard.runtime.gradients import await_gradients
+from onecard.runtime.replicas import by_replica
+
+_FOR_THE_OPTIMISER = 3  # times the weights that learn: Adam's two moments, and gradients that are being accumulated
+_MOST_CALLS = 8  # before one backward. A loop with more is keeping graphs that it will never run.
+_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    card: str = "auto"
+    host: str = "auto"
+    may_run_plainly: bool = True
+    compile: bool = False  # the blocks, where it does
+    replicas: int = 1
+    reserve: int | None = None  # bytes for the optimiser and all else that is not recorded. None estimates them.
+    calls: int = 1  # before one backward
+    check: Callable[[Options, torch.device], Options] | None = None  # returns the options that work on a card
+
+
+@dataclass
+class _Size:
+    """What recording a call on inputs of these shapes has shown."""
+
+    shapes: list[torch.Size]
+    session: Session
+    held: int  # the bytes that it would hold for backward, if it ran eagerly
+
+    @property
+    def peak(self) -> int | None:
+        """What it would need, with its backward pass, or None if a plan has had to save memory."""
+        plans = self.session.plans
+        if not all(plan.saves_nothing for plan in plans):
+            return None
+        return max([self.session.peak, *(plan.placement.predicted.card - plan.limits.between for plan in plans)])
+
+    def covers(self, shapes: list[torch.Size]) -> bool:
+        pairs = list(zip(shapes, self.shapes, strict=False))
+        return len(shapes) == len(self.shapes) > 0 and all(
+            len(own) == len(most) and all(a <= b for a, b in zip(own, most, strict=True)) for own, most in pairs
+        )
+
+
+class SharingBackend(Backend):
+    """Leaves room for every wrapped model on the device, and for all their passes that wait for backward."""
+
+    later = 0.0  # what the calls that follow the running one will hold, over what it holds
+
+    def fixed(self, session: Session | None) -> int:
+        passes = sum(each.real for each in self.state.passes if each.session is not session or session is None)
+        return sum(self.state.models.values()) + passes + (session.fixed if session else 0)
+
+    def between(self, session: Session) -> int:
+        room = (self.budget.card or 0) - self.fixed(session)
+        return int(max(0, room) * self.later / (1 + self.later)) if torch._C._current_graph_task_id() == -1 else 0
+
+
+@dataclass
+class _Call:
+    """The outermost call on this thread."""
+
+    frame: FrameType
+    modules: list[nn.Module]  # that are running
+    contexts: ExitStack = field(default_factory=ExitStack)
+    session: Session | None = None
+    end: Callable[[Any], None] = lambda result: None
+
+
+class Wrapped:
+    """One model's settings, and all that its calls have shown. A copy of the model starts with the settings alone."""
+
+    backend_type = SharingBackend
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.text, self.largest = settings, "", 0
+        self.backends: dict[torch.device, SharingBackend] = {}
+        self._sizes: dict[Hashable, list[_Size]] = defaultdict(list)
+        self._later: dict[Hashable, float] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.settings,)
+
+    def attach(self, model: nn.Module, blocks: Sequence[str]) -> None:
+        """Hook every module, so that any method of the model is recorded, and its class and `forward` stay."""
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                enter = Hook(self.enter_model if module is model else self.enter, name, name in blocks)
+                module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+                module.register_forward_hook(Hook(self.leave_model if module is model else self.leave), always_call=True)
+        self._count_weights(model)
+
+    def enter(self, name: str, is_block: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():  # the plain step is being compiled, and should stay one graph
+            return
+        call: _Call | None = getattr(_thread, "call", None)
+        if call and call.modules[0] is module and all(each is not call.frame for each, _ in traceback.walk_stack(None)):
+            call = _thread.call = call.contexts.close()  # Ctrl-C ends a call without running its hooks
+        if call:
+            call.modules.append(module)
+        else:
+            frame = next(each for each, _ in traceback.walk_stack(sys._getframe()) if "forward_call" in each.f_code.co_freevars or each.f_back is None)
+            call = _thread.call = _Call(frame, [module])
+            self._open(call, module, (args, kwargs), is_the_model=not name)
+        enter_module(call.session, name, is_block)
+
+    def leave(self, module: nn.Module, args: Any, result: Any) -> None:
+        call: _Call | None = None if torch.compiler.is_compiling() else getattr(_thread, "call", None)
+        if call and call.modules[-1] is module:
+            call.modules.pop()
+            leave_module(call.session)
+            if not call.modules:
+                _thread.call = None
+                call.contexts.close()
+                call.end(result)
+
+    enter_model, leave_model = torch.compiler.disable(enter), torch.compiler.disable(leave)
+
+    def _open(self, call: _Call, module: nn.Module, arguments: Any, is_the_model: bool) -> None:
+        """The arguments' shapes only say whether the plain step is known to fit. They never affect a result."""
+        tensors = _tensors_of(arguments)
+        first = next(module.parameters(), tensors[0] if tensors else None)
+        overrides = by_replica(self.settings.replicas, len(tensors[0]) if tensors and tensors[0].ndim else 0)
+        if first is None or _is_traced(first) or torch._C._current_graph_task_id() != -1:
+            call.contexts.enter_context(Functions(None, overrides)) if overrides else None
+            return
+        device, shapes = first.device, [each.shape for each in tensors]
+        inputs = sum(each.nbytes for each in tensors if type(each) is not Placeholder and each.layout is torch.strided)
+        backend = self._backend_for(device, module, inputs)
+        place = id(module), len(backend.state.passes)
+        kind = id(module), module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
+        stated = self.settings.calls - 1 - len(backend.state.passes)
+        backend.later = min(_MOST_CALLS - 1, max(stated, self._later.get(place, 0))) * torch.is_grad_enabled()
+        if size := self._that_fits(self._sizes[kind], shapes, backend, inputs):
+            if overrides:
+                call.contexts.enter_context(Functions(None, overrides))
+            if self.settings.compile:
+                call.contexts.enter_context(compiled_blocks(module))
+            call.end = partial(self._await_backward, backend, place, None, inputs + size.held, size.held)
+            return
+        if is_the_model:
+            self._count_weights(module)
+        call.session = Session(backend, fixed=inputs)
+        call.contexts.enter_context(recording(call.session, overrides))
+        call.end = partial(self._close, call.session, backend, place, kind, shapes)
+
+    def _that_fits(
+        self, sizes: list[_Size], shapes: list[torch.Size], backend: SharingBackend, inputs: int
+    ) -> _Size | None:
+        """Return a known size that is no smaller, and whose plain step fits beside all that is waiting."""
+        if not (sizes and self.settings.may_run_plainly) or backend.budget.card is None:
+            return None
+        room = backend.budget.card - backend.fixed(None) - backend.state.idle()[1] - inputs
+        known = ((each, each.peak) for each in sizes if each.covers(shapes))
+        return next((each for each, peak in known if peak is not None and peak + backend.later * each.held <= room), None)
+
+    def _close(
+        self, session: Session, backend: SharingBackend, place: Any, kind: Any, shapes: list[torch.Size], result: Any
+    ) -> None:
+        if result is None and sys.exc_info()[0] is not None:  # only the changes to real tensors are still wanted
+            return session.commit()
+        finished = [each for each in placeholders_in(result) if not each.requires_grad]
+        session.finish(finished)
+        for tensor in finished:
+            _make_real(tensor)
+        if torch.is_grad_enabled():
+            await_gradients(session)
+        self._note_size(self._sizes[kind], _Size(shapes, session, session.live))
+        return self._await_backward(backend, place, session, session.fixed, session.live, result)
+
+    def _note_size(self, sizes: list[_Size], size: _Size) -> None:
+        if self.settings.may_run_plainly and size.peak is not None:
+            sizes[:] = [size, *(each for each in sizes if each.shapes != size.shapes)][:64]
+
+    def _await_backward(
+        self, backend: SharingBackend, place: Any, session: Session | None, real: int, held: int, result: Any
+    ) -> None:
+        """Count this pass until its backward pass has run, and tell those before it how much has followed them."""
+        nodes = {each.grad_fn for each in _tensors_of(result) if each.grad_fn is not None}
+        if not nodes:
+            return
+        for earlier in backend.state.passes:
+            earlier.followed_by(held)
+        own = Pass(session, real, partial(self._note_later, place, held))
+        self._later[place] = 0
+        backend.state.passes.add(own)
+        for node in nodes:
+            node.register_prehook(partial(_end_with_backward, backend.state.passes, own))
+
+    def _note_later(self, place: Any, held: int, later: int) -> None:
+        self._later[place] = round(later / max(1, held), 1)
+
+    def _count_weights(self, model: nn.Module) -> None:
+        sizes: dict[torch.device, int] = defaultdict(int)
+        for tensor in (*model.parameters(), *model.buffers()):
+            if not nn.parameter.is_lazy(tensor):
+                has_state = tensor.requires_grad and self.settings.reserve is None
+                sizes[tensor.device] += allocated(tensor.nbytes) * (1 + _FOR_THE_OPTIMISER * has_state)
+        for device in {*sizes, *self._devices}:
+            device_state(device).models[self] = sizes[device] + (self.settings.reserve or 0) * (device in sizes)
+        self._devices = list(sizes)
+
+    _devices: Sequence[torch.device] = ()
+
+    def _backend_for(self, device: torch.device, module: nn.Module, inputs: int) -> SharingBackend:
+        """`auto` is what was free before the run took its share."""
+        if device not in self.backends:
+            settings = self.settings
+            options = replace(settings.options, rates=card_for(settings.card, device).rates)
+            cap_allocator(device, choose=min)  # not at a named size: the process may hold more than wrapped models
+            resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
+            budget = replace(card_budget(settings.card, device, resident=resident), host=host_budget(settings.host))
+            backend = self.backends[device] = self.backend_type(device, options, budget, settings.card)
+            backend.on_new_plan = partial(_announce, weakref.proxy(self), weakref.proxy(backend))
+        return self.backends[device]
+
+
+def _announce(wrapped: Wrapped, backend: Backend, plan: Plan) -> None:
+    """Only for the forward pass that needs the most, since a call may have hundreds of small plans."""
+    if torch._C._current_graph_task_id() == -1 and plan.placement.predicted.card >= wrapped.largest // 2:
+        wrapped.largest, wrapped.text = plan.placement.predicted.card, describe_call(plan)
+        log.info(wrapped.text)
+
+
+class Hook(partial[Any]):
+    """One of ours, which `unwrap` removes and which does not count as watching a layer."""
+
+
+def _tensors_of(tree: Any) -> list[Tensor]:
+    """Also those that are attributes of an object, such as a padded batch."""
+    leaves = tree_leaves(tree)
+    objects = [vars(each) for each in leaves if hasattr(each, "__dict__") and not isinstance(each, Tensor | nn.Module)]
+    return [each for each in leaves if isinstance(each, Tensor)] + (tensors_in([dict(each) for each in objects]) if objects else [])
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    """Whether an exporter or `torch.func` is running the model, or it has no data. They get the plain step."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter, Placeholder) or nn.parameter.is_lazy(tensor)
+    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    return not is_plain or tensor.is_meta or torch.jit.is_tracing() or is_transformed or is_inside_a_call()
+
+
+def _make_real(tensor: Placeholder) -> None:
+    """Turn the very object into an ordinary tensor, wherever the result holds it."""
+    if type(tensor) is Placeholder:
+        with suppress(RuntimeError):  # autograd refers to it too. It then stays a placeholder that has its memory.
+            torch.utils.swap_tensors(tensor, tensor.lazy_storage.session.materialize(tensor))
+
+
+def _end_with_backward(passes: weakref.WeakSet[Pass], own: Pass, _: Any) -> None:
+    if not torch.is_grad_enabled():  # under create_graph another backward pass is to come
+        torch.autograd.Variable._execution_engine.queue_callback(partial(passes.discard, own))

@@ -1,0 +1,308 @@
+"""The scheduled step against one ordinary forward and backward on the whole batch, in float64."""
+
+import copy
+import math
+from itertools import accumulate
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from onecard.engine.world import World
+from onecard.engine.dropout import KeyedDropout
+from onecard.memory.eager import EagerRunner
+from onecard.runtime.layout import lay_out
+from onecard.capture.precision import Precision
+from onecard.capture.norm_kernels import chunk_moments
+from onecard.planner.placement import Strategy
+from onecard.memory.scheduled.refusal import Unschedulable
+from onecard.memory.scheduled.runner import ScheduledRunner
+from onecard.planner.segments import RecomputeRule
+from onecard.memory.scheduled.sync_points import pooled_moments
+from onecard.models.norm import BiasedBatchNorm2d
+from onecard.step_types import Replica
+from tests.cuda import SyncKernels
+from tests.helpers import assert_same_tensors, gradients_of, relative_error
+from tests.standin import Network
+from tests.wrap.steps import Apply
+
+FP64 = Precision("fp64")
+WIDTH = 4
+STRATEGIES = {
+    "keep": Strategy(),
+    "recompute cheap": Strategy(rule=RecomputeRule(1.15)),
+    "recompute convolutions": Strategy(rule=RecomputeRule(4.5, 6000, hold_near=True)),
+    "recompute blocks": Strategy(rule=RecomputeRule(blocks=("trunk.1", "joint"))),
+    "offload": Strategy(room=0),
+    "offload and wait": Strategy(room=0, overlap=False),
+    "offload a part": Strategy(room=100_000, for_copies=0.2, borrows=True),
+    "hoist nothing": Strategy(rule=RecomputeRule(1.15), hoist=False),
+    "all, in smaller chunks": Strategy(2, RecomputeRule(2.2, 700), room=0),
+}
+
+
+def siamese_loss(model, inputs, totals):
+    error = model(inputs["x"], inputs["x"].flip(3)) - inputs["x"][:, :1]
+    return {"loss": error.square().sum() / totals["samples"]}
+
+
+def plain_loss(model, inputs, totals):
+    return {"loss": model(inputs["x"]).sin().sum() / totals["samples"]}
+
+
+def whole_batch_step(model, loss, x):
+    model = copy.deepcopy(model)
+    with KeyedDropout(model, torch.arange(len(x))).active():
+        value = loss(model, {"x": x}, {"samples": len(x)})["loss"]
+    value.backward()
+    return {"loss": value.detach()} | gradients_of(model) | dict(model.named_buffers())
+
+
+def stepped(runner, loss, x, sizes):
+    """Through `runner`, with the batch given as replicas of these sizes."""
+    parts = zip(x.split(sizes), accumulate([0, *sizes[:-1]]), strict=True)
+    replicas = [Replica(index, {"x": part}, list(range(at, at + len(part)))) for index, (part, at) in enumerate(parts)]
+    one = torch.ones((), dtype=runner.precision.dtype, device=runner.device)
+    terms = runner(loss, replicas, {"samples": one * len(x)}, one)
+    return terms | gradients_of(runner.model) | dict(runner.model.named_buffers())
+
+
+def streamed_step(model, loss, x, sizes, strategy, precision=FP64):
+    return stepped(ScheduledRunner(copy.deepcopy(model), precision, strategy, World()), loss, x, sizes)
+
+
+@pytest.fixture
+def siamese():
+    torch.manual_seed(0)
+    return Network(width=6, dropout=0.25).double(), torch.randn(7, 2, 8, 8, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_uneven_chunks_with_dropout_equal_the_whole_batch(siamese, name):
+    model, x = siamese
+    before = x.clone()
+    runner = ScheduledRunner(copy.deepcopy(model), FP64, STRATEGIES[name], World())
+    assert_same_tensors(stepped(runner, siamese_loss, x, [3, 3, 1]), whole_batch_step(model, siamese_loss, x), 1e-11)
+    assert (len(runner.offloader.buffer) > 0) == (STRATEGIES[name].room is not None)
+    assert torch.equal(x, before)
+
+
+def test_plain_accumulation_fails_that_comparison(siamese):
+    model, x = siamese
+    accumulated = stepped(EagerRunner(copy.deepcopy(model), FP64), siamese_loss, x, [3, 3, 1])
+    assert relative_error(accumulated, whole_batch_step(model, siamese_loss, x)) > 1e-2
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_inside_each_replica_it_equals_the_eager_step_twice_running(siamese, name):
+    model, x = siamese
+    eager, scheduled = EagerRunner(copy.deepcopy(model), FP64), ScheduledRunner(model, FP64, STRATEGIES[name])
+    for batch, sizes in ((x, [4, 3]), (x[:6] + 1, [3, 3])):
+        assert_same_tensors(*(stepped(runner, siamese_loss, batch, sizes) for runner in (scheduled, eager)), 1e-11)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 0.03), ("bf16", 0.15)])
+def test_lower_precisions_only_round_and_savings_change_no_bit(siamese, precision, tolerance):
+    model, x = siamese
+    exact = whole_batch_step(model, siamese_loss, x)
+    kept, saving = (
+        streamed_step(model.float(), siamese_loss, x, [3, 3, 1], strategy, Precision(precision))
+        for strategy in (Strategy(), Strategy(rule=RecomputeRule(4.5, 6000), room=0))
+    )
+    assert tolerance / 1e4 < relative_error(kept, exact) < tolerance
+    assert_same_tensors(saving, kept, 0)
+
+
+def test_moments_far_from_zero_keep_their_variance():
+    x = (1e4 + torch.randn(6, 2, 500, dtype=torch.float64, generator=torch.Generator().manual_seed(0))).float()
+    parts = torch.stack([torch.stack(chunk_moments(chunk)) for chunk in x.split([1, 2, 3])])
+    _, variance = pooled_moments(torch.tensor([[1.0], [2], [3]], dtype=torch.float64) / 6, parts)
+    torch.testing.assert_close(variance.double(), x.double().var((0, 2), correction=0), rtol=1e-3, atol=0)
+
+
+def conv(channels=WIDTH):
+    return nn.Conv2d(channels, WIDTH, 3, padding=1)
+
+
+def frozen(layer):
+    return layer.requires_grad_(False)
+
+
+LAYERS = {
+    "conv": conv,
+    "frozen conv": lambda: frozen(conv()),
+    "norm": lambda: nn.BatchNorm2d(WIDTH),
+    "bare norm": lambda: nn.BatchNorm2d(WIDTH, affine=False, momentum=None),
+    "untracked norm": lambda: nn.BatchNorm2d(WIDTH, track_running_stats=False),
+    "biased norm": lambda: BiasedBatchNorm2d(WIDTH),
+    "frozen norm": lambda: nn.BatchNorm2d(WIDTH).eval(),
+    "group norm": lambda: nn.GroupNorm(2, WIDTH),
+    "unit": lambda: nn.Sequential(conv(), nn.BatchNorm2d(WIDTH), nn.ReLU(inplace=True)),
+    "sigmoid": nn.Sigmoid,
+    "dropout": lambda: nn.Dropout(0.3),
+    "channel dropout": lambda: nn.Dropout2d(0.3),
+    "pool": lambda: nn.Sequential(
+        conv(), nn.MaxPool2d(2), nn.BatchNorm2d(WIDTH), nn.Upsample(scale_factor=2, mode="bilinear")
+    ),
+    "pooled 1x1": lambda: Apply(lambda x, norm: x * norm(x.sin().mean((2, 3), keepdim=True)), nn.BatchNorm2d(WIDTH)),
+    "vector": lambda: Apply(
+        lambda x, linear, norm: x + norm(linear(x.flatten(1)))[..., None, None],
+        nn.Linear(16 * WIDTH, WIDTH),
+        nn.BatchNorm1d(WIDTH),
+    ),
+    "halves": lambda: Apply(
+        lambda x, norm: torch.cat([x.chunk(2, 1)[1], norm(x.chunk(2, 1)[0])], 1), nn.BatchNorm2d(WIDTH // 2)
+    ),
+    "constant": lambda: Apply(lambda x: x * torch.tensor([1.0, -2.0, 0.5, 1.0], dtype=x.dtype)),
+}
+JOINS = {
+    "chain": lambda one, other: nn.Sequential(one, other),
+    "residual": lambda one, other: Apply(lambda x, a, b: (b(a(x)) * 1).add_(x), one, other),
+    "gate": lambda one, other: Apply(lambda x, a, b: a(x) * b(x).sigmoid(), one, other),
+    "shared": lambda one, other: Apply(lambda x, a, b: a(b(a(x))), one, other),
+}
+blueprints = st.recursive(
+    st.sampled_from(list(LAYERS)), lambda parts: st.tuples(st.sampled_from(list(JOINS)), parts, parts), max_leaves=4
+)
+strategies = st.builds(
+    Strategy,
+    st.sampled_from([None, 1, 2]),
+    st.builds(RecomputeRule, st.sampled_from([0, 1.15, 4.5]), st.sampled_from([0, math.inf]), st.booleans()),
+    st.sampled_from([None, 0, 12_000]),
+    st.booleans(),
+    for_copies=st.sampled_from([0, 0.5]),
+    hoist=st.booleans(),
+)
+
+
+def built(blueprint):
+    return LAYERS[blueprint]() if isinstance(blueprint, str) else JOINS[blueprint[0]](*map(built, blueprint[1:]))
+
+
+@settings(max_examples=40)
+@given(st.lists(blueprints, min_size=1, max_size=3), st.lists(st.integers(1, 3), min_size=2, max_size=4), strategies)
+def test_random_networks(parts, sizes, strategy):
+    torch.manual_seed(0)
+    model = nn.Sequential(conv(2), *map(built, parts), conv()).double()
+    x = torch.randn(sum(sizes), 2, 4, 4, dtype=torch.float64)
+    assert_same_tensors(streamed_step(model, plain_loss, x, sizes, strategy), whole_batch_step(model, plain_loss, x))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_layer_in_chunks_of_one(name):
+    torch.manual_seed(0)
+    model = nn.Sequential(conv(2), LAYERS[name](), nn.BatchNorm2d(WIDTH)).double()
+    x = torch.randn(3, 2, 4, 4, dtype=torch.float64)
+    ours = streamed_step(model, plain_loss, x, [3], Strategy(1, RecomputeRule(2.2, 700), room=0))
+    assert_same_tensors(ours, whole_batch_step(model, plain_loss, x))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    "name", [name for name in LAYERS if "norm" in name or name in ("vector", "halves", "pooled 1x1")]
+)
+def test_cuda_s_batchnorm_kernels_are_given_what_their_formulas_need(name, channels_last, monkeypatch):
+    torch.manual_seed(0)
+    model = nn.Sequential(conv(2), LAYERS[name](), nn.BatchNorm2d(WIDTH), nn.AdaptiveAvgPool2d(1)).double()
+    x = torch.randn(5, 2, 4, 4, dtype=torch.float64)
+    expected = whole_batch_step(model, plain_loss, x)
+    lay_out(model, channels_last)
+    monkeypatch.setattr("onecard.memory.scheduled.passes._on_cuda", lambda device: True)
+    with SyncKernels() as kernels:
+        assert_same_tensors(
+            streamed_step(model, plain_loss, x, [5], Strategy(2, RecomputeRule(1.15), room=0)), expected
+        )
+    assert len(kernels.used) == 4
+
+
+def test_what_all_chunks_share_is_made_once():
+    model, x = nn.Sequential(conv(2), nn.BatchNorm2d(WIDTH).eval(), conv()), torch.randn(8, 2, 6, 6)
+    roots, results = [], []
+    for hoist in (True, False):
+        runner = ScheduledRunner(copy.deepcopy(model), Precision("bf16"), Strategy(1, hoist=hoist))
+        stepped(runner, plain_loss, x, [8])  # traces
+        with torch.profiler.profile() as profile:
+            results.append(stepped(runner, plain_loss, x, [8]))
+        roots.append(sum(each.name == "aten::rsqrt" for each in profile.events()))
+    assert roots[0] == 1
+    assert roots[1] >= 8
+    assert_same_tensors(*results, 0)
+
+
+def test_a_long_stretch_without_batchnorm_is_cut_so_that_it_too_can_be_recomputed():
+    torch.manual_seed(0)
+    model = nn.Sequential(conv(2), *(each for _ in range(24) for each in (conv(), nn.Tanh()))).double()
+    x, peaks = torch.randn(4, 2, 16, 16, dtype=torch.float64), []
+    for strategy in (Strategy(2), Strategy(2, RecomputeRule(1.15, math.inf), room=0)):
+        runner = ScheduledRunner(copy.deepcopy(model), FP64, strategy)
+        assert_same_tensors(stepped(runner, plain_loss, x, [4]), whole_batch_step(model, plain_loss, x))
+        peaks += [each.placement.card for each in runner._schedules.values()]
+    assert peaks[1] < 0.7 * peaks[0]
+
+
+def refused(layer, words, chunk=None, loss=plain_loss):
+    model = nn.Sequential(conv(2), nn.BatchNorm2d(WIDTH), layer).double()
+    with pytest.raises(Unschedulable, match=words):
+        streamed_step(model, loss, torch.randn(4, 2, 4, 4, dtype=torch.float64), [4], Strategy(chunk))
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [
+        (Apply(lambda x: x + torch.rand_like(x)), r"aten\.rand_like.*batch.norm=global"),
+        (Apply(lambda x: F.dropout(x)), "nn.Dropout"),
+        (Apply(lambda x: x[x > 0]), "depends on the data"),
+        (Apply(lambda x: x / x.max().item()), "depends on the data"),
+        (nn.InstanceNorm2d(WIDTH, track_running_stats=True), "running"),
+    ],
+)
+def test_what_cannot_be_run_exactly_is_refused_by_name(layer, words):
+    refused(layer, words)
+
+
+@pytest.mark.parametrize("chunk", [1, 2])
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x: x / x.max(), "max"),
+        (lambda x: x - x.mean(0), "mean"),
+        (lambda x: x / x.sum(), "div"),
+        (lambda x: x.softmax(-4), "_softmax"),
+        (lambda x: x - x.roll(1, 0), "roll"),
+        (lambda x: x - x[:1], "slice"),
+        (lambda x: torch.cdist(x.flatten(1), x.flatten(1)), "_cdist_forward"),
+        (lambda x: x.flatten(1) @ x.flatten(1).T, "mm"),
+        (lambda x: x.reshape(1, -1).cumsum(1), "cumsum"),
+        (lambda x: x * torch.arange(len(x)).view(-1, 1, 1, 1), "arange"),
+    ],
+)
+def test_a_reduction_across_chunks_is_refused_by_name(function, name, chunk):
+    refused(Apply(function), rf"aten\.{name}\..* in 2 \(.*\), which may work across samples", chunk)
+
+
+@pytest.mark.parametrize("after", [torch.sqrt, lambda total: total + 1, lambda total: total * total])
+def test_a_loss_that_is_no_sum_over_samples_is_refused(after):
+    refused(
+        nn.Identity(), "across samples", 2, lambda model, inputs, _: {"loss": after(model(inputs["x"]).square().sum())}
+    )
+
+
+def test_a_replica_s_own_reductions_are_left_alone():
+    model = nn.Sequential(conv(2), nn.BatchNorm2d(WIDTH), Apply(lambda x: x / x.max())).double()
+    plain, x = copy.deepcopy(model), torch.randn(5, 2, 4, 4, dtype=torch.float64)
+    loss = sum(plain[2](replica).sin().sum() for replica in plain[:2](x).split([3, 2])) / 5
+    loss.backward()
+    expected = {"loss": loss.detach()} | gradients_of(plain) | dict(plain.named_buffers())
+    assert_same_tensors(streamed_step(model, plain_loss, x, [3, 2], Strategy(room=0)), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_on_a_real_card(name):
+    torch.manual_seed(0)
+    model, x = Network(width=32, dropout=0).double(), torch.randn(7, 2, 128, 128, dtype=torch.float64)
+    expected = whole_batch_step(model, siamese_loss, x)
+    assert relative_error(streamed_step(model.cuda(), siamese_loss, x, [3, 3, 1], STRATEGIES[name]), expected) < 1e-9

@@ -1,0 +1,40 @@
+"""Random programs under random plans equal plain autograd in float64. Each run of operations gets another plan."""
+
+import copy
+import random
+
+import pytest
+import torch
+
+import onecard
+from onecard.planner.search import Planner
+from tests.helpers import gradients_of
+from tests.wrap.programs import LOOPS, SIDE, Program, random_strategy
+
+
+def results_of(model, loops, x):
+    random.seed(0), torch.manual_seed(0)
+    found = {}
+    for step, loop in enumerate(loops):
+        leaf = (x + step).requires_grad_()
+        found |= {f"result {step}": loop(model, leaf).detach().clone(), f"input {step}": leaf.grad}
+    return found | gradients_of(model) | dict(model.named_buffers()) | {"next draw": torch.rand(1)}
+
+
+@pytest.mark.parametrize("seed", [*range(150), *(pytest.param(each, marks=pytest.mark.full) for each in range(150, 1500))])
+def test_a_random_program_under_random_plans(seed, monkeypatch):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    plain, loops = Program(rng).double(), rng.choices(LOOPS, k=2)
+    x = torch.randn(rng.choice([3, 4, 5]), 3, SIDE, SIDE, dtype=torch.float64)
+    ours = onecard.wrap(copy.deepcopy(plain), step="scheduled", recompute=rng.choice(["auto", "auto", "all"]))
+    fixed = rng.choice([None, random_strategy(rng)])
+    monkeypatch.setattr(Planner, "plan", lambda self, limits, hint: self.placed(fixed or random_strategy(rng), limits))
+    print([each.name for each in plain.body], [each.__name__ for each in loops], fixed)
+    try:
+        expected = results_of(plain, loops, x)
+    except RuntimeError as error:  # as for a second derivative that PyTorch lacks
+        with pytest.raises(RuntimeError, match=str(error)[:20]):
+            results_of(ours, loops, x)
+        return
+    torch.testing.assert_close(results_of(ours, loops, x), expected, rtol=1e-8, atol=1e-9)
