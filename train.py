@@ -1,8 +1,258 @@
-"""Train a preset: `python train.py --config psmnet_1gpu.yaml`, the same as `onecard train`."""
+"""Train a preset or a config file: `python train.py --config psmnet_1gpu.yaml`. `onecard train` runs this file too.
 
+`run` sets a run up, `fit_in_memory` plans its step, and `train` is the loop.
+"""
+
+import math
 import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
 
 from onecard.cli import main
+from onecard.compare.trial import small_trial
+from onecard.engine import signals
+from onecard.engine.batches import TrainingBatches
+from onecard.engine.checkpoint import Checkpoints, record_of_data, require_like_data, require_same_run
+from onecard.engine.data_checks import check_some
+from onecard.engine.device import choose_precision, device_name, open_device
+from onecard.engine.environment import record_environment
+from onecard.engine.evaluation import Evaluator, validator_for
+from onecard.engine.gauges import Gauges
+from onecard.engine.logbook import Logbook
+from onecard.engine.planning import plan_run, require_room, workload_of
+from onecard.engine.progress import Progress, metrics_in_words
+from onecard.engine.run_folder import BEST, LAST, claimed, write_config
+from onecard.engine.run_state import RunState
+from onecard.engine.setup import Setup, read_config, set_up
+from onecard.engine.step import NotFinite, Step
+from onecard.engine.validation import Validation
+from onecard.engine.world import World
+from onecard.memory.budgets import cap_allocator
+from onecard.memory.plan import Plan
+from onecard.memory.recovery import tighter_plans
+from onecard.memory.report import describe
+from onecard.memory.savings import Savings
+from onecard.memory.self_check import checked, is_due
+from onecard.messages import UserError, log, notice, some
+from onecard.step_types import Batch, State
+from onecard.tasks.family import Family
+
+MOST_SKIPS_IN_A_ROW = 10
+
+
+def run(args: Namespace) -> dict[str, Any]:
+    """Set the run up, and train it. Nothing is written until the settings, the data and the plan have passed."""
+    layers, missing_data = read_config(args.config, args.overrides, "train")
+    config, world = layers.config(), World.from_environment()
+    if world.size > config.batch.replicas:
+        raise UserError(
+            f"There are {world.size} processes for batch.replicas={config.batch.replicas}, so some would have no "
+            "work. Start fewer; raising batch.replicas would change the step."
+        )
+    device = open_device(config.device, world, config.memory.cudnn_benchmark)
+    with world.connected(device), ExitStack() as stack:
+        # The run's folder, and its task. A checkpoint has a say in the settings.
+        folder = world.from_main(lambda: stack.enter_context(claimed(config.out, layers.name, args.resume)))
+        checkpoints = Checkpoints(folder)
+        checkpoint = world.from_main(checkpoints.latest) if args.resume else None
+        if args.resume and not checkpoint:
+            log.info(f"{folder} has no checkpoint yet, so the run starts afresh.")
+        setup = set_up(layers, "train", missing_data, checkpoint=checkpoint)
+        task, config = setup.task, setup.config
+        config.out = str(folder)
+        announce(setup, world)
+        if checkpoint:
+            require_same_run(checkpoint, config, folder)
+
+        # The data
+        batches = TrainingBatches(task, world, pin=device.type == "cuda")
+        val_set = task.eval_set("val") if config.train.validate else None
+        data_record = record_of_data(task, batches.samples, val_set)
+        if checkpoint:
+            require_like_data(checkpoint, data_record, folder)
+        world.from_main(partial(check_some, task))
+
+        # The network, its optimisers and its step
+        model = setup.build_model(initialise=checkpoint is None)
+        step, evaluator, plan = fit_in_memory(setup, model, device, world)
+        validation = None if val_set is None else Validation(evaluator, val_set, step.average)
+        state = RunState(step, batches.per_epoch, checkpoints, data_record)
+        if checkpoint:
+            resume(state, checkpoint)
+        elif config.optim.restore and setup.weights:
+            step.restore_optimizers(setup.weights)
+        del checkpoint  # a copy of the whole training state
+        log.info(
+            f"Training on {device_name(device)} in {world.size} process(es): {len(batches.samples):,} samples, "
+            f"batches of {config.batch.size} as {batches.cutter.replica_sizes(config.batch.size)}, "
+            f"{state.total_steps:,} steps, into {folder}"
+        )
+
+        start = state.steps_done
+        if state.finished:
+            log.info(f"{folder} is complete at step {start}. Raise train.epochs or train.max_steps to go on.")
+        else:
+            if world.is_main:
+                write_config(folder, config, is_resumed=start > 0)
+                record_environment(folder, start, device, world, plan)
+                state.logbook = stack.enter_context(closing(Logbook(folder, start, state.owes_validation)))
+            with saved_when_stopped(state):
+                train(state, batches, validation, Gauges(plan, device, world.size))
+            weights = folder / (BEST if validation else LAST)
+            log.info(f"Done. The weights to use are {weights}; see the curves with `tensorboard --logdir {folder}`.")
+    if setup.uses_built_in_sample:
+        how = missing_data or "For real data, leave out data.name=sample and give data.root=FOLDER."
+        log.info(f"That was the built-in sample, which shows fitting, not generalisation. {how}")
+    return {"out": str(folder), "step": state.steps_done}
+
+
+def fit_in_memory(setup: Setup, model: nn.Module, device: torch.device, world: World) -> tuple[Step, Evaluator, Plan]:
+    """Plan the step and the validation for `memory.card`, and move `model` to the device."""
+    task, config = setup.task, setup.config
+
+    def checked_on_the_card(plan: Plan) -> Savings:
+        if not is_due(plan.savings, config.memory, device):
+            return plan.savings
+        what = repr((config.task, config.model, config.batch.norm))
+        return checked(plan.savings, partial(small_trial, setup), what, plan.precision, device)
+
+    precision = choose_precision(config.memory.precision, device, world)
+    plan = plan_run(task, model, precision, device, world)
+    require_room(plan, config.memory.card, device, world)
+    log.info(describe(plan))
+    cap_allocator(device, plan.budget.reserved)
+    savings = world.together(checked_on_the_card, plan)
+
+    model.to(device)
+    world.copy_from_main_([*model.parameters(), *model.buffers()])
+    step = Step(task, model, precision, savings, world)
+    tighter = tighter_plans(lambda: workload_of(task, model, world.size), config.memory, plan)
+    step.fallbacks = map(checked_on_the_card, tighter)
+    return step, validator_for(step, plan.budget, plan.resting), plan
+
+
+def train(state: RunState, batches: TrainingBatches, validation: Validation | None, gauges: Gauges) -> None:
+    """Take steps, save and validate until the run is finished."""
+    config, world = state.config.train, state.world
+    deadline = time.monotonic() + 3600 * (config.max_hours or math.inf)
+    if validation:
+        validation.try_out(state.steps_done, state.logbook)
+        if state.owes_validation:  # the run was stopped between a step and its validation
+            validate(state, validation)
+
+    loader = batches.between(state.steps_done, state.total_steps)
+    with closing(loader), closing(Progress(state.steps_done, state.total_steps, state.step.device)) as progress:
+        while not state.finished:
+            with signals.abandonable(), gauges.timing("data_seconds"):
+                batch = next(loader)
+            with gauges.timing("step_seconds"):
+                metrics = take_step(state, batch, batches)
+            done = state.steps_done
+
+            if done < state.total_steps and config.max_hours and world.from_main(lambda: time.monotonic() > deadline):
+                log.info(f"Stopping at step {done}, as train.max_hours asks. --resume goes on from there.")
+                state.total_steps = done
+            is_last = done == state.total_steps
+            state.owes_validation = validation is not None and (done % state.val_every == 0 or is_last)
+
+            metrics |= gauges.read(is_last)
+            if state.logbook:
+                state.logbook.write(done, "train", state.epoch, metrics)
+            progress.show(done, state.epoch, metrics.get("loss", math.nan))
+
+            must_save = state.owes_validation or state.finished or done % config.save_every == 0
+            if must_save or world.from_main(lambda: state.checkpoints.is_overdue(config.save_minutes)):
+                state.save(LAST)  # before validating, which may take long or meet a broken file
+            if validation and state.owes_validation:
+                validate(state, validation)
+    if state.schedule.gave_up:
+        log.info(f"Stopping: no improvement in {state.config.optim.patience} validations.")
+
+
+def take_step(state: RunState, batch: Batch, batches: TrainingBatches) -> dict[str, float]:
+    """Update the weights from one batch, and return its metrics. A step that is not finite is skipped."""
+    try:
+        metrics = state.step(batch, state.schedule.factor(state.steps_done))
+        state.skips_in_a_row = 0
+    except NotFinite as error:
+        metrics = {"loss": math.nan}
+        state.skips_in_a_row += 1
+        names = some(batches.names(state.steps_done), 64)
+        notice(f"Step {state.steps_done + 1} was skipped, because its {error} is not finite. Its samples: {names}")
+        if state.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
+            raise UserError(
+                f"{state.skips_in_a_row} steps in a row were not finite. Check those samples, lower optim.lr, "
+                "or set memory.precision=fp32."
+            ) from error
+    state.steps_done += 1
+    return metrics
+
+
+def validate(state: RunState, validation: Validation) -> None:
+    """Score the validation split, keep the best weights, and go back to them if the schedule says so."""
+    done, schedule, history = state.steps_done, state.schedule, state.schedule.history
+    metrics, pictures = validation.score()
+    log.info(f"Validation at step {done}: {metrics_in_words(metrics)}")
+    if state.logbook:
+        state.logbook.write(done, "val", state.epoch, metrics)
+        state.logbook.show(done, pictures)
+
+    score = validation.lower_is_better(metrics, done)
+    if done % state.val_every and schedule.follows_validation:
+        # The extra validation at a stop must not steer a run that is continued later.
+        is_best, roll_back = history.best is None, False
+    else:
+        is_best, roll_back = history.best is None or history.improves(score), schedule.observe(score)
+    state.owes_validation = False
+    if is_best:
+        state.save(BEST)
+    if roll_back:
+        log.info(f"Back to {BEST}, at {history.factor:.3g} times the first learning rate.")
+        state.step.load_state_dict(state.world.from_main(lambda: state.checkpoints.read(BEST)))
+    state.save(LAST)
+
+
+@contextmanager
+def saved_when_stopped(state: RunState) -> Iterator[None]:
+    """Save the last finished step after a signal or an error. A step is taken whole or not at all."""
+    with signals.deferred():
+        try:
+            with signals.errors_as_interruption():
+                yield
+        except (signals.Interrupted, UserError, OSError):
+            is_new = state.saved_step < state.steps_done
+            if state.world.is_main and is_new and state.skips_in_a_row < MOST_SKIPS_IN_A_ROW:
+                state.save_alone(LAST)  # the other processes may have left
+                log.info(f"Saved step {state.steps_done}.")
+            raise
+
+
+def resume(state: RunState, checkpoint: State) -> None:
+    state.restore(checkpoint)
+    started_from = checkpoint["config"]["weights"]
+    if state.config.weights not in (None, started_from):
+        notice(f"The run started from {started_from}, and goes on from its checkpoint: weights= is not loaded.")
+    state.config.weights = started_from
+    log.info(f"Resuming {state.checkpoints.folder} after step {state.steps_done}.")
+
+
+def announce(setup: Setup, world: World) -> None:
+    """Say how this run differs from what the user may expect."""
+    if world.size > (parts := setup.task.replica_count()):
+        notice(f"This batch is cut into {parts} part(s), so only that many of the {world.size} processes will work.")
+    if isinstance(setup.task, Family) and setup.uses_built_in_sample:
+        reason = "No data was found, so this" if setup.missing_data else "This"
+        notice(f"{reason} is a short, scaled-down run on the built-in sample. {setup.task.sample_note}")
+    if departures := setup.layers.departures():
+        notice(f"This run departs from the published setup: {', '.join(departures)}.")
+
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(main(["train", *sys.argv[1:]], run))

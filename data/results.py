@@ -18,13 +18,10 @@ from onecard.messages import UserError, notice
 MANIFEST = ".onecard-results.json"
 
 
-def distinct(names: Sequence[str], form: str = "{number}_{name}") -> list[str]:
+def distinct(names: Sequence[str]) -> list[str]:
     """Numbered, where two would be one file on a disk that ignores letter case."""
     while (uses := Counter(map(str.lower, names))) and max(uses.values()) > 1:
-        names = [
-            name if uses[name.lower()] == 1 else form.format(number=number, name=name)
-            for number, name in enumerate(names, 1)
-        ]
+        names = [name if uses[name.lower()] == 1 else f"{number}_{name}" for number, name in enumerate(names, 1)]
     return list(names)
 
 

@@ -45,7 +45,7 @@ def main() -> None:
     images, labels = torch.randn(8, 3, 64, 64, dtype=torch.float64), torch.randint(10, (8,))
 
     optimizer = torch.optim.SGD(ours.parameters(), lr=0.1, momentum=0.9)
-    backward = onecard.Backward(ours, loss, (images, labels), optimizer, ["memory.chunk=2", "memory.park=all"])
+    backward = onecard.Backward(ours, loss, (images, labels), optimizer, ["memory.chunk=2", "memory.offload=all"])
     print(backward.plan)
     backward(images, labels)  # in a training loop, optimizer.step() and optimizer.zero_grad() come next
 

@@ -33,7 +33,7 @@ _MODULES = {
     "unwrap": "wrapping",
 }
 
-# In a checkout models/, data/ and configs/ lie beside this package; the wheel puts them inside it.
+# In a checkout train.py, models/, data/ and configs/ lie beside this package; the wheel puts them inside it.
 if not (Path(__file__).parent / "models").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 

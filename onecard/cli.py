@@ -9,7 +9,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
@@ -39,19 +39,22 @@ _REMEDIES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space; a run 
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, run: Callable[[argparse.Namespace], Any] | None = None) -> int:
+    """Run a command, and return its exit status. train.py gives its own `run`, so that an edited copy works."""
     args = _parse(argv)
     is_main_process = os.environ.get("RANK", "0") == "0"
     stdout = sys.stdout
     # With --json nothing else may reach standard output, not even a library's print.
     with redirect_stdout(sys.stderr if args.json else stdout), _console(is_main_process):
         try:
-            result = importlib.import_module(f"onecard.commands.{args.command}").run(args)
+            module = "onecard.train" if args.command == "train" else f"onecard.commands.{args.command}"
+            result = (run or importlib.import_module(module).run)(args)
         except UserError as error:
             log.error(str(error))
             return 2
         except KeyboardInterrupt as stop:
-            log.error("Interrupted." + " Add --resume to go on from the last checkpoint." * (args.command == "train"))
+            advice = " Add --resume to go on from the last checkpoint." if args.command == "train" else ""
+            log.error(f"Interrupted.{advice}")
             return getattr(stop, "status", 130)
         except OSError as error:
             if error.errno is None:

@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from onecard.config.migration import RENAMED_KEYS
 from onecard.config.schema import Config, MemoryConfig, require
-from onecard.config.typed import build, checked, renamed
+from onecard.config.typed import build, checked
 from onecard.memory.budgets import card_budget, host_budget
 from onecard.memory.call import Settings
 from onecard.memory.cards import GIB, parse_gigabytes
@@ -42,8 +43,9 @@ def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, cal
         raise UserError("wrap takes its precision from the caller. Use torch.autocast, and leave precision= out.")
     for name, value in (("replicas", replicas), ("calls", calls)):
         require(isinstance(value, int) and value > 0, name, value, "a whole number, 1 or more")
-    listed = renamed(Config, {f"memory.{key}": value for key, value in memory.items()})
-    if unknown := sorted({key.partition(".")[2] for key in listed} - {each.name for each in fields(MemoryConfig)}):
+    listed = {f"memory.{key}": value for key, value in memory.items()}
+    typed = {key.partition(".")[2] for key in listed if key not in RENAMED_KEYS}  # `checked` names their new keys
+    if unknown := sorted(typed - {each.name for each in fields(MemoryConfig)}):
         names = ", ".join(each.name for each in fields(MemoryConfig) if each.name != "precision")
         raise UserError(f"wrap has no setting {unknown[0]}. It takes replicas, reserve, calls, {names}.")
     listed = {key: list(value) if isinstance(value, tuple) else value for key, value in listed.items()}

@@ -95,14 +95,12 @@ class Noise(Samples):
 
 class StandIn(Task):
     schema = StandInConfig
+    best = "mse", "min"
     loss_adds_over_samples = True
     verify_settings: ClassVar = {"data.crop": [8, 8], "batch.size": 7, "batch.replicas": 2}
 
     def build_model(self):
         return Network(self.config.model.width, self.config.model.dropout)
-
-    def data_help(self):
-        return "There is nothing to get."
 
     def splits(self):
         return {"train": self.train_set(), "val": self.eval_set("val")}
@@ -143,9 +141,6 @@ class StandIn(Task):
     def summarise(self, model, records):
         in_place = sum(index == place for place, (index, _) in enumerate(records))
         return {"mse": sum(error for _, error in records) / len(records), "count": len(records), "in_place": in_place}
-
-    def best_metric(self):
-        return "mse", "min"
 
     def pictures(self, inputs, outputs):
         return {"output": (outputs[0, 0, ..., None].sigmoid() * 255).byte().expand(-1, -1, 3).numpy()}

@@ -1,4 +1,6 @@
 import re
+import runpy
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from onecard.config.typed import key_types
 from onecard.engine.setup import prepare, read_config, set_up
 from onecard.messages import UserError
 from tests.helpers import ROOT, finish, start
+from tests.standin import CONFIG
 
 
 def config_of(name, *overrides, purpose="plan"):
@@ -149,3 +152,11 @@ def test_a_config_beyond_the_limits_is_refused():
     for name, message in (("long", "larger than 1 MiB"), ("nested", r"nested\.yaml")):
         with pytest.raises(UserError, match=message):
             config_of(name)
+
+
+def test_an_edited_copy_of_train_py_runs_its_own_loop(capsys, monkeypatch):
+    Path("copy.py").write_text((ROOT / "train.py").read_text().replace("Done. The weights", "Mine is done"))
+    monkeypatch.setattr(sys, "argv", ["copy.py", "--config", str(CONFIG), "train.max_steps=1", "device=cpu"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path("copy.py", run_name="__main__")
+    assert "Mine is done" in capsys.readouterr().out

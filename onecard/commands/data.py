@@ -15,6 +15,7 @@ from onecard.engine.setup import prepare
 from onecard.messages import UserError, log
 from onecard.seeds import Seeds
 from onecard.tasks.base import Task
+from onecard.tasks.family import Family
 
 _ON_THE_SHEET = 12
 _SHEET_WIDTH = 1800
@@ -47,7 +48,8 @@ def run(args: Namespace) -> dict[str, Any]:
     sheet = None
     if splits.get("train") and (picture := _contact_sheet(setup.task)) is not None:
         sheet = output_folder(setup.config.out or f"runs/data_{setup.layers.name}") / "samples.png"
-        colours = {f"{name} {shares.get(name, 0):.1%}": rgb for name, rgb in setup.task.class_colours().items()}
+        legend = setup.task.class_colours() if isinstance(setup.task, Family) else {}
+        colours = {f"{name} {shares.get(name, 0):.1%}": rgb for name, rgb in legend.items()}
         write_image(sheet, with_legend(picture, colours))
         log.info(f"{sheet} shows samples as training sees them.")
     counts = {name: len(samples) for name, samples in splits.items()}

@@ -15,7 +15,7 @@ def run(args: Namespace) -> dict[str, float]:
     device = open_device(config.device, world, config.memory.cudnn_benchmark)
     with world.connected(device):
         evaluator = evaluator_for(setup, device, world)
-        if config.data.is_sample:
+        if setup.uses_built_in_sample:
             notice(f"These scores are for the built-in sample, not for a benchmark. {setup.missing_data}".strip())
         samples = setup.task.eval_set(config.data.split)
         metrics, _ = evaluator.score(samples)

@@ -17,7 +17,7 @@ from onecard.messages import UserError, user_path
 Settings = dict[str, Any]
 
 _LARGEST_FILE = 2**20
-CONFIG, BESIDE_THE_USER_S = "config.yaml", "config.resolved.yaml"  # in a run's folder
+CONFIG_NAME, RESOLVED_CONFIG_NAME = "config.yaml", "config.resolved.yaml"  # in a run's folder
 
 
 class Typed(NamedTuple):
@@ -55,13 +55,14 @@ def is_preset(path: Path) -> bool:
 def stored_config(folder: Path) -> Path | None:
     """The config that a run wrote into this folder."""
     is_a_run = any((folder / name).is_file() for name in ("environment.jsonl", "metrics.jsonl", "last.pt"))
-    return next((folder / name for name in (BESIDE_THE_USER_S, CONFIG) if is_a_run and (folder / name).is_file()), None)
+    paths = (folder / RESOLVED_CONFIG_NAME, folder / CONFIG_NAME)
+    return next((path for path in paths if is_a_run and path.is_file()), None)
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:
     """The file that `name` stands for: a path relative to `beside`, or else a preset. `.yaml` may be left out."""
     path = beside / user_path(name)
-    for candidate in (path, Path(f"{path}.yaml"), stored_config(path) or path / CONFIG):
+    for candidate in (path, Path(f"{path}.yaml"), stored_config(path) or path / CONFIG_NAME):
         if candidate.is_file():
             return candidate
     known = presets()

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onecard.config.files import Settings, find_config, is_preset, literally, presets, read_settings, stored_config
+from onecard.config.migration import migrate, rename_keys
 from onecard.config.schema import Config, Kind, kinds_of
-from onecard.config.typed import build, checked, parse_overrides, settings_of, upgraded
+from onecard.config.typed import build, checked, key_types, parse_overrides, settings_of
 from onecard.messages import UserError
 
 
@@ -42,17 +43,8 @@ class Layers:
 def load_layers(name: str, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]) -> Layers:
     """Read a preset or a user's file, the files that it names as its `base`, and the command line."""
     path = find_config(name)
-    files = _with_bases(path)
-    layers = _layers_of(files, path, overrides, schema_of)
-    if path == stored_config(path.parent):
-        return replace(
-            layers,
-            run=path.parent,
-            explicit=upgraded(layers.schema, layers.explicit)
-            if "data.split_by" not in files[path.resolve()]
-            else layers.explicit,
-        )
-    return replace(layers, name=path.stem)
+    layers = _layers_of(_with_bases(path), path, overrides, schema_of)
+    return replace(layers, run=path.parent) if path == stored_config(path.parent) else replace(layers, name=path.stem)
 
 
 def stored_layers(
@@ -69,7 +61,7 @@ def stored_layers(
     files = {
         path: {
             key: literally(value)
-            for key, value in upgraded(schema_of(task), stored).items()
+            for key, value in migrate(stored, key_types(schema_of(task))).items()
             if not key.startswith(local)
         }
     }
@@ -92,6 +84,8 @@ def _layers_of(
     preset = next((file for file in reversed(files) if is_preset(file)), None)
     explicit: Settings = {}
     for file, settings in files.items():
+        if file == stored_config(file.parent):  # a new run that only builds on it behaves as today's do
+            settings = (migrate if file == path.resolve() else rename_keys)(settings, key_types(schema))
         if not is_preset(file):
             explicit |= checked(schema, settings, str(file))
     explicit.pop("base", None)

@@ -13,14 +13,6 @@ from onecard.messages import UserError, user_path
 
 SAMPLE = "sample"  # the data.name of each family's built-in sample
 Schedule = Literal["step", "linear", "cosine", "poly", "rollback"]
-ALIASES = {
-    "model.trunk": "model.backbone",
-    "optim.trunk_lr": "optim.resnet_lr",
-    "memory.park": "memory.offload",
-    "memory.redo": "memory.recompute_ops",
-}
-
-
 MOST_SAMPLES, MOST_REPLICAS = 2**16, 2**10  # in a batch
 LONGEST_SIDE, MOST_PIXELS = 8192, 2**24  # of a crop, and of data.resize
 
@@ -81,11 +73,6 @@ class ModelConfig:
 class BackboneModel(ModelConfig):
     backbone: str = "resnet50.tv_in1k"
     pretrained: bool | str = key_of(Kind.EXTENT, True)
-
-    @property
-    def trunk(self) -> str:
-        """An alias."""
-        return self.backbone
 
 
 @dataclass

@@ -12,7 +12,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from onecard.config.files import Settings, Typed, flatten, parsed
-from onecard.config.schema import ALIASES, Config
+from onecard.config.migration import new_name
+from onecard.config.schema import Config
 from onecard.messages import UserError
 
 C = TypeVar("C", bound=Config)
@@ -35,22 +36,12 @@ def settings_of(config: Config) -> Settings:
     return flatten(dataclasses.asdict(config))
 
 
-def renamed(schema: type[Config], settings: Settings) -> Settings:
-    """With each alias as the key that it stands for."""
-    types = key_types(schema)
-    return {key if key in types or ALIASES.get(key) not in types else ALIASES[key]: settings[key] for key in settings}
-
-
-def upgraded(schema: type[Config], stored: Settings) -> Settings:
-    """A config that was stored with weights or a run. One that does not say how its data were split had no choice."""
-    return {"data.split_by": "position"} | renamed(schema, stored)
-
-
 def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
     """Read `key=value` words. A value is YAML, except that paths and names stay as typed (`out=007`)."""
     if wrong := [each for each in overrides if "=" not in each]:
         raise UserError(f"'{wrong[0]}' is not a setting. Write key=value without spaces, as in batch.size=12.")
-    types, settings = key_types(schema), renamed(schema, dict(each.split("=", 1) for each in overrides))
+    types = key_types(schema)
+    settings: Settings = {key: text for key, _, text in (word.partition("=") for word in overrides)}
     for key, text in settings.items():
         if types.get(key) in (str, str | None):
             settings[key] = None if text in ("", "null") else text
@@ -64,11 +55,13 @@ def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
 
 def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
     """Return `settings` with each value converted to its key's type. Interpolations wait for all layers."""
-    types, tree, settings = key_types(schema), OmegaConf.structured(schema), renamed(schema, settings)
+    types, tree = key_types(schema), OmegaConf.structured(schema)
     for key, given in settings.items():
         if key not in types:
             if given is None and any(known.startswith(f"{key}.") for known in types):
                 continue  # a section whose lines are all commented out
+            if new := new_name(key, types):
+                raise UserError(f"{key} in {source} is now called {new}. Write that instead.")
             raise UserError(f"Unknown key {key} in {source}. {_suggestion(key, list(types))}")
         value = _as_meant(given, types[key]) if isinstance(given, Typed) else given
         try:
@@ -93,7 +86,7 @@ def build(schema: type[C], settings: Settings) -> C:
     """The schema's defaults with `settings` on top, and `${key}` resolved."""
     tree = OmegaConf.structured(schema)
     try:
-        for key, value in renamed(schema, settings).items():
+        for key, value in settings.items():
             OmegaConf.update(tree, key, value, merge=False)
         return typing.cast(C, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:

@@ -55,6 +55,7 @@ def _spread(count: int) -> Sequence[int]:
 
 def _read(task: Task[Any], samples: Samples, index: int) -> str | dict[str, int]:
     try:
-        return task.class_pixels(samples.sample(index, EVALUATION_SEEDS))
+        sample = samples.sample(index, EVALUATION_SEEDS)
+        return task.class_pixels(sample) if isinstance(task, Family) else {}
     except UserError as error:
         return str(error)

@@ -11,6 +11,7 @@ from onecard.memory.plan import Plan
 from onecard.messages import UserError
 from onecard.step_types import tensors_in
 from onecard.tasks.base import Task
+from onecard.tasks.family import Family
 
 _PROCESS, _WORKER = 2 * GIB, GIB // 4  # Python with torch and CUDA's libraries; what a forked loader adds
 _GROUPS_A_WORKER = 2  # the DataLoader's prefetch
@@ -44,10 +45,11 @@ class Forecast:
 def length_of(task: Task[Any]) -> Length | None:
     """The most that the run takes: on the data at hand, or else on the benchmark's, if that is known."""
     config, train = task.config, task.config.train
-    samples, images = task.published_counts() or (0, None)
+    family = task if isinstance(task, Family) else None
+    samples, images = (family and family.published_counts()) or (0, None)
     if config.data.is_sample or task.has_a_dataset() or config.data.folder.is_dir():
         with suppress(UserError):  # which training will report. A plan needs no data.
-            samples, images = len(task.train_set()), task.validated_images()
+            samples, images = len(task.train_set()), family.validated_images() if family else len(task.eval_set("val"))
     if not samples:
         return Length(train.max_steps, None) if train.max_steps else None
     per_epoch = len(cutter_for(task).batch_sizes(int(min(samples, config.data.limit or samples))))

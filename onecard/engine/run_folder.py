@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 
-from onecard.config.files import BESIDE_THE_USER_S, CONFIG, literally, stored_config
+from onecard.config.files import CONFIG_NAME, RESOLVED_CONFIG_NAME, literally, stored_config
 from onecard.config.schema import Config
 from onecard.data.files import read_text, written_atomically
 from onecard.messages import UserError, notice, user_path
@@ -83,7 +83,7 @@ def write_config(folder: Path, config: Config, is_resumed: bool) -> None:
     """Call it before anything else is written."""
     path, text = stored_config(folder), OmegaConf.to_yaml(literally(dataclasses.asdict(config)))
     if path is None:
-        path = folder / (BESIDE_THE_USER_S if (folder / CONFIG).exists() else CONFIG)
+        path = folder / (RESOLVED_CONFIG_NAME if (folder / CONFIG_NAME).exists() else CONFIG_NAME)
     elif (earlier := read_text(path)) != text and (not is_resumed or "#" in earlier):
         set_aside(path)  # another run's, or one with the user's notes
     with written_atomically(path) as file:

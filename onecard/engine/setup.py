@@ -11,14 +11,16 @@ from torch import nn
 import onecard.rewrites  # noqa: F401 (it registers them)
 from onecard.config.files import Settings, flatten
 from onecard.config.layers import Layers, load_layers, stored_layers
+from onecard.config.migration import EARLIER_BEHAVIOUR, migrate, rename_keys
 from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
-from onecard.config.typed import renamed, settings_of, upgraded
+from onecard.config.typed import key_types, settings_of
 from onecard.engine.recipe import freeze_backbone
 from onecard.memory.layout import lay_out
 from onecard.messages import UserError, log, notice, user_path
 from onecard.step_types import State
 from onecard.tasks import find_task, is_kind_of
 from onecard.tasks.base import Task
+from onecard.tasks.family import Family
 from onecard.weights import Weights, load_into, read_weights
 
 Purpose = Literal["train", "eval", "predict", "plan", "data"]
@@ -48,9 +50,13 @@ class Setup:
     def config(self) -> Config:
         return self.task.config
 
+    @property
+    def uses_built_in_sample(self) -> bool:
+        return isinstance(self.task, Family) and self.config.data.is_sample
+
     def changed(self, settings: Settings) -> "Setup":
         """With these settings on top of all others."""
-        layers = replace(self.layers, explicit=self.layers.explicit | renamed(self.layers.schema, settings))
+        layers = replace(self.layers, explicit=self.layers.explicit | settings)
         return replace(self, task=type(self.task)(layers.config()), layers=layers)
 
     def build_model(self, initialise: bool = True) -> nn.Module:
@@ -96,7 +102,8 @@ def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpos
     elif data.is_sample and data.root is not None:
         raise UserError("data.name=sample reads no folder. Leave data.root out, or name the data set that it holds.")
     elif not data.is_sample and purpose != "predict" and not data.folder.is_dir():
-        how = f"{task_type(config).data_help()} Unpack it in {data.folder}, or give data.root=FOLDER."
+        source = task_type(config).data_help() if issubclass(task_type, Family) else ""
+        how = f"{source} Unpack it in {data.folder}, or give data.root=FOLDER.".strip()
         if data.root is not None:
             raise UserError(f"data.root={data.root} is not a folder. Correct the path.")
         if purpose != "plan":
@@ -105,7 +112,9 @@ def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpos
             raise UserError(missing_data)
     if missing_data or layers.config().data.is_sample:
         layers = replace(layers, name=f"{layers.name}_{SAMPLE}")
-        layers = layers.implying({"data.name": SAMPLE, **task_type.sample_settings}, "the sample's settings")
+        layers = layers.implying(
+            {"data.name": SAMPLE, **_family_of(task_type).sample_settings}, "the sample's settings"
+        )
     for habit, settings in _HABITS.items():
         if getattr(config.train, habit) and purpose in ("train", "plan"):
             own = {} if layers.run else {key: settings[key] for key in settings.keys() - layers.given}
@@ -123,25 +132,33 @@ def set_up(
     """A run that resumes from `checkpoint` no longer needs the weights that it started from."""
     config, held_out = layers.config(), None
     task_type, training = find_task(config.task), purpose in ("train", "plan")
+    family = _family_of(task_type)
     if checkpoint:
-        stored = renamed(layers.schema, flatten(checkpoint["config"]))
-        then = settings_of(layers.schema()) | upgraded(layers.schema, stored)  # a newer key had its default
-        kept = {"data.split_by", *(then.keys() - stored.keys()), *(task_type.weight_keys if then["weights"] else ())}
-        kept |= task_type.sample_settings.keys() if config.data.is_sample else set()  # a release may change them
+        stored = rename_keys(flatten(checkpoint["config"]), key_types(layers.schema))
+        then = settings_of(layers.schema()) | migrate(stored, key_types(layers.schema))  # a newer key had its default
+        kept = (then.keys() & EARLIER_BEHAVIOUR) | (then.keys() - stored.keys())
+        kept |= set(family.weight_keys) if then["weights"] else set()
+        kept |= family.sample_settings.keys() if config.data.is_sample else set()  # a release may change them
         layers = layers.implying({key: then[key] for key in kept}, "the checkpoint")
         held_out = checkpoint.get("held_out")
     elif config.weights:
-        weights = weights or read_weights(config.weights, task_type.weights_in)
-        weights = replace(weights, settings=weights.settings and upgraded(layers.schema, weights.settings))
+        weights = weights or read_weights(config.weights, family.weights_in)
+        weights = replace(weights, settings=weights.settings and migrate(weights.settings, key_types(layers.schema)))
         log.info(f"Weights: {weights.path}")
         layers = _with_settings_of(weights, layers, task_type, training)
         held_out = None if training else _held_out_by(weights, layers, purpose)
     task = task_type(layers.config())
     task.config.check()
-    task.hold_out.names = held_out
-    if training:
-        task.check_training()
+    if isinstance(task, Family):
+        task.hold_out.names = held_out
+        if training:
+            task.check_training()
     return Setup(task, layers, weights, purpose, missing_data)
+
+
+def _family_of(task_type: type[Task[Any]]) -> type[Family[Any]]:
+    """Return the class to ask about a built-in sample and other people's weights. `Family` itself has neither."""
+    return task_type if issubclass(task_type, Family) else Family
 
 
 def _schema_of(task: str) -> type[Config]:
@@ -174,18 +191,18 @@ def _for_its_run(layers: Layers, run: Path, purpose: Purpose) -> Layers:
 
 def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any]], training: bool) -> Layers:
     """A network is scored as it was trained. Fine-tuning keeps only what the weights depend on."""
-    present = settings_of(layers.config())
+    present, family = settings_of(layers.config()), _family_of(task_type)
     settings: Settings
     if weights.settings is None:
-        settings = task_type.settings_for(weights, layers.explicit)
+        settings = family.settings_for(weights, layers.explicit)
     elif not (
-        is_kind_of(task_type, other := weights.settings.get("task")) or (training and other in task_type.earlier_tasks)
+        is_kind_of(task_type, other := weights.settings.get("task")) or (training and other in family.earlier_tasks)
     ):
         raise UserError(f"{weights.path} was trained for {other}, but the config is for {present['task']}. Change one.")
     else:
         seen = [key for key in present if key.startswith("model.")] + ["data.resize", "data.crop"]
         is_its_data = weights.settings.get("data.name") == present["data.name"]
-        keys = task_type.weight_keys if training else seen + _SPLIT_KEYS * is_its_data
+        keys = family.weight_keys if training else seen + (_SPLIT_KEYS if is_its_data else [])
         settings = {key: weights.settings[key] for key in keys if key in weights.settings and key in present}
     if taken := [f"{key}={new}" for key, new in settings.items() if new != present[key] and key not in layers.explicit]:
         log.info(f"From {weights.path}: {', '.join(taken)}")

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -12,11 +11,9 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from onecard.config.files import Settings
 from onecard.config.schema import Config
 from onecard.data.images import Array, ImageFile, read_rgb
 from onecard.data.results import Results, distinct, images_in
-from onecard.data.splits import HoldOut
 from onecard.deployment import Signature
 from onecard.messages import UserError
 from onecard.models.numerics import at_least_fp32
@@ -30,6 +27,7 @@ from onecard.weights import Weights
 C = TypeVar("C", bound=Config)
 # Runs `Task.infer` on the device, without autograd, and returns its result on the host in at least float32.
 Infer = Callable[[Inputs], Any]
+Best = tuple[str, Literal["min", "max"]]
 _IMAGE = "<image>"  # the input of a prediction
 
 
@@ -37,7 +35,8 @@ class Task(ABC, Generic[C]):
     """A new problem needs the methods of the first group. Each later group is optional, and defaults to using those."""
 
     schema: ClassVar[type[Config]] = Config
-    best: ClassVar[tuple[str, Literal["min", "max"]]] = "loss", "min"  # the validation metric that picks best.pt
+    # The validation metric that picks best.pt; with "step", the latest is the best. It may be a property.
+    best: Best = "loss", "min"
 
     def __init__(self, config: C) -> None:
         self.config = config
@@ -70,30 +69,14 @@ class Task(ABC, Generic[C]):
 
     # Starting weights
 
-    weight_keys: ClassVar[tuple[str, ...]] = ()  # the model.* keys that fine-tuning takes from our checkpoints
-    earlier_tasks: ClassVar[tuple[str, ...]] = ()  # beside its parents, whose checkpoints training may start from
-
     def initialise(self, model: nn.Module) -> None:
         """Called when there is no `weights=`: load a pretrained backbone, or warn that a recipe expects weights."""
-
-    @classmethod
-    def weights_in(cls, folder: Path) -> Path | None:
-        """The file to read when `weights=` is a folder of somebody else's."""
-        return None
-
-    @classmethod
-    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
-        """The model.* settings that a file of somebody else's needs."""
-        return {}
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
         """The file's tensors as a whole state dict for `model`."""
         return weights.tensors
 
     # Data that is more than a Dataset
-
-    sample_settings: ClassVar[Mapping[str, Any]] = {}  # of the scaled-down run on a built-in sample
-    sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
 
     @classmethod
     def has_a_dataset(cls) -> bool:
@@ -110,15 +93,6 @@ class Task(ABC, Generic[C]):
     def splits(self) -> Mapping[str, Samples]:
         """Every split as it lies on disk. `onecard data` reads these."""
         return {"train": self.train_set(), "val": self.eval_set("val")}
-
-    @cached_property
-    def hold_out(self) -> HoldOut:
-        """A run keeps what this held out."""
-        return HoldOut(self.config.data.val_fraction, self.config.data.split_by == "position")
-
-    def data_help(self) -> str:
-        """How to get the data set that `data.name` names."""
-        return ""
 
     def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
         """The jobs that `onecard prepare` has yet to do before this data can be trained on."""
@@ -164,9 +138,6 @@ class Task(ABC, Generic[C]):
 
     # The recipe
 
-    def check_training(self) -> None:
-        """Raise a UserError for settings that serve evaluation only."""
-
     def train_mode(self, model: nn.Module) -> None:
         model.train()
 
@@ -194,14 +165,6 @@ class Task(ABC, Generic[C]):
         """The largest that `infer` is given in validation."""
         return self.collate([self.eval_set("val").sample(0, Seeds(0))] * self.eval_batch_size())
 
-    def published_counts(self) -> tuple[float, float] | None:
-        """The samples in an epoch and the images in a validation, for an estimate of the hours."""
-        return None
-
-    def validated_images(self) -> float:
-        """Those at hand, as so many of `eval_inputs`' size."""
-        return len(self.eval_set("val"))
-
     # Metrics that are more than a mean over samples
 
     def eval_batch_size(self) -> int:
@@ -228,24 +191,10 @@ class Task(ABC, Generic[C]):
         """The metrics, from every sample's record in the split's order."""
         return {name: float(np.mean([record[name] for record in records])) for name in records[0]}
 
-    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        """`best`, where that depends on the config. `step` may stand for a metric, and then the latest is the best."""
-        return self.best
-
     # Pictures, predictions and export
-
-    images_in_a_prediction: ClassVar[int | None] = 1  # None for any number
 
     def sample_panels(self, sample: Sample) -> dict[str, Array]:
         """RGB pictures of a training sample by caption, for the contact sheet of `onecard data`."""
-        return {}
-
-    def class_pixels(self, sample: Sample) -> dict[str, int]:
-        """Of a sample from `splits`, for the classes' shares in `onecard data`."""
-        return {}
-
-    def class_colours(self) -> dict[str, Sequence[int]]:
-        """In RGB, for the contact sheet's legend."""
         return {}
 
     def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:

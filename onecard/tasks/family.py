@@ -4,12 +4,17 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
+from onecard.config.files import Settings
 from onecard.config.schema import require
 from onecard.data.catalogue import DataSet
+from onecard.data.splits import HoldOut
 from onecard.messages import notice
-from onecard.tasks.base import C, Samples, Task
+from onecard.tasks.base import C, Sample, Samples, Task
+from onecard.weights import Weights
 
 ASSUMED_SIZE = (1080, 1920)  # for planning, when a data set's size varies and it is not on disk
 Size = tuple[int, int]
@@ -35,6 +40,11 @@ class Listed(Samples):
 class Family(Task[C]):
     data_sets: ClassVar[Mapping[str, DataSet]]
     split_names: ClassVar[tuple[str, ...]] = ("train", "val", "test")
+    weight_keys: ClassVar[tuple[str, ...]] = ()  # the model.* keys that fine-tuning takes from our checkpoints
+    earlier_tasks: ClassVar[tuple[str, ...]] = ()  # beside its parents, whose checkpoints training may start from
+    sample_settings: ClassVar[Mapping[str, Any]] = {}  # of the scaled-down run on a built-in sample
+    sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
+    images_in_a_prediction: ClassVar[int | None] = 1  # None for any number
 
     def __init__(self, config: C) -> None:
         super().__init__(config)
@@ -42,15 +52,47 @@ class Family(Task[C]):
         require(data.name in self.data_sets, "data.name", data.name, f"one of {', '.join(self.data_sets)}")
         require(data.split in self.split_names, "data.split", data.split, f"one of {', '.join(self.split_names)}")
 
+    def check_training(self) -> None:
+        """Raise a UserError for settings that serve evaluation only."""
+
+    @classmethod
+    def weights_in(cls, folder: Path) -> Path | None:
+        """The file to read when `weights=` is a folder of somebody else's."""
+        return None
+
+    @classmethod
+    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
+        """The model.* settings that a file of somebody else's needs."""
+        return {}
+
+    @cached_property
+    def hold_out(self) -> HoldOut:
+        """A run keeps what this held out."""
+        return HoldOut(self.config.data.val_fraction, self.config.data.split_by == "position")
+
     def data_help(self) -> str:
+        """How to get the data set that `data.name` names."""
         return self.data_sets[self.config.data.name].help
 
     @abstractmethod
     def used_files(self) -> Iterable[object]:
         """Every file that a split uses. Anything else among them is passed over."""
 
+    def class_pixels(self, sample: Sample) -> dict[str, int]:
+        """Of a sample from `splits`, for the classes' shares in `onecard data`."""
+        return {}
+
+    def class_colours(self) -> dict[str, Sequence[int]]:
+        """In RGB, for the contact sheet's legend."""
+        return {}
+
     def published_counts(self) -> tuple[float, float] | None:
+        """The samples in an epoch and the images in a validation, for an estimate of the hours."""
         return self.data_sets[self.config.data.name].published
+
+    def validated_images(self) -> float:
+        """Those at hand, as so many of `eval_inputs`' size."""
+        return len(self.eval_set("val"))
 
     def largest_val_size(self, sizes: Callable[[], Iterable[Size]]) -> Size:
         """`sizes` reads those of the validation images."""

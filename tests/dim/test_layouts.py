@@ -50,7 +50,7 @@ def test_each_recipe_validates_as_published(cli):
     assert counts(cli) == {"train": 8, "val": 2, "test": 4}
     assert counts(cli, config="dim_stage1_1gpu") == {"train": 10, "val": 4, "test": 4}
     default, staged = (task_for(name, "data.root=root") for name in ("dim_1gpu", "dim_stage1_1gpu"))
-    assert (default.best_metric()[0], staged.best_metric()[0]) == ("loss", "sad")
+    assert (default.best[0], staged.best[0]) == ("loss", "sad")
     assert not set(default.data["train"]) & set(default.data["val"])
 
 

@@ -30,7 +30,7 @@ from tests.standin import CONFIG
 from tests.test_families import RECIPES
 
 TRAIN = ("train", "--config", CONFIG, "data.workers=0")
-PEOPLE = ("train", "--config", Path(released.__file__).with_name("mine.yaml"), "memory.recompute_ops=auto")
+PEOPLE = ("train", "--config", Path(__file__).with_name("people.yaml"))
 
 
 def test_the_user_s_own_config_stays_in_the_run_s_folder(cli):
@@ -72,7 +72,7 @@ def test_the_folder_is_held_before_planning(cli, monkeypatch):
         with claimed("runs/standin_sample", "", resume=True):
             pass
 
-    monkeypatch.setattr("onecard.commands.train.plan_run", plan_run)
+    monkeypatch.setattr("onecard.train.plan_run", plan_run)
     assert "Another run is using" in cli(*TRAIN, status=2).err
 
 

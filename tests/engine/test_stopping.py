@@ -108,9 +108,8 @@ def test_a_signal_to_the_whole_group_with_workers_on(cli, launcher, number):
 # Each attempt is forked, to spare the imports. One in two dies in a save: in its bytes, or between its renamings.
 KILLER = """
 import os, pathlib, random, signal, sys, threading, torch, torch._dynamo
-import onecard.commands.train
+import onecard.train
 from onecard.cli import main
-from onecard.engine.trainer import Trainer
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
@@ -138,7 +137,7 @@ for attempt in range(int(sys.argv[1])):
         elif attempt % 4 == 2:
             later(pathlib.Path, "replace", 4 + attempt // 2, lambda *_: die())
         else:
-            later(Trainer, "_train_on", chance.randint(1, 4), after_a_while)
+            later(onecard.train, "take_step", chance.randint(1, 4), after_a_while)
         os._exit(main(sys.argv[2:]))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
 """

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import onecard
 from onecard.engine.run_folder import claimed
-from onecard.engine.trainer import Trainer
+from onecard.train import take_step
 from tests.helpers import assert_same_run, assert_same_tensors, checkpoint, logged
 from tests.standin import CONFIG, Data, Noise
 
@@ -196,17 +196,17 @@ def test_a_run_from_scratch_cannot_be_resumed_as_a_fine_tuning(train):
 @pytest.mark.parametrize("settings", [["data.workers=1"], ["batch.norm=global", "memory.card=min"]])
 def test_host_memory_stays_flat(train, monkeypatch, settings):
     """Over ten times the steps of the other tests. Anything that a step left behind would add blocks or tensors."""
-    real, alive = Trainer._train_on, {}
+    alive = {}
 
-    def watched(self, batch):
-        if self.done in (21, 81):
+    def watched(state, *rest):
+        if state.steps_done in (21, 81):
             getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()  # bounded, but slow to fill
             gc.collect()
             tensors = sum(type(each) is torch.Tensor for each in gc.get_objects())
-            alive[self.done] = tensors, sys.getallocatedblocks()
-        return real(self, batch)
+            alive[state.steps_done] = tensors, sys.getallocatedblocks()
+        return take_step(state, *rest)
 
-    monkeypatch.setattr(Trainer, "_train_on", watched)
+    monkeypatch.setattr("onecard.train.take_step", watched)
     train("train.epochs=28", "train.val_every=7", *settings)
     assert alive[81][0] <= alive[21][0] + 10
     assert alive[81][1] <= alive[21][1] + 600

@@ -134,8 +134,8 @@ def test_predict_keeps_images_of_one_name_apart(cli, small_weights):
     write_folder("b", 1)
     cli("predict", *SMALL, small_weights, "a/images", "b/images/0.jpg", "a/images/0.jpg")
     assert sorted(path.name for path in Path("predictions").glob("*_labels.png")) == [
-        "0(1)_labels.png",
-        "0(2)_labels.png",
+        "1_0_labels.png",
+        "2_0_labels.png",
     ]
     Path("empty").mkdir()
     assert "no image in empty" in cli("predict", *SMALL, small_weights, "empty", status=2).err

@@ -26,9 +26,7 @@ PASSED = "agrees with the eager step"
 @pytest.fixture(autouse=True)
 def as_on_a_card(monkeypatch, tmp_path):
     is_due = self_check.is_due
-    monkeypatch.setattr(
-        "onecard.commands.train.is_due", lambda *arguments: is_due(*arguments[:2], torch.device("cuda"))
-    )
+    monkeypatch.setattr("onecard.train.is_due", lambda *arguments: is_due(*arguments[:2], torch.device("cuda")))
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
 
 

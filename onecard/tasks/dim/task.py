@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.loss import alpha_loss, compositional_loss, default_loss
 from onecard.models.dim.mmagic import ThreeStageNetwork
 from onecard.step_types import Inputs, Totals, Update
-from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.base import Best, Infer, Sample, Samples
 from onecard.tasks.dim.config import DIMConfig
 from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes, read_guide
 from onecard.tasks.dim.samples import Crops, Scenes, ValidationCrops, input_size, restore, training_sample, whole_image
@@ -198,7 +198,8 @@ class DIMTask(Family[DIMConfig]):
         loss = sum(record.distance for record in records) / max(1, sum(record.pixels for record in records))
         return metrics.mean_errors([record.errors for record in records]) | {"loss": loss}
 
-    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+    @cached_property
+    def best(self) -> Best:  # type: ignore[override]
         return "loss" if self.data.holds_out_pairs else "sad", "min"
 
     def pictures(self, inputs: Inputs, outputs: Tensor) -> dict[str, Array]:

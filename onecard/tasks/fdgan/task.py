@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs, Totals, Update
-from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.base import Best, Infer, Sample, Samples
 from onecard.tasks.fdgan.config import FDGANConfig
 from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
 from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
@@ -196,9 +196,10 @@ class FDGANTask(ReIDTask):
     def score(self, inputs: Inputs, outputs: Any) -> list[Any]:
         return super().score(inputs, outputs[0])
 
-    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+    @cached_property
+    def best(self) -> Best:  # type: ignore[override]
         """Stage II leaves E, and so every score, as it is."""
-        return ("step", "max") if self.config.model.stage == 2 else super().best_metric()
+        return ("step", "max") if self.config.model.stage == 2 else super().best
 
     def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
         _, drawn = outputs

@@ -28,7 +28,7 @@ def predict_images(
     images = [path for path in images_in(files) if path in files or not _CITYSCAPES_LABELS.search(path.stem)]
     with Results(out) as results:
         submission = {}
-        for file, name in zip(images, distinct([each.stem for each in images], "{name}({number})"), strict=True):
+        for file, name in zip(images, distinct([each.stem for each in images]), strict=True):
             photo = read_rgb(file)
             labels, edges = segment(photo)
             results.write(f"{name}_labels.png", labels.astype(np.uint8 if len(classes) <= 256 else np.uint16), of=name)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from onecard.models.psmnet import checkpoints
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE, Basic, StackedHourglass
 from onecard.step_types import Inputs, Totals
-from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.base import Best, Infer, Sample, Samples
 from onecard.tasks.family import Family
 from onecard.tasks.psmnet.config import PSMNetConfig
 from onecard.tasks.psmnet.predict import predict_pairs
@@ -154,7 +154,8 @@ class PSMNetTask(Family[PSMNetConfig]):
     def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
         return metrics.combine(records)
 
-    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+    @cached_property
+    def best(self) -> Best:  # type: ignore[override]
         return self.data_set.best, "min"
 
     def pictures(self, inputs: Inputs, outputs: Tensor) -> dict[str, Array]:

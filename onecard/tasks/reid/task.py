@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
 from onecard.step_types import Inputs, Totals
-from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.base import Best, Infer, Sample, Samples
 from onecard.tasks.family import Family
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
@@ -171,7 +171,8 @@ class ReIDTask(Family[ReIDConfig]):
         head, single_shot = self.siamese(model).embed_model, DATA_SETS[self.config.data.name].single_shot
         return scoring.summarise(records, head, self.config.eval.cascade, single_shot)
 
-    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
+    @cached_property
+    def best(self) -> Best:  # type: ignore[override]
         return "cascade_map" if self.config.eval.cascade else "map", "max"
 
     def split_pictures(self, samples: Any, records: list[scoring.Record]) -> dict[str, Array]:
