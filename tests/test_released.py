@@ -4,20 +4,31 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.torch
+import torch
 
+import onecard
+from onecard.config.migration import RENAMED_KEYS, migrate
+from onecard.config.typed import key_types
+from onecard.data.video.video import Video
+from onecard.tasks.dmmnet.config import DMMNetConfig
 from tests import released
-from tests.helpers import checkpoint, logged
+from tests.dmmnet.files import TINY, detections, write_video
+from tests.helpers import assert_same_tensors, checkpoint, logged, task_for
 from tests.standin import CONFIG
 
 FROZEN = Path(released.__file__).parent
-EXPECTED = json.loads((FROZEN / "expected.json").read_text(encoding="utf-8"))
+FIRST, SECOND = FROZEN, FROZEN / "2ea5614"
+RELEASES = pytest.mark.parametrize("release", [FIRST, SECOND], ids=["3a6333d", "2ea5614"])
 
 
-@pytest.fixture(autouse=True)
-def _as_the_user_left_it():
-    shutil.copytree(FROZEN, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__*"))
+def unpack(release):
+    """Lay a release's files out as the user left them, and return what it computed from them."""
+    shutil.copytree(release, ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("__*"))
     released.write_people()
+    return json.loads(Path("expected.json").read_text(encoding="utf-8"))
 
 
 def assert_as_released(folder, lines):
@@ -29,34 +40,89 @@ def assert_as_released(folder, lines):
         ]
 
 
+def with_today_s_keys(path):
+    text = Path(path).read_text()
+    for old, new in (("trunk", "backbone"), ("park", "offload"), ("redo", "recompute_ops")):
+        text = text.replace(f"{old}:", f"{new}:")
+    Path(path).write_text(text)
+
+
 @pytest.mark.parametrize(
-    ("name", "config"),
+    ("release", "name", "config"),
     [
-        ("reid", "reid"),
-        pytest.param("reid", "mine.yaml", marks=pytest.mark.full),
-        ("standin", "standin"),
-        ("standin", CONFIG),
+        (FIRST, "reid", ["reid"]),
+        pytest.param(FIRST, "reid", ["mine.yaml"], marks=pytest.mark.full),
+        (FIRST, "standin", ["standin"]),
+        (FIRST, "standin", [CONFIG]),
+        (SECOND, "reid", ["reid"]),
+        (SECOND, "chunked", ["chunked"]),  # with dropout and train.ema, under memory.chunk=2
+        (SECOND, "chunked", [CONFIG, "train.ema=0.9"]),
+        (SECOND, "shapes", ["shapes"]),  # whose items draw from torch's generator
     ],
 )
-def test_a_run_evaluates_and_resumes_on_its_own_split_and_order(cli, name, config):
-    words = ("--config", config, "memory.precision=fp64")
-    assert cli("eval", *words, f"weights={name}", "--json").json == pytest.approx(EXPECTED[name]["eval"], 1e-7)
+def test_a_run_evaluates_exports_and_resumes_on_its_own_split_and_order(cli, release, name, config):
+    expected = unpack(release)[name]
+    if config == ["mine.yaml"]:
+        with_today_s_keys("mine.yaml")
+    words = ("--config", *config, "memory.precision=fp64")
+    assert cli("eval", *words, f"weights={name}", "--json").json == pytest.approx(expected["eval"], 1e-7)
+    cli("export", *words, f"weights={name}", "out=new.safetensors")
+    stored = checkpoint(name)
+    assert_same_tensors(safetensors.torch.load_file("new.safetensors"), stored.get("ema", stored["model"]), 0)
     for steps in (3, 4):  # the second time from a checkpoint of today's
         cli("train", *words, "--resume", f"out={name}", f"train.max_steps={steps}")
-    assert_as_released(name, EXPECTED[name]["log"])
+    assert_as_released(name, expected["log"])
 
 
-def test_an_export_evaluates(cli):
-    scores = cli("eval", "weights=reid.safetensors", "data.root=people", "memory.precision=fp64", "--json").json
-    assert scores == pytest.approx(EXPECTED["reid"]["eval"], 1e-7)
+@RELEASES
+def test_an_export_evaluates_and_so_does_a_new_one_of_the_run(cli, release):
+    expected = unpack(release)["reid"]["eval"]
+    cli("export", "weights=reid", "memory.precision=fp64", "out=new.safetensors")
+    for file in ("reid.safetensors", "new.safetensors"):
+        scores = cli("eval", f"weights={file}", "data.root=people", "memory.precision=fp64", "--json").json
+        assert scores == pytest.approx(expected, 1e-7)
 
 
-def test_a_config_with_the_earlier_keys_trains_as_it_did(cli):
+@RELEASES
+def test_a_cache_of_proposals_is_used_and_not_made_again(cli, release):
+    unpack(release)
+    frames = write_video("videos/frames/video0", "videos/masks/video0")
+    words = (*TINY, "data.name=folder", "data.root=videos", "data.val_fraction=0", "proposals.folder=proposals")
+    words = (*words, "proposals.short_side=64")
+    assert cli("prepare", "--config", "dmmnet_1gpu", *words, "--json").json == {"prepared": 0}
+    store = task_for("dmmnet_1gpu", *words).source
+    for frame in frames:
+        np.testing.assert_equal(vars(store.read(Video("video0", {}, {}), frame)), vars(detections(1)))
+
+
+def test_a_typed_key_of_the_past_names_today_s_and_that_trains_as_it_did(cli):
+    expected = unpack(FIRST)["reid"]["log"]
+    assert "mine.yaml is now called model.backbone" in cli("train", "--config", "mine.yaml", status=2).err
+    with_today_s_keys("mine.yaml")
     cli("train", "--config", "mine.yaml", "data.split_by=position", "train.max_steps=4", "out=new")
-    assert_as_released("new", EXPECTED["reid"]["log"])
-    assert checkpoint("new")["config"]["memory"].items() >= {"offload": "none", "recompute_ops": 0}.items()
+    assert_as_released("new", expected)
+
+
+@pytest.mark.parametrize(("old", "new"), RENAMED_KEYS.items())
+def test_a_renamed_key_is_migrated_where_it_is_stored_and_refused_where_it_is_typed(old, new):
+    assert migrate({old: 1}, key_types(DMMNetConfig))[new] == 1
+    assert migrate({old: 1}, {old, new}) == {old: 1}  # a key of the user's own schema
+    with pytest.raises(onecard.UserError, match=f"{old} in the command line is now called {new}"):
+        task_for("dmmnet_1gpu", f"{old}=1")
+
+
+def test_wrap_names_the_new_key_too():
+    with pytest.raises(onecard.UserError, match=r"now called memory\.offload"):
+        onecard.wrap(torch.nn.Linear(2, 2), park="all")
+
+
+def test_a_file_may_build_on_a_stored_run():
+    unpack(FIRST)
+    Path("next.yaml").write_text("base: reid\n")
+    assert task_for("next.yaml").config.model.backbone == "tiny_for_tests"
 
 
 def test_a_run_that_kept_no_names_does_not_draw_its_split_from_other_files(cli):
+    unpack(FIRST)
     shutil.rmtree("people/3")
     assert "training samples and now has" in cli("train", "--config", "reid", "--resume", status=2).err

@@ -1,6 +1,7 @@
-"""What commit 3a6333d wrote: run folders after two steps, an export and a config. They must never be rewritten.
+"""What commit 3a6333d wrote, and in its own folder what 2ea5614 did. These files must never be rewritten.
 
-expected.json has what that commit gave for them: `eval`, and the losses and scores of two more steps.
+They are run folders after two steps, an export, a cache of proposals and a config. Each expected.json has what its
+commit gave for them: `eval`, and the losses and scores of two more steps.
 """
 
 from timm.models import register_model
