@@ -17,6 +17,7 @@ from torch import nn
 
 from onecard.cli import main
 from onecard.compare.trial import small_trial
+from onecard.config.trust import remember_own_run
 from onecard.engine import signals
 from onecard.engine.batches import TrainingBatches
 from onecard.engine.checkpoint import Checkpoints, record_of_data, require_like_data, require_same_run
@@ -41,6 +42,7 @@ from onecard.memory.report import describe
 from onecard.memory.savings import Savings
 from onecard.memory.self_check import checked, is_due
 from onecard.messages import UserError, log, notice, some
+from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import Batch, State
 from onecard.tasks.family import Family
 
@@ -95,8 +97,10 @@ def run(args: Namespace) -> dict[str, Any]:
             f"{state.total_steps:,} steps, into {folder}"
         )
 
+        world.from_main(partial(remember_own_run, folder, config.task))
         start = state.steps_done
         if state.finished:
+            state.usable_weights()
             log.info(f"{folder} is complete at step {start}. Raise train.epochs or train.max_steps to go on.")
         else:
             if world.is_main:
@@ -105,7 +109,7 @@ def run(args: Namespace) -> dict[str, Any]:
                 state.logbook = stack.enter_context(closing(Logbook(folder, start, state.owes_validation)))
             with saved_when_stopped(state):
                 train(state, batches, validation, Gauges(plan, device, world.size))
-            weights = folder / (BEST if validation else LAST)
+            weights = state.usable_weights()
             log.info(f"Done. The weights to use are {weights}; see the curves with `tensorboard --logdir {folder}`.")
     if setup.uses_built_in_sample:
         how = missing_data or "For real data, leave out data.name=sample and give data.root=FOLDER."
@@ -179,8 +183,11 @@ def train(state: RunState, batches: TrainingBatches, validation: Validation | No
 def take_step(state: RunState, batch: Batch, batches: TrainingBatches) -> dict[str, float]:
     """Update the weights from one batch, and return its metrics. A step that is not finite is skipped."""
     try:
-        metrics = state.step(batch, state.schedule.factor(state.steps_done))
+        # Keyed on the step, so that a resumed run draws what the unbroken one does.
+        with seeded_generators(Seeds(state.config.seed).at("python", state.steps_done, state.world.rank).value):
+            metrics = state.step(batch, state.schedule.factor(state.steps_done))
         state.skips_in_a_row = 0
+        state.had_a_gradient |= any(value > 0 for name, value in metrics.items() if name.endswith("gradient_norm"))
     except NotFinite as error:
         metrics = {"loss": math.nan}
         state.skips_in_a_row += 1
@@ -191,6 +198,7 @@ def take_step(state: RunState, batch: Batch, batches: TrainingBatches) -> dict[s
                 f"{state.skips_in_a_row} steps in a row were not finite. Check those samples, lower optim.lr, "
                 "or set memory.precision=fp32."
             ) from error
+        state.skips += 1
     state.steps_done += 1
     return metrics
 
@@ -204,18 +212,18 @@ def validate(state: RunState, validation: Validation) -> None:
         state.logbook.write(done, "val", state.epoch, metrics)
         state.logbook.show(done, pictures)
 
-    score = validation.lower_is_better(metrics, done)
+    score = validation.lower_is_better(metrics, done) if state.skips < done else math.nan  # nothing is trained yet
     if done % state.val_every and schedule.follows_validation:
         # The extra validation at a stop must not steer a run that is continued later.
-        is_best, roll_back = history.best is None, False
+        is_best, roll_back = history.best is None and math.isfinite(score), False
     else:
-        is_best, roll_back = history.best is None or history.improves(score), schedule.observe(score)
+        is_best, roll_back = history.improves(score), schedule.observe(score)
     state.owes_validation = False
     if is_best:
         state.save(BEST)
     if roll_back:
         log.info(f"Back to {BEST}, at {history.factor:.3g} times the first learning rate.")
-        state.step.load_state_dict(state.world.from_main(lambda: state.checkpoints.read(BEST)))
+        state.restore_weights(state.world.from_main(lambda: state.checkpoints.read(BEST)))
     state.save(LAST)
 
 

@@ -3,6 +3,7 @@
 import argparse
 import errno
 import importlib
+import io
 import json
 import logging
 import math
@@ -44,6 +45,8 @@ def main(argv: Sequence[str] | None = None, run: Callable[[argparse.Namespace], 
     args = _parse(argv)
     is_main_process = os.environ.get("RANK", "0") == "0"
     stdout = sys.stdout
+    if isinstance(stdout, io.TextIOWrapper):
+        stdout.reconfigure(errors="backslashreplace")  # as stderr has it: a file's name may have any letter
     # With --json nothing else may reach standard output, not even a library's print.
     with redirect_stdout(sys.stderr if args.json else stdout), _console(is_main_process):
         try:
@@ -130,9 +133,8 @@ class _Console(logging.Handler):
                 return
             self.said.add(text)
         prefix = {logging.WARNING: "Notice: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-        encoding = stream.encoding or "utf-8"  # a file's name may have letters that the console lacks
         with suppress(OSError):  # a terminal that has closed must not keep a run from saving
-            tqdm.write((prefix + text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+            tqdm.write(prefix + text, file=stream)
             stream.flush()
 
 

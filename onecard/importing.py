@@ -1,8 +1,10 @@
 """The user's own code, named as `module:name` or `file.py:name`."""
 
 import importlib
+import inspect
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,3 +33,12 @@ def imported(spec: str, what: str) -> Any:
             f"{what} {spec} cannot be imported ({error}). Write module:name, with its folder on PYTHONPATH, "
             "or file.py:name."
         ) from error
+
+
+def required_arguments(function: Callable[..., Any]) -> list[str]:
+    """Return the names of the positional arguments that have no default."""
+    return [
+        argument.name
+        for argument in inspect.signature(function).parameters.values()
+        if argument.default is argument.empty and argument.kind <= argument.POSITIONAL_OR_KEYWORD
+    ]

@@ -14,7 +14,6 @@ from onecard.engine.evaluation import evaluator_for
 from onecard.engine.setup import prepare
 from onecard.engine.world import World
 from onecard.messages import UserError, user_path
-from onecard.tasks.family import Family
 
 
 class Predictor:
@@ -41,7 +40,7 @@ class Predictor:
         """Each is a path, a PIL image, or an array of [H, W] or [H, W, 3] in RGB order. A video is a list of them."""
         own = self._evaluator
         given = [_as_file(each, f"Argument {place}") for place, each in enumerate(images, 1)]
-        wanted = own.task.images_in_a_prediction if isinstance(own.task, Family) else 1
+        wanted = own.task.images_per_prediction(own.model)
         if not given or wanted not in (None, len(given)):
             raise UserError(f"This network takes {wanted or 'some'} image(s), not {len(given)}.")
         return own.task.predict_one(own.model, own.infer, *given)

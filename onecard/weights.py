@@ -4,7 +4,7 @@ import json
 import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Weights:
     settings: Settings | None  # the config that trained them, if the file is one of ours
     held_out: list[str] | None = None  # the names that its run validated on, where that was a draw
     optimizers: list[dict[str, Any]] | None = None
+    buffers: dict[str, Tensor] = field(default_factory=dict)  # the non-persistent ones that training changed
 
 
 def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda folder: None) -> Weights:
@@ -44,12 +45,15 @@ def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda fold
         path = found
     content = load_file(path)
     if is_checkpoint(content, path):
+        if "skips" in content and content["skips"] == content["step"]:
+            notice(f"Every step of {path} was skipped, so it holds the weights that its run started with.")
         return Weights(
             path,
             content.get("ema") or content["model"],
             flatten(content["config"]),
             content.get("held_out"),
             content.get("optimizers"),
+            content.get("buffers", {}),
         )
     if isinstance(content, Mapping):
         for state in (content.get("state_dict"), content.get("model"), content):
@@ -76,9 +80,19 @@ def _require_checksums(path: Path) -> None:
     raise DamagedFile(f"{path} is damaged: a checksum is wrong. Use an earlier checkpoint, or copy it again.")
 
 
-def write_export(path: Path, tensors: Mapping[str, Tensor], config: dict[str, Any]) -> None:
-    about = json.dumps({"format": CHECKPOINT_FORMAT, "config": config})
-    packed = {key: tensor.contiguous() for key, tensor in tensors.items()}
+def write_export(path: Path, state: Mapping[str, Any], buffers: Mapping[str, Tensor], config: dict[str, Any]) -> None:
+    """Write a state dict, the non-persistent buffers that go with it, and their config."""
+    extra = {key: value for key, value in state.items() if not isinstance(value, Tensor)}  # from `get_extra_state`
+    try:
+        about = json.dumps({"format": CHECKPOINT_FORMAT, "config": config, "buffers": list(buffers), "model": extra})
+    except TypeError as error:
+        raise UserError(f"An export cannot hold {some(list(extra))} ({error}). Share the run's best.pt.") from error
+    # Copies, since safetensors refuses tensors that share memory, as tied weights do.
+    packed = {
+        key: tensor.clone(memory_format=torch.contiguous_format)
+        for key, tensor in {**state, **buffers}.items()
+        if key not in extra
+    }
     with written_atomically(path) as file:
         file.write(safetensors.torch.save(packed, {"format": "pt", _EXPORT_KEY: about}))
 
@@ -88,7 +102,11 @@ def _load_safetensors(path: Path) -> Any:
     with safetensors.safe_open(path, "pt") as file:
         about = (file.metadata() or {}).get(_EXPORT_KEY)
     tensors = safetensors.torch.load_file(path)
-    return json.loads(about) | {"model": tensors} if about else tensors
+    if not about:
+        return tensors
+    content = json.loads(about)
+    buffers = {name: tensors.pop(name) for name in content.get("buffers", ())}
+    return content | {"model": tensors | content.get("model", {}), "buffers": buffers}
 
 
 def load_file(path: Path) -> Any:
@@ -132,10 +150,16 @@ def load_into(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> No
         "Of another shape": [
             f"{key} ({list(state[key].shape)} in the file, {list(value.shape)} here)"
             for key, value in own.items()
-            if key in state and state[key].shape != value.shape
+            if isinstance(value, Tensor) and key in state and state[key].shape != value.shape
         ],
     }
     if any(faults.values()):
         details = "".join(f"\n  {fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
         raise UserError(f"{path} holds the weights of another network. Check --config and the model.* keys.{details}")
+    if broken := [key for key, value in own.items() if _has_nan(state[key]) and not _has_nan(value)]:
+        raise UserError(f"{path} has NaN in {some(broken, 3)}. Use weights from before its training diverged.")
     model.load_state_dict(state)
+
+
+def _has_nan(value: Any) -> bool:
+    return isinstance(value, Tensor) and bool(value.isnan().any())

@@ -28,8 +28,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
-    """So that no test sees the checkout's datasets/ or writes to its runs/."""
+    """So that no test sees the checkout's datasets/ or writes to its runs/ or to the user's home."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.with_name(f"{tmp_path.name}_state")))
 
 
 @pytest.fixture

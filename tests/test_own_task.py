@@ -12,11 +12,13 @@ from torch import nn
 
 import onecard
 from examples.own_task import DiscOrSquare
+from onecard.data.images import write_image
 from onecard.seeds import Seeds
 from onecard.tasks.datasets import Items
 from onecard.tasks.reid.task import ReIDTask
-from tests import standin
+from tests import points, standin
 from tests.helpers import ROOT, assert_same_run, assert_same_tensors, checkpoint, logged, torchrun
+from tests.points import Points
 from tests.reid.files import TINY, write_folders
 
 EXAMPLE = ("--config", ROOT / "examples" / "own_task.yaml")
@@ -184,3 +186,133 @@ def test_a_subclass_of_a_family_loads_its_parent_s_checkpoints(cli):
     cli("train", *child, *words, "weights=parent", "train.max_steps=1", "optim.lr=1e-9", "out=child")
     weights = (checkpoint(each)["model"]["embed_model.classifier.weight"] for each in ("child", "parent"))
     assert torch.allclose(*weights, atol=1e-6)
+
+
+class Described(Points):
+    def dataset(self, split):
+        return [
+            {"name": f"{index}.png", "path": Path("a"), "note": None, "tags": ["a", "b"], "item": item}
+            for index, item in enumerate(super().dataset(split))
+        ]
+
+    def sample_losses(self, model, batch):
+        assert len(batch["name"]) == len(batch["item"][0])
+        assert (batch["name"][0][-4:], batch["path"][0], batch["note"][0]) == (".png", Path("a"), None)
+        return super().sample_losses(model, batch["item"])
+
+
+def test_text_paths_and_none_in_a_sample_change_nothing(cli):
+    for task in (Points, Described):
+        cli("train", *points.config_for(task), "memory.step=eager", f"out={task.__name__}")
+    assert_same_run("Described", "Points")
+    assert cli("eval", "--config", "Described", "--json").json == cli("eval", "--config", "Points", "--json").json
+    assert cli("data", "--config", "Described", "--json").json["problems"] == []
+
+
+class Difference(nn.Conv2d):
+    def forward(self, first, second, scale=1):
+        return super().forward(first - second)
+
+
+class Pairs(onecard.Task):
+    def build_model(self):
+        return Difference(3, 1, 1)
+
+    def dataset(self, split):
+        return [(torch.rand(3, 4, 4), torch.rand(3, 4, 4))] * 16
+
+    def sample_losses(self, model, batch):
+        return model(*batch).abs().mean((1, 2, 3))
+
+    def preprocess(self, image):
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
+
+
+class JointPairs(Pairs):
+    def preprocess(self, first, second):
+        return super().preprocess(first), super().preprocess(second)
+
+
+@pytest.mark.parametrize("task", [Pairs, JointPairs])
+def test_predicting_from_two_images(cli, task):
+    cli("train", *points.config_for(task), "train.max_steps=1", "out=run")
+    for name, grey in (("left/a.png", 255), ("left/b.png", 51), ("right/a.bmp", 0), ("right/b.png", 102)):
+        write_image(Path(name), np.full((4, 4, 3), grey, np.uint8))
+    model = onecard.load_model("run")
+    expected = [(model.weight.sum() * difference + model.bias).item() for difference in (1, -0.2)]
+    for files in (["left", "right"], ["left/a.png", "right/a.bmp", "left/b.png", "right/b.png"]):
+        written = cli("predict", "--config", "run", *files, "--json").json["files"]
+        assert [np.load(file).mean() for file in written] == pytest.approx(expected)
+    predictor = onecard.Predictor("run", "run", overrides=["device=cpu"])
+    assert predictor("left/b.png", "right/b.png").mean() == pytest.approx(expected[1])
+
+    assert "takes 2 images" in cli("predict", "--config", "run", "left/a.png", status=2).err
+    Path("right/b.png").rename("right/c.png")
+    assert "left has no image called c" in cli("predict", "--config", "run", "left", "right", status=2).err
+
+
+@pytest.mark.full
+def test_two_inputs_are_exported_to_onnx(cli):
+    runtime = pytest.importorskip("onnxruntime")
+    cli("train", *points.config_for(Pairs), "train.max_steps=1", "out=run")
+    cli("export", "--config", "run", "out=net.onnx")
+    assert [each.name for each in runtime.InferenceSession("net.onnx").get_inputs()] == ["first", "second"]
+
+
+class NoModel(onecard.Task):
+    pass
+
+
+class NoLoss(Points):
+    sample_losses = onecard.Task.sample_losses
+
+
+class OnlyLoss(NoLoss):
+    def loss(self, model, inputs, totals):
+        return {"loss": model(inputs["0"]).square().sum() / totals["samples"]}
+
+
+class NoScore(Points):
+    def infer(self, model, inputs):
+        return model(inputs["0"])
+
+
+class NoSummary(NoScore):
+    def score(self, inputs, outputs):
+        return outputs[:, 0].tolist()
+
+
+class NoBest(NoSummary):
+    def summarise(self, model, records):
+        return {"mean": float(np.mean(records))}
+
+    def preprocess(self, image):
+        return torch.zeros(4)
+
+
+@pytest.mark.parametrize(
+    ("task", "words"),
+    [
+        (NoModel, "lacks build_model"),
+        (NoLoss, "has no loss"),
+        (OnlyLoss, "nothing to validate with"),
+        (NoScore, "needs a method score("),
+        (NoSummary, "needs a method summarise("),
+    ],
+)
+def test_training_names_the_method_that_a_task_lacks(cli, task, words):
+    assert words in cli("train", *points.config_for(task), status=2).err
+
+
+@pytest.mark.parametrize(("task", "method"), [(Points, "preprocess"), (NoBest, "predict_one")])
+def test_predict_names_the_method_that_a_task_lacks(cli, task, method):
+    notices = cli("train", *points.config_for(task), "train.max_steps=1", "out=run").err
+    assert ("best.pt is the latest" in notices) == (task is NoBest)
+    write_image(Path("a.png"), np.zeros((4, 4, 3), np.uint8))
+    assert f"needs a method {method}(" in cli("predict", "--config", "run", "a.png", status=2).err
+
+
+def test_a_task_with_its_own_samples_takes_a_folder_and_is_no_built_in_sample(cli):
+    Path("mine.yaml").write_text("task: tests.standin:StandIn\ndata: {crop: [8, 8], workers: 0}\nbatch: {size: 4}\n")
+    result = cli("train", "--config", "mine.yaml", "data.root=.", "train.max_steps=1")
+    assert "built-in" not in result.out + result.err

@@ -57,7 +57,11 @@ def with_today_s_keys(path):
         (SECOND, "reid", ["reid"]),
         (SECOND, "chunked", ["chunked"]),  # with dropout and train.ema, under memory.chunk=2
         (SECOND, "chunked", [CONFIG, "train.ema=0.9"]),
-        (SECOND, "shapes", ["shapes"]),  # whose items draw from torch's generator
+        (
+            SECOND,
+            "shapes",
+            ["shapes", "task=examples.own_task:DiscOrSquare"],
+        ),  # whose items draw from torch's generator
     ],
 )
 def test_a_run_evaluates_exports_and_resumes_on_its_own_split_and_order(cli, release, name, config):

@@ -18,6 +18,7 @@ Settings = dict[str, Any]
 
 _LARGEST_FILE = 2**20
 CONFIG_NAME, RESOLVED_CONFIG_NAME = "config.yaml", "config.resolved.yaml"  # in a run's folder
+_RUN_FILES = ("environment.jsonl", "metrics.jsonl", "last.pt", "previous.pt", "best.pt")
 
 
 class Typed(NamedTuple):
@@ -72,6 +73,19 @@ def find_config(name: str, beside: Path = Path()) -> Path:
     close = difflib.get_close_matches(stem, known, n=1)
     guess = f" Did you mean {close[0]}?" if close else ""
     raise UserError(f"{name} is neither a config file nor a preset.{guess} The presets are {', '.join(known)}.")
+
+
+def run_folder_of(name: str, beside: Path = Path()) -> Path | None:
+    """Return the run's folder, whole or in part, through which `find_config` finds `name`; None for a plain file."""
+    named, found = beside / user_path(name), find_config(name, beside)
+    if (
+        named.is_dir()
+        and not is_preset(found)
+        and any(path.suffix in (".pt", ".safetensors", ".jsonl") for path in named.iterdir())
+    ):
+        return named
+    is_stored = found.name in (CONFIG_NAME, RESOLVED_CONFIG_NAME)
+    return found.parent if is_stored and any((found.parent / file).exists() for file in _RUN_FILES) else None
 
 
 def read_settings(path: Path) -> Settings:

@@ -4,11 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onecard.config.files import Settings, find_config, is_preset, literally, presets, read_settings, stored_config
+from onecard.config.files import (
+    Settings,
+    find_config,
+    is_preset,
+    literally,
+    presets,
+    read_settings,
+    run_folder_of,
+    stored_config,
+)
 from onecard.config.migration import migrate, rename_keys
 from onecard.config.schema import Config, Kind, kinds_of
+from onecard.config.trust import not_named_by_the_user, require_own_run
 from onecard.config.typed import build, checked, key_types, parse_overrides, settings_of
-from onecard.messages import UserError
+from onecard.messages import UserError, user_path
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,9 @@ class Layers:
 def load_layers(name: str, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]) -> Layers:
     """Read a preset or a user's file, the files that it names as its `base`, and the command line."""
     path = find_config(name)
-    layers = _layers_of(_with_bases(path), path, overrides, schema_of)
+    files = _with_bases(path)
+    task = _typed_task(overrides) or _task_named_in(files, name)
+    layers = _layers_of(files, path, task, overrides, schema_of)
     return replace(layers, run=path.parent) if path == stored_config(path.parent) else replace(layers, name=path.stem)
 
 
@@ -51,12 +63,9 @@ def stored_layers(
     path: Path, stored: Settings, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]
 ) -> Layers:
     """From the config inside the weights at `path`: what was computed, but not where, or with how much memory."""
-    task = stored.get("task")
-    # A file must not be able to name code to import.
-    if not isinstance(task, str) or ":" in task:
-        raise UserError(
-            f"{path} is for the task {task}, which is not onecard's. Add its --config: a run's folder will do."
-        )
+    task = _typed_task(overrides) or stored.get("task")
+    if not isinstance(task, str) or (":" in task and not _typed_task(overrides)):
+        raise not_named_by_the_user(path, task)
     local = ("memory.", "device", "out", "weights", "base", "data.val_limit", "train.smoke", "train.overfit")
     files = {
         path: {
@@ -67,18 +76,43 @@ def stored_layers(
     }
     if stored.get("base") in presets():
         files = _with_bases(presets()[stored["base"]]) | files
-    return _layers_of(files, path, overrides, schema_of)
+    return _layers_of(files, path, task, overrides, schema_of)
+
+
+def _typed_task(overrides: Sequence[str]) -> str | None:
+    """Return the task of the user's own that the command line names."""
+    task = next((word.removeprefix("task=") for word in reversed(overrides) if word.startswith("task=")), None)
+    if task is not None and ":" not in task:
+        raise UserError(f"task={task} cannot be set on the command line. Choose another --config, or FILE.py:CLASS.")
+    return task and _located(task, Path.cwd())
+
+
+def _task_named_in(files: dict[Path, Settings], name: str) -> str:
+    """Return the task of the config `name`. One that is reached by way of a run's folder must be the user's own."""
+    beside, run = Path(), None
+    for file, settings in reversed(files.items()):
+        run = run or run_folder_of(name, beside)
+        if isinstance(task := settings.get("task"), str) and task:
+            task = _located(task, file.parent)
+            if run:
+                require_own_run(run, task)
+            return task
+        name, beside = str(settings.get("base")), file.parent
+    raise UserError(f"{[*files][-1]} names no task. Start it with a line such as `base: {next(iter(presets()))}`.")
+
+
+def _located(task: str, folder: Path) -> str:
+    file, _, name = task.rpartition(":")
+    return f"{folder / user_path(file)}:{name}" if file.endswith(".py") else task
 
 
 def _layers_of(
-    files: dict[Path, Settings], path: Path, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]
+    files: dict[Path, Settings],
+    path: Path,
+    task: str,
+    overrides: Sequence[str],
+    schema_of: Callable[[str], type[Config]],
 ) -> Layers:
-    task = next((settings["task"] for settings in reversed(files.values()) if settings.get("task")), None)
-    if not isinstance(task, str):
-        raise UserError(f"{path} names no task. Start it with a line such as `base: {next(iter(presets()))}`.")
-    if task.rpartition(":")[0].endswith(".py"):  # which lies beside the file that names it
-        file = next(file for file in reversed(files) if files[file].get("task"))
-        task = files[file]["task"] = str(file.parent / task)
     schema = schema_of(task)
 
     preset = next((file for file in reversed(files) if is_preset(file)), None)
@@ -89,6 +123,7 @@ def _layers_of(
         if not is_preset(file):
             explicit |= checked(schema, settings, str(file))
     explicit.pop("base", None)
+    explicit["task"] = literally(task)
 
     if preset is not None:
         published = _published(schema, preset)
@@ -100,8 +135,9 @@ def _layers_of(
         explicit = {key: value for key, value in own.items() if value != published[key] and key != "base"}
 
     given = parse_overrides(schema, overrides)
-    if fixed := given.keys() & {"task", "base"}:
-        raise UserError(f"{fixed.pop()} cannot be set on the command line. Choose another --config.")
+    if "base" in given:
+        raise UserError("base cannot be set on the command line. Choose another --config.")
+    given.pop("task", None)
     return Layers(published["base"] or path.stem, schema, published, {}, explicit | given, None, frozenset(given))
 
 

@@ -11,7 +11,12 @@ RENAMED_KEYS = {
     "memory.redo": "memory.recompute_ops",
 }
 # What a release did before it had the key, where that is not today's default. A run keeps these for good.
-EARLIER_BEHAVIOUR: Settings = {"data.split_by": "position"}
+EARLIER_BEHAVIOUR: Settings = {
+    "data.split_by": "position",
+    "model.normalisation": "imagenet",
+    "train.ema_warmup": False,
+    "seed_setup": False,
+}
 
 
 def migrate(stored: Settings, known_keys: Container[str]) -> Settings:
@@ -21,6 +26,8 @@ def migrate(stored: Settings, known_keys: Container[str]) -> Settings:
         known_keys: Those of the task's schema. A task of one's own may have a key that ours have lost.
     """
     earlier = {key: value for key, value in EARLIER_BEHAVIOUR.items() if key in known_keys}
+    if stored.get("train.ema") is None:  # it had no average, so it departs from nothing
+        earlier.pop("train.ema_warmup", None)
     return earlier | rename_keys(stored, known_keys)
 
 

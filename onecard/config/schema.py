@@ -178,6 +178,7 @@ class TrainConfig:
     max_hours: float | None = key_of(Kind.FREE)
     validate: bool = key_of(Kind.FREE, True)
     ema: float | None = None
+    ema_warmup: bool = True
     smoke: bool = False
     overfit: bool = False
 
@@ -233,6 +234,7 @@ class Config:
     weights: str | None = key_of(Kind.FREE)
     out: str | None = key_of(Kind.FREE)
     seed: int = 0
+    seed_setup: bool = True
     device: str = key_of(Kind.FREE, "auto")
 
     def check(self) -> None:

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from onecard.config.schema import MemoryConfig, require
-from onecard.engine.wheels import require_kernels_for, require_no_idle_card
+from onecard.engine.wheels import notice_idle_amd_card, require_kernels_for, require_no_idle_card
 from onecard.engine.world import World
 from onecard.memory.allocator import curb_fragmentation
 from onecard.memory.budgets import cap_allocator
@@ -24,6 +24,7 @@ def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> to
     curb_fragmentation()
     if not torch.cuda.is_available():
         require_no_idle_card()
+        notice_idle_amd_card()
         require(setting == "auto", "device", setting, "cpu or auto, since no NVIDIA card was found")
         return torch.device("cpu")
 

@@ -25,7 +25,7 @@ from onecard.memory.rewriting import set_rewrites
 from onecard.memory.tiles import set_tiles
 from onecard.messages import UserError, notice
 from onecard.models.numerics import at_least_fp32
-from onecard.seeds import Seeds
+from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import Inputs, map_tensors
 from onecard.tasks.base import Samples, Task
 
@@ -48,14 +48,17 @@ class Evaluator:
     @torch.no_grad()
     def infer(self, inputs: Inputs) -> Any:
         """If the card runs out of memory, the batch is taken again in smaller parts or in more tiles."""
-        if self.layout_is_untried and not self.planner.can_run(inputs):
+        with seeded_generators(0):  # what planning draws must not shift the real call's draws
+            must_change_layout = self.layout_is_untried and not self.planner.can_run(inputs)
+        if must_change_layout:
             for model in (self.model, self.planner.model):
                 lay_out(model, channels_last=False)
         self.layout_is_untried = False
         return retried(partial(self._infer, inputs), partial(self._tighten, inputs))
 
     def _infer(self, inputs: Inputs) -> Any:
-        plan, outputs = self.planner.plan_if_needed(inputs), []
+        with seeded_generators(0):
+            plan, outputs = self.planner.plan_if_needed(inputs), []
         if plan.tiles > 1 and not self.planner.is_exact:
             notice(
                 "An image is too large for memory.card, so it is cut into tiles. This network sees each whole image, "
@@ -101,8 +104,9 @@ class Evaluator:
 
         def score_own() -> None:
             for start, inputs in zip(starts, counted(groups, len(jobs), "Scoring"), strict=True):
-                outputs = self.task.outputs(self.infer, inputs)
-                records[start] = self.task.score(inputs, outputs)
+                with seeded_generators(EVALUATION_SEEDS.at("batch", start).value):
+                    outputs = self.task.outputs(self.infer, inputs)
+                    records[start] = self.task.score(inputs, outputs)
                 if start == 0:
                     pictures.update(self.task.pictures(inputs, outputs))
 

@@ -9,12 +9,22 @@ import cv2
 from torch.utils.data import DataLoader, Dataset
 
 from onecard.engine.signals import leave_quietly, leave_workers_to_the_loader
+from onecard.memory.budgets import pinned_if_possible
 from onecard.messages import UserError
-from onecard.seeds import Seeds
-from onecard.step_types import Inputs
+from onecard.seeds import Seeds, seeded_generators
+from onecard.step_types import Inputs, map_tensors
 from onecard.tasks.base import Sample, Samples
 
 Job = tuple[Sequence[int], Seeds]  # the indices of a group, and the seeds of their epoch
+
+
+@dataclass
+class _Group:
+    inputs: Inputs
+
+    def pin_memory(self) -> "_Group":
+        """The DataLoader calls this in place of its own pinning, whose failure would end the run."""
+        return _Group(map_tensors(pinned_if_possible, self.inputs))
 
 
 @dataclass
@@ -22,10 +32,11 @@ class _Groups(Dataset[Any]):
     samples: Samples
     collate: Callable[[Sequence[Sample]], Inputs]
 
-    def __getitem__(self, job: Job) -> Inputs | UserError:
+    def __getitem__(self, job: Job) -> _Group | UserError:
         indices, seeds = job
         try:
-            return self.collate([self.samples.sample(index, seeds) for index in indices])
+            with seeded_generators(seeds.at("group", *indices).value):  # a task's own `collate` may draw from them
+                return _Group(self.collate([self.samples.sample(index, seeds) for index in indices]))
         except UserError as error:
             return error  # if raised, the DataLoader would wrap its message in a traceback
 
@@ -49,7 +60,7 @@ def load_groups(
         for group in groups:
             if isinstance(group, UserError):
                 raise group
-            yield group
+            yield group.inputs
     except (RuntimeError, EOFError, ConnectionError, FileNotFoundError) as error:
         if not loader.num_workers or str(error).startswith("Caught"):  # which is a worker's own exception
             raise

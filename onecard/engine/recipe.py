@@ -55,18 +55,26 @@ def _norms_and_biases(model: nn.Module) -> set[nn.Parameter]:
 
 
 class Average:
-    """An exponential moving average of a model's state. It is on the host, so that any plan has room for it."""
+    """An exponential moving average of a model's state. It is on the host, so that any plan has room for it.
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model, self.decay = model, decay
-        self.state = self._copy()
+    Args:
+        warm_up: Limit the decay of update t to (1 + t) / (10 + t), so that the starting weights are soon forgotten.
+    """
+
+    def __init__(self, model: nn.Module, decay: float, warm_up: bool) -> None:
+        self.model, self.decay, self.warm_up = model, decay, warm_up
+        self.state, self.updates = self._copy(), 0
 
     def update(self) -> None:
+        decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warm_up else self.decay
+        self.updates += 1
         for name, value in self.model.state_dict().items():
-            if value.is_floating_point():
-                self.state[name].lerp_(value.cpu(), 1 - self.decay)
+            if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+                mean = self.state[name].lerp_(value.cpu(), 1 - decay)
+                if not mean.sum().isfinite():  # an attention mask's -inf has no average
+                    mean.copy_(torch.where(mean.isfinite(), mean, value.cpu()))
             else:
-                self.state[name].copy_(value)
+                self.state[name] = _on_the_host(value)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -77,5 +85,9 @@ class Average:
         finally:
             self.model.load_state_dict(own)
 
-    def _copy(self) -> dict[str, Tensor]:
-        return dict(map_tensors(lambda each: each.to(torch.device("cpu"), copy=True), self.model.state_dict()))
+    def _copy(self) -> dict[str, Any]:
+        return dict(_on_the_host(self.model.state_dict()))
+
+
+def _on_the_host(state: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.to("cpu", copy=True), state)

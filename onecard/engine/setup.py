@@ -14,12 +14,14 @@ from onecard.config.layers import Layers, load_layers, stored_layers
 from onecard.config.migration import EARLIER_BEHAVIOUR, migrate, rename_keys
 from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
 from onecard.config.typed import key_types, settings_of
+from onecard.engine.buffers import load_buffers, remember_buffers
 from onecard.engine.recipe import freeze_backbone
 from onecard.memory.layout import lay_out
 from onecard.messages import UserError, log, notice, user_path
 from onecard.step_types import State
-from onecard.tasks import find_task, is_kind_of
+from onecard.tasks import families, find_task, is_kind_of
 from onecard.tasks.base import Task
+from onecard.tasks.datasets import seeded_setup
 from onecard.tasks.family import Family
 from onecard.weights import Weights, load_into, read_weights
 
@@ -57,18 +59,20 @@ class Setup:
     def changed(self, settings: Settings) -> "Setup":
         """With these settings on top of all others."""
         layers = replace(self.layers, explicit=self.layers.explicit | settings)
-        return replace(self, task=type(self.task)(layers.config()), layers=layers)
+        return replace(self, task=_build_task(type(self.task), layers.config()), layers=layers)
 
     def build_model(self, initialise: bool = True) -> nn.Module:
         """The network on the CPU, with its starting weights unless the caller has others."""
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), seeded_setup(self.config, self.config.seed):
             torch.default_generator.manual_seed(self.config.seed)
             model = self.task.build_model()
             if self.config.memory.precision == "fp64":
                 model.double()  # before loading, which would round the weights
+            remember_buffers(model)
             if initialise and self.weights:
                 tensors = self.task.adapt_weights(model, self.weights, training=self.purpose == "train")
                 load_into(model, tensors, self.weights.path)
+                load_buffers(model, self.weights.buffers, may_resize=self.purpose != "train")
             elif initialise:
                 self.task.initialise(model)
         if self.purpose in ("train", "plan"):
@@ -97,7 +101,8 @@ def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpos
     task_type, data = find_task(config.task), config.data
     config.check()
 
-    if task_type.has_a_dataset():  # it finds its own data, and has no built-in sample
+    reads_its_own_folder = data.is_sample and data.root is not None and not issubclass(task_type, Family)
+    if task_type.has_a_dataset() or reads_its_own_folder:  # it has no built-in sample
         layers = replace(layers, published=layers.published | {"data.name": "own"})
     elif data.is_sample and data.root is not None:
         raise UserError("data.name=sample reads no folder. Leave data.root out, or name the data set that it holds.")
@@ -147,13 +152,18 @@ def set_up(
         log.info(f"Weights: {weights.path}")
         layers = _with_settings_of(weights, layers, task_type, training)
         held_out = None if training else _held_out_by(weights, layers, purpose)
-    task = task_type(layers.config())
+    task = _build_task(task_type, layers.config())
     task.config.check()
     if isinstance(task, Family):
         task.hold_out.names = held_out
         if training:
             task.check_training()
     return Setup(task, layers, weights, purpose, missing_data)
+
+
+def _build_task(task_type: type[Task[Any]], config: Config) -> Task[Any]:
+    with seeded_setup(config, 0):  # not with `seed`: it may draw a split, which runs of any seed must share
+        return task_type(config)
 
 
 def _family_of(task_type: type[Task[Any]]) -> type[Family[Any]]:
@@ -175,7 +185,9 @@ def _weights_with_a_config(overrides: Sequence[str]) -> Weights:
     root, last = weights.settings.get("data.root"), weights.path.with_name("last.pt")
     if root and not user_path(root).is_dir() and weights.path.name == "best.pt" and last.is_file():
         # The run may have been told where its data moved after its best score.
-        latest, kinds = read_weights(str(last)).settings or {}, kinds_of(_schema_of(weights.settings["task"]))
+        task = weights.settings.get("task")
+        latest = read_weights(str(last)).settings or {}
+        kinds = kinds_of(_schema_of(task) if task in families() else Config)  # a file may not name code to import
         moved = {key: value for key, value in latest.items() if key == "data.root" or kinds.get(key) is Kind.PATH}
         return replace(weights, settings=weights.settings | moved)
     return weights
@@ -200,12 +212,13 @@ def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any
     ):
         raise UserError(f"{weights.path} was trained for {other}, but the config is for {present['task']}. Change one.")
     else:
-        seen = [key for key in present if key.startswith("model.")] + ["data.resize", "data.crop"]
+        seen = [key for key in present if key.startswith("model.")] + ["data.resize", "data.crop", "seed", "seed_setup"]
         is_its_data = weights.settings.get("data.name") == present["data.name"]
         keys = family.weight_keys if training else seen + (_SPLIT_KEYS if is_its_data else [])
         settings = {key: weights.settings[key] for key in keys if key in weights.settings and key in present}
-    if taken := [f"{key}={new}" for key, new in settings.items() if new != present[key] and key not in layers.explicit]:
-        log.info(f"From {weights.path}: {', '.join(taken)}")
+    taken = {key: new for key, new in settings.items() if new != present[key] and key not in layers.explicit}
+    if listed := [f"{key}={new}" for key, new in taken.items() if key != "seed_setup"]:
+        log.info(f"From {weights.path}: {', '.join(listed)}")
     return layers.implying(settings, str(weights.path))
 
 

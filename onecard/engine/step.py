@@ -63,7 +63,8 @@ class Step:
         self.device = next(model.parameters()).device
         self.fallbacks: Iterator[Savings] = iter(())  # for when the card runs out of memory, ever tighter
         self.updates = updates_of(task, model)
-        self.average = None if task.config.train.ema is None else Average(model, task.config.train.ema)
+        train = task.config.train
+        self.average = None if train.ema is None else Average(model, train.ema, train.ema_warmup)
         self._adopt(savings)
         self.scalers = [torch.amp.GradScaler(self.device.type, enabled=precision.name == "fp16") for _ in self.updates]
         for update in self.updates:
@@ -194,7 +195,7 @@ class Step:
             "model": self.model.state_dict(),
             "optimizers": [update.optimizer.state_dict() for update in self.updates],
             "scalers": [scaler.state_dict() for scaler in self.scalers],
-        } | ({"ema": self.average.state} if self.average else {})
+        } | ({"ema": self.average.state, "ema_updates": self.average.updates} if self.average else {})
 
     def restore_optimizers(self, weights: Weights) -> None:
         """Their moments and counts, for a stage that goes on from another. The rates stay this run's."""
@@ -219,6 +220,7 @@ class Step:
         self.model.load_state_dict(state["model"])
         if self.average:
             self.average.state = map_tensors(torch.clone, state["ema"])
+            self.average.updates = state.get("ema_updates", 0)
         for update, scaler, optimizer, scaling in zip(
             self.updates, self.scalers, state["optimizers"], state["scalers"], strict=True
         ):

@@ -1,13 +1,14 @@
-"""Noticing an NVIDIA card that the installed torch cannot use, and naming the build that can."""
+"""Noticing a card that the installed torch cannot use, and naming the build that can."""
 
 import os
 import re
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
-from onecard.messages import UserError
+from onecard.messages import UserError, notice
 
 _INSTALL = (
     "pip install --force-reinstall torch==2.14.1 torchvision==0.29.1 --index-url https://download.pytorch.org/whl/"
@@ -16,6 +17,7 @@ _OLDEST_CARD = (5, 0)  # that the cu126 build serves
 _CU130_CARD = (7, 5)
 _CU130_DRIVER = 580
 _CU126_DRIVER = 528
+_AMD_COMPUTE_DEVICE = Path("/dev/kfd")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,15 @@ def require_no_idle_card() -> None:
     else:
         cause = f"is built for CUDA {torch.version.cuda}, which does not start with driver {card.driver}"
     raise UserError(_advice(card, cause))
+
+
+def notice_idle_amd_card() -> None:
+    """Call when torch sees no GPU. It is no error, since the graphics inside a Ryzen processor look the same."""
+    if torch.version.hip is None and _AMD_COMPUTE_DEVICE.exists():
+        notice(
+            f"This machine has an AMD GPU, which torch {torch.__version__} cannot use, so this runs on the CPU. "
+            "Install the ROCm build from pytorch.org/get-started, or add device=cpu."
+        )
 
 
 def require_kernels_for(device: torch.device) -> None:
@@ -60,6 +71,8 @@ def _advice(card: Card, cause: str) -> str:
     # cu126 has no code for capability 10 and later, so those cards need cu130 whatever their driver.
     modern = capability >= (10, 0) or (capability >= _CU130_CARD and driver >= _CU130_DRIVER)
     remedy = f"Install the build that can:\n\n    {_INSTALL}{'cu130' if modern else 'cu126'}\n\n"
+    if "P100" in card.name:
+        remedy = f"On Kaggle, choose the T4 as the accelerator instead. Elsewhere: {remedy}"
     if capability < _OLDEST_CARD:
         remedy = "No build that onecard runs on supports so old a card. "
     elif driver < (needed := _CU130_DRIVER if modern else _CU126_DRIVER):

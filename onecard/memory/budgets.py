@@ -2,14 +2,18 @@
 
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 import torch
 
 from onecard.memory.cards import GIB, named_card, parse_gigabytes
+from onecard.messages import notice_once
 
 # By the size on the box in GB. The allocator gets the lowest total that such cards report, less 0.5 GiB for the CUDA
 # context. Tensors get nine tenths of that, and the rest is for workspace and fragmentation.
@@ -20,6 +24,14 @@ USABLE = 0.9
 _LOADED_LATER = GIB // 4  # CUDA loads cuDNN's and cuBLAS's kernels at their first use, outside the allocator
 _HOST_RESERVE = 2 * GIB  # for each process's batches and loader workers
 _PINNED_ELSEWHERE = GIB  # batches, and the driver's own
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+class HostMemory(NamedTuple):
+    """In bytes."""
+
+    total: int
+    available: int
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,7 @@ def card_budget(setting: str, device: torch.device, sharers: int = 1, resident: 
     if word == "min":
         return Budget(None)
     if word == "auto" and device.type != "cuda":
-        return Budget(int(USABLE * psutil.virtual_memory().available / sharers))
+        return Budget(int(USABLE * host_memory().available / sharers))
     if word == "auto":
         free = max(0, _within_reach(device) - torch.cuda.memory_allocated(device) + resident) // sharers
         return Budget(int(USABLE * free), reserved=free)
@@ -60,12 +72,47 @@ def card_budget(setting: str, device: torch.device, sharers: int = 1, resident: 
 def host_budget(setting: str, sharers: int = 1) -> int:
     """The bytes that each of this machine's `sharers` processes may offload to RAM."""
     if setting.strip().lower() == "auto":
-        wanted = psutil.virtual_memory().available // sharers - _HOST_RESERVE
+        wanted = host_memory().available // sharers - _HOST_RESERVE
     else:
         wanted = int(parse_gigabytes(setting, "memory.host", "auto") * GIB / sharers)
     if uses_windows_driver():  # which pins half of the RAM at most
-        wanted = min(wanted, psutil.virtual_memory().total // 2 // sharers - _PINNED_ELSEWHERE)
+        wanted = min(wanted, host_memory().total // 2 // sharers - _PINNED_ELSEWHERE)
     return max(0, wanted)
+
+
+def host_memory() -> HostMemory:
+    """Return this process's RAM: the machine's, or the lower limit of its container or SLURM job."""
+    machine = psutil.virtual_memory()
+    limits = [HostMemory(machine.total, machine.available), *_cgroup_limits()]
+    return HostMemory(min(limit.total for limit in limits), min(limit.available for limit in limits))
+
+
+def _cgroup_limits() -> Iterator[HostMemory]:
+    """Those of this process's control group and of all above it, under cgroups v2 and v1."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root, files, prefix = _CGROUPS, ("memory.max", "memory.current"), ""
+        elif "memory" in controllers.split(","):
+            root, files, prefix = _CGROUPS / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"
+        else:
+            continue
+        group = PurePosixPath(path.lstrip("/"))
+        for folder in (root / level for level in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # a level that a container cannot see, or whose limit is "max"
+                limit, used = (int((folder / file).read_text()) for file in files)
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                cached = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                yield HostMemory(limit, max(0, limit - used + cached))  # the kernel frees cached files first
+
+
+def pinned_if_possible(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy in pinned RAM, or `tensor` if the system refuses. Under WSL some machines pin only 0.5 GB."""
+    try:
+        return tensor.pin_memory()
+    except RuntimeError:
+        notice_once("The system would pin no more RAM, so copies to the card are slower than planned.")
+        return tensor
 
 
 def uses_windows_driver() -> bool:

@@ -8,20 +8,22 @@ import torch
 
 from onecard.memory.precision import Precision
 from onecard.memory.rates import Rates, measured_rates
-from onecard.messages import UserError
+from onecard.messages import UserError, notice
 
 GIB = 2**30
 _LARGEST_SIZE = 512  # GB. More is a model's number without its letters, as in 3060.
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([gm])(?:i?b)?)?", re.IGNORECASE)
 _WITHOUT_TENSOR_CORES = re.compile(r"GTX|\bMX ?\d|\bT\d{3,4}\b")  # among cards of capability 7.5: not the T4
+_AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[45]\w|1[1-9]\w\w)\b")  # CDNA, and RDNA 3 and later
 _LANE_RATE = 0.75e9  # bytes a second that a PCIe 3.0 lane carries in practice. Each generation doubles it.
 
-# The makers' figures for desktop cards: GB, CUDA cores, boost MHz, GB/s, PCIe generation and lanes. A series gives
+# The makers' figures: GB, CUDA cores, boost MHz, GB/s, PCIe generation and lanes. A series gives
 # its precision, and how many times faster than fp32 its tensor cores are when they sum in fp32.
 _SERIES = {
     ("fp32", 1): {
         "gtx1050ti": (4, 768, 1392, 112, 3, 16),
         "gtx1060": (6, 1280, 1708, 192, 3, 16),
+        "gtx1060-3gb": (3, 1152, 1708, 192, 3, 16),
         "gtx1070": (8, 1920, 1683, 256, 3, 16),
         "gtx1070ti": (8, 2432, 1683, 256, 3, 16),
         "gtx1080": (8, 2560, 1733, 320, 3, 16),
@@ -35,6 +37,7 @@ _SERIES = {
     },
     ("fp16", 4): {
         "rtx2060": (6, 1920, 1680, 336, 3, 16),
+        "rtx2060-12gb": (12, 2176, 1650, 336, 3, 16),
         "rtx2060super": (8, 2176, 1650, 448, 3, 16),
         "rtx2070": (8, 2304, 1620, 448, 3, 16),
         "rtx2070super": (8, 2560, 1770, 448, 3, 16),
@@ -45,16 +48,23 @@ _SERIES = {
     ("fp16", 8): {"t4": (15, 2560, 1590, 320, 3, 16)},  # error correction takes one of its 16 GB
     ("bf16", 2): {
         "rtx3050": (8, 2560, 1777, 224, 4, 8),
+        "rtx3050-6gb": (6, 2304, 1470, 168, 4, 8),
+        "rtx3050laptop": (4, 2048, 1343, 192, 4, 8),
         "rtx3060": (12, 3584, 1777, 360, 4, 16),
+        "rtx3060-8gb": (8, 3584, 1777, 240, 4, 16),
+        "rtx3060laptop": (6, 3840, 1425, 336, 4, 16),
         "rtx3060ti": (8, 4864, 1665, 448, 4, 16),
         "rtx3070": (8, 5888, 1725, 448, 4, 16),
         "rtx3070ti": (8, 6144, 1770, 608, 4, 16),
         "rtx3080": (10, 8704, 1710, 760, 4, 16),
+        "rtx3080-12gb": (12, 8960, 1710, 912, 4, 16),
         "rtx3080ti": (12, 10240, 1665, 912, 4, 16),
         "rtx3090": (24, 10496, 1695, 936, 4, 16),
         "rtx3090ti": (24, 10752, 1860, 1008, 4, 16),
         "rtx4060": (8, 3072, 2460, 272, 4, 8),
+        "rtx4060laptop": (8, 3072, 1890, 256, 4, 8),
         "rtx4060ti": (8, 4352, 2535, 288, 4, 8),
+        "rtx4060ti-16gb": (16, 4352, 2535, 288, 4, 8),
         "rtx4070": (12, 5888, 2475, 504, 4, 16),
         "rtx4070super": (12, 7168, 2475, 504, 4, 16),
         "rtx4070ti": (12, 7680, 2610, 504, 4, 16),
@@ -65,6 +75,7 @@ _SERIES = {
         "rtx5050": (8, 2560, 2572, 320, 5, 8),
         "rtx5060": (8, 3840, 2497, 448, 5, 8),
         "rtx5060ti": (8, 4608, 2572, 448, 5, 8),
+        "rtx5060ti-16gb": (16, 4608, 2572, 448, 5, 8),
         "rtx5070": (12, 6144, 2512, 672, 5, 16),
         "rtx5070ti": (16, 8960, 2452, 896, 5, 16),
         "rtx5080": (16, 10752, 2617, 960, 5, 16),
@@ -83,7 +94,7 @@ class Card:
 
 CARDS = {
     name: Card(
-        name,
+        name.partition("-")[0],
         size,
         Precision(precision),
         Rates(
@@ -113,14 +124,20 @@ def named_card(setting: str) -> Card | None:
     if (size := _SIZE.fullmatch(text)) and (size[2] or float(size[1]) <= _LARGEST_SIZE):
         return None
     name, gigabytes = re.fullmatch(r"(.*?)(?:[\s_-]+(\d+)\s*gb)?", text, re.DOTALL).groups()  # type: ignore[union-attr]
-    name = re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name)
+    form = "laptop" if re.search("laptop|mobile", name) else ""
+    name = re.sub(r"nvidia|geforce|tesla|laptop|mobile|gpu|[\s_,-]", "", name) + form
     if name not in CARDS:
         close = difflib.get_close_matches(name, CARDS, n=1)
         hint = f"The nearest name is {close[0]}." if close else f"The names are {', '.join(CARDS)}."
         raise UserError(
             f"memory.card={setting} is not valid: it must be auto, min, a size such as 8GB, or a card. {hint}"
         )
-    return replace(CARDS[name], gigabytes=float(gigabytes)) if gigabytes else CARDS[name]
+    # Another size is mostly another chip or bus, and some sizes exist only in laptops.
+    for card in (CARDS.get(key) for key in (name, f"{name}-{gigabytes}gb", f"{name}laptop")):
+        if card and (not gigabytes or card.gigabytes == float(gigabytes)):
+            return card
+    notice(f"No {name} of {gigabytes} GB is known, so times are those of the one with {CARDS[name].gigabytes} GB.")
+    return replace(CARDS[name], gigabytes=float(gigabytes))
 
 
 def native_precision(device: torch.device) -> Precision:
@@ -128,7 +145,11 @@ def native_precision(device: torch.device) -> Precision:
 
     `torch.cuda.is_bf16_supported()` is no guide, since it counts emulation. Nor is the capability alone: GTX 16, MX
     and T400 to T2000 cards report 7.5 without tensor cores, and their owners see NaNs in fp16.
+    AMD's cards report capabilities of another meaning, so their architecture is asked for.
     """
+    if device.type == "cuda" and torch.version.hip:
+        has_bf16 = _AMD_WITH_BF16.match(torch.cuda.get_device_properties(device).gcnArchName)
+        return Precision("bf16" if has_bf16 else "fp32")
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     if capability >= (8, 0):
         return Precision("bf16")

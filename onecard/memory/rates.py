@@ -7,6 +7,7 @@ unless the host takes longer to launch the kernels. docs/time.md gives the fit a
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -49,7 +50,10 @@ def measured_rates(device: torch.device, half: torch.dtype | None, side: int = 4
 
     fp32 = product_rate(torch.float32)
     in_half = product_rate(half) if half else fp32
-    host = torch.zeros(2 * side**2, pin_memory=device.type == "cuda")  # larger than any card's cache
+    host = torch.zeros(2 * side**2)  # larger than any card's cache
+    if device.type == "cuda":
+        with suppress(RuntimeError):  # a system that will not pin it has the rate of pageable memory
+            host = host.pin_memory()
     source, copy = torch.zeros(2, len(host), device=device)
     bandwidth = 2 * source.nbytes / _seconds(lambda: copy.copy_(source), device) / _COPY_KERNEL_SHARE
     return Rates(fp32, in_half, bandwidth, host.nbytes / _seconds(lambda: copy.copy_(host, non_blocking=True), device))

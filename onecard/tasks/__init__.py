@@ -22,6 +22,8 @@ def find_task(name: str) -> type[Task[Any]]:
     task = imported(name, "task:")
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise UserError(f"task: {name} must name a subclass of onecard.Task.")
+    if missing := sorted(task.__abstractmethods__):
+        raise UserError(f"task: {name} lacks {', '.join(missing)}. Give it a method of that name.")
     return task
 
 

@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from onecard.config.schema import Config
-from onecard.data.images import Array, ImageFile, read_rgb
-from onecard.data.results import Results, distinct, images_in
+from onecard.data.images import Array, read_rgb
+from onecard.data.results import Results, distinct
 from onecard.deployment import Signature
+from onecard.importing import required_arguments
 from onecard.messages import UserError
 from onecard.models.numerics import at_least_fp32
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs, Totals, Update, tensors_in
-from onecard.tasks.datasets import Items
+from onecard.tasks.datasets import Items, seeded_setup
 from onecard.tasks.optimizers import build_optimizer
+from onecard.tasks.prediction import group_images
 from onecard.tasks.samples import Sample, Samples
 from onecard.weights import Weights
 
@@ -57,15 +59,25 @@ class Task(ABC, Generic[C]):
 
         It is also run on fake tensors, so no shape may depend on the data and no value may be read on the host.
         """
+        if not self.loss_adds_over_samples or type(self).loss is not Task.loss:
+            raise UserError(
+                f"{type(self).__name__} has nothing to validate with. Give it a method sample_losses(self, model, "
+                "batch), or infer and score; or set train.validate=false."
+            )
         raise UserError(f"{type(self).__name__} has no loss. Give it a method sample_losses(self, model, batch).")
 
     def preprocess(self, image: Image.Image) -> Tensor:
-        """For `predict`: an RGB image as the network's input. By default, by the validation set's `transform`."""
-        if transform := getattr(getattr(self.eval_set("val"), "dataset", None), "transform", None):
+        """For `predict`: an RGB image as an input of the network. By default, by the validation set's `transform`.
+
+        It may take several images instead, and then returns the network's input, or a tuple of its inputs.
+        """
+        dataset = getattr(self.eval_set("val"), "dataset", None)
+        if not (transform := getattr(dataset, "transform", None)):
+            raise self._lacks("preprocess(self, image) that gives a tensor", "predict has only image files to go by")
+        try:
             return transform(image)
-        raise UserError(
-            f"To predict, {type(self).__name__} needs a method preprocess(self, image) that gives a tensor."
-        )
+        except (TypeError, KeyError) as error:
+            raise self._lacks("preprocess(self, image)", f"its data's transform takes no image ({error})") from error
 
     # Starting weights
 
@@ -88,7 +100,12 @@ class Task(ABC, Generic[C]):
     def eval_set(self, split: str) -> Samples:
         """Training validates on `val`; `onecard eval` scores `data.split`."""
         known = vars(self).setdefault("_items", {})
-        return known.get(split) or known.setdefault(split, Items(self.dataset(split), split))
+        if split not in known:
+            if split != "train" and self.config.seed_setup and self.has_a_dataset():
+                self.train_set()  # first in every command, since the first call may draw the split for all
+            with seeded_setup(self.config, Seeds(0).at("dataset", split).value):
+                known[split] = Items(self.dataset(split), split)
+        return known[split]
 
     def splits(self) -> Mapping[str, Samples]:
         """Every split as it lies on disk. `onecard data` reads these."""
@@ -177,7 +194,7 @@ class Task(ABC, Generic[C]):
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
         """The part of evaluation that runs on the device. Like `loss`, it is also run on fake tensors."""
-        return model(inputs[_IMAGE]) if _IMAGE in inputs else self._by_sample(model, inputs)
+        return model(*inputs.values()) if _IMAGE in inputs else self._by_sample(model, inputs)
 
     def outputs(self, infer: Infer, inputs: Inputs) -> Any:
         """What `score` and `pictures` are given. A recurrent network calls `infer` once for each time step."""
@@ -185,10 +202,14 @@ class Task(ABC, Generic[C]):
 
     def score(self, inputs: Inputs, outputs: Any) -> list[Any]:
         """A small record for each sample, computed on the host."""
+        if not isinstance(outputs, Mapping) or any(getattr(value, "ndim", None) != 1 for value in outputs.values()):
+            raise self._lacks("score(self, inputs, outputs)", "its outputs are no dict of one number for each sample")
         return [dict(zip(outputs, row, strict=True)) for row in zip(*map(Tensor.tolist, outputs.values()), strict=True)]
 
     def summarise(self, model: nn.Module, records: list[Any]) -> dict[str, float]:
         """The metrics, from every sample's record in the split's order."""
+        if not isinstance(records[0], Mapping):
+            raise self._lacks("summarise(self, model, records)", "its records are no dicts of numbers")
         return {name: float(np.mean([record[name] for record in records])) for name in records[0]}
 
     # Pictures, predictions and export
@@ -205,25 +226,40 @@ class Task(ABC, Generic[C]):
         """Likewise of what needs a whole split, such as a ranking."""
         return {}
 
+    def images_per_prediction(self, model: nn.Module) -> int | None:
+        """As many as `preprocess` takes if those are several, or else as the network takes. None for any number."""
+        together = len(required_arguments(self.preprocess))
+        return together if together > 1 else max(1, len(required_arguments(model.forward)))
+
     def predict_one(self, model: nn.Module, infer: Infer, *images: Any) -> Array:
-        """The result for one input. By default, the network's first output for an image."""
-        image: ImageFile = images[0]
-        return tree_leaves(infer({_IMAGE: self.preprocess(Image.fromarray(read_rgb(image)))[None]}))[0][0].numpy()
+        """The result for one input. By default, the network's first output."""
+        photos = [Image.fromarray(read_rgb(image)) for image in images]
+        is_joint = len(required_arguments(self.preprocess)) > 1
+        tensors = tree_leaves(self.preprocess(*photos) if is_joint else [self.preprocess(photo) for photo in photos])
+        if not all(isinstance(tensor, Tensor | np.ndarray) for tensor in tensors):
+            raise self._lacks("preprocess that gives tensors", f"it gave a {type(tensors[0]).__name__}")
+        inputs = {f"{_IMAGE}{index or ''}": torch.as_tensor(tensor)[None] for index, tensor in enumerate(tensors)}
+        try:
+            return tensors_in(infer(inputs))[0][0].numpy()
+        except KeyError as error:
+            if type(self).infer is Task.infer:
+                raise
+            raise self._lacks("predict_one(self, model, infer, *images)", f"its infer wants {error}") from error
 
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
         """Write the results for the command's files and folders, and return what was written."""
-        images = images_in(files)
+        groups = group_images(files, self.images_per_prediction(model) or 1)
         with Results(out) as results:
-            for image, name in zip(images, distinct([each.stem for each in images]), strict=True):
-                results.write(f"{name}.npy", self.predict_one(model, infer, image), of=name)
+            for images, name in zip(groups, distinct([images[0].stem for images in groups]), strict=True):
+                results.write(f"{name}.npy", self.predict_one(model, infer, *images), of=name)
         return results.written
 
-    def signature(self) -> Signature:
-        """For export to ONNX. By default, an image of the size of a validation sample's first tensor."""
-        first = tensors_in(self.eval_inputs())[0] if self.has_a_dataset() else None
-        if first is None or first.ndim != 4:
-            raise UserError(f"{type(self).__name__} has no ONNX export. Name a .safetensors file as out=.")
-        return Signature({"image": first.shape[1]}, ("output",), (first.shape[2], first.shape[3]), multiple=None)
+    def signature(self) -> Signature | None:
+        """For export to ONNX. By default the inputs are the first tensors of a validation sample."""
+        return None
+
+    def _lacks(self, method: str, reason: str) -> UserError:
+        return UserError(f"{type(self).__name__} needs a method {method}, since {reason}.")
 
     def _by_sample(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
         items = self.train_set() if self.has_a_dataset() else None

@@ -1,19 +1,26 @@
 """A `torch.utils.data.Dataset` as the engine's samples."""
 
-import random
+import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path
 from torch.utils.data import default_collate
 
+from onecard.config.schema import Config
 from onecard.messages import UserError, some
-from onecard.seeds import Seeds, kept_generators
+from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import Inputs
 from onecard.tasks.samples import Sample, Samples
+
+_KEPT_IN_A_LIST = (str, bytes, os.PathLike, type(None))
+
+
+def seeded_setup(config: Config, seed: int) -> AbstractContextManager[None]:
+    """Seed the global generators while a task, a data set or a network is built, so that each start builds the same."""
+    return seeded_generators(seed) if config.seed_setup else nullcontext()
 
 
 @dataclass
@@ -51,20 +58,20 @@ class Items(Samples):
         return self._spec.unflatten([inputs[key] for key in self._keys])
 
     def _read(self, index: int, seeds: Seeds) -> tuple[dict[str, Any], TreeSpec]:
-        with kept_generators(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed := seeds.at(index).value)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)  # noqa: NPY002 (it is the one that data sets use)
+        with seeded_generators(seeds.at(index).value):
             try:
                 leaves, spec = tree_flatten_with_path(self.dataset[index])
             except OSError as error:
                 raise UserError(f"{self.name(index)} cannot be read: {error}. Replace or remove its file.") from error
         try:
             return {
-                _key(path): each if isinstance(each, str) else default_collate([each]) for path, each in leaves
+                _key(path): each if isinstance(each, _KEPT_IN_A_LIST) else default_collate([each])
+                for path, each in leaves
             }, spec
         except TypeError as error:
-            raise UserError(f"{self.name(index)} must hold tensors, arrays, numbers and text only. {error}") from error
+            raise UserError(
+                f"{self.name(index)} must hold tensors, arrays, numbers, text and paths only. {error}"
+            ) from error
 
 
 def _key(path: Any) -> str:

@@ -8,11 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from torch import nn
+
 from onecard.config.files import Settings
 from onecard.config.schema import require
 from onecard.data.catalogue import DataSet
 from onecard.data.splits import HoldOut
-from onecard.messages import notice
+from onecard.deployment import Signature
+from onecard.messages import UserError, notice
 from onecard.tasks.base import C, Sample, Samples, Task
 from onecard.weights import Weights
 
@@ -93,6 +96,12 @@ class Family(Task[C]):
     def validated_images(self) -> float:
         """Those at hand, as so many of `eval_inputs`' size."""
         return len(self.eval_set("val"))
+
+    def images_per_prediction(self, model: nn.Module) -> int | None:
+        return self.images_in_a_prediction
+
+    def signature(self) -> Signature:
+        raise UserError(f"{type(self).__name__} has no ONNX export. Name a .safetensors file as out=.")
 
     def largest_val_size(self, sizes: Callable[[], Iterable[Size]]) -> Size:
         """`sizes` reads those of the validation images."""

@@ -12,6 +12,7 @@ from onecard.data.video.store import Store
 from onecard.data.video.video import Video, read_video
 from onecard.engine.setup import prepare
 from onecard.memory.counter import Counter
+from onecard.tasks.dmmnet.predict import predict_videos
 from onecard.tasks.dmmnet.tracking import track
 from tests.dmmnet import files
 from tests.dmmnet.files import TINY, detections, write_video
@@ -68,6 +69,17 @@ def test_predict_writes_a_youtube_vos_submission(cli, model):
     np.testing.assert_array_equal(read_ids(first), files.ids_at(0, {1: 0}))
     np.testing.assert_array_equal(read_ids(late) == 2, files.ids_at(2, {1: 0, 2: 2}) == 2)
     assert "would overwrite" in cli("predict", *CONFIG, "weights=trainer.pt", "root", "out=root/valid", status=2).err
+
+
+def test_a_davis_submission_has_its_videos_at_the_root():
+    frames = write_video("frames", "masks", length=2)
+
+    def follow(video):
+        return track(video, lambda *_: detections(0), lambda inputs: (inputs["previous"], None, None), (48, 64))
+
+    predict_videos(follow, [read_video("v", Path("frames"), Path("masks"))], Path(), "davis")
+    with zipfile.ZipFile("submission.zip") as archive:
+        assert archive.namelist() == [f"v/{frame}.png" for frame in frames]
 
 
 @pytest.mark.full

@@ -2,18 +2,22 @@
 
 import re
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from onecard.engine.device import choose_precision, open_device
+from onecard.engine.loading import load_groups
 from onecard.engine.wheels import Card, _advice
 from onecard.engine.world import World
 from onecard.memory.allocator import has_expandable_segments
-from onecard.memory.budgets import cap_allocator, card_budget, host_budget
-from onecard.messages import UserError
+from onecard.memory.budgets import cap_allocator, card_budget, host_budget, host_memory
+from onecard.messages import UserError, notice_once
+from onecard.seeds import Seeds
 from tests.helpers import ROOT
+from tests.standin import Data, Noise
 
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
@@ -130,6 +134,7 @@ def test_windows_pins_half_of_the_ram_at_most(monkeypatch, system, release, sett
     monkeypatch.setattr("onecard.memory.budgets.sys", SimpleNamespace(platform=system))
     monkeypatch.setattr("platform.release", lambda: release)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * 2**30, available=14 * 2**30))
+    monkeypatch.setattr("onecard.memory.budgets._OWN_CGROUPS", Path("none"))
     assert host_budget(setting) == gib * 2**30
     assert has_expandable_segments() == (gib == 12)
 
@@ -139,6 +144,7 @@ def test_windows_pins_half_of_the_ram_at_most(monkeypatch, system, release, sett
     [
         ({"capability": (6, 1)}, r"no code for compute capability 6\.1(.|\n)*pip install .*whl/cu126"),
         ({"capability": (7, 0)}, "whl/cu126"),
+        ({"capability": (6, 0), "name": "Tesla P100-PCIE-16GB"}, "On Kaggle, choose the T4"),
         ({"capability": (12, 0), "architectures": CU126}, "whl/cu130"),
         ({"cuda": None, "smi": "RTX 3060, 581.15, 8.6\r\n"}, r"RTX 3060(.|\n)*CPU only(.|\n)*whl/cu130"),
         ({"cuda": None, "smi": "GTX 1080 Ti, 581.15, 6.1\r\n"}, "whl/cu126"),
@@ -178,3 +184,61 @@ def test_the_readme_the_install_page_and_the_message_name_the_same_build(card, c
     assert re.search(rf"\| {card}[^|]*\| [^|]+ \| `(cu\d+)`", page)[1] == build
     old_cards = re.search(r"`cu126` for (.*?), and on Windows `cu130` for all later ones", readme)[1]
     assert (card in old_cards) == (build == "cu126")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision"),
+    [("gfx1010:xnack-", "fp32"), ("gfx1030", "fp32"), ("gfx906", "fp32"), ("gfx1100", "bf16"), ("gfx90a:ecc+", "bf16")],
+)
+def test_an_amd_card_gets_bf16_only_if_it_has_it(machine, monkeypatch, architecture, precision):
+    machine((10, 3), cuda=None)
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(gcnArchName=architecture))
+    assert choose_precision("auto", open_device("auto", World()), World()).name == precision
+
+
+@pytest.mark.parametrize("present", [True, False])
+def test_an_amd_card_that_torch_cannot_use_is_noticed(machine, monkeypatch, caplog, present):
+    machine()
+    monkeypatch.setattr("onecard.engine.wheels._AMD_COMPUTE_DEVICE", Path("." if present else "none"))
+    assert open_device("auto", World()).type == "cpu"
+    assert ("ROCm build" in caplog.text) == present
+
+
+@pytest.mark.parametrize(
+    ("own", "limited", "files", "prefix"),
+    [
+        ("0::/", "", ("memory.max", "memory.current"), ""),
+        ("0::/slurm/job/step", "slurm/job", ("memory.max", "memory.current"), ""),
+        ("4:memory:/docker/unseen\n0::/", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"),
+    ],
+)
+def test_a_container_s_or_a_job_s_limit_on_ram_counts(monkeypatch, own, limited, files, prefix):
+    gib, folder = 2**30, Path("cgroup", limited)
+    Path("cgroup/slurm/job/step").mkdir(parents=True)
+    Path("cgroup/slurm/job/step/memory.max").write_text("max\n")
+    Path("own").write_text(own)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * gib, available=50 * gib))
+    monkeypatch.setattr("onecard.memory.budgets._OWN_CGROUPS", Path("own"))
+    monkeypatch.setattr("onecard.memory.budgets._CGROUPS", Path("cgroup"))
+    assert host_memory() == (64 * gib, 50 * gib)
+    folder.mkdir(exist_ok=True)
+    for file, size in zip(files, (12, 5), strict=True):
+        (folder / file).write_text(f"{size * gib}\n")
+    (folder / "memory.stat").write_text(f"anon 1\n{prefix}inactive_file {2 * gib}\n")
+    assert host_memory() == (12 * gib, 9 * gib)
+    assert card_budget("auto", torch.device("cpu")).card == pytest.approx(0.9 * 9 * gib)
+
+
+def test_the_loader_goes_on_when_no_ram_can_be_pinned(monkeypatch, caplog):
+    def refuse(*_):
+        raise torch.AcceleratorError("CUDA error: out of memory")
+
+    notice_once.cache_clear()
+    monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
+    samples = Noise(Data(crop=[2, 2]), training=True)
+    (group,) = load_groups(samples, lambda found: found[0], [([3], Seeds(0))], workers=0, pin=True)
+    assert torch.equal(group["first"], samples.sample(3, Seeds(0))["first"])
+    assert "would pin no more" in caplog.text

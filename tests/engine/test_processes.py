@@ -77,3 +77,16 @@ def test_whole_batch_norm_equals_one_undivided_batch(cli, processes):
 
     assert "offloaded in RAM" in output
     assert_same_result("streamed", "whole")
+
+
+@pytest.mark.full
+def test_processes_that_are_started_by_hand_need_no_libuv(cli):
+    """As docs/runs.md gives it for Windows."""
+    words = ("train", "--config", CONFIG, "train.max_steps=2", "device=cpu")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "USE_LIBUV": "0"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    for process in [start("-m", "onecard", *words, "out=two", RANK=rank, LOCAL_RANK=rank, **shared) for rank in "01"]:
+        finish(process)
+    cli(*words, "out=one")
+    assert_same_tensors(checkpoint("two")["model"], checkpoint("one")["model"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler as stock
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 
 from onecard.config.schema import OptimConfig
 from onecard.engine.batches import TrainingBatches
@@ -55,7 +55,7 @@ class OwnSchedule(standin.StandIn):
 
 RECIPE = (
     *("optim.name=adamw", "optim.lr=0.01", "optim.weight_decay=0.1", "optim.decay_norms_and_biases=false"),
-    *("optim.schedule=cosine", "optim.warmup_steps=2", "optim.clip_norm=0.1", "train.ema=0.8", "train.epochs=2"),
+    *("optim.schedule=cosine", "optim.warmup_steps=2", "optim.clip_norm=0.1", "train.ema=0.3", "train.epochs=2"),
     *("batch.size=8", "batch.replicas=1", "model.dropout=0", "memory.precision=fp64", "data.workers=0"),
 )
 
@@ -63,6 +63,12 @@ RECIPE = (
 def config_for(task):
     Path("mine.yaml").write_text(f"base: {standin.CONFIG}\ntask: {__name__}:{task.__name__}\n")
     return "mine.yaml"
+
+
+def warmed_up(average, value, count):
+    """TensorFlow's rule. `count` includes the starting weights."""
+    decay = min(0.3, int(count) / (9 + int(count)))
+    return decay * average + (1 - decay) * value
 
 
 def plain_loop(setup, slower):
@@ -78,7 +84,7 @@ def plain_loop(setup, slower):
     model.trunk.requires_grad_(slower > 0)
     optimizer, steps = torch.optim.AdamW(groups), 2 * batches.per_epoch
     schedule = stock_schedule(optimizer, "cosine", 2, steps)
-    average = AveragedModel(copy.deepcopy(model), multi_avg_fn=get_ema_multi_avg_fn(0.8), use_buffers=True)
+    average = AveragedModel(copy.deepcopy(model), avg_fn=warmed_up, use_buffers=True)
     average.update_parameters(model)
     for batch in batches.between(0, steps):
         inputs = batch.replicas[0].inputs

@@ -37,7 +37,32 @@ def test_names_as_people_type_them(typed, name, gigabytes):
     assert card_budget(typed, CPU) == card_budget(f"{gigabytes}GB", CPU)
 
 
-@pytest.mark.parametrize(("typed", "hint"), [("3060", "rtx3060"), ("rtx3060 laptop", "rtx3060"), ("", "gtx1650")])
+@pytest.mark.parametrize(
+    ("typed", "gigabytes", "tflops", "bandwidth"),
+    [
+        ("RTX 3060 8 GB", 8, 12.74, 240),
+        ("rtx3060-12GB", 12, 12.74, 360),
+        ("rtx3050-6GB", 6, 6.77, 168),
+        ("rtx3080-12GB", 12, 30.64, 912),
+        ("rtx2060-12GB", 12, 7.18, 336),
+        ("GTX 1060 3GB", 3, 3.94, 192),
+        ("Laptop RTX 3050, 4 GB", 4, 5.5, 192),
+        ("rtx3060-6GB", 6, 10.94, 336),
+        ("NVIDIA GeForce RTX 4060 Laptop GPU", 8, 11.61, 256),
+    ],
+)
+def test_another_size_or_a_laptop_s_card_has_its_own_rates(caplog, typed, gigabytes, tflops, bandwidth):
+    card = named_card(typed)
+    found = card.gigabytes, card.rates.fp32 / 1e12, card.rates.bandwidth / 1e9
+    assert (found, caplog.text) == (pytest.approx((gigabytes, tflops, bandwidth), rel=0.01), "")
+
+
+def test_an_unknown_size_says_whose_rates_it_takes(caplog):
+    assert named_card("rtx2080ti-22GB").gigabytes == 22
+    assert "the one with 11 GB" in caplog.text
+
+
+@pytest.mark.parametrize(("typed", "hint"), [("3060", "rtx3060"), ("rtx4090 laptop", "laptop"), ("", "gtx1650")])
 def test_an_unknown_card_is_refused_with_a_hint(typed, hint):
     with pytest.raises(UserError, match=rf"memory\.card={typed} .*{hint}"):
         card_budget(typed, CPU)

@@ -30,13 +30,16 @@ def videos_in(files: Sequence[Path], data_name: str) -> list[Video]:
     return [replace(video, is_lenient=True) for video in videos]
 
 
-def predict_videos(track: Callable[[Video], Iterator[Tracked]], videos: Sequence[Video], out: Path) -> list[Path]:
+def predict_videos(
+    track: Callable[[Video], Iterator[Tracked]], videos: Sequence[Video], out: Path, data_name: str
+) -> list[Path]:
+    top = "" if data_name == "davis" else "Annotations/"  # DAVIS's evaluator refuses an archive with one top folder
     with Results(out) as results:
         submission = {}
         for video in videos:
             for each in track(video):
-                name = f"Annotations/{video.name}/{each.frame}.png"
-                submission[name] = results.write(name, with_palette(each.ids), of=video.name)
+                name = f"{video.name}/{each.frame}.png"
+                submission[top + name] = results.write(f"Annotations/{name}", with_palette(each.ids), of=video.name)
                 results.write(f"overlays/{video.name}/{each.frame}.jpg", overlay(each.photo, each.ids), of=video.name)
             log.info(f"{video.name}: {len(video.frames)} frame(s) -> {out / 'Annotations' / video.name}")
         results.submit(submission)

@@ -228,4 +228,4 @@ class DMMNetTask(Family[DMMNetConfig]):
         def follow(video: Video) -> Any:
             return track(video, store.read if store.file_of(video) else detect, infer, self.config.data.size)
 
-        return predict_videos(follow, videos_in(files, self.config.data.name), out)
+        return predict_videos(follow, videos_in(files, self.config.data.name), out, self.config.data.name)

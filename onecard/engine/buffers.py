@@ -1,0 +1,50 @@
+"""Buffers with `persistent=False`. A state dict leaves them out, but those that training changes are state too."""
+
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+_as_built: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
+
+
+def remember_buffers(model: nn.Module) -> None:
+    """Record the values that a newly built model has, with which `changed_buffers` compares."""
+    _as_built[model] = _copy_non_persistent(model)
+
+
+def changed_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the non-persistent buffers that building the model again would not give. The others follow the config."""
+    built = _as_built[model]
+    return {
+        name: value
+        for name, value in _copy_non_persistent(model).items()
+        if name not in built or not torch.equal(value, built[name])
+    }
+
+
+def load_buffers(model: nn.Module, changed: Mapping[str, Tensor], may_resize: bool = True) -> None:
+    """Set the non-persistent buffers to `changed`, and the others to the values that they were built with.
+
+    Args:
+        may_resize: Whether a buffer takes a value of another shape, as a cache does that has grown.
+    """
+    present, modules = _copy_non_persistent(model), dict(model.named_modules(remove_duplicate=False))
+    for name, value in (_as_built[model] | dict(changed)).items():
+        path, _, attribute = name.rpartition(".")
+        if name in present and present[name].shape == value.shape:
+            if not torch.equal(present[name], value):  # an expanded constant cannot be written to
+                model.get_buffer(name).copy_(value)
+        elif may_resize and path in modules:
+            device = next(model.parameters()).device
+            modules[path].register_buffer(attribute, value.to(device, copy=True), persistent=False)
+
+
+def _copy_non_persistent(model: nn.Module) -> dict[str, Tensor]:
+    persistent = model.state_dict().keys()
+    return {
+        name: value.detach().to("cpu", copy=True)
+        for name, value in model.named_buffers(remove_duplicate=False)
+        if name not in persistent
+    }
