@@ -37,6 +37,13 @@ def test_a_preset_is_found_from_any_folder(name):
     assert config_of(name).batch.size == 12
 
 
+def test_numbers_are_decimal_and_may_have_an_exponent():
+    Path("mine.yaml").write_text("base: psmnet_1gpu\noptim: {milestones: [010, 020, 100]}\nbatch: {size: 6.0}\n")
+    config = config_of("mine.yaml", "seed=010", "train.max_steps=1e4")
+    found = config.optim.milestones, config.batch.size, config.seed, config.train.max_steps
+    assert found == ([10, 20, 100], 6, 10, 10_000)
+
+
 def test_overrides_are_typed():
     config = config_of(
         "psmnet_1gpu", "optim.lr=1e-4", "data.crop=[256, 256]", "out=007", "data.resize=2", "memory.card=8"
@@ -83,6 +90,10 @@ def test_a_mistake_names_the_key_and_the_remedy(override, message):
     [
         ("base: psmnet_1gpu\nbatch:\n  replica: 2", r"batch\.replica in .*mine\.yaml\. Did you mean batch\.replicas"),
         ("base: psmnet_1gpu\nbatch: [", "mine.yaml is not valid YAML"),
+        ("base: psmnet_1gpu\nbatch.size: 2\nbatch: {size: 4}", r"mine\.yaml sets batch\.size twice"),
+        ("base: psmnet_1gpu\nbatch:\n\tsize: 2", "no tabs"),
+        ("base: psmnet_1gpu\ntrain: {max_hours: 1:30}", r"max_hours=1:30 in .*mine\.yaml is not valid"),
+        ("base: psmnet_1gpu\ntrain: {max_steps: 10.000}", r"max_steps=10\.000 in .*mine\.yaml is not valid"),
         ("batch: {size: 2}", "names no task"),
         ("", "names no task"),
         ("3", "mine.yaml"),

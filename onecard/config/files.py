@@ -1,6 +1,7 @@
 """Finding and reading config files. Settings are kept flat, as `{"batch.size": 12}`."""
 
 import difflib
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,9 +97,14 @@ def read_settings(path: Path) -> Settings:
     try:
         tree = parsed(read_text(path))
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML. Mend it where this says:\n{error}") from error
+        raise UserError(
+            f"{path} is not valid YAML, which takes plain spaces and no tabs. Mend it here:\n{error}"
+        ) from error
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold `key: value` lines. Start from a copy of a preset.")
+    counts = Counter(key for section, value in tree.items() for key in flatten({section: value}))
+    if twice := [key for key, count in counts.items() if count > 1]:
+        raise UserError(f"{path} sets {twice[0]} twice, once with a dot and once in its section. Remove one.")
     return flatten(tree)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import typing
 from collections.abc import Sequence
 from functools import cache
@@ -69,7 +70,8 @@ def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
                 raise ValueError("a list may hold plain values only")
             OmegaConf.update(tree, key, value, merge=False)
         except (OmegaConfBaseException, ValueError) as error:
-            raise UserError(f"{key}={value} in {source} is not valid: it must be {_describe(types[key])}.") from error
+            shown = value if isinstance(value, list) else given
+            raise UserError(f"{key}={shown} in {source} is not valid: it must be {_describe(types[key])}.") from error
     converted = flatten(OmegaConf.to_container(tree))  # type: ignore[arg-type]
     return {key: converted[key] for key in settings if key in types}
 
@@ -79,7 +81,24 @@ def _as_meant(given: Typed, hint: Any) -> Any:
     wants_text = (
         list[str] in kinds if isinstance(given.value, list) else str in kinds and type(given.value) not in kinds
     )
-    return given.text if wants_text else given.value
+    if wants_text:
+        return given.text
+    wants_whole = float not in kinds and list[float] not in kinds
+    if isinstance(given.value, list) and isinstance(given.text, list):
+        return [_as_decimal(value, text, wants_whole) for value, text in zip(given.value, given.text, strict=True)]
+    return _as_decimal(given.value, given.text, wants_whole)
+
+
+def _as_decimal(value: Any, text: Any, wants_whole: bool) -> Any:
+    """YAML takes 010 for 8 and 1:30 for 90, which nobody means, and 1e4 for no whole number."""
+    if type(value) not in (int, float) or not isinstance(text, str):
+        return value
+    if ":" in text:
+        return text  # which is refused
+    if re.fullmatch(r"[-+]?0\d+", text):
+        return int(text)
+    is_whole = isinstance(value, float) and value.is_integer() and re.search(r"[eE]|\.0$", text)  # not 10.000
+    return int(value) if wants_whole and is_whole else value
 
 
 def build(schema: type[C], settings: Settings) -> C:
@@ -96,7 +115,7 @@ def build(schema: type[C], settings: Settings) -> C:
 
 def _suggestion(key: str, known: list[str]) -> str:
     if inside := [name for name in known if name.startswith(f"{key}.")]:
-        return f"It is a section: set one of {', '.join(inside)}."
+        return f"It is a section: set one of {', '.join(inside)}. In a file, a plain space follows each colon."
     leaf = key.rpartition(".")[2]
     same_leaf = [name for name in known if name.rpartition(".")[2] == leaf]
     close = difflib.get_close_matches(key, same_leaf or known, n=1, cutoff=0 if same_leaf else 0.6)
