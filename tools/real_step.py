@@ -15,7 +15,7 @@ from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.capture.specs import CPU
-from onecard.engine.inference import weight_bytes
+from onecard.engine.dry_run import weight_bytes
 from onecard.capture.precision import Precision
 from onecard.engine.report import describe
 from onecard.messages import gib
@@ -24,7 +24,7 @@ from onecard.messages import gib
 def main(config: str, *overrides: str) -> None:
     setup, precision = prepare(config, overrides, "plan"), Precision("fp32")
     model, batch = setup.build_model(initialise=False), random_batch(setup.task)
-    plan = plan_run(setup.task, model, precision, CPU, World())
+    plan = plan_run(setup, precision, CPU, World())
     require_room(plan, setup.config.memory.card, CPU, World())
     print(describe(plan), flush=True)
 

@@ -8,22 +8,23 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from onecard.bench.fakes import FakeMode, fake_copy
 from onecard.bench.trick import Trick, TrickStep
+from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
 from onecard.engine.batches import cutter_for, make_batch
 from onecard.engine.planning import plan_run
+from onecard.engine.savings import Savings
 from onecard.engine.setup import Setup
 from onecard.engine.world import World
 from onecard.planner.allocator import has_expandable_segments, reserved_for
 from onecard.planner.budgets import card_budget
 from onecard.planner.cards import Card
 from onecard.planner.counter import Counter
-from onecard.bench.fakes import CPU, FakeMode, fake_like, private_copy, state_of
+from onecard.planner.rates import COPY_DRAG
+from onecard.planner.work import Work
 from onecard.runtime.layout import lay_out, wants_channels_last
 from onecard.runtime.patching import replaced_forwards
-from onecard.capture.precision import Precision
-from onecard.planner.rates import COPY_DRAG
-from onecard.engine.savings import Savings
-from onecard.planner.work import Work
 from onecard.seeds import Seeds
 from onecard.step_types import Batch, Replica, map_tensors, tensors_in
 
@@ -45,8 +46,7 @@ class Counted:
 
 def count_plan(setup: Setup, size: str, precision: Precision, card: Card) -> Counted:
     """The planner has counted its choice already, with the same counter and the same cost for each call."""
-    task = setup.changed({"memory.card": size}).task
-    plan = plan_run(task, setup.build_model(initialise=False), precision, CPU, World(), card)
+    plan = plan_run(setup.changed({"memory.card": size}), precision, CPU, World(), card)
     return Counted(plan.train_peak, plan.train_reserved, plan.host, plan.moved, plan.work, plan.seconds, plan.savings)
 
 
@@ -62,12 +62,9 @@ def count_trick(setup: Setup, trick: Trick, precision: Precision, card: Card) ->
         example = map_tensors(lambda each: torch.empty(each.shape, dtype=each.dtype), example)
         replicas = [Replica(index, task.collate([example] * size), [0] * size) for index, size in enumerate(sizes)]
         counter.inputs.update(each.untyped_storage() for each in tensors_in([each.inputs for each in replicas]))
-        with torch.device(CARD):
-            stand_ins = {id(each): fake_like(each, precision) for each in state_of(real).values()}
-    model, batch = private_copy(real, stand_ins), Batch(replicas, one.totals)
-    for tensor in stand_ins.values():
+    model, batch = fake_copy(real, precision, mode, CARD), Batch(replicas, one.totals)
+    for tensor in [*model.parameters(), *model.buffers()]:
         counter.adopt(tensor)
-    del stand_ins  # the trick may replace some
     dropouts = (each for each in model.modules() if type(each) is nn.Dropout)
     with mode, counter, replaced_forwards({each: partial(_fused_dropout, each) for each in dropouts}):
         step = TrickStep(task, model, precision, trick)

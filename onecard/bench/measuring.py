@@ -10,27 +10,25 @@ from typing import Any
 import psutil
 import torch
 
-from onecard.bench.checking import FP64, Checker
 from onecard.bench.counting import Counted, count_plan, count_trick
-from onecard.bench.rows import AMP, Planned, Row
+from onecard.bench.rows import AMP, Row
 from onecard.bench.trick import Trick, TrickStep
+from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
+from onecard.compare.comparison import FP64, Comparison, Planned
 from onecard.compare.network_task import Source, setup_for
-from onecard.compare.trial import random_batch, random_model
-from onecard.engine.batches import cutter_for
+from onecard.compare.trial import random_batch, random_model, samples_at_once, small_in_float64
 from onecard.engine.device import choose_precision, device_name, open_device
 from onecard.engine.environment import environment
+from onecard.engine.savings import Savings
 from onecard.engine.setup import Setup
-from onecard.engine.step import spans_replicas
 from onecard.engine.world import World
+from onecard.messages import UserError, gib
 from onecard.planner.budgets import USABLE, cap_allocator, card_budget, host_budget
 from onecard.planner.cards import card_for
-from onecard.capture.specs import CPU
+from onecard.planner.rates import wait_for
 from onecard.runtime.layout import lay_out
 from onecard.runtime.out_of_memory import is_out_of_memory
-from onecard.capture.precision import Precision
-from onecard.planner.rates import wait_for
-from onecard.engine.savings import Savings
-from onecard.messages import UserError, gib
 
 FP32, BF16 = Precision("fp32"), Precision("bf16")
 _SAME = 0.002  # a count that differs from `amp`'s by less has changed nothing
@@ -73,8 +71,8 @@ class Bench:
         self._errors: dict[Savings, Metrics] = {}  # plans often coincide
 
     @cached_property
-    def checker(self) -> Checker:
-        return Checker(self.setup, self.device)
+    def comparison(self) -> Comparison:
+        return Comparison(small_in_float64(self.setup), self.device)
 
     def precisions(self, row: Row) -> tuple[Precision, Precision]:
         """To count and to time in. Without a GPU, count what the card would run, and time what a CPU runs well."""
@@ -119,12 +117,12 @@ class Bench:
     def check(self, row: Row) -> Metrics:
         if not row.card:
             trick = row.trick()
-            return self.checker.errors(trick, with_updates=type(trick).optimizer is not Trick.optimizer)
+            return self.comparison.sizes(trick, with_updates=type(trick).optimizer is not Trick.optimizer)
         # If the plan offloads anything, all that can be offloaded is.
-        samples, width = cutter_for(self.checker.setup.task).largest_replica(), self.precisions(row)[0].width
+        samples, width = samples_at_once(self.comparison.setup.task), self.precisions(row)[0].width
         savings = self.counted(row).savings.scaled_down(samples, 0, FP64.width / width)
         if savings not in self._errors:
-            self._errors[savings] = self.checker.errors(Planned(savings), with_updates=False)
+            self._errors[savings] = self.comparison.sizes(Planned(savings))
         return self._errors[savings]
 
     def time(self, row: Row) -> Metrics:
@@ -137,7 +135,7 @@ class Bench:
             return {"note": note}
         savings = count.savings
         if scale != 1 or self.small is not self.setup:
-            savings = savings.scaled_down(cutter_for(self.small.task).largest_replica(), scale, width)
+            savings = savings.scaled_down(samples_at_once(self.small.task), scale, width)
             # `auto` chose the layout for the tensor cores, which a step in another precision does not use.
             savings = savings if width == 1 else replace(savings, channels_last=False)
         trick, model = Planned(savings) if row.card else row.trick(), random_model(self.small)
@@ -163,8 +161,7 @@ _bench = cache(Bench)
 
 def _group_pixels(setup: Setup) -> int:
     """What the activations are roughly proportional to."""
-    samples = setup.config.batch.size if spans_replicas(setup.task) else cutter_for(setup.task).largest_replica()
-    return samples * math.prod(setup.config.data.crop)
+    return samples_at_once(setup.task) * math.prod(setup.config.data.crop)
 
 
 def _why_not_run(count: Counted, scale: float, device: torch.device, precision: Precision) -> str | None:

@@ -11,15 +11,15 @@ import torch._functorch.config
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.graph import save_on_cpu
+from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import flop_registry
 
 from onecard.bench.trick import Samples, Trick
-from onecard.runtime.blocks import blocks_in
-from onecard.memory.nests import Nest
-from onecard.runtime.patching import replaced_forwards
 from onecard.engine.rewriting import set_rewrites
+from onecard.runtime.blocks import blocks_in
 from onecard.runtime.buffers import buffers_that_are_read, preserve_buffers
+from onecard.runtime.patching import replaced_forwards
 
 
 class Rewrites(Trick):
@@ -126,13 +126,19 @@ class GradCache(Trick):
         """Only the outermost call is cut, which is of the whole network unless the loss calls its parts."""
         if self.inside:
             return forward(*args, **kwargs)
-        arguments, results = Nest((args, kwargs), given := list[Tensor]()), list[Nest]()
+        leaves, structure = tree_flatten((args, kwargs))
+        given, results = [each for each in leaves if isinstance(each, Tensor)], []
 
-        def run(_: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-            self.inside, (args, kwargs) = True, arguments.around(list(tensors))
+        def run(_: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
+            own = iter(tensors)
+            self.inside, (args, kwargs) = (
+                True,
+                structure.unflatten(next(own) if torch.is_tensor(x) else x for x in leaves),
+            )
             with preserve_buffers(network) if torch.is_grad_enabled() and results else nullcontext():
-                results.append(Nest(forward(*args, **kwargs), outputs := list[Tensor]()))
+                outputs, found = tree_flatten(forward(*args, **kwargs))
             self.inside = False
+            results.append(found)
             return tuple(outputs)
 
         pieces = zip(*(each.tensor_split(min(parts, len(each))) for each in given), strict=True)
@@ -140,4 +146,6 @@ class GradCache(Trick):
         sources = (*given, *network.parameters())  # all frozen in a generator, during its discriminator's update
         with torch.set_grad_enabled(torch.is_grad_enabled() and any(each.requires_grad for each in sources)):
             outputs = [checkpoint(run, learns, *piece, use_reentrant=True) for piece in pieces]
-        return results[0].around([torch.cat(each) for each in zip(*outputs, strict=True)])
+        return results[0].unflatten(
+            tree_map(lambda *each: torch.cat(each) if torch.is_tensor(each[0]) else each[0], *outputs)
+        )

@@ -5,51 +5,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 
-import torch
-from torch import nn
-from torch.optim import Optimizer
-
 from onecard.bench.peers import Accumulation, Checkpoint, Compile, GradCache, Rewrites, SaveOnCpu
-from onecard.bench.trick import Around, Samples, Trick
-from onecard.engine.step import joined_losses, spans_replicas
-from onecard.engine.world import World
-from onecard.importing import imported
-from onecard.planner.budgets import card_budget
+from onecard.bench.trick import Around, Trick
 from onecard.capture.specs import CPU
-from onecard.runtime.idle import move, state_tensors
-from onecard.engine.savings import Savings, runners_for
+from onecard.importing import imported
 from onecard.messages import UserError
-from onecard.step_types import Loss, Runner
-
-
-class Planned(Trick):
-    """One of our plans, on the runners that training uses."""
-
-    keyed_dropout = True
-
-    def __init__(self, savings: Savings) -> None:
-        self.savings = savings
-        self.optimizers: list[Optimizer] = []
-        self.runners: list[Runner] = []
-        self.losses: dict[Loss, int] = {}
-
-    def model(self, model: nn.Module) -> nn.Module:
-        self.device = next(model.parameters()).device
-        return model
-
-    def optimizer(self, optimizer: Optimizer) -> Optimizer:
-        self.optimizers.append(optimizer)
-        optimizer.register_step_pre_hook(lambda *_: move(state_tensors(optimizer), self.device))
-        return optimizer
-
-    def step(self, batch: Samples) -> None:
-        if not self.runners:
-            peers, joined = World() if spans_replicas(batch.task) else None, joined_losses(batch.task)
-            self.runners = runners_for(batch.model, batch.precision, self.savings, len(self.optimizers), peers, joined)
-        update, schedules = self.losses.setdefault(batch.function, len(self.losses)), self.savings.schedules
-        if schedules and schedules[update % len(schedules)].offload_idle:
-            move((each for optimizer in self.optimizers for each in state_tensors(optimizer)), CPU)
-        self.runners[update](batch.function, batch.replicas, batch.totals, torch.ones_like(batch.totals["samples"]))
+from onecard.planner.budgets import card_budget
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.optim import Optimizer
 
+from onecard.capture.precision import Precision
 from onecard.engine.batches import smallest_replica
+from onecard.engine.dropout import KeyedDropout, seeded
 from onecard.engine.recipe import updates_of
 from onecard.engine.step import enter_training, spans_replicas
-from onecard.engine.dropout import KeyedDropout, seeded
-from onecard.capture.precision import Precision
 from onecard.runtime.buffers import preserve_buffers
 from onecard.step_types import Batch, Loss, Replica, Totals, freeze_other_params, merged
 from onecard.tasks.base import Task
@@ -64,6 +65,7 @@ class Samples:
     task: Task[Any]
     precision: Precision
     joined: Callable[..., Mapping[str, Tensor]]  # the loss of several replicas in one pass
+    losses: list[Tensor]  # that have been computed so far
 
     def __len__(self) -> int:
         return sum(len(replica.seeds) for replica in self.replicas)
@@ -77,14 +79,17 @@ class Samples:
         inputs = self.precision.send(merged(self.replicas).inputs, self.device)
         with self.precision.autocast(self.device):
             if len(self.replicas) == 1 or self.task.loss_adds_over_samples:
-                return self.function(self.model, inputs, self.totals)["loss"]
-            sizes = [len(replica.seeds) for replica in self.replicas]
-            return self.joined(self.model, inputs, self.totals, sizes)["loss"]
+                loss = self.function(self.model, inputs, self.totals)["loss"]
+            else:
+                loss = self.joined(self.model, inputs, self.totals, [len(each.seeds) for each in self.replicas])["loss"]
+        self.losses.append(loss.detach())
+        return loss
 
     def groups(self) -> Iterator["Samples"]:
         """What BatchNorm sees at once in the published step. As there, only the first moves the running statistics."""
         for replicas in [self.replicas] if spans_replicas(self.task) else [[each] for each in self.replicas]:
-            with preserve_buffers(self.model) if replicas[0].index else nullcontext():
+            keeps_buffers = preserve_buffers(self.model) if replicas[0].index else nullcontext()
+            with keeps_buffers, seeded(replicas[0].seeds[0], self.device):
                 yield replace(self, replicas=replicas)
 
     def split(self, parts: int) -> list["Samples"]:
@@ -116,7 +121,9 @@ class Around(Trick):
 
 
 class KeyedPlain(Trick):
-    """The plain step with onecard's dropout masks, to compare those tricks with that have them too."""
+    """The plain step with onecard's dropout masks, which are part of what is computed. It uses none of our savings."""
+
+    keyed_dropout = True
 
     def backward(self, samples: Samples) -> None:
         with KeyedDropout(samples.model, torch.tensor(merged(samples.replicas).seeds)).active():
@@ -134,14 +141,23 @@ class TrickStep:
         self.updates = updates_of(task, network)
         self.optimizers = [trick.optimizer(update.optimizer) for update in self.updates]
 
-    def __call__(self, batch: Batch, before_update: Callable[[], object] = lambda: None) -> None:
+    def __call__(self, batch: Batch, before_update: Callable[[], object] = lambda: None, applies: bool = True) -> float:
+        """Return the sum of the losses that were computed. Without `applies` the optimisers take no step."""
+        losses: list[Tensor] = []
         totals: Mapping[str, Tensor] = {
             name: torch.full((), value, dtype=self.precision.dtype, device=self.device)
             for name, value in batch.totals.items()
         }
         for update, optimizer in zip(self.updates, self.optimizers, strict=True):
             samples = Samples(
-                self.model, update.loss, batch.replicas, totals, self.task, self.precision, self.task.joined_loss
+                self.model,
+                update.loss,
+                batch.replicas,
+                totals,
+                self.task,
+                self.precision,
+                self.task.joined_loss,
+                losses,
             )
             with (
                 self.precision.rules(self.device),
@@ -150,6 +166,8 @@ class TrickStep:
             ):
                 self.trick.step(samples)
             before_update()
-            optimizer.step()
+            if applies:
+                optimizer.step()
             optimizer.zero_grad()
             self.network.zero_grad()
+        return sum(0 if is_fake(each) else each.item() for each in losses)

@@ -71,7 +71,9 @@ def _batch_norm_backward(
     if training:
         (dx,) = session.apply(INPUT_GRADIENT, gradient, source, mean, invstd, weight, sum_dy, sum_dy_xmu, count)
     else:
-        (dx,) = session.apply(NORMALISE, gradient, *session.apply(aten.zeros_like.default, invstd), invstd, weight, None)
+        (dx,) = session.apply(
+            NORMALISE, gradient, *session.apply(aten.zeros_like.default, invstd), invstd, weight, None
+        )
     return [each if want else None for each, want in zip((dx, sum_dy_x_hat, sum_dy), wanted, strict=True)]
 
 
@@ -90,7 +92,9 @@ def _sync_statistics(session: Any, x: Tensor, eps: float) -> Results:
     return mean, *session.apply(STATISTICS, mean, variance, [], 0, 0.0, eps)
 
 
-def _sync_normalise(session: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, invstd: Tensor, eps: float) -> Results:
+def _sync_normalise(
+    session: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, invstd: Tensor, eps: float
+) -> Results:
     return session.apply(NORMALISE, x, mean, invstd, weight, bias)
 
 

@@ -22,14 +22,12 @@ _READS_MEMORY = frozenset(
 
 
 class _Dispatches(TorchDispatchMode):
-    records_for_onecard = True
-
     def __init__(self, session: Session) -> None:
         super().__init__()
-        self.session = session
+        self.onecard_session = session
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.session.record(op, args, kwargs or {}, self)
+        return self.onecard_session.record(op, args, kwargs or {}, self)
 
 
 class Functions(TorchFunctionMode):

@@ -39,4 +39,6 @@ INPUT_GRADIENT = as_op(kernels.input_gradient, lambda dy, x, *_: map_for(x))
 
 
 def kernels_for(has_cuda_s: bool) -> dict[Any, Callable[..., Any]]:
-    return {op: kernels.ON_CUDA.get(function, function) if has_cuda_s else function for op, function in PORTABLE.items()}
+    return {
+        op: kernels.ON_CUDA.get(function, function) if has_cuda_s else function for op, function in PORTABLE.items()
+    }

@@ -42,7 +42,9 @@ def pooled_moments(shares: Tensor, means: Tensor, variances: Tensor) -> tuple[Te
     return common.to(means.dtype), (shares * gap.square_().add_(variances)).sum(0).to(means.dtype)
 
 
-def statistics(mean: Tensor, variance: Tensor, running: Sequence[Tensor], count: int, momentum: float, eps: float) -> list[Tensor]:
+def statistics(
+    mean: Tensor, variance: Tensor, running: Sequence[Tensor], count: int, momentum: float, eps: float
+) -> list[Tensor]:
     """Return 1 / sqrt(variance + eps), and the new running mean and variance if the old ones are given."""
     invstd = (variance.to(torch.promote_types(variance.dtype, torch.float32)) + eps).rsqrt_()
     moments = (mean, variance * (count / (count - 1) if count > 1 else torch.nan)) if running else ()
@@ -54,7 +56,9 @@ def normalise(x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, bi
     return torch.native_batch_norm(x, gain, shift, mean.to(invstd.dtype), torch.ones_like(invstd), False, 0.0, 0.0)[0]
 
 
-def frozen_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
+def frozen_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
+) -> Tensor:
     """The stock layer in eval mode, so that recorded inference rounds as plain inference does."""
     return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled)
 
@@ -110,7 +114,14 @@ def _cuda_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Ten
 
 
 def _cuda_input_gradient(
-    dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, sum_dy: Tensor, sum_dy_xmu: Tensor, count: int
+    dy: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    sum_dy: Tensor,
+    sum_dy_xmu: Tensor,
+    count: int,
 ) -> Tensor:
     vectors = mean, invstd, _like(invstd, weight), sum_dy, sum_dy_xmu, _count_on(x.device, count)
     return torch.batch_norm_backward_elemt(_for_cuda(x, dy), _for_cuda(x, x), *vectors).view(x.shape)

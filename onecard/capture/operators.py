@@ -196,7 +196,11 @@ class Dispatched(Operator):
         return changed
 
     def function(self, chunk: Chunk | None, kernels: Kernels) -> Function:
-        arguments, op, count = self.arguments | self.arguments_for(chunk), kernels.get(self.op, self.op), self.positional
+        arguments, op, count = (
+            self.arguments | self.arguments_for(chunk),
+            kernels.get(self.op, self.op),
+            self.positional,
+        )
         template, names = list(arguments.values()), list(arguments)[count:]
         single = [(place, each) for place, each in enumerate(template) if isinstance(each, Slot)]
         lists = [(place, each) for place, each in enumerate(template) if _has_slots(each)]

@@ -62,7 +62,7 @@ class Placeholder(Tensor):
 
     def _detached(self, alias: Tensor) -> Tensor:
         """Outside a call nothing would see `real.data = alias`, so the alias must have memory."""
-        if type(alias) is Placeholder and torch._C._current_graph_task_id() == -1 and not is_inside_a_call():
+        if type(alias) is Placeholder and torch._C._current_graph_task_id() == -1 and not running_session():
             alias.lazy_storage.session.materialize(alias)
         return alias
 
@@ -111,7 +111,7 @@ def placeholders_in(tree: Any) -> list[Placeholder]:
     return [each for each in torch.utils._pytree.tree_leaves(tree) if type(each) is Placeholder]
 
 
-def is_inside_a_call() -> bool:
-    """Whether this thread's operations go to a session."""
+def running_session() -> Any:
+    """Return the session that this thread's operations go to, or None."""
     modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-    return any(getattr(mode, "records_for_onecard", False) for mode in modes)
+    return next((mode.onecard_session for mode in modes if hasattr(mode, "onecard_session")), None)

@@ -19,7 +19,7 @@ from onecard.capture import operators
 from onecard.capture.decompositions import DECOMPOSITIONS
 from onecard.capture.operators import Operator
 from onecard.capture.origins import user_line
-from onecard.capture.placeholder import Placeholder, is_inside_a_call, placeholder
+from onecard.capture.placeholder import Placeholder, placeholder, running_session
 from onecard.capture.signatures import COMPOSITE, Kind, Signature, info_of, signature_of
 from onecard.capture.specs import SMALL, TensorSpec, restrided, spec_of
 from onecard.capture.values import BORROWED, LOCK, Node, Origin, Role, Storage, Value, snapshot
@@ -65,7 +65,7 @@ class Session:
         self.fixed = fixed
         self.backend, self.device, self.samples = backend, backend.device, samples
         self.live = self.peak = 0  # the bytes that the same code would hold if it ran eagerly
-        self.recorded = 0  # operations
+        self.recorded = self.recorded_first = 0  # operations, and those before the first plan
         self.plans: list[Any] = []  # that have run for it
         self.module, self.block = "", 0  # which are running
         self.labels: list[tuple[str, int]] = []  # those of the calls around them
@@ -301,20 +301,20 @@ class Session:
 
     def commit(self, only_for: Any = None) -> None:
         """Write the real tensors whose changes have been deferred, if one is in the tree `only_for` or that is None."""
-        with LOCK, _unrecorded():
+        with LOCK, unrecorded():
             tensors = (each for each in tree_leaves(only_for) if isinstance(each, Tensor))
             if only_for is None or any(map(self._is_stale, tensors)):
                 self.backend.compute(self, (), self._take_updates())
 
     def finish(self, wanted: Sequence[Placeholder] = ()) -> None:
         """Compute all that is pending. The wanted tensors end whole on the card."""
-        with LOCK, _unrecorded():
+        with LOCK, unrecorded():
             values = [each.lazy_storage.value for each in wanted if each.lazy_storage.value is not None]
             self.backend.compute(self, values, self._take_updates(), everything=True)
 
     def read(self, tensor: Placeholder) -> Tensor:
         """Return a placeholder's values as a real tensor, which must not be written to."""
-        with LOCK, _unrecorded():
+        with LOCK, unrecorded():
             if (value := tensor.lazy_storage.value) is None:
                 self.commit(real := _real_if_it_is(tensor))
                 return real
@@ -323,7 +323,7 @@ class Session:
 
     def materialize(self, tensor: Placeholder) -> Tensor:
         """Give a placeholder and its views real memory for good, and return a real tensor in that memory."""
-        with LOCK, _unrecorded():
+        with LOCK, unrecorded():
             storage = tensor.lazy_storage
             if (value := storage.value) is not None:
                 self.backend.compute(self, [value])
@@ -334,10 +334,10 @@ class Session:
 
 
 @contextmanager
-def _unrecorded() -> Iterator[None]:
+def unrecorded() -> Iterator[None]:
     """Other people's modes stay, if ours is not among them, so that they see the kernels that really run."""
     with torch._C.DisableTorchFunction():
-        if is_inside_a_call():
+        if running_session():
             with _disable_current_modes():
                 yield
         else:

@@ -24,7 +24,9 @@ def pool_rows(rows: list[Tensor], are_moments: bool) -> Tensor:
     """Combine rows of [3, C] in float64. One whose count is 0 is of a process that has no samples."""
     counts, first, second = torch.stack(rows).unbind(1)
     first, second, count = first.where(counts > 0, 0), second.where(counts > 0, 0), counts.sum(0)
-    pooled = pooled_moments(counts / count.clamp(min=1), first, second) if are_moments else (first.sum(0), second.sum(0))
+    pooled = (
+        pooled_moments(counts / count.clamp(min=1), first, second) if are_moments else (first.sum(0), second.sum(0))
+    )
     return torch.stack([count, *pooled])
 
 
@@ -105,7 +107,9 @@ class SharedNorm:
 
 class _SharedBatchNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, layer: int, counts: bool) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, layer: int, counts: bool
+    ) -> tuple[Tensor, ...]:
         ctx.layer, ctx.count, own = layer, counts * x.numel() // x.shape[1], CHUNK_MOMENTS(x)
         count, mean, variance = _pooled(ctx, *own, are_moments=True)
         mean, (invstd,) = mean.to(own[0].dtype), STATISTICS(mean, variance.to(own[0].dtype), [], 0, 0.0, eps)

@@ -62,7 +62,9 @@ class _OpInfo:
         self.names = [each.name for each in schema]
         self.is_operand = [name in self.operands for name in self.names]
         self.written = [index for index, each in enumerate(schema) if each.alias_info and each.alias_info.is_write]
-        self.is_composite = torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), COMPOSITE)
+        self.is_composite = torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), COMPOSITE
+        )
 
 
 _infos: dict[int, _OpInfo] = {}
@@ -158,7 +160,7 @@ def _classify(
             fakes = [_fake(each) for each in inputs]
             result = Dispatched(op, arguments, len(args), inputs, ()).function(None, {})(*fakes, *numbers)
             is_single = not isinstance(result, tuple | list)
-            results = _as_on_a_card(op, fakes, [result] if is_single else list(result))
+            results = as_on_a_card(op, fakes, [result] if is_single else list(result))
     except Exception:  # the result depends on the data, or the arguments are wrong and the real op will say so
         return Signature(Kind.NOW)
     made = [each for each in results if isinstance(each, Tensor)]
@@ -222,7 +224,7 @@ def _quiet() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-def _as_on_a_card(op: Any, inputs: list[Tensor], results: list[Any]) -> list[Any]:
+def as_on_a_card(op: Any, inputs: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
     """Keep a half-precision convolution channels last, as cuDNN does. A CPU's answer depends on its instructions."""
     if op.overloadpacket not in (aten.convolution, aten.convolution_backward) or inputs[0].dtype not in HALVES:
         return results

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from onecard.compare.network_task import NetworkTask, planned_call, setup_for, source_of
+from onecard.capture.precision import Precision
+from onecard.compare.network_task import NetworkTask, plan_call, setup_for, source_of
 from onecard.engine.device import open_device, planned_precision
 from onecard.engine.forecast import Forecast, forecast, length_of
 from onecard.engine.planning import plan_run
+from onecard.engine.report import as_json, breakdown, describe, row
 from onecard.engine.setup import Setup
 from onecard.engine.world import World
-from onecard.planner.cards import named_card
-from onecard.capture.precision import Precision
-from onecard.engine.report import as_json, breakdown, describe, row
 from onecard.messages import UserError, gib, log, notice
+from onecard.planner.cards import named_card
 
 
 def run(args: Namespace) -> dict[str, Any]:
@@ -46,19 +46,18 @@ def run(args: Namespace) -> dict[str, Any]:
 
 
 def _of_a_network(setup: Setup, precisions: list[Precision], device: torch.device) -> Iterator[tuple[str, Any]]:
-    assert isinstance(setup.task, NetworkTask)
     for precision in precisions:
-        planned = planned_call(setup.task, precision, device)
-        log.info("\n".join(["", planned.text, *(breakdown(planned.plan) if planned.plan else ())]))
-        yield precision.name, planned.as_json()
+        plan = plan_call(setup, precision, device)
+        log.info("\n".join(["", describe(plan, for_a_task=False), *breakdown(plan)]))
+        yield precision.name, as_json(plan)
 
 
 def _of_a_run(setup: Setup, precisions: list[Precision], device: torch.device) -> Iterator[tuple[str, Any]]:
     if departures := setup.layers.departures():
         notice(f"This departs from the published setup: {', '.join(departures)}.")
-    model, length = setup.build_model(initialise=False), length_of(setup.task)
+    length = length_of(setup.task)
     for precision in precisions:
-        plan = plan_run(setup.task, model, precision, device, World())
+        plan = plan_run(setup, precision, device, World())
         whole = forecast(setup.task, plan, length)
         log.info("\n".join(["", describe(plan), *_in_words(whole), *breakdown(plan)]))
         yield precision.name, as_json(plan) | whole.as_json()

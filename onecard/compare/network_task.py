@@ -2,24 +2,29 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from onecard.compare.networks import Network
+from onecard.capture.modes import Functions
+from onecard.capture.placeholder import running_session
+from onecard.capture.precision import Precision
+from onecard.compare.networks import Network, outputs_in
 from onecard.config.layers import Layers
 from onecard.config.schema import Config, ModelConfig
 from onecard.config.typed import parse_overrides, settings_of
+from onecard.engine.dry_run import pretend_to_finish
+from onecard.engine.plan import Plan, make_plan
+from onecard.engine.planning import budget_for, workload_of
 from onecard.engine.setup import Setup, prepare
-from onecard.memory.call import Settings
-from onecard.memory.call_plan import CallPlan
-from onecard.memory.nests import Nest
-from onecard.capture.precision import Precision
-from onecard.memory.wrapped import Wrapped
+from onecard.engine.world import World
 from onecard.messages import UserError
 from onecard.models.numerics import at_least_fp32
+from onecard.planner.cards import card_for
+from onecard.runtime.replicas import by_replica
+from onecard.runtime.wrapped import FOR_THE_OPTIMISER
 from onecard.step_types import Inputs, Totals
 from onecard.tasks.base import Sample, Task
 
@@ -60,15 +65,18 @@ class NetworkTask(Task[NetworkConfig]):
         return {str(index): torch.zeros(shape) for index, shape in enumerate(self.config.model.inputs)}
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
-        Nest(model(*inputs.values()), outputs := list[Tensor]())
-        squares = [at_least_fp32(each).square().reshape(len(each), -1) for each in outputs if each.requires_grad]
-        return {"loss": torch.stack([each.mean(1).sum() for each in squares]).sum() / totals["samples"]}
+        return _mean_square(model(*inputs.values()), totals)
 
     def eval_inputs(self) -> Inputs:
         return {}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
         return None
+
+
+def _mean_square(result: Any, totals: Totals) -> dict[str, Tensor]:
+    squares = [at_least_fp32(each).square().reshape(len(each), -1) for each in outputs_in(result) if each.requires_grad]
+    return {"loss": torch.stack([each.mean(1).sum() for each in squares]).sum() / totals["samples"]}
 
 
 def source_of(args: Namespace) -> Source:
@@ -91,17 +99,36 @@ def setup_for(source: Source, overrides: Sequence[str]) -> Setup:
     return Setup(task, layers, None, "plan")
 
 
-def planned_call(task: NetworkTask, precision: Precision, device: torch.device) -> CallPlan:
-    """What `wrap` would do with this batch, under that autocast."""
-    network, config = task.network, task.config
-    model = network.build().to(device, precision.dtype)
-    batch = [each.expand(config.batch.size, *each.shape[1:]) for each in network.inputs(1, precision.dtype, device)]
-    wrapped = Wrapped(model, Settings(config.memory, config.batch.replicas, cuda_rules=True, must_fit=False))
+def plan_call(setup: Setup, precision: Precision, device: torch.device) -> Plan:
+    """Plan what `wrap` would do with this batch under that autocast: a call, and then a backward pass."""
+    memory, workload = (
+        replace(setup.config.memory, channels_last=setup.config.memory.channels_last is True),
+        workload_of(setup),
+    )
+    task, model, size = NetworkTask(setup.config), workload.model, setup.config.batch.size  # type: ignore[arg-type]
+    batch = [torch.zeros(shape, dtype=precision.dtype, device=device) for shape in task.network.shapes]
+    overrides = by_replica(setup.config.batch.replicas, size)
+
+    def loss(model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        with Functions(None, overrides):
+            outputs = model(*batch)
+        pretend_to_finish(running_session())
+        return _mean_square(outputs, totals)
+
+    weights = sum(each.numel() for each in model.parameters() if each.requires_grad) * precision.dtype.itemsize
+    workload = replace(
+        workload,
+        updates=lambda model: [replace(each, loss=loss) for each in task.updates(model)],
+        inputs=lambda size: {},
+        largest_replica=size,
+        shares=[size],
+        reserve=FOR_THE_OPTIMISER * weights + sum(each.nbytes for each in batch),
+    )
+    card, budget = card_for(memory.card, device), budget_for(memory, device, World())
     try:
-        with precision.autocast(device):
-            return wrapped.planned(wrapped.call(batch, {}))
+        return make_plan(workload, memory, precision, budget, card, device)
     except (RuntimeError, ValueError, TypeError, AssertionError, IndexError) as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         raise UserError(
-            f"--model {network.spec} does not run on this --input ({reason}). Correct its shape."
+            f"--model {task.network.spec} does not run on this --input ({reason}). Correct its shape."
         ) from error

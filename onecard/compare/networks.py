@@ -1,6 +1,7 @@
 """Any network by name, as `--model SPEC --input N,C,H,W` gives it; and a step of it, wrapped and not."""
 
 import copy
+import dataclasses
 import difflib
 import math
 import re
@@ -11,15 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.utils._pytree import tree_map
 
-from onecard.compare.trial import Result
-from onecard.importing import imported
-from onecard.engine.dropout import seeded
 from onecard.capture.specs import CPU
-from onecard.memory.nests import Nest
-from onecard.compare.self_check import relative_error
+from onecard.compare.comparison import Result
+from onecard.engine.dropout import seeded
+from onecard.importing import imported
 from onecard.messages import UserError
-from onecard.step_types import map_tensors
+from onecard.step_types import tensors_in
 
 MOST_SAMPLES, _MOST_VALUES = 2**16, 2**32  # in a batch, and in one of its inputs
 
@@ -88,6 +88,11 @@ def perturb_weights(model: nn.Module) -> nn.Module:
     return model
 
 
+def outputs_in(result: Any) -> list[Tensor]:
+    """Also those in a dataclass."""
+    return tensors_in(tree_map(lambda each: vars(each) if dataclasses.is_dataclass(each) else each, result))
+
+
 def step_of(model: nn.Module, inputs: Sequence[Tensor], parts: int = 1, as_replicas: bool = False) -> Result:
     """With a loss in which every output counts and the samples interact.
 
@@ -97,9 +102,8 @@ def step_of(model: nn.Module, inputs: Sequence[Tensor], parts: int = 1, as_repli
     leaves, outputs = [each.clone().requires_grad_() for each in inputs], list[Tensor]()
     with seeded(1, leaves[0].device):
         for index, part in enumerate(zip(*(each.chunk(parts) for each in leaves), strict=True)):
-            Nest(
-                functional_call(model, copy.deepcopy(before), part) if index and as_replicas else model(*part), outputs
-            )
+            is_a_copy = index and as_replicas
+            outputs += outputs_in(functional_call(model, copy.deepcopy(before), part) if is_a_copy else model(*part))
     floats = torch.cat([each.flatten().double() for each in outputs if each.is_floating_point()] or [torch.zeros(0)])
     if not floats.requires_grad:
         raise UserError("This model returns no tensor with a gradient. Return tensors, in lists, tuples or dicts.")
@@ -110,13 +114,7 @@ def step_of(model: nn.Module, inputs: Sequence[Tensor], parts: int = 1, as_repli
     return Result(loss.item(), gradients, {name: each.to("cpu", copy=True) for name, each in model.named_buffers()})
 
 
-def errors_of(actual: Result, expected: Result) -> dict[str, float]:
-    # A buffer may hold an infinite bound, whose difference from itself would be NaN.
-    buffers = (
-        map_tensors(lambda tensor: tensor.nan_to_num(math.nan, 1, -1), each.buffers) for each in (actual, expected)
-    )
-    return {
-        "loss_error": abs(actual.loss - expected.loss) / abs(expected.loss or 1),
-        "gradient_error": relative_error(actual.gradients, expected.gradients),
-        "buffer_error": relative_error(*buffers),
-    }
+def trial_network() -> nn.Module:
+    """A small one with what the check on a card must try: convolutions, BatchNorm, and values that wait."""
+    units = [(nn.Conv2d(16 if index else 3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.SiLU()) for index in range(4)]
+    return nn.Sequential(*(layer for unit in units for layer in unit))

@@ -8,25 +8,23 @@ from typing import Any
 import psutil
 import torch
 
-from onecard.compare.trial import random_batch, random_model, small_trial
+from onecard.capture.precision import Precision
+from onecard.compare.self_check import EVERY_SAVING, CardCheck
+from onecard.compare.trial import random_batch, random_model
 from onecard.engine.device import device_name, open_device
 from onecard.engine.evaluation import validator_for
+from onecard.engine.plan import Plan
 from onecard.engine.planning import plan_run, require_room
+from onecard.engine.savings import Savings
 from onecard.engine.setup import Setup, prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
+from onecard.messages import UserError, gib
 from onecard.planner.allocator import has_expandable_segments
 from onecard.planner.budgets import cap_allocator, card_budget
 from onecard.planner.cards import card_for, native_precision
-from onecard.runtime.out_of_memory import OutOfMemory
-from onecard.engine.plan import Plan
-from onecard.capture.precision import Precision
 from onecard.planner.rates import wait_for
-from onecard.engine.savings import Savings
-from onecard.planner.placement import Strategy
-from onecard.planner.segments import RecomputeRule
-from onecard.compare.self_check import Comparison
-from onecard.messages import UserError, gib
+from onecard.runtime.out_of_memory import OutOfMemory
 from onecard.step_types import map_tensors
 
 _PRECISIONS = {"bf16": ["bf16", "fp16", "fp32"], "fp16": ["fp16", "fp32"], "fp32": ["fp32"]}  # by the card's own
@@ -73,10 +71,9 @@ def run_check(check: Check) -> dict[str, Any]:
         setup, precision = prepare(check.preset, settings, "plan"), Precision(check.precision)
         device = open_device(check.device, World())
         if check.card is None:
-            everything = Strategy(2 if setup.task.loss_adds_over_samples else None, RecomputeRule(2.2, 700), room=0)
-            savings = Savings(schedules=(everything,), channels_last=precision.is_half)
+            savings = Savings(schedules=(EVERY_SAVING,), channels_last=precision.is_half)
             return _gradients(setup, savings, precision, device)
-        plan = plan_run(setup.task, setup.build_model(initialise=False), precision, device, World())
+        plan = plan_run(setup, precision, device, World())
         try:
             require_room(plan, check.card, device, World())
         except UserError as error:
@@ -97,14 +94,12 @@ def run_check(check: Check) -> dict[str, Any]:
 
 
 def _gradients(setup: Setup, savings: Savings, precision: Precision, device: torch.device) -> dict[str, Any]:
-    comparison = Comparison(small_trial(setup), precision, device)
-    errors = comparison.errors(savings, precision)
-    gradients = [each for each in errors if each.part == "gradients"]
-    worst = max(gradients, key=lambda each: each.size / each.tolerance, default=None)
+    check = CardCheck(setup, precision, device)
+    error = check.errors(savings, precision).get("gradient_error")
     return {
-        "gradient_error": worst and worst.size,
-        "tolerance": worst and worst.tolerance,
-        "fault": comparison.fault(savings),
+        "gradient_error": error and error.size,
+        "tolerance": error and error.tolerance,
+        "fault": check.fault(savings),
     }
 
 

@@ -1,8 +1,6 @@
 """A step on made-up data."""
 
 import copy
-from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -10,11 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from onecard.engine.batches import cutter_for, make_batch, smallest_replica
-from onecard.engine.recipe import updates_of
 from onecard.engine.setup import Setup
-from onecard.engine.step import Step, enter_training, joined_losses, spans_replicas
+from onecard.engine.step import spans_replicas
 from onecard.engine.world import World
-from onecard.compare.self_check import Trial
 from onecard.runtime.buffers import norm_layers
 from onecard.seeds import Seeds
 from onecard.step_types import Batch, map_tensors
@@ -54,28 +50,9 @@ def random_model(setup: Setup) -> nn.Module:
     return model
 
 
-@dataclass(frozen=True)
-class Result:
-    """Of one step, on the host."""
-
-    loss: float
-    gradients: dict[str, Tensor]
-    buffers: dict[str, Tensor]
-
-
-def result_of(step: Step, batch: Batch) -> Result:
-    gradients: dict[str, Tensor] = {}
-
-    def record(*_: Any) -> None:
-        found = {name: each.grad for name, each in step.model.named_parameters() if each.grad is not None}
-        gradients.update({name: gradient.to("cpu", copy=True) for name, gradient in found.items()})
-
-    hooks = [update.optimizer.register_step_pre_hook(record) for update in step.updates]
-    loss = step(batch)["loss"]
-    for hook in hooks:
-        hook.remove()
-    buffers = {name: each.to("cpu", copy=True) for name, each in step.model.named_buffers() if each.is_floating_point()}
-    return Result(loss, gradients, buffers)
+def samples_at_once(task: Task[Any]) -> int:
+    """The most that BatchNorm sees."""
+    return task.config.batch.size if spans_replicas(task) else cutter_for(task).largest_replica()
 
 
 def scaled_down(setup: Setup) -> Setup:
@@ -94,18 +71,3 @@ def small_in_float64(setup: Setup, changes: dict[str, Any] | None = None) -> Set
         if isinstance(value, nn.Module) or (isinstance(value, Tensor) and value.is_floating_point()):
             vars(small.task)[name] = copy.deepcopy(value).double()
     return small
-
-
-def small_trial(setup: Setup) -> Trial:
-    """For the check on the card."""
-    small = scaled_down(setup)
-    task, model = small.task, random_model(small)
-    for layer in norm_layers(model):
-        if layer.bias is not None:
-            # With fewer ReLUs near their kink, a deep network amplifies rounding less, and the check is sharper.
-            nn.init.constant_(layer.bias, 0.5)
-    enter_training(task, model)
-    batch = random_batch(task)
-    return Trial(
-        model, partial(updates_of, task), batch.replicas, batch.totals, spans_replicas(task), joined_losses(task)
-    )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import typing
 from collections.abc import Sequence
 from functools import cache
@@ -12,7 +13,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from onecard.config.files import Settings, Typed, flatten, parsed
-from onecard.config.schema import ALIASES, Config
+from onecard.config.migration import new_name
+from onecard.config.schema import Config
 from onecard.messages import UserError
 
 C = TypeVar("C", bound=Config)
@@ -35,22 +37,12 @@ def settings_of(config: Config) -> Settings:
     return flatten(dataclasses.asdict(config))
 
 
-def renamed(schema: type[Config], settings: Settings) -> Settings:
-    """With each alias as the key that it stands for."""
-    types = key_types(schema)
-    return {key if key in types or ALIASES.get(key) not in types else ALIASES[key]: settings[key] for key in settings}
-
-
-def upgraded(schema: type[Config], stored: Settings) -> Settings:
-    """A config that was stored with weights or a run. One that does not say how its data were split had no choice."""
-    return {"data.split_by": "position"} | renamed(schema, stored)
-
-
 def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
     """Read `key=value` words. A value is YAML, except that paths and names stay as typed (`out=007`)."""
     if wrong := [each for each in overrides if "=" not in each]:
         raise UserError(f"'{wrong[0]}' is not a setting. Write key=value without spaces, as in batch.size=12.")
-    types, settings = key_types(schema), renamed(schema, dict(each.split("=", 1) for each in overrides))
+    types = key_types(schema)
+    settings: Settings = {key: text for key, _, text in (word.partition("=") for word in overrides)}
     for key, text in settings.items():
         if types.get(key) in (str, str | None):
             settings[key] = None if text in ("", "null") else text
@@ -64,11 +56,13 @@ def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
 
 def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
     """Return `settings` with each value converted to its key's type. Interpolations wait for all layers."""
-    types, tree, settings = key_types(schema), OmegaConf.structured(schema), renamed(schema, settings)
+    types, tree = key_types(schema), OmegaConf.structured(schema)
     for key, given in settings.items():
         if key not in types:
             if given is None and any(known.startswith(f"{key}.") for known in types):
                 continue  # a section whose lines are all commented out
+            if new := new_name(key, types):
+                raise UserError(f"{key} in {source} is now called {new}. Write that instead.")
             raise UserError(f"Unknown key {key} in {source}. {_suggestion(key, list(types))}")
         value = _as_meant(given, types[key]) if isinstance(given, Typed) else given
         try:
@@ -76,7 +70,8 @@ def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
                 raise ValueError("a list may hold plain values only")
             OmegaConf.update(tree, key, value, merge=False)
         except (OmegaConfBaseException, ValueError) as error:
-            raise UserError(f"{key}={value} in {source} is not valid: it must be {_describe(types[key])}.") from error
+            shown = value if isinstance(value, list) else given
+            raise UserError(f"{key}={shown} in {source} is not valid: it must be {_describe(types[key])}.") from error
     converted = flatten(OmegaConf.to_container(tree))  # type: ignore[arg-type]
     return {key: converted[key] for key in settings if key in types}
 
@@ -86,14 +81,31 @@ def _as_meant(given: Typed, hint: Any) -> Any:
     wants_text = (
         list[str] in kinds if isinstance(given.value, list) else str in kinds and type(given.value) not in kinds
     )
-    return given.text if wants_text else given.value
+    if wants_text:
+        return given.text
+    wants_whole = float not in kinds and list[float] not in kinds
+    if isinstance(given.value, list) and isinstance(given.text, list):
+        return [_as_decimal(value, text, wants_whole) for value, text in zip(given.value, given.text, strict=True)]
+    return _as_decimal(given.value, given.text, wants_whole)
+
+
+def _as_decimal(value: Any, text: Any, wants_whole: bool) -> Any:
+    """YAML takes 010 for 8 and 1:30 for 90, which nobody means, and 1e4 for no whole number."""
+    if type(value) not in (int, float) or not isinstance(text, str):
+        return value
+    if ":" in text:
+        return text  # which is refused
+    if re.fullmatch(r"[-+]?0\d+", text):
+        return int(text)
+    is_whole = isinstance(value, float) and value.is_integer() and re.search(r"[eE]|\.0$", text)  # not 10.000
+    return int(value) if wants_whole and is_whole else value
 
 
 def build(schema: type[C], settings: Settings) -> C:
     """The schema's defaults with `settings` on top, and `${key}` resolved."""
     tree = OmegaConf.structured(schema)
     try:
-        for key, value in renamed(schema, settings).items():
+        for key, value in settings.items():
             OmegaConf.update(tree, key, value, merge=False)
         return typing.cast(C, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:
@@ -103,7 +115,7 @@ def build(schema: type[C], settings: Settings) -> C:
 
 def _suggestion(key: str, known: list[str]) -> str:
     if inside := [name for name in known if name.startswith(f"{key}.")]:
-        return f"It is a section: set one of {', '.join(inside)}."
+        return f"It is a section: set one of {', '.join(inside)}. In a file, a plain space follows each colon."
     leaf = key.rpartition(".")[2]
     same_leaf = [name for name in known if name.rpartition(".")[2] == leaf]
     close = difflib.get_close_matches(key, same_leaf or known, n=1, cutoff=0 if same_leaf else 0.6)

@@ -8,13 +8,17 @@ from typing import Any
 
 import torch
 
+from onecard.capture.modes import recording
+from onecard.capture.precision import Precision
+from onecard.capture.recorder import Session
+from onecard.capture.specs import CPU
 from onecard.engine.loading import load_groups
 from onecard.engine.replicas import Cutter
 from onecard.engine.world import World
-from onecard.engine.dropout import seeded
-from onecard.bench.fakes import CPU, FakeMode, fake_inputs, fake_model
-from onecard.capture.precision import Precision
-from onecard.seeds import Seeds
+from onecard.planner.budgets import Budget
+from onecard.planner.search import Options
+from onecard.runtime.backend import Backend
+from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import Batch, Inputs, Replica
 from onecard.tasks.base import Task
 from onecard.tasks.samples import Limited
@@ -28,16 +32,15 @@ def cutter_for(task: Task[Any]) -> Cutter:
 def smallest_replica(task: Task[Any]) -> int:
     """What the task says, or else whether its loss runs on a single sample."""
     if (smallest := task.smallest_replica() or vars(task).get("_smallest")) is None:
-        mode, precision, inputs = FakeMode(), Precision("fp32"), task.collate([task.example()])
-        with seeded(0, CPU):
-            model = fake_model(task.build_model(), precision, mode)
-        task.train_mode(model)
-        try:
-            with mode, torch.no_grad():
-                task.loss(model, fake_inputs(inputs, precision), defaultdict(lambda: torch.ones(())))
-            smallest = 1
-        except Exception as error:  # any other fault shows when the run is planned
-            smallest = 1 + ("more than 1 value" in str(error))
+        twin, inputs = type(task)(task.config), task.collate([task.example()])  # whose state may be changed
+        with seeded_generators(0):
+            twin.train_mode(model := twin.build_model().float())
+            session, smallest = Session(Backend(CPU, Options(), Budget(2**62))), 1
+            try:
+                with recording(session), torch.no_grad():  # and never finished
+                    twin.loss(model, Precision("fp32").send(inputs, CPU), defaultdict(lambda: torch.ones(())))
+            except Exception as error:  # any other fault shows when the run is planned
+                smallest += "more than 1 value" in str(error)
     return vars(task).setdefault("_smallest", smallest)
 
 

@@ -6,14 +6,14 @@ import sys
 import psutil
 import torch
 
+from onecard.capture.precision import Precision
 from onecard.config.schema import MemoryConfig, require
-from onecard.engine.wheels import require_kernels_for, require_no_idle_card
+from onecard.engine.wheels import notice_idle_amd_card, require_kernels_for, require_no_idle_card
 from onecard.engine.world import World
+from onecard.messages import UserError, notice
 from onecard.planner.allocator import curb_fragmentation
 from onecard.planner.budgets import cap_allocator
 from onecard.planner.cards import named_card, native_precision
-from onecard.capture.precision import Precision
-from onecard.messages import UserError, notice
 
 
 def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> torch.device:
@@ -24,6 +24,7 @@ def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> to
     curb_fragmentation()
     if not torch.cuda.is_available():
         require_no_idle_card()
+        notice_idle_amd_card()
         require(setting == "auto", "device", setting, "cpu or auto, since no NVIDIA card was found")
         return torch.device("cpu")
 

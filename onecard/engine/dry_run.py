@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,16 +16,17 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from onecard.capture.graph import Recording, extract
 from onecard.capture.placeholder import Placeholder, placeholders_in
-from onecard.capture.recorder import Session
+from onecard.capture.recorder import Session, unrecorded
 from onecard.capture.specs import tensors_in
 from onecard.engine.rewriting import set_rewrites
 from onecard.engine.runners import ScheduledRunner, Span
 from onecard.planner.allocator import Event, allocated
 from onecard.planner.counter import Counter
-from onecard.planner.search import Plan
+from onecard.planner.search import Plan, Planner
 from onecard.planner.work import Work
 from onecard.runtime.backend import Backend
 from onecard.runtime.blocks import blocks_in
+from onecard.runtime.executor import store
 from onecard.runtime.idle import state_tensors
 from onecard.runtime.patching import replaced_forwards
 from onecard.seeds import kept_generators
@@ -46,6 +47,7 @@ class Workload:
     span: Span | None
     infer: Callable[[nn.Module, Inputs], Any]
     eval_inputs: Inputs
+    reserve: int | None = None  # in place of the optimisers, and with the inputs, as for a wrapped model
 
     @property
     def group(self) -> Sequence[int]:
@@ -53,8 +55,7 @@ class Workload:
         return self.shares if self.span else [self.largest_replica]
 
 
-@dataclass(frozen=True)
-class Count:
+class Count(NamedTuple):
     """What some code would need if it ran eagerly, beside what was there before."""
 
     peak: int
@@ -70,6 +71,7 @@ class Recorded:
     recording: Recording  # of the work that was left at the end
     earlier: list[Plan]  # that had to run, because the code needed a value
     operations: int
+    before_running: int  # those of them that are recorded before any runs
     gradients: int  # the bytes that were there before
     by_block: dict[str, int]  # the activations that each block holds
 
@@ -132,7 +134,15 @@ def record_update(
     model.zero_grad()
     sent = sum(each.nbytes for replica in group for each in tensors_in(replica.inputs))
     eager = Count(counter.peak + sent, counter.work + Work(copied=sent), [("inputs", max(1, sent)), *counter.events])
-    return Recorded(eager, left, session.plans, session.recorded, session.fixed - runner.resting, dict(by_block))
+    return Recorded(
+        eager,
+        left,
+        session.plans,
+        session.recorded,
+        session.recorded_first or session.recorded,
+        session.fixed - runner.resting,
+        dict(by_block),
+    )
 
 
 def pending(session: Session, wanted: Sequence[Placeholder]) -> Recording | None:
@@ -142,6 +152,17 @@ def pending(session: Session, wanted: Sequence[Placeholder]) -> Recording | None
     recording, _ = session.backend.recording(session, values, list(session.updates.values()), everything=True)
     session.updates.clear()
     return recording
+
+
+def pretend_to_finish(session: Session) -> None:
+    """Plan what is pending, as the end of a wrapped call does, and mark what that keeps without computing it."""
+    backend = session.backend
+    assert isinstance(backend, Backend)
+    with unrecorded():
+        if recording := pending(session, []):
+            session.plans.append(plan := Planner(recording.graph, backend.options).plan(backend.limits(session)))
+            session.recorded_first = session.recorded
+            store(plan, recording, lambda piece, on_host: piece[0].spec.meta)
 
 
 def weight_bytes(model: nn.Module) -> int:

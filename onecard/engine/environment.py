@@ -14,9 +14,9 @@ import torch
 
 from onecard import __version__
 from onecard.engine.device import device_name
-from onecard.engine.world import World
 from onecard.engine.plan import Plan
 from onecard.engine.report import as_json
+from onecard.engine.world import World
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "opencv-python-headless", "scipy")
 

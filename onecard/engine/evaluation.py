@@ -1,31 +1,31 @@
 """Inference without autograd, and scoring a split with each sample counted once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from onecard.capture.precision import Precision
 from onecard.data.images import Array
 from onecard.engine.device import choose_precision
+from onecard.engine.dry_run import weight_bytes
+from onecard.engine.inference import InferenceRunner
 from onecard.engine.loading import load_groups
 from onecard.engine.progress import counted
+from onecard.engine.recovery import retried
+from onecard.engine.rewriting import set_rewrites
 from onecard.engine.setup import Setup
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.planner.budgets import Budget, cap_allocator, card_budget
-from onecard.planner.cards import native_precision
-from onecard.engine.inference import InferencePlanner, joined, weight_bytes
-from onecard.runtime.layout import lay_out, wants_channels_last
-from onecard.capture.precision import Precision
-from onecard.engine.recovery import retried
-from onecard.engine.rewriting import set_rewrites
-from onecard.engine.tiles import set_tiles
 from onecard.messages import UserError, notice
 from onecard.models.numerics import at_least_fp32
-from onecard.seeds import Seeds
+from onecard.planner.budgets import Budget, cap_allocator, card_budget, host_budget
+from onecard.planner.cards import native_precision
+from onecard.runtime.layout import lay_out, wants_channels_last
+from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import Inputs, map_tensors
 from onecard.tasks.base import Samples, Task
 
@@ -38,7 +38,7 @@ class Evaluator:
     model: nn.Module
     precision: Precision
     world: World
-    planner: InferencePlanner
+    runner: InferenceRunner
     layout_is_untried: bool = False  # channels last, which a network with a `view` may not take
 
     @property
@@ -48,29 +48,17 @@ class Evaluator:
     @torch.no_grad()
     def infer(self, inputs: Inputs) -> Any:
         """If the card runs out of memory, the batch is taken again in smaller parts or in more tiles."""
-        if self.layout_is_untried and not self.planner.can_run(inputs):
-            for model in (self.model, self.planner.model):
-                lay_out(model, channels_last=False)
-        self.layout_is_untried = False
-        return retried(partial(self._infer, inputs), partial(self._tighten, inputs))
-
-    def _infer(self, inputs: Inputs) -> Any:
-        plan, outputs = self.planner.plan_if_needed(inputs), []
-        if plan.tiles > 1 and not self.planner.is_exact:
-            notice(
-                "An image is too large for memory.card, so it is cut into tiles. This network sees each whole image, "
-                "or has been altered, so that changes the result; a larger card or data.resize avoids it."
-            )
-        set_tiles(self.model, plan.tiles)
-        for part in plan.parts(inputs):
-            with self.precision.autocast(self.device):
-                found = self.task.infer(self.model.eval(), self.precision.send(part, self.device))
-            outputs.append(map_tensors(_on_the_host, found))
-            del found
-        return joined(outputs)
+        is_untried, self.layout_is_untried = self.layout_is_untried, False
+        try:
+            return map_tensors(_on_the_host, retried(partial(self.runner, inputs), partial(self._tighten, inputs)))
+        except (RuntimeError, ValueError):  # any other fault recurs
+            if not is_untried:
+                raise
+        lay_out(self.model, channels_last=False)
+        return self.infer(inputs)
 
     def _tighten(self, inputs: Inputs) -> bool:
-        if self.planner.tighten(inputs):
+        if self.runner.tighten(inputs):
             notice("The card ran out of memory, so inference goes on in smaller batches or in more tiles.")
             return True
         cap_allocator(self.device, choose=max)  # a result matters more than a named size, on a card that has more
@@ -101,8 +89,9 @@ class Evaluator:
 
         def score_own() -> None:
             for start, inputs in zip(starts, counted(groups, len(jobs), "Scoring"), strict=True):
-                outputs = self.task.outputs(self.infer, inputs)
-                records[start] = self.task.score(inputs, outputs)
+                with seeded_generators(EVALUATION_SEEDS.at("batch", start).value):
+                    outputs = self.task.outputs(self.infer, inputs)
+                    records[start] = self.task.score(inputs, outputs)
                 if start == 0:
                     pictures.update(self.task.pictures(inputs, outputs))
 
@@ -124,16 +113,8 @@ def _on_the_host(output: Tensor) -> Tensor:
 
 def validator_for(step: Step, budget: Budget, resting: int) -> Evaluator:
     """For a run, whose training state of `resting` bytes stays on the card."""
-    task = step.task
-    planner = InferencePlanner(
-        step.model,
-        task.infer,
-        step.precision,
-        budget,
-        resting,
-        splits=task.config.train.validate and task.eval_batch_size() > 1,
-    )
-    return Evaluator(task, step.model, step.precision, step.world, planner)
+    runner = InferenceRunner(step.model, step.task.infer, step.precision, budget, resting)
+    return Evaluator(step.task, step.model, step.precision, step.world, runner)
 
 
 def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator:
@@ -150,10 +131,6 @@ def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator
         lay_out(model, channels_last=True)
     # Scores must not depend on the card, so only `predict` may use tiles that are not exact.
     exact = setup.purpose != "predict" or budget.card is None
-    budget = Budget(0) if budget.card is None else budget
-    planner = InferencePlanner(
-        model, task.infer, precision, budget, weight_bytes(model), exact, task.eval_batch_size() > 1
-    )
-    return Evaluator(
-        task, model.to(device), precision, world, planner, channels_last and memory.channels_last == "auto"
-    )
+    budget = replace(budget, card=budget.card or 0, host=host_budget(memory.host))
+    runner = InferenceRunner(model.to(device), task.infer, precision, budget, weight_bytes(model), exact=exact)
+    return Evaluator(task, model, precision, world, runner, channels_last and memory.channels_last == "auto")

@@ -9,9 +9,9 @@ import torch
 
 from onecard.engine.device import device_name, peak_memory
 from onecard.engine.plan import Plan
-from onecard.planner.rates import wait_for
 from onecard.engine.report import card_in_words
 from onecard.messages import gib, log, notice
+from onecard.planner.rates import wait_for
 
 NAMES = ("step_seconds", "data_seconds", "peak_memory_bytes")
 _COMPARED_AFTER = 5  # steps

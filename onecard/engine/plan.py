@@ -8,7 +8,7 @@ import torch
 from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
 from onecard.config.schema import MemoryConfig
-from onecard.engine.dry_run import Recorded, Workload, count_optimizers, record_update, weight_bytes
+from onecard.engine.dry_run import Optimizers, Recorded, Workload, count_optimizers, record_update, weight_bytes
 from onecard.engine.inference import Inference, InferenceRunner
 from onecard.engine.rewriting import REWRITES, matches, set_rewrites
 from onecard.engine.runners import ScheduledRunner
@@ -109,15 +109,19 @@ def make_plan(
 
 
 class _RunPlanner:
-    def __init__(self, workload: Workload, memory: MemoryConfig, precision: Precision, budget: Budget, card: Card) -> None:
+    def __init__(
+        self, workload: Workload, memory: MemoryConfig, precision: Precision, budget: Budget, card: Card
+    ) -> None:
         self.workload, self.memory, self.precision, self.budget, self.card = workload, memory, precision, budget, card
         model = self.model = workload.model
         model.zero_grad()
         self.options = replace(options_for(memory, workload.span is not None), rates=card.rates)
         self.blocks, self.updates = tuple(named_blocks(model, memory.recompute)), workload.updates(model)
         self.optimizers = count_optimizers([update.optimizer for update in self.updates])
+        if workload.reserve is not None:  # the optimiser is not ours to count or to move
+            self.optimizers = Optimizers([], self.optimizers.step._replace(peak=0, events=[]))
         self.weights = weight_bytes(model)
-        self.resting = self.weights + sum(self.optimizers.state_sizes)
+        self.resting = self.weights + sum(self.optimizers.state_sizes) + (workload.reserve or 0)
         self.floor = self.weights + self.optimizers.step.peak
         self.groups = workload.batch_size / sum(workload.group)  # that one device would run in a step
 
@@ -127,14 +131,19 @@ class _RunPlanner:
         choices = [self._choose(each) for each in recorded]
         host = max(each.pool for each in choices) + max(each.idle for each in choices)
         if host > budget.host and memory.offload == "all":
-            raise UserError(f"memory.offload=all needs more than the {gib(budget.host)} that memory.host allows. Change one.")
+            raise UserError(
+                f"memory.offload=all needs more than the {gib(budget.host)} that memory.host allows. Change one."
+            )
         is_rewritten = memory.rewrites and matches(self.model, REWRITES)
         plain = [self._record(update, rewrites=False) for update in self.updates] if is_rewritten else recorded
         baseline, stepping = total([each.eager.work for each in plain]) * self.groups, self.optimizers.step
         set_rewrites(self.model, memory.rewrites)
 
         peak = max(self.floor, *(each.peak for each in choices))
-        own = budget if budget.card is not None else replace(budget, card=peak)
+        reserved = max(self._reserved(self.weights, stepping.events), *(each.reserved for each in choices))
+        own = replace(
+            budget, card=max(peak, budget.card or 0), reserved=budget.reserved and max(reserved, budget.reserved)
+        )
         room = Room(own, memory.card, self.options, self.resting, sum(self.optimizers.state_sizes))
         schedules = tuple(each.strategy for each in choices) if any(each.strategy for each in choices) else ()
         validator = InferenceRunner(self.model, workload.infer, self.precision, budget, self.resting, self.options)
@@ -144,18 +153,26 @@ class _RunPlanner:
             Savings(memory.rewrites, self.blocks, schedules, memory.compile, channels_last, room),
             budget,
             weights=self.weights,
-            gradients=max(sum(allocated(p.nbytes) for p in each.parameters if p.requires_grad) for each in self.updates),
+            gradients=max(
+                sum(allocated(p.nbytes) for p in each.parameters if p.requires_grad) for each in self.updates
+            ),
             resting=self.resting,
             train_peak=peak,
-            train_reserved=max(self._reserved(self.weights, stepping.events), *(each.reserved for each in choices)),
+            train_reserved=reserved,
             validation=validator.plan(workload.eval_inputs),
             host=host,
             moved=round(sum(each.moved for each in choices)),
             parameters=sum(parameter.numel() for parameter in self.model.parameters()),
             work=total([stepping.work, *(each.work for each in choices)]),
-            seconds=sum(each.seconds for each in choices) + rates.seconds(baseline + stepping.work) - rates.seconds(baseline),
+            seconds=sum(each.seconds for each in choices)
+            + rates.seconds(baseline + stepping.work)
+            - rates.seconds(baseline),
             baseline=baseline + stepping.work,
-            by_block={name: sum(each.by_block.get(name, 0) for each in plain) // sum(workload.group) for each in plain for name in each.by_block},
+            by_block={
+                name: sum(each.by_block.get(name, 0) for each in plain) // sum(workload.group)
+                for each in plain
+                for name in each.by_block
+            },
             bottleneck=max(choices, key=lambda each: each.peak).bottleneck,
         )
 
@@ -172,7 +189,7 @@ class _RunPlanner:
 
     def _choose(self, recorded: Recorded) -> _Choice:
         """The eager step is enough whenever it fits."""
-        budget, rates, fixed = self.budget, self.card.rates, self.resting + recorded.gradients
+        workload, budget, rates, fixed = self.workload, self.budget, self.card.rates, self.resting + recorded.gradients
         if may_run_eagerly(self.memory) and not self.workload.span:
             peak, work = fixed + recorded.eager.peak, recorded.eager.work * self.groups
             is_only_choice = self.memory.recompute == "none" or self.memory.compile
@@ -189,13 +206,15 @@ class _RunPlanner:
         work = total([each.placement.now.work for each in plans])
         on_card, recording = sum(each.placement.now.seconds for each in plans), recorded.operations * RECORDING_SECONDS
         # The card waits while the first group is recorded. Each later one is recorded while the one before it runs.
-        each_later = on_card + recording if recorded.earlier else max(on_card, recording + work.launches * LAUNCH_SECONDS)
+        first = on_card + recorded.before_running * RECORDING_SECONDS
+        is_waited_for = recorded.earlier and workload.reserve is None  # by code that needs a value
+        each_later = on_card + recording if is_waited_for else max(on_card, recording + work.launches * LAUNCH_SECONDS)
         return _Choice(
             plan.strategy,
             max(each.fixed + each.placement.now.card for each in plans),
             plan.reserved,
             work * self.groups + Work(copied=2 * plan.idle.card),
-            recording + on_card + (self.groups - 1) * each_later + plan.idle.seconds * self.groups,
+            max(first, each_later) + (self.groups - 1) * each_later + plan.idle.seconds * self.groups,
             max(each.placement.now.host for each in plans),
             plan.idle.host,
             sum(each.placement.now.moved for each in plans) * self.groups + 2 * plan.idle.card,

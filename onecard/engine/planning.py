@@ -1,77 +1,98 @@
 """Describing a task's run to the planner. `onecard plan` and training both come through here."""
 
+import gc
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import psutil
 import torch
-from torch import nn
 
+from onecard.capture.precision import Precision
+from onecard.config.schema import MemoryConfig
 from onecard.engine.batches import cutter_for, make_batch
+from onecard.engine.dry_run import Workload
+from onecard.engine.plan import Plan, make_plan
 from onecard.engine.recipe import updates_of
-from onecard.engine.step import enter_training, joined_losses, spans_replicas
+from onecard.engine.report import remedy
+from onecard.engine.setup import Setup
+from onecard.engine.step import enter_training, span_of
 from onecard.engine.world import World
+from onecard.messages import UserError, gib, notice
 from onecard.planner.budgets import Budget, card_budget, host_budget
 from onecard.planner.cards import Card, card_for
-from onecard.memory.dry_run import Workload
-from onecard.engine.plan import Plan, make_plan
-from onecard.capture.precision import Precision
-from onecard.engine.report import remedy
-from onecard.messages import UserError, gib
-from onecard.seeds import Seeds
+from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import tensors_in
-from onecard.tasks.base import Task
 
 _LARGEST_BATCH = 2**33  # bytes of inputs. The loader holds two.
 
 
-def workload_of(task: Task[Any], model: nn.Module, processes: int = 1) -> Workload:
-    cutter, example = cutter_for(task), task.example()
-    validates, size = (
-        task.config.train.validate,
-        task.config.batch.size * sum(each.nbytes for each in tensors_in(example)),
-    )
-    if size > _LARGEST_BATCH:
+def workload_of(setup: Setup, processes: int = 1) -> Workload:
+    """With a task and a network of its own, so that planning leaves no trace in those that will train."""
+    task, twin = setup.task, setup.changed({})
+    cutter, example, validates = cutter_for(task), task.example(), task.config.train.validate
+    if (size := task.config.batch.size * sum(each.nbytes for each in tensors_in(example))) > _LARGEST_BATCH:
         raise UserError(
             f"A batch takes {gib(size)}, beyond the limit of {gib(_LARGEST_BATCH)}. Lower batch.size or data.crop."
         )
-    enter_training(task, model)
+    enter_training(twin.task, model := twin.build_model(initialise=False))
     return Workload(
         model,
-        partial(updates_of, task),
+        partial(updates_of, twin.task),
         inputs=lambda size: task.collate([example] * size),
-        totals=list(make_batch(task, {0: task.collate([example])}, [1], Seeds(0), World()).totals),
+        totals=make_batch(twin.task, {0: task.collate([example])}, [1], Seeds(0), World()).totals,
         batch_size=task.config.batch.size,
         largest_replica=cutter.largest_replica(),
         shares=cutter.replica_sizes(task.config.batch.size)[::processes],
-        spans_replicas=spans_replicas(task),
-        may_split=task.loss_adds_over_samples,
-        infer=task.infer if validates else lambda model, inputs: None,
+        span=span_of(twin.task),
+        infer=twin.task.infer if validates else lambda model, inputs: None,
         eval_inputs=task.eval_inputs() if validates else {},
-        joined=joined_losses(task),
-        eval_splits=validates and task.eval_batch_size() > 1,
     )
 
 
-def plan_run(
-    task: Task[Any],
-    model: nn.Module,
-    precision: Precision,
-    device: torch.device,
-    world: World,
-    card: Card | None = None,
-) -> Plan:
-    """One plan for all processes, within the smallest of their budgets. Call it before `model` is on the card."""
-    memory = task.config.memory
-    card = card or card_for(memory.card, device)  # first, since measuring it loads libraries onto it
+def budget_for(memory: MemoryConfig, device: torch.device, world: World) -> Budget:
+    """The smallest of the processes' budgets."""
     own = card_budget(memory.card, device, sharers=world.local_size if device.type == "cpu" else 1)
     host = host_budget(memory.host, world.local_size)
     if device.type == "cpu" and {memory.card.strip().lower(), memory.host, memory.offload} == {"auto"}:
         host = 0  # the card is all of the RAM already
     smallest: Budget = min(world.gather(own), key=lambda each: each.card or 0)
-    budget = replace(smallest, host=min(world.gather(host)))
-    return world.from_main(lambda: make_plan(workload_of(task, model, world.size), memory, precision, budget, card))
+    return replace(smallest, host=min(world.gather(host)))
+
+
+def plan_run(
+    setup: Setup,
+    precision: Precision,
+    device: torch.device,
+    world: World,
+    card: Card | None = None,
+    budget: Budget | None = None,
+) -> Plan:
+    """Make one plan for all processes. Unless a budget is given, call it before the run's network is on the card."""
+    memory = setup.config.memory
+    card = card or card_for(memory.card, device)  # first, since measuring it loads libraries onto it
+    budget = budget or budget_for(memory, device, world)
+
+    def plan() -> Plan:
+        with seeded_generators(0):
+            return make_plan(workload_of(setup, world.size), memory, precision, budget, card, device)
+
+    found = world.from_main(plan)
+    gc.collect()  # the planner's network
+    return found
+
+
+def tighter_plans(setup: Setup, plan: Plan, device: torch.device) -> Iterator[Plan]:
+    """Plan for a fifth less memory each time, in the layout that the run has. Each process does so by itself."""
+    setup = setup.changed({"memory.channels_last": plan.savings.channels_last})
+    while True:
+        budget = plan.budget.tighter(plan.train_peak, plan.train_reserved)
+        tighter = plan_run(setup, plan.precision, device, World(), plan.card, budget)
+        if tighter.train_peak >= plan.train_peak:
+            return
+        plan = tighter
+        notice(f"The card ran out of memory, so the step is taken again within {gib(plan.train_peak)}.")
+        yield plan
 
 
 def require_room(plan: Plan, card: str, device: torch.device, world: World) -> None:

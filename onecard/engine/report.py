@@ -3,14 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from onecard.planner.cards import CARDS, TYPICAL
 from onecard.engine.plan import Plan
 from onecard.engine.savings import Savings
-from onecard.planner.placement import Strategy
 from onecard.messages import gib, some
+from onecard.planner.cards import CARDS, TYPICAL
+from onecard.planner.report import row, savings_of
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -34,8 +33,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "estimated_step_seconds": plan.seconds,
         "baseline_step_seconds": plan.baseline_seconds,
         "time_ratio": plan.time_ratio,
-        "step": "scheduled" if plan.savings.schedules else "eager",
-        "refusal": plan.refusal,
+        "step": "scheduled" if plan.savings.is_scheduled else "eager",
+        "refusal": None if plan.fits else remedy(plan),
         "channels_last": plan.savings.channels_last,
     }
 
@@ -65,21 +64,15 @@ def describe(plan: Plan, for_a_task: bool = True) -> str:
         "estimated time": f"{pace}, {plan.time_ratio:.2f} times the plain step",
         "savings": "; ".join(_savings(plan.savings, for_a_task)) or "none are needed",
     }
-    if plan.refusal:
-        rows["refused"] = plan.refusal
     if not for_a_task:
         del rows["validation peak"]
     if not plan.host:
         del rows["offloaded in RAM"]
-    if any(each.offload_idle or each.borrows for each in plan.savings.schedules):
+    if plan.savings.schedules:
         rows["  activations"] = "the rest, and the others' room while those are offloaded or not yet made"
-    lines = [f"Plan in {plan.precision.name}: {verdict} (counted on fake tensors, not measured)"]
+    lines = [f"Plan in {plan.precision.name}: {verdict} (counted, not measured)"]
     lines += [row(name, text) for name, text in rows.items()]
-    return "\n".join(lines if plan.fits else [*lines, f"  {remedy(replace(plan, refusal=None), for_a_task)}"])
-
-
-def row(name: str, text: str) -> str:
-    return f"  {name:<20}{text}"
+    return "\n".join(lines if plan.fits else [*lines, f"  {remedy(plan, for_a_task)}"])
 
 
 def card_in_words(plan: Plan) -> str:
@@ -116,7 +109,7 @@ def remedy(plan: Plan, for_a_task: bool = True) -> str:
         part, departure = "Validation", "data.resize"
         tensors, reserved = plan.validation.peak, plan.validation.reserved
     needed = f"{gib(tensors)}, and {gib(reserved)} with workspace and waste"
-    why = f" {plan.refusal}" if plan.refusal else ""
+    why = f" {plan.bottleneck}" if plan.bottleneck and part == "Training" else ""
     return f"{part} needs {needed}.{why} Try {', or '.join(exact)}; or {departure}, which changes the result."
 
 
@@ -129,24 +122,8 @@ def _savings(savings: Savings, for_a_task: bool) -> Iterator[str]:
         yield "replicas in turn"
     if savings.recompute:
         yield f"recomputing {some(list(savings.recompute))}"
-    schedules = [", ".join(_schedule(each)) for each in savings.schedules]
+    schedules = [", ".join(savings_of(each)) if each else "eager" for each in savings.schedules]
     if len(set(schedules)) > 1:
         yield from (f"update {number} {each}" for number, each in enumerate(schedules, start=1))
     else:
         yield from schedules[:1]
-
-
-def _schedule(schedule: Strategy) -> Iterator[str]:
-    rule = schedule.rule
-    size = f"{schedule.chunk} sample(s)" if schedule.chunk else f"{schedule.replicas} replica(s)"
-    yield f"scheduled in chunks of {size}"
-    if rule.blocks:
-        yield f"recomputing {some(list(rule.blocks))}"
-    if rule.reads:
-        convolutions = f" and convolutions of up to {rule.flops:g} FLOPs a byte" if rule.flops else ""
-        where = f" in the first {rule.depth:.0%} of the layers" if rule.depth < 1 else ""
-        yield f"recomputing cheap operations{convolutions}{where}"
-    if schedule.offload_idle:
-        yield "offloading optimiser state and idle weights"
-    if not schedule.overlap:
-        yield "waiting for each copy"

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from onecard.runtime.patching import own_forward
 from onecard.messages import notice
+from onecard.runtime.patching import own_forward
 from onecard.runtime.wrapped import Hook
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode", "align_corners")
@@ -101,7 +101,9 @@ def stand_in(layer: nn.Module, method: str, applied: Applied | None) -> None:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    stores = [store for kind in _HOOKS for store in (getattr(module, kind), getattr(nn.modules.module, f"_global{kind}"))]
+    stores = [
+        store for kind in _HOOKS for store in (getattr(module, kind), getattr(nn.modules.module, f"_global{kind}"))
+    ]
     return any(not isinstance(hook, Hook) for store in stores for hook in store.values())
 
 

@@ -32,6 +32,11 @@ class Savings:
     channels_last: bool = False
     room: Room | None = None  # with it the schedules are tried first, and without it they are forced
 
+    @property
+    def is_scheduled(self) -> bool:
+        """If not, the batch is neither cut nor offloaded, and the settings forbid both."""
+        return bool(self.schedules) and (self.room is None or self.room.options.may_cut)
+
     def schedule_for(self, update: int) -> Strategy | None:
         return self.schedules[update % len(self.schedules)] if self.schedules else None
 

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
 from onecard.engine.recipe import Average, updates_of
+from onecard.engine.recovery import retried
+from onecard.engine.runners import Span, runners_for
+from onecard.engine.savings import Savings
 from onecard.engine.signals import abandonable
 from onecard.engine.world import World
-from onecard.capture.specs import CPU
-from onecard.runtime.idle import move, state_tensors
-from onecard.capture.precision import Precision
-from onecard.engine.recovery import retried
-from onecard.engine.savings import Savings, runners_for
-from onecard.runtime.buffers import norm_layers
 from onecard.messages import notice
-from onecard.step_types import Batch, Joined, Runner, State, Totals, Update, freeze_other_params, map_tensors
+from onecard.runtime.buffers import norm_layers
+from onecard.runtime.idle import move, state_tensors
+from onecard.step_types import Batch, Joined, State, Totals, Update, freeze_other_params, map_tensors
 from onecard.tasks.base import Task
 from onecard.weights import Weights
 
@@ -52,6 +53,12 @@ def joined_losses(task: Task[Any]) -> Joined | None:
     return lambda loss, sizes: loss if len(sizes) == 1 else partial(task.joined_loss, sizes=sizes)
 
 
+def span_of(task: Task[Any], processes: int = 1) -> Span | None:
+    if not spans_replicas(task):
+        return None
+    return Span(joined_losses(task), processes, task.collate([task.example()]) if processes > 1 else None)
+
+
 class Step:
     """Owns the optimisers and loss scalers. `model` is already on its device."""
 
@@ -63,7 +70,8 @@ class Step:
         self.device = next(model.parameters()).device
         self.fallbacks: Iterator[Savings] = iter(())  # for when the card runs out of memory, ever tighter
         self.updates = updates_of(task, model)
-        self.average = None if task.config.train.ema is None else Average(model, task.config.train.ema)
+        train = task.config.train
+        self.average = None if train.ema is None else Average(model, train.ema, train.ema_warmup)
         self._adopt(savings)
         self.scalers = [torch.amp.GradScaler(self.device.type, enabled=precision.name == "fp16") for _ in self.updates]
         for update in self.updates:
@@ -71,15 +79,10 @@ class Step:
                 group["initial_lr"] = group["lr"]
 
     def _adopt(self, savings: Savings) -> None:
-        peers = self.world if spans_replicas(self.task) else None
-        self.savings, self._is_ours = savings, True
+        self.savings = savings
         self.runners = runners_for(
-            self.model, self.precision, savings, len(self.updates), peers, joined_losses(self.task)
+            self.model, self.precision, savings, len(self.updates), span_of(self.task, self.world.size)
         )
-
-    def run_with(self, runner: Runner) -> None:
-        """In place of the savings, for every update."""
-        self.runners, self._is_ours = [runner] * len(self.updates), False
 
     def __call__(self, batch: Batch, rate_factor: float = 1.0) -> dict[str, float]:
         """Take the step, and return its metrics. Those of a named update start with its name.
@@ -95,7 +98,7 @@ class Step:
                 try:
                     terms = self.gradients(update, scaler, batch)
                     if update is not self.updates[-1]:
-                        undo.callback(_kept_on_the_host(update))
+                        undo.callback(_undo_for(update))
                     terms["lr"] = self._apply(update, rate_factor, terms["gradient_norm"])
                 finally:
                     update.optimizer.zero_grad()  # frees them, which validation's budget relies on
@@ -150,7 +153,7 @@ class Step:
 
         def attempt() -> dict[str, Tensor]:
             update.optimizer.zero_grad()
-            if any(each.offload_idle for each in self.savings.schedules[index : index + 1] or self.savings.schedules):
+            if (strategy := self.savings.schedule_for(index)) and strategy.offload_idle:
                 move((each for other in self.updates for each in state_tensors(other.optimizer)), CPU)
             with freeze_other_params(self.model, update):
                 return self.runners[index](update.loss, batch.replicas, totals, scale)
@@ -158,14 +161,12 @@ class Step:
         def tighten() -> bool:
             update.optimizer.zero_grad()
             self._restore(buffers)
-            move(self.model.parameters(), self.device)  # idle ones may have found no room to come back
-            self.runners = []  # and with them their pinned RAM
             savings = next(self.fallbacks, None)
             self._adopt(savings or self.savings)
             return savings is not None
 
         # The other processes may be waiting at a BatchNorm layer that this one would not come to.
-        may_retry = self._is_ours and not (self.world.size > 1 and spans_replicas(self.task))
+        may_retry = self.world.size == 1 or not spans_replicas(self.task)
         return retried(attempt, tighten if may_retry else None)
 
     def _restore(self, buffers: list[Tensor]) -> None:
@@ -194,7 +195,7 @@ class Step:
             "model": self.model.state_dict(),
             "optimizers": [update.optimizer.state_dict() for update in self.updates],
             "scalers": [scaler.state_dict() for scaler in self.scalers],
-        } | ({"ema": self.average.state} if self.average else {})
+        } | ({"ema": self.average.state, "ema_updates": self.average.updates} if self.average else {})
 
     def restore_optimizers(self, weights: Weights) -> None:
         """Their moments and counts, for a stage that goes on from another. The rates stay this run's."""
@@ -219,6 +220,7 @@ class Step:
         self.model.load_state_dict(state["model"])
         if self.average:
             self.average.state = map_tensors(torch.clone, state["ema"])
+            self.average.updates = state.get("ema_updates", 0)
         for update, scaler, optimizer, scaling in zip(
             self.updates, self.scalers, state["optimizers"], state["scalers"], strict=True
         ):
@@ -232,7 +234,7 @@ def _load_scaler(scaler: torch.amp.GradScaler, state: State) -> None:
         scaler.load_state_dict(state)
 
 
-def _kept_on_the_host(update: Update) -> Callable[[], None]:
+def _undo_for(update: Update) -> Callable[[], None]:
     """A function that takes back the update which is about to be applied."""
     now = [parameter.detach() for parameter in update.parameters], update.optimizer.state_dict()
     values, state = map_tensors(lambda tensor: tensor.to("cpu", copy=True), now)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onecard.planner.allocator import Event, allocated
-from onecard.planner.work import Work, cost_of
 from onecard.capture.placeholder import Placeholder
 from onecard.capture.specs import tensors_in
+from onecard.planner.allocator import Event, allocated
+from onecard.planner.work import Work, cost_of
 
 
 class Counter(TorchDispatchMode):

@@ -11,7 +11,9 @@ from onecard.capture.graph import Call, Graph, Source
 from onecard.capture.operators import Split, View
 from onecard.capture.specs import Cut, TensorSpec
 
-_LAYERS = re.compile(r"convolution.*|(add|b)?mm|embedding|chunk_moments|frozen_norm|native_(layer|group)_norm|_scaled.*")
+_LAYERS = re.compile(
+    r"convolution.*|(add|b)?mm|embedding|chunk_moments|frozen_norm|native_(layer|group)_norm|_scaled.*"
+)
 _LARGE = 2**20  # bytes of a result that is worth cutting although no layer leads to it
 
 

@@ -73,7 +73,9 @@ class _Future:
         for var in dict.fromkeys(inputs):
             if weight := _weight_behind(var):
                 total = Var(weight.spec, allocated(weight.spec.nbytes), is_wanted=True)
-                totals.append((Var(var.spec, allocated(var.spec.nbytes), chunks), self.of_weights.setdefault(weight, total)))
+                totals.append(
+                    (Var(var.spec, allocated(var.spec.nbytes), chunks), self.of_weights.setdefault(weight, total))
+                )
             elif var.chunks != chunks or not (var.size and (var.maker is None or var.maker.role.learns)):
                 continue
             elif step.name in _PASSES_ON and given and var not in self.gradients and var.size == given[0].size:
@@ -96,7 +98,9 @@ class _Future:
 
     def _added_up(self, part: Var, total: Var) -> Var:
         work = Work(traffic=part.size + 2 * total.size, launches=1)
-        self.steps.append(Step(Action.MERGE, (part,), (), part.chunks, work, _BACKWARD, totals=(total,), merge=Merge.SUM))
+        self.steps.append(
+            Step(Action.MERGE, (part,), (), part.chunks, work, _BACKWARD, totals=(total,), merge=Merge.SUM)
+        )
         return total
 
 

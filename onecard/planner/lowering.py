@@ -68,7 +68,9 @@ class _Lowering:
         if chunk is None or chunk >= samples:
             return {}
         others = (each for each, size in flow.largest.items() if size * samples > flow.largest[samples] * chunk)
-        return {each: Chunks(each, -(-each * chunk // samples)) for each in others if each * chunk <= (each - 1) * samples}
+        return {
+            each: Chunks(each, -(-each * chunk // samples)) for each in others if each * chunk <= (each - 1) * samples
+        }
 
     def _split_of(self, index: int) -> tuple[Chunks | None, Split | None]:
         samples, split = self.flow.splits.get(index, (0, None))
@@ -90,7 +92,9 @@ class _Lowering:
             var.is_wanted = True
 
         slots = [Slot(None, 0)]  # in which the sources are all there is
-        largest = max((var.size for step in self.steps for var in step.makes if var.chunks or not self.chunks), default=0)
+        largest = max(
+            (var.size for step in self.steps for var in step.makes if var.chunks or not self.chunks), default=0
+        )
         steps = into_segments(self.steps, slots, largest)
         end = len(slots)
         slots.append(Slot(None, end))
@@ -106,9 +110,19 @@ class _Lowering:
         like, stored = source.spec, source.stored
         chunks = self.chunks.get(sum(stored.counts)) if stored.cut else None
         is_sliced = any(self._split_of(index)[0] for index, _ in self.flow.readers[number])
-        is_as_read = (chunks and chunks.counts) == stored.counts if stored.cut else not (stored.on_host[0] and is_sliced)
+        is_as_read = (
+            (chunks and chunks.counts) == stored.counts if stored.cut else not (stored.on_host[0] and is_sliced)
+        )
         is_movable = stored.is_owned and is_as_read
-        var = Var(like, _bytes(like, chunks) if is_movable else 0, None, None, number, stored=stored, learns=bool(source.weight))
+        var = Var(
+            like,
+            _bytes(like, chunks) if is_movable else 0,
+            None,
+            None,
+            number,
+            stored=stored,
+            learns=bool(source.weight),
+        )
         self.vars[number] = var
         if is_movable:
             var.chunks, var.cut = chunks, stored.cut
@@ -125,7 +139,12 @@ class _Lowering:
         if (key := (number, cut, chunks)) in self.forms:
             return self.forms[key]
         form = Var(_dense(var.spec), _bytes(var.spec, chunks), chunks, cut, None if cut else number)
-        is_cut_otherwise = chunks and var.stored and var.stored.cut and (var.stored.cut, sum(var.stored.counts)) != (cut, chunks.samples)
+        is_cut_otherwise = (
+            chunks
+            and var.stored
+            and var.stored.cut
+            and (var.stored.cut, sum(var.stored.counts)) != (cut, chunks.samples)
+        )
         if number in self.loaded and var.stored and not is_cut_otherwise:
             copied = form.size * sum(var.stored.on_host) / len(var.stored.on_host)
             step = Step(Action.LOAD, (var,), (form,), chunks, Work(launches=1, copied=copied), role)
@@ -180,9 +199,13 @@ class _Lowering:
         assert step.chunks or not parts
         if parts and parts[0][2] is Merge.MOMENTS and step.chunks:
             count, own = len(step.chunks.counts), tuple(var for _, var, _ in parts)
-            totals = tuple(self.vars.setdefault(n, Var(var.spec, 4 * count * var.size, number=n)) for n, var, _ in parts)
+            totals = tuple(
+                self.vars.setdefault(n, Var(var.spec, 4 * count * var.size, number=n)) for n, var, _ in parts
+            )
             work = Work(launches=_POOLING_LAUNCHES / count)
-            self.steps.append(Step(Action.MERGE, own, (), step.chunks, work, step.role, totals=totals, merge=Merge.MOMENTS))
+            self.steps.append(
+                Step(Action.MERGE, own, (), step.chunks, work, step.role, totals=totals, merge=Merge.MOMENTS)
+            )
             return
         for number, var, merge in parts:
             readers = len(self.flow.readers[number]) + (number in self.outlive)
@@ -197,10 +220,14 @@ class _Lowering:
         for term in self.terms.pop(number, ()):
             self._add_to(self._read(number, None, None, role), *term, role)
 
-    def _add_to(self, var: Var, number: int, stride: tuple[int, ...] | None, role: Role, merge: Merge = Merge.SUM) -> None:
+    def _add_to(
+        self, var: Var, number: int, stride: tuple[int, ...] | None, role: Role, merge: Merge = Merge.SUM
+    ) -> None:
         total = self.vars[number]
         work = Work(traffic=var.spec.nbytes + 2 * total.spec.nbytes, launches=1)
-        self.steps.append(Step(Action.MERGE, (var,), (), var.chunks, work, role, totals=(total,), merge=merge, stride=stride))
+        self.steps.append(
+            Step(Action.MERGE, (var,), (), var.chunks, work, role, totals=(total,), merge=merge, stride=stride)
+        )
 
     def _fold_sum(self, number: int) -> None:
         """Add a gradient's terms straight into its memory where each arises, so that none waits or is copied.
@@ -208,7 +235,12 @@ class _Lowering:
         The terms are found behind the additions, casts, copies and transpositions that autograd has recorded.
         """
         flow, like = self.flow, self.flow.specs[number]
-        if like is None or flow.readers[number] or not like.is_dense or like.dtype not in (torch.float32, torch.float64):
+        if (
+            like is None
+            or flow.readers[number]
+            or not like.is_dense
+            or like.dtype not in (torch.float32, torch.float64)
+        ):
             return
         terms, folded, todo = [], set(), [(number, like.stride)]
         while todo:
@@ -243,14 +275,20 @@ class _Lowering:
             is_all = operator.view.is_dense and operator.base.is_dense and operator.view.numel == operator.base.numel
             is_all = is_all and same_strides(operator.view.shape, operator.view.stride, stride)
             return [(call.inputs[0], operator.base.stride)] if is_all else []
-        if not isinstance(operator, Dispatched) or like is None or like.dtype in HALVES or "alpha" in operator.arguments:
+        if (
+            not isinstance(operator, Dispatched)
+            or like is None
+            or like.dtype in HALVES
+            or "alpha" in operator.arguments
+        ):
             return []
         first, count = {"add": (0, 2), "add_": (0, 2), "_to_copy": (0, 1), "clone": (0, 1), "copy_": (1, 2)}.get(
             operator.name, (0, 0)
         )
         given = operator.inputs[first:]
         is_plain = all(
-            (each.shape, each.device) == (like.shape, like.device) and each.dtype in (like.dtype, *HALVES) for each in given
+            (each.shape, each.device) == (like.shape, like.device) and each.dtype in (like.dtype, *HALVES)
+            for each in given
         )
         return [(each, stride) for each in call.inputs[first:]] if count == len(call.inputs) and is_plain else []
 

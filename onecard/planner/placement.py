@@ -104,10 +104,18 @@ def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0
     def figures(stop: int) -> Figures:
         moved, launches = int(copied[:stop].sum()), int(copies[:stop].sum())
         overhead = 2 * launches * LAUNCH_SECONDS + strategy.overlap * COPY_DRAG * moved / rates.link
-        done = [(each, times) for each, times, turn in zip(schedule.segments, *turns.repeats, strict=True) if turn < stop]
+        done = [
+            (each, times) for each, times, turn in zip(schedule.segments, *turns.repeats, strict=True) if turn < stop
+        ]
         work = total([Work(traffic=moved, launches=launches), *(segment.work * times for segment, times in done)])
         card = usage[:stop].max() if stop > len(usage) else max(usage[: turns.end].max(), usage[turns.end] - between)
-        return Figures(int(card), int(on_host.cumsum()[:stop].max()), moved, work, sum(seconds[:stop]) + waited[:stop].sum() + overhead)
+        return Figures(
+            int(card),
+            int(on_host.cumsum()[:stop].max()),
+            moved,
+            work,
+            sum(seconds[:stop]) + waited[:stop].sum() + overhead,
+        )
 
     return Placement(schedule, turns, transfers, kept, figures(turns.end + 1), figures(len(usage) + 1), usage)
 
@@ -149,7 +157,10 @@ def _choose(
 
     offloaded, most = defaultdict(list), float("inf") if limit is None else limit * (1 - strategy.for_copies)
     for interval in sorted(intervals, key=price):
-        span, is_away = usage[interval.start + 1 : interval.end], interval.start == 0 and _starts_on_host(*interval.piece)
+        span, is_away = (
+            usage[interval.start + 1 : interval.end],
+            interval.start == 0 and _starts_on_host(*interval.piece),
+        )
         if not is_away and (limit is None or span.max() + interval.size <= most):
             span += interval.size
         else:

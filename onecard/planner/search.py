@@ -98,7 +98,9 @@ class Plan:
 
     @property
     def saves_nothing(self) -> bool:
-        return not (self.placement.schedule.program.chunks or self.strategy.rule.reads or self.placement.predicted.moved)
+        return not (
+            self.placement.schedule.program.chunks or self.strategy.rule.reads or self.placement.predicted.moved
+        )
 
     @cached_property
     def reserved(self) -> int:
@@ -179,7 +181,10 @@ class Planner:
         first = stored or samples
         sizes = sorted({-(-first // 2**times) for times in range(first.bit_length() + 1)}, reverse=True)
         # Any operation on the largest value has at least that and a result on the card.
-        room, per_sample = max(limits.card, limits.floor) - limits.fixed + limits.idle.card, 2 * self.flow.largest[samples] / samples
+        room, per_sample = (
+            max(limits.card, limits.floor) - limits.fixed + limits.idle.card,
+            2 * self.flow.largest[samples] / samples,
+        )
         for size in [size for size in sizes if size * per_sample <= room] or sizes[-1:]:
             yield None if size == samples else size
 

@@ -83,7 +83,11 @@ def schedule(program: Program, rule: RecomputeRule) -> Schedule:
                 runs = {slots[each].first - 1 if slots[each].chunks else each for each in runs}
             if rule.hold_near and not recipe.is_free and step not in inline:
                 uses = sorted(runs)
-                runs = {b for a, b in zip([None, *uses], uses, strict=False) if a is None or distance[b] - distance[a] > _NEAR}
+                runs = {
+                    b
+                    for a, b in zip([None, *uses], uses, strict=False)
+                    if a is None or distance[b] - distance[a] > _NEAR
+                }
             if step.segment in runs and not recipe.is_free:
                 native[step.segment].append(step)
         if step not in inline:

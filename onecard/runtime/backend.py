@@ -20,7 +20,9 @@ from onecard.runtime.device import device_state
 from onecard.runtime.executor import Executable, execute, kernels_only
 from onecard.runtime.gradients import make_gradients_real
 
-_MOST_ENTRIES = 2**19  # in the graphs whose plans are kept. Shapes that depend on the data would otherwise fill the RAM.
+_MOST_ENTRIES = (
+    2**19
+)  # in the graphs whose plans are kept. Shapes that depend on the data would otherwise fill the RAM.
 _SIMILAR = 1.1  # a plan is used again for up to this many times the room that it was made for
 
 
@@ -36,7 +38,9 @@ class Backend:
         on_new_plan: Is told of each plan before it first runs.
     """
 
-    def __init__(self, device: torch.device, options: Options, budget: Budget, card: str = "", must_fit: bool = True) -> None:
+    def __init__(
+        self, device: torch.device, options: Options, budget: Budget, card: str = "", must_fit: bool = True
+    ) -> None:
         """`card` is the setting that the budget comes from, for messages. Without `must_fit` the nearest plan runs."""
         self.must_fit = must_fit
         self.device, self.options, self.budget, self.card = device, options, budget, card
@@ -63,7 +67,9 @@ class Backend:
         if recording is not None:
             self.run(session, recording, targets)
         copies = [(each.storage.real, each.storage.value) for each in updates]
-        copies = [(real, value.pieces[0]) for real, value in copies if value and value.pieces and value.pieces[0] is not real]  # type: ignore[misc]
+        copies = [
+            (real, value.pieces[0]) for real, value in copies if value and value.pieces and value.pieces[0] is not real
+        ]  # type: ignore[misc]
         del recording  # and with it the snapshots of the old values, which a write would have to copy
         if copies:
             with kernels_only():  # the version counters have moved already
@@ -116,7 +122,9 @@ class Backend:
         if movable > SMALL and (plan.excess() > (0, 0) or plan.strategy.rule.reads or plan.placement.predicted.moved):
             roomier = self.limits(session, on_card - movable, on_host + movable)
             other = self._looked_up(graph, roomier, planner)
-            needed = movable if limits.card is None else other.plan.placement.predicted.card + limits.fixed - limits.card
+            needed = (
+                movable if limits.card is None else other.plan.placement.predicted.card + limits.fixed - limits.card
+            )
             seconds = other.plan.seconds + 2 * needed / self.options.rates.link
             if (*other.plan.excess(), seconds) < (*plan.excess(), plan.seconds):
                 self.state.evict(idle, movable if other.plan.limits.reserved and needed > movable // 2 else needed)
@@ -160,7 +168,9 @@ class Backend:
     def make_room(self, session: Session, size: int) -> None:
         if size > SMALL and self.budget.card is not None and self.options.offload != "none":
             idle, on_card, on_host = self.state.idle()
-            self.state.evict(idle, min(self.fixed(session) + on_card + size - self.budget.card, self.budget.host - on_host))
+            self.state.evict(
+                idle, min(self.fixed(session) + on_card + size - self.budget.card, self.budget.host - on_host)
+            )
 
     def join_backward(self, session: Session) -> None:
         if (task := torch._C._current_graph_task_id()) not in self.state.backward_passes:
@@ -181,7 +191,10 @@ def _suits(plan: Plan, limits: Limits) -> bool:
         return False
     if limits.card is None or plan.limits.card is None:
         return True
-    room, room_then = limits.card - limits.fixed - limits.between, plan.limits.card - plan.limits.fixed - plan.limits.between
+    room, room_then = (
+        limits.card - limits.fixed - limits.between,
+        plan.limits.card - plan.limits.fixed - plan.limits.between,
+    )
     fits = room >= room_then or plan.peak + room_then - room <= limits.card // 2
     is_quickest = plan.excess() == (0, 0) and not (plan.strategy.rule.reads or plan.placement.predicted.moved)
     return room == room_then or (fits and (is_quickest or (room <= _SIMILAR * room_then and plan.excess() == (0, 0))))

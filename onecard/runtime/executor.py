@@ -48,7 +48,9 @@ def has_cuda_kernels(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def execute(executable: Executable, recording: Recording, offloader: Offloader, targets: Sequence[Tensor]) -> list[Value]:
+def execute(
+    executable: Executable, recording: Recording, offloader: Offloader, targets: Sequence[Tensor]
+) -> list[Value]:
     """Compute a recording. Return the values that now have data; the others can be made again from those.
 
     Args:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from onecard.capture.placeholder import Placeholder, is_inside_a_call
+from onecard.capture.placeholder import Placeholder, running_session
 from onecard.capture.recorder import Session
 from onecard.capture.values import snapshot
 
@@ -13,7 +13,9 @@ _MARK = "onecard"  # in an autograd node's metadata
 
 
 def _learning(session: Session) -> Iterator[Tensor]:
-    return (tensor for each in list(session.learning.values()) if (tensor := each()) is not None and tensor.requires_grad)
+    return (
+        tensor for each in list(session.learning.values()) if (tensor := each()) is not None and tensor.requires_grad
+    )
 
 
 def await_gradients(session: Session) -> None:
@@ -28,7 +30,7 @@ def await_gradients(session: Session) -> None:
 
 def _as_real(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
     """Under `create_graph` a gradient must keep its history, so it stays a placeholder."""
-    if not any(type(each) is Placeholder for each in gradients) or torch.is_grad_enabled() or is_inside_a_call():
+    if not any(type(each) is Placeholder for each in gradients) or torch.is_grad_enabled() or running_session():
         return None
     return tuple(_real(each) if type(each) is Placeholder else each for each in gradients)
 

@@ -119,7 +119,9 @@ class Offloader:
 
     def fetch(self, offloaded: Tensor, overlap: bool) -> Transfer:
         """The copy is in memory of the main stream's."""
-        return self._start(Transfer(offloaded, torch.empty_like(offloaded, device=self.device)), "in" if overlap else None)
+        return self._start(
+            Transfer(offloaded, torch.empty_like(offloaded, device=self.device)), "in" if overlap else None
+        )
 
     def drain(self) -> None:
         if self.pool.buffers:

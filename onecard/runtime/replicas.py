@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from onecard.capture.modes import Overrides
-from onecard.capture.placeholder import is_inside_a_call
+from onecard.capture.placeholder import running_session
 
 
 def by_replica(replicas: int, samples: int) -> Overrides:
@@ -32,7 +32,11 @@ def _batch_norm(
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     each = len(input) // samples if samples and len(input) % samples == 0 else 1  # rows, as for a clip's frames
     rows = -(-len(input) // (each * replicas)) * each
-    if input.ndim < 3 or not (is_inside_a_call() or torch._C._current_graph_task_id() != -1) or rows * input[0, 0].numel() < 2:
+    if (
+        input.ndim < 3
+        or not (running_session() or torch._C._current_graph_task_id() != -1)
+        or rows * input[0, 0].numel() < 2
+    ):
         running: list[Any] = [(running_mean, running_var), *[(None, None)] * replicas]
         parts = zip(input.split(rows), running, strict=False)
         return torch.cat([F.batch_norm(part, *own, weight, bias, True, momentum, eps) for part, own in parts])

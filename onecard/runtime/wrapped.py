@@ -5,7 +5,7 @@ import threading
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from onecard.capture.modes import Functions, recording
-from onecard.capture.placeholder import Placeholder, is_inside_a_call, placeholders_in
+from onecard.capture.placeholder import Placeholder, placeholders_in, running_session
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
 from onecard.messages import log
@@ -29,10 +29,10 @@ from onecard.planner.search import Options, Plan
 from onecard.runtime.backend import Backend
 from onecard.runtime.blocks import compiled_blocks, enter_module, leave_module
 from onecard.runtime.device import Pass, device_state
-from onecard.runtime.gradients import await_gradients
+from onecard.runtime.gradients import await_gradients, make_gradients_real
 from onecard.runtime.replicas import by_replica
 
-_FOR_THE_OPTIMISER = 3  # times the weights that learn: Adam's two moments, and gradients that are being accumulated
+FOR_THE_OPTIMISER = 3  # times the weights that learn: Adam's two moments, and gradients that are being accumulated
 _MOST_CALLS = 8  # before one backward. A loop with more is keeping graphs that it will never run.
 _thread = threading.local()
 
@@ -44,10 +44,10 @@ class Settings:
     host: str = "auto"
     may_run_plainly: bool = True
     compile: bool = False  # the blocks, where it does
+    check: Callable[[Options, torch.device], Options] | None = None  # returns the options that work on a card
     replicas: int = 1
     reserve: int | None = None  # bytes for the optimiser and all else that is not recorded. None estimates them.
     calls: int = 1  # before one backward
-    check: Callable[[Options, torch.device], Options] | None = None  # returns the options that work on a card
 
 
 @dataclass
@@ -101,8 +101,6 @@ class _Call:
 class Wrapped:
     """One model's settings, and all that its calls have shown. A copy of the model starts with the settings alone."""
 
-    backend_type = SharingBackend
-
     def __init__(self, settings: Settings) -> None:
         self.settings, self.text, self.largest = settings, "", 0
         self.backends: dict[torch.device, SharingBackend] = {}
@@ -112,13 +110,15 @@ class Wrapped:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.settings,)
 
-    def attach(self, model: nn.Module, blocks: Sequence[str]) -> None:
+    def attach(self, model: nn.Module, modules: Mapping[str, nn.Module], blocks: Sequence[str]) -> None:
         """Hook every module, so that any method of the model is recorded, and its class and `forward` stay."""
-        for name, module in model.named_modules():
+        for name, module in modules.items():
             if not isinstance(module, torch.jit.ScriptModule):
                 enter = Hook(self.enter_model if module is model else self.enter, name, name in blocks)
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
-                module.register_forward_hook(Hook(self.leave_model if module is model else self.leave), always_call=True)
+                module.register_forward_hook(
+                    Hook(self.leave_model if module is model else self.leave), always_call=True
+                )
         self._count_weights(model)
 
     def enter(self, name: str, is_block: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -130,7 +130,11 @@ class Wrapped:
         if call:
             call.modules.append(module)
         else:
-            frame = next(each for each, _ in traceback.walk_stack(sys._getframe()) if "forward_call" in each.f_code.co_freevars or each.f_back is None)
+            frame = next(
+                each
+                for each, _ in traceback.walk_stack(sys._getframe())
+                if "forward_call" in each.f_code.co_freevars or each.f_back is None
+            )
             call = _thread.call = _Call(frame, [module])
             self._open(call, module, (args, kwargs), is_the_model=not name)
         enter_module(call.session, name, is_block)
@@ -153,10 +157,13 @@ class Wrapped:
         first = next(module.parameters(), tensors[0] if tensors else None)
         overrides = by_replica(self.settings.replicas, len(tensors[0]) if tensors and tensors[0].ndim else 0)
         if first is None or _is_traced(first) or torch._C._current_graph_task_id() != -1:
-            call.contexts.enter_context(Functions(None, overrides)) if overrides else None
+            if overrides and not running_session():
+                call.contexts.enter_context(Functions(None, overrides))
             return
         device, shapes = first.device, [each.shape for each in tensors]
-        inputs = sum(each.nbytes for each in tensors if type(each) is not Placeholder and each.layout is torch.strided)
+        inputs = sum(
+            x.nbytes for x in tensors if type(x) is not Placeholder and (x.layout, x.device) == (torch.strided, device)
+        )
         backend = self._backend_for(device, module, inputs)
         place = id(module), len(backend.state.passes)
         kind = id(module), module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
@@ -183,7 +190,9 @@ class Wrapped:
             return None
         room = backend.budget.card - backend.fixed(None) - backend.state.idle()[1] - inputs
         known = ((each, each.peak) for each in sizes if each.covers(shapes))
-        return next((each for each, peak in known if peak is not None and peak + backend.later * each.held <= room), None)
+        return next(
+            (each for each, peak in known if peak is not None and peak + backend.later * each.held <= room), None
+        )
 
     def _close(
         self, session: Session, backend: SharingBackend, place: Any, kind: Any, shapes: list[torch.Size], result: Any
@@ -194,6 +203,7 @@ class Wrapped:
         session.finish(finished)
         for tensor in finished:
             _make_real(tensor)
+        make_gradients_real(session)  # if the call has run a backward pass itself
         if torch.is_grad_enabled():
             await_gradients(session)
         self._note_size(self._sizes[kind], _Size(shapes, session, session.live))
@@ -221,12 +231,23 @@ class Wrapped:
     def _note_later(self, place: Any, held: int, later: int) -> None:
         self._later[place] = round(later / max(1, held), 1)
 
+    def tighten(self, device: torch.device) -> bool:
+        """After running out of memory, plan for a fifth less from now on. Return False once that no longer helps."""
+        backend = self.backends[device]
+        if backend.budget.card is None or backend.floor > backend.budget.card:
+            return False
+        budget = backend.budget.tighter(backend.floor, backend.budget.reserved or 0)
+        self._sizes.clear()
+        self.backends[device] = SharingBackend(device, backend.options, budget, must_fit=False)
+        self.backends[device].on_new_plan = backend.on_new_plan
+        return True
+
     def _count_weights(self, model: nn.Module) -> None:
         sizes: dict[torch.device, int] = defaultdict(int)
         for tensor in (*model.parameters(), *model.buffers()):
             if not nn.parameter.is_lazy(tensor):
                 has_state = tensor.requires_grad and self.settings.reserve is None
-                sizes[tensor.device] += allocated(tensor.nbytes) * (1 + _FOR_THE_OPTIMISER * has_state)
+                sizes[tensor.device] += allocated(tensor.nbytes) * (1 + FOR_THE_OPTIMISER * has_state)
         for device in {*sizes, *self._devices}:
             device_state(device).models[self] = sizes[device] + (self.settings.reserve or 0) * (device in sizes)
         self._devices = list(sizes)
@@ -238,15 +259,17 @@ class Wrapped:
         if device not in self.backends:
             settings = self.settings
             options = replace(settings.options, rates=card_for(settings.card, device).rates)
+            if settings.check and device.type == "cuda":
+                options = settings.check(options, device)
             cap_allocator(device, choose=min)  # not at a named size: the process may hold more than wrapped models
             resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
             budget = replace(card_budget(settings.card, device, resident=resident), host=host_budget(settings.host))
-            backend = self.backends[device] = self.backend_type(device, options, budget, settings.card)
-            backend.on_new_plan = partial(_announce, weakref.proxy(self), weakref.proxy(backend))
+            backend = self.backends[device] = SharingBackend(device, options, budget, settings.card)
+            backend.on_new_plan = partial(_announce, weakref.proxy(self))
         return self.backends[device]
 
 
-def _announce(wrapped: Wrapped, backend: Backend, plan: Plan) -> None:
+def _announce(wrapped: Wrapped, plan: Plan) -> None:
     """Only for the forward pass that needs the most, since a call may have hundreds of small plans."""
     if torch._C._current_graph_task_id() == -1 and plan.placement.predicted.card >= wrapped.largest // 2:
         wrapped.largest, wrapped.text = plan.placement.predicted.card, describe_call(plan)
@@ -261,14 +284,16 @@ def _tensors_of(tree: Any) -> list[Tensor]:
     """Also those that are attributes of an object, such as a padded batch."""
     leaves = tree_leaves(tree)
     objects = [vars(each) for each in leaves if hasattr(each, "__dict__") and not isinstance(each, Tensor | nn.Module)]
-    return [each for each in leaves if isinstance(each, Tensor)] + (tensors_in([dict(each) for each in objects]) if objects else [])
+    return [each for each in leaves if isinstance(each, Tensor)] + (
+        tensors_in([dict(each) for each in objects]) if objects else []
+    )
 
 
 def _is_traced(tensor: Tensor) -> bool:
     """Whether an exporter or `torch.func` is running the model, or it has no data. They get the plain step."""
     is_plain = type(tensor) in (Tensor, nn.Parameter, Placeholder) or nn.parameter.is_lazy(tensor)
     is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
-    return not is_plain or tensor.is_meta or torch.jit.is_tracing() or is_transformed or is_inside_a_call()
+    return not is_plain or tensor.is_meta or torch.jit.is_tracing() or is_transformed or running_session() is not None
 
 
 def _make_real(tensor: Placeholder) -> None:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -12,24 +11,25 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from onecard.config.files import Settings
 from onecard.config.schema import Config
-from onecard.data.images import Array, ImageFile, read_rgb
-from onecard.data.results import Results, distinct, images_in
-from onecard.data.splits import HoldOut
+from onecard.data.images import Array, read_rgb
+from onecard.data.results import Results, distinct
 from onecard.deployment import Signature
+from onecard.importing import required_arguments
 from onecard.messages import UserError
 from onecard.models.numerics import at_least_fp32
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs, Totals, Update, tensors_in
-from onecard.tasks.datasets import Items
+from onecard.tasks.datasets import Items, seeded_setup
 from onecard.tasks.optimizers import build_optimizer
+from onecard.tasks.prediction import group_images
 from onecard.tasks.samples import Sample, Samples
 from onecard.weights import Weights
 
 C = TypeVar("C", bound=Config)
 # Runs `Task.infer` on the device, without autograd, and returns its result on the host in at least float32.
 Infer = Callable[[Inputs], Any]
+Best = tuple[str, Literal["min", "max"]]
 _IMAGE = "<image>"  # the input of a prediction
 
 
@@ -37,7 +37,8 @@ class Task(ABC, Generic[C]):
     """A new problem needs the methods of the first group. Each later group is optional, and defaults to using those."""
 
     schema: ClassVar[type[Config]] = Config
-    best: ClassVar[tuple[str, Literal["min", "max"]]] = "loss", "min"  # the validation metric that picks best.pt
+    # The validation metric that picks best.pt; with "step", the latest is the best. It may be a property.
+    best: Best = "loss", "min"
 
     def __init__(self, config: C) -> None:
         self.config = config
@@ -58,42 +59,36 @@ class Task(ABC, Generic[C]):
 
         It is also run on fake tensors, so no shape may depend on the data and no value may be read on the host.
         """
+        if not self.loss_adds_over_samples or type(self).loss is not Task.loss:
+            raise UserError(
+                f"{type(self).__name__} has nothing to validate with. Give it a method sample_losses(self, model, "
+                "batch), or infer and score; or set train.validate=false."
+            )
         raise UserError(f"{type(self).__name__} has no loss. Give it a method sample_losses(self, model, batch).")
 
     def preprocess(self, image: Image.Image) -> Tensor:
-        """For `predict`: an RGB image as the network's input. By default, by the validation set's `transform`."""
-        if transform := getattr(getattr(self.eval_set("val"), "dataset", None), "transform", None):
+        """For `predict`: an RGB image as an input of the network. By default, by the validation set's `transform`.
+
+        It may take several images instead, and then returns the network's input, or a tuple of its inputs.
+        """
+        dataset = getattr(self.eval_set("val"), "dataset", None)
+        if not (transform := getattr(dataset, "transform", None)):
+            raise self._lacks("preprocess(self, image) that gives a tensor", "predict has only image files to go by")
+        try:
             return transform(image)
-        raise UserError(
-            f"To predict, {type(self).__name__} needs a method preprocess(self, image) that gives a tensor."
-        )
+        except (TypeError, KeyError) as error:
+            raise self._lacks("preprocess(self, image)", f"its data's transform takes no image ({error})") from error
 
     # Starting weights
 
-    weight_keys: ClassVar[tuple[str, ...]] = ()  # the model.* keys that fine-tuning takes from our checkpoints
-    earlier_tasks: ClassVar[tuple[str, ...]] = ()  # beside its parents, whose checkpoints training may start from
-
     def initialise(self, model: nn.Module) -> None:
         """Called when there is no `weights=`: load a pretrained backbone, or warn that a recipe expects weights."""
-
-    @classmethod
-    def weights_in(cls, folder: Path) -> Path | None:
-        """The file to read when `weights=` is a folder of somebody else's."""
-        return None
-
-    @classmethod
-    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
-        """The model.* settings that a file of somebody else's needs."""
-        return {}
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
         """The file's tensors as a whole state dict for `model`."""
         return weights.tensors
 
     # Data that is more than a Dataset
-
-    sample_settings: ClassVar[Mapping[str, Any]] = {}  # of the scaled-down run on a built-in sample
-    sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
 
     @classmethod
     def has_a_dataset(cls) -> bool:
@@ -105,20 +100,16 @@ class Task(ABC, Generic[C]):
     def eval_set(self, split: str) -> Samples:
         """Training validates on `val`; `onecard eval` scores `data.split`."""
         known = vars(self).setdefault("_items", {})
-        return known.get(split) or known.setdefault(split, Items(self.dataset(split), split))
+        if split not in known:
+            if split != "train" and self.config.seed_setup and self.has_a_dataset():
+                self.train_set()  # first in every command, since the first call may draw the split for all
+            with seeded_setup(self.config, Seeds(0).at("dataset", split).value):
+                known[split] = Items(self.dataset(split), split)
+        return known[split]
 
     def splits(self) -> Mapping[str, Samples]:
         """Every split as it lies on disk. `onecard data` reads these."""
         return {"train": self.train_set(), "val": self.eval_set("val")}
-
-    @cached_property
-    def hold_out(self) -> HoldOut:
-        """A run keeps what this held out."""
-        return HoldOut(self.config.data.val_fraction, self.config.data.split_by == "position")
-
-    def data_help(self) -> str:
-        """How to get the data set that `data.name` names."""
-        return ""
 
     def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
         """The jobs that `onecard prepare` has yet to do before this data can be trained on."""
@@ -164,9 +155,6 @@ class Task(ABC, Generic[C]):
 
     # The recipe
 
-    def check_training(self) -> None:
-        """Raise a UserError for settings that serve evaluation only."""
-
     def train_mode(self, model: nn.Module) -> None:
         model.train()
 
@@ -194,14 +182,6 @@ class Task(ABC, Generic[C]):
         """The largest that `infer` is given in validation."""
         return self.collate([self.eval_set("val").sample(0, Seeds(0))] * self.eval_batch_size())
 
-    def published_counts(self) -> tuple[float, float] | None:
-        """The samples in an epoch and the images in a validation, for an estimate of the hours."""
-        return None
-
-    def validated_images(self) -> float:
-        """Those at hand, as so many of `eval_inputs`' size."""
-        return len(self.eval_set("val"))
-
     # Metrics that are more than a mean over samples
 
     def eval_batch_size(self) -> int:
@@ -214,7 +194,7 @@ class Task(ABC, Generic[C]):
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
         """The part of evaluation that runs on the device. Like `loss`, it is also run on fake tensors."""
-        return model(inputs[_IMAGE]) if _IMAGE in inputs else self._by_sample(model, inputs)
+        return model(*inputs.values()) if _IMAGE in inputs else self._by_sample(model, inputs)
 
     def outputs(self, infer: Infer, inputs: Inputs) -> Any:
         """What `score` and `pictures` are given. A recurrent network calls `infer` once for each time step."""
@@ -222,30 +202,20 @@ class Task(ABC, Generic[C]):
 
     def score(self, inputs: Inputs, outputs: Any) -> list[Any]:
         """A small record for each sample, computed on the host."""
+        if not isinstance(outputs, Mapping) or any(getattr(value, "ndim", None) != 1 for value in outputs.values()):
+            raise self._lacks("score(self, inputs, outputs)", "its outputs are no dict of one number for each sample")
         return [dict(zip(outputs, row, strict=True)) for row in zip(*map(Tensor.tolist, outputs.values()), strict=True)]
 
     def summarise(self, model: nn.Module, records: list[Any]) -> dict[str, float]:
         """The metrics, from every sample's record in the split's order."""
+        if not isinstance(records[0], Mapping):
+            raise self._lacks("summarise(self, model, records)", "its records are no dicts of numbers")
         return {name: float(np.mean([record[name] for record in records])) for name in records[0]}
-
-    def best_metric(self) -> tuple[str, Literal["min", "max"]]:
-        """`best`, where that depends on the config. `step` may stand for a metric, and then the latest is the best."""
-        return self.best
 
     # Pictures, predictions and export
 
-    images_in_a_prediction: ClassVar[int | None] = 1  # None for any number
-
     def sample_panels(self, sample: Sample) -> dict[str, Array]:
         """RGB pictures of a training sample by caption, for the contact sheet of `onecard data`."""
-        return {}
-
-    def class_pixels(self, sample: Sample) -> dict[str, int]:
-        """Of a sample from `splits`, for the classes' shares in `onecard data`."""
-        return {}
-
-    def class_colours(self) -> dict[str, Sequence[int]]:
-        """In RGB, for the contact sheet's legend."""
         return {}
 
     def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
@@ -256,25 +226,40 @@ class Task(ABC, Generic[C]):
         """Likewise of what needs a whole split, such as a ranking."""
         return {}
 
+    def images_per_prediction(self, model: nn.Module) -> int | None:
+        """As many as `preprocess` takes if those are several, or else as the network takes. None for any number."""
+        together = len(required_arguments(self.preprocess))
+        return together if together > 1 else max(1, len(required_arguments(model.forward)))
+
     def predict_one(self, model: nn.Module, infer: Infer, *images: Any) -> Array:
-        """The result for one input. By default, the network's first output for an image."""
-        image: ImageFile = images[0]
-        return tree_leaves(infer({_IMAGE: self.preprocess(Image.fromarray(read_rgb(image)))[None]}))[0][0].numpy()
+        """The result for one input. By default, the network's first output."""
+        photos = [Image.fromarray(read_rgb(image)) for image in images]
+        is_joint = len(required_arguments(self.preprocess)) > 1
+        tensors = tree_leaves(self.preprocess(*photos) if is_joint else [self.preprocess(photo) for photo in photos])
+        if not all(isinstance(tensor, Tensor | np.ndarray) for tensor in tensors):
+            raise self._lacks("preprocess that gives tensors", f"it gave a {type(tensors[0]).__name__}")
+        inputs = {f"{_IMAGE}{index or ''}": torch.as_tensor(tensor)[None] for index, tensor in enumerate(tensors)}
+        try:
+            return tensors_in(infer(inputs))[0][0].numpy()
+        except KeyError as error:
+            if type(self).infer is Task.infer:
+                raise
+            raise self._lacks("predict_one(self, model, infer, *images)", f"its infer wants {error}") from error
 
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
         """Write the results for the command's files and folders, and return what was written."""
-        images = images_in(files)
+        groups = group_images(files, self.images_per_prediction(model) or 1)
         with Results(out) as results:
-            for image, name in zip(images, distinct([each.stem for each in images]), strict=True):
-                results.write(f"{name}.npy", self.predict_one(model, infer, image), of=name)
+            for images, name in zip(groups, distinct([images[0].stem for images in groups]), strict=True):
+                results.write(f"{name}.npy", self.predict_one(model, infer, *images), of=name)
         return results.written
 
-    def signature(self) -> Signature:
-        """For export to ONNX. By default, an image of the size of a validation sample's first tensor."""
-        first = tensors_in(self.eval_inputs())[0] if self.has_a_dataset() else None
-        if first is None or first.ndim != 4:
-            raise UserError(f"{type(self).__name__} has no ONNX export. Name a .safetensors file as out=.")
-        return Signature({"image": first.shape[1]}, ("output",), (first.shape[2], first.shape[3]), multiple=None)
+    def signature(self) -> Signature | None:
+        """For export to ONNX. By default the inputs are the first tensors of a validation sample."""
+        return None
+
+    def _lacks(self, method: str, reason: str) -> UserError:
+        return UserError(f"{type(self).__name__} needs a method {method}, since {reason}.")
 
     def _by_sample(self, model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
         items = self.train_set() if self.has_a_dataset() else None
