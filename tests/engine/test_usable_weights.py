@@ -8,8 +8,10 @@ import pytest
 import torch
 from torch import nn
 
+from tests.gscnn.files import write_folder, write_scene
 from tests.helpers import assert_same_run, checkpoint, logged
 from tests.points import Layer, Points, config_for
+from tests.test_families import RECIPES
 
 
 @pytest.fixture
@@ -183,3 +185,11 @@ def test_one_that_only_starts_with_nan_is_not(train, task):
     assert f"{task.best[0]} nan" in train(task, "train.epochs=4").out
     train(task, "train.epochs=4", "train.validate=false", "out=unvalidated")
     assert_same_run("run", "unvalidated")  # the weights that were tried have left no trace
+
+
+def test_a_family_s_validation_without_a_label_is_refused_too(cli):
+    write_folder("mine/train", 3)
+    for index in range(3):
+        write_scene(f"mine/val/images/v{index}.jpg", f"mine/val/labels/v{index}.png", [255], size=(24, 40))
+    assert "val" in cli("train", *RECIPES["gscnn"].words("mine"), "out=run", status=2).err.partition("Error:")[2]
+    assert not Path("run/last.pt").exists()
