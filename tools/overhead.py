@@ -1,48 +1,108 @@
-"""What the scheduled step costs the host for each operation, on a network so small that its kernels cost nothing.
+"""What the engine costs the host, on one core: recording, planning, and a whole wrapped step.
 
-python -m tools.overhead
+python -m tools.overhead [recording] [planning] [step] [plain]
 """
 
+import copy
 import statistics
-import timeit
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.models import resnet50
 
 import onecard
+from onecard.capture.modes import recording
+from onecard.capture.recorder import Session
+from onecard.capture.specs import CPU
+from onecard.engine.dry_run import pending
+from onecard.planner.budgets import Budget
+from onecard.planner.search import Options, Planner
+from onecard.runtime.backend import Backend
 
-SAMPLES, LAYERS = 8, 50
-SETTINGS = {
-    "eager": ["memory.step=eager"],
-    "scheduled": ["memory.step=scheduled", "memory.recompute_ops=0"],
-    "in chunks of 1": ["memory.chunk=1", "memory.recompute_ops=0"],
-    "and offloaded": ["memory.chunk=1", "memory.recompute_ops=0", "memory.offload=all"],
+
+class PassingOn(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **(kwargs or {}))
+
+
+def step(model: nn.Module, x: Tensor) -> None:
+    model(x).square().mean().backward()
+    model.zero_grad()
+
+
+def in_alternation(rounds: int, *functions: Callable[[], object]) -> list[float]:
+    """Return each one's median seconds, after a round that warms up."""
+    seconds: list[list[float]] = [[] for _ in functions]
+    for _ in range(1 + rounds):
+        for function, own in zip(functions, seconds, strict=True):
+            began = time.process_time()
+            function()
+            own.append(time.process_time() - began)
+    return [statistics.median(own[1:]) for own in seconds]
+
+
+def measure_recording() -> None:
+    """On tensors so small that their kernels cost next to nothing. It includes describing the graph and hashing it."""
+    layers = [each for _ in range(50) for each in (nn.Conv2d(2, 2, 1, bias=False), nn.BatchNorm2d(2), nn.ReLU())]
+    model, x, backend = nn.Sequential(*layers), torch.randn(2, 2, 2, 2), Backend(CPU, Options(), Budget(2**30))
+    operations = []
+
+    def passed_on() -> None:
+        with PassingOn():
+            step(model, x)
+
+    def recorded() -> None:
+        with recording(session := Session(backend)):
+            model(x).square().mean().backward()
+        hash(pending(session, []).graph)  # type: ignore[union-attr]
+        model.zero_grad()
+        operations.append(session.recorded)
+
+    passing, ours = in_alternation(60, passed_on, recorded)
+    print(
+        f"Recording a step takes {ours / passing:.2f} times as long as running it under a mode that passes operations "
+        f"on: {1e6 * ours / operations[-1]:.0f} microseconds for each of {operations[-1]:,}."
+    )
+
+
+def measure_planning() -> None:
+    """All of a step's plans, forward and backward."""
+    model, plan, seconds = onecard.wrap(resnet50(), card="4GB"), Planner.plan, [0.0]
+
+    def timed(self: Planner, *arguments: Any) -> Any:
+        began = time.process_time()
+        found = plan(Planner(self.flow.graph, self.options), *arguments)
+        seconds[0] += time.process_time() - began
+        return found
+
+    for side in (224, 208):
+        with patch.object(Planner, "plan", timed):
+            step(model, torch.randn(64, 3, side, side))
+        print(f"Planning ResNet-50 at 64 x {side} x {side} on 4GB takes {seconds.pop():.1f} s.")
+        seconds.append(0.0)
+
+
+def compare(what: str, rounds: int, x: Tensor) -> None:
+    plain = resnet50()
+    wrapped = onecard.wrap(copy.deepcopy(plain), card="4GB")
+    theirs, ours = in_alternation(rounds, lambda: step(plain, x), lambda: step(wrapped, x))
+    print(f"{what}, a wrapped ResNet-50 step takes {ours / theirs:.2f} times the plain one's {theirs:.3g} s.")
+
+
+MEASURES: dict[str, Callable[[], None]] = {
+    "recording": measure_recording,
+    "planning": measure_planning,
+    "step": lambda: compare("At 64 x 224 x 224 on 4GB", 3, torch.randn(64, 3, 224, 224)),
+    "plain": lambda: compare("At 2 x 64 x 64, which fits", 30, torch.randn(2, 3, 64, 64)),
 }
-
-
-def loss(model: nn.Module, x: Tensor) -> Tensor:
-    return model(x).flatten(1).mean(1)
-
-
-def measure(name: str, settings: list[str]) -> None:
-    layers = [each for _ in range(LAYERS) for each in (nn.Conv2d(2, 2, 1, bias=False), nn.BatchNorm2d(2), nn.ReLU())]
-    model, x = nn.Sequential(*layers), torch.randn(SAMPLES, 2, 8, 8)
-    backward = onecard.Backward(model, loss, [x], torch.optim.SGD(model.parameters()), settings)
-    backward(x)  # traces
-    with profile(activities=[ProfilerActivity.CPU]) as trace:
-        backward(x)
-    calls = sum(_is_outermost_call(event) for event in trace.events() or [])
-    seconds = statistics.median(timeit.repeat(lambda: backward(x), number=1, repeat=15))
-    print(f"{name:<16}{calls:>7,} calls{1e3 * seconds:>8.1f} ms{1e6 * seconds / calls:>7.1f} microseconds a call")
-
-
-def _is_outermost_call(event: object) -> bool:
-    names = [getattr(each, "name", "") for each in (event, getattr(event, "cpu_parent", None))]
-    return [name.startswith("aten::") for name in names] == [True, False]
-
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for item in SETTINGS.items():
-        measure(*item)
+    for name in sys.argv[1:] or MEASURES:
+        MEASURES[name]()

@@ -32,9 +32,13 @@ def _batch_norm(
     eps: float,
 ) -> Results:
     running = [each for each in (running_mean, running_var) if each is not None]
-    if not x.numel() or any(each is not None and each.shape != x.shape[1:2] for each in (weight, bias, *running)):
+    source = session.value_of(x)
+    if not (like := source.spec).numel:
         return None
-    count, source = x.numel() // x.shape[1], session.value_of(x)
+    for vector in (weight, bias, *running):
+        if vector is not None and vector.numel() != like.shape[1]:
+            return None
+    count = like.numel // like.shape[1]
     if not training:
         nothing = torch.empty(0, dtype=x.dtype, device=x.device)
         return *session.apply(FROZEN_NORM, source, weight, bias, *running, eps), nothing, nothing.clone()
@@ -58,10 +62,11 @@ def _batch_norm_backward(
     eps: float,
     wanted: Sequence[bool],
 ) -> Results:
-    if not x.numel():
+    source, gradient = session.value_of(x), session.value_of(dy)
+    if not (like := source.spec).numel:
         return None
-    count, source, gradient = x.numel() // x.shape[1], session.value_of(x), session.value_of(dy)
-    if not same_strides(x.shape, dy.stride(), x.stride()):  # once, where both kernels would do it
+    count = like.numel // like.shape[1]
+    if not same_strides(like.shape, gradient.spec.stride, like.stride):  # once, where both kernels would do it
         (gradient,) = session.apply(aten.clone.default, gradient, memory_format=suggest_memory_format(x))
     if training:
         mean, invstd = session.value_of(mean), session.value_of(invstd)

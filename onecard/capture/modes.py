@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onecard.capture.placeholder import Placeholder
+from onecard.capture.placeholder import Placeholder, never_compiled
 from onecard.capture.recorder import Session
 
 Overrides = Mapping[Any, Callable[..., Any]]  # what is called in place of some of torch's functions
@@ -26,6 +26,11 @@ class _Dispatches(TorchDispatchMode):
         super().__init__()
         self.onecard_session = session
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does that
+
+    @never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.onecard_session.record(op, args, kwargs or {}, self)
 

@@ -1,7 +1,7 @@
 """The tensor that the user's code gets in place of a result that has not been computed."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,13 +9,22 @@ from torch import Tensor
 from onecard.capture.specs import TensorSpec, spec_of
 from onecard.capture.values import Storage
 
+F = TypeVar("F", bound=Callable[..., Any])
 _DATA = vars(torch._C.TensorBase)["data"]
-_make_wrapper = Tensor._make_wrapper_subclass
+_make_wrapper, _STRIDED = Tensor._make_wrapper_subclass, torch.strided
+
+
+def never_compiled(function: F) -> F:
+    """Keep `torch.compile` out of a function and all that it calls, at no cost for each call."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return function
 
 
 def _on_its_values(name: str) -> Callable[..., Any]:
     """Make a method that only reads, and that PyTorch runs without the dispatcher."""
 
+    @never_compiled
     def method(self: "Placeholder", *args: Any, **kwargs: Any) -> Any:
         return getattr(self.lazy_storage.session.read(self), name)(*args, **kwargs)
 
@@ -25,6 +34,7 @@ def _on_its_values(name: str) -> Callable[..., Any]:
 def _on_its_memory(name: str) -> Callable[..., Any]:
     """Make a method that hands out the memory itself, which may then be written to."""
 
+    @never_compiled
     def method(self: "Placeholder", *args: Any, **kwargs: Any) -> Any:
         real = self.lazy_storage.session.materialize(self)
         return getattr(real.requires_grad_(self.requires_grad), name)(*args, **kwargs)
@@ -40,6 +50,7 @@ class Placeholder(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0] if args and type(args[0]) is Placeholder else placeholders_in((args, kwargs))[0]
         return first.lazy_storage.session.record(op, args, kwargs or {})
@@ -102,7 +113,7 @@ class Placeholder(Tensor):
 
 
 def placeholder(like: TensorSpec, storage: Storage) -> Placeholder:
-    tensor: Any = _make_wrapper(Placeholder, like.shape, like.stride, like.offset, None, like.dtype, device=like.device)
+    tensor: Any = _make_wrapper(Placeholder, like.shape, like.stride, like.offset, None, like.dtype, _STRIDED, like.device)
     tensor.tensor_spec, tensor.lazy_storage = like, storage
     return tensor
 

@@ -20,13 +20,16 @@ from onecard.capture.decompositions import DECOMPOSITIONS
 from onecard.capture.operators import Operator
 from onecard.capture.origins import user_line
 from onecard.capture.placeholder import Placeholder, placeholder, running_session
-from onecard.capture.signatures import COMPOSITE, Kind, Signature, info_of, signature_of
+from onecard.capture.signatures import COMPOSITE, Kind, Signature, info_of, is_strided, signature_of
 from onecard.capture.specs import SMALL, TensorSpec, restrided, spec_of
-from onecard.capture.values import BORROWED, LOCK, Node, Origin, Role, Storage, Value, snapshot
+from onecard.capture.values import BORROWED, LOCK, ON_CARD, Node, Origin, Role, Storage, Value, snapshot
 
 aten = torch.ops.aten
 _address, _graph_task, _role = torch._C._storage_address, torch._C._current_graph_task_id, cache(Role)
-_IS_SAME_SIZE = aten.is_same_size.default
+_IS_SAME_SIZE, _DETACH, _reference = aten.is_same_size.default, aten.detach.default, weakref.ref
+_TENSORS = frozenset([Tensor, nn.Parameter, Placeholder])
+_ORDINARY, _DECOMPOSED = _TENSORS | {int, float, bool, list, type(None)}, Signature(Kind.COMPUTE)
+COMPUTE, WRITE, VIEW, RESTRIDE, FILL, NOW = map(Kind.__getitem__, ("COMPUTE", "WRITE", "VIEW", "RESTRIDE", "FILL", "NOW"))
 
 
 class Backend(Protocol):
@@ -65,7 +68,7 @@ class Session:
         self.fixed = fixed
         self.backend, self.device, self.samples = backend, backend.device, samples
         self.live = self.peak = 0  # the bytes that the same code would hold if it ran eagerly
-        self.recorded = self.recorded_first = 0  # operations, and those before the first plan
+        self.recorded = 0  # operations
         self.plans: list[Any] = []  # that have run for it
         self.module, self.block = "", 0  # which are running
         self.labels: list[tuple[str, int]] = []  # those of the calls around them
@@ -78,40 +81,45 @@ class Session:
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any = None) -> Any:
         """Take one operation, and return what it returns. It comes from a `mode` while the call is still running."""
+        self.recorded += 1
         is_inside = mode is not None
+        if op is _DETACH and (is_inside or args[0].requires_grad) and not torch.is_inference_mode_enabled():
+            if type(base := args[0]) is not Placeholder:
+                return op(base)
+            return placeholder(base.tensor_spec, base.lazy_storage)  # a third of all operations, so worth a shortcut
         tensors: list[Any] = []
         numbers: list[Any] = []
-        signature = signature_of(op, args, kwargs, tensors, numbers)
+        decomposition = DECOMPOSITIONS.get(id(op))
+        if decomposition and type(args[0]) is Placeholder and _ORDINARY.issuperset(map(type, args)):
+            signature, tensors = _DECOMPOSED, [each for each in args if type(each) in _TENSORS]
+        else:
+            signature = signature_of(op, args, kwargs, tensors, numbers)
+            decomposition = decomposition and all(map(is_strided, tensors)) and decomposition
         kind = signature.kind
-        self.recorded += 1
         is_lazy = learns = False
         for tensor in tensors:
             if type(tensor) is Placeholder:
-                if tensor.lazy_storage.value is None and kind is not Kind.RESTRIDE and kind is not Kind.NOW:
+                if tensor.lazy_storage.value is None and kind is not RESTRIDE and kind is not NOW:
                     args, kwargs = tree_map_only(Placeholder, _real_if_it_is, (args, kwargs))
                     return self.record(op, args, kwargs, mode)
                 is_lazy = True
-            elif self.updates and not is_lazy:
+            elif not is_lazy and self.updates:
                 is_lazy = self._is_stale(tensor)
             learns = learns or tensor.requires_grad
         learns, is_backward = learns and torch.is_grad_enabled(), _graph_task() != -1
         may_wait = is_inside or is_backward or learns
 
-        if kind is Kind.VIEW or kind is Kind.RESTRIDE:
-            base = tensors[0]
-            if type(base) is not Placeholder:
+        if kind is VIEW or kind is RESTRIDE:
+            if type(base := tensors[0]) is not Placeholder:
                 return op(*args, **kwargs)
-            if may_wait or base.requires_grad or kind is Kind.RESTRIDE:
+            if may_wait or base.requires_grad or kind is RESTRIDE:
                 return _viewed(base, signature)
-        if kind is Kind.COMPOSITE:
+        elif kind is Kind.COMPOSITE:
             with mode or nullcontext():
                 return op._op_dk(COMPOSITE, *args, **kwargs)
-        if op is _IS_SAME_SIZE:
+        elif op is _IS_SAME_SIZE:
             return args[0].shape == args[1].shape
-        decomposition = DECOMPOSITIONS.get(id(op))
-        if not is_lazy and not (decomposition or signature.starts or (learns and kind is Kind.COMPUTE)):
-            return op(*args, **kwargs)
-        if not is_lazy and not is_inside:  # all its placeholders had their data
+        if not (is_lazy or (is_inside and (decomposition or signature.starts or (learns and kind is COMPUTE)))):
             return op(*args, **kwargs)
 
         with LOCK:
@@ -122,18 +130,19 @@ class Session:
             if not may_wait and not any(each.requires_grad for each in tensors):
                 return self._run_now(op, args, kwargs, may_wait, shares_memory=True)
             results = decomposition(self, *args) if decomposition and tensors[0].device == self.device else None
+            if results is None and signature is _DECOMPOSED:
+                signature = signature_of(op, args, kwargs, tensors := [], numbers)
             if results is not None:
                 result = self._handed_out(results, len(results) == 1, may_wait)
-            elif kind is Kind.DRAW:
-                result = self._record_draw(op, args, kwargs, may_wait)
             elif signature.device != self.device:
-                return self._run_now(op, args, kwargs, may_wait)
-            elif kind is Kind.WRITE:
+                if kind is not Kind.DRAW or tensors[0].device != self.device:
+                    return self._run_now(op, args, kwargs, may_wait)
+                result = self._record_draw(op, args, kwargs, may_wait)
+            elif kind is WRITE:
                 self.assign(result := args[0], *self._emit_call(signature, tensors, numbers))
             else:
-                values = self._emit_call(signature, tensors, numbers)
-                result = self._handed_out(values, signature.is_single, may_wait)
-            if self.updates and not is_inside:  # nothing would see a read of the stale tensor
+                result = self._handed_out(self._emit_call(signature, tensors, numbers), signature.is_single, may_wait)
+            if not is_inside and self.updates:  # nothing would see a read of the stale tensor
                 self.commit()
             return result
 
@@ -146,24 +155,19 @@ class Session:
         return self._emit_call(signature_of(op, args, kwargs, tensors, numbers), tensors, numbers)
 
     def _emit_call(self, signature: Signature, tensors: list[Any], numbers: list[Any]) -> list[Any]:
-        if signature.kind is Kind.FILL:
-            return self.emit(signature.operator, (), numbers if signature.number is None else (signature.number,))
-        values = self.emit(signature.operator, [self.value_of(each) for each in tensors], numbers)
-        if signature.is_single:
+        operator = signature.operator
+        if signature.kind is FILL:
+            return self.emit(operator, (), numbers if signature.number is None else (signature.number,))
+        values = self.emit(operator, list(map(self.value_of, tensors, operator.inputs)), numbers)
+        if None not in values:
             return values
         return [known if value is None else value for value, known in zip(values, signature.results, strict=True)]
 
     def emit(self, operator: Operator, inputs: Sequence[Value], numbers: Sequence[Any] = ()) -> list[Any]:
-        node, values = Node(operator, inputs, numbers, self._role), list[Value | None]()
-        for like in operator.outputs:
-            if like is None:
-                values.append(None)
-                node.outputs.append(None)
-                continue
-            values.append(value := Value(like))
-            value.node, value.origin = node, self._origin
-            node.outputs.append(weakref.ref(value))
-        self.backend.pending.append(weakref.ref(node))
+        node, origin = Node(operator, inputs, numbers, self._role), self._origin
+        values = [like and Value(like, None, ON_CARD, node, origin) for like in operator.outputs]
+        node.outputs = [value and _reference(value) for value in values]
+        self.backend.pending.append(_reference(node))
         return values
 
     def rename(self, value: Value, promised: Value) -> None:
@@ -174,54 +178,55 @@ class Session:
     def holding(self, value: Value) -> Placeholder:
         return placeholder(value.spec, Storage(self, value))
 
-    def value_of(self, tensor: Any) -> Value:
-        """Return what the tensor holds now."""
-        if type(tensor) is Placeholder:
+    def value_of(self, tensor: Any, like: TensorSpec | None = None) -> Value:
+        """Return what a tensor holds now. `like` is its spec without the offset, if that is at hand."""
+        kind = type(tensor)
+        if kind is Value:
+            return tensor
+        if kind is Placeholder:
             base, like = tensor.lazy_storage.value, tensor.tensor_spec
             if base is None:
                 return self.value_of(_real_if_it_is(tensor))
-        elif type(tensor) is Value:
-            return tensor
         else:
-            root = tensor if tensor._base is None else tensor._base
-            if root.requires_grad:
-                self.learning[id(root)] = weakref.ref(root)
-            if self.samples is None and tensor.ndim == 2 < root.ndim and type(root) is Tensor:
-                self.samples = len(root)  # a linear layer gets the samples and their tokens as one axis
-            if not (self.updates and (update := self.updates.get(_address(tensor)))):
-                value = Value(spec_of(copy := snapshot(tensor)), [copy], BORROWED)
-                value.weight = root.requires_grad if isinstance(root, nn.Parameter) else None
+            root = tensor if (viewed := tensor._base) is None or not viewed.requires_grad else viewed
+            if learns := root.requires_grad:
+                self.learning[id(root)] = _reference(root)
+            if viewed is not None and self.samples is None and tensor.ndim == 2 < viewed.ndim and type(viewed) is Tensor:
+                self.samples = len(viewed)  # a linear layer gets the samples and their tokens as one axis
+            if not (update := self.updates.get(_address(tensor))):
+                value = Value(like or spec_of(tensor), [snapshot(tensor)], BORROWED)
+                if type(tensor if viewed is None else viewed) is nn.Parameter:
+                    value.weight = learns
                 return value
             base, like = update.storage.value, spec_of(tensor, tensor.storage_offset())
-            assert base is not None
         return base if like is base.spec else self.emit(operators.view(base.spec, like), [base])[0]
 
     def assign(self, tensor: Tensor, value: Value) -> None:
         """Give a tensor, and so its views, a new value. The old one stays for the nodes that read it."""
         tensor = _real_if_it_is(tensor)
         if type(tensor) is Placeholder:
-            storage, like = tensor.lazy_storage, tensor.tensor_spec
+            storage, like, is_shared = tensor.lazy_storage, tensor.tensor_spec, False
         else:
-            storage, like = self._storage_of_real(tensor, value), spec_of(tensor, tensor.storage_offset())  # type: ignore[arg-type]
+            like, memory = spec_of(tensor, tensor.storage_offset()), tensor.untyped_storage()  # type: ignore[arg-type]
+            update = self.updates.get(memory._cdata) or self._new_update(tensor, like, memory, value)
+            storage, is_shared = update.storage, not memory.resizable()
         base = storage.value
         assert base is not None
         if value.spec is not like or not (like.is_dense and like.span == base.spec.span):
             (value,) = self.emit(operators.write_view(base.spec, like, value.spec), [base, value])
         storage.assign(value)
-        if storage.real is not None and not storage.real.untyped_storage().resizable():  # NumPy may read it unseen
+        if is_shared:  # NumPy may read it unseen
             self.commit()
 
-    def _storage_of_real(self, tensor: Tensor, new: Value) -> Storage:
-        if (address := _address(tensor)) not in self.updates:
-            memory = tensor.detach()
-            if spec_of(memory).is_dense and memory.nbytes == memory.untyped_storage().nbytes():
-                is_in_place = new.node is not None and new.node.operator.is_in_place
-                old = new.node.inputs[0] if is_in_place else self.value_of(memory)  # type: ignore[union-attr]
-            else:
-                memory = memory.as_strided([memory.untyped_storage().nbytes() // memory.itemsize], [1], 0)
-                old = self.value_of(memory)
-            self.updates[address] = Update(Storage(self, old, memory), old)
-        return self.updates[address].storage
+    def _new_update(self, tensor: Tensor, like: TensorSpec, memory: torch.UntypedStorage, new: Value) -> Update:
+        real = tensor.detach()  # which stays with this memory, even if the tensor's `.data` is replaced
+        if not (like.is_dense and like.nbytes == memory.nbytes()):
+            old = self.value_of(real := real.as_strided([memory.nbytes() // real.itemsize], [1], 0))
+        elif new.node is not None and new.node.operator.is_in_place:
+            old = new.node.inputs[0]
+        else:
+            old = new if new.spec is like else self.value_of(real, like)  # all of it is replaced
+        return self.updates.setdefault(memory._cdata, Update(Storage(self, old, real), old))
 
     def _is_stale(self, tensor: Tensor) -> bool:
         return torch._C._has_storage(tensor) and _address(tensor) in self.updates
@@ -230,7 +235,8 @@ class Session:
         """Wrap values as placeholders; or compute them, where no backward pass would gain from waiting."""
         if may_wait:
             tensors = [placeholder(x.spec, Storage(self, x)) if type(x) is Value else x for x in results]
-            self.peak = max(self.peak, self.live)
+            if self.live > self.peak:
+                self.peak = self.live
         else:
             self.backend.compute(self, [each for each in results if type(each) is Value])
             tensors = [snapshot(_whole(each)) if type(each) is Value else each for each in results]
@@ -314,9 +320,10 @@ class Session:
 
     def read(self, tensor: Placeholder) -> Tensor:
         """Return a placeholder's values as a real tensor, which must not be written to."""
+        running = running_session()
         with LOCK, unrecorded():
             if (value := tensor.lazy_storage.value) is None:
-                self.commit(real := _real_if_it_is(tensor))
+                (running or self).commit(real := _real_if_it_is(tensor))
                 return real
             self.backend.compute(self, [value])
             return _strided(_whole(value), tensor.tensor_spec)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +21,14 @@ from onecard.capture.values import LOCK, Value
 
 aten = torch.ops.aten
 _MOST_SIGNATURES = 2**17  # shapes that depend on the data would otherwise fill the RAM
-_NUMBERS, _PLAIN_TENSORS = (int, float, bool), (Tensor, nn.Parameter)
+_NUMBERS, _PLAIN_TENSORS, _TENSORS = (int, float, bool), (Tensor, nn.Parameter), (Value, Tensor)
+_ATOMS = frozenset([int, float, bool, type(None)])
 _FILLS = re.compile(r"(new_)?(zeros|ones|full|empty)(_like|_strided|_permuted)?")
 # The schemas of these hide a change in place, their results' sizes are not known ahead, or they check their data.
 _NEVER_DEFERRED = re.compile(r".*(batch_norm|rnn|ctc_loss|embedding_bag|linalg_(?!vector)|lift_fresh|_foreach|pin_m).*")
 _SAVES_A_LOT = re.compile(r"embedding|native_(layer|group)_norm|keep_mask")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OWN_KERNELS = "CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 
 
 class Kind(Enum):
@@ -62,9 +64,9 @@ class _OpInfo:
         self.names = [each.name for each in schema]
         self.is_operand = [name in self.operands for name in self.names]
         self.written = [index for index, each in enumerate(schema) if each.alias_info and each.alias_info.is_write]
-        self.is_composite = torch._C._dispatch_has_kernel(op.name()) and torch._C._dispatch_has_kernel_for_dispatch_key(
-            op.name(), COMPOSITE
-        )
+        has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+        is_registered = torch._C._dispatch_has_kernel(op.name())
+        self.is_composite = is_registered and has_kernel(COMPOSITE) and not any(map(has_kernel, _OWN_KERNELS))
 
 
 _infos: dict[int, _OpInfo] = {}
@@ -93,10 +95,12 @@ def signature_of(
             tensors.append(each)
             key.append(each.spec)
         elif kind is list or kind is tuple:
-            key.append(tuple(each) if each and type(each[0]) is int else _key_of_list(each, tensors))
+            key.append(tuple(each) if each and type(each[0]) in _NUMBERS else _key_of_list(each, tensors))
         elif may_change and kind in _NUMBERS:
             numbers.append(each)
             key.append(kind)
+        elif kind in _ATOMS:
+            key.append(each)
         elif isinstance(each, Tensor):
             tensors.append(each)
             key.append(_spec_if_plain(each))
@@ -114,8 +118,13 @@ def signature_of(
 
 
 def _key_of_list(items: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
-    tensors += [each for each in items if isinstance(each, Tensor | Value)]
-    return tuple(_spec_if_plain(each) if isinstance(each, Tensor | Value) else each for each in items)
+    key = []
+    for each in items:
+        if isinstance(each, _TENSORS):
+            tensors.append(each)
+            each = _spec_if_plain(each)
+        key.append(each)
+    return tuple(key)
 
 
 def _spec_if_plain(tensor: Any) -> TensorSpec | type:
@@ -123,12 +132,15 @@ def _spec_if_plain(tensor: Any) -> TensorSpec | type:
     kind = type(tensor)
     if kind is Placeholder or kind is Value:
         return tensor.spec if kind is Value else tensor.tensor_spec
-    if kind not in _PLAIN_TENSORS or torch._C._dispatch_keys(tensor).raw_repr() not in _plain_keys():
+    if kind not in _PLAIN_TENSORS or torch._C._dispatch_keys(tensor).raw_repr() not in _PLAIN_KEYS:
         return kind
     return spec(tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device)
 
 
-@cache
+def is_strided(tensor: Tensor) -> bool:
+    return isinstance(_spec_if_plain(tensor), TensorSpec)
+
+
 def _plain_keys() -> set[int]:
     """The dispatch keys of strided tensors on the CPU and on CUDA, made in inference mode or not."""
     keys, found = torch._C.DispatchKey, set()
@@ -137,6 +149,9 @@ def _plain_keys() -> set[int]:
         autograd = own | torch._C.DispatchKeySet(getattr(keys, f"Autograd{name}"))
         found |= {own.raw_repr(), (autograd | torch._C.DispatchKeySet(keys.ADInplaceOrView)).raw_repr()}
     return found
+
+
+_PLAIN_KEYS = _plain_keys()
 
 
 def _classify(

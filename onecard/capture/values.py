@@ -35,10 +35,15 @@ class Value:
 
     __slots__ = ("__weakref__", "holders", "node", "origin", "pieces", "readers", "spec", "stored", "weight")
 
-    def __init__(self, spec: TensorSpec, pieces: list[Tensor] | None = None, stored: Stored = ON_CARD) -> None:
-        self.spec, self.pieces, self.stored = spec, pieces, stored
-        self.node: Node | None = None
-        self.origin: Origin | None = None
+    def __init__(
+        self,
+        spec: TensorSpec,
+        pieces: list[Tensor] | None = None,
+        stored: Stored = ON_CARD,
+        node: "Node | None" = None,
+        origin: Origin | None = None,
+    ) -> None:
+        self.spec, self.pieces, self.stored, self.node, self.origin = spec, pieces, stored, node, origin
         self.holders = self.readers = 0  # the storages that have it, and the nodes that read it
         self.weight: bool | None = None  # for a parameter, whether it learns
 
@@ -47,11 +52,11 @@ class Node:
     """One recorded call. Its outputs keep it alive, so a result that nobody can read is never computed."""
 
     __slots__ = ("__weakref__", "inputs", "numbers", "operator", "outputs", "role", "serial")
+    outputs: list[weakref.ref[Value] | None]
 
     def __init__(self, operator: Operator, inputs: Sequence[Value], numbers: Sequence[Any], role: "Role") -> None:
         self.operator, self.inputs, self.numbers, self.role = operator, inputs, numbers, role
         self.serial = next(_serials)
-        self.outputs: list[weakref.ref[Value] | None] = []
         for value in inputs:
             value.readers += 1
 
@@ -101,10 +106,9 @@ class Storage:
 
 def snapshot(tensor: Tensor) -> Tensor:
     """Return a copy that takes no memory until one of the two is written to, even through `.data`."""
-    storage = tensor.untyped_storage()
-    if storage.resizable() and not (tensor.is_cpu and storage.is_shared()):  # or others could write to it unseen
+    if tensor.untyped_storage().resizable():  # or NumPy could write to it unseen
         try:
             return torch._lazy_clone(tensor)
-        except RuntimeError:  # its allocator does not support that, as for pinned memory
+        except RuntimeError:  # its allocator does not support that, as for pinned and shared memory
             pass
     return tensor.clone()

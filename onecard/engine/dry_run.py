@@ -71,7 +71,6 @@ class Recorded:
     recording: Recording  # of the work that was left at the end
     earlier: list[Plan]  # that had to run, because the code needed a value
     operations: int
-    before_running: int  # those of them that are recorded before any runs
     gradients: int  # the bytes that were there before
     by_block: dict[str, int]  # the activations that each block holds
 
@@ -139,7 +138,6 @@ def record_update(
         left,
         session.plans,
         session.recorded,
-        session.recorded_first or session.recorded,
         session.fixed - runner.resting,
         dict(by_block),
     )
@@ -161,7 +159,6 @@ def pretend_to_finish(session: Session) -> None:
     with unrecorded():
         if recording := pending(session, []):
             session.plans.append(plan := Planner(recording.graph, backend.options).plan(backend.limits(session)))
-            session.recorded_first = session.recorded
             store(plan, recording, lambda piece, on_host: piece[0].spec.meta)
 
 

@@ -206,11 +206,11 @@ class _RunPlanner:
         work = total([each.placement.now.work for each in plans])
         on_card, recording = sum(each.placement.now.seconds for each in plans), recorded.operations * RECORDING_SECONDS
         # The card waits while the first group is recorded. Each later one is recorded while the one before it runs.
-        first = on_card + recorded.before_running * RECORDING_SECONDS
+        first = on_card + recording * (workload.reserve is None)  # the user's loop need not wait for the card
         is_waited_for = recorded.earlier and workload.reserve is None  # by code that needs a value
         each_later = on_card + recording if is_waited_for else max(on_card, recording + work.launches * LAUNCH_SECONDS)
         return _Choice(
-            plan.strategy,
+            max(plans, key=lambda each: (each.strategy.rule.reads, each is plan)).strategy if workload.reserve else plan.strategy,
             max(each.fixed + each.placement.now.card for each in plans),
             plan.reserved,
             work * self.groups + Work(copied=2 * plan.idle.card),

@@ -32,7 +32,7 @@ class Flow:
             if isinstance(entry, Source):
                 has_samples = entry.weight is None
             else:
-                has_samples = any(self.has_samples[each] for each in entry.inputs) or entry.role.is_backward
+                has_samples = any(self.has_samples[each] for each in entry.inputs)
                 for place, value in enumerate(entry.inputs):
                     self.readers[value].append((index, place))
             self.first_output.append(len(self.specs))
@@ -64,7 +64,8 @@ class Flow:
                 self._start(index, call, may_be_new=True)
         for index, call in self.calls.items():
             first = call.operator.outputs[0]
-            if index not in self.splits and first and first.nbytes > _LARGE and not call.operator.is_view:
+            is_large = first and first.nbytes > _LARGE and not call.operator.is_view
+            if is_large and index not in self.splits and not call.role.is_backward:
                 self._start(index, call, may_be_new=not self.largest)
 
     def _start(self, index: int, call: Call, may_be_new: bool) -> None:

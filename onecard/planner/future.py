@@ -84,7 +84,7 @@ class _Future:
                 given += [self.gradients[var]] if var in self.gradients else []
                 self.gradients[var] = Var(var.spec, var.size, chunks, var.cut)
                 made.append(self.gradients[var])
-        if made or totals or saved:
+        if made or totals:
             self.add([*given, *saved], [*made, *(part for part, _ in totals)], chunks, work).workspace = step.workspace
         for part, total in totals:
             self._added_up(part, total)

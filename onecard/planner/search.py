@@ -150,7 +150,7 @@ class Planner:
         sizes = self._chunk_sizes(limits)
         hint = hint and replace(hint, overlap=self.options.overlap, cuda_norm=self.options.cuda_norm)
         keeping_all = self._within(replace(self._start, chunk=self.options.chunk or self._stored_chunk()), limits, None)
-        if keeping_all.excess() == (0, 0):
+        if keeping_all.excess() == (0, 0) and not keeping_all.placement.predicted.moved:
             return keeping_all
         for share in (1, 0.97, 0.94) if hint else ():  # of the tensors' limit, in case the waste does not fit
             limit = int(share * max(limits.card or 0, limits.floor)) if limits.host else None
@@ -204,13 +204,16 @@ class Planner:
 
     def _searched(self, start: Strategy, limits: Limits) -> Plan:
         """Keep the tensors within their limit, and lower that until workspace and waste fit too."""
-        limit, found = max(limits.card or 0, limits.floor), []
-        for attempt in range(_ATTEMPTS):
-            found.append(plan := self._descended(start, limits, limit, _ROUNDS if attempt == 0 else 1))
+        limit = too_much = max(limits.card or 0, limits.floor)
+        found = [plan := self._descended(start, limits, limit, _ROUNDS)]
+        for attempt in range(1, _ATTEMPTS):
             if plan.peak > limit or not plan.excess()[1]:
                 break
             # Waste does not shrink smoothly with the tensors, so the steps grow.
-            start, limit = plan.strategy, plan.peak - max(plan.excess()[1], int(_LEAST_STEP * (attempt + 1) * limit))
+            too_much, limit = plan.peak, plan.peak - max(plan.excess()[1], int(_LEAST_STEP * attempt * limit))
+            found.append(plan := self._descended(plan.strategy, limits, limit, rounds=1))
+        if plan.placement.predicted.moved and too_much - limit > 3 * _LEAST_STEP * limit:  # the last step was long
+            found += [self._within(plan.strategy, limits, limit + (too_much - limit) * each // 4) for each in (1, 2, 3)]
         return _best_of(found)
 
     def _descended(self, start: Strategy, limits: Limits, limit: int, rounds: int) -> Plan:

@@ -233,6 +233,7 @@ def _count(segment: Segment) -> None:
             if is_last and not is_a_slice and all(other.base is not target for other in others):
                 segment.overwriting.add(step)
         live += step.new_bytes
-        segment.peak = max(segment.peak, live - (step.new_bytes if step in segment.overwriting else 0))
+        unfolded = step.workspace if step.workspace and step.makes[0].spec.dtype.itemsize == 8 else 0  # is a tensor
+        segment.peak = max(segment.peak, live + unfolded - (step.new_bytes if step in segment.overwriting else 0))
         live -= freed.get(step, 0)
     segment.work = total([step.work for step in segment.steps])

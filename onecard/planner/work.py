@@ -121,6 +121,8 @@ def _convolution(
         launches += len(strays)
     if x.ndim == 5:  # cuDNN has been seen to take this much for volumes, in any layout
         workspace = max(workspace, sum(each.nbytes for each in operands))
+    if x.dtype == torch.float64 and math.prod(weight.shape[2:]) > 1:  # PyTorch's own kernel unfolds the input
+        workspace = x.itemsize * _positions(x if transposed else y) * weight[0].numel()
     issued = flops if groups > 1 else flops * _padding(y.shape[1], _TILE) * _padding(x.shape[1], _TENSOR_CORE_CHANNELS)
     traffic = passes * traffic + bias_passes * y.nbytes
     return Work(flops, issued * is_half, issued * (not is_half), traffic, launches), workspace

@@ -89,7 +89,7 @@ class Backend:
         if not roots and all(each.pieces and not (each.stored.cut or each.stored.on_host[0]) for each in wanted):
             return None, []
         old = {each.storage.value: (each.old(), each.storage.real) for each in updates}
-        pairs = [(new, first) for new, (first, _) in old.items() if new and first and new.holders == 1]
+        pairs = [(new, first) for new, (first, _) in old.items() if new and first and not first.stored.is_owned]
         recording = extract(roots, wanted, pairs, session.samples)
         return recording, [old[recording.values[new]][1] for new, _ in recording.graph.in_place]  # type: ignore[misc]
 
