@@ -1,6 +1,6 @@
 """Any network of timm's as a backbone. Each is tried once, so that one which does not suit is refused at the start."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from onecard.messages import UserError
 
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and deviation of every network's input
 # What lets a network keep an eighth of the size, or a transformer take any. The first that works is taken.
 _FOR_FEATURES: tuple[dict[str, Any], ...] = (
     {"output_stride": 8},
@@ -30,6 +31,46 @@ def create(name: str, **options: Any) -> Any:
         ) from error
     network = timm.create_model(name, **options)
     vars(network)["options"] = options
+    return network
+
+
+class Renormalise(nn.Module):
+    """Images that were normalised for ImageNet -> the same, normalised with `mean` and `std`.
+
+    This is in the network so that its callers, ONNX's among them, need not know the backbone.
+    """
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        given_mean, given_std, own_mean, own_std = torch.tensor([*IMAGENET, mean, std])[..., None, None]
+        self.register_buffer("scale", given_std / own_std, persistent=False)
+        self.register_buffer("shift", (given_mean - own_mean) / own_std, persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images * self.scale + self.shift
+
+
+def renormaliser(name: str) -> nn.Module:
+    """What gives timm's weights for `name` the input that they were trained on."""
+    import timm
+
+    try:
+        own = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
+    except RuntimeError:  # an unknown tag, which is reported if its weights are asked for
+        own = None
+    if own is None or (tuple(own.mean), tuple(own.std)) == IMAGENET:
+        return nn.Identity()
+    return Renormalise(own.mean, own.std)
+
+
+def with_normalisation(network: nn.Module, normalisation: str) -> nn.Module:
+    """`network` as `model.normalisation` asks: with `imagenet`, its backbones take the input as it is."""
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, Renormalise) and normalisation == "imagenet":
+            network.set_submodule(name, nn.Identity())
     return network
 
 

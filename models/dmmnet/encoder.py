@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onecard.models.backbones import renormaliser
 from onecard.models.marks import block
 from onecard.models.norm import CountedBatchNorm2d
 from onecard.models.numerics import at_least_fp32
@@ -22,7 +23,7 @@ class Encoder(nn.Module):
 
         super().__init__()
         base: Any = timm.create_model(backbone.partition(".")[0], norm_layer=CountedBatchNorm2d, zero_init_last=False)
-        self.base = base
+        self.base, self.renormalise = base, renormaliser(backbone)
         base.fc.requires_grad_(False)  # never run, but part of the authors' checkpoints
         for (level, width), stage in zip(SKIP_WIDTHS.items(), base.feature_info[1:], strict=True):
             for unit in base.get_submodule(stage["module"]):
@@ -40,7 +41,7 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Normalised [N, 3, H, W] -> the matching maps p2 to p5 in at least float32, and the skip maps s5 to s2."""
-        x = self.base.maxpool(self.base.act1(self.base.bn1(self.base.conv1(images))))
+        x = self.base.maxpool(self.base.act1(self.base.bn1(self.base.conv1(self.renormalise(images)))))
         matching, skips = [], []
         for level in SKIP_WIDTHS:
             x = self.base.get_submodule(f"layer{level - 1}")(x)

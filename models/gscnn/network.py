@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from onecard.models.backbones import renormaliser
 from onecard.models.gscnn.backbones import WIDER_RESNET, build_backbone
 from onecard.models.gscnn.canny import CannyMode, canny_map
 from onecard.models.gscnn.decoder import CONTEXT, FINE, Decoder
@@ -39,6 +40,7 @@ class GatedSCNN(nn.Module):
         self.canny = canny
 
         regular = build_backbone(backbone, norm, dropout)
+        self.renormalise = nn.Identity() if backbone == WIDER_RESNET else renormaliser(backbone)
         self.stages, self.taps = tuple(regular.stages), tuple(regular.taps)
         for name, stage in regular.stages.items():
             self.add_module(name, stage)
@@ -95,6 +97,7 @@ class GatedSCNN(nn.Module):
 
     def regular_stream(self, x: Tensor) -> Iterator[Tensor]:
         """The backbone's five taps, each computed when it is asked for."""
+        x = self.renormalise(x)
         for name in self.stages:
             x = self.get_submodule(name)(x)
             yield from x if isinstance(x, list) else [x] * (name in self.taps)

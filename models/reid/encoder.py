@@ -16,6 +16,7 @@ class Encoder(nn.Module):
     def __init__(self, backbone: str, size: tuple[int, int]) -> None:
         super().__init__()
         self.base = backbones.for_images_of(backbone, size)
+        self.renormalise = backbones.renormaliser(backbone)
         # Never run. It stays because the authors' checkpoints have it, and their code expects it.
         classifiers = self.base.get_classifier()
         for each in classifiers if isinstance(classifiers, tuple) else [classifiers]:
@@ -29,7 +30,7 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised [N, 3, H, W] -> [N, width] in at least float32, not L2-normalised."""
-        features = self.base.forward_features(images)
+        features = self.base.forward_features(self.renormalise(images))
         if isinstance(features, Tensor) and features.ndim == 4 and features.shape[1] == self.base.num_features:
             return at_least_fp32(features).mean((2, 3))
         return at_least_fp32(self.base.forward_head(features, pre_logits=True))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onecard.config.files import Settings, find_config, is_preset, literally, presets, read_settings, stored_config
 from onecard.config.schema import Config, Kind, kinds_of
-from onecard.config.typed import build, checked, parse_overrides, settings_of, upgraded
+from onecard.config.typed import build, checked, earlier_defaults, parse_overrides, settings_of, upgraded
 from onecard.messages import UserError
 
 
@@ -45,13 +45,8 @@ def load_layers(name: str, overrides: Sequence[str], schema_of: Callable[[str], 
     files = _with_bases(path)
     layers = _layers_of(files, path, overrides, schema_of)
     if path == stored_config(path.parent):
-        return replace(
-            layers,
-            run=path.parent,
-            explicit=upgraded(layers.schema, layers.explicit)
-            if "data.split_by" not in files[path.resolve()]
-            else layers.explicit,
-        )
+        lacked = {key: old for key, old in earlier_defaults(layers.schema).items() if key not in files[path.resolve()]}
+        return replace(layers, run=path.parent, explicit=lacked | layers.explicit)
     return replace(layers, name=path.stem)
 
 

@@ -81,6 +81,7 @@ class ModelConfig:
 class BackboneModel(ModelConfig):
     backbone: str = "resnet50.tv_in1k"
     pretrained: bool | str = key_of(Kind.EXTENT, True)
+    normalisation: Literal["backbone", "imagenet"] = "backbone"
 
     @property
     def trunk(self) -> str:

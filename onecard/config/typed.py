@@ -41,9 +41,15 @@ def renamed(schema: type[Config], settings: Settings) -> Settings:
     return {key if key in types or ALIASES.get(key) not in types else ALIASES[key]: settings[key] for key in settings}
 
 
+def earlier_defaults(schema: type[Config]) -> Settings:
+    """What a stored config that lacks one of these keys was run with."""
+    earlier = {"data.split_by": "position", "model.normalisation": "imagenet"}
+    return {key: value for key, value in earlier.items() if key in key_types(schema)}
+
+
 def upgraded(schema: type[Config], stored: Settings) -> Settings:
-    """A config that was stored with weights or a run. One that does not say how its data were split had no choice."""
-    return {"data.split_by": "position"} | renamed(schema, stored)
+    """A config that was stored with weights or a run."""
+    return earlier_defaults(schema) | renamed(schema, stored)
 
 
 def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:

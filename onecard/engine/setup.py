@@ -12,7 +12,7 @@ import onecard.rewrites  # noqa: F401 (it registers them)
 from onecard.config.files import Settings, flatten
 from onecard.config.layers import Layers, load_layers, stored_layers
 from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
-from onecard.config.typed import renamed, settings_of, upgraded
+from onecard.config.typed import earlier_defaults, renamed, settings_of, upgraded
 from onecard.engine.recipe import freeze_backbone
 from onecard.memory.layout import lay_out
 from onecard.messages import UserError, log, notice, user_path
@@ -126,7 +126,8 @@ def set_up(
     if checkpoint:
         stored = renamed(layers.schema, flatten(checkpoint["config"]))
         then = settings_of(layers.schema()) | upgraded(layers.schema, stored)  # a newer key had its default
-        kept = {"data.split_by", *(then.keys() - stored.keys()), *(task_type.weight_keys if then["weights"] else ())}
+        kept = {*earlier_defaults(layers.schema), *(then.keys() - stored.keys())}
+        kept |= set(task_type.weight_keys if then["weights"] else ())
         kept |= task_type.sample_settings.keys() if config.data.is_sample else set()  # a release may change them
         layers = layers.implying({key: then[key] for key in kept}, "the checkpoint")
         held_out = checkpoint.get("held_out")

@@ -17,7 +17,7 @@ def _sharing_all_but_the_mask(cell: Cell, x: Tensor, masks: Tensor, hidden: Tens
     return shared[:, None] + F.conv2d(masks.flatten(0, 1)[:, None], of_mask, padding=1).unflatten(0, (-1, 3))
 
 
-@rewrite(DMMNet, "encode_first", "4b3a28eee9ab", bypassed=lambda network: [network.encoder])
+@rewrite(DMMNet, "encode_first", "97a6051e151b", bypassed=lambda network: [network.encoder])
 def _once(network: DMMNet, images: Tensor) -> tuple[Maps, Maps]:
     """A clip's first frame is encoded once, and counted twice in the running statistics."""
     encoder = network.encoder

@@ -7,7 +7,7 @@ from onecard.memory.rewriting import is_repeatable, rewrite
 from onecard.models.fdgan.network import FDGAN, embedded
 
 
-@rewrite(FDGAN, "judge_identity", "b05b5c7a378a", bypassed=lambda gan: [gan.net_Di, gan.net_Di.base_model])
+@rewrite(FDGAN, "judge_identity", "13ab75fd7d38", bypassed=lambda gan: [gan.net_Di, gan.net_Di.base_model])
 def _in_one_call(gan: FDGAN, origins: Tensor, *candidates: Tensor) -> list[Tensor]:
     encoder = gan.net_Di.base_model
     if len(candidates) < 2 or encoder.training or not is_repeatable(encoder):

@@ -20,6 +20,7 @@ from onecard.data.video.store import Source, Store
 from onecard.data.video.synthetic import FromTruth
 from onecard.data.video.video import Video
 from onecard.messages import UserError, log, notice, some, user_path
+from onecard.models.backbones import with_normalisation
 from onecard.models.dmmnet import checkpoints
 from onecard.models.dmmnet.loss import match_loss, soft_iou_loss
 from onecard.models.dmmnet.network import Clips, DMMNet
@@ -43,7 +44,7 @@ class DMMNetTask(Family[DMMNetConfig]):
     data_sets = DATA_SETS
     best = "j_and_f", "max"
     images_in_a_prediction = 2
-    weight_keys = ("model.backbone",)
+    weight_keys = ("model.backbone", "model.normalisation")
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [48, 72],
         "data.resize": None,
@@ -65,7 +66,7 @@ class DMMNetTask(Family[DMMNetConfig]):
     sample_note = "It is drawn blobs, and its proposals are made from the true masks, so its scores flatter."
 
     def build_model(self) -> nn.Module:
-        return DMMNet(self.config.model.backbone)
+        return with_normalisation(DMMNet(self.config.model.backbone), self.config.model.normalisation)
 
     def initialise(self, model: nn.Module) -> None:
         if not self.config.data.is_sample and self.config.model.backbone.startswith("resnet101"):

@@ -16,6 +16,7 @@ from onecard.data.reid.people import People, Shot
 from onecard.data.reid.poses import POINTS, Pose, find_poses
 from onecard.data.reid.synthetic import Drawn, Player, drawn_people
 from onecard.messages import notice, user_path
+from onecard.models.backbones import with_normalisation
 from onecard.models.fdgan.checkpoints import latest_of_the_authors, state_for, with_encoder
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.models.fdgan.loss import adversarial_loss, reconstruction_loss, same_pose_loss
@@ -41,7 +42,7 @@ class FDGANTask(ReIDTask):
     config: FDGANConfig
     schema = FDGANConfig
     earlier_tasks = ("reid",)
-    weight_keys = ("model.backbone", "model.width", "model.skip_connections", "model.fusion")
+    weight_keys = ("model.backbone", "model.normalisation", "model.width", "model.skip_connections", "model.fusion")
     verify_settings: ClassVar[Mapping[str, Any]] = {"batch.size": 4, "batch.replicas": 2}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.backbone": "resnet10t",
@@ -62,7 +63,8 @@ class FDGANTask(ReIDTask):
     def build_model(self) -> nn.Module:
         model, batch = self.config.model, self.config.batch
         apart = batch.replicas > 1 and batch.norm == "replica"
-        return FDGAN(model.backbone, model.width, model.dropout, model.skip_connections, model.fusion, apart)
+        gan = FDGAN(model.backbone, model.width, model.dropout, model.skip_connections, model.fusion, apart)
+        return with_normalisation(gan, model.normalisation)
 
     def siamese(self, model: nn.Module) -> SiameseNet:
         return cast(FDGAN, model).net_E

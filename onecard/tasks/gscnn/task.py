@@ -21,6 +21,7 @@ from onecard.data.segmentation.streets import street_splits
 from onecard.data.segmentation.transforms import resize_image
 from onecard.deployment import Signature
 from onecard.messages import UserError
+from onecard.models.backbones import with_normalisation
 from onecard.models.gscnn.backbones import WIDER_RESNET
 from onecard.models.gscnn.checkpoints import is_wider_resnet, load_backbone, state_for, with_classes
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
@@ -42,7 +43,7 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
     schema = GatedSCNNConfig
     data_sets = DATA_SETS
     best = "miou", "max"
-    weight_keys = ("model.backbone", "model.canny")
+    weight_keys = ("model.backbone", "model.normalisation", "model.canny")
     verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.pretrained": False,
@@ -87,7 +88,8 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
     def build_model(self) -> nn.Module:
         model = self.config.model
         norm = BiasedBatchNorm2d if model.running_variance == "biased" else nn.BatchNorm2d
-        return GatedSCNN(len(self.classes), model.backbone, model.canny, model.dropout, norm)
+        network = GatedSCNN(len(self.classes), model.backbone, model.canny, model.dropout, norm)
+        return with_normalisation(network, model.normalisation)
 
     def initialise(self, model: nn.Module) -> None:
         load_backbone(cast(GatedSCNN, model), self.config.model.backbone, self.config.model.pretrained)

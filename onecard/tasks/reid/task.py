@@ -16,7 +16,7 @@ from onecard.data.reid.protocols import Search, all_against_all, published_valid
 from onecard.data.reid.sampler import PairSampler
 from onecard.deployment import Signature
 from onecard.messages import UserError, log, notice
-from onecard.models.backbones import timm_fixes_the_size
+from onecard.models.backbones import timm_fixes_the_size, with_normalisation
 from onecard.models.pretrained import load_backbone
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
@@ -36,7 +36,7 @@ class ReIDTask(Family[ReIDConfig]):
     data_sets = DATA_SETS
     loss_adds_over_samples = True
     images_in_a_prediction = None
-    weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone",)
+    weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone", "model.normalisation")
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [64, 32],
         "data.resize": None,
@@ -60,7 +60,8 @@ class ReIDTask(Family[ReIDConfig]):
     )
 
     def build_model(self) -> nn.Module:
-        return SiameseNet(self.config.model.backbone, size=self.config.data.size)
+        model = self.config.model
+        return with_normalisation(SiameseNet(model.backbone, size=self.config.data.size), model.normalisation)
 
     def siamese(self, model: nn.Module) -> SiameseNet:
         """The part of the model that ranks."""
