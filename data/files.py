@@ -1,18 +1,21 @@
 """Folders and text files as people really have them: any letter case, stray system files, any usual encoding."""
 
+import csv
 import io
 import json
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from onecard.messages import UserError, some
 
+T = TypeVar("T")
+
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff"})
 LATER_SUFFIXES = frozenset({".jfif", ".jpe"})  # which runs with data.split_by=position do not read
-LARGEST_FILE = 2**31  # for what is read whole: lists, JSON and PFM
+LARGEST_FILE = 2**31  # for what is read whole: lists and JSON
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -89,6 +92,12 @@ def find_folders(root: Path, wanted: Callable[[Path], bool], depth: int) -> Iter
     return search(root, depth)
 
 
+def the_only(folders: list[Path]) -> Path | None:
+    if len(folders) > 1:
+        raise UserError(f"There are several data sets: {some([*map(str, folders)])}. Give the one that you mean.")
+    return folders[0] if folders else None
+
+
 def files_below(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
     below = ((folder.joinpath(*parts), names) for parts, names in walk(folder))
     return [inner / name for inner, names in below for name in names if Path(name).suffix.lower() in suffixes]
@@ -115,6 +124,23 @@ def read_text(path: Path) -> str:
         return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
+
+
+def read_rows(path: Path) -> list[list[str]]:
+    """The cells of a list or a table, without comments, empty rows and empty columns."""
+    lines = [line for line in map(str.strip, read_text(path).split("\n")) if not line.startswith(("#", '"#', "sep="))]
+    delimiter = max("\t;|,", key=lambda mark: sum(mark in line for line in lines))
+    try:
+        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+    except csv.Error as error:
+        raise UserError(f"{path} is not a list or a table ({error}). Check its quotes.") from error
+    used = {at for row in rows for at, cell in enumerate(row) if cell}
+    return [[cell for at, cell in enumerate(row) if at in used] for row in rows if any(row)]
+
+
+def spread(items: Sequence[T], most: int = 24) -> Sequence[T]:
+    """So many, from all over."""
+    return items[:: -(-len(items) // most) or 1]
 
 
 def read_json(path: Path) -> Any:

@@ -1,35 +1,96 @@
-"""Held-out files that lie among the training files: those that a val.txt names, and links to held-out ones."""
+"""Keeping training apart from what is held out: by folders, by lists, and where links lead from one to the other."""
 
 from collections.abc import Collection
 from dataclasses import replace
-from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from onecard.data.files import IMAGE_SUFFIXES, files_by_stem, read_text, subfolder
-from onecard.data.pairing import Subset
-from onecard.data.splits import split_named
+from onecard.data.files import read_text
+from onecard.data.pairing import Subset, as_released
+from onecard.data.split_lists import key_of, listed_splits, lists_in
+from onecard.data.splits import sources_of, split_named
+from onecard.messages import notice, some
+
+Item = tuple[int, str]  # a subset's place, and a stem in it
 
 
-def kept_apart(subsets: list[Subset]) -> list[Subset]:
-    """Folders for validation or test give the splits. Where there are none, lists may."""
-    if held := [each for each in subsets if each.split != "train"]:
-        files: dict[str, list[Path]] = {}
-        for stem, path in (item for each in held for item in _lead(each).items()):
-            files.setdefault(stem, []).append(path)
-        return [_without(each, _linked(each, files)) if each.split == "train" else each for each in subsets]
-    lists, parts = cache(_lists_in), []
-    for subset in subsets:
-        folders, stems = {"", *(each.name for each in subset.folders.values())}, _lead(subset).keys()
-        named = lists(subset.base)
-        splits = {stem: named[key] for stem in stems if named for each in folders if (key := (each, stem)) in named}
-        for split in sorted({splits.get(stem, "train") for stem in stems}) if splits else ["train"]:
-            others = {stem for stem in stems if splits.get(stem, "train") != split} if splits else ()
-            parts.append(replace(_without(subset, others), split=split))
+def kept_apart(root: Path, subsets: list[Subset], split_by: str, held: Collection[str]) -> list[Subset]:
+    """Folders for validation or test give those splits, or else lists may. `held` is for `as_released`."""
+    if split_by == "position":
+        return as_released(subsets, held)
+    subsets = without_those_beside_train(subsets) if split_by == "source" else subsets
+    files: dict[str, list[Path]] = {}
+    for stem, path in (item for each in subsets if each.split != "train" for item in each.lead.items()):
+        files.setdefault(stem, []).append(path)
+    subsets = [_without(each, _linked(each, files)) if each.split == "train" else each for each in subsets]
+    listed, parts = _listed(root, subsets) if split_by == "source" else _listed_by_name([] if files else subsets), []
+    for place, subset in enumerate(subsets):
+        splits = {stem: listed.get((place, stem), subset.split) for stem in subset.lead}
+        for split in sorted(set(filter(None, splits.values()))):
+            parts.append(replace(_without(subset, {stem for stem in splits if splits[stem] != split}), split=split))
     return parts
 
 
-def _lead(subset: Subset) -> dict[str, Path]:
-    return subset.files[next(iter(subset.folders))]
+def without_those_beside_train(subsets: list[Subset]) -> list[Subset]:
+    """Where a folder is named for training, those beside it are often benchmarks."""
+    named = [(each, [split_named(name) == "train" for name in each.key]) for each in subsets]
+    above = {each.key[: marks.index(True)] for each, marks in named if each.split == "train" and any(marks)}
+    beside = {
+        id(each): str(next(iter(each.folders.values())))
+        for each, marks in named
+        if each.split == "train" and not any(marks) and any(each.key[:at] in above for at in range(len(marks) + 1))
+    }
+    if beside:
+        notice(
+            f"Not trained on, since a folder beside them is named for training: {some([*beside.values()])}. To use "
+            "them, move them into that folder, or into val/ or test/."
+        )
+    return [each for each in subsets if id(each) not in beside]
+
+
+def _listed(root: Path, subsets: list[Subset]) -> dict[Item, str | None]:
+    """None is for what is in no split: copies of held-out files, and what a list for training leaves out."""
+    found, below, given = dict[Item, str | None](), dict[Path, set[int]](), {each.split for each in subsets} - {"train"}
+    for place, subset in enumerate(subsets):
+        for depth in range(4) if subset.split == "train" and "val" not in given else ():
+            below.setdefault(root.joinpath(*subset.base.relative_to(root).parts[:depth]), set()).add(place)
+    for base, places in below.items():
+        if not (files := [file for file in lists_in(base) if split_named(file.stem) not in given]):
+            continue
+        items = {
+            (place, stem): [("", stem), *(("", name) for name in subsets[place].key[-1:])]
+            + [(each[stem].parent.name, each[stem].stem) for each in subsets[place].files.values() if stem in each]
+            for place in places
+            for stem in subsets[place].lead
+        }
+        splits = listed_splits(files, items)
+        sources = sources_of({stem for _, stem in items})
+        held = {(place, sources[stem]) for (place, stem), split in splits.items() if split != "train"}
+        is_whole = "train" in splits.values()
+        if left := [each for each in items if each not in splits and (is_whole or (each[0], sources[each[1]]) in held)]:
+            why = "no list names them" if is_whole else "they are copies of held-out ones"
+            notice(f"{len(left):,} sample(s) in {base}, such as {min(left)[1]}, are not trained on, since {why}.")
+        found |= dict.fromkeys(left)
+        found |= splits
+    return found
+
+
+def _listed_by_name(subsets: list[Subset]) -> dict[Item, str | None]:
+    """What runs with `data.split_by=name` began with: a line's first word, or all of it."""
+    named = {
+        (base, key_of(entry)): split_named(file.stem)
+        for base in {each.base for each in subsets}
+        for file in lists_in(base, {".txt"})
+        if split_named(file.stem) in ("val", "test")
+        for line in read_text(file).splitlines()
+        for entry in (line.strip(), *line.split()[:1])
+    }
+    return {
+        (place, stem): named[key]
+        for place, subset in enumerate(subsets if named else ())
+        for stem in subset.lead
+        for folder in ("", *(each.name for each in subset.folders.values()))
+        if (key := (subset.base, (folder, stem))) in named
+    }
 
 
 def _without(subset: Subset, stems: Collection[str]) -> Subset:
@@ -40,23 +101,10 @@ def _without(subset: Subset, stems: Collection[str]) -> Subset:
 
 
 def _linked(subset: Subset, held: dict[str, list[Path]]) -> set[str]:
-    own = _lead(subset)
+    own = subset.lead
     return {
         stem
         for stem in own.keys() & held.keys()
         if own[stem].is_symlink() or any(map(Path.is_symlink, held[stem]))
         if own[stem].resolve() in map(Path.resolve, held[stem])
     }
-
-
-def _lists_in(base: Path) -> dict[tuple[str, str], str]:
-    """The split of each listed file, by its folder's name, if the line gives one, and its stem."""
-    found = {}
-    for folder in (base, subfolder(base, "splits", "split", "ImageSets", "lists", "list")):
-        for name, file in files_by_stem(folder, {".txt"}).items():
-            if (split := split_named(name)) in ("val", "test"):
-                for line in filter(None, read_text(file).replace("\\", "/").splitlines()):
-                    for path in map(PurePosixPath, {line.strip(), *line.split()[:1]}):  # a label's path may follow
-                        stem = path.stem if path.suffix.lower() in IMAGE_SUFFIXES else path.name
-                        found[path.parent.name, stem] = str(split)
-    return found

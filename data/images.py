@@ -1,20 +1,21 @@
 """Reading, writing and normalising images. Arrays are [H, W] or [H, W, C]."""
 
 import io
-import struct
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+import cv2
 import numpy as np
+import tifffile
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
-from onecard.data.files import written_atomically
-from onecard.messages import UserError, notice
+from onecard.data.files import IMAGE_SUFFIXES, written_atomically
+from onecard.messages import UserError, notice_once
 
 Array = NDArray[Any]
 
@@ -30,6 +31,15 @@ class Given:
         return self.name
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What a data set's files cannot say of themselves. Each field is a `data` key, and None if that is not set."""
+
+    bits: int | None = None
+    label_orientation: str | None = None
+    disparity_scale: float | None = None
+
+
 ImageFile = Path | Given
 
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
@@ -37,35 +47,14 @@ IMAGENET_STD = np.array([0.229, 0.224, 0.225], np.float32)
 MOST_PIXELS = 160_000_000
 # Pillow warns from half of that, though cameras go beyond it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-_T = Image.Transpose
-_TURNS = dict(
-    enumerate(
-        (
-            _T.FLIP_LEFT_RIGHT,
-            _T.ROTATE_180,
-            _T.FLIP_TOP_BOTTOM,
-            _T.TRANSPOSE,
-            _T.ROTATE_270,
-            _T.TRANSVERSE,
-            _T.ROTATE_90,
-        ),
-        2,
-    )
-)
-# For the turns that swap the sides, the axes to flip after transposing an array.
-_SWAPPING: dict[Image.Transpose | None, tuple[int, ...]] = {
-    _T.TRANSPOSE: (),
-    _T.ROTATE_270: (1,),
-    _T.TRANSVERSE: (0, 1),
-    _T.ROTATE_90: (0,),
-}
+_SWAPPING = 5, 6, 7, 8  # the EXIF orientations that exchange height and width
+DARK_BITS = 4  # with so many of its bits unused, an image is nearly black
 
 
 @contextmanager
-def opened(path: ImageFile, content: BinaryIO | None = None) -> Iterator[Image.Image]:
+def opened(path: ImageFile) -> Iterator[Image.Image]:
     try:
-        with nullcontext(path.image) if isinstance(path, Given) else Image.open(content or path) as image:
+        with nullcontext(path.image) if isinstance(path, Given) else Image.open(path) as image:
             if image.height * image.width > MOST_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -74,59 +63,106 @@ def opened(path: ImageFile, content: BinaryIO | None = None) -> Iterator[Image.I
     except Image.DecompressionBombError as error:
         raise UserError(f"{path} has more pixels than the limit of {MOST_PIXELS:,}. Scale it down.") from error
     except (OSError, SyntaxError, ValueError) as error:
-        raise UserError(f"{path} is damaged or is not an image ({error}). Replace or remove it.") from error
+        damaged = f"{path} is damaged or is not an image ({error}). Replace or remove it."
+        raise UserError(unread_bands(path) or damaged) from error
+
+
+def unread_bands(path: ImageFile) -> str | None:
+    """What to say of a sound TIFF whose bands Pillow refuses, scrambles or takes for pages."""
+    with suppress(Exception), tifffile.TiffFile(str(path)) as file:  # any other file fails in its own way
+        page, series = file.pages.first, file.series[0]
+        bands, depth = series.size // (page.imagelength * page.imagewidth), page.bitspersample
+        is_usual = page.photometric != tifffile.PHOTOMETRIC.MINISBLACK and depth <= 16 and bands <= 4
+        if bands > 1 and (not is_usual or (page.planarconfig == tifffile.PLANARCONFIG.SEPARATE and depth > 8)):
+            return (
+                f"{path} is a TIFF of {bands} bands of {series.dtype}, in an arrangement that is not read. Save one "
+                "band as grey, or three as interleaved RGB, in 8 or 16 bits."
+            )
+    return None
 
 
 def open_image(path: ImageFile) -> Image.Image:
     """The decoded image in its own mode, turned upright as its EXIF data ask."""
     with opened(path) as image:
-        image.load()
-        turn = _turn_of(image, path)
-        return image if turn is None else image.transpose(turn)
+        image.load()  # which turns a TIFF, and removes its tag
+        return _turned(image, _orientation(image))
 
 
 def image_size(path: ImageFile) -> tuple[int, int]:
     """The upright (height, width), from the header alone."""
     with opened(path) as image:
-        return image.size if _turn_of(image, path) in _SWAPPING else image.size[::-1]
+        return image.size if _orientation(image) in _SWAPPING and image.format != "TIFF" else image.size[::-1]
 
 
-def _turn_of(image: Image.Image, path: ImageFile) -> Image.Transpose | None:
-    """Not `ImageOps.exif_transpose`, which writes all tags anew and fails on any that is mistyped."""
-    # Asking a PNG for EXIF data that its header lacks would decode the whole file. Pillow turns a TIFF itself.
-    if "exif" not in image.info or image.format == "TIFF":
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return _TURNS.get(int(image.getexif().get(ExifTags.Base.Orientation, 1)))
-    except (TypeError, ValueError, SyntaxError, struct.error):
-        notice(f"{path} has an EXIF orientation that cannot be read, so it is taken to be upright.")
-        return None
+def orientation_of(path: ImageFile) -> int:
+    """The EXIF orientation: 1 for upright, and 2 to 8 for a turn or a mirror image."""
+    if isinstance(path, Path) and path.suffix.lower() not in IMAGE_SUFFIXES:
+        return 1
+    with opened(path) as image:
+        return _orientation(image)
 
 
-def turned_like(image: ImageFile, labels: Array) -> Array:
-    """`labels`, turned upright with `image` if their size shows that they were drawn on its pixels as stored."""
-    with opened(image) as file:
-        turn, stored = _turn_of(file, image), (file.height, file.width)
-    if turn not in _SWAPPING or labels.shape[:2] != stored or stored[0] == stored[1]:
+def _orientation(image: Image.Image) -> int:
+    if "exif" in image.info or image.format == "TIFF":  # asking a PNG for more would decode the whole file
+        with warnings.catch_warnings(action="ignore"), suppress(Exception):  # as viewers do, with a tag that is broken
+            return tag if 1 < (tag := int(image.getexif()[ExifTags.Base.Orientation])) <= 8 else 1
+    return 1
+
+
+def _turned(image: Image.Image, orientation: int) -> Image.Image:
+    if orientation == 1:
+        return image
+    bare = image.copy()
+    bare.info.pop("exif", None)  # Pillow would write all tags anew, and fail on any that is mistyped
+    bare.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(bare)
+
+
+def turned_like(image: ImageFile, labels: Array, file: ImageFile, label_orientation: str | None = None) -> Array:
+    """`labels`, read from `file`, turned upright with `image` if they were drawn on its pixels as stored.
+
+    Their size shows that after a quarter turn. For a square image or any other turn, `label_orientation` says so.
+    """
+    if (orientation := orientation_of(image)) == 1 or orientation_of(file) != 1:
         return labels
-    return np.ascontiguousarray(np.flip(labels.swapaxes(0, 1), _SWAPPING[turn]))
+    is_stored = label_orientation == "stored" if is_ambiguous(image) else labels.shape[:2] == image_size(image)[::-1]
+    return np.asarray(_turned(Image.fromarray(labels), orientation)).astype(labels.dtype) if is_stored else labels
+
+
+def is_ambiguous(image: ImageFile) -> bool:
+    """Whether it has an EXIF turn that leaves its size as it is."""
+    return (turn := orientation_of(image)) != 1 and (turn not in _SWAPPING or len(set(image_size(image))) == 1)
 
 
 def is_16_bit(image: Image.Image) -> bool:
     return image.mode.startswith("I")
 
 
-def read_rgb(path: ImageFile) -> Array:
-    """Any grey, palette, RGB(A), CMYK or 16-bit image as 8-bit RGB, [H, W, 3]."""
+def read_deep(path: ImageFile) -> Array | None:
+    """The upright values of a 16-bit image, [H, W] or [H, W, 3]. None for any other."""
+    with opened(path) as image:
+        if is_16_bit(image):
+            return np.asarray(open_image(path))
+        if isinstance(path, Given) or ";16" not in str(getattr(image, "tile", "")):
+            return None
+    # Of colours, Pillow keeps only the high byte.
+    values = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
+    return values[..., ::-1] if values is not None and values.dtype == np.uint16 else None
+
+
+def read_rgb(path: ImageFile, bits: int | None = None) -> Array:
+    """Any grey, palette, RGB(A), CMYK or 16-bit image as 8-bit RGB, [H, W, 3]. Of 16 bits, the low `bits` are used."""
     image = open_image(path)
     if image.mode == "F":
         raise UserError(f"{path} holds floating-point values, whose range is unknown. Save it with 8 or 16 bits.")
-    if is_16_bit(image):  # Pillow would clip these at 255 instead of scaling them
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+    if (is_16_bit(image) or (bits or 16) < 16) and (deep := read_deep(path)) is not None:
+        image = Image.fromarray(np.rint(deep / ((2 ** (bits or 16) - 1) / 255)).clip(0, 255).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")  # the one conversion that takes every kind of palette transparency
-    return np.array(image.convert("RGB"))
+    rgb = np.array(image.convert("RGB"))
+    if bits is None and rgb.max() <= 256 >> DARK_BITS and (deep := read_deep(path)) is not None and deep.any():
+        notice_once(f"A 16-bit image in {Path(str(path)).parent} is nearly black. If it has fewer bits, set data.bits.")
+    return rgb
 
 
 def require_same_size(arrays: Mapping[Any, Array]) -> None:
@@ -136,7 +172,7 @@ def require_same_size(arrays: Mapping[Any, Array]) -> None:
             raise UserError(
                 f"{path} is {array.shape[1]}x{array.shape[0]} but {first_path} is {first.shape[1]}x{first.shape[0]}. "
                 "They belong together and must have one size."
-                + " An EXIF tag may be turning one of them."
+                + " Is one turned by an EXIF tag?"
                 * (array.shape[:2] == first.shape[1::-1])
             )
 

@@ -54,6 +54,16 @@ def require_hard_edges(path: ImageFile, numbers: Array) -> None:
         )
 
 
+def is_a_mask(path: Path) -> bool:
+    """Whether it has a few flat colours, or is nearly all black and white, as no photograph is."""
+    with suppress(UserError):  # a faulty file is reported when its sample is read
+        values = np.atleast_3d(np.asarray(open_image(path), np.float32))[..., :3]
+        is_flat = np.mean(values[:, 1:] == values[:, :-1]) > 0.5 and len(np.unique(values)) <= 32
+        dark, bright = np.mean(values.max(2) < values.max() / 8), np.mean(values.min(2) > values.max() * 7 / 8)
+        return bool(is_flat or (dark > 0 and dark + bright > 0.95))
+    return False
+
+
 def require_one_palette(files: Iterable[Path]) -> None:
     """A program that picks a palette for each file gives one colour another number in each."""
     seen: dict[int, tuple[list[int], Path]] = {}

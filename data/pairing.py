@@ -2,6 +2,7 @@
 
 A folder's name gives its files a role, such as image or label. Two folders belong together if their paths are the same
 but for that name, which covers `train/images`, `images/train`, `train_images` and any nesting below them.
+Where that pairs nothing, the words in each file's whole path are tried.
 """
 
 import re
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 from onecard.data.files import IMAGE_SUFFIXES, LATER_SUFFIXES, by_stem, walk
 from onecard.data.splits import split_below, split_named
+from onecard.data.wording import paired_by_words
 from onecard.messages import UserError, some
 
 
@@ -22,6 +24,7 @@ class Role:
     folders: tuple[str, ...]  # in lower case, the preferred first. Each may be a path.
     endings: tuple[str, ...] = ()  # that a file's name may have beyond its image's
     suffixes: Collection[str] = IMAGE_SUFFIXES
+    words: tuple[str, ...] = ()  # beside its folders' names, those that give a file this role anywhere in its path
 
     def at(self, folder: str | None) -> "Role":
         """In the folder that the user names, if any."""
@@ -37,6 +40,7 @@ IMAGES = Role((*names("image img jpegimage photo picture"), "img_dir", "rgb"))
 LABELS = Role(
     (*names("label mask annotation annot segmentation"), "segmentationclass", "ann_dir", "gt", "ground_truth"),
     ("_L", *(mark + word for word in (*names("mask label"), "gt", "seg", "segmentation") for mark in "_-.")),
+    words=(*names("seg ann anno lab truth"), "groundtruth"),
 )
 
 
@@ -48,7 +52,12 @@ class Subset:
     below: tuple[str, ...]  # the folders from that one down to the files
     folders: dict[str, Path]  # by role, that one first
     files: dict[str, dict[str, Path]]  # by role, and by their image's name
+    key: tuple[str, ...]  # the folders from the root, without the roles' names
     split: str = "train"
+
+    @property
+    def lead(self) -> dict[str, Path]:
+        return self.files[next(iter(self.folders))]
 
     def require(self, role: str, what: str, stems: Iterable[str], owners: Mapping[str, Path]) -> None:
         if lonely := [str(owners[stem]) for stem in stems if stem not in self.files[role]]:
@@ -79,28 +88,48 @@ class _Folder(NamedTuple):
     names: list[str]
 
 
-def find_subsets(root: Path, roles: Mapping[str, Role], leads: int = 1, are_videos: bool = False) -> list[Subset]:
+def find_subsets(
+    root: Path, roles: Mapping[str, Role], truth: str, leads: int = 1, are_videos: bool = False
+) -> list[Subset]:
     """In the order of their paths. Each has files of one of the first `leads` roles. A video's name is no split's."""
     first, groups = next(iter(roles)), dict[tuple[str, ...], dict[str, _Folder]]()
-    for parts, file_names in walk(root):
+    for parts, file_names in (tree := list(walk(root))):
         folder = _placed(root, parts, file_names, roles)
         if any(name.lower().endswith(tuple(roles[folder.role or first].suffixes)) for name in file_names):
             group = groups.setdefault(folder.key, {})
             group[folder.role or first] = min(group.get(folder.role or first, folder), folder, key=attrgetter("rank"))
 
-    subsets, keys = [], []
-    for key, group in groups.items():
+    subsets = []
+    for group in groups.values():
         named = [role for role in list(roles)[:leads] if role in group and group[role].role]
         if (named or first in group) and (subset := _joined(root, group, [*named, first][0], roles)):
             subsets.append(subset)
-            keys.append(key[:-1] if are_videos and subset.below else key)
+    if not any(each.files[truth].keys() & each.files[first] or first not in each.folders for each in subsets):
+        subsets = _by_words(root, [Path(*parts, each) for parts, own in tree for each in own], roles, truth) or subsets
+    for subset in subsets:
+        subset.key = subset.key[:-1] if are_videos and subset.below else subset.key
     # A folder round the whole data set may be called anything.
+    keys = [each.key for each in subsets]
     shared = next((at for at, level in enumerate(zip(*keys, strict=False)) if len(set(level)) > 1), 0)
     inside = {split_named(name) for key in keys for name in key[shared:]}
     is_wrapped = "train" in inside and not inside.isdisjoint({"val", "test"})
-    for subset, key in zip(subsets, keys, strict=True):
-        subset.split = split_below(key[shared * is_wrapped :])
+    for subset in subsets:
+        subset.split = split_below(subset.key[shared * is_wrapped :])
     return _without_repeats(subsets)
+
+
+def _by_words(root: Path, paths: list[Path], roles: Mapping[str, Role], truth: str) -> list[Subset]:
+    """A subset for each folder of images that have any truth."""
+    first, subsets = next(iter(roles)), dict[Path, Subset]()
+    marks = {name: ((*role.folders, *role.words), role.suffixes) for name, role in roles.items()}
+    for sample in paired_by_words(paths, marks, truth):
+        folder = sample[first].parent
+        if folder not in subsets:
+            subsets[folder] = Subset(root, folder.parts, {}, {role: {} for role in roles}, folder.parts)
+        for role, path in sample.items():
+            subsets[folder].folders[role] = root / path.parent
+            subsets[folder].files[role][sample[first].stem] = root / path
+    return [each for each in subsets.values() if each.files[truth]]
 
 
 def _placed(root: Path, parts: tuple[str, ...], file_names: list[str], roles: Mapping[str, Role]) -> _Folder:
@@ -152,7 +181,7 @@ def _joined(root: Path, group: dict[str, _Folder], lead: str, roles: Mapping[str
     if not group[lead].role and 2 * len(paired & images.keys()) <= len(images):
         return None
     paths = {role: each.path for role, each in folders.items()}
-    return Subset(root.joinpath(*group[lead].base), group[lead].below, paths, files)
+    return Subset(root.joinpath(*group[lead].base), group[lead].below, paths, files, group[lead].key)
 
 
 def _among_the_images(file_names: list[str], role: Role, same_stem: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """Which split a folder's name stands for, and a validation split for data that comes without one."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -18,6 +19,16 @@ _WORDS = {
     "test": "test[a-c]?|testing",
 }
 _AFTERWARDS = "(set|data|dataset|split|image|img)?s?"
+# What exports, augmentation scripts and file managers add to the name of a copy.
+_CHANGE = (
+    r"aug(?:mented|mentation)?|copy|orig(?:inal)?|[hv]?flip(?:ped)?(?:[-_]?(?:[hv]|lr|ud))?|mirror(?:ed)?|rot(?:ated?)?|"
+    r"blur(?:red)?|nois[ey]|bright(?:ness)?|contrast|zoom(?:ed)?|shift(?:ed)?|(?:im)?perfect"
+)
+_COPY = re.compile(
+    rf"(?:_[a-z]{{3,4}})?\.rf\.\w+$|\.[a-z]{{3,4}}_[\da-f-]{{36}}$|(?:[-_. ]+(?:{_CHANGE})(?:[-_ (]*[\d.]+\)?)?)+$"
+    rf"|(?<=\d)[-_](?:tile|patch|crop)[-_\d]+$|(?:^|(?<=/))(?:copy of |(?:aug\d*|augmented|flipped|rotated)[-_/])",
+    re.IGNORECASE,
+)
 _SEEDS = Seeds(0).at("split")  # not the run's, so that runs with different seeds share one validation set
 
 
@@ -37,18 +48,36 @@ def split_below(folders: Iterable[str]) -> str:
     return min({"test", "val"}.intersection(map(split_named, folders)), default="train")
 
 
+def sources_of(names: Collection[str]) -> dict[str, str]:
+    """The photograph that each was made from: `a_jpg.rf.9f3c` and `a_flip` are of `a`, as is `a_sepia` beside `a`."""
+    plain = {name: _COPY.sub("", name.rstrip("/")) + "/" * name.endswith("/") for name in names}
+    known = set(plain.values())
+
+    def shortest(name: str) -> str:
+        starts = (name[: mark.start()] for mark in re.finditer(r"[-_. ]+[^\W\d_](?=[^/]*$)", name))
+        return next((start for start in starts if start in known), name)
+
+    sources = {name: shortest(each) for name, each in plain.items()}
+    copies = Counter(sources.values())  # very many of one name are a series, such as scan_rot_001
+    return {name: source if copies[source] <= 64 else name for name, source in sources.items()}
+
+
 @dataclass
 class HoldOut:
     """Whether a sample is held out follows from its name, so that no other file can change it.
 
     Args:
-        by_position: The draw of the runs that have `data.split_by=position`.
+        by: `data.split_by`. With `name` or `position`, files are found and split as the runs that have it began.
         names: Those that are held out. A run keeps them, and gives them back.
     """
 
     fraction: float | None = None
-    by_position: bool = False
+    by: str = "source"
     names: list[str] | None = None
+
+    @property
+    def by_position(self) -> bool:
+        return self.by == "position"
 
     def applies(self, train: Collection[T], val: Collection[T]) -> bool:
         """A data set's own split stands, unless a fraction is given."""
@@ -68,9 +97,17 @@ class HoldOut:
             return self.keep(items, names, [names[at] for at in held])
         # Folders round all of the data do not count, so that a root one level higher gives the same split.
         wrapper = commonprefix([each.rstrip("/") for each in names]).rfind("/") + 1  # noqa: RUF071 (cut at a slash)
-        draws = {each: _SEEDS.at(each[wrapper:]).value / 2**63 for each in names}
+        sources = sources_of([each[wrapper:] for each in names]) if self.by == "source" else {}
+        sources = sources if len(set(sources.values())) >= 2 * least else {}
+        keys = {each: sources.get(each[wrapper:], each[wrapper:]) for each in names}
+        draws = {key: _SEEDS.at(key).value / 2**63 for key in keys.values()}
         count = min(max(least, sum(draw < fraction for draw in draws.values())), len(draws) - least)
-        return self.keep(items, names, sorted(draws, key=draws.__getitem__)[:count])
+        # Copies that are added during a run join what it has held out.
+        own = {keys[each] for each in self.names or () if each in keys}
+        drawn = own or set(sorted(draws, key=draws.__getitem__)[:count])
+        chosen = [each for each in names if keys[each] in drawn]
+        self.names = [*(self.names or ()), *chosen] if own else self.names
+        return self.keep(items, names, chosen)
 
     def keep(self, items: Sequence[T], names: Sequence[str], held: Iterable[str]) -> tuple[list[T], list[T]]:
         """Hold out `held`, unless the run has its own list."""

@@ -1,6 +1,6 @@
 """The matting data sets by name: what each looks like on disk, and how it is split."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -13,6 +13,8 @@ from onecard.data.matting.scene import Files, Source
 from onecard.data.pairing import name_below
 from onecard.data.splits import HoldOut
 from onecard.messages import UserError, log, notice
+
+Finish = Callable[[list[Files]], list[Files]]  # applied to each part when it is found
 
 _PLAIN = "image/NAME.jpg with alpha/NAME.png, or fg/NAME.png with alpha/NAME.png and any photographs in bg/"
 _PHOTOS = "Its backgrounds are COCO's train2014 and PASCAL VOC 2012, which go in the same folder."
@@ -44,8 +46,9 @@ class Splits:
     data validates on its own val/ or test/ folder, unless a fraction is given, and is otherwise split by matte.
     """
 
-    def __init__(self, name: str, root: Path, hold_out: HoldOut, *folders: str | None) -> None:
+    def __init__(self, name: str, root: Path, hold_out: HoldOut, *folders: str | None, finish: Finish = list) -> None:
         self.name, self.root, self.hold_out, self.folders = name, root, hold_out, folders
+        self.finish = finish
         self._benchmark = Benchmark(root)
         self._parts: dict[str, list[Files]] = {}
 
@@ -85,32 +88,24 @@ class Splits:
         return self._train_and_val[split == "val"]
 
     def _part(self, part: str) -> list[Files]:
-        if self.name not in PARTS:
-            return self._plain.get(part, [])
-        if part in PARTS[self.name] and part not in self._parts:
-            self._parts[part] = self._benchmark.find(PARTS[self.name][part])
-        return self._parts.get(part, [])
+        if part not in self._parts:
+            listed = PARTS.get(self.name, {}).get(part)
+            found = self._benchmark.find(listed) if listed else [] if self.name in PARTS else self._plain.get(part, [])
+            self._parts[part] = self.finish(found)
+        return self._parts[part]
 
     @cached_property
     def _plain(self) -> dict[str, list[Files]]:
-        return (
-            {"train": find_alphamatting(self.root)}
-            if self.name == "alphamatting"
-            else find_plain(self.root, *self.folders, released=self.hold_out.by_position)
-        )
+        if self.name == "alphamatting":
+            return {"train": find_alphamatting(self.root)}
+        return find_plain(self.root, *self.folders, split_by=self.hold_out.by)
 
     @cached_property
     def _train_and_val(self) -> tuple[list[Files], list[Files]]:
         train = self._part("train")
         if self.holds_out_pairs:  # as published: so many of a fixed list, and both sides share their foregrounds
-            self.hold_out.by_position = True
-            return (
-                self.hold_out.split(
-                    train, lambda each: f"{each.alpha.stem}/{(each.background or each.image or each.alpha).stem}"
-                )
-                if train
-                else ([], [])
-            )
+            self.hold_out.by = "position"
+            return self.hold_out.split(train, _name_of_pair) if train else ([], [])
         val = self._part("val") or self._part("test")
         if not train or (val and not self.hold_out.fraction):
             return train, val
@@ -129,6 +124,10 @@ class Splits:
             DATA_SETS,
             lambda name: name != "sample" and Splits(name, self.root, HoldOut())._find("all"),
         )
+
+
+def _name_of_pair(pair: Files) -> str:
+    return f"{pair.alpha.stem}/{(pair.background or pair.image or pair.alpha).stem}"
 
 
 def warn_of_made_trimaps(samples: Sequence[Source]) -> None:

@@ -6,7 +6,7 @@ from onecard.data import pairing
 from onecard.data.files import files_by_stem, find_folders, subfolder, subfolders
 from onecard.data.held_out import kept_apart
 from onecard.data.matting.scene import Files
-from onecard.data.pairing import Role, Subset, as_released, find_subsets, names
+from onecard.data.pairing import Role, Subset, find_subsets, names
 from onecard.messages import UserError, notice, some
 
 ROLES = {
@@ -15,6 +15,7 @@ ROLES = {
     "alpha": Role(
         ("alpha_copy", *names("alpha matte"), "gt", *pairing.LABELS.folders),
         ("_alpha", "_matte", *pairing.LABELS.endings),
+        words=("matting", "pha", *pairing.LABELS.words),
     ),
     "bg": Role(("bg", *names("background"))),
     "trimap": Role(names("trimap"), ("_trimap",)),
@@ -24,17 +25,13 @@ MOST_SCORED_BACKGROUNDS = 20
 
 
 def find_plain(
-    root: Path, images: str | None = None, mattes: str | None = None, *, released: bool = False
+    root: Path, images: str | None = None, mattes: str | None = None, *, split_by: str = "name"
 ) -> dict[str, list[Files]]:
     """By split."""
     splits: dict[str, list[Files]] = {}
     roles = ROLES | {"image": ROLES["image"].at(images), "alpha": ROLES["alpha"].at(mattes)}
-    subsets = find_subsets(root, roles, leads=2)
-    for subset in (
-        as_released(subsets, ("val", "valid", "validation", "test", "testing", "test_set"))
-        if released
-        else kept_apart(subsets)
-    ):
+    subsets = find_subsets(root, roles, "alpha", leads=2)
+    for subset in kept_apart(root, subsets, split_by, ("val", "valid", "validation", "test", "testing", "test_set")):
         if found := _stored_images(subset) if subset.files["image"] else _foregrounds(subset, root):
             splits.setdefault(subset.split, []).extend(found)
     return splits

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array, image_size, open_image, read_rgb, require_same_size, turned_like
+from onecard.data.images import Array, Reading, image_size, open_image, read_rgb, require_same_size, turned_like
 from onecard.data.matting.trimaps import read_matte, read_trimap, transparency
 from onecard.messages import UserError
 
@@ -77,6 +77,7 @@ class Files:
     foreground: Path | None = None
     background: Path | None = None
     trimap: Path | None = None
+    reading: Reading = field(default_factory=Reading)
 
     @property
     def name(self) -> str:
@@ -97,16 +98,17 @@ class Files:
         alpha = transparency(open_image(self.alpha)) if self.alpha == self.foreground else read_matte(self.alpha)
         if alpha is None:
             raise UserError(f"{self.alpha} has no transparency. Save it as RGBA, or put its matte in alpha/.")
-        alpha = turned_like(self._picture, alpha)
+        alpha = turned_like(self._picture, alpha, self.alpha, self.reading.label_orientation)
 
         def layer(path: Path) -> Array:
-            rgb = read_rgb(path)
+            rgb = read_rgb(path, self.reading.bits)
             require_same_size({self.alpha: alpha, path: rgb})
             return rgb
 
         image = layer(self.image) if self.image else None
         if self.foreground and self.background:
-            background = fit_background(read_rgb(self.background), alpha.shape, rng if image is None else None)
+            photo = read_rgb(self.background, self.reading.bits)
+            background = fit_background(photo, alpha.shape, rng if image is None else None)
             return Scene(alpha, layer(self.foreground), background, image)
         assert image is not None
         return Scene(alpha, image, image, image)
@@ -114,7 +116,7 @@ class Files:
     def given_trimap(self) -> Array | None:
         if self.trimap is None:
             return None
-        trimap = turned_like(self._picture, read_trimap(self.trimap))
+        trimap = turned_like(self._picture, read_trimap(self.trimap), self.trimap, self.reading.label_orientation)
         require_same_size({self._picture: np.broadcast_to(0, self.size()), self.trimap: trimap})
         return trimap
 

@@ -134,7 +134,7 @@ def _levels(path: ImageFile) -> Array:
 
 def _rgb(image: Image.Image, path: ImageFile) -> Array:
     """The usual kinds of file are not decoded a second time. Grey keeps its one channel."""
-    return np.atleast_3d(np.asarray(image)) if image.mode in ("L", "RGB") else read_rgb(path)
+    return np.atleast_3d(np.asarray(image)) if image.mode in ("L", "RGB") else read_rgb(path, 16)
 
 
 @cache  # a data set has thousands of files in one encoding

@@ -1,16 +1,17 @@
 """The data sets by name, and finding one below a folder in any of its layouts."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from onecard.data.catalogue import DataSet, not_found
-from onecard.data.files import LATER_SUFFIXES, find_folders
+from onecard.data.files import LATER_SUFFIXES, find_folders, the_only
 from onecard.data.reid import layouts, listed
 from onecard.data.reid.people import JUNK, People, Shot, identities_of
 from onecard.data.reid.synthetic import drawn_people
-from onecard.messages import UserError, log, notice, some
+from onecard.data.reid.tidying import tidied
+from onecard.messages import UserError, log, notice
 
 _DEPTH = 3  # archives unpack into a folder of their own, and other toolkits add one more
 
@@ -58,9 +59,9 @@ DATA_SETS = {
 }
 
 
-def find_people(name: str, root: Path, boxes: str = "detected", as_released: bool = False) -> People:
+def find_people(name: str, root: Path, boxes: str = "detected", split_by: str = "source") -> People:
     """The data set below `root`, without junk. Its counts are logged."""
-    people = drawn_people() if name == "sample" else look_for_people(root, boxes, name == "folder", as_released)
+    people = drawn_people() if name == "sample" else look_for_people(root, boxes, name == "folder", split_by)
     if people is None:
         raise _not_found(name, root)
     if bool(people.query) != bool(people.gallery):
@@ -69,41 +70,39 @@ def find_people(name: str, root: Path, boxes: str = "detected", as_released: boo
             f"part: data.name={name} expects {DATA_SETS[name].layout}."
         )
     junk = sum(shot.identity == JUNK for shot in {*people.train, *people.val, *people.query, *people.gallery})
-    people = without_junk(people, LATER_SUFFIXES if as_released else ())
+    people = without_junk(people, LATER_SUFFIXES if split_by == "position" else ())
     _report(name, people, junk)
     return people
 
 
-def look_for_people(root: Path, boxes: str, bare: bool = False, as_released: bool = False) -> People | None:
+def look_for_people(root: Path, boxes: str, bare: bool = False, split_by: str = "source") -> People | None:
     """`bare` also accepts identities' folders without splits, which almost any tree of pictures resembles."""
+    by_split = partial(layouts.read_split_folders, split_by=split_by)
     readers: list[tuple[Callable[[Path], bool], Callable[[Path], People]]] = [
         (layouts.is_market, layouts.read_market),
         (listed.is_open_reid, listed.read_open_reid),
         (listed.is_msmt, listed.read_msmt),
         (partial(listed.has_cuhk_lists, boxes=boxes), partial(listed.read_cuhk_lists, boxes=boxes)),
-        (layouts.has_split_folders, partial(layouts.read_split_folders, exact_names=as_released)),
+        (layouts.has_split_folders, by_split),
+        (lambda folder: split_by == "source" and layouts.has_flat_splits(folder), by_split),
     ]
     found = list(find_folders(root, lambda folder: any(holds(folder) for holds, _ in readers), _DEPTH))
     found = [folder for folder in found if folder.name.lower() == boxes] or found  # CUHK03-NP has both kinds
-    if len(found) > 1:
-        raise UserError(f"{root} holds several data sets: {some([str(each) for each in found])}. Name one of them.")
-    if found:
-        people = next(read for holds, read in readers if holds(found[0]))(found[0])
-        return people if people.train or people.query or people.gallery else None
-    if bare and (folder := next(find_folders(root, layouts.has_identity_folders, _DEPTH), None)):
-        return layouts.read_identity_folders(folder)
-    return None
+    if folder := the_only(found):
+        people = next(read for holds, read in readers if holds(folder))(folder)
+    elif bare and (folder := next(find_folders(root, layouts.has_identity_folders, _DEPTH), None)):
+        people = layouts.read_identity_folders(folder, split_by)
+    else:
+        return None
+    people = tidied(people) if split_by == "source" else people
+    return people if people.train or people.query or people.gallery else None
 
 
 def without_junk(people: People, suffixes: Collection[str] = ()) -> People:
-    def kept(shots: list[Shot]) -> list[Shot]:
-        return [
-            shot for shot in shots if shot.identity != JUNK and not (suffixes and shot.path.suffix.lower() in suffixes)
-        ]
+    def is_kept(shot: Shot) -> bool:
+        return shot.identity != JUNK and not (suffixes and shot.path.suffix.lower() in suffixes)
 
-    return replace(
-        people, train=kept(people.train), query=kept(people.query), gallery=kept(people.gallery), val=kept(people.val)
-    )
+    return people.map(lambda shots: list(filter(is_kept, shots)))
 
 
 def _report(name: str, people: People, junk: int) -> None:

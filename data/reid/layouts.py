@@ -7,22 +7,25 @@ from pathlib import Path
 from onecard.data.files import files_by_stem, files_in, subfolder, subfolders
 from onecard.data.pairing import IMAGES, LABELS, names
 from onecard.data.reid.people import People, Shot
+from onecard.data.split_lists import key_of, listed_splits, lists_in
 from onecard.data.splits import split_below, split_named
+from onecard.data.wording import words_in
 from onecard.messages import UserError, notice_once, some
 
-_MARKET_NAME = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
+_MARKET_NAME = re.compile(r"(0*-\d+|\d+)_?c(?:am)?(\d+)", re.IGNORECASE)
 _CAMERA = re.compile(r"(?:^|[-_. ])c(?:am|amera)?[-_]?(\d+)(?=$|[-_. ]|s\d)", re.IGNORECASE)
 _A_CAMERA = re.compile(r"cam(era)?([-_ ]?\d+|[-_ ][a-z])", re.IGNORECASE)
 _MASK_NAME = re.compile(r"(.*)[-_.](mask|label|seg|parsing|pose)s?", re.IGNORECASE)
 _MARKET_FOLDERS = ("bounding_box_train", "query", "bounding_box_test")
 _SPLIT_FOLDERS = ("train_all", "query", "gallery")
+_SOUGHT = {"query": "query", "queries": "query", "probe": "query", "gallery": "gallery"}
 _NOT_PHOTOS = {*LABELS.folders, *names("pose parsing silhouette thumbnail seg")}
 
 
 def market_shot(path: Path) -> Shot | None:
     """`0002_c1s1_000451_03.jpg` is identity 2 on camera 1. Duke's and CUHK03-NP's names start in the same way."""
     found = _MARKET_NAME.match(path.name)
-    return Shot(path, str(int(found[1])), str(int(found[2]))) if found else None
+    return Shot(path, str(int(found[1].lstrip("0") or 0)), str(int(found[2]))) if found else None
 
 
 def is_market(folder: Path) -> bool:
@@ -44,22 +47,34 @@ def _named_shots(folder: Path | None) -> list[Shot]:
     return [shot for shot in shots.values() if shot]
 
 
+def part_named(folder: str) -> str | None:
+    """`image_query` and `probe` are the queries. `bbox_train` is a split as in any family."""
+    return next((_SOUGHT[word] for word in words_in(folder) if word in _SOUGHT), None) or split_named(folder)
+
+
+def has_flat_splits(folder: Path) -> bool:
+    """Market's names in folders of other names, as VeRi's image_train, image_query and image_test."""
+    parts = (each for each in subfolders(folder) if part_named(each.name) in ("train", "query"))
+    return any(market_shot(path) for each in parts for path in files_in(each)[:9])
+
+
 def has_split_folders(folder: Path) -> bool:
     return any(subfolders(each) for each in _photo_folders(folder) if _is_a_split(each))
 
 
-def read_split_folders(root: Path, exact_names: bool = False) -> People:
+def read_split_folders(root: Path, split_by: str) -> People:
     """`<split>/<identity>/`. Where `train_all` exists, `train` and `val` are parts of it, as in layumi's baseline."""
 
     def shots(split: str) -> list[Shot]:
-        folders = (each for each in _photo_folders(root) if each != whole)
-        named = (each for each in folders if split == (each.name.lower() if exact_names else split_named(each.name)))
-        return [shot for each in named for shot in _filed_shots(each)]
+        folders = (each for each in _photo_folders(root) if each != whole and part(each.name) == split)
+        return [shot for each in folders for shot in _filed_shots(each) or (_named_shots(each) if is_flat else ())]
 
-    whole, query, gallery = (subfolder(root, name) for name in _SPLIT_FOLDERS)
+    part = {"position": str.lower, "name": split_named}.get(split_by, part_named)
+    whole, is_flat = subfolder(root, "train_all"), split_by == "source" and has_flat_splits(root)
+    query, gallery = (shots(name) or _filed_shots(subfolder(root, name)) for name in ("query", "gallery"))
     training, validation = (_filed_shots(whole), []) if whole else (shots("train"), shots("val"))
     if query or gallery:
-        return People(training, _filed_shots(query), _filed_shots(gallery) if gallery else shots("test"), validation)
+        return People(training, query, gallery or shots("test"), validation)
     everyone = shots("test")
     return People(training, everyone, everyone, validation, marks_queries=False)
 
@@ -69,10 +84,15 @@ def has_identity_folders(folder: Path) -> bool:
     return len(children) > 1 and any(_images_of(child) for child in children)
 
 
-def read_identity_folders(root: Path) -> People:
-    if all(map(_is_a_split, _photo_folders(root))):
+def read_identity_folders(root: Path, split_by: str) -> People:
+    parts = [part_named(each.name) for each in _photo_folders(root)]
+    if all(parts) or (split_by == "source" and "train" in parts and not {"query", "gallery", "test"}.isdisjoint(parts)):
         raise UserError(f"The images in {root} are sorted by split only. Give each identity a folder inside its split.")
-    return People(_filed_shots(root))
+    shots, files = _filed_shots(root), lists_in(root) if split_by == "source" else []
+    keys = {each: [("", each.identity), ("", each.path.stem), key_of(each.name)] for each in shots if files}
+    held = {shot.identity for shot, split in listed_splits(files, keys).items() if split != "train"}  # whole people
+    train, val = ([each for each in shots if (each.identity in held) == is_held] for is_held in (False, True))
+    return People(train, val=val)
 
 
 def _is_a_split(folder: Path) -> bool:

@@ -1,15 +1,15 @@
 """Landmarks and pose maps. Landmarks are [18, 2] rows and columns in OpenPose's order, and -1 where missing."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from onecard.data.files import IMAGE_SUFFIXES, describe, files_below, find_folders, read_json, read_text
+from onecard.data.files import IMAGE_SUFFIXES, describe, files_below, find_folders, read_json, read_rows
 from onecard.data.images import Array
 from onecard.data.reid.people import Shot
 from onecard.messages import UserError, notice, some
@@ -52,9 +52,11 @@ def profiles(landmarks: Array, size: Sequence[int], sigma: float) -> list[Array]
 
 
 def _read_lines(path: Path) -> Array:
+    # Commas that are left inside cells are decimal ones. A title or a header has no number.
+    rows = [[word for cell in row for word in cell.split()] for row in read_rows(path)]
+    rows = list(dropwhile(lambda row: any(word[0].isalpha() for word in row), rows))
     try:
-        rows = [re.split(r"[\s,;]+", line.strip()) for line in read_text(path).splitlines() if line.strip()]
-        points = np.array(rows, np.float64)
+        points = np.array([[word.replace(",", ".") for word in row] for row in rows], np.float64)
     except ValueError:
         points = np.empty(0)
     if points.shape != (POINTS, 2) or not (np.abs(points) < 2**31).all():

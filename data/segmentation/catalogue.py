@@ -1,5 +1,6 @@
 """The segmentation data sets by name: what each looks like on disk, its classes, and how it is split."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from onecard.data.catalogue import DataSet, not_found
-from onecard.data.files import files_by_stem, find_folders
+from onecard.data.files import spread
 from onecard.data.labels import read_numbers, require_hard_edges, require_one_palette, values_in
 from onecard.data.pairing import name_below
-from onecard.data.segmentation.classes import CAMVID, CAMVID_GROUPS, CITYSCAPES, Classes, metric_name, read_class_list
+from onecard.data.segmentation.class_list import ClassList, find_class_list, read_class_list, told_apart
+from onecard.data.segmentation.classes import CAMVID, CAMVID_GROUPS, CITYSCAPES, Classes, metric_name
 from onecard.data.segmentation.layouts import Found, find_cityscapes, find_plain
 from onecard.data.segmentation.scene import Coding, SceneFiles
 from onecard.data.segmentation.streets import STREET_SIZE
@@ -43,8 +45,7 @@ DATA_SETS = {
 }
 
 _FEW = 32  # classes
-_LOOKED_AT = 24  # label files
-_LISTS = ("classes", "class_names", "labelmap")
+_NO_CLASS = re.compile(r"(?i)back_?ground|\bbg\b|void|ignore|un(label|known|defined|class|annot)|no[ _-]?data|\bnone\b")
 _FRESH_COPY = "Unpack the data set again, or use data.name=folder for labels of your own."
 _RAW_IDS = Coding(CITYSCAPES.raw_ids, (*sorted(set(range(34)) - set(CITYSCAPES.raw_ids)), 255), _FRESH_COPY)
 _TRAIN_IDS = Coding(tuple(range(len(CITYSCAPES))), (255,), _FRESH_COPY)
@@ -56,10 +57,10 @@ def find_splits(
     name: str, root: Path, hold_out: HoldOut, classes: Sequence[str], ignore_label: int | None, *folders: str | None
 ) -> dict[str, list[SceneFiles]]:
     """`train`, `val` and, where there is one, `test`. A data set's own split stands unless a fraction is given."""
-    found = _find(name, root, *folders, released=hold_out.by_position)
-    own = _own_coding(root, found, classes, ignore_label) if name == "folder" else None
+    found = _find(name, root, *folders, split_by=hold_out.by)
+    own = _own_coding(root, _labels(found), classes, ignore_label, hold_out.by) if name == "folder" else None
     if own and not own.colours and not hold_out.by_position:
-        require_one_palette(_some_labels(found))
+        require_one_palette(spread(_labels(found)))
     found = {"train": [], "val": [], **found}
     splits = {
         split: [SceneFiles(image, labels, own or _benchmark_coding(name, labels)) for image, labels in files]
@@ -77,15 +78,16 @@ def find_splits(
     return splits
 
 
-def own_classes(root: Path, ignore_label: int | None, *folders: str | None) -> list[str] | int:
-    """The names in a user's classes.txt, or else one more than the largest label."""
-    if path := _class_list(root):
-        return read_class_list(path)[0]
-    files = [labels for split in _find("folder", root, *folders).values() for _, labels in split if labels]
+def own_classes(root: Path, ignore_label: int | None, split_by: str, *folders: str | None) -> list[str] | int:
+    """The names in a user's list of classes, or else one more than the largest label."""
+    if path := find_class_list(root, split_by):
+        files = _labels(find_plain(root, *folders))
+        return _numbered(path, files, ignore_label, may_shift=split_by == "source")[0].names
+    files = _labels(_find("folder", root, *folders))
     log.info(f"Reading {len(files):,} label map(s) to count the classes. A classes.txt or model.classes spares this.")
     values = _values_in(files)
     if values.keys() == {0, 255}:
-        raise UserError(_black_and_white(root))
+        return 2
     count = max(values.keys() - {ignore_label}, default=0) + 1
     spans_its_depth = _FEW < count <= 2**8 or count > 2**12
     if spans_its_depth and len(values) < count / 4:
@@ -96,8 +98,8 @@ def own_classes(root: Path, ignore_label: int | None, *folders: str | None) -> l
     return max(2, count)
 
 
-def _find(name: str, root: Path, *folders: Any, released: bool = False) -> Found:
-    if found := find_cityscapes(root) if name == "cityscapes" else find_plain(root, *folders, released=released):
+def _find(name: str, root: Path, *folders: Any, split_by: str = "name") -> Found:
+    if found := find_cityscapes(root) if name == "cityscapes" else find_plain(root, *folders, split_by=split_by):
         return found
     finders = {"cityscapes": find_cityscapes, "camvid": find_plain, "folder": find_plain}
     raise not_found(name, root, DATA_SETS, lambda other: other in finders and finders[other](root))
@@ -107,50 +109,89 @@ def _benchmark_coding(name: str, labels: Path | None) -> Coding:
     return _CAMVID if name == "camvid" else _TRAIN_IDS if labels and labels.stem.endswith("TrainIds") else _RAW_IDS
 
 
-def _own_coding(root: Path, found: Found, names: Sequence[str], ignore_label: int | None) -> Coding:
+def _numbered(path: Path, files: list[Path], ignore_label: int | None, may_shift: bool) -> tuple[ClassList, str]:
+    """The list with a number for each class, and what the user should know of that.
+
+    A list that starts from 1 gets a class for 0 too, so that predictions have the numbers of the labels.
+    """
+    (names, colours, numbers), note = read_class_list(path), ""
+    if numbers and numbers[-1] == ignore_label != 0 and _NO_CLASS.search(names[-1]):
+        names, colours, numbers = names[:-1], colours[:-1], numbers[:-1]
+    held = _values_in(spread(files)) if ignore_label == 0 or numbers[:1] == [1] else {}
+    if ignore_label == 0 and not numbers and held:
+        first = int(may_shift and (len(names) in held or not _NO_CLASS.search(names[0])))
+        numbers = list(range(first, first + len(names)))
+        if first or not _NO_CLASS.search(names[0]):
+            note = f"0 is ignored, and {names[0]} is taken for label {first}. If it is not, number the lines of {path}."
+    if numbers[:1] == [1] and held:
+        if ignore_label != 0 and 0 in held and max(held.keys() - {ignore_label}) == len(names) - 1 == numbers[-1] - 1:
+            raise UserError(
+                f"{path} is numbered from 1 to {len(names)}, but the labels run from 0 to {len(names) - 1}. Give "
+                "each line its label's number, with a line for 0."
+            )
+        names = told_apart([*names, "unlabelled" if ignore_label == 0 else "background"])
+        names, colours, numbers = [names[-1], *names[:-1]], colours and [-1, *colours], [0, *numbers]
+    if numbers and numbers[-1] >= len(numbers):
+        note = f"The numbers in {path} have gaps, so predictions number its classes 0, 1, 2 and so on instead."
+    return ClassList(names, colours, numbers or list(range(len(names)))), note
+
+
+def _own_coding(root: Path, files: list[Path], names: Sequence[str], ignore_label: int | None, split_by: str) -> Coding:
     """The class list says what a label means, and the network's `names` which of its outputs that is."""
     classes, ignored = len(names), () if ignore_label is None else (ignore_label,)
     remedy = f"Classes are 0 to {classes - 1}: check model.classes, or name it as data.ignore_label."
-    if path := _class_list(root):
-        listed, colours = read_class_list(path)
-        if len(listed) != classes:
-            raise UserError(
-                f"{path} lists {len(listed)} classes, but the network has {classes} (model.classes). "
-                "Leave model.classes out, and train or fine-tune on this data first."
-            )
-        ours, theirs = ([metric_name(each) for each in both] for both in (names, listed))
-        if sorted(ours) != sorted(theirs) and ours != list(map(str, range(classes))):
-            if any(name in ours and ours[index] != name for index, name in enumerate(theirs)):
-                raise UserError(f"{path} has {some(listed)}, but the network has {some(list(names))}. Use one list.")
-            notice(f"{path} names its classes otherwise than the network does, so they are matched by position.")
-        elif sorted(ours) == sorted(theirs) and ours != theirs:
-            notice(f"{path} has the network's classes in another order, so labels are matched to them by name.")
-        values = tuple(map(theirs.index, ours) if sorted(ours) == sorted(theirs) else range(classes))
+    values, colours = tuple(range(classes)), dict[int, int]()
+    if path := find_class_list(root, split_by):
+        may_shift = split_by == "source" and len(read_class_list(path).names) != classes
+        listed, note = _numbered(path, files, ignore_label, may_shift)
+        order = _order_of(names, listed.names, path)
+        values = tuple(listed.numbers[at] for at in order)
+        colours = {listed.colours[at]: index for index, at in enumerate(order) if listed.colours}
+        ignored = () if ignore_label == 255 and 255 in values and split_by == "source" else ignored
+        remedy = f"Add it to {path}, number that file's lines as the labels are, or name it as data.ignore_label."
+        if note:
+            notice(note)
         if colours and 0 not in colours:
             notice(f"{path} gives black to no class, so black pixels in colour labels are ignored.")
-        if colours or values != tuple(range(classes)):
-            return Coding(
-                values, ignored, remedy, {colours[value]: index for index, value in enumerate(values) if colours}
-            )
-    if classes == 2 and any(_values_in([each]).keys() == {0, 255} for each in _some_labels(found)):
-        notice(_black_and_white(root))
-    if ignore_label is not None and ignore_label == 255 < classes:
-        notice(
-            "Class 255 is never trained or scored, since it is data.ignore_label. Set that to null if it is a class."
+    if sorted(values) == [0, 1] and not colours:
+        if split_by == "source" and _are_black_and_white(files):
+            return Coding(tuple(255 * each for each in values), (), "Other masks here are black and white.")
+        if any(_values_in([each]).keys() == {0, 255} for each in spread(files)):
+            notice(f"Some labels in {root} hold only 0 and 255, and 255 is ignored. If it is the object, save it as 1.")
+    if ignored == (255,) and 255 in values:
+        notice("Class 255 is never trained or scored. If it is a class, set data.ignore_label=null.")
+    return Coding(values, ignored, remedy, colours)
+
+
+def _order_of(names: Sequence[str], listed: list[str], path: Path) -> Sequence[int]:
+    """Where each of the network's classes is in the list."""
+    if len(listed) != len(names):
+        raise UserError(
+            f"{path} lists {len(listed)} classes, but the network has {len(names)} (model.classes). "
+            "Leave model.classes out, and train or fine-tune on this data first."
         )
-    return Coding(tuple(range(classes)), ignored, remedy)
+    ours, theirs = ({metric_name(each): at for at, each in enumerate(both)} for both in (names, listed))
+    if ours.keys() == theirs.keys():
+        if ours != theirs:
+            notice(f"{path} has the network's classes in another order, so labels are matched to them by name.")
+        return [theirs[name] for name in ours]
+    if list(ours) != list(map(str, range(len(ours)))):
+        if any(ours.get(name, at) != at for name, at in theirs.items()):
+            raise UserError(f"{path} has {some(listed)}, but the network has {some(list(names))}. Use one list.")
+        notice(f"{path} names its classes otherwise than the network does, so they are matched by position.")
+    return range(len(names))
 
 
-def _some_labels(found: Found) -> list[Path]:
-    files = [labels for split in found.values() for _, labels in split if labels]
-    return files[:: len(files) // _LOOKED_AT + 1]
+def _are_black_and_white(files: list[Path]) -> bool:
+    seen: set[int] = set()
+    for file in spread(files, 200):  # an object may be rare
+        if not (seen := seen.union(_values_in([file]))) <= {0, 255}:
+            return False
+    return 255 in seen
 
 
-def _class_list(root: Path) -> Path | None:
-    def own(folder: Path) -> Path | None:
-        return next((path for stem, path in files_by_stem(folder, {".txt"}).items() if stem.lower() in _LISTS), None)
-
-    return next(map(own, find_folders(root, lambda folder: own(folder) is not None, depth=3)), None)
+def _labels(found: Found) -> list[Path]:
+    return [labels for split in found.values() for _, labels in split if labels]
 
 
 def _values_in(files: Iterable[Path]) -> dict[int, Path]:
@@ -162,10 +203,3 @@ def _values_in(files: Iterable[Path]) -> dict[int, Path]:
                 require_hard_edges(file, numbers)
                 values = dict.fromkeys(values_in(numbers), file) | values
     return values
-
-
-def _black_and_white(root: Path) -> str:
-    return (
-        f"Labels in {root} hold only 0 and 255, and 255 is not a class. If they are black and white masks, "
-        f"write {root / 'classes.txt'} with the two lines 'background 0 0 0' and 'object 255 255 255'."
-    )

@@ -4,13 +4,10 @@ import colorsys
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from onecard.data.files import read_text
 from onecard.data.images import Array
-from onecard.messages import UserError
 
 IGNORE = -1
 MOST_CLASSES = 2**15 - 1
@@ -87,42 +84,3 @@ def classes_of(described: int | Sequence[str]) -> Classes:
 
 def metric_name(name: str) -> str:
     return re.sub(r"\W+", "_", name.lower())
-
-
-def read_class_list(path: Path) -> tuple[list[str], list[int]]:
-    """A name on each line, in the order of the indices, and the colours, if every name is followed by `R G B`."""
-    names, colours = [], []
-    lines = [line for line in map(str.strip, read_text(path).splitlines()) if line and not line.startswith("#")]
-    lines = [
-        line
-        for line in lines
-        if line != "__ignore__" and not re.fullmatch(r"(?i)\w+([\s,;]+(r|g|b|red|green|blue)){3}", line)
-    ]
-    lines = [re.sub(r"^((?:\d+[\s,;]+){2}\d+)[\s,;:]+([^\d\s,;:].*)", r"\2 \1", line) for line in lines]  # R G B NAME
-    for line in _by_number(path, lines):
-        match = re.fullmatch(r"(.*?\S)[\s,:;]+(\d+)[\s,;]+(\d+)[\s,;]+(\d+):*", line)
-        names.append(match[1].rstrip(",") if match else line)
-        if match:
-            channels = [int(value) for value in match.groups()[1:]]
-            if max(channels) > 255:
-                raise UserError(f"'{line}' in {path} has a colour above 255. Write NAME R G B, each from 0 to 255.")
-            colours.append(int.from_bytes(channels))
-    if len(names) < 2 or len(set(map(metric_name, names))) < len(names):
-        raise UserError(f"{path} must name two or more different classes, one on each line.")
-    if colours and len(set(colours)) < len(names):
-        raise UserError(f"{path} must give each class a colour of its own, or give no colours.")
-    return names, colours
-
-
-def _by_number(path: Path, lines: list[str]) -> list[str]:
-    """If every line begins or ends with its class's number, the rest of them in that order."""
-    for form in (r"(?P<number>\d+)[\s,:;=]+(?P<rest>\D.*)", r"(?P<rest>.*?[^\d\s,:;=])[\s,:;=]+(?P<number>\d+)"):
-        found = [match for line in lines if (match := re.fullmatch(form, line))]
-        if len({each["rest"] for each in found}) == len(lines):  # in `zone 1` and `zone 2`, it is part of the name
-            numbered = {int(each["number"]): each["rest"] for each in found}
-            if sorted(numbered) != list(range(len(lines))):
-                raise UserError(
-                    f"The numbers in {path} must run 0, 1, 2 and so on, as the labels' do. Or leave them out."
-                )
-            return [numbered[each] for each in sorted(numbered)]
-    return lines

@@ -1,13 +1,14 @@
 """Finding images and their label files on disk."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from onecard.data.files import files_by_stem, find_folders, read_text, subfolder, subfolders
+from onecard.data.files import files_by_stem, find_folders, subfolder, subfolders, the_only
 from onecard.data.held_out import kept_apart
-from onecard.data.pairing import IMAGES, LABELS, as_released, find_subsets
-from onecard.data.splits import split_below, split_named
-from onecard.messages import UserError, some
+from onecard.data.pairing import IMAGES, LABELS, find_subsets
+from onecard.data.split_lists import listed_splits
+from onecard.data.splits import split_named
 
 # For each split, the images and their label files, if they have any.
 Found = dict[str, list[tuple[Path, Path | None]]]
@@ -39,7 +40,7 @@ def _folder_named(root: Path, name: str) -> Path | None:
     def wanted(folder: Path) -> bool:
         return folder.name.lower() == name.lower() and subfolder(folder, *_SPLITS) is not None
 
-    return _only(list(find_folders(root, wanted, depth=3)))
+    return the_only(list(find_folders(root, wanted, depth=3)))
 
 
 def _by_city(split: Path | None) -> dict[str, Path]:
@@ -47,42 +48,26 @@ def _by_city(split: Path | None) -> dict[str, Path]:
     return {stem: file for folder in folders for stem, file in files_by_stem(folder).items()}
 
 
-def find_plain(root: Path, images: str | None = None, labels: str | None = None, *, released: bool = False) -> Found:
+def find_plain(root: Path, images: str | None = None, labels: str | None = None, *, split_by: str = "name") -> Found:
     found: Found = {}
-    subsets = find_subsets(root, {"images": _IMAGES.at(images), "labels": _LABELS.at(labels)})
-    if released:  # such a run read no folder of another name
-        read = [
-            each
-            for each in subsets
-            if each.split == "train" or _HELD.intersection(map(str.lower, each.folders["images"].parts[-2:]))
-        ]
-        subsets = as_released(read, _HELD)
-    for subset in subsets if released else kept_apart(subsets):
+    subsets = find_subsets(root, {"images": _IMAGES.at(images), "labels": _LABELS.at(labels)}, "labels")
+    if split_by == "position":  # such a run read no folder of another name
+        places = ((each, map(str.lower, each.folders["images"].parts[-2:])) for each in subsets)
+        subsets = [each for each, names in places if each.split == "train" or _HELD.intersection(names)]
+    for subset in kept_apart(root, subsets, split_by, _HELD):
         photos, maps = subset.files["images"], subset.files["labels"]
         is_voc = subset.folders["images"].name.lower() == "jpegimages"  # which has many images without a mask
         if not maps and subset.split == "train" and subset.below and not split_named(subset.below[-1]):
             continue  # such as images/thumbnails
-        lists = _voc_lists(subset.base) if is_voc else {}
+        lists = _voc_lists(subset.base, photos) if is_voc else {}
         for stem, image in photos.items():
             if (stem in maps or not is_voc) and (stem in lists or not lists):
                 found.setdefault(lists.get(stem, subset.split), []).append((image, maps.get(stem)))
-    return found if any(label for files in found.values() for _, label in files) else {}
+    return found if any(subset.files["labels"] for subset in subsets) else {}
 
 
-def _voc_lists(base: Path) -> dict[str, str]:
+def _voc_lists(base: Path, stems: Iterable[str]) -> dict[str, str]:
     """The split of each name. An export with one list for all, such as default.txt, has none."""
     sets = subfolder(base, "ImageSets")
-    files = {
-        stem.lower(): path for stem, path in files_by_stem(sets and subfolder(sets, "Segmentation"), {".txt"}).items()
-    }
-    ordered = sorted(files, key=lambda stem: split_below([stem]) != "train")
-    lists = {name.strip(): split_below([stem]) for stem in ordered for name in read_text(files[stem]).splitlines()}
-    return lists if any(map(split_named, files)) else {}
-
-
-def _only(folders: list[Path]) -> Path | None:
-    if len(folders) > 1:
-        raise UserError(
-            f"There are several data sets: {some([*map(str, folders)])}. Set data.root to the one you mean."
-        )
-    return folders[0] if folders else None
+    files = files_by_stem(sets and subfolder(sets, "Segmentation"), {".txt"})
+    return listed_splits((files[name] for name in files if split_named(name)), {stem: [("", stem)] for stem in stems})

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from onecard.data.images import Array, is_16_bit, opened, read_rgb, require_same_size, turned_like
+from onecard.data.images import Array, Reading, is_16_bit, opened, read_rgb, require_same_size, turned_like
 from onecard.data.labels import read_numbers, require_hard_edges
 from onecard.data.segmentation.classes import IGNORE
 from onecard.messages import UserError, notice_once, some
@@ -73,15 +73,16 @@ class SceneFiles:
     image: Path
     labels: Path | None  # a benchmark may withhold them
     coding: Coding
+    reading: Reading = field(default_factory=Reading)
 
     @property
     def name(self) -> str:
         return str(self.image)
 
     def read(self) -> tuple[Array, Array]:
-        rgb = read_rgb(self.image)
+        rgb = read_rgb(self.image, self.reading.bits)
         if self.labels is None:
             return rgb, np.full(rgb.shape[:2], IGNORE, np.int16)
-        labels = turned_like(self.image, self.coding.decode(self.labels))
+        labels = turned_like(self.image, self.coding.decode(self.labels), self.labels, self.reading.label_orientation)
         require_same_size({self.image: rgb, self.labels: labels})
         return rgb, labels

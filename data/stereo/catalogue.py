@@ -24,7 +24,7 @@ class StereoSet(DataSet):
 
 
 _PLAIN = "left/NAME.png, right/NAME.png and disparity/NAME.pfm (or .npy, or a 16-bit .png)"
-_SCENE = "<scene>/{im0.png, im1.png, disp0GT.pfm, mask0nocc.png, calib.txt}"
+_SCENE = "<scene>/{im0.png, im1.png, disp0GT.pfm or disp0.pfm, mask0nocc.png, calib.txt}"
 
 DATA_SETS = {
     "sceneflow": StereoSet(
@@ -70,7 +70,7 @@ DATA_SETS = {
 
 def find_splits(name: str, root: Path, hold_out: HoldOut, render_pass: str = "clean", *folders: str | None) -> Splits:
     """`train` and `val`, which have truth, and `test` if there is one."""
-    splits: Splits = {"train": [], "val": []} | _as_they_lie(name, root, render_pass, folders, hold_out.by_position)
+    splits: Splits = {"train": [], "val": []} | _as_they_lie(name, root, render_pass, folders, hold_out.by)
     if not any(splits.values()):
         error = not_found(
             name,
@@ -105,7 +105,7 @@ def find_splits(name: str, root: Path, hold_out: HoldOut, render_pass: str = "cl
 
 
 def _as_they_lie(
-    name: str, root: Path, render_pass: str = "clean", folders: Sequence[Any] = (), released: bool = False
+    name: str, root: Path, render_pass: str = "clean", folders: Sequence[Any] = (), split_by: str = "name"
 ) -> Splits:
     if name == "sample":
         return {"train": [sample_pair()], "val": [sample_pair()]}
@@ -113,7 +113,7 @@ def _as_they_lie(
         pairs = find_sceneflow(root, render_pass)
         return {"train": [pair for pair in pairs if not is_test(pair)], "val": list(filter(is_test, pairs))}
     if name == "folder":
-        return find_plain(root, *folders, released=released)
+        return find_plain(root, *folders, split_by=split_by)
     if name.startswith("kitti"):
         return {"train": find_kitti(root, name)}
     pairs = find_scenes(root)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
-from onecard.data.files import IMAGE_SUFFIXES, files_by_stem, find_folders, read_text, subfolder
+from onecard.data.files import IMAGE_SUFFIXES, files_by_stem, find_folders, read_text, subfolder, the_only
 from onecard.data.held_out import kept_apart
-from onecard.data.pairing import Role, as_released, find_subsets, folders_below, names
+from onecard.data.pairing import Role, find_subsets, folders_below, names
 from onecard.data.stereo.pair import Pair
 from onecard.messages import UserError, notice, some
 
@@ -18,7 +18,7 @@ KITTI_FOLDERS = {
 }
 _LEFT = Role(("left", "left_images", "images_left"))
 _RIGHT = Role(("right", "right_images", "images_right"))
-_DISPARITY = Role(("disparity", "disparities", *names("disp")), (), IMAGE_SUFFIXES | {".pfm", ".npy", ".npz"})
+_DISPARITY = Role(("disparity", "disparities", *names("disp")), (), IMAGE_SUFFIXES | {".pfm", ".npy", ".npz"}, ("gt",))
 Splits = dict[str, list[Pair]]
 
 
@@ -36,9 +36,8 @@ def find_kitti(root: Path, name: str, testing: bool = False) -> list[Pair]:
     left_name, right_name, truth_name, noc_name = KITTI_FOLDERS[name]
     found = find_folders(root, lambda folder: subfolder(folder, left_name) is not None, depth=3)
     folders = [folder for folder in found if (folder.resolve().name.lower() == "testing") == testing]
-    if not folders:
+    if not (folder := the_only(folders)):
         return []
-    folder = _only(folders, name)
     truths, nocs, objects = (files_by_stem(subfolder(folder, each)) for each in (truth_name, noc_name, "obj_map"))
     left, right = (subfolder(folder, each) or folder / each for each in (left_name, right_name))
     return [
@@ -73,7 +72,7 @@ def find_scenes(root: Path) -> list[Pair]:
             name,
             scene["im0"],
             scene["im1"],
-            scene.get("disp0GT"),
+            scene.get("disp0GT") or scene.get("disp0"),
             noc_mask=scene.get("mask0nocc"),
             ndisp=_read_ndisp(scene["calib"]) if "calib" in scene else None,
         )
@@ -92,13 +91,12 @@ def _read_ndisp(calib: Path) -> int | None:
 
 
 def find_plain(
-    root: Path, left: str | None = None, right: str | None = None, truth: str | None = None, *, released: bool = False
+    root: Path, left: str | None = None, right: str | None = None, truth: str | None = None, *, split_by: str = "name"
 ) -> Splits:
     """Folders of left views, right views and disparities, by their usual names or the given ones."""
     roles = {"left": _LEFT.at(left), "right": _RIGHT.at(right), "disparity": _DISPARITY.at(truth)}
     splits: Splits = {}
-    subsets = find_subsets(root, roles)
-    for subset in as_released(subsets, ("val", "test")) if released else kept_apart(subsets):
+    for subset in kept_apart(root, find_subsets(root, roles, "disparity"), split_by, ("val", "test")):
         lefts, rights, truths = (subset.files[role] for role in roles)
         if subset.below and not rights:
             continue
@@ -118,9 +116,3 @@ def sample_pair() -> Pair:
     folder = Path(str(resources.files("skimage"))) / "data"
     left, right = folder / "motorcycle_left.png", folder / "motorcycle_right.png"
     return Pair("motorcycle", left, right, folder / "motorcycle_disp.npz")
-
-
-def _only(folders: list[Path], name: str) -> Path:
-    if len(folders) > 1:
-        raise UserError(f"There are several {name} folders: {some([*map(str, folders)])}. Give the one that you mean.")
-    return folders[0]

@@ -1,15 +1,17 @@
 """One stereo pair's files, and how to read them. In every map that is returned, unknown disparity is +inf."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from onecard.data.images import Array, is_16_bit, open_image, read_rgb, require_same_size
+from onecard.data.images import Array, Reading, is_16_bit, open_image, read_rgb, require_same_size, turned_like
 from onecard.data.pfm import read_pfm
 from onecard.messages import UserError, notice_once
 
 PNG_STEPS = 256  # a 16-bit PNG holds disparity in 1/256 px, and 0 for unknown
+_ARRAYS = ".pfm", ".npy", ".npz"
+_SET_THE_SCALE = "Set data.disparity_scale to the number of stored steps that make a pixel."
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,7 @@ class Pair:
     objects: Path | None = None  # KITTI 2015: above 0 on the foreground
     ndisp: int | None = None  # Middlebury, ETH3D: a bound on the disparity
     own_name: str | None = None  # in a user's folder, where 0 is unknown in float maps too
+    reading: Reading = field(default_factory=Reading)
 
 
 @dataclass(frozen=True)
@@ -39,53 +42,53 @@ def read_pair(pair: Pair) -> tuple[Array, Array, Truth]:
     """The two views as 8-bit RGB, and the truth."""
     if pair.disparity is None:
         raise UserError(f"{pair.left} has no true disparity, so it serves `onecard predict` only.")
-    left = read_rgb(pair.left)
+    left, right = (read_rgb(each, pair.reading.bits) for each in (pair.left, pair.right))
+    require_same_size({pair.left: left, pair.right: right})
 
     def checked(path: Path, values: Array) -> Array:
+        values = turned_like(pair.left, values, path, pair.reading.label_orientation)
         require_same_size({pair.left: left, path: values})
         return values
 
-    right = checked(pair.right, read_rgb(pair.right))
-    disparity = checked(pair.disparity, read_disparity(pair.disparity, pair.own_name is not None))
+    scale = pair.reading.disparity_scale
+    disparity = checked(pair.disparity, read_disparity(pair.disparity, pair.own_name is not None, scale))
     noc = foreground = None
     if pair.noc_disparity:
-        noc = checked(pair.noc_disparity, read_disparity(pair.noc_disparity))
+        noc = checked(pair.noc_disparity, read_disparity(pair.noc_disparity, scale=scale))
     if pair.noc_mask:
         noc = np.where(checked(pair.noc_mask, read_rgb(pair.noc_mask)[..., 0]) == 255, disparity, np.float32("inf"))
     if pair.objects:
-        labels = checked(pair.objects, np.atleast_3d(np.asarray(open_image(pair.objects))))
-        foreground = labels[..., 0] > 0
+        foreground = checked(pair.objects, np.atleast_3d(np.asarray(open_image(pair.objects)))[..., 0]) > 0
     return left, right, Truth(disparity, noc, foreground, pair.ndisp)
 
 
-def read_disparity(path: Path, zero_is_unknown: bool = False) -> Array:
-    """A PFM, a .npy or .npz array, a float TIFF or a 16-bit PNG, as float32 pixels."""
-    suffix = path.suffix.lower()
-    if suffix == ".pfm":
-        values = read_pfm(path)
-    elif suffix in (".npy", ".npz"):
-        values = _read_array(path)
+def read_steps(path: Path) -> tuple[Array, float | None]:
+    """A map's values as stored, [H, W], and how many steps make a pixel if its format has a convention."""
+    if (suffix := path.suffix.lower()) in _ARRAYS:
+        values, usual = read_pfm(path) if suffix == ".pfm" else _read_array(path), 1
     else:
-        image = open_image(path)
-        if not (is_16_bit(image) or image.mode == "F"):
-            raise UserError(
-                f"{path} is an 8-bit or colour image, so its scale is unknown. "
-                f"Save disparity as a 16-bit grey PNG (pixels x {PNG_STEPS}, 0 for unknown), as PFM or as .npy."
-            )
-        values, zero_is_unknown = np.asarray(image) / (1 if image.mode == "F" else PNG_STEPS), True
+        values = np.asarray(image := open_image(path))
+        usual = 1 if image.mode == "F" else PNG_STEPS * is_16_bit(image)
+        values = values[..., 0] if values.ndim == 3 and not np.ptp(values[..., :3], axis=2).any() else values
     if values.ndim != 2:
-        raise UserError(f"{path} has shape {list(values.shape)}, but a disparity map has one channel. Convert it.")
+        raise UserError(f"{path} has shape {list(values.shape)}. Save disparity as one channel, not as colours.")
+    return values, usual or None
+
+
+def read_disparity(path: Path, zero_is_unknown: bool = False, scale: float | None = None) -> Array:
+    """A PFM, a .npy or .npz array, or a grey image, as float32 pixels. `scale` is the stored steps to a pixel."""
+    values, usual = read_steps(path)
+    if not (steps := scale or usual):
+        raise UserError(f"{path} is an 8-bit image, so its scale is unknown. {_SET_THE_SCALE}")
+    values, zero_is_unknown = values / steps, zero_is_unknown or path.suffix.lower() not in _ARRAYS
     finite = values[np.isfinite(values)]
     negative, positive = finite[finite < 0], finite[finite > 0]
     if negative.size and (not positive.size or (negative.size > positive.size and np.ptp(negative))):  # not a marker
         raise UserError(f"{path} holds mostly negative disparities. Negate them: left (x, y) matches right (x - d, y).")
     if zero_is_unknown and not positive.size:
         notice_once(f"A disparity map in {path.parent} has no value above 0, so all its pixels are unknown.")
-    elif zero_is_unknown and (positive.max() <= 1 or positive.min() > max(values.shape[1], 4 * PNG_STEPS)):
-        raise UserError(
-            f"{path} holds {positive.min():g} to {positive.max():g} px, so it is on another scale. Save pixels as PFM "
-            f"or .npy, or pixels x {PNG_STEPS} in a 16-bit PNG."
-        )
+    elif zero_is_unknown and not scale and (positive.max() <= 1 or positive.min() > max(values.shape[1], 1024)):
+        raise UserError(f"{path} holds {positive.min():g} to {positive.max():g} px: another scale. {_SET_THE_SCALE}")
     known = np.isfinite(values) & (values > 0 if zero_is_unknown else True)
     return np.where(known, values, np.inf).astype(np.float32)
 

@@ -2,16 +2,18 @@
 
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from onecard.data.catalogue import DataSet, not_found
-from onecard.data.files import files_by_stem, read_json, read_text, subfolder
+from onecard.data.files import files_by_stem, read_json, read_rows, subfolder
+from onecard.data.held_out import without_those_beside_train
 from onecard.data.pairing import IMAGES, LABELS, Role, Subset, as_released, find_subsets, folders_below, names
+from onecard.data.split_lists import key_of, listed_splits, lists_in
 from onecard.data.splits import HoldOut, split_named
 from onecard.data.video.synthetic import drawn_videos
 from onecard.data.video.video import Video, video_of
-from onecard.messages import UserError, some
+from onecard.messages import UserError, notice, some
 
 _FRAMES = Role(("jpegimages", *names("frame"), *IMAGES.folders))
 _MASKS = replace(LABELS, folders=("annotations", *names("mask"), *LABELS.folders))
@@ -39,27 +41,28 @@ def find_splits(name: str, root: Path, hold_out: HoldOut, *folders: str | None) 
     """`train`, `val` and `test`, whose videos may have their first masks only."""
     if name == "sample":
         return drawn_videos()
-    splits = look_for_videos(root, name, *folders, released=hold_out.by_position)
+    splits = look_for_videos(root, name, *folders, split_by=hold_out.by)
     if not any(splits.values()):
         raise not_found(name, root, DATA_SETS, lambda other: False)
+    if hold_out.by == "source" and name == "folder":
+        splits = _with_validation(root, splits)
     train, end = splits["train"], _PUBLISHED_TRAIN + _PUBLISHED_VAL
     if name == "youtubevos" and hold_out.fraction is None and len(train) >= end:
         used = [video.name for video in train[:end]]
         splits["train"], splits["val"] = hold_out.keep(train[:end], used, used[_PUBLISHED_TRAIN:])
     elif hold_out.applies(train, splits["val"]):
-        splits["train"], splits["val"] = hold_out.split(
-            train,
-            lambda video: folders_below(root, _folder_of(video), _FRAMES.folders) if name == "folder" else video.name,
-        )
+        own = {each.name: folders_below(root, _folder_of(each), _FRAMES.folders) for each in train if name == "folder"}
+        splits["train"], splits["val"] = hold_out.split(train, lambda video: own.get(video.name, video.name))
     return splits
 
 
 def look_for_videos(
-    root: Path, name: str, frames: str | None = None, masks: str | None = None, *, released: bool = False
+    root: Path, name: str, frames: str | None = None, masks: str | None = None, *, split_by: str = "name"
 ) -> dict[str, list[Video]]:
     """The splits as they lie. A benchmark may hold a video twice, as in train/ and train_480p/: the first is taken."""
-    parts: dict[Path, list[Subset]] = {}
-    for subset in find_subsets(root, {"frames": _FRAMES.at(frames), "masks": _MASKS.at(masks)}, are_videos=True):
+    parts, released = dict[Path, list[Subset]](), split_by == "position"
+    folders = find_subsets(root, {"frames": _FRAMES.at(frames), "masks": _MASKS.at(masks)}, "masks", are_videos=True)
+    for subset in without_those_beside_train(folders) if split_by == "source" else folders:
         parts.setdefault(subset.base, []).append(subset)
     found: list[tuple[str, Video]] = []
     for part, subsets in parts.items():
@@ -67,11 +70,8 @@ def look_for_videos(
         resolution = next((each for each in _RESOLUTIONS if each in present), None)  # which only DAVIS has
         listed, videos = _metadata(part / "meta.json"), []
         if released:
-            subsets = as_released(
-                subsets,
-                ("val", "valid", "validation", part.name.lower() * part.name.lower().startswith("test")),
-                1 + bool(resolution),
-            )
+            held = "val", "valid", "validation", part.name.lower() * part.name.lower().startswith("test")
+            subsets = as_released(subsets, held, 1 + bool(resolution))
         for each in (each for each in subsets if not resolution or each.below[0].lower() == resolution):
             video = video_of((each.below or (part.resolve().name,))[-1], each.files["frames"], each.files["masks"])
             split = each.split if part != root or each.split != "train" else split_named(root.resolve().name) or "train"
@@ -87,6 +87,18 @@ def look_for_videos(
             video = replace(video, name=f"{place}@{video.name}")
         splits[split].setdefault(video.name, video)
     return {split: [videos[each] for each in sorted(videos)] for split, videos in splits.items()}
+
+
+def _with_validation(root: Path, splits: dict[str, list[Video]]) -> dict[str, list[Video]]:
+    """From a list, if no folder gives it. Videos that have only their first masks are there to be predicted."""
+    train, val, test = splits.values()
+    if not val:
+        listed = listed_splits(lists_in(root), {each.name: [("", _folder_of(each).name)] for each in train})
+        train, val, more = ([each for each in train if listed.get(each.name, "train") == split] for split in splits)
+        test = test + more
+    if bare := {each.name: each for each in val if len(each.frames) > 2 and not each.can_be_scored()}:
+        notice(f"{some([*bare])}: with only the first masks, a video cannot be scored, so it is in the test split.")
+    return {"train": train, "val": [each for each in val if each.name not in bare], "test": [*test, *bare.values()]}
 
 
 def _folder_of(video: Video) -> Path:
@@ -117,8 +129,7 @@ def _lists_in(part: Path, videos: dict[str, Video]) -> list[tuple[str, Video]]:
     lists = []
     for split, stem in (("train", "train"), ("val", "val"), ("test", "test-dev")):
         if stem in files:
-            lines = [line.strip() for line in read_text(files[stem]).splitlines() if line.strip()]
-            names = [PurePosixPath(line.split()[0]).parent.name if "/" in line else line for line in lines]
+            names = [key_of(row[0].split()[0])[0] or row[0] for row in read_rows(files[stem]) if row[0]]
             if missing := [name for name in dict.fromkeys(names) if name not in videos]:
                 raise UserError(f"{files[stem]} names {some(missing)}, whose frames are missing. Unpack them again.")
             lists += [(split, videos[name]) for name in dict.fromkeys(names)]

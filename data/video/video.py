@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from onecard.data.files import files_by_stem
-from onecard.data.images import Array, ImageFile, image_size, read_rgb, require_same_size, turned_like
+from onecard.data.images import Array, ImageFile, Reading, image_size, read_rgb, require_same_size, turned_like
 from onecard.data.video.masks import objects_in, read_ids, resize_ids
 from onecard.messages import UserError, notice, some
 
@@ -24,15 +25,16 @@ class Video:
     late_objects: bool = True  # false where only those of the first annotation count
     categories: Mapping[int, str] = field(default_factory=dict)
     is_lenient: bool = False  # towards a mask that is a pixel off
+    reading: Reading = field(default_factory=Reading)
 
     def image(self, frame: str) -> Array:
-        return read_rgb(self.frames[frame])
+        return read_rgb(self.frames[frame], self.reading.bits)
 
     def ids(self, frame: str) -> Array | None:
         if frame not in self.annotations:
             return None
         image, path = self.frames[frame], self.annotations[frame]
-        ids = turned_like(image, read_ids(path))
+        ids = turned_like(image, read_ids(path), path, self.reading.label_orientation)
         if (
             (size := image_size(image)) != ids.shape
             and self.is_lenient
@@ -50,6 +52,14 @@ class Video:
         seen = {frame: objects_in(ids) for frame in self.frames if (ids := self.ids(frame)) is not None}
         objects = sorted({id_ for each in seen.values() for id_ in each})
         return {id_: frozenset(frame for frame in seen if id_ in seen[frame]) for id_ in objects}
+
+    def can_be_scored(self) -> bool:
+        """Whether some object has a mask after the one that it starts from, and before the last frame."""
+        known = [frame for frame in list(self.frames)[:-1] if frame in self.annotations]
+        if len(known) in (0, 1, len(self.frames) - 1):  # no need to read them
+            return len(known) > 1
+        seen = (set(objects_in(read_ids(self.annotations[frame]))) for frame in known)
+        return any(earlier and not later - earlier for earlier, later in pairwise(seen))
 
     def first_masks_only(self) -> "Video":
         """With just the annotations in which an object starts, as a benchmark gives them."""

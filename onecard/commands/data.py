@@ -9,7 +9,7 @@ from typing import Any
 
 from onecard.data.images import Array, write_image
 from onecard.data.pictures import captioned, grid, shrunk, with_legend
-from onecard.engine.data_checks import account_for_files, problems_in
+from onecard.engine.data_checks import account_for_files, faults_in, problems_in
 from onecard.engine.run_folder import output_folder
 from onecard.engine.setup import prepare
 from onecard.messages import UserError, log
@@ -28,7 +28,7 @@ def run(args: Namespace) -> dict[str, Any]:
     except UserError as error:  # the config or the layout is at fault, so there is nothing to read
         log.error(str(error))
         return {"splits": {}, "problems": [str(error)], "sheet": None, "class_shares": {}}
-    problems, pixels = list[str](), Counter[str]()
+    problems, pixels = list(faults_in(setup.task, splits)), Counter[str]()
     for name, samples in splits.items():
         log.info(f"{name}: {len(samples):,} sample(s)")
         problems += problems_in(setup.task, name, samples, pixels if name == "train" else Counter())

@@ -98,9 +98,10 @@ class DataConfig:
     workers: int = key_of(Kind.FREE, 2)
     val_fraction: float | None = None
     split: str = key_of(Kind.FREE, "val")
-    split_by: Literal["name", "position"] = "name"
+    split_by: Literal["source", "name", "position"] = "source"
     limit: int | None = None
     val_limit: int | None = None
+    bits: int | None = None
 
     @property
     def is_sample(self) -> bool:
@@ -121,6 +122,7 @@ class DataConfig:
         wanted = "a factor of at most 8, such as 0.5, or " + size
         require(self.resize is None or is_factor or is_size(self.resize), "data.resize", self.resize, wanted)
         require_counts(self, "data", "limit", "val_limit")
+        require(self.bits is None or 1 <= self.bits <= 16, "data.bits", self.bits, "from 1 to 16, or null")
         require(self.workers >= 0, "data.workers", self.workers, "0 or more")
         require(0 <= (self.val_fraction or 0) < 1, "data.val_fraction", self.val_fraction, "at least 0 and below 1")
 
@@ -131,6 +133,7 @@ class PairedData(DataConfig):
 
     images: str | None = None
     labels: str | None = None
+    label_orientation: Literal["upright", "stored"] | None = None
 
 
 @dataclass

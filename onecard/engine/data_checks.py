@@ -2,18 +2,20 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any
 
+from onecard.data.files import spread
 from onecard.data.inventory import report_unused
 from onecard.engine.evaluation import EVALUATION_SEEDS
 from onecard.engine.progress import counted
-from onecard.messages import UserError
+from onecard.messages import UserError, notice
 from onecard.tasks.base import Samples, Task
 from onecard.tasks.family import Family
 
-_BEFORE_TRAINING, _MOST_SECONDS = 24, 3  # of each split
+_MOST_SECONDS = 3  # for each split
 
 
 def account_for_files(task: Task[Any]) -> None:
@@ -35,22 +37,45 @@ def problems_in(task: Task[Any], name: str, samples: Samples, pixels: Counter[st
         pool.shutdown(cancel_futures=True)  # Ctrl-C should not wait for the rest
 
 
+def faults_in(task: Task[Any], splits: Mapping[str, Samples]) -> Iterator[str]:
+    """Those of the data set as a whole. A run that began before these checks is told of them, and goes on."""
+    if not isinstance(task, Family) or task.config.data.is_sample:
+        return
+    used = ["train", *["val"] * task.config.train.validate]
+    empty = (
+        f"The {name} split has no label that counts, so it cannot be {'trained on' if name == 'train' else 'scored'}: "
+        f"all are ignored or unknown, as those of {splits[name].name(0)}. Give it labels, or move it away."
+        for name in used
+        if splits.get(name) and not any(_may_have_truth(task, splits[name], at) for at in range(len(splits[name])))
+    )
+    for fault in chain(task.faults(), empty):
+        if task.config.data.split_by == "source":
+            yield fault
+        else:
+            notice(fault)
+
+
 def check_some(task: Task[Any]) -> None:
     """A fault that a whole data set has shows in a few of its files."""
     account_for_files(task)
     if not isinstance(task, Family) or task.config.data.is_sample:
         return
-    for name, samples in task.splits().items():
+    if faults := list(faults_in(task, splits := task.splits())):
+        raise UserError("\n".join(faults))
+    for name, samples in splits.items():
         began = time.monotonic()
-        for index in _spread(len(samples)) if name in ("train", "val") else ():
+        for index in spread(range(len(samples))) if name in ("train", "val") else ():
             if isinstance(problem := _read(task, samples, index), str):
                 raise UserError(f"{problem}\n`onecard data`, with the same settings, lists all such files.")
             if time.monotonic() - began > _MOST_SECONDS:
                 break
 
 
-def _spread(count: int) -> Sequence[int]:
-    return range(0, count, -(-count // _BEFORE_TRAINING) or 1)
+def _may_have_truth(task: Family[Any], samples: Samples, index: int) -> bool:
+    try:
+        return task.has_truth(samples.sample(index, EVALUATION_SEEDS))
+    except UserError:  # which is reported as that
+        return True
 
 
 def _read(task: Task[Any], samples: Samples, index: int) -> str | dict[str, int]:

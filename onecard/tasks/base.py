@@ -114,7 +114,7 @@ class Task(ABC, Generic[C]):
     @cached_property
     def hold_out(self) -> HoldOut:
         """A run keeps what this held out."""
-        return HoldOut(self.config.data.val_fraction, self.config.data.split_by == "position")
+        return HoldOut(self.config.data.val_fraction, self.config.data.split_by)
 
     def data_help(self) -> str:
         """How to get the data set that `data.name` names."""

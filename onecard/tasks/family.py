@@ -2,14 +2,17 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 from onecard.config.schema import require
 from onecard.data.catalogue import DataSet
+from onecard.data.images import Reading
 from onecard.messages import notice
-from onecard.tasks.base import C, Samples, Task
+from onecard.tasks import checks
+from onecard.tasks.base import C, Sample, Samples, Task
 
 ASSUMED_SIZE = (1080, 1920)  # for planning, when a data set's size varies and it is not on disk
 Size = tuple[int, int]
@@ -48,6 +51,30 @@ class Family(Task[C]):
     @abstractmethod
     def used_files(self) -> Iterable[object]:
         """Every file that a split uses. Anything else among them is passed over."""
+
+    @cached_property
+    def reading(self) -> Reading:
+        return Reading(**{key.name: getattr(self.config.data, key.name, None) for key in fields(Reading)})
+
+    def with_reading(self, items: list[Any]) -> list[Any]:
+        """Records of files, told how the config wants them read."""
+        return items if self.reading == Reading() else [replace(each, reading=self.reading) for each in items]
+
+    @abstractmethod
+    def labelled(self, split: str) -> Sequence[checks.Labelled]:
+        """The images of `train` or `val`, each with the file that labels its pixels, if any."""
+
+    def faults(self) -> Iterator[str]:
+        """What a sample of the files shows to be misread. What only may be, gets a notice."""
+        train, val = self.labelled("train"), self.labelled("val")
+        yield from checks.depth_faults([image for image, _ in (*train, *val)], self.reading.bits)
+        yield from checks.orientation_faults([*train, *val], self.reading)
+        if self.config.data.name == "folder":  # a benchmark's split is not the user's to change
+            checks.report_copies([image for image, _ in train], [image for image, _ in val], self.reading.bits)
+
+    def has_truth(self, sample: Sample) -> bool:
+        """Whether a sample from `splits` has anything to learn from, or to be scored on."""
+        return True
 
     def published_counts(self) -> tuple[float, float] | None:
         return self.data_sets[self.config.data.name].published

@@ -13,7 +13,7 @@ from onecard.data.images import denormalise, image_size, normalise, read_rgb, wr
 from onecard.data.matting.scene import Files
 from onecard.data.pfm import read_pfm
 from onecard.data.reid.listed import read_msmt
-from onecard.data.segmentation.classes import read_class_list
+from onecard.data.segmentation.class_list import read_class_list
 from onecard.data.segmentation.scene import Coding, SceneFiles
 from onecard.data.splits import HoldOut
 from onecard.messages import UserError
@@ -36,13 +36,18 @@ def test_pfm_round_trip(values):
         (b"Pf\n1 2\n-0.003922\n", "<"),
         (b"Pf \n1 2 \n-1.0\n", "<"),
         (b"Pf\n1 2\n1\n", ">"),
-        (b"Pf\r\n1 2\r\n-1\r\n", "<"),
     ],
 )
 def test_pfm_rows_run_upwards_and_the_scale_is_only_a_sign(header, order):
     blank = b"\n \n "  # a float whose bytes all look like white space
     Path("map.pfm").write_bytes(header + blank + struct.pack(f"{order}f", 7.5))
     assert read_pfm(Path("map.pfm")).tolist() == [[7.5], [struct.unpack(f"{order}f", blank)[0]]]
+
+
+def test_a_pfm_that_was_written_in_text_mode_is_refused():
+    Path("map.pfm").write_bytes(b"Pf\n1 2\n-1\n\n\0\0A\0\0\0A".replace(b"\n", b"\r\n"))
+    with pytest.raises(UserError, match=r"map\.pfm .* binary mode"):
+        read_pfm(Path("map.pfm"))
 
 
 @one_folder
@@ -97,13 +102,13 @@ def test_listings_skip_litter_and_survive_link_loops(tmp_path):
 
 @given(st.integers(2, 200), st.floats(0.001, 0.999))
 def test_a_held_out_split_is_a_fixed_partition(count, fraction):
-    for by_position in (False, True):
-        train, val = HoldOut(fraction, by_position).split(range(count), str)
+    for by in ("source", "position"):
+        train, val = HoldOut(fraction, by).split(range(count), str)
         assert train
         assert val
         assert sorted(train + val) == list(range(count))
-        assert abs(len(val) - fraction * count) <= 1 + 2 * count**0.5 * (not by_position)
-        assert HoldOut(fraction, by_position).split(range(count), str) == (train, val)
+        assert abs(len(val) - fraction * count) <= 1 + 2 * count**0.5 * (by == "source")
+        assert HoldOut(fraction, by).split(range(count), str) == (train, val)
 
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])

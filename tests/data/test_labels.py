@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -12,7 +13,10 @@ from onecard.data.images import image_size, read_rgb, write_image
 from onecard.data.matting.trimaps import read_matte
 from onecard.data.reid.people import Shot
 from onecard.data.reid.poses import Pose, find_poses
-from onecard.data.segmentation.classes import read_class_list
+from onecard.data.segmentation.catalogue import find_splits
+from onecard.data.segmentation.class_list import read_class_list
+from onecard.data.segmentation.metrics import tally
+from onecard.data.splits import HoldOut
 from onecard.data.stereo.pair import read_disparity
 from onecard.data.video import metrics
 from onecard.data.video.masks import read_ids, with_palette
@@ -90,11 +94,88 @@ def test_what_is_no_map_of_classes(arguments, words):
         "__ignore__\nsky\ncat",
         "name,r,g,b\nsky,0,0,0\ncat,9,9,9",
         "# label:color\nsky:0,0,0::\ncat:9,9,9::",
+        "Pixel Value, Class\n0, sky\n1, cat",
+        "sky,0,0,0,\ncat,9,9,9,\n,,,,",
+        '"sky"\n"cat"',
+        "My classes\n\nid;name;remarks\n1;cat;a pet\n0;sky;",
+        ",name\n0,sky\n1,cat",
+        "name\tcolor\nsky\t#000000\ncat\t#090909",
+        'class,rgb\nsky,"(0, 0, 0)"\ncat,"(9, 9, 9)"',
+        "0 0 0 0 sky\n1 9 9 9 cat",
     ],
 )
 def test_class_lists_as_tools_write_them(text):
     Path("classes.txt").write_text(text)
     assert read_class_list(Path("classes.txt"))[0] == ["sky", "cat"]
+
+
+def shares(cli, labels, text, *words, file="classes.txt"):
+    for index in range(2):
+        saved(np.zeros((48, 48, 3), np.uint8), f"d/images/{index}.png")
+        saved(labels, f"d/labels/{index}.png")
+    Path("d", file).write_text(text)
+    result = cli("data", *RECIPES["gscnn"].words("d"), *words, "--json")
+    return {name: share for name, share in result.json["class_shares"].items() if share}, result.err
+
+
+@pytest.mark.parametrize(
+    ("labels", "text", "ignored"),
+    [
+        ((0, 1, 2, 2), "wall\nsky\nflag", 0),
+        ((0, 1, 2, 2), "wall\nsky", 0),
+        ((0, 1, 2, 2), "void\nwall\nsky", 0),
+        ((0, 2, 3, 3), "background\nwall\nsky", 0),
+        ((0, 1, 2, 2), "1 wall\n2 sky", 0),
+        ((255, 1, 2, 2), "1 wall\n2 sky", 255),
+        ((255, 0, 1, 1), "0 wall\n1 sky\n255 void", 255),
+        ((9, 7, 255, 255), "7 wall\n255 sky", 9),
+    ],
+)
+def test_each_name_goes_to_its_own_label(cli, labels, text, ignored):
+    found, _ = shares(cli, stripes(*labels), text, f"data.ignore_label={ignored}")
+    assert found == {"wall": 0.25, "sky": 0.5, "(ignored)": 0.25}
+
+
+def test_an_earlier_run_keeps_its_names_and_is_told(cli):
+    found, said = shares(cli, stripes(0, 1, 2, 2), "wall\nsky\nflag", "data.ignore_label=0", "data.split_by=name")
+    assert found == {"sky": 0.25, "flag": 0.5, "(ignored)": 0.25}
+    assert "wall is taken for label 0" in said
+
+
+def test_line_numbers_are_not_taken_for_labels():
+    with pytest.raises(UserError, match="numbered from 1 to 3, but the labels run from 0 to 2"):
+        segmentation(stripes(0, 1, 2), "1. sky\n2. cat\n3. dog")
+
+
+def test_an_export_s_table_with_two_backgrounds_and_channels_in_another_order(cli):
+    text = "name,b,g,r\nBackground,0,255,0\nrock,0,0,255\nbackground,0,0,0"
+    found, _ = shares(cli, stripes(GREEN, RED, RED, (0, 0, 0)), text, file="_classes.csv")
+    assert found == {"Background": 0.25, "rock": 0.5, "background 2": 0.25}
+
+
+def test_the_ignored_label_is_no_class_in_the_mean():
+    truth = segmentation(stripes(0, 1, 2), "void\nwall\nsky")
+    task = task_for(*RECIPES["gscnn"].words("d")[1:], "data.ignore_label=0")
+    record = tally(stripes(0, 1, 1, 1, 2, 0), np.where(truth, truth, -1), task.classes, [3, 5, 9, 12])
+    assert task.summarise(None, [record])["miou"] == 75
+
+
+def test_time_grows_linearly_with_the_classes():
+    """In comparisons of two names, which a profiler does not see."""
+
+    class Name(str):
+        compared = 0
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            Name.compared += 1
+            return str.__eq__(self, other)
+
+    names = [f"kind{index}" for index in range(300)]
+    segmentation(stripes(0, 1), "\n".join(names))
+    with mock.patch("onecard.data.segmentation.catalogue.metric_name", Name):
+        find_splits("folder", Path("d"), HoldOut(), names[::-1], 255)
+    assert 300 <= Name.compared < 3000
 
 
 def test_palettes_that_differ_between_files_need_a_list_of_colours():
@@ -194,6 +275,14 @@ def test_pose_coordinates_from_0_to_1_are_refused():
     Path("pose.txt").write_text("0.4 0.5\n" * 18)
     with pytest.raises(UserError, match="from 0 to 1"):
         Pose(Path("pose.txt")).landmarks((128, 64), (256, 128))
+
+
+@pytest.mark.parametrize("form", ["{} {}", "{},{},", '"{}";"{}"', "{},0;{},0", "{}.0\t{}.0"])
+@pytest.mark.parametrize("header", ["", "row column\n", "# of 7.jpg\n\n"])
+def test_a_pose_file_as_a_spreadsheet_saves_it(form, header):
+    points = [[2 * index, index] for index in range(18)]
+    Path("pose.txt").write_text(header + "\n".join(form.format(*each) for each in points))
+    assert Pose(Path("pose.txt")).landmarks((128, 64), (128, 64)).tolist() == points
 
 
 POINTS = [[index + 2, 2 * index + 2, 0.9] for index in range(25)]

@@ -16,7 +16,7 @@ from onecard.data.images import write_image
 from onecard.data.splits import HoldOut, split_named
 from onecard.engine.data_checks import account_for_files
 from onecard.engine.setup import prepare
-from onecard.messages import log
+from onecard.messages import UserError, log
 from tests.helpers import task_for
 from tests.test_families import RECIPES, every_family
 
@@ -89,6 +89,16 @@ def test_images_that_no_split_uses_are_counted_with_an_example(cli, name):
         ("gscnn", "train_images/{}.jpg", "train_masks/{}.png", ()),
         ("gscnn", "test_export/train/images/{}.jpg", "test_export/train/labels/{}.png", ("data.root=d/test_export",)),
         ("gscnn", "scans/raw/{}.jpg", "Drawn/{}.png", ("data.images=scans/raw", "data.labels=Drawn")),
+        ("gscnn", "images/{}_sat.jpg", "masks/{}_mask.png", ()),
+        ("gscnn", "train/{}_sat.jpg", "train/{}_mask.png", ()),
+        ("gscnn", "images/img00{}.jpg", "masks/mask_{}.png", ()),
+        ("gscnn", "segmentation_data/case{}/image.png", "segmentation_data/case{}/mask.png", ()),
+        ("gscnn", "Train/Rural/images_png/{}.png", "Train/Rural/masks_png/{}.png", ()),
+        ("gscnn", "CameraRGB/F6-{}.png", "CameraSeg/F6-{}.png", ()),
+        ("gscnn", "Task1_Training_Input/I_{}.jpg", "Task1_Training_GroundTruth/I_{}_segmentation.png", ()),
+        ("dim", "clip_img/clip_0/{}.jpg", "matting/matting_0/{}.png", ()),
+        ("dim", "person{}/photo.jpg", "person{}/alpha.png", ()),
+        ("dmmnet", "clip{}/frames/frame_0.jpg", "clip{}/masks/mask_0.png", ()),
         ("dim", "train/blurred_image/{}.jpg", "train/mask/{}.png", ()),
         ("dim", "images/day{}/0.jpg", "mattes/day{}/0.png", ()),
         ("dim", "{}.jpg", "{}_alpha.png", ()),
@@ -105,6 +115,41 @@ def test_the_layouts_of_tools_and_public_sets(name, image, label, words):
     task = task_of(name, "d", "data.val_fraction=0", *words)
     assert len(task.splits()["train"]) == 3
     assert {each for each in task.used_files() if each} == {each for each in Path("d").rglob("*") if each.is_file()}
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        "room{}/left.png room{}/right.png room{}/left_disp.png room{}/right_disp.png",
+        "images/left/{}.png images/right/{}.png disparity/left/{}.pfm disparity/right/{}.pfm",
+        "train-left-image/day/{}.jpg train-right-image/day/{}.jpg train-disparity-map/day/{}.png",
+        "left/left_{}.png right/right_{}.png disp/disp_{}.npy",
+        "{}_left.png {}_right.png {}_disp.pfm",
+    ],
+)
+def test_the_layouts_of_stereo_rigs(paths):
+    files = [[Path("d", each.format(index)) for each in paths.split()] for index in range(3)]
+    for file in (file for own in files for file in own):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    pairs = task_of("psmnet", "d", "data.val_fraction=0").pairs["train"]
+    assert [[each.left, each.right, each.disparity] for each in pairs] == [own[:3] for own in files]
+    assert len({each.name for each in pairs}) == 3
+
+
+def test_middlebury_s_full_scenes():
+    for name in ("im0.png", "im1.png", "disp0.pfm", "disp1.pfm"):
+        write_image(Path("d/Desk-perfect", name), MASK.astype(np.float32) if "disp" in name else MASK)
+    (pair,) = task_of("psmnet", "d", "data.name=middlebury").pairs["train"]
+    assert pair.disparity.name == "disp0.pfm"
+
+
+def test_files_with_other_numbers_or_names_are_not_paired():
+    for image, label in (("1_sat", "3_mask"), ("2_sat", "4_mask"), ("cat", "dog")):
+        write_image(Path(f"d/images/{image}.jpg"), PHOTO)
+        write_image(Path(f"d/masks/{label}.png"), MASK)
+    with pytest.raises(UserError, match="no labels for"):
+        task_of("gscnn").splits()
 
 
 def test_pascal_voc_s_lists_give_the_splits_and_its_unlabelled_images_are_left_out():
@@ -146,7 +191,7 @@ def test_identities_inside_cameras_with_their_masks_beside_them():
     for camera, person, file in product(("cam_a", "cam_b"), "wxyz", ("0.jpg", "0_mask.png")):
         write_image(Path("d", camera, person, file), PHOTO)
     shots = task_of("reid", "d", "data.val_fraction=0").people.train
-    assert sorted((shot.camera, shot.identity) for shot in shots) == list(product(("cam_a", "cam_b"), "wxyz"))
+    assert sorted((shot.camera, shot.identity) for shot in shots) == list(product("ab", "wxyz"))
 
 
 def test_identities_that_may_be_a_level_deeper_get_a_notice(cli):

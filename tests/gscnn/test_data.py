@@ -106,12 +106,9 @@ def test_sixteen_bit_and_palette_labels(caplog):
     assert stripes(task_on("folder")) == [2, 0, 1]
 
 
-def test_black_and_white_masks_need_their_colours_listed(caplog):
+def test_black_and_white_masks_are_two_classes():
     write_folder("root", 2, (0, 255))
-    with pytest.raises(UserError, match="object 255 255 255"):
-        task_on("folder")
-    task_on("folder", "model.classes=2").train_set()
-    assert "black and white masks" in caplog.text
+    assert stripes(task_on("folder")) == stripes(task_on("folder", "model.classes=2")) == [0, 1]
     Path("root/classes.txt").write_text("background 0 0 0\r\n\r\nmy object, 255, 255, 255\r\n", encoding="utf-8-sig")
     task = task_on("folder")
     assert (task.classes.names, stripes(task)) == (("background", "my object"), [0, 1])

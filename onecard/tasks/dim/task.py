@@ -17,7 +17,7 @@ from onecard.data.images import Array, ImageFile, denormalise, read_rgb, require
 from onecard.data.matting import metrics
 from onecard.data.matting.catalogue import DATA_SETS, Splits, warn_of_made_trimaps
 from onecard.data.matting.composed import PARTS
-from onecard.data.matting.scene import Scene
+from onecard.data.matting.scene import Files, Scene
 from onecard.data.matting.trimaps import UNKNOWN, with_known
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.deployment import Signature
@@ -28,6 +28,7 @@ from onecard.models.dim.loss import alpha_loss, compositional_loss, default_loss
 from onecard.models.dim.mmagic import ThreeStageNetwork
 from onecard.step_types import Inputs, Totals, Update
 from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.checks import Labelled
 from onecard.tasks.dim.config import DIMConfig
 from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes, read_guide
 from onecard.tasks.dim.samples import Crops, Scenes, ValidationCrops, input_size, restore, training_sample, whole_image
@@ -89,7 +90,14 @@ class DIMTask(Family[DIMConfig]):
         data = self.config.data
         if data.val_fraction is None and data.recipe == "default" and data.name in PARTS:
             self.hold_out.fraction = HELD_OUT_PAIRS
-        return Splits(data.name, data.folder, self.hold_out, data.images, data.labels)
+        return Splits(data.name, data.folder, self.hold_out, data.images, data.labels, finish=self.with_reading)
+
+    def labelled(self, split: str) -> Sequence[Labelled]:
+        files = (each for each in self.data.present().get(split, ()) if isinstance(each, Files))
+        return list({each.image or each.foreground or each.alpha: each.alpha for each in files}.items())
+
+    def has_truth(self, sample: Sample) -> bool:
+        return bool((sample["trimap"] == UNKNOWN).any())
 
     @property
     def has_compositional_loss(self) -> bool:
@@ -217,7 +225,8 @@ class DIMTask(Family[DIMConfig]):
 
     def _solve(self, infer: Infer, image: ImageFile, guide: ImageFile) -> tuple[Array, Array, Array]:
         """The image, its trimap and its matte."""
-        rgb, trimap = read_rgb(image), turned_like(image, read_guide(guide, self.config.predict.mask_band))
+        rgb, trimap = read_rgb(image, self.reading.bits), read_guide(guide, self.config.predict.mask_band)
+        trimap = turned_like(image, trimap, guide, self.reading.label_orientation)
         require_same_size({image: rgb, guide: trimap})
         return rgb, trimap, _matte(infer(self.collate([whole_image(rgb, trimap, self.config.data.resize)])), trimap)
 

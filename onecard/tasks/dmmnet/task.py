@@ -1,6 +1,6 @@
 """DMM-Net on the engine."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -27,6 +27,7 @@ from onecard.models.dmmnet.network import Clips, DMMNet
 from onecard.models.pretrained import load_backbone
 from onecard.step_types import Inputs, Totals, Update
 from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.checks import Labelled
 from onecard.tasks.dmmnet.config import DMMNetConfig, ProposalFiles
 from onecard.tasks.dmmnet.detection import Detecting, jobs_for
 from onecard.tasks.dmmnet.predict import predict_videos, videos_in
@@ -90,7 +91,20 @@ class DMMNetTask(Family[DMMNetConfig]):
     @cached_property
     def videos(self) -> dict[str, list[Video]]:
         data = self.config.data
-        return find_splits(data.name, data.folder, self.hold_out, data.images, data.labels)
+        found = find_splits(data.name, data.folder, self.hold_out, data.images, data.labels)
+        return {split: self.with_reading(videos) for split, videos in found.items()}
+
+    def labelled(self, split: str) -> Sequence[Labelled]:
+        pairs = ((each.frames[frame], mask) for each in self.videos[split] for frame, mask in each.annotations.items())
+        return cast(list[Labelled], list(pairs))
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        if (val := self.videos["val"]) and self.config.train.validate and not any(map(Video.can_be_scored, val)):
+            yield (
+                f"The val split cannot be scored: {some([each.name for each in val], 2)} have no mask between their "
+                "first one and their last frame. Add some, hold out other videos, or set train.validate=false."
+            )
 
     def store(self, root: Path, preparing: bool = False) -> Store:
         """A config that names no detector takes what was prepared."""
@@ -220,6 +234,7 @@ class DMMNetTask(Family[DMMNetConfig]):
     def predict_one(self, model: nn.Module, infer: Infer, frames: Sequence[ImageFile], mask: ImageFile) -> Array:
         """Each pixel's object in each frame, [T, H, W], given the first frame's."""
         video = Video("given", {str(time): each for time, each in enumerate(frames)}, {"0": mask}, is_lenient=True)
+        (video,) = self.with_reading([video])
         detect = vars(self).setdefault("_detect", Detecting(self.config.proposals, next(model.parameters()).device))
         return np.stack([each.ids for each in track(video, detect, infer, self.config.data.size)])
 
@@ -229,4 +244,4 @@ class DMMNetTask(Family[DMMNetConfig]):
         def follow(video: Video) -> Any:
             return track(video, store.read if store.file_of(video) else detect, infer, self.config.data.size)
 
-        return predict_videos(follow, videos_in(files, self.config.data.name), out)
+        return predict_videos(follow, self.with_reading(videos_in(files, self.config.data.name)), out)

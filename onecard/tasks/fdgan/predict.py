@@ -23,7 +23,9 @@ def pose_picture(pose: Mapping[str, Tensor]) -> Array:
     return heat_map(pose_maps(pose).amax(0).numpy(), 1)
 
 
-def draw_people(draw: Callable[[Array, dict[str, Tensor]], Array], files: Sequence[Path], out: Path) -> list[Path]:
+def draw_people(
+    draw: Callable[[Array, dict[str, Tensor]], Array], files: Sequence[Path], out: Path, bits: int | None = None
+) -> list[Path]:
     given = [file for file in files if file.suffix.lower() not in POSE_SUFFIXES]
     people = images_in(given)
     if not people:
@@ -33,7 +35,7 @@ def draw_people(draw: Callable[[Array, dict[str, Tensor]], Array], files: Sequen
     rows = [[np.full((*SIZE, 3), 255, np.uint8), *(pose_picture(pose) for _, pose in poses)]]
     with Results(out) as results:
         for person, name in zip(people, distinct([path.stem for path in people]), strict=True):
-            row = [resize(read_rgb(person), SIZE)]
+            row = [resize(read_rgb(person, bits), SIZE)]
             for pose_name, (_, pose) in zip(distinct([name for name, _ in poses]), poses, strict=True):
                 row.append(draw(row[0], pose))
                 results.write(f"{name}_in_{pose_name}.png", row[-1], of=name)

@@ -26,6 +26,7 @@ from onecard.models.reid.network import SiameseNet
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs, Totals, Update
 from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.checks import Labelled
 from onecard.tasks.fdgan.config import FDGANConfig
 from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
 from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
@@ -101,6 +102,10 @@ class FDGANTask(ReIDTask):
         if self.config.data.is_sample:
             return {shot: Pose(shot.path, cast(Drawn, shot).landmarks()) for shot in shots}
         return find_poses(shots, self.config.data.folder, user_path(source) if source else None) if shots else {}
+
+    def labelled(self, split: str) -> Sequence[Labelled]:
+        poses = {shot.path: pose.source for shot, pose in self.poses.items()}
+        return [(image, poses.get(image)) for image, _ in super().labelled(split)]
 
     def data_help(self) -> str:
         return f"{super().data_help()} It needs poses too: github.com/yxgeee/FD-GAN links to archives that have them."
@@ -221,7 +226,7 @@ class FDGANTask(ReIDTask):
             _, drawn = infer(pose | {"image": torch.from_numpy(normalise(person))[None], "noise": noise})
             return denormalise(drawn[0].numpy())
 
-        return draw_people(draw, files, out)
+        return draw_people(draw, files, out, self.reading.bits)
 
 
 def _discriminator_loss(judge: str, real: Tensor, drawn: Tensor, totals: Totals) -> dict[str, Tensor]:

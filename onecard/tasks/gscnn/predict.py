@@ -23,13 +23,17 @@ def edge_picture(edges: Array) -> Array:
 
 
 def predict_images(
-    segment: Callable[[Array], tuple[Array, Array]], classes: Classes, files: Sequence[Path], out: Path
+    segment: Callable[[Array], tuple[Array, Array]],
+    classes: Classes,
+    files: Sequence[Path],
+    out: Path,
+    bits: int | None = None,
 ) -> list[Path]:
     images = [path for path in images_in(files) if path in files or not _CITYSCAPES_LABELS.search(path.stem)]
     with Results(out) as results:
         submission = {}
         for file, name in zip(images, distinct([each.stem for each in images], "{name}({number})"), strict=True):
-            photo = read_rgb(file)
+            photo = read_rgb(file, bits)
             labels, edges = segment(photo)
             results.write(f"{name}_labels.png", labels.astype(np.uint8 if len(classes) <= 256 else np.uint16), of=name)
             results.write(f"{name}_overlay.png", overlay(photo, labels, classes), of=name)

@@ -29,6 +29,7 @@ from onecard.models.gscnn.network import GatedSCNN
 from onecard.models.norm import BiasedBatchNorm2d
 from onecard.step_types import Inputs, Totals
 from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.checks import Labelled
 from onecard.tasks.family import Family
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
@@ -68,8 +69,9 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
             if self.data_set.classes:
                 config.model.classes = list(self.data_set.classes.names)
             elif config.data.folder.is_dir():
+                data = config.data
                 config.model.classes = own_classes(
-                    config.data.folder, config.data.ignore_label, config.data.images, config.data.labels
+                    data.folder, data.ignore_label, data.split_by, data.images, data.labels
                 )
 
     @property
@@ -103,15 +105,23 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
         its_data = DATA_SETS.get(stored.get("data.name", "cityscapes"))
         theirs = stored.get("model.classes") or (its_data and its_data.classes and list(its_data.classes.names))
         if isinstance(theirs, list) and sorted(theirs) == sorted(self.classes.names):  # its outputs go by name
-            weights = with_classes(weights, [theirs.index(name) for name in self.classes.names])
+            places = {name: place for place, name in enumerate(theirs)}
+            weights = with_classes(weights, [places[name] for name in self.classes.names])
         return state_for(cast(GatedSCNN, model), weights, training)
 
     @cached_property
     def files(self) -> dict[str, list[SceneFiles]]:
         data = self.config.data
-        return find_splits(
+        found = find_splits(
             data.name, data.folder, self.hold_out, self.classes.names, data.ignore_label, data.images, data.labels
         )
+        return {split: self.with_reading(scenes) for split, scenes in found.items()}
+
+    def labelled(self, split: str) -> Sequence[Labelled]:
+        return [(scene.image, scene.labels) for scene in self.files[split]]
+
+    def has_truth(self, sample: Sample) -> bool:
+        return bool((sample["truth"] != IGNORE).any())
 
     @cached_property
     def scenes(self) -> Mapping[str, Sequence[Scene]]:
@@ -213,6 +223,12 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
         return [metrics.tally(labels, inputs["truth"][0], self.classes, self.config.eval.boundary_tolerances)]
 
     def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
+        if (self.config.data.name, self.config.data.split_by) == ("folder", "source"):
+            # An ignored label has an output, so that the others keep their numbers. It is no class to be scored.
+            coding = next(scene.coding for scenes in self.files.values() for scene in scenes)
+            for index in (index for index, value in enumerate(coding.values) if value in coding.ignored):
+                for record in records if not any(each.classes[0, index] for each in records) else ():
+                    record.classes[:, index] = 0
         return metrics.combine(records, self.classes, self.config.eval.boundary_tolerances)
 
     def pictures(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> dict[str, Array]:
@@ -234,10 +250,10 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
 
     def predict_one(self, model: nn.Module, infer: Infer, image: ImageFile) -> Array:
         """Each pixel's class, [H, W]."""
-        return self._segment(infer, read_rgb(image))[0]
+        return self._segment(infer, read_rgb(image, self.reading.bits))[0]
 
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        return predict_images(partial(self._segment, infer), self.classes, files, out)
+        return predict_images(partial(self._segment, infer), self.classes, files, out, self.reading.bits)
 
     def _segment(self, infer: Infer, photo: Array) -> tuple[Array, Array]:
         return _maps(infer(self.collate([whole_image(photo, self.config)])))

@@ -43,11 +43,14 @@ class StereoData(PairedData):
     crop: list[int] = field(default_factory=lambda: [256, 512])
     render_pass: Literal["clean", "final"] = "clean"
     right_images: str | None = None
+    disparity_scale: float | None = None
 
     def check(self) -> None:
         super().check()
         fits = all(side >= SMALLEST_SIDE and side % SIZE_MULTIPLE == 0 for side in self.crop)
         require(fits, "data.crop", self.crop, f"multiples of {SIZE_MULTIPLE}, each at least {SMALLEST_SIDE}")
+        scale = self.disparity_scale
+        require(scale is None or 0 < scale < inf, "data.disparity_scale", scale, "above 0, or null")
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """PSMNet on the engine."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
@@ -24,7 +25,9 @@ from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE, Basic, StackedHourglass
 from onecard.step_types import Inputs, Totals
 from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.checks import Labelled
 from onecard.tasks.family import Family
+from onecard.tasks.psmnet.checks import disparity_faults
 from onecard.tasks.psmnet.config import PSMNetConfig
 from onecard.tasks.psmnet.predict import predict_pairs
 from onecard.tasks.psmnet.samples import Crops, Pairs, padded_size, restore, whole_views
@@ -83,9 +86,25 @@ class PSMNetTask(Family[PSMNetConfig]):
     @cached_property
     def pairs(self) -> dict[str, list[Pair]]:
         data = self.config.data
-        return find_splits(
+        found = find_splits(
             data.name, data.folder, self.hold_out, data.render_pass, data.images, data.right_images, data.labels
         )
+        return {split: self.with_reading(pairs) for split, pairs in found.items()}
+
+    def labelled(self, split: str) -> Sequence[Labelled]:
+        return [(pair.left, pair.disparity) for pair in self.pairs[split]]
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        train, reach = self.pairs["train"], math.inf
+        with suppress(UserError, IndexError):  # a faulty file and an empty split have their own messages
+            size = image_size(train[0].left)
+            reach = self.config.model.max_disparity * size[1] / resized_size(size, self.config.data.resize)[1]
+        for pairs in [train] if train == self.pairs["val"] else [train, self.pairs["val"]]:
+            yield from disparity_faults(pairs, reach if pairs is train and not self.data_set.beyond_range else math.inf)
+
+    def has_truth(self, sample: Sample) -> bool:
+        return bool(np.isfinite(sample["truth"].disparity).any())
 
     def used_files(self) -> Iterable[object]:
         files = attrgetter("left", "right", "disparity", "noc_disparity", "noc_mask", "objects")
@@ -171,7 +190,7 @@ class PSMNetTask(Family[PSMNetConfig]):
 
     def predict_one(self, model: nn.Module, infer: Infer, left: ImageFile, right: ImageFile) -> Array:
         """The left view's disparity in pixels, [H, W]."""
-        require_same_size(views := {each: read_rgb(each) for each in (left, right)})
+        require_same_size(views := {each: read_rgb(each, self.reading.bits) for each in (left, right)})
         inputs = self.collate([whole_views(views[left], views[right], self.config.data.resize)])
         return _disparity(inputs, infer(inputs))
 

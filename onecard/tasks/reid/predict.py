@@ -3,11 +3,13 @@
 import csv
 import io
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
+from onecard.data.images import Reading
 from onecard.data.reid.catalogue import look_for_people, without_junk
 from onecard.data.reid.layouts import market_shot
 from onecard.data.reid.people import JUNK, Shot
@@ -24,7 +26,10 @@ _UNKNOWN = ""  # the identity of an image whose name does not give one
 def predict_rankings(
     embed: Callable[[list[Path]], Tensor], verify: Verify, files: Sequence[Path], out: Path, config: ReIDConfig
 ) -> list[Path]:
-    query, gallery = _search_in(files, config.data.boxes)
+    reading = Reading(config.data.bits)
+    query, gallery = (
+        [replace(each, reading=reading) for each in part] for part in _search_in(files, config.data.boxes)
+    )
     log.info(f"Ranking {len(gallery):,} image(s) for each of {len(query):,}.")
     query_features = embed([shot.path for shot in query])
     gallery_features = query_features if gallery == query else embed([shot.path for shot in gallery])

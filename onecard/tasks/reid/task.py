@@ -1,6 +1,7 @@
 """The Siamese ReID network on the engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from onecard.data.images import Array, ImageFile, denormalise, read_rgb, resized_size
 from onecard.data.reid.catalogue import DATA_SETS, find_people
+from onecard.data.reid.layouts import market_shot
 from onecard.data.reid.people import People
 from onecard.data.reid.protocols import Search, all_against_all, published_validation, search_of, with_validation
 from onecard.data.reid.sampler import PairSampler
@@ -23,6 +25,7 @@ from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
 from onecard.step_types import Inputs, Totals
 from onecard.tasks.base import Infer, Sample, Samples
+from onecard.tasks.checks import Labelled
 from onecard.tasks.family import Family
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
@@ -90,9 +93,25 @@ class ReIDTask(Family[ReIDConfig]):
     @cached_property
     def people(self) -> People:
         data = self.config.data
-        return with_validation(
-            find_people(data.name, data.folder, data.boxes, self.hold_out.by_position), self.hold_out
-        )
+        people = find_people(data.name, data.folder, data.boxes, data.split_by)
+        return with_validation(people.map(self.with_reading), self.hold_out)
+
+    def labelled(self, split: str) -> Sequence[Labelled]:
+        return [
+            (shot.path, None)
+            for shot in (self.people.train if split == "train" else self.people.val or self.people.query)
+        ]
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        filed = (shot.path for shot in (*self.people.train, *self.people.val) if shot.identity == shot.path.parent.name)
+        named = Counter((path.parent, own.identity) for path in filed if (own := market_shot(path)))
+        people = Counter(folder for (folder, _), count in named.items() if count > 1)
+        for folder in [folder for folder in people if people[folder] > 2][:1]:
+            notice(
+                f"{folder} is taken for one identity, but its files are named as those of {people[folder]:,}. If it "
+                "is a split, call it train, query or gallery."
+            )
 
     def search(self, split: str) -> Search:
         people, rules = self.people, self.config.eval
@@ -190,5 +209,8 @@ class ReIDTask(Family[ReIDConfig]):
         size, step = self.config.data.size, self.eval_batch_size()
         batches = (images[start : start + step] for start in range(0, len(images), step))
         return torch.cat(
-            [infer({"image": torch.stack([as_input(read_rgb(x), size) for x in each])}) for each in batches]
+            [
+                infer({"image": torch.stack([as_input(read_rgb(x, self.reading.bits), size) for x in each])})
+                for each in batches
+            ]
         )

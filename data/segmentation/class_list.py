@@ -1,0 +1,99 @@
+"""A user's list of classes: names, each optionally with its number and its colour."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from onecard.data.files import find_folders, read_rows
+from onecard.data.segmentation.classes import MOST_CLASSES, metric_name
+from onecard.data.wording import words_in
+from onecard.messages import UserError
+
+_FIRST_NAMES = r"(classes|class_names|labelmap)\.txt"  # all that runs with an earlier data.split_by have read
+_NAMES = r"_?(label_)?(classes|(class|label)[-_]?(names|map|dict|list|colou?rs))\.(txt|csv|tsv|names)"
+_CHANNELS = {"r": 1, "red": 1, "g": 2, "green": 2, "b": 3, "blue": 3, "rgb": 1, "hex": 1, "color": 1, "colour": 1}
+_NAMING = {"name", "names", "class", "classes", "label", "labels", "category"}
+_HEADINGS = {*_CHANNELS, *_NAMING, "id", "index", "idx", "number", "no", "pixel", "value", "code"}
+_GAP = r"[\s,:;=]+"
+_COLOUR = rf"[(\[]?(\d+){_GAP}(\d+){_GAP}(\d+)[)\]]?"
+_COLOUR_LAST = re.compile(rf"(?<=[\s,:;=]){_COLOUR}:*$")
+_COLOUR_FIRST = re.compile(rf"(?<!\w){_COLOUR}(?={_GAP}[^\W\d])")
+
+
+class ClassList(NamedTuple):
+    names: list[str]
+    colours: list[int]  # 0xRRGGBB of each, or none
+    numbers: list[int]  # likewise, in rising order
+
+
+def find_class_list(root: Path, split_by: str) -> Path | None:
+    pattern = _NAMES if split_by == "source" else _FIRST_NAMES
+
+    def own(folder: Path) -> Path | None:
+        files = (file for file in folder.glob("*.*") if re.fullmatch(pattern, file.name.lower()))
+        return min(files, key=lambda file: (file.suffix.lower() != ".txt", file), default=None)
+
+    return next(map(own, find_folders(root, lambda folder: own(folder) is not None, depth=3)), None)
+
+
+def read_class_list(path: Path) -> ClassList:
+    lines = [", ".join(filter(None, row)) for row in _below_the_header(read_rows(path)) if row != ["__ignore__"]]
+    if len(lines) > MOST_CLASSES:
+        raise UserError(f"{path} has {len(lines):,} lines, and the limit is {MOST_CLASSES:,} classes. Check it.")
+    parts = [_without_colour(path, line) for line in lines]
+    names, numbers = _without_numbers([name for name, _ in parts])
+    colours = [colour for _, colour in parts if colour is not None]
+    if len(names) < 2 or (len(set(map(metric_name, names))) < len(names) and not (colours or numbers)):
+        raise UserError(f"{path} must name two or more different classes, one on each line.")
+    if colours and len(set(colours)) < len(names):
+        raise UserError(f"{path} must give each class a colour of its own, or give no colours.")
+    if numbers and (len(set(numbers)) < len(names) or max(numbers) >= 2**16):
+        raise UserError(f"{path} must give each class a number of its own from 0 to 65535, or give no numbers.")
+    order = sorted(range(len(names)), key=lambda at: numbers[at] if numbers else at)
+    return ClassList(told_apart([names[at] for at in order]), [colours[at] for at in order if colours], sorted(numbers))
+
+
+def told_apart(names: list[str]) -> list[str]:
+    """A tool's own `background` beside the user's `Background` becomes `background 2`."""
+    uses, apart = Counter[str](), []
+    for name in names:
+        uses[key := metric_name(name)] += 1
+        apart.append(name if uses[key] == 1 else f"{name} {uses[key]}")
+    return apart
+
+
+def _below_the_header(rows: list[list[str]]) -> list[list[str]]:
+    """With the columns that it names as a name, a number or a colour; the colour last, and in the order R, G, B."""
+    for at, row in enumerate(rows[:8]):
+        titles = [set(words_in(cell)) for cell in row]
+        known = [place for place, words in enumerate(titles) if words and words <= _HEADINGS]
+        words = set().union(*titles)
+        if known and words & _NAMING and not any(map(str.isdigit, words)) and (at == 0 or len(words) > 1):
+            if len(row) == 1:
+                return rows[at + 1 :]
+            known.sort(key=lambda place: max(_CHANNELS.get(word, 0) for word in titles[place]))
+            return [[each[place] for place in known if place < len(each)] for each in rows[at + 1 :]]
+    return rows
+
+
+def _without_colour(path: Path, line: str) -> tuple[str, int | None]:
+    if match := re.search(r"#([\da-fA-F]{6})\b", line):
+        colour = int(match[1], 16)
+    elif match := _COLOUR_LAST.search(line) or _COLOUR_FIRST.search(line):
+        if max(channels := list(map(int, match.groups()))) > 255:
+            raise UserError(f"'{line}' in {path} has a colour above 255. Write NAME R G B, each from 0 to 255.")
+        colour = int.from_bytes(channels)
+    else:
+        return line, None
+    return (line[: match.start()] + line[match.end() :]).strip(" \t,:;="), colour
+
+
+def _without_numbers(lines: list[str]) -> tuple[list[str], list[int]]:
+    """They count if every line begins with one, or ends with one. In `zone 1` and `zone 2` it is part of the name."""
+    for form in (rf"(?P<number>\d+)[.)]?{_GAP}(?P<name>.+)", rf"(?P<name>.*?[^\d\s,:;=]){_GAP}(?P<number>\d+)"):
+        found = [match for line in lines if (match := re.fullmatch(form, line))]
+        names = [each["name"] for each in found]
+        if len(names if form.startswith("(?P<number>") else set(names)) == len(lines):
+            return names, [int(each["number"]) for each in found]
+    return lines, []
