@@ -4,17 +4,17 @@ import csv
 import io
 import json
 import os
+import unicodedata
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from onecard.messages import UserError, some
 
-T = TypeVar("T")
-
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff"})
 LATER_SUFFIXES = frozenset({".jfif", ".jpe"})  # which runs with data.split_by=position do not read
+_NO_ROW = "#", '"#', "sep=", "```"
 LARGEST_FILE = 2**31  # for what is read whole: lists and JSON
 
 
@@ -128,7 +128,8 @@ def read_text(path: Path) -> str:
 
 def read_rows(path: Path) -> list[list[str]]:
     """The cells of a list or a table, without comments, empty rows and empty columns."""
-    lines = [line for line in map(str.strip, read_text(path).split("\n")) if not line.startswith(("#", '"#', "sep="))]
+    text = unicodedata.normalize("NFC", read_text(path))  # macOS writes accents apart from their letters
+    lines = [line for line in map(str.strip, text.split("\n")) if not line.startswith(_NO_ROW)]
     delimiter = max("\t;|,", key=lambda mark: sum(mark in line for line in lines))
     try:
         rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
@@ -138,7 +139,7 @@ def read_rows(path: Path) -> list[list[str]]:
     return [[cell for at, cell in enumerate(row) if at in used] for row in rows if any(row)]
 
 
-def spread(items: Sequence[T], most: int = 24) -> Sequence[T]:
+def spread(items: Sequence[Any], most: int = 24) -> Sequence[Any]:
     """So many, from all over."""
     return items[:: -(-len(items) // most) or 1]
 

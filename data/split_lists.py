@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
+from unicodedata import normalize
 
 from onecard.data.files import IMAGE_SUFFIXES, read_rows, subfolder
 from onecard.data.splits import split_named
@@ -28,8 +29,8 @@ def listed_splits(files: Iterable[Path], items: Mapping[T, Iterable[Key]]) -> di
     """The split of each item that is listed by one of its keys. What is held out stays so, whatever else lists it."""
     known: dict[Key, list[T]] = {}
     for item, keys in items.items():
-        for key in keys:
-            known.setdefault(key, []).append(item)
+        for folder, stem in keys:
+            known.setdefault((normalize("NFC", folder), normalize("NFC", stem)), []).append(item)
     # A spreadsheet drops the zeros in front of a number.
     known = {(folder, stem.lstrip("0") or "0"): known[folder, stem] for folder, stem in known if stem.isdigit()} | known
     folders, found = {folder for folder, _ in known}, dict[T, str]()
@@ -42,8 +43,8 @@ def listed_splits(files: Iterable[Path], items: Mapping[T, Iterable[Key]]) -> di
         entries = _column_of_names(rows, named_by)
         splits = (own or next(filter(None, map(split_named, filter(str.isalpha, row))), None) for row in rows)
         lines = [(split, entry) for split, entry in zip(splits, entries, strict=True) if split]
-        if lines and not any(map(named_by, entries)):
-            if file.stem.isalpha() and own == "val":
+        if (lines or own) and not any(map(named_by, entries)):
+            if lines and file.stem.isalpha() and own == "val":
                 raise UserError(f"{file} names no sample here: it has {some(entries, 2)}. Correct it, or remove it.")
             notice(f"{file} is passed over, since it names no sample here.")
         elif strays := [entry for _, entry in lines[1:] if not named_by(entry)]:  # the first may be a header

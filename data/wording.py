@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 
 from onecard.messages import log
@@ -11,7 +10,6 @@ from onecard.messages import log
 Marks = tuple[Sequence[str], Collection[str]]  # the names that give a file its role, and its possible suffixes
 
 
-@lru_cache(maxsize=1024)  # folders repeat
 def words_in(name: str) -> tuple[str, ...]:
     """`CameraSeg_007b` has camera, seg, 7 and b."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()

@@ -77,7 +77,7 @@ class Files:
     foreground: Path | None = None
     background: Path | None = None
     trimap: Path | None = None
-    reading: Reading = field(default_factory=Reading)
+    reading: Reading = field(default_factory=Reading, kw_only=True)
 
     @property
     def name(self) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -18,6 +17,7 @@ POINTS = 18
 FORMAT = "18 lines of `row column` in the image's pixels, with `-1 -1` for a missing point"
 _FROM_COCO = [0, 0, 6, 8, 10, 5, 7, 9, 12, 14, 16, 11, 13, 15, 2, 1, 4, 3]  # the neck, second, is made below
 _BEGIN_WITH_COCO = 17, 26, 133, 136  # points: COCO's own, Halpe's, and those of the whole body
+_AXES = {"row": 0, "y": 0, "column": 1, "col": 1, "x": 1}
 _SHOULDERS = [5, 6]
 _LEAST_CONFIDENCE = 0.1
 
@@ -52,16 +52,21 @@ def profiles(landmarks: Array, size: Sequence[int], sigma: float) -> list[Array]
 
 
 def _read_lines(path: Path) -> Array:
-    # Commas that are left inside cells are decimal ones. A title or a header has no number.
-    rows = [[word for cell in row for word in cell.split()] for row in read_rows(path)]
-    rows = list(dropwhile(lambda row: any(word[0].isalpha() for word in row), rows))
-    try:
-        points = np.array([[word.replace(",", ".") for word in row] for row in rows], np.float64)
-    except ValueError:
-        points = np.empty(0)
-    if points.shape != (POINTS, 2) or not (np.abs(points) < 2**31).all():
-        raise UserError(f"{path} is not a pose file. It must hold {FORMAT}.")
-    return points
+    """A header may put the columns in another order. Commas that are left inside cells are decimal ones."""
+    points, columns = list[list[float]](), None
+    for words in (" ".join(row).lower().replace("\N{MINUS SIGN}", "-").split() for row in read_rows(path)):
+        if not (points or columns) and any(word[0].isalpha() and word not in ("nan", "inf") for word in words):
+            axes = {_AXES[word]: at for at, word in enumerate(words) if word in _AXES}
+            columns = [axes[0], axes[1]] if len(axes) == 2 else None
+            continue
+        try:
+            row, column = (float(words[at].replace(",", ".")) for at in columns or range(len(words)))
+        except (ValueError, IndexError):
+            raise UserError(f"{path} has the line '{' '.join(words)[:60]}', but must hold {FORMAT}.") from None
+        points.append([row, column])
+    if len(points) != POINTS or not (np.abs(points) < 2**31).all():
+        raise UserError(f"{path} is not a pose file: it has {len(points)} points, or nan. It must hold {FORMAT}.")
+    return np.array(points)
 
 
 def read_keypoints(path: Path) -> dict[str, Pose]:

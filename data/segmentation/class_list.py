@@ -16,6 +16,7 @@ _CHANNELS = {"r": 1, "red": 1, "g": 2, "green": 2, "b": 3, "blue": 3, "rgb": 1, 
 _NAMING = {"name", "names", "class", "classes", "label", "labels", "category"}
 _HEADINGS = {*_CHANNELS, *_NAMING, "id", "index", "idx", "number", "no", "pixel", "value", "code"}
 _GAP = r"[\s,:;=]+"
+_WHOLE = re.compile(r"(?<![^\s,])(\d+\.0+|\d(\.\d+)?[eE]\+\d\d)(?![^\s,])")  # 7.0 and 1.28E+02, from a spreadsheet
 _COLOUR = rf"[(\[]?(\d+){_GAP}(\d+){_GAP}(\d+)[)\]]?"
 _COLOUR_LAST = re.compile(rf"(?<=[\s,:;=]){_COLOUR}:*$")
 _COLOUR_FIRST = re.compile(rf"(?<!\w){_COLOUR}(?={_GAP}[^\W\d])")
@@ -28,9 +29,8 @@ class ClassList(NamedTuple):
 
 
 def find_class_list(root: Path, split_by: str) -> Path | None:
-    pattern = _NAMES if split_by == "source" else _FIRST_NAMES
-
     def own(folder: Path) -> Path | None:
+        pattern = _NAMES if split_by == "source" else _FIRST_NAMES
         files = (file for file in folder.glob("*.*") if re.fullmatch(pattern, file.name.lower()))
         return min(files, key=lambda file: (file.suffix.lower() != ".txt", file), default=None)
 
@@ -41,13 +41,14 @@ def read_class_list(path: Path) -> ClassList:
     lines = [", ".join(filter(None, row)) for row in _below_the_header(read_rows(path)) if row != ["__ignore__"]]
     if len(lines) > MOST_CLASSES:
         raise UserError(f"{path} has {len(lines):,} lines, and the limit is {MOST_CLASSES:,} classes. Check it.")
-    parts = [_without_colour(path, line) for line in lines]
-    names, numbers = _without_numbers([name for name, _ in parts])
+    parts = [_without_colour(path, _WHOLE.sub(lambda found: f"{float(found[0]):g}", line)) for line in lines]
+    names, numbers = _without_numbers(path, [name for name, _ in parts])
     colours = [colour for _, colour in parts if colour is not None]
     if len(names) < 2 or (len(set(map(metric_name, names))) < len(names) and not (colours or numbers)):
         raise UserError(f"{path} must name two or more different classes, one on each line.")
     if colours and len(set(colours)) < len(names):
-        raise UserError(f"{path} must give each class a colour of its own, or give no colours.")
+        odd = next((f" '{name}' has no R G B." for name, colour in parts if colour is None), "")
+        raise UserError(f"{path} must give each class a colour of its own, or give no colours.{odd}")
     if numbers and (len(set(numbers)) < len(names) or max(numbers) >= 2**16):
         raise UserError(f"{path} must give each class a number of its own from 0 to 65535, or give no numbers.")
     order = sorted(range(len(names)), key=lambda at: numbers[at] if numbers else at)
@@ -89,11 +90,13 @@ def _without_colour(path: Path, line: str) -> tuple[str, int | None]:
     return (line[: match.start()] + line[match.end() :]).strip(" \t,:;="), colour
 
 
-def _without_numbers(lines: list[str]) -> tuple[list[str], list[int]]:
+def _without_numbers(path: Path, lines: list[str]) -> tuple[list[str], list[int]]:
     """They count if every line begins with one, or ends with one. In `zone 1` and `zone 2` it is part of the name."""
     for form in (rf"(?P<number>\d+)[.)]?{_GAP}(?P<name>.+)", rf"(?P<name>.*?[^\d\s,:;=]){_GAP}(?P<number>\d+)"):
         found = [match for line in lines if (match := re.fullmatch(form, line))]
         names = [each["name"] for each in found]
         if len(names if form.startswith("(?P<number>") else set(names)) == len(lines):
             return names, [int(each["number"]) for each in found]
+        if form.startswith("(?P<number>") and 2 * len(found) > len(lines):
+            raise UserError(f"'{min({*lines} - {each[0] for each in found})}' in {path} has no number. Give it one.")
     return lines, []

@@ -33,7 +33,8 @@ def run(args: Namespace) -> dict[str, Any]:
         log.info(f"{name}: {len(samples):,} sample(s)")
         problems += problems_in(setup.task, name, samples, pixels if name == "train" else Counter())
     problems = list(dict.fromkeys(problems))  # splits may share files
-    shares = {name: count / max(1, pixels.total()) for name, count in pixels.items()}
+    total = max(1, pixels.total())
+    shares = {name: count / total for name, count in pixels.items()}
     if shares:
         log.info(
             "\n".join(

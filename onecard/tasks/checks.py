@@ -94,8 +94,8 @@ def report_copies(train: Sequence[Path], held: Sequence[Path], bits: int | None)
             pairs.append((list(ours)[alike.argmax()], file))
     if pairs:
         notice(
-            f"Held-out images have copies or near copies among the training images, such as {pairs[0][0]} and {pairs[0][1]}, so "
-            "scores will flatter. Put all copies of a photograph in one split."
+            f"Held-out images have copies or near copies among the training images, such as {pairs[0][0]} and "
+            f"{pairs[0][1]}, so scores will flatter. Put all copies of a photograph in one split."
         )
 
 

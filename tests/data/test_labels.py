@@ -75,6 +75,7 @@ def test_classes_by_number_or_colour(picture, classes):
         ((stripes(0, 1), None, "jpg"), "JPEG"),
         ((stripes(RED, GREEN),), "colour picture"),
         ((stripes(RED, (0, 0, 255)), COLOURED), r"not among its classes' colours: \[0, 0, 255\]"),
+        ((stripes(0, 1), "0 sky\n1 cat\ndog"), "'dog' in .* has no number"),
         ((stripes(0, 1, 3), "# mine\na\nb\nc"), "holds 3"),
     ],
 )
@@ -101,6 +102,7 @@ def test_what_is_no_map_of_classes(arguments, words):
         ",name\n0,sky\n1,cat",
         "name\tcolor\nsky\t#000000\ncat\t#090909",
         'class,rgb\nsky,"(0, 0, 0)"\ncat,"(9, 9, 9)"',
+        "0.0,sky,0.0,0.0,0.0\n1.0,cat,9E+00,1.28E+02,9.0",
         "0 0 0 0 sky\n1 9 9 9 cat",
     ],
 )
@@ -283,6 +285,11 @@ def test_a_pose_file_as_a_spreadsheet_saves_it(form, header):
     points = [[2 * index, index] for index in range(18)]
     Path("pose.txt").write_text(header + "\n".join(form.format(*each) for each in points))
     assert Pose(Path("pose.txt")).landmarks((128, 64), (128, 64)).tolist() == points
+
+
+def test_a_pose_file_s_header_says_which_column_is_which():
+    Path("pose.txt").write_text("point,x,y,score\n" + "".join(f"{index},5,9,0.8\n" for index in range(18)))
+    assert Pose(Path("pose.txt")).landmarks((128, 64), (128, 64)).tolist() == [[9, 5]] * 18
 
 
 POINTS = [[index + 2, 2 * index + 2, 0.9] for index in range(25)]

@@ -28,7 +28,7 @@ class _Fit(NamedTuple):
 
 def disparity_faults(pairs: Sequence[Pair], reach: float) -> Iterator[str]:
     """`reach` is the largest disparity that is trained on, in the files' pixels."""
-    fits = []
+    fits: list[_Fit] = []
     for pair in spread(pairs, 8):
         with suppress(UserError):  # it is reported when its sample is read
             fits += filter(None, [_fit(pair)])
