@@ -82,7 +82,7 @@ def own_classes(root: Path, ignore_label: int | None, split_by: str, *folders: s
     """The names in a user's list of classes, or else one more than the largest label."""
     if path := find_class_list(root, split_by):
         files = _labels(find_plain(root, *folders))
-        return _numbered(path, files, ignore_label, may_shift=split_by == "source")[0].names
+        return _numbered(path, files, ignore_label, shift=None if split_by == "source" else False)[0].names
     files = _labels(_find("folder", root, *folders))
     log.info(f"Reading {len(files):,} label map(s) to count the classes. A classes.txt or model.classes spares this.")
     values = _values_in(files)
@@ -109,17 +109,18 @@ def _benchmark_coding(name: str, labels: Path | None) -> Coding:
     return _CAMVID if name == "camvid" else _TRAIN_IDS if labels and labels.stem.endswith("TrainIds") else _RAW_IDS
 
 
-def _numbered(path: Path, files: list[Path], ignore_label: int | None, may_shift: bool) -> tuple[ClassList, str]:
+def _numbered(path: Path, files: list[Path], ignore_label: int | None, shift: bool | None) -> tuple[ClassList, str]:
     """The list with a number for each class, and what the user should know of that.
 
     A list that starts from 1 gets a class for 0 too, so that predictions have the numbers of the labels.
+    `shift` says whether one without numbers does so; with None, its first name and the labels decide.
     """
     (names, colours, numbers), note = read_class_list(path), ""
     if numbers and numbers[-1] == ignore_label != 0 and _NO_CLASS.search(names[-1]):
         names, colours, numbers = names[:-1], colours[:-1], numbers[:-1]
     held = _values_in(spread(files)) if ignore_label == 0 or numbers[:1] == [1] else {}
     if ignore_label == 0 and not numbers and held:
-        first = int(may_shift and (len(names) in held or not _NO_CLASS.search(names[0])))
+        first = int(len(names) in held or not _NO_CLASS.search(names[0]) if shift is None else shift)
         numbers = list(range(first, first + len(names)))
         if first or not _NO_CLASS.search(names[0]):
             note = f"0 is ignored, and {names[0]} is taken for label {first}. If it is not, number the lines of {path}."
@@ -142,8 +143,7 @@ def _own_coding(root: Path, files: list[Path], names: Sequence[str], ignore_labe
     remedy = f"Classes are 0 to {classes - 1}: check model.classes, or name it as data.ignore_label."
     values, colours = tuple(range(classes)), dict[int, int]()
     if path := find_class_list(root, split_by):
-        may_shift = split_by == "source" and len(read_class_list(path).names) != classes
-        listed, note = _numbered(path, files, ignore_label, may_shift)
+        listed, note = _numbered(path, files, ignore_label, shift=len(read_class_list(path).names) == classes - 1)
         order = _order_of(names, listed.names, path)
         values = tuple(listed.numbers[at] for at in order)
         colours = {listed.colours[at]: index for index, at in enumerate(order) if listed.colours}
