@@ -3,13 +3,14 @@
 import argparse
 import errno
 import importlib
+import io
 import json
 import logging
 import math
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
@@ -39,19 +40,24 @@ _REMEDIES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space; a run 
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, run: Callable[[argparse.Namespace], Any] | None = None) -> int:
+    """Run a command, and return its exit status. train.py gives its own `run`, so that an edited copy works."""
     args = _parse(argv)
     is_main_process = os.environ.get("RANK", "0") == "0"
     stdout = sys.stdout
+    if isinstance(stdout, io.TextIOWrapper):
+        stdout.reconfigure(errors="backslashreplace")  # as stderr has it: a file's name may have any letter
     # With --json nothing else may reach standard output, not even a library's print.
     with redirect_stdout(sys.stderr if args.json else stdout), _console(is_main_process):
         try:
-            result = importlib.import_module(f"onecard.commands.{args.command}").run(args)
+            module = "onecard.train" if args.command == "train" else f"onecard.commands.{args.command}"
+            result = (run or importlib.import_module(module).run)(args)
         except UserError as error:
             log.error(str(error))
             return 2
         except KeyboardInterrupt as stop:
-            log.error("Interrupted." + " Add --resume to go on from the last checkpoint." * (args.command == "train"))
+            advice = " Add --resume to go on from the last checkpoint." if args.command == "train" else ""
+            log.error(f"Interrupted.{advice}")
             return getattr(stop, "status", 130)
         except OSError as error:
             if error.errno is None:
@@ -127,9 +133,8 @@ class _Console(logging.Handler):
                 return
             self.said.add(text)
         prefix = {logging.WARNING: "Notice: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-        encoding = stream.encoding or "utf-8"  # a file's name may have letters that the console lacks
         with suppress(OSError):  # a terminal that has closed must not keep a run from saving
-            tqdm.write((prefix + text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+            tqdm.write(prefix + text, file=stream)
             stream.flush()
 
 

@@ -1,4 +1,6 @@
 import re
+import runpy
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from onecard.config.typed import key_types
 from onecard.engine.setup import prepare, read_config, set_up
 from onecard.messages import UserError
 from tests.helpers import ROOT, finish, start
+from tests.standin import CONFIG
 
 
 def config_of(name, *overrides, purpose="plan"):
@@ -32,6 +35,13 @@ def test_every_key_is_documented(name):
 )
 def test_a_preset_is_found_from_any_folder(name):
     assert config_of(name).batch.size == 12
+
+
+def test_numbers_are_decimal_and_may_have_an_exponent():
+    Path("mine.yaml").write_text("base: psmnet_1gpu\noptim: {milestones: [010, 020, 100]}\nbatch: {size: 6.0}\n")
+    config = config_of("mine.yaml", "seed=010", "train.max_steps=1e4")
+    found = config.optim.milestones, config.batch.size, config.seed, config.train.max_steps
+    assert found == ([10, 20, 100], 6, 10, 10_000)
 
 
 def test_overrides_are_typed():
@@ -80,6 +90,10 @@ def test_a_mistake_names_the_key_and_the_remedy(override, message):
     [
         ("base: psmnet_1gpu\nbatch:\n  replica: 2", r"batch\.replica in .*mine\.yaml\. Did you mean batch\.replicas"),
         ("base: psmnet_1gpu\nbatch: [", "mine.yaml is not valid YAML"),
+        ("base: psmnet_1gpu\nbatch.size: 2\nbatch: {size: 4}", r"mine\.yaml sets batch\.size twice"),
+        ("base: psmnet_1gpu\nbatch:\n\tsize: 2", "no tabs"),
+        ("base: psmnet_1gpu\ntrain: {max_hours: 1:30}", r"max_hours=1:30 in .*mine\.yaml is not valid"),
+        ("base: psmnet_1gpu\ntrain: {max_steps: 10.000}", r"max_steps=10\.000 in .*mine\.yaml is not valid"),
         ("batch: {size: 2}", "names no task"),
         ("", "names no task"),
         ("3", "mine.yaml"),
@@ -149,3 +163,11 @@ def test_a_config_beyond_the_limits_is_refused():
     for name, message in (("long", "larger than 1 MiB"), ("nested", r"nested\.yaml")):
         with pytest.raises(UserError, match=message):
             config_of(name)
+
+
+def test_an_edited_copy_of_train_py_runs_its_own_loop(capsys, monkeypatch):
+    Path("copy.py").write_text((ROOT / "train.py").read_text().replace("Done. The weights", "Mine is done"))
+    monkeypatch.setattr(sys, "argv", ["copy.py", "--config", str(CONFIG), "train.max_steps=1", "device=cpu"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path("copy.py", run_name="__main__")
+    assert "Mine is done" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """Finding and reading config files. Settings are kept flat, as `{"batch.size": 12}`."""
 
 import difflib
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from onecard.messages import UserError, user_path
 Settings = dict[str, Any]
 
 _LARGEST_FILE = 2**20
-CONFIG, BESIDE_THE_USER_S = "config.yaml", "config.resolved.yaml"  # in a run's folder
+CONFIG_NAME, RESOLVED_CONFIG_NAME = "config.yaml", "config.resolved.yaml"  # in a run's folder
+_RUN_FILES = ("environment.jsonl", "metrics.jsonl", "last.pt", "previous.pt", "best.pt")
 
 
 class Typed(NamedTuple):
@@ -55,13 +57,14 @@ def is_preset(path: Path) -> bool:
 def stored_config(folder: Path) -> Path | None:
     """The config that a run wrote into this folder."""
     is_a_run = any((folder / name).is_file() for name in ("environment.jsonl", "metrics.jsonl", "last.pt"))
-    return next((folder / name for name in (BESIDE_THE_USER_S, CONFIG) if is_a_run and (folder / name).is_file()), None)
+    paths = (folder / RESOLVED_CONFIG_NAME, folder / CONFIG_NAME)
+    return next((path for path in paths if is_a_run and path.is_file()), None)
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:
     """The file that `name` stands for: a path relative to `beside`, or else a preset. `.yaml` may be left out."""
     path = beside / user_path(name)
-    for candidate in (path, Path(f"{path}.yaml"), stored_config(path) or path / CONFIG):
+    for candidate in (path, Path(f"{path}.yaml"), stored_config(path) or path / CONFIG_NAME):
         if candidate.is_file():
             return candidate
     known = presets()
@@ -73,6 +76,19 @@ def find_config(name: str, beside: Path = Path()) -> Path:
     raise UserError(f"{name} is neither a config file nor a preset.{guess} The presets are {', '.join(known)}.")
 
 
+def run_folder_of(name: str, beside: Path = Path()) -> Path | None:
+    """Return the run's folder, whole or in part, through which `find_config` finds `name`; None for a plain file."""
+    named, found = beside / user_path(name), find_config(name, beside)
+    if (
+        named.is_dir()
+        and not is_preset(found)
+        and any(path.suffix in (".pt", ".safetensors", ".jsonl") for path in named.iterdir())
+    ):
+        return named
+    is_stored = found.name in (CONFIG_NAME, RESOLVED_CONFIG_NAME)
+    return found.parent if is_stored and any((found.parent / file).exists() for file in _RUN_FILES) else None
+
+
 def read_settings(path: Path) -> Settings:
     if path.suffix.lower() in (".pt", ".pth", ".safetensors"):
         raise UserError(f"{path} is not a config. Give it as weights=; if it is onecard's, leave the config out.")
@@ -81,9 +97,14 @@ def read_settings(path: Path) -> Settings:
     try:
         tree = parsed(read_text(path))
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
-        raise UserError(f"{path} is not valid YAML. Mend it where this says:\n{error}") from error
+        raise UserError(
+            f"{path} is not valid YAML, which takes plain spaces and no tabs. Mend it here:\n{error}"
+        ) from error
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold `key: value` lines. Start from a copy of a preset.")
+    counts = Counter(key for section, value in tree.items() for key in flatten({section: value}))
+    if twice := [key for key, count in counts.items() if count > 1]:
+        raise UserError(f"{path} sets {twice[0]} twice, once with a dot and once in its section. Remove one.")
     return flatten(tree)
 
 

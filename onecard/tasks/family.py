@@ -5,14 +5,21 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
+from torch import nn
+
+from onecard.config.files import Settings
 from onecard.config.schema import require
 from onecard.data.catalogue import DataSet
 from onecard.data.images import Reading
-from onecard.messages import notice
+from onecard.data.splits import HoldOut
+from onecard.deployment import Signature
+from onecard.messages import UserError, notice
 from onecard.tasks import checks
 from onecard.tasks.base import C, Sample, Samples, Task
+from onecard.weights import Weights
 
 ASSUMED_SIZE = (1080, 1920)  # for planning, when a data set's size varies and it is not on disk
 Size = tuple[int, int]
@@ -38,6 +45,11 @@ class Listed(Samples):
 class Family(Task[C]):
     data_sets: ClassVar[Mapping[str, DataSet]]
     split_names: ClassVar[tuple[str, ...]] = ("train", "val", "test")
+    weight_keys: ClassVar[tuple[str, ...]] = ()  # the model.* keys that fine-tuning takes from our checkpoints
+    earlier_tasks: ClassVar[tuple[str, ...]] = ()  # beside its parents, whose checkpoints training may start from
+    sample_settings: ClassVar[Mapping[str, Any]] = {}  # of the scaled-down run on a built-in sample
+    sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
+    images_in_a_prediction: ClassVar[int | None] = 1  # None for any number
 
     def __init__(self, config: C) -> None:
         super().__init__(config)
@@ -45,7 +57,26 @@ class Family(Task[C]):
         require(data.name in self.data_sets, "data.name", data.name, f"one of {', '.join(self.data_sets)}")
         require(data.split in self.split_names, "data.split", data.split, f"one of {', '.join(self.split_names)}")
 
+    def check_training(self) -> None:
+        """Raise a UserError for settings that serve evaluation only."""
+
+    @classmethod
+    def weights_in(cls, folder: Path) -> Path | None:
+        """The file to read when `weights=` is a folder of somebody else's."""
+        return None
+
+    @classmethod
+    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
+        """The model.* settings that a file of somebody else's needs."""
+        return {}
+
+    @cached_property
+    def hold_out(self) -> HoldOut:
+        """A run keeps what this held out."""
+        return HoldOut(self.config.data.val_fraction, self.config.data.split_by)
+
     def data_help(self) -> str:
+        """How to get the data set that `data.name` names."""
         return self.data_sets[self.config.data.name].help
 
     @abstractmethod
@@ -76,8 +107,27 @@ class Family(Task[C]):
         """Whether a sample from `splits` has anything to learn from, or to be scored on."""
         return True
 
+    def class_pixels(self, sample: Sample) -> dict[str, int]:
+        """Of a sample from `splits`, for the classes' shares in `onecard data`."""
+        return {}
+
+    def class_colours(self) -> dict[str, Sequence[int]]:
+        """In RGB, for the contact sheet's legend."""
+        return {}
+
     def published_counts(self) -> tuple[float, float] | None:
+        """The samples in an epoch and the images in a validation, for an estimate of the hours."""
         return self.data_sets[self.config.data.name].published
+
+    def validated_images(self) -> float:
+        """Those at hand, as so many of `eval_inputs`' size."""
+        return len(self.eval_set("val"))
+
+    def images_per_prediction(self, model: nn.Module) -> int | None:
+        return self.images_in_a_prediction
+
+    def signature(self) -> Signature:
+        raise UserError(f"{type(self).__name__} has no ONNX export. Name a .safetensors file as out=.")
 
     def largest_val_size(self, sizes: Callable[[], Iterable[Size]]) -> Size:
         """`sizes` reads those of the validation images."""

@@ -244,4 +244,5 @@ class DMMNetTask(Family[DMMNetConfig]):
         def follow(video: Video) -> Any:
             return track(video, store.read if store.file_of(video) else detect, infer, self.config.data.size)
 
-        return predict_videos(follow, self.with_reading(videos_in(files, self.config.data.name)), out)
+        videos = self.with_reading(videos_in(files, self.config.data.name))
+        return predict_videos(follow, videos, out, self.config.data.name)
