@@ -1,7 +1,9 @@
 """`onecard eval`: the official metrics of a set of weights."""
 
 from argparse import Namespace
+from functools import partial
 
+from onecard.engine.data_checks import question_data
 from onecard.engine.device import open_device
 from onecard.engine.evaluation import evaluator_for
 from onecard.engine.setup import prepare
@@ -18,6 +20,7 @@ def run(args: Namespace) -> dict[str, float]:
         if setup.uses_built_in_sample:
             notice(f"These scores are for the built-in sample, not for a benchmark. {setup.missing_data}".strip())
         samples = setup.task.eval_set(config.data.split)
+        world.from_main(partial(question_data, setup.task))
         metrics, _ = evaluator.score(samples)
     log.info(
         f"{config.data.name}, data.split={config.data.split}, {len(samples):,} sample(s), {evaluator.precision.name}:"

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -69,6 +70,14 @@ def check_some(task: Task[Any]) -> None:
                 raise UserError(f"{problem}\n`onecard data`, with the same settings, lists all such files.")
             if time.monotonic() - began > _MOST_SECONDS:
                 break
+
+
+def question_data(task: Task[Any]) -> None:
+    """Before scoring. Faults are notices, so that stored weights give the numbers that they always gave."""
+    if isinstance(task, Family) and not task.config.data.is_sample:
+        with suppress(UserError):  # the training split need not be there
+            for fault in task.faults():
+                notice(fault)
 
 
 def _may_have_truth(task: Family[Any], samples: Samples, index: int) -> bool:

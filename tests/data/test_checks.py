@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 import pytest
 import tifffile
+import torch
 from PIL import Image
 
 from onecard.data.images import read_rgb, write_image
@@ -60,6 +61,13 @@ def test_swapped_views_stop_a_new_run_and_are_told_to_an_earlier_one(motorcycle,
     assert "swapped" in faults("psmnet")
     assert not faults("psmnet", "data.split_by=name")
     assert "swapped" in caplog.text
+
+
+def test_scoring_questions_the_scale_too(cli, motorcycle):
+    left, right, truth = (each[:64, 300:556] for each in motorcycle)
+    write_rig(left, right, np.rint(100 * truth).astype(np.uint16))
+    torch.save(task_of("psmnet").build_model().state_dict(), "net.pth")
+    assert "data.disparity_scale=100" in cli("eval", *RECIPES["psmnet"].words("d"), "weights=net.pth").err
 
 
 def test_depth_in_place_of_disparity_is_questioned(motorcycle, caplog):

@@ -10,6 +10,7 @@ from onecard.data.images import write_image
 from onecard.data.splits import HoldOut
 from onecard.messages import UserError
 from tests.data.test_layouts import files_by_split, splits_of, task_of, touch
+from tests.reid.files import write_market
 from tests.test_families import RECIPES
 
 PAIRED = ["psmnet", "dim", "gscnn"]
@@ -94,6 +95,13 @@ def test_a_list_as_people_save_it(name, file, text):
     splits = splits_of(name)
     assert {Path(each).stem if name in PAIRED else Path(each).parent.name for each in splits["val"]} == {"001", "004"}
     assert len(splits["train"]) == 4
+
+
+@pytest.mark.parametrize("name", ["reid", "fdgan"])
+def test_identities_that_are_trained_on_do_not_choose_the_best_weights(name):
+    write_market("d")
+    choices = (), ("data.val_fraction=0.5",), ("data.split_by=name",)
+    assert [task_of(name, "d", *words).best[0] for words in choices] == ["step", "cascade_map", "cascade_map"]
 
 
 def test_lists_leave_out_copies_and_what_they_do_not_name():

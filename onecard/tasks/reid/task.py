@@ -193,6 +193,11 @@ class ReIDTask(Family[ReIDConfig]):
 
     @cached_property
     def best(self) -> Best:  # type: ignore[override]
+        """A score on identities that are trained on says little about which weights are best. Then it is the latest."""
+        config = self.config
+        has_a_choice = config.data.split_by == "source" and config.optim.schedule != "rollback"
+        if has_a_choice and config.data.folder.is_dir() and not self.people.val:
+            return "step", "max"
         return "cascade_map" if self.config.eval.cascade else "map", "max"
 
     def split_pictures(self, samples: Any, records: list[scoring.Record]) -> dict[str, Array]:
