@@ -161,7 +161,7 @@ def read_rgb(path: ImageFile, bits: int | None = None) -> Array:
         image = image.convert("RGBA")  # the one conversion that takes every kind of palette transparency
     rgb = np.array(image.convert("RGB"))
     if bits is None and rgb.max() <= 256 >> DARK_BITS and (deep := read_deep(path)) is not None and deep.any():
-        notice_once(f"A 16-bit image in {Path(str(path)).parent} is nearly black. If it has fewer bits, set data.bits.")
+        notice_once(f"A 16-bit image below {Path(str(path)).absolute().parent.parent} is nearly black. Set data.bits.")
     return rgb
 
 

@@ -16,8 +16,8 @@ KITTI_FOLDERS = {
     "kitti2015": ("image_2", "image_3", "disp_occ_0", "disp_noc_0"),
     "kitti2012": ("colored_0", "colored_1", "disp_occ", "disp_noc"),
 }
-_LEFT = Role(("left", "left_images", "images_left"))
-_RIGHT = Role(("right", "right_images", "images_right"))
+_LEFT = Role(("left", "left_images", "images_left"), words=("l",))
+_RIGHT = Role(("right", "right_images", "images_right"), words=("r",))
 _DISPARITY = Role(("disparity", "disparities", *names("disp")), (), IMAGE_SUFFIXES | {".pfm", ".npy", ".npz"}, ("gt",))
 Splits = dict[str, list[Pair]]
 

@@ -13,7 +13,7 @@ from onecard.data.images import read_rgb, write_image
 from onecard.data.stereo.layouts import sample_pair
 from onecard.data.stereo.pair import read_pair
 from onecard.engine.data_checks import check_some, faults_in
-from onecard.messages import UserError
+from onecard.messages import UserError, notice_once
 from onecard.seeds import Seeds
 from tests.data.test_layouts import task_of
 from tests.helpers import task_for
@@ -120,7 +120,8 @@ def test_a_dark_tiff_outside_training_is_pointed_out(shape, caplog):
     )
     assert (read_rgb(Path(name), 10) == 255).all()
     assert not caplog.text
-    assert read_rgb(Path(name).resolve()).max() <= 4
+    notice_once.cache_clear()
+    assert read_rgb(Path(name)).max() <= 4
     assert "data.bits" in caplog.text
 
 

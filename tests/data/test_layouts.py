@@ -91,6 +91,7 @@ def test_images_that_no_split_uses_are_counted_with_an_example(cli, name):
         ("gscnn", "scans/raw/{}.jpg", "Drawn/{}.png", ("data.images=scans/raw", "data.labels=Drawn")),
         ("gscnn", "images/{}_sat.jpg", "masks/{}_mask.png", ()),
         ("gscnn", "train/{}_sat.jpg", "train/{}_mask.png", ()),
+        ("gscnn", "images/a_{}_leftImg8bit.png", "labels/a_{}_gtFine_labelIds.png", ()),
         ("gscnn", "images/img00{}.jpg", "masks/mask_{}.png", ()),
         ("gscnn", "segmentation_data/case{}/image.png", "segmentation_data/case{}/mask.png", ()),
         ("gscnn", "Train/Rural/images_png/{}.png", "Train/Rural/masks_png/{}.png", ()),
@@ -124,6 +125,7 @@ def test_the_layouts_of_tools_and_public_sets(name, image, label, words):
         "images/left/{}.png images/right/{}.png disparity/left/{}.pfm disparity/right/{}.pfm",
         "train-left-image/day/{}.jpg train-right-image/day/{}.jpg train-disparity-map/day/{}.png",
         "left/left_{}.png right/right_{}.png disp/disp_{}.npy",
+        "s{}/img_L.png s{}/img_R.png s{}/disp_L.png",
         "{}_left.png {}_right.png {}_disp.pfm",
     ],
 )
