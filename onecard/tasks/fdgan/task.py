@@ -16,6 +16,7 @@ from onecard.data.reid.people import People, Shot
 from onecard.data.reid.poses import POINTS, Pose, find_poses
 from onecard.data.reid.synthetic import Drawn, Player, drawn_people
 from onecard.messages import notice, user_path
+from onecard.models.backbones import with_normalisation
 from onecard.models.fdgan.checkpoints import latest_of_the_authors, state_for, with_encoder
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.models.fdgan.loss import adversarial_loss, reconstruction_loss, same_pose_loss
@@ -25,6 +26,7 @@ from onecard.models.reid.network import SiameseNet
 from onecard.seeds import Seeds
 from onecard.step_types import Inputs, Totals, Update
 from onecard.tasks.base import Best, Infer, Sample, Samples
+from onecard.tasks.checks import Labelled
 from onecard.tasks.fdgan.config import FDGANConfig
 from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
 from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
@@ -41,7 +43,7 @@ class FDGANTask(ReIDTask):
     config: FDGANConfig
     schema = FDGANConfig
     earlier_tasks = ("reid",)
-    weight_keys = ("model.backbone", "model.width", "model.skip_connections", "model.fusion")
+    weight_keys = ("model.backbone", "model.normalisation", "model.width", "model.skip_connections", "model.fusion")
     verify_settings: ClassVar[Mapping[str, Any]] = {"batch.size": 4, "batch.replicas": 2}
     sample_settings: ClassVar[Mapping[str, Any]] = {
         "model.backbone": "resnet10t",
@@ -62,7 +64,8 @@ class FDGANTask(ReIDTask):
     def build_model(self) -> nn.Module:
         model, batch = self.config.model, self.config.batch
         apart = batch.replicas > 1 and batch.norm == "replica"
-        return FDGAN(model.backbone, model.width, model.dropout, model.skip_connections, model.fusion, apart)
+        gan = FDGAN(model.backbone, model.width, model.dropout, model.skip_connections, model.fusion, apart)
+        return with_normalisation(gan, model.normalisation)
 
     def siamese(self, model: nn.Module) -> SiameseNet:
         return cast(FDGAN, model).net_E
@@ -99,6 +102,10 @@ class FDGANTask(ReIDTask):
         if self.config.data.is_sample:
             return {shot: Pose(shot.path, cast(Drawn, shot).landmarks()) for shot in shots}
         return find_poses(shots, self.config.data.folder, user_path(source) if source else None) if shots else {}
+
+    def labelled(self, split: str) -> Sequence[Labelled]:
+        poses = {shot.path: pose.source for shot, pose in self.poses.items()}
+        return [(image, poses.get(image)) for image, _ in super().labelled(split)]
 
     def data_help(self) -> str:
         return f"{super().data_help()} It needs poses too: github.com/yxgeee/FD-GAN links to archives that have them."
@@ -220,7 +227,7 @@ class FDGANTask(ReIDTask):
             _, drawn = infer(pose | {"image": torch.from_numpy(normalise(person))[None], "noise": noise})
             return denormalise(drawn[0].numpy())
 
-        return draw_people(draw, files, out)
+        return draw_people(draw, files, out, self.reading.bits)
 
 
 def _discriminator_loss(judge: str, real: Tensor, drawn: Tensor, totals: Totals) -> dict[str, Tensor]:

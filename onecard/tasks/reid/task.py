@@ -1,6 +1,7 @@
 """The Siamese ReID network on the engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,18 +12,20 @@ from torch import Tensor, nn
 
 from onecard.data.images import Array, ImageFile, denormalise, read_rgb, resized_size
 from onecard.data.reid.catalogue import DATA_SETS, find_people
+from onecard.data.reid.layouts import market_shot
 from onecard.data.reid.people import People
 from onecard.data.reid.protocols import Search, all_against_all, published_validation, search_of, with_validation
 from onecard.data.reid.sampler import PairSampler
 from onecard.deployment import Signature
 from onecard.messages import UserError, log, notice
-from onecard.models.backbones import timm_fixes_the_size
+from onecard.models.backbones import timm_fixes_the_size, with_normalisation
 from onecard.models.pretrained import load_backbone
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
 from onecard.step_types import Inputs, Totals
 from onecard.tasks.base import Best, Infer, Sample, Samples
+from onecard.tasks.checks import Labelled
 from onecard.tasks.family import Family
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
@@ -36,7 +39,7 @@ class ReIDTask(Family[ReIDConfig]):
     data_sets = DATA_SETS
     loss_adds_over_samples = True
     images_in_a_prediction = None
-    weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone",)
+    weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone", "model.normalisation")
     verify_settings: ClassVar[Mapping[str, Any]] = {
         "data.crop": [64, 32],
         "data.resize": None,
@@ -60,7 +63,8 @@ class ReIDTask(Family[ReIDConfig]):
     )
 
     def build_model(self) -> nn.Module:
-        return SiameseNet(self.config.model.backbone, size=self.config.data.size)
+        model = self.config.model
+        return with_normalisation(SiameseNet(model.backbone, size=self.config.data.size), model.normalisation)
 
     def siamese(self, model: nn.Module) -> SiameseNet:
         """The part of the model that ranks."""
@@ -89,9 +93,25 @@ class ReIDTask(Family[ReIDConfig]):
     @cached_property
     def people(self) -> People:
         data = self.config.data
-        return with_validation(
-            find_people(data.name, data.folder, data.boxes, self.hold_out.by_position), self.hold_out
-        )
+        people = find_people(data.name, data.folder, data.boxes, data.split_by)
+        return with_validation(people.map(self.with_reading), self.hold_out)
+
+    def labelled(self, split: str) -> Sequence[Labelled]:
+        return [
+            (shot.path, None)
+            for shot in (self.people.train if split == "train" else self.people.val or self.people.query)
+        ]
+
+    def faults(self) -> Iterator[str]:
+        yield from super().faults()
+        filed = (shot.path for shot in (*self.people.train, *self.people.val) if shot.identity == shot.path.parent.name)
+        named = Counter((path.parent, own.identity) for path in filed if (own := market_shot(path)))
+        people = Counter(folder for (folder, _), count in named.items() if count > 1)
+        for folder in [folder for folder in people if people[folder] > 2][:1]:
+            notice(
+                f"{folder} is taken for one identity, but its files are named as those of {people[folder]:,}. If it "
+                "is a split, call it train, query or gallery."
+            )
 
     def search(self, split: str) -> Search:
         people, rules = self.people, self.config.eval
@@ -173,6 +193,11 @@ class ReIDTask(Family[ReIDConfig]):
 
     @cached_property
     def best(self) -> Best:  # type: ignore[override]
+        """A score on identities that are trained on says little about which weights are best. Then it is the latest."""
+        config = self.config
+        has_a_choice = config.data.split_by == "source" and config.optim.schedule != "rollback"
+        if has_a_choice and config.data.folder.is_dir() and not self.people.val:
+            return "step", "max"
         return "cascade_map" if self.config.eval.cascade else "map", "max"
 
     def split_pictures(self, samples: Any, records: list[scoring.Record]) -> dict[str, Array]:
@@ -190,5 +215,8 @@ class ReIDTask(Family[ReIDConfig]):
         size, step = self.config.data.size, self.eval_batch_size()
         batches = (images[start : start + step] for start in range(0, len(images), step))
         return torch.cat(
-            [infer({"image": torch.stack([as_input(read_rgb(x), size) for x in each])}) for each in batches]
+            [
+                infer({"image": torch.stack([as_input(read_rgb(x, self.reading.bits), size) for x in each])})
+                for each in batches
+            ]
         )
