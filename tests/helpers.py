@@ -11,17 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from onecard.capture.precision import Precision
 from onecard.engine.batches import cutter_for, make_batch
 from onecard.engine.gauges import NAMES as GAUGES
+from onecard.engine.savings import Savings
 from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.runtime.blocks import blocks_in
-from onecard.capture.precision import Precision
-from onecard.engine.savings import Savings
+from onecard.messages import UserError
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
-from onecard.messages import UserError
+from onecard.runtime.blocks import blocks_in
 from onecard.seeds import Seeds
 from tests import fingerprint
 

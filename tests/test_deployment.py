@@ -17,9 +17,9 @@ from onecard.data.stereo.pair import read_pair
 from onecard.data.stereo.transforms import pad_top_right
 from onecard.deployment import Signature, write_onnx
 from onecard.engine.setup import prepare
-from onecard.runtime.buffers import norm_layers
 from onecard.models.gscnn.canny import canny_map
 from onecard.models.psmnet.volume import cost_volume
+from onecard.runtime.buffers import norm_layers
 from onecard.tasks.psmnet.samples import padded_size
 from tests.dim import files as dim
 from tests.helpers import engine_step

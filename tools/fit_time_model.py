@@ -19,13 +19,13 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from onecard.bench.fakes import CPU, FakeMode, fake_model
+from onecard.capture.precision import Precision
 from onecard.planner.cards import CARDS
 from onecard.planner.counter import Counter
-from onecard.bench.fakes import CPU, FakeMode, fake_model
-from onecard.runtime.layout import lay_out
-from onecard.capture.precision import Precision
 from onecard.planner.rates import KERNEL_GAP
 from onecard.planner.work import Work
+from onecard.runtime.layout import lay_out
 
 RATES, FP16 = CARDS["rtx3090"].rates, Precision("fp16")
 LAYOUTS = ("nchw", "channels_last")

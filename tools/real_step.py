@@ -8,16 +8,16 @@ import time
 
 import psutil
 
+from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
 from onecard.compare.trial import random_batch
 from onecard.engine.device import peak_memory
+from onecard.engine.dry_run import weight_bytes
 from onecard.engine.planning import plan_run, require_room
+from onecard.engine.report import describe
 from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.capture.specs import CPU
-from onecard.engine.dry_run import weight_bytes
-from onecard.capture.precision import Precision
-from onecard.engine.report import describe
 from onecard.messages import gib
 
 

@@ -18,19 +18,19 @@ import torch
 from torch import Tensor, nn
 
 from onecard.bench.tables import markdown
+from onecard.capture.precision import Precision
 from onecard.compare.plain import PlainRunner
 from onecard.engine.batches import TrainingBatches
 from onecard.engine.device import device_name, open_device
 from onecard.engine.evaluation import validator_for
 from onecard.engine.planning import plan_run, workload_of
+from onecard.engine.rewriting import set_rewrites
+from onecard.engine.savings import Savings
 from onecard.engine.schedule import History, Schedule
 from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.memory.dry_run import DryRun
-from onecard.capture.precision import Precision
-from onecard.engine.rewriting import set_rewrites
-from onecard.engine.savings import Savings
 from onecard.step_types import Loss, Replica, Runner, Totals
 from onecard.tasks.base import Task
 

@@ -75,7 +75,11 @@ def extract(
     goals = tuple(dict.fromkeys(numbers[each] if each in numbers else source(each) for each in wanted))
     reads = Counter(read)
     held = tuple(number for value, number in numbers.items() if value.holders or value.readers > reads[value])
-    pairs = tuple((numbers[new], numbers[old]) for new, old in in_place if old.pieces and old in numbers and numbers[old] not in held)
+    pairs = tuple(
+        (numbers[new], numbers[old])
+        for new, old in in_place
+        if old.pieces and old in numbers and numbers[old] not in held
+    )
     return Recording(Graph(tuple(entries), goals, held, pairs, samples), nodes, values)
 
 

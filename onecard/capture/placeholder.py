@@ -113,7 +113,9 @@ class Placeholder(Tensor):
 
 
 def placeholder(like: TensorSpec, storage: Storage) -> Placeholder:
-    tensor: Any = _make_wrapper(Placeholder, like.shape, like.stride, like.offset, None, like.dtype, _STRIDED, like.device)
+    tensor: Any = _make_wrapper(
+        Placeholder, like.shape, like.stride, like.offset, None, like.dtype, _STRIDED, like.device
+    )
     tensor.tensor_spec, tensor.lazy_storage = like, storage
     return tensor
 

@@ -29,7 +29,9 @@ _address, _graph_task, _role = torch._C._storage_address, torch._C._current_grap
 _IS_SAME_SIZE, _DETACH, _reference = aten.is_same_size.default, aten.detach.default, weakref.ref
 _TENSORS = frozenset([Tensor, nn.Parameter, Placeholder])
 _ORDINARY, _DECOMPOSED = _TENSORS | {int, float, bool, list, type(None)}, Signature(Kind.COMPUTE)
-COMPUTE, WRITE, VIEW, RESTRIDE, FILL, NOW = map(Kind.__getitem__, ("COMPUTE", "WRITE", "VIEW", "RESTRIDE", "FILL", "NOW"))
+COMPUTE, WRITE, VIEW, RESTRIDE, FILL, NOW = map(
+    Kind.__getitem__, ("COMPUTE", "WRITE", "VIEW", "RESTRIDE", "FILL", "NOW")
+)
 
 
 class Backend(Protocol):
@@ -191,7 +193,12 @@ class Session:
             root = tensor if (viewed := tensor._base) is None or not viewed.requires_grad else viewed
             if learns := root.requires_grad:
                 self.learning[id(root)] = _reference(root)
-            if viewed is not None and self.samples is None and tensor.ndim == 2 < viewed.ndim and type(viewed) is Tensor:
+            if (
+                viewed is not None
+                and self.samples is None
+                and tensor.ndim == 2 < viewed.ndim
+                and type(viewed) is Tensor
+            ):
                 self.samples = len(viewed)  # a linear layer gets the samples and their tokens as one axis
             if not (update := self.updates.get(_address(tensor))):
                 value = Value(like or spec_of(tensor), [snapshot(tensor)], BORROWED)

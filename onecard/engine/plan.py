@@ -1,6 +1,8 @@
 """Choosing the quickest way to run a task's step that keeps the whole run within the card's and the host's budgets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -128,7 +130,15 @@ class _RunPlanner:
     def plan(self, channels_last: bool) -> Plan:
         workload, memory, budget, rates = self.workload, self.memory, self.budget, self.card.rates
         recorded = [self._record(update, memory.rewrites) for update in self.updates]
-        choices = [self._choose(each) for each in recorded]
+        planners = [cache(partial(Planner, each.recording.graph, self.options)) for each in recorded]
+        choices = list(map(self._choose, recorded, planners))
+        if budget.card is None and len(choices) > 1:  # no update gains by needing less than another
+            self.floor = max(self.floor, *(each.peak for each in choices))
+            self.budget = replace(budget, card=self.floor)
+            choices = [
+                min(old, self._choose(*each), key=lambda x: (x.peak > self.floor, x.seconds))
+                for old, *each in zip(choices, recorded, planners, strict=True)
+            ]
         host = max(each.pool for each in choices) + max(each.idle for each in choices)
         if host > budget.host and memory.offload == "all":
             raise UserError(
@@ -187,7 +197,7 @@ class _RunPlanner:
     def _reserved(self, fixed: int, events: list) -> int:
         return reserved_for([("fixed", fixed), *events], self.budget.reserved, has_expandable_segments())
 
-    def _choose(self, recorded: Recorded) -> _Choice:
+    def _choose(self, recorded: Recorded, planner: Callable[[], Planner]) -> _Choice:
         """The eager step is enough whenever it fits."""
         workload, budget, rates, fixed = self.workload, self.budget, self.card.rates, self.resting + recorded.gradients
         if may_run_eagerly(self.memory) and not self.workload.span:
@@ -201,7 +211,7 @@ class _RunPlanner:
         state = self.optimizers.state_sizes
         idle = Idle(sum(state), pinned_bytes(state), 2 * sum(state) / rates.link / self.groups)
         limits = Limits(budget.card, budget.reserved, budget.host, fixed, idle=idle, floor=self.floor)
-        plan = Planner(recorded.recording.graph, self.options).plan(limits)
+        plan = planner().plan(limits)
         plans = [*recorded.earlier, plan]
         work = total([each.placement.now.work for each in plans])
         on_card, recording = sum(each.placement.now.seconds for each in plans), recorded.operations * RECORDING_SECONDS
@@ -210,7 +220,9 @@ class _RunPlanner:
         is_waited_for = recorded.earlier and workload.reserve is None  # by code that needs a value
         each_later = on_card + recording if is_waited_for else max(on_card, recording + work.launches * LAUNCH_SECONDS)
         return _Choice(
-            max(plans, key=lambda each: (each.strategy.rule.reads, each is plan)).strategy if workload.reserve else plan.strategy,
+            max(plans, key=lambda each: (each.strategy.rule.reads, each is plan)).strategy
+            if workload.reserve
+            else plan.strategy,
             max(each.fixed + each.placement.now.card for each in plans),
             plan.reserved,
             work * self.groups + Work(copied=2 * plan.idle.card),

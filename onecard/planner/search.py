@@ -147,7 +147,6 @@ class Planner:
         """Return the quickest plan that fits, or else the one that comes nearest. A `hint` that fits is taken."""
         if self.options.forced:
             return self.placed(self.options.forced, limits)
-        sizes = self._chunk_sizes(limits)
         hint = hint and replace(hint, overlap=self.options.overlap, cuda_norm=self.options.cuda_norm)
         keeping_all = self._within(replace(self._start, chunk=self.options.chunk or self._stored_chunk()), limits, None)
         if keeping_all.excess() == (0, 0) and not keeping_all.placement.predicted.moved:
@@ -156,10 +155,12 @@ class Planner:
             limit = int(share * max(limits.card or 0, limits.floor)) if limits.host else None
             if hint and (hinted := self._within(hint, limits, limit)).excess() == (0, 0):
                 return hinted
-        best = self._over_chunk_sizes(sizes, limits)
-        if limits.card is None and best.excess()[1]:
-            relaxed = limits._replace(card=int(_CLOSE_ENOUGH * best.peak))
-            best = _best_of([replace(best, limits=relaxed), self._searched(best.strategy, relaxed)])
+        best = self._over_chunk_sizes(limits)
+        if limits.card is None:
+            relaxed = limits._replace(card=int(_CLOSE_ENOUGH * max(best.peak, limits.floor)))
+            best = _best_of(
+                [replace(best, limits=relaxed), self._over_chunk_sizes(relaxed, down_to=best.strategy.chunk)]
+            )
         return best
 
     def _stored_chunk(self) -> int | None:
@@ -188,10 +189,12 @@ class Planner:
         for size in [size for size in sizes if size * per_sample <= room] or sizes[-1:]:
             yield None if size == samples else size
 
-    def _over_chunk_sizes(self, sizes: Iterator[int | None], limits: Limits) -> Plan:
+    def _over_chunk_sizes(self, limits: Limits, down_to: int | None = None) -> Plan:
         """In ever smaller chunks, until they fit and smaller ones are not clearly quicker."""
         best = None
-        for chunk in sizes:
+        for chunk in self._chunk_sizes(limits):
+            if best and chunk and down_to and chunk < down_to:
+                break
             plan = self._searched(replace(self._start, chunk=chunk), limits)
             if best and (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
                 break

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from onecard.compare import on_card
-from onecard.planner.budgets import Budget
 from onecard.memory.scheduled import norm
+from onecard.planner.budgets import Budget
 from tests.standin import CONFIG
 from tools import gpu_check
 

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from onecard.runtime.blocks import blocks_in
-from onecard.planner.cards import GIB
 from onecard.engine.rewriting import set_rewrites
 from onecard.engine.savings import Savings
+from onecard.models.dim.pooling import Pool, Unpool
+from onecard.planner.cards import GIB
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
-from onecard.models.dim.pooling import Pool, Unpool
+from onecard.runtime.blocks import blocks_in
 from tests.dim.files import write_folder
 from tests.helpers import assert_same_tensors, checkpoint, engine_step, task_for, torchrun
 from tests.plain import data_parallel_step

@@ -6,9 +6,9 @@ import torch
 
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
-from onecard.runtime.blocks import blocks_in
 from onecard.engine.rewriting import set_rewrites
 from onecard.engine.savings import Savings
+from onecard.runtime.blocks import blocks_in
 from onecard.seeds import Seeds
 from onecard.step_types import map_tensors
 from onecard.tasks.dmmnet.task import DMMNetTask

@@ -12,9 +12,9 @@ from onecard.engine.device import choose_precision, open_device
 from onecard.engine.loading import load_groups
 from onecard.engine.wheels import Card, _advice
 from onecard.engine.world import World
+from onecard.messages import UserError, notice_once
 from onecard.planner.allocator import has_expandable_segments
 from onecard.planner.budgets import cap_allocator, card_budget, host_budget, host_memory
-from onecard.messages import UserError, notice_once
 from onecard.seeds import Seeds
 from tests.helpers import ROOT
 from tests.standin import Data, Noise

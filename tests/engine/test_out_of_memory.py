@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import onecard
 from examples.own_model import loss
+from onecard.capture.specs import CPU
 from onecard.engine.evaluation import evaluator_for
 from onecard.engine.setup import prepare
 from onecard.engine.world import World
-from onecard.capture.specs import CPU
 from onecard.runtime.out_of_memory import is_out_of_memory
 from tests.cuda import OUT_OF_MEMORY, aten
 from tests.helpers import assert_same_tensors, checkpoint, gradients_of, logged, task_for

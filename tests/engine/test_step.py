@@ -3,12 +3,12 @@ import copy
 import pytest
 import torch
 
-from onecard.engine.step import NotFinite, Step
-from onecard.engine.world import World
-from onecard.runtime.blocks import blocks_in
 from onecard.capture.precision import Precision
 from onecard.engine.savings import Savings
+from onecard.engine.step import NotFinite, Step
+from onecard.engine.world import World
 from onecard.planner.placement import Strategy
+from onecard.runtime.blocks import blocks_in
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for
 from tests.plain import data_parallel_step
 from tests.standin import CONFIG, Adversarial, whole_batch

@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.runtime.blocks import blocks_in
 from onecard.engine.dropout import KeyedDropout
 from onecard.engine.rewriting import set_rewrites
 from onecard.engine.savings import Savings
+from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
-from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.rewrites.gscnn import convolved_join
+from onecard.runtime.blocks import blocks_in
 from onecard.seeds import Seeds
 from onecard.tasks.gscnn.samples import as_uniform
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from onecard.engine.world import World
-from onecard.planner.allocator import MIB, allocated, reserved_for
-from onecard.planner.counter import Counter
 from onecard.bench.fakes import FakeMode
+from onecard.engine.world import World
 from onecard.memory.scheduled.allocations import allocations
 from onecard.memory.scheduled.runner import ScheduledRunner
+from onecard.planner.allocator import MIB, allocated, reserved_for
+from onecard.planner.counter import Counter
 from tests.memory.test_scheduled import FP64, STRATEGIES, siamese_loss, stepped
 from tests.standin import Network
 

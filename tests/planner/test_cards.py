@@ -7,12 +7,12 @@ from dataclasses import astuple
 import pytest
 import torch
 
+from onecard.capture.specs import CPU
 from onecard.memory import rates
+from onecard.messages import UserError
 from onecard.planner.budgets import card_budget
 from onecard.planner.cards import CARDS, GIB, TYPICAL, card_for, named_card
-from onecard.capture.specs import CPU
 from onecard.planner.work import Work
-from onecard.messages import UserError
 from tests.helpers import logged
 from tests.standin import CONFIG
 from tools import fit_time_model

@@ -14,21 +14,21 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
+from onecard.bench.fakes import CPU, FakeMode
+from onecard.capture.precision import Precision
 from onecard.config.files import presets
+from onecard.engine.dropout import KeyedDropout
 from onecard.engine.planning import workload_of
 from onecard.engine.setup import prepare
 from onecard.memory import autocast
-from onecard.engine.dropout import KeyedDropout
 from onecard.memory.dry_run import DryRun
-from onecard.bench.fakes import CPU, FakeMode
-from onecard.runtime.layout import lay_out
-from onecard.capture.precision import Precision
 from onecard.memory.scheduled import runner as scheduled
 from onecard.memory.scheduled import tracer
-from onecard.planner.placement import Strategy
 from onecard.memory.scheduled.refusal import Unschedulable
-from onecard.planner.segments import RecomputeRule
 from onecard.memory.scheduled.sync_points import Alone
+from onecard.planner.placement import Strategy
+from onecard.planner.segments import RecomputeRule
+from onecard.runtime.layout import lay_out
 from onecard.step_types import Replica, Update, freeze_other_params, map_tensors, tensors_in
 from tests.cuda import Refused, Strict, SyncKernels, cuda_autocast, fake_copy, fake_like, needs_cuda_build
 from tests.helpers import quick_only

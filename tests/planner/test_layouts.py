@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onecard.capture.precision import Precision
 from onecard.engine.planning import workload_of
 from onecard.memory.dry_run import DryRun
-from onecard.runtime.layout import wants_channels_last
-from onecard.capture.precision import Precision
 from onecard.planner.work import is_channels_last
+from onecard.runtime.layout import wants_channels_last
 from tests.cuda import aten
 from tests.helpers import assert_same_tensors, checkpoint, quick_only, task_for
 from tests.standin import CONFIG, Network, StandIn

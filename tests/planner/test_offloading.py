@@ -10,11 +10,11 @@ import torch
 
 from onecard.engine.world import World
 from onecard.memory.scheduled import offloading
-from onecard.planner.placement import Strategy
 from onecard.memory.scheduled.runner import ScheduledRunner
+from onecard.messages import UserError
+from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.planner.turns import Copy, queued
-from onecard.messages import UserError
 from tests.helpers import assert_same_tensors
 from tests.memory.test_scheduled import FP64, siamese_loss, stepped, whole_batch_step
 from tests.standin import Network

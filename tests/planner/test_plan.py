@@ -5,18 +5,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from onecard.capture.precision import Precision
 from onecard.config.schema import MemoryConfig
+from onecard.engine.plan import make_plan
 from onecard.engine.planning import workload_of
 from onecard.engine.step import Step
 from onecard.engine.world import World
+from onecard.messages import UserError
 from onecard.planner.allocator import allocated
 from onecard.planner.budgets import Budget, card_budget
 from onecard.planner.cards import GIB
 from onecard.planner.counter import Counter
 from onecard.runtime.idle import pinned_bytes, state_tensors
-from onecard.engine.plan import make_plan
-from onecard.capture.precision import Precision
-from onecard.messages import UserError
 from onecard.step_types import map_tensors
 from tests.helpers import batch_of, task_for
 from tests.standin import CONFIG, Adversarial, whole_batch

@@ -11,18 +11,18 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from onecard.engine.world import World
-from onecard.engine.dropout import KeyedDropout
-from onecard.memory.eager import EagerRunner
-from onecard.runtime.layout import lay_out
-from onecard.capture.precision import Precision
 from onecard.capture.norm_kernels import chunk_moments
-from onecard.planner.placement import Strategy
+from onecard.capture.precision import Precision
+from onecard.engine.dropout import KeyedDropout
+from onecard.engine.world import World
+from onecard.memory.eager import EagerRunner
 from onecard.memory.scheduled.refusal import Unschedulable
 from onecard.memory.scheduled.runner import ScheduledRunner
-from onecard.planner.segments import RecomputeRule
 from onecard.memory.scheduled.sync_points import pooled_moments
 from onecard.models.norm import BiasedBatchNorm2d
+from onecard.planner.placement import Strategy
+from onecard.planner.segments import RecomputeRule
+from onecard.runtime.layout import lay_out
 from onecard.step_types import Replica
 from tests.cuda import SyncKernels
 from tests.helpers import assert_same_tensors, gradients_of, relative_error

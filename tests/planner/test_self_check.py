@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
 from onecard.compare.trial import small_trial
+from onecard.engine.savings import Savings
 from onecard.engine.setup import prepare
 from onecard.memory import self_check
-from onecard.capture.specs import CPU
-from onecard.capture.precision import Precision
-from onecard.engine.savings import Savings
 from onecard.memory.scheduled import norm, norm_kernels, passes, program
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule

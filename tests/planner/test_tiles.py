@@ -3,17 +3,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from onecard.engine.evaluation import evaluator_for
-from onecard.engine.setup import prepare
-from onecard.engine.world import World
-from onecard.planner.budgets import card_budget
-from onecard.engine.inference import InferencePlanner, weight_bytes
 from onecard.capture.precision import Precision
+from onecard.engine.evaluation import evaluator_for
+from onecard.engine.inference import InferencePlanner, weight_bytes
 from onecard.engine.rewriting import set_rewrites
+from onecard.engine.setup import prepare
 from onecard.engine.tiles import TILINGS, set_tiles
+from onecard.engine.world import World
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.mmagic import ThreeStageNetwork
 from onecard.models.psmnet import network as psmnet
+from onecard.planner.budgets import card_budget
 from tests import fingerprint
 from tests.helpers import task_for
 

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.planner.cards import GIB
-from onecard.runtime.layout import lay_out
 from onecard.engine.rewriting import set_rewrites
 from onecard.models.psmnet.aggregation import VolumeEntry
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.regression import DisparityRegression
 from onecard.models.psmnet.volume import cost_volume
+from onecard.planner.cards import GIB
+from onecard.runtime.layout import lay_out
 from tests.helpers import (
     assert_same_tensors,
     checkpoint,

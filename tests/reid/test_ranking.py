@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from onecard.data.reid import ranking
 from onecard.data.reid.metrics import Labels, evaluate, match_ranks, query_scores
 from onecard.data.reid.ranking import rank
-from onecard.planner.counter import Counter
 from onecard.models.reid.network import VerificationHead
+from onecard.planner.counter import Counter
 from onecard.tasks.reid.samples import Role
 from onecard.tasks.reid.scoring import summarise
 

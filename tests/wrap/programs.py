@@ -153,7 +153,10 @@ class Statement(nn.Module):
         super().__init__()
         self.name, self.earlier, self.calls, self.memory = name, earlier, 0, None
         self.conv, self.linear = nn.Conv2d(WIDTH, WIDTH, 3, padding=1), nn.Linear(WIDTH, WIDTH)
-        self.norm, self.instance = nn.BatchNorm2d(WIDTH), nn.InstanceNorm2d(WIDTH, affine=True, track_running_stats=True)
+        self.norm, self.instance = (
+            nn.BatchNorm2d(WIDTH),
+            nn.InstanceNorm2d(WIDTH, affine=True, track_running_stats=True),
+        )
         self.register_buffer("mean", torch.rand(WIDTH))
 
     def forward(self, values):

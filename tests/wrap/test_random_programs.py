@@ -21,7 +21,9 @@ def results_of(model, loops, x):
     return found | gradients_of(model) | dict(model.named_buffers()) | {"next draw": torch.rand(1)}
 
 
-@pytest.mark.parametrize("seed", [*range(150), *(pytest.param(each, marks=pytest.mark.full) for each in range(150, 1500))])
+@pytest.mark.parametrize(
+    "seed", [*range(150), *(pytest.param(each, marks=pytest.mark.full) for each in range(150, 1500))]
+)
 def test_a_random_program_under_random_plans(seed, monkeypatch):
     rng = random.Random(seed)
     torch.manual_seed(seed)
