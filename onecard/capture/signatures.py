@@ -25,7 +25,9 @@ _NUMBERS, _PLAIN_TENSORS, _TENSORS = (int, float, bool), (Tensor, nn.Parameter),
 _ATOMS = frozenset([int, float, bool, type(None)])
 _FILLS = re.compile(r"(new_)?(zeros|ones|full|empty)(_like|_strided|_permuted)?")
 # The schemas of these hide a change in place, their results' sizes are not known ahead, or they check their data.
-_NEVER_DEFERRED = re.compile(r".*(batch_norm|rnn|ctc_loss|embedding_bag|linalg_(?!vector)|lift_fresh|_foreach|pin_m).*")
+_NEVER_DEFERRED = re.compile(
+    r".*(batch_norm|rnn|ctc_loss|embedding_bag|linalg_(?!vector)|lift_fresh|_foreach|pin_m|nms).*"
+)
 _SAVES_A_LOT = re.compile(r"embedding|native_(layer|group)_norm|keep_mask")
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNELS = "CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
