@@ -46,8 +46,8 @@ def main() -> None:
 
     optimizer = torch.optim.SGD(ours.parameters(), lr=0.1, momentum=0.9)
     backward = onecard.Backward(ours, loss, (images, labels), optimizer, ["memory.chunk=2", "memory.offload=all"])
-    print(backward.plan)
     backward(images, labels)  # in a training loop, optimizer.step() and optimizer.zero_grad() come next
+    print(backward.plan)  # which the first call has made
 
     for model, trick in ((plain, nullcontext()), (tricked, saved_in_bf16(tricked))):
         with trick:

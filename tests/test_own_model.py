@@ -12,7 +12,8 @@ from tests.helpers import assert_same_tensors
 
 def test_the_example_is_exact_and_its_trick_is_not(capsys):
     own_model.main()
-    errors = dict(re.findall(r"(\w+): gradient error (\S+)", capsys.readouterr().out))
+    errors = dict(re.findall(r"(\w+): gradient error (\S+)", printed := capsys.readouterr().out))
+    assert "scheduled in chunks of 2" in printed
     assert float(errors["onecard"]) < 1e-9 < float(errors["saved_in_bf16"])
 
 
@@ -49,8 +50,12 @@ def test_a_training_loop_ends_where_the_plain_one_does(settings):
     ],
 )
 def test_mistakes_are_explained(settings, loss, message):
+    def first_step():
+        _, batch, _, backward = set_up(settings, loss)
+        backward(*batch)
+
     with pytest.raises(onecard.UserError, match=message):
-        set_up(settings, loss)
+        first_step()
 
 
 def test_the_caller_s_random_numbers_are_not_reseeded():

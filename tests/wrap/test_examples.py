@@ -1,19 +1,47 @@
-import pytest
+import importlib
+from contextlib import contextmanager
+from unittest import mock
 
-from examples import triplet_loop
+import pytest
+import torch
+
+from onecard.runtime.wrapped import SharingBackend
 from tests.helpers import TORCHRUN, assert_same_tensors, checkpoint, finish, start
 
 
-def test_the_triplet_loop():
-    assert_same_tensors(triplet_loop.train(wrapped=True), triplet_loop.train(wrapped=False))
+@contextmanager
+def in_chunks(networks=1):
+    """Fail unless so many wrapped networks run in chunks, and a backward pass does. The plain step would be equal too."""
+    run, backends, backward = SharingBackend.run, set(), []
+
+    def watched(backend, session, *args):
+        run(backend, session, *args)
+        if session.plans[-1].placement.schedule.program.chunks:
+            backends.add(backend)
+            backward.append(torch._C._current_graph_task_id() != -1)
+
+    with mock.patch.object(SharingBackend, "run", watched):
+        yield
+    assert len(backends) == networks
+    assert any(backward)
 
 
-@pytest.mark.full
-def test_the_lightning_module():
-    pytest.importorskip("lightning")
-    from examples import lightning_module
-
-    assert_same_tensors(lightning_module.train(wrapped=True), lightning_module.train(wrapped=False))
+@pytest.mark.parametrize(
+    ("name", "networks", "needs"),
+    [
+        ("triplet_loop", 1, "torch"),
+        ("faster_rcnn", 1, "torch"),
+        ("gan_r1", 2, "torch"),
+        ("trainer", 1, "accelerate"),
+        pytest.param("lightning_module", 1, "lightning", marks=pytest.mark.full),
+    ],
+)
+def test_an_example_equals_its_unwrapped_self(name, networks, needs):
+    pytest.importorskip(needs)
+    example = importlib.import_module(f"examples.{name}")
+    with in_chunks(networks):
+        weights = example.train(wrapped=True)
+    assert_same_tensors(weights, example.train(wrapped=False))
 
 
 @pytest.mark.full
