@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from onecard.cli import main
+from onecard.runtime.device import device_state
 from tests.helpers import ROOT
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -31,6 +32,12 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     """So that no test sees the checkout's datasets/ or writes to its runs/ or to the user's home."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.with_name(f"{tmp_path.name}_state")))
+
+
+@pytest.fixture(autouse=True)
+def _on_an_empty_device():
+    """What other tests' wrapped models still hold, in reference cycles, would count against the budget."""
+    device_state.cache_clear()
 
 
 @pytest.fixture

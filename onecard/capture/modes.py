@@ -15,10 +15,11 @@ from onecard.capture.recorder import Session
 Overrides = Mapping[Any, Callable[..., Any]]  # what is called in place of some of torch's functions
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 # These read a real tensor's memory without the dispatcher.
-_READS_MEMORY = frozenset(
-    getattr(Tensor, name)
-    for name in "numpy tolist data_ptr untyped_storage storage apply_ __array__ __dlpack__ __repr__ __format__ __deepcopy__ __reduce_ex__".split()  # noqa: SIM905
-) | {torch.tensor, torch.as_tensor}
+_READS_MEMORY = (
+    *(Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.apply_),
+    *(Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__, Tensor.__format__),
+    *(Tensor.__deepcopy__, Tensor.__reduce_ex__, torch.tensor, torch.as_tensor),
+)
 
 
 class _Dispatches(TorchDispatchMode):

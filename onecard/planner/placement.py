@@ -99,7 +99,8 @@ def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0
     for first, *rest in offloaded:
         on_host[first.start] += first.size
         on_host[[first, *rest][-1].end + 1] -= first.size
-        kept |= {first.piece: True for each in (first, *rest) if each.start < turns.end < each.end}
+        if any(each.start < turns.end < each.end for each in (first, *rest)):
+            kept[first.piece] = True
 
     def figures(stop: int) -> Figures:
         moved, launches = int(copied[:stop].sum()), int(copies[:stop].sum())

@@ -1,4 +1,4 @@
-"""Computing what sessions have recorded: a plan is looked up by the graph or made, checked against the budget, and run."""
+"""Computing what sessions have recorded: the graph's plan is looked up or made, checked against the budget, and run."""
 
 import weakref
 from collections import OrderedDict
@@ -20,9 +20,7 @@ from onecard.runtime.device import device_state
 from onecard.runtime.executor import Executable, execute, kernels_only
 from onecard.runtime.gradients import make_gradients_real
 
-_MOST_ENTRIES = (
-    2**19
-)  # in the graphs whose plans are kept. Shapes that depend on the data would otherwise fill the RAM.
+_MOST_ENTRIES = 2**19  # in the graphs whose plans are kept, or shapes that depend on the data would fill the RAM
 _SIMILAR = 1.1  # a plan is used again for up to this many times the room that it was made for
 
 

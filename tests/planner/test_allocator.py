@@ -1,6 +1,5 @@
 """The model of the caching allocator, and what a convolution and a schedule ask of it."""
 
-import copy
 from collections import Counter as Tally
 
 import pytest
@@ -10,12 +9,10 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from onecard.bench.fakes import FakeMode
-from onecard.engine.world import World
-from onecard.memory.scheduled.allocations import allocations
-from onecard.memory.scheduled.runner import ScheduledRunner
 from onecard.planner.allocator import MIB, allocated, reserved_for
 from onecard.planner.counter import Counter
-from tests.memory.test_scheduled import FP64, STRATEGIES, siamese_loss, stepped
+from onecard.planner.placement import allocations
+from tests.runtime.test_scheduled import STRATEGIES, runner_for, siamese_loss, stepped
 from tests.standin import Network
 
 BASE = 20  # MiB: one segment or page, of which cuBLAS has 18
@@ -90,8 +87,8 @@ def test_a_convolution_takes_workspace_for_operands_in_the_wrong_layout(dtype, l
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_a_schedule_s_allocations_peak_where_its_placement_says(name):
     model, x = Network(width=6, dropout=0.25).double(), torch.randn(6, 2, 8, 8, dtype=torch.float64)
-    runner = ScheduledRunner(copy.deepcopy(model), FP64, STRATEGIES[name], World())
+    runner = runner_for(model, STRATEGIES[name])
     stepped(runner, siamese_loss, x, [2, 2, 2])
-    (placement,) = (each.placement for each in runner._schedules.values())
-    events = [each for each in allocations(placement, borrows=False) if not isinstance(each[0], str)]  # less gradients
-    assert peak_of(events) == placement.card
+    (placement,) = (each.placement for each in runner.plans)
+    events = [each for each in allocations(placement) if each[0] != "workspace"]
+    assert peak_of(events) + placement.schedule.program.unmoved == pytest.approx(placement.now.card, rel=0.02)

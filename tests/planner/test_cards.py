@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from onecard.capture.specs import CPU
-from onecard.memory import rates
 from onecard.messages import UserError
+from onecard.planner import rates
 from onecard.planner.budgets import card_budget
 from onecard.planner.cards import CARDS, GIB, TYPICAL, card_for, named_card
 from onecard.planner.work import Work

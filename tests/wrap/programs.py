@@ -1,4 +1,4 @@
-"""Random programs: layers, views, changes in place, draws, state in Python, joins, and several calls and backward passes."""
+"""Random programs: layers, views, changes in place, draws, Python state, joins, several calls and backward passes."""
 
 import random
 

@@ -80,7 +80,7 @@ def test_a_wrapped_model_keeps_its_class_signature_and_state_and_can_be_saved_an
     loaded.load_state_dict(plain.state_dict())
     plain.zero_grad()
     assert_same_step(loaded, plain, images())
-    assert "chunks of 2" in str(loaded.forward)
+    assert "chunks of 2" in str(loaded)
     assert vars(onecard.unwrap(ours)).keys() == vars(plain).keys()
 
 
@@ -98,26 +98,48 @@ def test_a_forward_without_backward_frees_what_it_held():
         gc.enable()
 
 
-def test_what_backward_cannot_do_is_refused_clearly():
-    model, x = pair(small())[0], images().requires_grad_()
+def twice_through_one_graph(model, x):
     loss = any_loss(model, x)
     loss.backward(retain_graph=True)
-    with pytest.raises(onecard.UserError, match="cannot be run twice"):
+    return 2 * loss
+
+
+def with_a_gradient_penalty(model, x):
+    (slope,) = torch.autograd.grad(any_loss(model, x), x, create_graph=True)
+    return slope.square().sum()
+
+
+def with_an_adversarial_step(model, x):
+    (slope,) = torch.autograd.grad(any_loss(model, x), x)
+    return any_loss(model, x + 0.1 * slope.sign())
+
+
+@pytest.mark.parametrize("loss", [twice_through_one_graph, with_a_gradient_penalty, with_an_adversarial_step])
+def test_every_kind_of_backward_pass(loss):
+    ours, plain = pair(small(nn.Tanh()), offload="all")
+    for x in (images(), images() + 1):
+        assert_same_step(ours, plain, x, loss)
+    assert "chunks of 2" in str(ours)
+
+
+def test_autograd_s_own_errors_stay():
+    model, x = pair(small())[0], images()
+    (loss := any_loss(model, x)).backward()
+    with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
-    with pytest.raises(onecard.UserError, match="first derivatives only"):
-        torch.autograd.grad(any_loss(model, x), x, create_graph=True)
     loss = any_loss(model, x)
     model[0].weight.detach().add_(1)
-    with pytest.raises(RuntimeError, match="changed in place"):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
 def test_when_the_plain_step_fits_it_is_what_runs_and_is_planned_once(caplog):
     ours, plain = pair(small(), chunk=None, card="4GB")
     with caplog.at_level("INFO", "onecard"):
+        assert_same_step(ours, plain, images())
         for x in (images(), images(3)):
-            assert ours(x).grad_fn.name() == plain(x).grad_fn.name()
-    assert caplog.text.count("Plan in") == 1
+            assert type(ours(x)) is torch.Tensor
+    assert caplog.text.count("Plan for") == 1
 
 
 @pytest.mark.parametrize(

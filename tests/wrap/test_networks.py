@@ -4,6 +4,7 @@ import copy
 import random
 import sys
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -103,7 +104,7 @@ def test_each_kind_of_layer_is_exact_in_chunks(name):
         plain[3].load_state_dict(ours[3].state_dict())
     for x in (images(), images() + 1):
         assert_same_step(ours, plain, x)
-    assert "chunks of 2" in str(ours.forward)
+    assert "chunks of 2" in str(ours)
 
 
 def test_random_layers_follow_the_seed_and_not_the_plan():
@@ -176,7 +177,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_after_tracing_takes_effect(name):
+def test_a_change_between_calls_takes_effect(name):
     ours, plain = pair(small())
     assert_same_step(ours, plain, images())
     for model in (ours, plain):
@@ -216,13 +217,13 @@ class Scaled(nn.Module):
         (lambda layer: layer.config.head, "gain"),
     ],
 )
-def test_a_python_value_that_was_traced_may_change_wherever_it_is(monkeypatch, owner, name):
+def test_a_python_value_may_change_wherever_it_is(monkeypatch, owner, name):
     ours, plain = pair(small(Scaled()))
     assert_same_step(ours, plain, images())
     for model in (ours, plain):
         monkeypatch.setattr(owner(model[3]), name, np.float32(2) if name == "number" else 2.0)
     assert_same_step(ours, plain, images())
-    monkeypatch.setattr("onecard.memory.wrapped.plan_call", None)
+    monkeypatch.setattr("onecard.runtime.backend.Planner", None)  # a number is no part of the plan
     ours[3].steps = ours[3].schedule.unread = 1
     assert_same_step(ours, plain, images())
 
@@ -260,62 +261,99 @@ class Attached(nn.Module):
         return x * (self.trainer.epoch if self.trainer else 1)
 
 
-def test_what_a_copy_of_the_model_lacks_is_not_traced_as_absent():
-    model = small(Attached())
-    model[3].trainer = SimpleNamespace(epoch=2)
-    with pytest.raises(onecard.UserError, match=r"reads 3\.trainer"):
-        onecard.wrap(model, chunk=2)(images())
+def test_the_real_model_is_what_runs_and_no_copy():
+    ours, plain = pair(small(Attached()))
+    ours[3].trainer = plain[3].trainer = SimpleNamespace(epoch=2)
+    assert_same_step(ours, plain, images())
 
 
 def looking_up(**options):
     return Apply(lambda x, table: x + table((x[..., 0] > 0.1).long()), nn.Embedding(2, 4, **options))
 
 
-@pytest.mark.parametrize(
-    ("layer", "words"),
-    [
-        (Apply(lambda x: x - x.mean(0)), r"aten\.mean.* in 3 \(.*test_networks\.py, line \d+\).*Move it out"),
-        (Apply(lambda x: x / len(x)), "a number that depends on the batch size"),
-        (Apply(lambda x: x / x.max().item()), r"in 3 \(.*test_networks\.py.*depends on the data"),
-        (Apply(lambda x: x * random.random()), "Python's or NumPy's generator"),
-        (Counting(by_samples=True), "changes a buffer by a number that depends on the batch size"),
-        (Doing(lambda self, x: setattr(self, "latest", x)), r"sets 3\.latest"),
-        (Doing(lambda self, x: setattr(self, "penalty", self.weight.square().sum())), r"sets 3\.penalty"),
-        (Doing(lambda self, x: self.notes.update(calls=self.notes["calls"] + 1)), r"sets 3\.notes\.calls"),
-        (Doing(lambda self, x: setattr(self.weight, "data", F.normalize(self.weight.data))), r"\.data in 3"),
-        (Doing(lambda self, x: self.teachers[0](x)), "no part of the model"),
-        (looking_up(scale_grad_by_freq=True), "embedding.*across samples"),
-        (Apply(lambda x, norm: checkpoint(norm, x, use_reentrant=False), nn.BatchNorm2d(4)), "own checkpoint"),
-    ],
-)
-def test_what_cannot_be_exact_in_chunks_is_refused_with_its_place_and_runs_eagerly_if_that_fits(layer, words):
-    with pytest.raises(onecard.UserError, match=words):
-        step(pair(small(layer))[0], images())
+@cache
+def mask_for(channels):
+    return torch.linspace(0, 1, channels, dtype=torch.float64).view(-1, 1, 1)
 
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return -dy * ctx.saved_tensors[0].cos() * random.random()
+
+
+def with_a_gradient_hook(x):
+    x.register_hook(lambda dy: dy / dy.norm())
+    return x
+
+
+def largest_boxes(x):
+    corners = x.flatten(2).mean(2)[:, :2].detach()
+    kept = ops.nms(torch.cat([corners, corners + 1], 1), x.flatten(1).mean(1), 0.7)
+    return x + x[kept].mean(0)
+
+
+CODE = {
+    "mixing samples": lambda: Apply(lambda x: x - x.mean(0) + x[torch.randperm(len(x))]),
+    "the batch size": lambda: Apply(lambda x: x / len(x)),
+    "a value read": lambda: Apply(lambda x: x / x.max().item()),
+    "a branch on a value": lambda: Apply(lambda x: x.sin() if x.mean() > 0.3 else x.cos()),
+    "a boolean mask": lambda: Apply(lambda x: x * x[x > 0.5].mean()),
+    "non-maximum suppression": lambda: Apply(largest_boxes),
+    "NumPy": lambda: Apply(lambda x: x * torch.from_numpy(np.sort(x.detach().numpy(), 0))),
+    "Python's generator": lambda: Apply(lambda x: x * random.uniform(0.5, 1.5)),
+    "a cached tensor": lambda: Apply(lambda x: x * mask_for(4)),
+    "a buffer that counts samples": lambda: Counting(by_samples=True),
+    "an activation kept": lambda: Doing(lambda self, x: setattr(self, "latest", x)),
+    "a penalty kept": lambda: Doing(lambda self, x: setattr(self, "penalty", self.weight.square().sum())),
+    "a count in Python": lambda: Doing(lambda self, x: self.notes.update(calls=self.notes["calls"] + 1)),
+    "weights set by .data": lambda: Doing(lambda self, x: setattr(self.weight, "data", F.normalize(self.weight.data))),
+    "a module outside the model": lambda: Doing(lambda self, x: self.teachers[0](x)),
+    "frequencies of the batch": lambda: looking_up(scale_grad_by_freq=True),
+    "a function with its own backward": lambda: Apply(Reversed.apply),
+    "a hook on a gradient": lambda: Apply(with_a_gradient_hook),
+    "checkpoint": lambda: Apply(lambda x, norm: checkpoint(norm, x, use_reentrant=False), nn.BatchNorm2d(4)),
+    "reentrant checkpoint": lambda: Apply(lambda x, norm: checkpoint(norm, x, use_reentrant=True), nn.BatchNorm2d(4)),
+}
+
+
+@pytest.mark.parametrize("name", CODE)
+def test_nothing_is_refused_for_what_it_computes(name):
     def loss(model, x):
         random.seed(0)
-        return any_loss(model, x)
+        return any_loss(model, x) + getattr(model[3], "penalty", 0) + getattr(model[3], "latest", x).sum()
 
-    assert_same_step(*pair(small(layer), chunk=None, card="4GB"), images(), loss)
-
-
-def test_a_sparse_gradient_is_refused_by_name():
-    with pytest.raises(onecard.UserError, match="sparse=False"):
-        step(pair(small(looking_up(sparse=True)))[0], images())
-
-
-def test_a_hook_that_watches_sees_only_whole_real_batches():
-    seen, model = [], small()
-    model[1].register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
-    with pytest.raises(onecard.UserError, match=r"the hook on 1 \(.*test_networks\.py"):
-        onecard.wrap(model, chunk=2)(images())
-    onecard.wrap(model, card="4GB")(images())
-    assert seen == [5]
+    ours, plain = pair(small(CODE[name]()), offload="all", recompute="all")
+    for x in (images(), images() + 1):
+        assert_same_step(ours, plain, x, loss)
+    assert getattr(ours[3], "notes", None) == getattr(plain[3], "notes", None)
+    assert "chunks of 2" in str(ours)
 
 
-def test_a_refusal_is_not_hidden_behind_does_not_fit():
-    model = onecard.wrap(
-        nn.Sequential(nn.Conv2d(3, 256, 1), Apply(lambda x: x - x.mean(0)), nn.Conv2d(256, 1, 1)), card="4GB"
-    )
-    with pytest.raises(onecard.UserError, match=r"does not fit.*aten\.mean"):
-        model(torch.zeros(()).expand(64, 3, 256, 256))
+def test_a_sparse_gradient_stays_sparse():
+    gradients = []
+    for model in pair(small(looking_up(sparse=True))):
+        any_loss(model, images()).backward()
+        gradients.append(model[3].parts[0].weight.grad)
+    assert gradients[0].is_sparse
+    torch.testing.assert_close(*(each.to_dense() for each in gradients))
+
+
+def test_a_hook_runs_once_and_sees_the_whole_batch():
+    seen = []
+    for model in pair(small(), recompute="all"):
+        model[1].register_forward_hook(lambda module, inputs, output: seen.append(output.detach().clone()))
+        step(model, images())
+    ours, plain = seen
+    torch.testing.assert_close(ours, plain)
+
+
+def test_what_does_not_fit_is_named_with_its_line_and_size():
+    layers = nn.Conv2d(3, 256, 1), Apply(lambda x: x.softmax(0)), nn.Conv2d(256, 1, 1)
+    with pytest.raises(onecard.UserError, match=r"does not fit.*softmax.*test_networks\.py.*GiB for the whole batch"):
+        onecard.wrap(nn.Sequential(*layers), card="4GB")(torch.zeros(()).expand(64, 3, 256, 256))

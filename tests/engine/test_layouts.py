@@ -7,13 +7,16 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onecard.bench.fakes import FakeMode, fake_copy
 from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU, is_channels_last
 from onecard.engine.planning import workload_of
-from onecard.memory.dry_run import DryRun
-from onecard.planner.work import is_channels_last
-from onecard.runtime.layout import wants_channels_last
-from tests.cuda import aten
-from tests.helpers import assert_same_tensors, checkpoint, quick_only, task_for
+from onecard.engine.rewriting import set_rewrites
+from onecard.engine.setup import prepare
+from onecard.runtime.layout import lay_out, wants_channels_last
+from onecard.step_types import freeze_other_params, map_tensors
+from tests.cuda import aten, fake_like
+from tests.helpers import assert_same_tensors, checkpoint, quick_only
 from tests.standin import CONFIG, Network, StandIn
 
 BF16 = Precision("bf16")
@@ -63,12 +66,21 @@ class Strays(TorchDispatchMode):
     ),
 )
 def test_maps_stay_channels_last_from_layer_to_layer(preset):
-    task = task_for(preset)
-    with torch.device("meta"):
-        model = task.build_model()
-    dry_run = DryRun(workload_of(task, model), BF16, channels_last=True)
-    with Strays() as seen:
-        dry_run.profile(rewrites=True, sizes=[2])
+    workload, mode = workload_of(prepare(preset, [], "plan")), FakeMode()
+    lay_out(workload.model, channels_last=True)
+    model = fake_copy(workload.model, BF16, mode, CPU)
+    set_rewrites(model, True)
+    inputs = workload.inputs(2)
+    with mode, Strays() as seen, BF16.rules(CPU):
+        inputs, totals = (
+            map_tensors(lambda each: fake_like(each, CPU), inputs),
+            dict.fromkeys(workload.totals, torch.ones(())),
+        )
+        for update in workload.updates(model):
+            with freeze_other_params(model, update):
+                with BF16.autocast(CPU):
+                    terms = update.loss(model, inputs, totals)
+                terms["loss"].backward()
     assert seen.stray < 0.05 * seen.all  # the inputs come channels first
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from onecard.capture.precision import Precision
-from onecard.config.schema import MemoryConfig
 from onecard.engine.plan import make_plan
 from onecard.engine.planning import workload_of
+from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.messages import UserError
@@ -16,20 +16,19 @@ from onecard.planner.allocator import allocated
 from onecard.planner.budgets import Budget, card_budget
 from onecard.planner.cards import GIB
 from onecard.planner.counter import Counter
+from onecard.runtime.device import device_state
 from onecard.runtime.idle import pinned_bytes, state_tensors
 from onecard.step_types import map_tensors
 from tests.helpers import batch_of, task_for
-from tests.standin import CONFIG, Adversarial, whole_batch
+from tests.standin import CONFIG, whole_batch
 
 CPU = torch.device("cpu")
 LARGER = ("model.width=32", "data.crop=[32,32]", "memory.precision=fp32")
 
 
 def plan_for(budget, *overrides, precision="fp32"):
-    task = task_for(CONFIG, *LARGER, "memory.step=eager", *overrides)
-    return make_plan(
-        workload_of(task, task.build_model()), task.config.memory, Precision(precision), Budget(budget, GIB)
-    )
+    setup = prepare(str(CONFIG), [*LARGER, "memory.step=eager", *overrides], "plan")
+    return make_plan(workload_of(setup), setup.config.memory, Precision(precision), Budget(budget, GIB))
 
 
 @pytest.mark.parametrize(
@@ -83,13 +82,14 @@ def test_the_count_is_the_peak_of_real_tensors(recompute, precision):
 
 def test_savings_are_taken_only_as_needed():
     roomy, least = plan_for(GIB), plan_for(None)
-    assert (roomy.savings.recompute, roomy.flops_ratio) == ((), 1)
+    assert (roomy.savings.schedules, roomy.flops_ratio) == ((), 1)
     assert least.train_peak < 0.8 * roomy.train_peak
 
     tight = plan_for(roomy.train_peak - 1)
     assert tight.fits
     assert least.train_peak <= tight.train_peak < roomy.train_peak
-    assert 1 < tight.flops_ratio < least.flops_ratio
+    assert roomy.work.traffic < tight.work.traffic < least.work.traffic
+    assert (least.moved, least.savings.schedules[0].chunk) == (0, None)  # neither is part of the eager step
 
 
 def test_blocks_named_by_hand_stand():
@@ -115,9 +115,8 @@ SCHEDULES = {
 
 
 def scheduled_plan(card, host, *overrides):
-    task = task_for(CONFIG, *LARGER, "batch.size=12", *overrides)
-    workload = workload_of(task, task.build_model())
-    return task, make_plan(workload, task.config.memory, Precision("fp32"), Budget(card, host))
+    setup = prepare(str(CONFIG), [*LARGER, "batch.size=12", *overrides], "plan")
+    return setup.task, make_plan(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(card, host))
 
 
 class CardCounter(Counter):
@@ -134,15 +133,15 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
     task, plan = scheduled_plan(card, GIB, *SCHEDULES[name])
     batch = batch_of(task, whole_batch(task, 12))
     step = Step(task, task.build_model(), plan.precision, plan.savings, World())
-    step(batch)  # traces
+    step(batch)  # plans
     gc.collect()
     with CardCounter() as counter:
         step(batch)
     # On the CPU, what is idle is on the host already.
-    idle = [*state_tensors(step.updates[0].optimizer), *step.model.unused.parameters()]
+    idle = state_tensors(step.updates[0].optimizer)
     idle = [allocated(each.nbytes) for each in idle if plan.savings.schedules[0].offload_idle]
     assert plan.train_peak == pytest.approx(plan.resting - sum(idle) + counter.peak, rel=0.05)
-    assert plan.host == pytest.approx(len(step.runners[0].offloader.buffer) + pinned_bytes(idle), rel=1e-3)
+    assert plan.host == pytest.approx(device_state(CPU).offloader.pool.size + pinned_bytes(idle), rel=1e-3)
     assert plan.work.flops == counter.work.flops
 
 
@@ -179,9 +178,11 @@ def test_the_eager_step_is_never_passed_off_as_whole_batch_norm(cli):
     )
 
 
-def test_what_cannot_be_scheduled_stays_eager():
-    task = Adversarial(task_for(CONFIG, *LARGER).config)  # its loss reads a ragged input
-    workload = workload_of(task, task.build_model())
-    assert make_plan(workload, task.config.memory, Precision("fp32"), Budget(None, GIB)).savings.schedules == ()
-    with pytest.raises(UserError, match="'points'"):
-        make_plan(workload, MemoryConfig(step="scheduled"), Precision("fp32"), Budget(None, GIB))
+def test_a_ragged_input_and_two_updates_are_scheduled_too():
+    Path("ragged.yaml").write_text(f"base: {CONFIG.as_posix()}\ntask: tests.standin:Adversarial\n")
+    setup = prepare("ragged.yaml", LARGER, "plan")
+    eager, least = (
+        make_plan(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(card, GIB)) for card in (GIB, None)
+    )
+    assert len(least.savings.schedules) == 2
+    assert least.train_peak < 0.7 * eager.train_peak

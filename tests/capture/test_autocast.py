@@ -8,9 +8,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 
+from onecard.capture import autocast
 from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
-from onecard.memory import autocast
 from onecard.models.numerics import bilinear
 from tests.cuda import cuda_autocast, needs_cuda_build
 

@@ -5,22 +5,22 @@ from pathlib import Path
 import pytest
 import torch
 
+from onecard.capture import norm, norm_kernels
 from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
-from onecard.compare.trial import small_trial
+from onecard.compare import self_check
 from onecard.engine.savings import Savings
 from onecard.engine.setup import prepare
-from onecard.memory import self_check
-from onecard.memory.scheduled import norm, norm_kernels, passes, program
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
+from onecard.runtime import executor
 from tests.cuda import SyncKernels
 from tests.helpers import assert_same_tensors, checkpoint
-from tests.memory.test_offloading import with_late_streams
+from tests.runtime.test_offloading import with_late_streams
 from tests.standin import CONFIG
 
 TRAIN = ("train", "--config", CONFIG, "batch.norm=global", "memory.offload=all", "memory.host=1GB", "train.max_steps=2")
-PASSED = "agrees with the eager step"
+PASSED = "agrees with the plain step"
 
 
 @pytest.fixture(autouse=True)
@@ -67,9 +67,9 @@ def test_streams_that_race_are_given_up_now_and_in_later_runs(cli, monkeypatch):
 @pytest.mark.parametrize("fault", [None, lambda dy, *_: dy.clone(), lambda *_: torch.ones(2) @ torch.ones(3)])
 def test_cuda_s_kernels_are_given_up_if_they_are_wrong_or_raise(cli, monkeypatch, fault):
     cli(*TRAIN, "out=sound", "memory.self_check=false")
-    monkeypatch.setattr(passes, "_on_cuda", lambda device: True)
+    monkeypatch.setattr(executor, "has_cuda_kernels", lambda device: True)
     if fault:
-        monkeypatch.setitem(program.ON_CUDA, norm_kernels.input_gradient, fault)
+        monkeypatch.setitem(norm_kernels.ON_CUDA, norm_kernels.input_gradient, fault)
     with SyncKernels() as kernels:
         result = cli(*TRAIN, "out=run")
     assert "batch_norm_elemt" in kernels.used
@@ -81,9 +81,9 @@ def test_cuda_s_kernels_are_given_up_if_they_are_wrong_or_raise(cli, monkeypatch
 @pytest.mark.parametrize("precision", ["fp64", "fp32", "bf16"])
 def test_what_no_fallback_mends_is_never_trained_on(cli, monkeypatch, precision):
     real = norm_kernels.input_gradient
-    monkeypatch.setitem(norm.FUNCTIONS, norm.INPUT_GRADIENT, lambda *arguments: 1.1 * real(*arguments))
+    monkeypatch.setitem(norm.PORTABLE, norm.INPUT_GRADIENT, lambda *arguments: 1.1 * real(*arguments))
     for _ in range(2):
-        assert "the gradients in" in cli(*TRAIN, f"memory.precision={precision}", "out=run", status=2).err
+        assert "the gradient error in" in cli(*TRAIN, f"memory.precision={precision}", "out=run", status=2).err
     assert not Path("run").exists()
 
 
@@ -94,10 +94,10 @@ def test_rounding_raises_no_false_alarm_and_leaves_the_check_sharp(preset, preci
     if precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("without the CPU's own bf16 convolutions this takes hours")
     setup = prepare(preset, [], "plan")
-    strategy = Strategy(1 if setup.task.loss_adds_over_samples else None, RecomputeRule(2.2, 700), room=0)
+    strategy = Strategy(1, RecomputeRule(2.2, 700), room=0)
     savings, comparison = (
         Savings(schedules=(strategy,), channels_last=True),
-        self_check.Comparison(small_trial(setup), Precision(precision), CPU),
+        self_check.CardCheck(setup, Precision(precision), CPU),
     )
     assert comparison.fault(savings) is None
-    assert max(error.tolerance for error in comparison.errors(savings, Precision("fp32"))) < 0.5
+    assert max(error.tolerance for error in comparison.errors(savings, Precision("fp32")).values()) < 0.5

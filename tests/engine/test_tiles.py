@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from onecard.capture.precision import Precision
+from onecard.engine.dry_run import weight_bytes
 from onecard.engine.evaluation import evaluator_for
-from onecard.engine.inference import InferencePlanner, weight_bytes
+from onecard.engine.inference import InferenceRunner
 from onecard.engine.rewriting import set_rewrites
 from onecard.engine.setup import prepare
 from onecard.engine.tiles import TILINGS, set_tiles
@@ -54,10 +55,10 @@ def test_matting_tiles_are_exact(network, gain):
 )
 def test_very_large_images_fit_with_their_workspace(preset, shapes, card, precision):
     task = task_for(preset)
-    model, inputs = task.build_model(), {key: torch.empty(1, *shape, device="meta") for key, shape in shapes.items()}
+    model, inputs = task.build_model(), {key: torch.empty(1, *shape) for key, shape in shapes.items()}
     set_rewrites(model, True)
     budget = card_budget(card, torch.device("cpu"))
-    plan = InferencePlanner(model, task.infer, Precision(precision), budget, weight_bytes(model)).plan(inputs)
+    plan = InferenceRunner(model, task.infer, Precision(precision), budget, weight_bytes(model)).plan(inputs)
     assert plan.tiles > 1 or card == "12GB"
     assert plan.peak <= budget.card
     assert plan.peak < plan.reserved <= budget.reserved

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -9,19 +10,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn import functional as F
 
-from onecard.capture.norm_kernels import chunk_moments
+from onecard.capture.norm_kernels import chunk_moments, pooled_moments
 from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
 from onecard.engine.dropout import KeyedDropout
-from onecard.engine.world import World
-from onecard.memory.eager import EagerRunner
-from onecard.memory.scheduled.refusal import Unschedulable
-from onecard.memory.scheduled.runner import ScheduledRunner
-from onecard.memory.scheduled.sync_points import pooled_moments
+from onecard.engine.runners import EagerRunner, ScheduledRunner, Span
+from onecard.messages import UserError
 from onecard.models.norm import BiasedBatchNorm2d
+from onecard.planner.budgets import Budget
 from onecard.planner.placement import Strategy
+from onecard.planner.search import Options
 from onecard.planner.segments import RecomputeRule
+from onecard.runtime.backend import Backend
+from onecard.runtime.device import device_state
 from onecard.runtime.layout import lay_out
 from onecard.step_types import Replica
 from tests.cuda import SyncKernels
@@ -35,13 +37,16 @@ STRATEGIES = {
     "keep": Strategy(),
     "recompute cheap": Strategy(rule=RecomputeRule(1.15)),
     "recompute convolutions": Strategy(rule=RecomputeRule(4.5, 6000, hold_near=True)),
-    "recompute blocks": Strategy(rule=RecomputeRule(blocks=("trunk.1", "joint"))),
+    "recompute the first half": Strategy(rule=RecomputeRule(2.2, 700, depth=0.5)),
     "offload": Strategy(room=0),
     "offload and wait": Strategy(room=0, overlap=False),
-    "offload a part": Strategy(room=100_000, for_copies=0.2, borrows=True),
-    "hoist nothing": Strategy(rule=RecomputeRule(1.15), hoist=False),
+    "offload a part": Strategy(room=100_000, for_copies=0.2),
+    "hoist nothing": Strategy(rule=RecomputeRule(1.15, hoist=False)),
     "all, in smaller chunks": Strategy(2, RecomputeRule(2.2, 700), room=0),
 }
+STRATEGIES = {name: replace(each, chunk=each.chunk or 3) for name, each in STRATEGIES.items()}
+# The two ways in which BatchNorm sees all replicas: the loss takes them at once, or it is called for each.
+JOINED, LINKED = Span(joined=lambda loss, sizes: loss), Span()
 
 
 def siamese_loss(model, inputs, totals):
@@ -70,8 +75,17 @@ def stepped(runner, loss, x, sizes):
     return terms | gradients_of(runner.model) | dict(runner.model.named_buffers())
 
 
-def streamed_step(model, loss, x, sizes, strategy, precision=FP64):
-    return stepped(ScheduledRunner(copy.deepcopy(model), precision, strategy, World()), loss, x, sizes)
+def runner_for(model, strategy, span=JOINED, precision=FP64, blocks=(), **options):
+    """On a copy of the model. Its `plans` are those that it has made."""
+    backend = Backend(next(model.parameters()).device, Options(forced=strategy, **options), Budget(2**62, 2**62))
+    runner = ScheduledRunner(copy.deepcopy(model), precision, backend, blocks, span)
+    runner.plans = []
+    backend.on_new_plan = runner.plans.append
+    return runner
+
+
+def streamed_step(model, loss, x, sizes, strategy, precision=FP64, span=JOINED):
+    return stepped(runner_for(model, strategy, span, precision), loss, x, sizes)
 
 
 @pytest.fixture
@@ -80,14 +94,25 @@ def siamese():
     return Network(width=6, dropout=0.25).double(), torch.randn(7, 2, 8, 8, dtype=torch.float64)
 
 
+@pytest.mark.parametrize("span", [JOINED, LINKED], ids=["joined", "linked"])
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_uneven_chunks_with_dropout_equal_the_whole_batch(siamese, name):
+def test_uneven_chunks_with_dropout_equal_the_whole_batch(siamese, name, span):
     model, x = siamese
     before = x.clone()
-    runner = ScheduledRunner(copy.deepcopy(model), FP64, STRATEGIES[name], World())
+    runner = runner_for(model, STRATEGIES[name], span)
     assert_same_tensors(stepped(runner, siamese_loss, x, [3, 3, 1]), whole_batch_step(model, siamese_loss, x), 1e-11)
-    assert (len(runner.offloader.buffer) > 0) == (STRATEGIES[name].room is not None)
+    assert (device_state(CPU).offloader.pool.size > 0) == (STRATEGIES[name].room is not None)
     assert torch.equal(x, before)
+
+
+def test_blocks_named_by_hand_are_recomputed_and_keep_less(siamese):
+    model, x = siamese
+    runners = [runner_for(model, Strategy(), blocks=blocks) for blocks in ((), ("trunk.0", "trunk.1", "joint"))]
+    for runner in runners:
+        assert_same_tensors(stepped(runner, siamese_loss, x, [7]), whole_batch_step(model, siamese_loss, x), 1e-11)
+    kept, recomputed = (runner.plans[-1].placement.now for runner in runners)
+    assert recomputed.card < kept.card
+    assert recomputed.work.flops > kept.work.flops
 
 
 def test_plain_accumulation_fails_that_comparison(siamese):
@@ -99,7 +124,7 @@ def test_plain_accumulation_fails_that_comparison(siamese):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_inside_each_replica_it_equals_the_eager_step_twice_running(siamese, name):
     model, x = siamese
-    eager, scheduled = EagerRunner(copy.deepcopy(model), FP64), ScheduledRunner(model, FP64, STRATEGIES[name])
+    eager, scheduled = EagerRunner(copy.deepcopy(model), FP64), runner_for(model, STRATEGIES[name], None)
     for batch, sizes in ((x, [4, 3]), (x[:6] + 1, [3, 3])):
         assert_same_tensors(*(stepped(runner, siamese_loss, batch, sizes) for runner in (scheduled, eager)), 1e-11)
 
@@ -110,7 +135,7 @@ def test_lower_precisions_only_round_and_savings_change_no_bit(siamese, precisio
     exact = whole_batch_step(model, siamese_loss, x)
     kept, saving = (
         streamed_step(model.float(), siamese_loss, x, [3, 3, 1], strategy, Precision(precision))
-        for strategy in (Strategy(), Strategy(rule=RecomputeRule(4.5, 6000), room=0))
+        for strategy in (Strategy(3), Strategy(3, RecomputeRule(4.5, 6000), room=0))
     )
     assert tolerance / 1e4 < relative_error(kept, exact) < tolerance
     assert_same_tensors(saving, kept, 0)
@@ -118,8 +143,8 @@ def test_lower_precisions_only_round_and_savings_change_no_bit(siamese, precisio
 
 def test_moments_far_from_zero_keep_their_variance():
     x = (1e4 + torch.randn(6, 2, 500, dtype=torch.float64, generator=torch.Generator().manual_seed(0))).float()
-    parts = torch.stack([torch.stack(chunk_moments(chunk)) for chunk in x.split([1, 2, 3])])
-    _, variance = pooled_moments(torch.tensor([[1.0], [2], [3]], dtype=torch.float64) / 6, parts)
+    parts = map(torch.stack, zip(*map(chunk_moments, x.split([1, 2, 3])), strict=True))
+    _, variance = pooled_moments(torch.tensor([[1.0], [2], [3]], dtype=torch.float64) / 6, *parts)
     torch.testing.assert_close(variance.double(), x.double().var((0, 2), correction=0), rtol=1e-3, atol=0)
 
 
@@ -170,11 +195,16 @@ blueprints = st.recursive(
 strategies = st.builds(
     Strategy,
     st.sampled_from([None, 1, 2]),
-    st.builds(RecomputeRule, st.sampled_from([0, 1.15, 4.5]), st.sampled_from([0, math.inf]), st.booleans()),
+    st.builds(
+        RecomputeRule,
+        st.sampled_from([0, 1.15, 4.5]),
+        st.sampled_from([0, math.inf]),
+        st.booleans(),
+        hoist=st.booleans(),
+    ),
     st.sampled_from([None, 0, 12_000]),
     st.booleans(),
     for_copies=st.sampled_from([0, 0.5]),
-    hoist=st.booleans(),
 )
 
 
@@ -183,12 +213,19 @@ def built(blueprint):
 
 
 @settings(max_examples=40)
-@given(st.lists(blueprints, min_size=1, max_size=3), st.lists(st.integers(1, 3), min_size=2, max_size=4), strategies)
-def test_random_networks(parts, sizes, strategy):
+@given(
+    st.lists(blueprints, min_size=1, max_size=3),
+    st.lists(st.integers(1, 3), min_size=2, max_size=4),
+    strategies,
+    st.sampled_from([JOINED, LINKED]),
+)
+def test_random_networks(parts, sizes, strategy, span):
     torch.manual_seed(0)
     model = nn.Sequential(conv(2), *map(built, parts), conv()).double()
     x = torch.randn(sum(sizes), 2, 4, 4, dtype=torch.float64)
-    assert_same_tensors(streamed_step(model, plain_loss, x, sizes, strategy), whole_batch_step(model, plain_loss, x))
+    assert_same_tensors(
+        streamed_step(model, plain_loss, x, sizes, strategy, span=span), whole_batch_step(model, plain_loss, x)
+    )
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -210,7 +247,7 @@ def test_cuda_s_batchnorm_kernels_are_given_what_their_formulas_need(name, chann
     x = torch.randn(5, 2, 4, 4, dtype=torch.float64)
     expected = whole_batch_step(model, plain_loss, x)
     lay_out(model, channels_last)
-    monkeypatch.setattr("onecard.memory.scheduled.passes._on_cuda", lambda device: True)
+    monkeypatch.setattr("onecard.runtime.executor.has_cuda_kernels", lambda device: True)
     with SyncKernels() as kernels:
         assert_same_tensors(
             streamed_step(model, plain_loss, x, [5], Strategy(2, RecomputeRule(1.15), room=0)), expected
@@ -220,15 +257,14 @@ def test_cuda_s_batchnorm_kernels_are_given_what_their_formulas_need(name, chann
 
 def test_what_all_chunks_share_is_made_once():
     model, x = nn.Sequential(conv(2), nn.BatchNorm2d(WIDTH).eval(), conv()), torch.randn(8, 2, 6, 6)
-    roots, results = [], []
+    casts, results = [], []
     for hoist in (True, False):
-        runner = ScheduledRunner(copy.deepcopy(model), Precision("bf16"), Strategy(1, hoist=hoist))
-        stepped(runner, plain_loss, x, [8])  # traces
+        runner = runner_for(model, Strategy(1, RecomputeRule(hoist=hoist)), None, Precision("bf16"))
+        stepped(runner, plain_loss, x, [8])  # plans
         with torch.profiler.profile() as profile:
             results.append(stepped(runner, plain_loss, x, [8]))
-        roots.append(sum(each.name == "aten::rsqrt" for each in profile.events()))
-    assert roots[0] == 1
-    assert roots[1] >= 8
+        casts.append(sum(each.name == "aten::_to_copy" for each in profile.events()))
+    assert casts[1] - casts[0] >= 4 * 7  # two weights and two biases, for each further chunk
     assert_same_tensors(*results, 0)
 
 
@@ -237,57 +273,59 @@ def test_a_long_stretch_without_batchnorm_is_cut_so_that_it_too_can_be_recompute
     model = nn.Sequential(conv(2), *(each for _ in range(24) for each in (conv(), nn.Tanh()))).double()
     x, peaks = torch.randn(4, 2, 16, 16, dtype=torch.float64), []
     for strategy in (Strategy(2), Strategy(2, RecomputeRule(1.15, math.inf), room=0)):
-        runner = ScheduledRunner(copy.deepcopy(model), FP64, strategy)
+        runner = runner_for(model, strategy)
         assert_same_tensors(stepped(runner, plain_loss, x, [4]), whole_batch_step(model, plain_loss, x))
-        peaks += [each.placement.card for each in runner._schedules.values()]
+        peaks += [each.placement.now.card for each in runner.plans]
     assert peaks[1] < 0.7 * peaks[0]
 
 
-def refused(layer, words, chunk=None, loss=plain_loss):
+def assert_exact_after_a_batchnorm(layer, chunk, loss=plain_loss):
+    torch.manual_seed(0)
     model = nn.Sequential(conv(2), nn.BatchNorm2d(WIDTH), layer).double()
-    with pytest.raises(Unschedulable, match=words):
-        streamed_step(model, loss, torch.randn(4, 2, 4, 4, dtype=torch.float64), [4], Strategy(chunk))
+    x = torch.randn(4, 2, 4, 4, dtype=torch.float64)
+    runner = runner_for(model, Strategy(chunk, RecomputeRule(1.15), room=0))
+    assert_same_tensors(stepped(runner, loss, x, [4]), whole_batch_step(model, loss, x))
+    assert any(plan.placement.schedule.program.chunks for plan in runner.plans)
 
 
-@pytest.mark.parametrize(
-    ("layer", "words"),
-    [
-        (Apply(lambda x: x + torch.rand_like(x)), r"aten\.rand_like.*batch.norm=global"),
-        (Apply(lambda x: F.dropout(x)), "nn.Dropout"),
-        (Apply(lambda x: x[x > 0]), "depends on the data"),
-        (Apply(lambda x: x / x.max().item()), "depends on the data"),
-        (nn.InstanceNorm2d(WIDTH, track_running_stats=True), "running"),
-    ],
-)
-def test_what_cannot_be_run_exactly_is_refused_by_name(layer, words):
-    refused(layer, words)
+JOINS_OF_CHUNKS = {
+    "mask": lambda x: x[x > 0],
+    "item": lambda x: x / x.max().item(),
+    "max": lambda x: x / x.max(),
+    "mean": lambda x: x - x.mean(0),
+    "sum": lambda x: x / x.square().sum(),
+    "softmax": lambda x: x.softmax(-4),
+    "roll": lambda x: x - x.roll(1, 0),
+    "slice": lambda x: x - x[:1],
+    "cdist": lambda x: torch.cdist(x.flatten(1), x.flatten(1) + 1),
+    "mm": lambda x: x.flatten(1) @ x.flatten(1).T,
+    "cumsum": lambda x: x.reshape(1, -1).cumsum(1),
+    "arange": lambda x: x * torch.arange(len(x)).view(-1, 1, 1, 1),
+    "len": lambda x: x / len(x),
+}
 
 
-@pytest.mark.parametrize("chunk", [1, 2])
-@pytest.mark.parametrize(
-    ("function", "name"),
-    [
-        (lambda x: x / x.max(), "max"),
-        (lambda x: x - x.mean(0), "mean"),
-        (lambda x: x / x.sum(), "div"),
-        (lambda x: x.softmax(-4), "_softmax"),
-        (lambda x: x - x.roll(1, 0), "roll"),
-        (lambda x: x - x[:1], "slice"),
-        (lambda x: torch.cdist(x.flatten(1), x.flatten(1)), "_cdist_forward"),
-        (lambda x: x.flatten(1) @ x.flatten(1).T, "mm"),
-        (lambda x: x.reshape(1, -1).cumsum(1), "cumsum"),
-        (lambda x: x * torch.arange(len(x)).view(-1, 1, 1, 1), "arange"),
-    ],
-)
-def test_a_reduction_across_chunks_is_refused_by_name(function, name, chunk):
-    refused(Apply(function), rf"aten\.{name}\..* in 2 \(.*\), which may work across samples", chunk)
+@pytest.mark.parametrize("chunk", [1, 3])
+@pytest.mark.parametrize("name", JOINS_OF_CHUNKS)
+def test_work_across_samples_is_a_point_where_the_chunks_join(name, chunk):
+    assert_exact_after_a_batchnorm(Apply(JOINS_OF_CHUNKS[name]), chunk)
+
+
+def test_instance_norm_s_running_statistics_are_the_whole_batch_s():
+    assert_exact_after_a_batchnorm(nn.InstanceNorm2d(WIDTH, track_running_stats=True), 1)
 
 
 @pytest.mark.parametrize("after", [torch.sqrt, lambda total: total + 1, lambda total: total * total])
-def test_a_loss_that_is_no_sum_over_samples_is_refused(after):
-    refused(
-        nn.Identity(), "across samples", 2, lambda model, inputs, _: {"loss": after(model(inputs["x"]).square().sum())}
+def test_a_loss_need_not_be_a_sum_over_samples(after):
+    assert_exact_after_a_batchnorm(
+        nn.Tanh(), 2, lambda model, inputs, _: {"loss": after(model(inputs["x"]).square().sum())}
     )
+
+
+def test_a_replica_cannot_read_what_depends_on_later_ones_and_is_told_the_remedy():
+    model = nn.Sequential(conv(2), nn.BatchNorm2d(WIDTH), Apply(JOINS_OF_CHUNKS["item"])).double()
+    with pytest.raises(UserError, match="joined_loss"):
+        streamed_step(model, plain_loss, torch.randn(4, 2, 4, 4).double(), [2, 2], Strategy(), span=LINKED)
 
 
 def test_a_replica_s_own_reductions_are_left_alone():
@@ -296,7 +334,7 @@ def test_a_replica_s_own_reductions_are_left_alone():
     loss = sum(plain[2](replica).sin().sum() for replica in plain[:2](x).split([3, 2])) / 5
     loss.backward()
     expected = {"loss": loss.detach()} | gradients_of(plain) | dict(plain.named_buffers())
-    assert_same_tensors(streamed_step(model, plain_loss, x, [3, 2], Strategy(room=0)), expected)
+    assert_same_tensors(streamed_step(model, plain_loss, x, [3, 2], Strategy(room=0), span=LINKED), expected)
 
 
 @pytest.mark.cuda

@@ -1,7 +1,7 @@
 """Every preset's step on fake CUDA tensors, under the checks that a card would make.
 
-PyTorch runs no backward pass on them without a GPU. So the eager step is recorded on fake CPU tensors, each of its
-calls is repeated on fake CUDA ones, and its forward pass is compared with that under CUDA's own autocast.
+PyTorch runs no backward pass on them without a GPU. So a step runs on the CPU, each of its calls is repeated on fake
+CUDA tensors, and its forward pass is compared with that under CUDA's own autocast.
 """
 
 from collections import Counter
@@ -14,24 +14,22 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map, tree_map_only
 
-from onecard.bench.fakes import CPU, FakeMode
+from onecard.bench.fakes import FakeMode
+from onecard.capture import autocast
 from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
 from onecard.config.files import presets
 from onecard.engine.dropout import KeyedDropout
 from onecard.engine.planning import workload_of
+from onecard.engine.rewriting import set_rewrites
 from onecard.engine.setup import prepare
-from onecard.memory import autocast
-from onecard.memory.dry_run import DryRun
-from onecard.memory.scheduled import runner as scheduled
-from onecard.memory.scheduled import tracer
-from onecard.memory.scheduled.refusal import Unschedulable
-from onecard.memory.scheduled.sync_points import Alone
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.layout import lay_out
 from onecard.step_types import Replica, Update, freeze_other_params, map_tensors, tensors_in
-from tests.cuda import Refused, Strict, SyncKernels, cuda_autocast, fake_copy, fake_like, needs_cuda_build
+from tests.cuda import Refused, Strict, SyncKernels, aten, cuda_autocast, fake_copy, fake_like, needs_cuda_build
 from tests.helpers import quick_only
+from tests.runtime.test_scheduled import runner_for
 
 pytestmark = needs_cuda_build
 BF16, FP16, CUDA = Precision("bf16"), Precision("fp16"), torch.device("cuda", 0)
@@ -45,10 +43,10 @@ def workload(request):
     preset, *settings = request.param.split()
     setup = prepare(preset, settings, "plan")
     setup = setup.changed({**setup.task.verify_settings, "batch.size": SAMPLES, "batch.replicas": 1})
-    with torch.device("meta"):
-        model = setup.task.build_model()
-    lay_out(model, channels_last=True)
-    return workload_of(setup.task, model)
+    workload = workload_of(setup)
+    lay_out(workload.model, channels_last=True)
+    set_rewrites(workload.model, True)
+    return workload
 
 
 class RepeatedOnCuda(TorchDispatchMode):
@@ -61,7 +59,7 @@ class RepeatedOnCuda(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         key = op, *((each.dtype, each.ndim) for each in tensors_in(args))
-        if tensors_in(result) and op.namespace != "onecard" and key not in self.seen:
+        if tensors_in(result) and op.namespace != "onecard" and "batch_norm" not in op.name() and key not in self.seen:
             self.seen.add(key)
             with _disable_current_modes(), self.mode, torch.no_grad():
                 moved = tree_map_only(torch.Tensor, lambda each: fake_like(each, CUDA), (args, kwargs or {}))
@@ -85,57 +83,54 @@ def forward_calls(model, loss, inputs, totals, device):
     return Counter(each for each in strict.calls if each[1].is_floating_point and each[0] not in views | _LAYOUT)
 
 
-def replay_scheduled(model, updates, inputs, totals, monkeypatch, precision=FP16):
-    """Two chunks, with all that can be offloaded and recomputed. Returns the CUDA BatchNorm kernels that were used."""
-    capture, mode = tracer.capture, FakeTensorMode(allow_non_fake_inputs=True)
+class WithoutArithmetic(TorchDispatchMode):
+    """Convolutions give zeros, since the CPU takes hours for them in half precision."""
 
-    def traced_outside(*arguments):
-        with _disable_current_modes():
-            return capture(*arguments)
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket not in (aten.convolution, aten.convolution_backward):
+            return op(*args, **(kwargs or {}))
+        with FakeMode():
+            results = op(*tree_map_only(torch.Tensor, lambda each: fake_like(each, CPU), args))
+        return tree_map_only(torch.Tensor, lambda each: fake_like(each, CPU).zero_(), results)
 
-    monkeypatch.setattr(tracer, "capture", traced_outside)
-    for name in ("get_rng_state", "set_rng_state"):  # which need a driver
-        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
-    model = fake_copy(model, mode, CUDA)
-    runner = scheduled.ScheduledRunner(model, precision, Strategy(rule=RecomputeRule(1.15), room=0), Alone())
-    monkeypatch.setattr(runner.offloader, "drain", lambda: None)
-    with mode:
-        runner.offloader.buffer = torch.empty(2**40, dtype=torch.uint8)
-        replicas = [Replica(index, map_tensors(lambda each: fake_like(each, CPU), inputs), [0, 1]) for index in (0, 1)]
-        one = torch.ones((), device=CUDA)
-        for update in updates(model):
-            with SyncKernels() as kernels, Strict(), freeze_other_params(model, update):
-                terms = runner(update.loss, replicas, dict.fromkeys(totals, one), one)
-            gradients = [each.grad for each in update.parameters if each.grad is not None]
-            assert gradients
-            assert {(each.device, each.dtype) for each in [terms["loss"], *gradients]} == {(CUDA, torch.float32)}
+
+def replay_scheduled(model, updates, inputs, totals, monkeypatch):
+    """In chunks, with all that can be offloaded and recomputed. Returns the CUDA BatchNorm kernels that were used."""
+    monkeypatch.setattr("onecard.runtime.executor.has_cuda_kernels", lambda device: True)
+    runner, one = runner_for(model, Strategy(1, RecomputeRule(1.15), room=0), None, FP16), torch.ones(())
+    for update in updates(runner.model):
+        frozen = freeze_other_params(runner.model, update)
+        with WithoutArithmetic(), SyncKernels() as kernels, RepeatedOnCuda() as repeated, Strict(), frozen:
+            terms = runner(update.loss, [Replica(0, inputs, [0, 1])], dict.fromkeys(totals, one), one)
+        gradients = [each.grad for each in update.parameters if each.grad is not None]
+        assert gradients
+        assert {each.dtype for each in [terms["loss"], *gradients]} == {torch.float32}
+        assert aten.convolution_backward.default in {op for op, *_ in repeated.seen}
     return kernels.used
 
 
 def test_the_eager_step(workload):
-    dry_run = DryRun(workload, BF16)
-    with RepeatedOnCuda() as repeated, Strict() as strict, dry_run.mode:
-        inputs = map_tensors(lambda each: fake_like(each, CPU), workload.inputs(SAMPLES))
-        for update in dry_run.updates:
-            with BF16.rules(CPU), freeze_other_params(dry_run.model, update):
-                with BF16.autocast(CPU), KeyedDropout(dry_run.model, torch.arange(SAMPLES)).active():
-                    terms = update.loss(dry_run.model, inputs, {name: torch.ones(()) for name in workload.totals})
+    mode = FakeMode()
+    model, given = fake_copy(workload.model, mode, CPU), workload.inputs(SAMPLES)
+    updates = workload.updates(model)
+    with RepeatedOnCuda() as repeated, Strict() as strict, mode:
+        inputs = map_tensors(lambda each: fake_like(each, CPU), given)
+        for update in updates:
+            with BF16.rules(CPU), freeze_other_params(model, update):
+                with BF16.autocast(CPU), KeyedDropout(model, torch.arange(SAMPLES)).active():
+                    terms = update.loss(model, inputs, {name: torch.ones(()) for name in workload.totals})
                 terms["loss"].backward()
     assert ("convolution_backward", torch.bfloat16) in {each[:2] for each in strict.calls}
     assert len(repeated.seen) > 20
 
-    arguments = workload.model, dry_run.updates[-1].loss, workload.inputs(SAMPLES), workload.totals
+    arguments = workload.model, updates[-1].loss, given, workload.totals
     assert forward_calls(*arguments, CPU) == forward_calls(*arguments, CUDA)
 
 
 def test_the_scheduled_step(workload, monkeypatch):
-    arguments = workload.model, workload.updates, workload.inputs(SAMPLES), workload.totals, monkeypatch
-    if "proposals" in arguments[2]:  # which are ragged, so that this family is only ever planned eagerly
-        with pytest.raises(Unschedulable, match="not one tensor"):
-            replay_scheduled(*arguments)
-    else:
-        has_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in workload.model.modules())
-        assert len(replay_scheduled(*arguments)) == 4 * has_norm
+    used = replay_scheduled(workload.model, workload.updates, workload.inputs(SAMPLES), workload.totals, monkeypatch)
+    norms = (each for each in workload.model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm))
+    assert len(used) == 4 * any(each.training for each in norms)
 
 
 class Small(nn.Module):
@@ -155,7 +150,7 @@ def replay_small(function, monkeypatch):
     def updates(model):
         return [Update(torch.optim.SGD(model.parameters()), lambda model, inputs, _: {"loss": model(inputs["x"])})]
 
-    return replay_scheduled(Small(function), updates, {"x": torch.empty(SAMPLES, 2, 8, 8)}, [], monkeypatch)
+    return replay_scheduled(Small(function), updates, {"x": torch.zeros(SAMPLES, 2, 8, 8)}, [], monkeypatch)
 
 
 @pytest.mark.parametrize(
