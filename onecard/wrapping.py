@@ -18,7 +18,7 @@ from onecard.planner.cards import GIB, parse_gigabytes
 from onecard.planner.search import Options
 from onecard.runtime.blocks import named_blocks
 from onecard.runtime.layout import lay_out
-from onecard.runtime.wrapped import Hook, Settings, Wrapped
+from onecard.runtime.wrapped import NOT_DATA_PARALLEL, Hook, Settings, Wrapped
 
 M = TypeVar("M", bound=nn.Module)
 _HOOK_STORES = (
@@ -47,8 +47,10 @@ def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, cal
     """
     if not isinstance(model, nn.Module):
         raise UserError(f"wrap takes a torch.nn.Module, and was given a {type(model).__name__}.")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        raise UserError(f"Wrap the model first, and then hand it to {type(model).__name__}.")
+    if isinstance(model, nn.DataParallel):
+        raise UserError(NOT_DATA_PARALLEL)
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UserError("Wrap the model first, and then hand it to DistributedDataParallel.")
     if "precision" in memory:
         raise UserError("wrap takes its precision from the caller. Use torch.autocast, and leave precision= out.")
     for name, value in (("replicas", replicas), ("calls", calls)):

@@ -20,7 +20,7 @@ from onecard.capture.modes import Functions, recording
 from onecard.capture.placeholder import Placeholder, placeholders_in, running_session
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
-from onecard.messages import log
+from onecard.messages import UserError, log
 from onecard.planner.allocator import allocated
 from onecard.planner.budgets import cap_allocator, card_budget, host_budget
 from onecard.planner.cards import card_for
@@ -35,6 +35,14 @@ from onecard.runtime.replicas import by_replica
 FOR_THE_OPTIMISER = 3  # times the weights that learn: Adam's two moments, and gradients that are being accumulated
 _MOST_CALLS = 8  # before one backward. A loop with more is keeping graphs that it will never run.
 _thread = threading.local()
+NOT_DATA_PARALLEL = (
+    "wrap does not work with nn.DataParallel on several cards. Show the process one card (CUDA_VISIBLE_DEVICES=0), "
+    "where wrap(model, replicas=N) gives BatchNorm the statistics of N, or use torchrun and DistributedDataParallel."
+)
+_NOT_SHARDED = (
+    "wrap does not work with FSDP or DTensor weights, since a deferred operation needs the whole weight later. "
+    "Use DistributedDataParallel on the wrapped model, or shard a model that is not wrapped."
+)
 
 
 @dataclass(frozen=True)
@@ -112,6 +120,7 @@ class Wrapped:
 
     def attach(self, model: nn.Module, modules: Mapping[str, nn.Module], blocks: Sequence[str]) -> None:
         """Hook every module, so that any method of the model is recorded, and its class and `forward` stay."""
+        self._count_weights(model)
         for name, module in modules.items():
             if not isinstance(module, torch.jit.ScriptModule):
                 enter = Hook(self.enter_model if module is model else self.enter, name, name in blocks)
@@ -119,11 +128,14 @@ class Wrapped:
                 module.register_forward_hook(
                     Hook(self.leave_model if module is model else self.leave), always_call=True
                 )
-        self._count_weights(model)
 
     def enter(self, name: str, is_block: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():  # the plain step is being compiled, and should stay one graph
             return
+        if "_is_replica" in vars(module):
+            raise UserError(NOT_DATA_PARALLEL)
+        if "_is_fsdp_managed_module" in vars(module):  # whose weights look ordinary while it runs
+            raise UserError(_NOT_SHARDED)
         call: _Call | None = getattr(_thread, "call", None)
         if call and call.modules[0] is module and all(each is not call.frame for each, _ in traceback.walk_stack(None)):
             call = _thread.call = call.contexts.close()  # Ctrl-C ends a call without running its hooks
@@ -149,12 +161,21 @@ class Wrapped:
                 call.contexts.close()
                 call.end(result)
 
-    enter_model, leave_model = torch.compiler.disable(enter), torch.compiler.disable(leave)
+    # Pickle finds a method by its name, so these two need their own.
+    @torch.compiler.disable
+    def enter_model(self, *args: Any) -> None:
+        self.enter(*args)
+
+    @torch.compiler.disable
+    def leave_model(self, *args: Any) -> None:
+        self.leave(*args)
 
     def _open(self, call: _Call, module: nn.Module, arguments: Any, is_the_model: bool) -> None:
         """The arguments' shapes only say whether the plain step is known to fit. They never affect a result."""
         tensors = _tensors_of(arguments)
         first = next(module.parameters(), tensors[0] if tensors else None)
+        if first is not None:
+            _require_supported(first)
         overrides = by_replica(self.settings.replicas, len(tensors[0]) if tensors and tensors[0].ndim else 0)
         if first is None or _is_traced(first) or torch._C._current_graph_task_id() != -1:
             if overrides and not running_session():
@@ -245,6 +266,7 @@ class Wrapped:
     def _count_weights(self, model: nn.Module) -> None:
         sizes: dict[torch.device, int] = defaultdict(int)
         for tensor in (*model.parameters(), *model.buffers()):
+            _require_supported(tensor)
             if not nn.parameter.is_lazy(tensor):
                 has_state = tensor.requires_grad and self.settings.reserve is None
                 sizes[tensor.device] += allocated(tensor.nbytes) * (1 + FOR_THE_OPTIMISER * has_state)
@@ -287,6 +309,16 @@ def _tensors_of(tree: Any) -> list[Tensor]:
     return [each for each in leaves if isinstance(each, Tensor)] + (
         tensors_in([dict(each) for each in objects]) if objects else []
     )
+
+
+def _require_supported(tensor: Tensor) -> None:
+    if type(tensor).__name__ == "DTensor":  # by name, since importing it is slow and not all builds have it
+        raise UserError(_NOT_SHARDED)
+    if (kind := tensor.device.type) not in ("cuda", "cpu", "meta"):
+        raise UserError(
+            f"wrap works on cuda and cpu, and this model is on {kind}. Move it to one of those, or run it there "
+            "without wrap: onecard.unwrap(model) undoes it."
+        )
 
 
 def _is_traced(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from tests.helpers import TORCHRUN, assert_same_tensors, checkpoint, finish, sta
 
 @contextmanager
 def in_chunks(networks=1):
-    """Fail unless so many wrapped networks run in chunks, and a backward pass does. The plain step would be equal too."""
+    """Fail unless so many wrapped networks run in chunks, and a backward pass does: the plain step is equal too."""
     run, backends, backward = SharingBackend.run, set(), []
 
     def watched(backend, session, *args):
