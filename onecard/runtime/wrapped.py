@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from onecard.capture.modes import Functions, recording
-from onecard.capture.placeholder import Placeholder, placeholders_in, running_session
+from onecard.capture.placeholder import Placeholder, never_compiled, placeholders_in, running_session
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
 from onecard.messages import UserError, log
@@ -34,6 +34,7 @@ from onecard.runtime.replicas import by_replica
 
 FOR_THE_OPTIMISER = 3  # times the weights that learn: Adam's two moments, and gradients that are being accumulated
 _MOST_CALLS = 8  # before one backward. A loop with more is keeping graphs that it will never run.
+_KEY = -1  # of our hooks in every module. With a key for each, `torch.compile` would compile alike blocks one by one.
 _thread = threading.local()
 NOT_DATA_PARALLEL = (
     "wrap does not work with nn.DataParallel on several cards. Show the process one card (CUDA_VISIBLE_DEVICES=0), "
@@ -123,20 +124,28 @@ class Wrapped:
         self._count_weights(model)
         for name, module in modules.items():
             if not isinstance(module, torch.jit.ScriptModule):
-                enter = Hook(self.enter_model if module is model else self.enter, name, name in blocks)
-                module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
-                module.register_forward_hook(
-                    Hook(self.leave_model if module is model else self.leave), always_call=True
-                )
+                enter = self.enter_model if module is model else self.enter
+                module._forward_pre_hooks[_KEY] = Hook(enter, name, name in blocks)
+                module._forward_pre_hooks.move_to_end(_KEY, last=False)  # type: ignore[attr-defined]
+                module._forward_hooks[_KEY] = Hook(self.leave)
+                module._forward_pre_hooks_with_kwargs[_KEY] = module._forward_hooks_always_called[_KEY] = True
 
+    def enter_model(self, *args: Any) -> None:
+        """`torch.compile` does look at this one, and so gives our reason if it may not break its graph."""
+        if not torch.compiler.is_exporting():
+            _outside_the_graph(self.enter, *args)
+
+    @never_compiled
     def enter(self, name: str, is_block: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling():  # the plain step is being compiled, and should stay one graph
+        call: _Call | None = None if torch.compiler.is_exporting() else getattr(_thread, "call", None)
+        if torch.compiler.is_compiling():  # inlined with the module. Within a call, the step should stay one graph.
+            if call is None and torch.compiler.is_dynamo_compiling():
+                self.enter_model(name, is_block, module, args, kwargs)
             return
         if "_is_replica" in vars(module):
             raise UserError(NOT_DATA_PARALLEL)
         if "_is_fsdp_managed_module" in vars(module):  # whose weights look ordinary while it runs
             raise UserError(_NOT_SHARDED)
-        call: _Call | None = getattr(_thread, "call", None)
         if call and call.modules[0] is module and all(each is not call.frame for each, _ in traceback.walk_stack(None)):
             call = _thread.call = call.contexts.close()  # Ctrl-C ends a call without running its hooks
         if call:
@@ -151,6 +160,7 @@ class Wrapped:
             self._open(call, module, (args, kwargs), is_the_model=not name)
         enter_module(call.session, name, is_block)
 
+    @never_compiled
     def leave(self, module: nn.Module, args: Any, result: Any) -> None:
         call: _Call | None = None if torch.compiler.is_compiling() else getattr(_thread, "call", None)
         if call and call.modules[-1] is module:
@@ -160,15 +170,6 @@ class Wrapped:
                 _thread.call = None
                 call.contexts.close()
                 call.end(result)
-
-    # Pickle finds a method by its name, so these two need their own.
-    @torch.compiler.disable
-    def enter_model(self, *args: Any) -> None:
-        self.enter(*args)
-
-    @torch.compiler.disable
-    def leave_model(self, *args: Any) -> None:
-        self.leave(*args)
 
     def _open(self, call: _Call, module: nn.Module, arguments: Any, is_the_model: bool) -> None:
         """The arguments' shapes only say whether the plain step is known to fit. They never affect a result."""
@@ -289,6 +290,11 @@ class Wrapped:
             backend = self.backends[device] = SharingBackend(device, options, budget, settings.card)
             backend.on_new_plan = partial(_announce, weakref.proxy(self))
         return self.backends[device]
+
+
+@partial(torch.compiler.disable, reason="onecard.wrap needs a graph break here. Leave out fullgraph=True.")
+def _outside_the_graph(function: Callable[..., None], *args: Any) -> None:
+    function(*args)
 
 
 def _announce(wrapped: Wrapped, plan: Plan) -> None:

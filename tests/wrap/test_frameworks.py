@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -165,13 +166,14 @@ def test_two_ddp_processes_with_accumulation_and_each_option():
 
 
 class Compiler:
-    """A backend of `torch.compile` that counts the calls of its graphs."""
+    """A backend of `torch.compile` that counts its graphs and their calls."""
 
     def __init__(self):
         torch.compiler.reset()
-        self.calls = 0
+        self.graphs = self.calls = 0
 
     def __call__(self, graph, inputs):
+        self.graphs += 1
         compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
         def counted(*args):
@@ -188,6 +190,15 @@ class Embedder(nn.Module):
 
     def forward(self, images):
         return F.normalize(self.layers(images))
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8, dtype=torch.float64)
+
+    def forward(self, x):
+        return x + 0.1 * self.layer(x).tanh()
 
 
 def _compiled_in_place(model, backend):
@@ -216,6 +227,57 @@ def test_a_plain_step_that_fits_is_compiled(order):
     assert_same_tensors(actual, trained(ORDERS[order](Embedder(), as_it_is, "eager")))
     model(batches()[0][0])
     assert 1 <= compiler.calls <= 2
+
+
+@pytest.mark.parametrize("settings", [{"chunk": 4}, {"card": "8GB"}], ids=["in chunks", "plain"])
+def test_a_compiled_function_that_calls_a_part_keeps_the_settings(settings):
+    """As a compiled `training_step` does."""
+
+    def gradients(compile):
+        model = onecard.wrap(Embedder(), replicas=2, **settings)
+        loss = compile(lambda images: model.layers(images).sin().sum())
+        for images, _ in batches():
+            loss(images).backward()
+        return gradients_of(model)
+
+    with in_chunks() if "chunk" in settings else nullcontext():
+        actual = gradients(torch.compile(backend=Compiler()))
+    assert_same_tensors(actual, gradients(as_it_is))
+
+
+def test_a_graph_break_inside_the_model():
+    def run(wrap):
+        (model := Embedder()).layers[2].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+        return trained(torch.compile(wrap(model), backend=Compiler()))
+
+    assert_same_run(run)
+    assert_same_tensors(run(lambda model: onecard.wrap(model, card="8GB")), run(as_it_is))
+    assert_same_run(run)  # so that call has ended
+
+
+def test_blocks_that_are_compiled_one_by_one_share_their_graph():
+    def run(wrap):
+        model, compiler = wrap(nn.Sequential(network(), *(Residual() for _ in range(10)))), Compiler()
+        for block in model[1:]:
+            block.compile(backend=compiler)
+        weights = trained(model)
+        assert compiler.graphs <= 1
+        return weights
+
+    assert_same_run(run)
+    assert_same_tensors(run(lambda model: onecard.wrap(model, card="8GB")), run(as_it_is))
+
+
+def test_a_full_graph_is_refused():
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="Leave out fullgraph=True"):
+        trained(torch.compile(chunked(Embedder()), backend=Compiler(), fullgraph=True))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_is_that_of_the_plain_model(strict):
+    images = batches()[0][0]
+    exported = torch.export.export(chunked(Embedder()).eval(), (images,), strict=strict)
+    torch.testing.assert_close(exported.module()(images), Embedder().eval()(images))
 
 
 def _saved_and_loaded(model):
