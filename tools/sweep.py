@@ -3,7 +3,7 @@
     pip install ".[sweep]"
     python -m tools.sweep [NAME...]
 
-A name is a pattern, such as `timm:*vit*`. It fails if a result is wrong, or if fewer than 95% are exact.
+A name is a pattern, such as `timm:*vit*`. It fails if a network is wrong or refused, or if fewer than 95% are exact.
 """
 
 import copy
@@ -23,8 +23,8 @@ from torch import Tensor, nn
 from torchvision import models
 
 import onecard
-from onecard.compare.networks import errors_of, perturb_weights, step_of
-from onecard.compare.trial import Result
+from onecard.compare.comparison import Result, errors_of
+from onecard.compare.networks import perturb_weights, step_of
 
 SAMPLES, CHUNK, TOLERANCE = 3, 2, 1e-8  # so that one chunk has a single sample
 
@@ -34,6 +34,18 @@ class Member(NamedTuple):
     build: Callable[[int], nn.Module]  # for inputs of this side
     sides: tuple[int, ...] = (64, 128, 224, 256, 299)  # the first that it takes is used
     shape: Callable[[int], tuple[int, ...]] = lambda side: (3, side, side)
+    arguments: Callable[[Tensor], tuple[Any, ...]] = lambda inputs: (inputs,)
+
+
+class Caller(nn.Module):
+    """Calls a network as its trainer does, with the arguments that it makes from one tensor."""
+
+    def __init__(self, network: nn.Module, arguments: Callable[[Tensor], tuple[Any, ...]]) -> None:
+        super().__init__()
+        self.network, self.arguments = network, arguments
+
+    def forward(self, inputs: Tensor) -> Any:
+        return self.network(*self.arguments(inputs))
 
 
 def families() -> dict[str, Iterable[Member]]:
@@ -45,7 +57,12 @@ def families() -> dict[str, Iterable[Member]]:
         for name in models.list_models(module):
             family = re.sub(r"(?<=[a-z]{3})\d+(_\d+|_bn|_\d+x\d+d)?$|_(?!v\d|resnet$)[a-z\d]+(_\w+)?$", "", name)
             groups[f"torchvision:{family}"].append(_of_torchvision(name, module))
-    return found | groups | {each.name: [each] for each in _others()}
+    whole = defaultdict(list)
+    for name in models.list_models(models.detection):
+        whole["detection:" + re.split(r"[\d_]", name)[0]].append(_of_detection(name))
+    for name in models.list_models(models.optical_flow):
+        whole[f"flow:{name}"].append(_of_raft(name))
+    return whole | found | groups | {each.name: [each] for each in _others()}
 
 
 def _of_timm(module: str) -> Iterator[Member]:
@@ -67,6 +84,49 @@ def _of_torchvision(name: str, module: Any) -> Member:
     if name.startswith("mvit"):  # whose size is fixed
         return member._replace(sides=(224,), shape=lambda side: (3, 16, side, side))
     return member._replace(sides=(32, 224), shape=lambda side: (3, 4 if side == 32 else 16, side, side))
+
+
+def _of_detection(name: str) -> Member:
+    def build(side: int) -> nn.Module:
+        options: dict[str, Any] = {} if name.startswith("ssd") else {"min_size": side, "max_size": side}
+        options |= {"box_batch_size_per_image": 8} if "rcnn" in name else {}
+        return models.get_model(name, num_classes=3, weights_backbone=None, **options)
+
+    return Member(name, build, (64, 128, 192), arguments=_with_targets)
+
+
+def _with_targets(images: Tensor) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
+    """Each image has another number of boxes."""
+    side, generator, targets = images.shape[-1], torch.Generator().manual_seed(0), []
+    random = partial(torch.rand, dtype=images.dtype, generator=generator)
+    for count in range(1, len(images) + 1):
+        corners, sizes = random(count, 2) * side / 3, (1 + random(count, 2)) * side / 3
+        points = corners[:, None] + random(count, 17, 2) * sizes[:, None]
+        targets.append(
+            {
+                "boxes": torch.cat([corners, corners + sizes], 1),
+                "labels": 1 + torch.arange(count) % 2,
+                "masks": (random(count, side, side) < 0.5).byte(),
+                "keypoints": nn.functional.pad(points, (0, 1), value=1).float(),  # all are visible
+            }
+        )
+    return list(images), targets
+
+
+def _of_raft(name: str) -> Member:
+    def build(side: int) -> nn.Module:
+        """RAFT makes its coordinates in float32, whatever the precision of its weights."""
+        model = models.get_model(name)
+        model.update_block.register_forward_pre_hook(lambda _, inputs: tuple(each.double() for each in inputs))
+        model.corr_block.index_pyramid = partial(_lookup_in_float64, model.corr_block)
+        return model
+
+    updates = 3
+    return Member(name, build, (128,), lambda side: (6, side, side), lambda pairs: (*pairs.chunk(2, 1), updates))
+
+
+def _lookup_in_float64(block: Any, centroids_coords: Tensor) -> Tensor:
+    return type(block).index_pyramid(block, centroids_coords.double())
 
 
 def _others() -> Iterator[Member]:
@@ -99,13 +159,14 @@ def outcome(member: Member) -> tuple[str, str]:
     for side in member.sides:
         inputs = torch.randn(SAMPLES, *member.shape(side), dtype=torch.float64)
         try:
-            model = perturb_weights(member.build(side).train())
+            model = perturb_weights(Caller(member.build(side), member.arguments).train())
             expected = step_of(copy.deepcopy(model), [inputs])
         except Exception as error:
             result = ("unusable", f"even unwrapped: {error!r}") if result[0] == "unusable" else result
             continue
         try:
-            errors = errors_of(step_of(onecard.wrap(model, chunk=CHUNK, reserve="1GB"), [inputs]), expected).values()
+            onecard.wrap(model.network, chunk=CHUNK, reserve="1GB")
+            errors = errors_of(step_of(model, [inputs]), expected).values()
         except onecard.UserError as error:
             return "refused", str(error)
         except Exception as error:
@@ -134,7 +195,7 @@ def main() -> int:
             print(f"{verdict:<9}{family} ({member.name}): {detail.splitlines()[0]}", flush=True)
             gc.collect()
     print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
-    return counts["wrong"] > 0 or counts["exact"] < 0.95 * counts.total()
+    return counts["wrong"] + counts["refused"] > 0 or counts["exact"] < 0.95 * counts.total()
 
 
 if __name__ == "__main__":
