@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tag, Tensor, nn
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import flop_registry
@@ -29,6 +30,8 @@ _NEVER_DEFERRED = re.compile(
     r".*(batch_norm|rnn|ctc_loss|embedding_bag|linalg_(?!vector)|lift_fresh|_foreach|pin_m|nms).*"
 )
 _SAVES_A_LOT = re.compile(r"embedding|native_(layer|group)_norm|keep_mask")
+# Of this input, on the CPU. Fake tensors say otherwise, and a later dropout would then draw in another order.
+_KEEPS_THE_LAYOUT = {"native_group_norm": 0, "native_group_norm_backward": 1, "channel_shuffle": 0}
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNELS = "CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 
@@ -177,7 +180,11 @@ def _classify(
             fakes = [_fake(each) for each in inputs]
             result = Dispatched(op, arguments, len(args), inputs, ()).function(None, {})(*fakes, *numbers)
             is_single = not isinstance(result, tuple | list)
-            results = as_on_a_card(op, fakes, [result] if is_single else list(result))
+            results = [result] if is_single else list(result)
+            if name in _KEEPS_THE_LAYOUT and results[0] is not None and results[0].is_cpu:
+                layout = suggest_memory_format(fakes[_KEEPS_THE_LAYOUT[name]])
+                results[0] = torch.empty_like(results[0], memory_format=layout)
+            results = as_on_a_card(op, fakes, results)
     except Exception:  # the result depends on the data, or the arguments are wrong and the real op will say so
         return Signature(Kind.NOW)
     made = [each for each in results if isinstance(each, Tensor)]

@@ -141,6 +141,15 @@ def test_a_whole_lightning_module(precision):
     assert_same_run(run, 1e-9 if precision == "64-true" else 1e-2)
 
 
+@pytest.mark.parametrize("layer", [nn.GroupNorm(2, 16), nn.ChannelShuffle(2)], ids=str)
+def test_channels_last_gives_dropout_the_same_mask(layer):
+    def run(wrap):
+        (model := network())[2] = nn.Sequential(copy.deepcopy(layer).double(), nn.Dropout())
+        return trained(wrap(model.to(memory_format=torch.channels_last)))
+
+    assert_same_run(run)
+
+
 def _ddp_process():
     def run(wrap, **options):
         model = network()
