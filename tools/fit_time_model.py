@@ -19,8 +19,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from onecard.bench.fakes import CPU, FakeMode, fake_model
+from onecard.bench.fakes import FakeMode, fake_copy
 from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
 from onecard.planner.cards import CARDS
 from onecard.planner.counter import Counter
 from onecard.planner.rates import KERNEL_GAP
@@ -60,7 +61,7 @@ def counted(name: str, layout: str, side: int, batch: int, samples_per_second: f
     others = nn.GroupNorm | nn.LayerNorm
     is_dense = not any(isinstance(each, others) or getattr(each, "groups", 1) > 1 for each in model.modules())
     mode = FakeMode()
-    model = fake_model(model, FP16, mode)
+    model = fake_copy(model, FP16, mode, CPU)
     with mode, Counter() as counter:
         with FP16.autocast(CPU):
             loss = F.cross_entropy(model(torch.empty(batch, 3, side, side)), torch.empty(batch, dtype=torch.int64))

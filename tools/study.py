@@ -17,20 +17,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onecard.bench.counting import count_trick
 from onecard.bench.tables import markdown
+from onecard.bench.trick import KeyedPlain, Samples, Trick
 from onecard.capture.precision import Precision
-from onecard.compare.plain import PlainRunner
 from onecard.engine.batches import TrainingBatches
 from onecard.engine.device import device_name, open_device
 from onecard.engine.evaluation import validator_for
-from onecard.engine.planning import plan_run, workload_of
-from onecard.engine.rewriting import set_rewrites
+from onecard.engine.planning import plan_run
 from onecard.engine.savings import Savings
 from onecard.engine.schedule import History, Schedule
 from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
-from onecard.memory.dry_run import DryRun
 from onecard.step_types import Loss, Replica, Runner, Totals
 from onecard.tasks.base import Task
 
@@ -49,14 +48,23 @@ ARMS = {
 FP32 = Precision("fp32")
 
 
-def plain_runner(task: Task[Any], model: nn.Module, at_a_time: int) -> Runner:
-    """Each pass has its own BatchNorm statistics, and moves the running ones."""
+class InGroups(KeyedPlain):
+    """The plain step on so many replicas at a time. Each pass has its own statistics, and moves the running ones."""
 
+    def __init__(self, at_a_time: int) -> None:
+        self.at_a_time = at_a_time
+
+    def step(self, batch: Samples) -> None:
+        replicas = [replace(each, index=0) for each in batch.replicas]
+        for start in range(0, len(replicas), self.at_a_time):
+            super().step(replace(batch, replicas=replicas[start : start + self.at_a_time]))
+
+
+def runner_of(trick: Trick, task: Task[Any], model: nn.Module) -> Runner:
     def run(loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
-        groups = [replicas[start : start + at_a_time] for start in range(0, len(replicas), at_a_time)]
-        plain = PlainRunner(task, model, FP32)
-        shares = [plain(loss, [replace(each, index=0) for each in group], totals, scale) for group in groups]
-        return {name: torch.stack([each[name] for each in shares]).sum() for name in shares[0]}
+        """In fp32 the scale is 1."""
+        trick.step(batch := Samples(model, loss, list(replicas), totals, task, FP32, task.joined_loss, []))
+        return {"loss": torch.stack(batch.losses).sum()}
 
     return run
 
@@ -64,16 +72,13 @@ def plain_runner(task: Task[Any], model: nn.Module, at_a_time: int) -> Runner:
 def train(root: Path, arm: str, seed: int) -> dict[str, Any]:
     setup = prepare("gscnn_resnet50_1gpu", [*PROTOCOL, *ARMS[arm], f"data.root={root}", f"seed={seed}"], "train")
     task, config, model, world = setup.task, setup.config, setup.build_model(), World()
-    device, at_a_time = open_device(config.device, world), 8 if arm == WHOLE else 2
-    plan = plan_run(task, model, FP32, device, world)
-    peak, savings = plan.train_peak, plan.savings
+    device = open_device(config.device, world)
+    plan = plan_run(setup, FP32, device, world)
+    step = Step(task, model.to(device), FP32, plan.savings if arm == ONECARD else Savings(rewrites=False), world)
+    peak = plan.train_peak
     if arm != ONECARD:
-        dry_run, savings = DryRun(workload_of(task, model), FP32), Savings(rewrites=False)
-        set_rewrites(dry_run.model, False)
-        peak = dry_run.count(plain_runner(task, dry_run.model, at_a_time), [1] * config.batch.size).peak
-    step = Step(task, model.to(device), FP32, savings, world)
-    if arm != ONECARD:
-        step.run_with(plain_runner(task, model, at_a_time))
+        trick = InGroups(config.batch.size if arm == WHOLE else 2)
+        step.runners, peak = [runner_of(trick, task, model)], count_trick(setup, trick, FP32, plan.card).peak
 
     batches, validator = TrainingBatches(task, world, pin=False), validator_for(step, plan.budget, plan.resting)
     schedule, val = Schedule(config.optim, config.train.epochs, batches.per_epoch, History()), task.eval_set("val")
