@@ -19,6 +19,7 @@ from onecard.engine.setup import prepare
 from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.messages import UserError
+from onecard.planner.counter import Counter
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.blocks import blocks_in
@@ -27,6 +28,14 @@ from tests import fingerprint
 
 ROOT = Path(__file__).resolve().parent.parent
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+
+
+class CardCounter(Counter):
+    """Counts real tensors, without the offload buffer, which is on the host."""
+
+    def adopt(self, tensor):
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype != torch.uint8 and not tensor.is_meta:
+            super().adopt(tensor)
 
 
 def reference(family):

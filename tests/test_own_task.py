@@ -112,19 +112,23 @@ def test_a_mistake_in_a_task_is_named(cli, command, task, base, words):
 
 
 class Watched(DiscOrSquare):
-    seen = []  # noqa: RUF012
-
     def build_model(self):
         model = super().build_model()
-        model[1].register_forward_hook(lambda module, inputs, output: Watched.seen.append(output.sum().item()))
+        model.register_buffer("seen", torch.zeros(()))
+        self.calls = 0
+
+        def count(module, inputs, output):
+            self.calls += 1
+            model.seen.fill_(self.calls)
+
+        model[1].register_forward_hook(count)
         return model
 
 
-def test_planning_fires_no_hook(cli):
-    cli("plan", *config_for(Watched), "memory.card=min")
-    assert Watched.seen == []
-    cli("train", *config_for(Watched), "memory.card=4GB", "train.max_steps=1", "train.validate=false")
-    assert len(Watched.seen) == 2  # its replicas
+@pytest.mark.parametrize("card", ["4GB", "min"])
+def test_planning_leaves_no_trace_in_the_task_and_network_that_train(cli, card):
+    cli("train", *config_for(Watched), f"memory.card={card}", "train.max_steps=2", "train.validate=false", "out=run")
+    assert checkpoint("run")["model"]["seen"] == 3  # the first of step 2's two replicas, whose buffers are kept
 
 
 class OnVectors(onecard.Task):

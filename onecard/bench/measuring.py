@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
-import psutil
 import torch
 
 from onecard.bench.counting import Counted, count_plan, count_trick
@@ -24,7 +23,7 @@ from onecard.engine.savings import Savings
 from onecard.engine.setup import Setup
 from onecard.engine.world import World
 from onecard.messages import UserError, gib
-from onecard.planner.budgets import USABLE, cap_allocator, card_budget, host_budget
+from onecard.planner.budgets import USABLE, cap_allocator, card_budget, host_budget, host_memory
 from onecard.planner.cards import card_for
 from onecard.planner.rates import wait_for
 from onecard.runtime.layout import lay_out
@@ -165,7 +164,7 @@ def _group_pixels(setup: Setup) -> int:
 
 
 def _why_not_run(count: Counted, scale: float, device: torch.device, precision: Precision) -> str | None:
-    card, host, free = count.peak * scale, count.host * scale, psutil.virtual_memory().available
+    card, host, free = count.peak * scale, count.host * scale, host_memory().available
     if device.type == "cpu":
         card, host = 0, host + 1.25 * card  # its kernels need workspace
     if host > USABLE * free or card > (card_budget("auto", device).card or 0):

@@ -10,7 +10,7 @@ import torch
 
 from onecard.capture.values import Origin
 
-_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parent, Path(__file__).parent.with_name("runtime"))
+_FOLDERS = (Path(torch.__file__).parent, *map(Path(__file__).parent.with_name, ("capture", "planner", "runtime")))
 _MACHINERY = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
 
 

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 
 from onecard.capture.precision import Precision
@@ -21,7 +20,7 @@ from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.messages import UserError, gib
 from onecard.planner.allocator import has_expandable_segments
-from onecard.planner.budgets import cap_allocator, card_budget
+from onecard.planner.budgets import cap_allocator, card_budget, host_memory, pinned_if_possible
 from onecard.planner.cards import card_for, native_precision
 from onecard.planner.rates import wait_for
 from onecard.runtime.out_of_memory import OutOfMemory
@@ -44,7 +43,7 @@ def about_the_card(setting: str) -> dict[str, Any]:
     device = open_device(setting, World())
     rates, free = card_for("auto", device).rates, card_budget("auto", device).card or 0
     cards = [size for size in ("4GB", "8GB") if (card_budget(size, device).card or 0) <= free] or ["auto"]
-    about = {"card": device_name(device), "RAM": f"{gib(psutil.virtual_memory().available)} free"}
+    about = {"card": device_name(device), "RAM": f"{gib(host_memory().available)} free"}
     if device.type == "cuda":
         free, whole = torch.cuda.mem_get_info(device)
         about["card"] += ", capability {}.{}, {} free of {}".format(
@@ -107,7 +106,7 @@ def _steps(setup: Setup, plan: Plan, device: torch.device) -> dict[str, Any]:
     """At the published size, and then the largest validation batch beside the training state."""
     batch, on_cuda = random_batch(setup.task), device.type == "cuda"
     if on_cuda:
-        pinned = [replace(each, inputs=map_tensors(torch.Tensor.pin_memory, each.inputs)) for each in batch.replicas]
+        pinned = [replace(each, inputs=map_tensors(pinned_if_possible, each.inputs)) for each in batch.replicas]
         batch = replace(batch, replicas=pinned)  # as the loader's are
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)

@@ -2,21 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from onecard.runtime.patching import replaced_forwards
-from onecard.seeds import Seeds
+from onecard.seeds import Seeds, seeded_generators
 
 _CHANNEL_DROPOUT = nn.Dropout1d | nn.Dropout2d | nn.Dropout3d
 
 
 @torch.library.custom_op("onecard::keep_mask", mutates_args=())
 def keep_mask(seeds: Tensor, site: str, shape: list[int], rate: float, device: torch.device) -> Tensor:
-    """[len(seeds), *shape], true with probability 1 - rate. An operator of its own, so that it can be traced."""
+    """[len(seeds), *shape], true with probability 1 - rate. An operator of its own, so that it is recorded."""
     generator = torch.Generator(device)
     mask = torch.empty(len(seeds), *shape, dtype=torch.bool, device=device)
     for row, seed in zip(mask, seeds.tolist(), strict=True):
@@ -45,21 +45,10 @@ class KeyedDropout:
     def active(self) -> AbstractContextManager[None]:
         return replaced_forwards({layer: partial(self._drop, name) for name, layer in self.layers.items()})
 
-    @contextmanager
-    def rewound(self, calls: Counter[str]) -> Iterator[None]:
-        """Draw again the masks that followed an earlier value of `self.calls`."""
-        present, self.calls = self.calls, calls.copy()
-        try:
-            yield
-        finally:
-            self.calls = present
-
     def _drop(self, name: str, x: Tensor) -> Tensor:
         layer, samples = self.layers[name], len(self.seeds)
-        if len(x) % samples:
-            raise ValueError(
-                f"The first axis of the input of {name}, {len(x)}, is not a multiple of {samples} samples."
-            )
+        if not x.numel() or not x.ndim or len(x) % samples:  # its rows are not the samples', as with a detector's boxes
+            return type(layer).forward(layer, x)
         shape = [x.shape[1], *[1] * (x.ndim - 2)] if isinstance(layer, _CHANNEL_DROPOUT) else list(x.shape[1:])
         self.calls[name] += 1
         mask = keep_mask(self.seeds, f"{name}#{self.calls[name]}", [len(x) // samples, *shape], layer.p, x.device)
@@ -69,9 +58,7 @@ class KeyedDropout:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """For any randomness that is neither dropout nor part of the batch. The generators are put back afterwards."""
-    on_cuda = device.type == "cuda"
-    with torch.random.fork_rng(devices=[device] if on_cuda else []):
-        torch.default_generator.manual_seed(seed)
-        if on_cuda:
+    with seeded_generators(seed), torch.random.fork_rng(devices=[device]) if device.type == "cuda" else nullcontext():
+        if device.type == "cuda":
             torch.cuda.manual_seed(seed)
         yield

@@ -1,5 +1,6 @@
 """Keeping inference within a budget: eagerly where that fits, in tiles where a network has them, or else as planned."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -133,7 +134,8 @@ class InferenceRunner:
         less = self.budget.tighter(before.peak - self.resting, before.reserved - self.resting)
         reserved = less.reserved and less.reserved + self.resting
         self._within(replace(less, card=(less.card or 0) + self.resting, reserved=reserved))
-        return self.plan(inputs).peak < before.peak
+        after = self.plan(inputs)
+        return after.peak < before.peak or (after.samples or math.inf) < (before.samples or math.inf)
 
 
 def _shapes(inputs: Inputs) -> Hashable:

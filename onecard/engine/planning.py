@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import psutil
 import torch
 
 from onecard.capture.precision import Precision
@@ -19,7 +18,7 @@ from onecard.engine.setup import Setup
 from onecard.engine.step import enter_training, span_of
 from onecard.engine.world import World
 from onecard.messages import UserError, gib, notice
-from onecard.planner.budgets import Budget, card_budget, host_budget
+from onecard.planner.budgets import Budget, card_budget, host_budget, host_memory
 from onecard.planner.cards import Card, card_for
 from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import tensors_in
@@ -100,7 +99,7 @@ def require_room(plan: Plan, card: str, device: torch.device, world: World) -> N
     if not plan.fits:
         raise UserError(f"This run does not fit memory.card={card}. {remedy(plan)}")
     on_card = max(plan.train_peak, plan.validation.peak) if device.type == "cpu" else 0
-    needed, free = (plan.host + on_card) * world.local_size, psutil.virtual_memory().available
+    needed, free = (plan.host + on_card) * world.local_size, host_memory().available
     for needed_there, free_there in world.gather((needed, free)):
         if needed_there > free_there:
             raise UserError(

@@ -53,7 +53,8 @@ class Counter(TorchDispatchMode):
             return args[0].fake_device
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
-        if op.is_view or any(each.layout is not torch.strided for each in tensors_in((args, result))):
+        is_alias = op.is_view or op is torch.ops.aten._lazy_clone.default
+        if is_alias or any(each.layout is not torch.strided for each in tensors_in((args, result))):
             return result
         if made := tensors_in(result):
             given = {id(_storage_of(tensor)) for tensor in tensors_in((args, kwargs))}

@@ -30,7 +30,8 @@ _CHOICES: Mapping[str, Sequence[Any]] = {
 _ROUNDS = 3
 _CLEARLY = 1.03  # a smaller chunk must be this much quicker. Its small kernels are where the estimate is least sure.
 _CLOSE_ENOUGH = 1.03  # when the least memory is asked for, this much more is accepted for a quicker step
-_MOST_CHUNKS_FOR_THE_LEAST = 16  # when there is no budget to say which size is small enough
+_FEWEST_CHUNKS_FOR_THE_LEAST = 16  # when there is no budget to say which size is small enough
+_WORTH_HALVING = 1.5  # and then chunks get smaller still while the peak is this many times what is fixed
 _ATTEMPTS, _LEAST_STEP = 8, 0.01  # to lower the tensors' limit, by a share of it, until the allocator's waste fits too
 
 
@@ -176,11 +177,11 @@ class Planner:
             yield options.chunk
             return
         stored = self._stored_chunk()
-        if limits.card is None:
-            yield stored or -(-samples // _MOST_CHUNKS_FOR_THE_LEAST)
-            return
-        first = stored or samples
+        first = stored or (samples if limits.card is not None else -(-samples // _FEWEST_CHUNKS_FOR_THE_LEAST))
         sizes = sorted({-(-first // 2**times) for times in range(first.bit_length() + 1)}, reverse=True)
+        if limits.card is None:
+            yield from sizes[:1] if stored else sizes
+            return
         # Any operation on the largest value has at least that and a result on the card.
         room, per_sample = (
             max(limits.card, limits.floor) - limits.fixed + limits.idle.card,
@@ -199,6 +200,8 @@ class Planner:
             if best and (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
                 break
             best = plan
+            if limits.card is None and best.peak <= _WORTH_HALVING * max(limits.fixed, limits.floor):
+                break
             keeping_all = self.placed(replace(self._start, chunk=chunk), limits)
             if best.excess() == (0, 0) and best.seconds <= _CLEARLY * keeping_all.seconds:
                 break

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from onecard.planner.budgets import pinned_if_possible
 from onecard.planner.rates import wait_for
 
 
@@ -20,7 +21,10 @@ def move(tensors: Iterable[Tensor], device: torch.device) -> None:
     sources = set()
     for tensor in tensors:
         sources.add(tensor.device)
-        tensor.data = tensor.data.to(device, non_blocking=True)
+        if device.type == "cpu" and tensor.is_cuda:
+            tensor.data = pinned_if_possible(torch.empty_like(tensor, device=device)).copy_(tensor.data, True)
+        else:
+            tensor.data = tensor.data.to(device, non_blocking=True)
     for source in sources - {device}:
         wait_for(source)  # before the host may read them
 

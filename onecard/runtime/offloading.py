@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onecard.messages import gib, notice
+from onecard.messages import notice_once
 from onecard.planner.allocator import allocated
 from onecard.planner.rates import wait_for
 
@@ -155,7 +155,7 @@ def _pin(buffer: Tensor, device: torch.device) -> None:
         return
     with suppress(RuntimeError):  # CUDA keeps the error for the next launch, which must not be the run's own
         torch.ones(1, device=device)
-    notice(
-        f"The system would not pin {gib(buffer.nbytes)} of RAM, so offloading goes on in pageable memory, which is "
-        "slower. With a smaller memory.host the plan would recompute more instead."
+    notice_once(
+        "The system would not pin more RAM, so offloading goes on in pageable memory, which is slower. With a smaller "
+        "memory.host the plan would recompute more instead."
     )

@@ -55,10 +55,7 @@ class Task(ABC, Generic[C]):
         raise UserError(f"{type(self).__name__} has no data. Give it a method dataset(self, split).")
 
     def sample_losses(self, model: nn.Module, batch: Any) -> Tensor | dict[str, Tensor]:
-        """Each sample's loss, [N]; or a dict of such, with `loss` and other metrics. `batch` is a DataLoader's.
-
-        It is also run on fake tensors, so no shape may depend on the data and no value may be read on the host.
-        """
+        """Each sample's loss, [N]; or a dict of such, with `loss` and other metrics. `batch` is a DataLoader's."""
         if not self.loss_adds_over_samples or type(self).loss is not Task.loss:
             raise UserError(
                 f"{type(self).__name__} has nothing to validate with. Give it a method sample_losses(self, model, "
@@ -193,7 +190,7 @@ class Task(ABC, Generic[C]):
         return min(32, self.config.batch.size) if ours == theirs else 1  # whole images vary in size
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
-        """The part of evaluation that runs on the device. Like `loss`, it is also run on fake tensors."""
+        """The part of evaluation that runs on the device."""
         return model(*inputs.values()) if _IMAGE in inputs else self._by_sample(model, inputs)
 
     def outputs(self, infer: Infer, inputs: Inputs) -> Any:

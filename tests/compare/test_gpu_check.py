@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from onecard.capture import norm
 from onecard.compare import on_card
-from onecard.memory.scheduled import norm
 from onecard.planner.budgets import Budget
 from tests.standin import CONFIG
 from tools import gpu_check
@@ -38,9 +38,9 @@ def test_it_checks_gradients_first_and_then_steps_in_each_precision(monkeypatch)
 
 
 def test_wrong_gradients_fail_it(monkeypatch):
-    monkeypatch.setitem(norm.FUNCTIONS, norm.INPUT_GRADIENT, lambda dy, *_: dy.clone())
+    monkeypatch.setitem(norm.PORTABLE, norm.INPUT_GRADIENT, lambda dy, *_: dy.clone())
     assert gpu_check.main(WORDS) == 1
-    assert "FAILED: the gradients in fp32 differ" in written()[1]
+    assert "FAILED: the gradient error in fp32 is" in written()[1]
 
 
 def test_what_was_found_before_an_interruption_is_written(monkeypatch):

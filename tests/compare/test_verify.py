@@ -3,8 +3,7 @@ import math
 import pytest
 import torch
 
-from onecard.compare.networks import errors_of
-from onecard.compare.trial import Result
+from onecard.compare.comparison import Result, errors_of
 from tests.standin import CONFIG
 from tools.gpu_check import SYSTEMS
 
@@ -28,7 +27,7 @@ def test_each_saving_set_by_hand_is_used_and_agrees(cli, settings, words):
 
 
 def test_a_broken_saving_is_caught(cli, monkeypatch):
-    monkeypatch.setattr("onecard.memory.scheduled.sync_points.pooled_moments", lambda shares, parts: parts[0])
+    monkeypatch.setattr("onecard.runtime.executor.pooled_moments", lambda _, *parts: [each[0] for each in parts])
     result = cli("verify", *LARGER, "memory.chunk=1", "--json", status=2)
     assert min(result.json["gradient_error"], result.json["buffer_error"]) > 1e-3
 

@@ -1,8 +1,11 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from onecard.engine.dropout import KeyedDropout
+from onecard.engine.dropout import KeyedDropout, seeded
 
 
 def drop(layer, seeds, calls=1):
@@ -27,3 +30,20 @@ def test_a_mask_depends_on_the_sample_and_the_call_alone():
     assert torch.equal(drop(nn.Dropout(), [2])[0][0], first[1])
     assert not torch.equal(first[0], first[1])
     assert not torch.equal(first, second)
+
+
+def test_rows_that_are_not_the_samples_get_the_stock_layer():
+    layer, x = nn.Dropout(), torch.ones(3, 100)
+    with seeded(0, x.device), KeyedDropout(layer, torch.tensor([1, 2])).active():
+        ours = layer(x)
+    with seeded(0, x.device):
+        assert torch.equal(ours, layer(x))
+
+
+def test_a_loss_s_draws_from_every_global_generator_follow_the_replica_s_seed():
+    def draws(seed):
+        with seeded(seed, torch.device("cpu")):
+            return random.random(), np.random.rand(), torch.rand(()).item()  # noqa: NPY002
+
+    assert draws(1) == draws(1)
+    assert all(one != other for one, other in zip(draws(1), draws(2), strict=True))

@@ -19,7 +19,7 @@ from onecard.planner.counter import Counter
 from onecard.runtime.device import device_state
 from onecard.runtime.idle import pinned_bytes, state_tensors
 from onecard.step_types import map_tensors
-from tests.helpers import batch_of, task_for
+from tests.helpers import CardCounter, batch_of, task_for
 from tests.standin import CONFIG, whole_batch
 
 CPU = torch.device("cpu")
@@ -67,13 +67,14 @@ def test_the_counter_follows_storages_and_arithmetic():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("recompute", ["none", "all"])
 def test_the_count_is_the_peak_of_real_tensors(recompute, precision):
-    plan = plan_for(None, f"memory.recompute={recompute}", precision=precision)
-    task = task_for(CONFIG, *LARGER)
+    plan = plan_for(None, "data.crop=[64,64]", f"memory.recompute={recompute}", precision=precision)
+    task = task_for(CONFIG, *LARGER, "data.crop=[64,64]")
     batch = batch_of(task, whole_batch(task, 10))
     gc.collect()
-    with Counter() as counter:
+    with CardCounter() as counter:
         step = Step(task, task.build_model(), plan.precision, plan.savings, World())
-        on_the_card = map_tensors(torch.clone, batch.replicas[0].inputs)  # on the CPU, sending copies nothing
+        sent = {} if plan.savings.schedules else batch.replicas[0].inputs  # on the CPU, sending them copies nothing
+        on_the_card = map_tensors(torch.clone, sent)
         step(batch)
         step(batch)
     del on_the_card
@@ -119,18 +120,10 @@ def scheduled_plan(card, host, *overrides):
     return setup.task, make_plan(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(card, host))
 
 
-class CardCounter(Counter):
-    """Leaves out the offload buffer, which is on the host."""
-
-    def adopt(self, tensor):
-        if tensor.dtype != torch.uint8 and not tensor.is_meta:
-            super().adopt(tensor)
-
-
 @pytest.mark.parametrize("card", [GIB, None])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
-    task, plan = scheduled_plan(card, GIB, *SCHEDULES[name])
+    task, plan = scheduled_plan(card, GIB, "data.crop=[64,64]", *SCHEDULES[name])
     batch = batch_of(task, whole_batch(task, 12))
     step = Step(task, task.build_model(), plan.precision, plan.savings, World())
     step(batch)  # plans
@@ -141,12 +134,13 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
     idle = state_tensors(step.updates[0].optimizer)
     idle = [allocated(each.nbytes) for each in idle if plan.savings.schedules[0].offload_idle]
     assert plan.train_peak == pytest.approx(plan.resting - sum(idle) + counter.peak, rel=0.05)
-    assert plan.host == pytest.approx(device_state(CPU).offloader.pool.size + pinned_bytes(idle), rel=1e-3)
+    on_host = device_state(CPU).offloader.pool.size + pinned_bytes(idle)
+    assert plan.host <= on_host <= plan.host * 33 / 32 + 512  # a pool whose gaps are too small grows by this step
     assert plan.work.flops == counter.work.flops
 
 
 def test_with_offloading_the_least_peak_does_not_grow_with_the_batch():
-    words = ("batch.norm=global", "data.crop=[64,64]")  # large beside each chunk's moments, which do add up
+    words = ("batch.norm=global", "data.crop=[128,128]")  # large beside each chunk's moments, which do add up
     small, large = (scheduled_plan(None, GIB, *words, f"batch.size={n}", f"batch.replicas={n}")[1] for n in (8, 32))
     assert large.train_peak == pytest.approx(small.train_peak, rel=0.05)
     assert large.host > 3 * small.host
@@ -165,7 +159,7 @@ def test_a_short_host_means_more_recomputation_and_then_a_refusal():
 
 
 def test_a_plan_beyond_the_machine_s_ram_is_refused_at_the_start(cli, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**16))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**34, available=2**16))
     words = ("--config", CONFIG, *LARGER, "batch.norm=global", "memory.card=min", "memory.host=1GB", "out=run")
     assert "smaller memory.host" in cli("train", *words, status=2).err
     assert not Path("run").exists()

@@ -101,7 +101,7 @@ def test_a_later_update_sees_the_earlier_one_applied_to_the_whole_batch():
     assert_same_tensors(model.state_dict(), plain.state_dict(), 1e-12)
 
 
-def test_idle_weights_and_optimiser_state_are_not_touched_while_they_are_away(monkeypatch):
+def test_idle_optimiser_state_is_not_touched_while_it_is_away(monkeypatch):
     """The CPU is its own host, so here what is offloaded turns into NaNs until it is brought back."""
     host, away, ever = torch.device("meta"), {}, set()
 
@@ -127,14 +127,13 @@ def test_idle_weights_and_optimiser_state_are_not_touched_while_they_are_away(mo
         Savings(schedules=(Strategy(offload_idle=True), Strategy(1, offload_idle=True))),
         World(),
     )
-    for module in ("onecard.runtime.idle", "onecard.engine.step"):
-        monkeypatch.setattr(f"{module}.move", move)
-        monkeypatch.setattr(f"{module}.CPU", host)
-    monkeypatch.setattr("onecard.engine.step._kept_on_the_host", lambda update: lambda: None)
+    monkeypatch.setattr("onecard.engine.step.move", move)
+    monkeypatch.setattr("onecard.engine.step.CPU", host)
+    monkeypatch.setattr("onecard.engine.step._undo_for", lambda update: lambda: None)
     for _ in range(3):
         assert ours(batch) == pytest.approx(plain(batch), rel=1e-9)
     assert_same_tensors(model.state_dict(), plain.model.state_dict(), 1e-8)
-    assert {model.head.weight, ours.updates[1].optimizer.state[model.head.weight]["exp_avg"]} <= ever
+    assert ours.updates[1].optimizer.state[model.head.weight]["exp_avg"] in ever
 
 
 def test_gradient_elements_are_clipped():

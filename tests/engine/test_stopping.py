@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch._subclasses.fake_tensor import is_fake
 
 from onecard.engine.checkpoint import Checkpoints
-from onecard.memory.eager import EagerRunner
+from onecard.engine.runners import EagerRunner
 from tests.helpers import TORCHRUN, assert_same_run, assert_same_tensors, checkpoint, logged, quick_only, start
 from tests.standin import CONFIG
 
@@ -45,19 +45,19 @@ def wait_for(condition, process):
 def test_a_signal_takes_back_the_whole_step_and_saves_the_one_before(cli, gan, monkeypatch, number, status):
     """It comes in step 2's second update, when the critic has moved, and running statistics too."""
     cli(*gan, "out=straight")
-    handler, real, calls = signal.getsignal(number), EagerRunner._run, []
+    handler, real, calls = signal.getsignal(number), EagerRunner.__call__, []
 
     def interrupted(self, *arguments):
         terms = real(self, *arguments)
-        calls.extend([] if is_fake(terms["loss"]) else [terms])
-        if len(calls) == 14:
+        calls.append(terms)
+        if len(calls) == 4:
             signal.raise_signal(number)
         return terms
 
     with monkeypatch.context() as patch:
-        patch.setattr(EagerRunner, "_run", interrupted)
+        patch.setattr(EagerRunner, "__call__", interrupted)
         assert "--resume" in cli(*gan, "out=broken", status=status).err
-    assert (len(calls), checkpoint("broken")["step"]) == (14, 1)
+    assert (len(calls), checkpoint("broken")["step"]) == (4, 1)
     assert signal.getsignal(number) == handler
     cli(*gan, "out=broken", "--resume")
     assert_same_run("broken", "straight")

@@ -71,7 +71,7 @@ def test_a_resnet_streams_exactly_with_the_papers_losses():
 
 @pytest.mark.full
 def test_chunks_of_several_replicas_keep_each_replica_s_own_loss():
-    schedule = Strategy(rule=RecomputeRule(2.2), room=0, replicas=2, offload_idle=True)
+    schedule = Strategy(4, RecomputeRule(2.2), room=0, offload_idle=True)
     savings = Savings(schedules=(schedule,), channels_last=True)
     assert_streaming_is_exact(*set_up(5, 3, "model.backbone=resnet18"), [2, 2, 1], savings)
 

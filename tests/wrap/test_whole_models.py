@@ -8,9 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import onecard
-from onecard.planner.counter import Counter
 from onecard.planner.search import Planner
-from tests.helpers import assert_same_tensors, gradients_of
+from tests.helpers import CardCounter, assert_same_tensors, gradients_of
 from tests.wrap.steps import any_loss, assert_same_step, images, pair, small
 
 
@@ -49,20 +48,12 @@ LOSSES = {
 }
 
 
-class OnTheCard(Counter):
-    """Counts real tensors, without the offload buffer."""
-
-    def adopt(self, tensor):
-        if type(tensor) is torch.Tensor and tensor.dtype != torch.uint8 and not tensor.is_meta:
-            super().adopt(tensor)
-
-
 @pytest.mark.parametrize("name", LOSSES)
 def test_it_is_exact_in_a_third_of_the_memory(name):
     torch.manual_seed(0)
     plain, x, peaks, results = Segmenter().double(), images(16, 16), [], []
     for model in (onecard.wrap(copy.deepcopy(plain), card="min", host="1GB"), plain):
-        with OnTheCard() as counter:
+        with CardCounter() as counter:
             (loss := LOSSES[name](model, x)).backward()
         peaks.append(counter.peak)
         results.append({"loss": loss.detach()} | gradients_of(model) | dict(model.named_buffers()))
