@@ -25,6 +25,7 @@ from onecard.capture.specs import SMALL, TensorSpec, restrided, spec_of
 from onecard.capture.values import BORROWED, LOCK, ON_CARD, Node, Origin, Role, Storage, Value, snapshot
 
 aten = torch.ops.aten
+KEEP_UP_EVERY = 32  # operations
 _address, _graph_task, _role = torch._C._storage_address, torch._C._current_graph_task_id, cache(Role)
 _IS_SAME_SIZE, _DETACH, _reference = aten.is_same_size.default, aten.detach.default, weakref.ref
 _TENSORS = frozenset([Tensor, nn.Parameter, Placeholder])
@@ -50,6 +51,9 @@ class Backend(Protocol):
 
     def make_room(self, session: "Session", size: int) -> None:
         """Free so many bytes of the card, if they are not free."""
+
+    def keep_up(self) -> None:
+        """Is called now and then while operations are recorded."""
 
     def join_backward(self, session: "Session") -> None:
         """Note that the running backward pass has recorded something, which must be computed before it ends."""
@@ -84,6 +88,8 @@ class Session:
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any = None) -> Any:
         """Take one operation, and return what it returns. It comes from a `mode` while the call is still running."""
         self.recorded += 1
+        if not self.recorded % KEEP_UP_EVERY:
+            self.backend.keep_up()
         is_inside = mode is not None
         if op is _DETACH and (is_inside or args[0].requires_grad) and not torch.is_inference_mode_enabled():
             if type(base := args[0]) is not Placeholder:

@@ -5,21 +5,23 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from onecard.capture.graph import Graph
 from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
 from onecard.config.schema import MemoryConfig
 from onecard.engine.dry_run import Optimizers, Recorded, Workload, count_optimizers, record_update, weight_bytes
 from onecard.engine.inference import Inference, InferenceRunner
 from onecard.engine.rewriting import REWRITES, matches, set_rewrites
-from onecard.engine.runners import ScheduledRunner
+from onecard.engine.runners import ScheduledRunner, runs_ahead
 from onecard.engine.savings import Room, Savings, may_run_eagerly, options_for
 from onecard.messages import UserError, gib
 from onecard.planner.allocator import allocated, has_expandable_segments, reserved_for
 from onecard.planner.budgets import Budget
 from onecard.planner.cards import TYPICAL, Card
-from onecard.planner.placement import Strategy
+from onecard.planner.placement import Placement, Strategy, entries_needed
 from onecard.planner.rates import LAUNCH_SECONDS, RECORDING_SECONDS
 from onecard.planner.search import Idle, Limits, Planner
 from onecard.planner.work import Work, total
@@ -108,6 +110,13 @@ def make_plan(
             raise
     lay_out(model, channels_last=False)
     return _RunPlanner(workload, memory, precision, budget, card).plan(channels_last=False)
+
+
+def _longest_wait(placement: Placement, graph: Graph, recording: float) -> float:
+    """Return the seconds that a plan which runs ahead waits for the host to record and launch its operations."""
+    on_host = recording + placement.now.work.launches * LAUNCH_SECONDS
+    ready = entries_needed(placement, graph) / len(graph.entries) * on_host
+    return float(np.max(ready - np.cumsum([0, *placement.seconds])[: len(ready)], initial=0))
 
 
 class _RunPlanner:
@@ -215,8 +224,10 @@ class _RunPlanner:
         plans = [*recorded.earlier, plan]
         work = total([each.placement.now.work for each in plans])
         on_card, recording = sum(each.placement.now.seconds for each in plans), recorded.operations * RECORDING_SECONDS
-        # The card waits while the first group is recorded. Each later one is recorded while the one before it runs.
+        # The card waits for the first group's recording. Each later one is recorded while the one before it runs.
         first = on_card + recording * (workload.reserve is None)  # the user's loop need not wait for the card
+        if runs_ahead(workload.span) and not (plan.placement.schedule.program.sources or recorded.earlier):
+            first = min(first, on_card + _longest_wait(plan.placement, recorded.recording.graph, recording))
         is_waited_for = recorded.earlier and workload.reserve is None  # by code that needs a value
         each_later = on_card + recording if is_waited_for else max(on_card, recording + work.launches * LAUNCH_SECONDS)
         return _Choice(

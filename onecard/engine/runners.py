@@ -25,6 +25,7 @@ from onecard.planner.search import Options
 from onecard.runtime.backend import Backend
 from onecard.runtime.blocks import compiled_blocks, labelled
 from onecard.runtime.buffers import preserve_buffers
+from onecard.runtime.executor import Executable
 from onecard.runtime.gradients import make_gradients_real
 from onecard.runtime.inputs import deferred_copy
 from onecard.runtime.layout import lay_out
@@ -45,6 +46,11 @@ class Span:
     joined: Joined | None = None
     processes: int = 1
     filler: Inputs | None = None
+
+
+def runs_ahead(span: Span | None) -> bool:
+    """Linked replicas are not recorded in the order in which they run, and a collective cannot be taken back."""
+    return span is None or (span.joined is not None and span.processes == 1)
 
 
 @contextmanager
@@ -101,18 +107,22 @@ class ScheduledRunner:
     ) -> None:
         self.model, self.precision, self.backend, self.device = model, precision, backend, backend.device
         self.recompute, self.span, self.resting = recompute, span, resting
+        self._first: Executable | None = None  # that the last step's first group had
 
     def __call__(self, loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
         """Add the gradient of `scale` times the replicas' loss to `.grad`, and return their summed terms."""
         groups = [list(replicas)] if self.span else [[replica] for replica in replicas]
-        shares = [self._run(loss, group, totals, scale) for group in groups]
+        shares = [self._run(loss, group, totals, scale, group is groups[0]) for group in groups]
         if self.span and not replicas:
             self.model.zero_grad()
             return {}
         return _summed(shares)
 
-    def _run(self, loss: Loss, group: list[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
-        with self.precision.rules(self.device):
+    def _run(
+        self, loss: Loss, group: list[Replica], totals: Totals, scale: Tensor, is_first: bool
+    ) -> dict[str, Tensor]:
+        """The card has nothing to do while a step's first group is recorded, unless it runs ahead."""
+        with self.precision.rules(self.device), self.backend.expecting(self._first if is_first else None):
             try:
                 session, terms = self.record(loss, group, totals, scale)
                 session.finish(placeholders_in(terms))
@@ -122,6 +132,8 @@ class ScheduledRunner:
                     "that depends on the replicas after it. Give the task a joined_loss, which takes them all at once."
                 ) from error
         make_gradients_real(session)
+        if is_first and runs_ahead(self.span):
+            self._first = self.backend.latest if len(session.plans) == 1 else None
         return {name: session.read(term) if type(term) is Placeholder else term for name, term in terms.items()}
 
     def record(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from onecard.capture.graph import Call, Graph
 from onecard.planner.allocator import Event
 from onecard.planner.program import Var
 from onecard.planner.rates import COPY_DRAG, LAUNCH_SECONDS, Rates
@@ -75,6 +76,7 @@ class Placement:
     now: Figures  # of the recorded work
     predicted: Figures  # with what is to follow
     usage: NDArray[np.int64]  # of the card, in each turn
+    seconds: list[float]  # of each turn
 
 
 def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0) -> Placement:
@@ -118,7 +120,7 @@ def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0
             sum(seconds[:stop]) + waited[:stop].sum() + overhead,
         )
 
-    return Placement(schedule, turns, transfers, kept, figures(turns.end + 1), figures(len(usage) + 1), usage)
+    return Placement(schedule, turns, transfers, kept, figures(turns.end + 1), figures(len(usage) + 1), usage, seconds)
 
 
 def _without_waits(schedule: Schedule, turns: Turns) -> tuple[NDArray[np.int64], list[LiveInterval], dict[Piece, bool]]:
@@ -209,6 +211,27 @@ def _time_copies(
     for (_, piece), start in zip(returns, starts, strict=True):
         transfers.fetched[last - start].append(piece)
     return transfers, np.add(in_flight, returning[::-1]), np.add(stalls, more_stalls[::-1]), copied, copies
+
+
+def entries_needed(placement: Placement, graph: Graph) -> NDArray[np.int64]:
+    """Return, for each recorded turn, how many of the graph's entries it and the turns before it depend on."""
+    turns, sizes = (
+        placement.turns,
+        (len(each.operator.outputs) if isinstance(each, Call) else 1 for each in graph.entries),
+    )
+    entry_of = np.repeat(np.arange(len(graph.entries)), list(sizes)).tolist()
+    last = [
+        max(
+            (
+                max(step.entry, -1 if var.number is None else entry_of[var.number])
+                for step in segment.steps
+                for var in step.reads + step.makes
+            ),
+            default=-1,
+        )
+        for segment in placement.schedule.segments
+    ]
+    return np.maximum.accumulate(1 + np.array(last)[turns.segments[: turns.end]])
 
 
 def allocations(placement: Placement, stop: int | None = None) -> Iterator[Event]:

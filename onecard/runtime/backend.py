@@ -2,22 +2,24 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from onecard.capture.graph import Graph, Recording, extract
 from onecard.capture.origins import in_words
-from onecard.capture.recorder import Session, Update
+from onecard.capture.recorder import Session, Update, unrecorded
 from onecard.capture.specs import SMALL
-from onecard.capture.values import Value
+from onecard.capture.values import LOCK, Value
 from onecard.messages import UserError, gib
 from onecard.planner.budgets import Budget
 from onecard.planner.placement import Strategy
 from onecard.planner.search import Limits, Options, Plan, Planner
+from onecard.runtime.ahead import RunAhead
 from onecard.runtime.device import device_state
-from onecard.runtime.executor import Executable, execute, kernels_only
+from onecard.runtime.executor import Executable, Run, kernels_only
 from onecard.runtime.gradients import make_gradients_real
 
 _MOST_ENTRIES = 2**19  # in the graphs whose plans are kept, or shapes that depend on the data would fill the RAM
@@ -49,6 +51,8 @@ class Backend:
         self.floor = 0  # the highest peak so far
         self._plans: OrderedDict[Graph, list[Executable]] = OrderedDict()
         self._entries = 0
+        self.latest: Executable | None = None
+        self._ahead: RunAhead | None = None
 
     def fixed(self, session: Session) -> int:
         """Return the bytes on the card that no plan can move."""
@@ -92,16 +96,33 @@ class Backend:
         return recording, [old[recording.values[new]][1] for new, _ in recording.graph.in_place]  # type: ignore[misc]
 
     def run(self, session: Session, recording: Recording, targets: list[torch.Tensor]) -> None:
-        executable = self._executable_for(session, recording)
-        plan = executable.plan
+        ahead, self._ahead = self._ahead, None
+        executable = self.latest = self._executable_for(session, recording)
+        plan, run = executable.plan, ahead and ahead.confirmed(executable, recording)
+        if ahead and not run:
+            self.state.offloader.drain()  # before the memory of its copies is freed
+        del ahead
         session.plans.append(plan)
         session.samples = session.samples or (plan.samples if plan.samples > 1 else None)
         self.floor = max(self.floor, plan.peak)
-        for value in self.execute(executable, recording, targets):
+        for value in (run or Run(executable, recording, self.state.offloader, targets)).finish():
             self.state.values[value] = None
 
-    def execute(self, executable: Executable, recording: Recording, targets: list[torch.Tensor]) -> list[Value]:
-        return execute(executable, recording, self.state.offloader, targets)
+    @contextmanager
+    def expecting(self, executable: Executable | None) -> Iterator[None]:
+        """Run ahead with this plan, as far as what is recorded meanwhile bears it out."""
+        self._ahead = executable and RunAhead(executable, self.state.offloader, self.pending)
+        try:
+            yield
+        finally:
+            if self._ahead:
+                self.state.offloader.drain()
+            self._ahead = None
+
+    def keep_up(self) -> None:
+        if self._ahead:
+            with LOCK, unrecorded():
+                self._ahead.advance()
 
     def limits(self, session: Session, on_card: int = 0, on_host: int = 0) -> Limits:
         """Those for a graph, beside so many bytes of other values."""
@@ -138,7 +159,7 @@ class Backend:
             return executable
         planner[:] = planner or [Planner(graph, self.options)]
         self.on_new_plan(plan := planner[0].plan(limits, self.hint))
-        known.append(executable := Executable(plan, self.device))
+        known.append(executable := Executable(graph, plan, self.device))
         self._entries += len(graph.entries)
         while self._entries > _MOST_ENTRIES and len(self._plans) > 1:
             oldest, plans = self._plans.popitem(last=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from onecard.capture import norm
 from onecard.capture.axes import Merge
-from onecard.capture.graph import Recording
+from onecard.capture.graph import Graph, Recording
 from onecard.capture.norm_kernels import pooled_moments
 from onecard.capture.specs import HALVES
 from onecard.capture.values import Stored, Value
@@ -25,8 +25,8 @@ from onecard.runtime.segments import SegmentFunction
 class Executable:
     """A plan, with the functions for its segments."""
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.plan = plan
+    def __init__(self, graph: Graph, plan: Plan, device: torch.device) -> None:
+        self.graph, self.plan = graph, plan
         self._kernels = norm.kernels_for(plan.strategy.cuda_norm and has_cuda_kernels(device))
         self._functions: dict[tuple[int, int], SegmentFunction] = {}
 
@@ -46,24 +46,6 @@ def kernels_only() -> Iterator[None]:
 
 def has_cuda_kernels(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def execute(
-    executable: Executable, recording: Recording, offloader: Offloader, targets: Sequence[Tensor]
-) -> list[Value]:
-    """Compute a recording. Return the values that now have data; the others can be made again from those.
-
-    Args:
-        targets: For each of `Graph.in_place`, the real tensor.
-    """
-    run = _Run(executable, recording, offloader, targets)
-    try:
-        with kernels_only():
-            run.run()
-    except BaseException:
-        offloader.drain()  # copies may be in flight to memory that is about to be freed
-        raise
-    return store(executable.plan, recording, lambda piece, on_host: (run.on_host if on_host else run.on_card)[piece])
 
 
 def store(plan: Plan, recording: Recording, tensor_of: Any) -> list[Value]:
@@ -86,13 +68,15 @@ def _replayed(role: Any) -> Any:
     return role._replace(is_replayed=True)
 
 
-class _Run:
+class Run:
+    """Computes a recording. `targets` has the real tensor for each of `Graph.in_place`."""
+
     def __init__(
         self, executable: Executable, recording: Recording, offloader: Offloader, targets: Sequence[Tensor]
     ) -> None:
         self.executable, self.placement, self.offloader = executable, executable.plan.placement, offloader
-        self.values: list[Any] = recording.values
-        self.numbers = [node.numbers if node else () for node in recording.nodes]
+        self.recording, self.turn = recording, 0
+        self.numbers: list[Sequence[Any]] = []  # each entry's Python operands
         self.on_card: dict[Piece, Tensor] = {}
         self.on_host: dict[Piece, Tensor] = {}
         self.moving: dict[Piece, Transfer] = {}  # either way
@@ -100,19 +84,40 @@ class _Run:
         self.widened: list[Var] = []  # its totals that are being summed in float32
         program = self.placement.schedule.program
         for var in program.sources:  # taken from their values, so that they are freed after their last use
-            value = self.values[var.number]  # type: ignore[index]
+            value = self._value(var.number)
             for chunk, (tensor, on_host) in enumerate(zip(value.pieces, value.stored.on_host, strict=True)):
                 (self.on_host if on_host else self.on_card)[var, chunk] = tensor
             value.pieces = None
         for var, place in program.in_place.items():
-            self.values[recording.graph.in_place[place][1]].pieces = None  # or the write would copy the snapshot
+            self._value(recording.graph.in_place[place][1]).pieces = None  # or the write would copy the snapshot
             self.on_card[var, 0] = targets[place]
 
-    def run(self) -> None:
+    def finish(self) -> list[Value]:
+        """Return the values that now have data; the others can be made again from those."""
+        self.advance(self.placement.turns.end + 1)
+        tensors = self.on_card, self.on_host
+        return store(self.executable.plan, self.recording, lambda piece, on_host: tensors[on_host][piece])
+
+    def advance(self, stop: int) -> None:
+        """Take the turns before `stop`."""
+        start, self.turn = self.turn, stop
+        self.numbers += [node.numbers if node else () for node in self.recording.nodes[len(self.numbers) :]]
+        try:
+            with kernels_only():
+                self._take_turns(start, stop)
+        except BaseException:
+            self.offloader.drain()  # copies may be in flight to memory that is about to be freed
+            raise
+
+    def _value(self, number: Any) -> Any:
+        return self.recording.values[number]
+
+    def _take_turns(self, start: int, stop: int) -> None:
         placement, overlap = self.placement, self.executable.plan.strategy.overlap
         turns, transfers, schedule = placement.turns, placement.transfers, placement.schedule
-        self.offloader.pool.reserve(placement.now.host - sum(piece[0].size for piece in self.on_host))
-        for turn, (chunk, index) in enumerate(turns.order[: turns.end + 1]):
+        if start == 0:
+            self.offloader.pool.reserve(placement.now.host - sum(piece[0].size for piece in self.on_host))
+        for turn, (chunk, index) in enumerate(turns.order[start:stop], start):
             for piece in transfers.written.get(turn, ()):
                 self.on_host[piece] = self.moving.pop(piece).finish()
             for piece in transfers.fetched.get(turn, ()):
@@ -152,7 +157,7 @@ class _Run:
         """A whole value, or the pieces of a source that the plan leaves where it is."""
         if (tensor := self.on_card.get((var, 0))) is not None:
             return tensor
-        value = self.values[var.number]  # type: ignore[index]
+        value = self._value(var.number)
         return value.pieces if value.stored.cut or value.stored.on_host[0] else value.pieces[0]
 
     def _merge(self, step: Step, terms: list[Tensor], chunk: int, start: int, count: int) -> None:

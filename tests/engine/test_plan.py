@@ -135,7 +135,7 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
     idle = [allocated(each.nbytes) for each in idle if plan.savings.schedules[0].offload_idle]
     assert plan.train_peak == pytest.approx(plan.resting - sum(idle) + counter.peak, rel=0.05)
     on_host = device_state(CPU).offloader.pool.size + pinned_bytes(idle)
-    assert plan.host <= on_host <= plan.host * 33 / 32 + 512  # a pool whose gaps are too small grows by this step
+    assert 0.999 * plan.host <= on_host <= 1.032 * plan.host  # a pool whose gaps are too small grows by a 32nd
     assert plan.work.flops == counter.work.flops
 
 

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from onecard.capture.norm_kernels import chunk_moments, pooled_moments
 from onecard.capture.precision import Precision
@@ -113,6 +114,47 @@ def test_blocks_named_by_hand_are_recomputed_and_keep_less(siamese):
     kept, recomputed = (runner.plans[-1].placement.now for runner in runners)
     assert recomputed.card < kept.card
     assert recomputed.work.flops > kept.work.flops
+
+
+class Late(TorchDispatchMode):
+    """Counts the convolutions that really run."""
+
+    convolutions = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.convolutions += op is torch.ops.aten.convolution.default
+        return op(*args, **(kwargs or {}))
+
+
+ENDINGS = {
+    "the same": lambda y, step: y.sin(),
+    "another number": lambda y, step: y.sin() * step,
+    "another operation": lambda y, step: y.cos() if step == 2 else y.sin(),
+    "other wiring": lambda y, step: y.sin() - y if step != 2 else y - y.sin(),
+    "a value read": lambda y, step: y.sin() * (y.mean().item() if step == 2 else 1),
+    "an unused twin": lambda y, step: [y.sin() for _ in range(1 + step)][-1],
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("strategy", ["keep", "all, in smaller chunks"])
+def test_the_card_runs_ahead_of_the_recording_and_what_is_not_borne_out_is_thrown_away(siamese, strategy, ending):
+    model, x = siamese
+    eager, scheduled, early = EagerRunner(copy.deepcopy(model), FP64), runner_for(model, STRATEGIES[strategy], None), []
+    for step in (1, 3, 2, 4):
+
+        def loss(model, inputs, totals, step=step):
+            y = model(inputs["x"], inputs["x"].flip(3))
+            early.append(late.convolutions)
+            return {"loss": ENDINGS[ending](y, step).square().sum()}
+
+        results = []
+        for runner in (scheduled, eager):
+            runner.model.zero_grad()
+            with Late() as late:
+                results.append(stepped(runner, loss, x + step, [7]))
+        assert_same_tensors(*results, 1e-11)
+    assert early[0] == 0 < early[2]
 
 
 def test_plain_accumulation_fails_that_comparison(siamese):
