@@ -127,7 +127,8 @@ class GradCache(Trick):
         if self.inside:
             return forward(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))
-        given, results = [each for each in leaves if isinstance(each, Tensor)], []
+        given = [each for each in leaves if isinstance(each, Tensor)]
+        results: list[Any] = []
 
         def run(_: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
             own = iter(tensors)

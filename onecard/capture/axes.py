@@ -66,7 +66,8 @@ def _broadcast(tensor: TensorSpec, shape: Sequence[int], whole: Sequence[int] = 
 
 
 def _all_broadcast(inputs: Specs, outputs: Specs, shape: Sequence[int], whole: Sequence[int] = ()) -> Axes:
-    return Axes(*([_broadcast(each, shape, whole) for each in side] for side in (inputs, outputs)))
+    read, made = ([_broadcast(each, shape, whole) for each in side] for side in (inputs, outputs))
+    return Axes(read, made)
 
 
 def _dims(named: int | Sequence[int] | None, ndim: int) -> list[int]:

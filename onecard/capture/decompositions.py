@@ -88,7 +88,8 @@ def _cudnn_batch_norm(session: Any, x: Tensor, *others: Any) -> Results:
 
 
 def _cudnn_batch_norm_backward(session: Any, x: Tensor, dy: Tensor, *others: Any) -> Results:
-    return _batch_norm_backward(session, dy, x, *others[:5], True, others[5], (True, True, True))
+    arguments: Any = *others[:5], True, others[5], (True, True, True)
+    return _batch_norm_backward(session, dy, x, *arguments)
 
 
 def _sync_statistics(session: Any, x: Tensor, eps: float) -> Results:

@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
 
     split: Split
     samples: int
-    count: int
+    count: int  # type: ignore[assignment]
 
     def specs(self, specs: Sequence[Any], cuts: Sequence[Any]) -> list[Any]:
         pairs = zip(specs, cuts, strict=True)
@@ -120,7 +120,7 @@ class WriteView(Operator):
 
 
 def _viewed(base: Tensor, view: TensorSpec) -> Tensor:
-    return base.as_strided(view.shape, view.stride, base.storage_offset() + view.offset)  # type: ignore[operator]
+    return base.as_strided(view.shape, view.stride, base.storage_offset() + view.offset)
 
 
 fill, view, write_view = (lru_cache(2**16)(each) for each in (Fill, View, WriteView))

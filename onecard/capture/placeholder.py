@@ -55,7 +55,7 @@ class Placeholder(Tensor):
         first = args[0] if args and type(args[0]) is Placeholder else placeholders_in((args, kwargs))[0]
         return first.lazy_storage.session.record(op, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self._detached(_DATA.__get__(self))
 
@@ -98,7 +98,7 @@ class Placeholder(Tensor):
     def _as_leaf(self) -> Tensor:
         return self.lazy_storage.session.read(self).clone().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self.grad_fn is None:
             return repr(self._as_leaf())
         return f"{repr(self.lazy_storage.session.read(self))[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)"

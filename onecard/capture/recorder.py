@@ -21,12 +21,13 @@ from onecard.capture.operators import Operator
 from onecard.capture.origins import user_line
 from onecard.capture.placeholder import Placeholder, placeholder, running_session
 from onecard.capture.signatures import COMPOSITE, Kind, Signature, info_of, is_strided, signature_of
-from onecard.capture.specs import SMALL, TensorSpec, restrided, spec_of
+from onecard.capture.specs import SMALL, TensorSpec, is_alias, restrided, spec_of
 from onecard.capture.values import BORROWED, LOCK, ON_CARD, Node, Origin, Role, Storage, Value, snapshot
 
 aten = torch.ops.aten
 KEEP_UP_EVERY = 32  # operations
-_address, _graph_task, _role = torch._C._storage_address, torch._C._current_graph_task_id, cache(Role)
+_address = torch._C._storage_address  # type: ignore[attr-defined]
+_graph_task, _role = torch._C._current_graph_task_id, cache(Role)
 _IS_SAME_SIZE, _DETACH, _reference = aten.is_same_size.default, aten.detach.default, weakref.ref
 _TENSORS = frozenset([Tensor, nn.Parameter, Placeholder])
 _ORDINARY, _DECOMPOSED = _TENSORS | {int, float, bool, list, type(None)}, Signature(Kind.COMPUTE)
@@ -102,7 +103,7 @@ class Session:
             signature, tensors = _DECOMPOSED, [each for each in args if type(each) in _TENSORS]
         else:
             signature = signature_of(op, args, kwargs, tensors, numbers)
-            decomposition = decomposition and all(map(is_strided, tensors)) and decomposition
+            decomposition = decomposition if decomposition and all(map(is_strided, tensors)) else None
         kind = signature.kind
         is_lazy = learns = False
         for tensor in tensors:
@@ -173,8 +174,8 @@ class Session:
 
     def emit(self, operator: Operator, inputs: Sequence[Value], numbers: Sequence[Any] = ()) -> list[Any]:
         node, origin = Node(operator, inputs, numbers, self._role), self._origin
-        values = [like and Value(like, None, ON_CARD, node, origin) for like in operator.outputs]
-        node.outputs = [value and _reference(value) for value in values]
+        values = [Value(like, None, ON_CARD, node, origin) if like else None for like in operator.outputs]
+        node.outputs = [_reference(value) if value else None for value in values]
         self.backend.pending.append(_reference(node))
         return values
 
@@ -292,9 +293,9 @@ class Session:
             if id(each) in shared:
                 self.materialize(each)
         reals = {id(each): self.read(each) for each in lazy}
-        for each in leaves if may_wait else ():
-            if type(each) is not Placeholder and each.requires_grad:
-                root = each if each._base is None else each._base
+        for leaf in leaves if may_wait else ():
+            if type(leaf) is not Placeholder and leaf.requires_grad:
+                root = leaf if leaf._base is None else leaf._base
                 self.learning[id(root)] = weakref.ref(root)
         args, kwargs = tree_map_only(Placeholder, lambda each: reals[id(each)], (args, kwargs))
         result = op(*args, **kwargs)
@@ -310,7 +311,7 @@ class Session:
         is_plain = type(result) is Tensor and result.layout is torch.strided and result.device == self.device
         if not is_plain or result.is_conj() or not (result.is_floating_point() or result.nbytes > SMALL):
             return result
-        if result.untyped_storage().nbytes() != result.nbytes or any(torch._C._is_alias_of(result, x) for x in inputs):
+        if result.untyped_storage().nbytes() != result.nbytes or any(is_alias(result, x) for x in inputs):
             return result
         return self.holding(self.backend.keep(Value(spec_of(result), [result])))
 

@@ -111,7 +111,7 @@ class _SharedBatchNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, layer: int, counts: bool
     ) -> tuple[Tensor, ...]:
         ctx.layer, ctx.count, own = layer, counts * x.numel() // x.shape[1], CHUNK_MOMENTS(x)
-        count, mean, variance = _pooled(ctx, *own, are_moments=True)
+        count, mean, variance = _pooled(ctx, *own, are_moments=True)  # type: ignore[misc]
         mean, (invstd,) = mean.to(own[0].dtype), STATISTICS(mean, variance.to(own[0].dtype), [], 0, 0.0, eps)
         ctx.save_for_backward(x, mean, invstd, weight)
         ctx.mark_non_differentiable(mean, invstd, unbiased := variance * count / (count - 1))

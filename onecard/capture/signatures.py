@@ -17,7 +17,7 @@ from torch.utils.flop_counter import flop_registry
 
 from onecard.capture.operators import Dispatched, Slot, fill
 from onecard.capture.placeholder import Placeholder
-from onecard.capture.specs import CHANNELS_LAST, HALVES, SMALL, TensorSpec, is_channels_last, spec, spec_of
+from onecard.capture.specs import CHANNELS_LAST, HALVES, SMALL, TensorSpec, is_alias, is_channels_last, spec, spec_of
 from onecard.capture.values import LOCK, Value
 
 aten = torch.ops.aten
@@ -184,7 +184,7 @@ def _classify(
             if name in _KEEPS_THE_LAYOUT and results[0] is not None and results[0].is_cpu:
                 layout = suggest_memory_format(fakes[_KEEPS_THE_LAYOUT[name]])
                 results[0] = torch.empty_like(results[0], memory_format=layout)
-            results = as_on_a_card(op, fakes, results)
+            results = list(as_on_a_card(op, fakes, results))
     except Exception:  # the result depends on the data, or the arguments are wrong and the real op will say so
         return Signature(Kind.NOW)
     made = [each for each in results if isinstance(each, Tensor)]
@@ -193,8 +193,8 @@ def _classify(
     outputs = [spec_of(each, each.storage_offset()) if isinstance(each, Tensor) else each for each in results]  # type: ignore[arg-type]
     if Tag.inplace_view in op.tags:
         return Signature(Kind.RESTRIDE, None, outputs)
-    if not info.written and (op.is_view or any(torch._C._is_alias_of(a, b) for a in made for b in fakes)):
-        is_simple = all(torch._C._is_alias_of(each, fakes[0]) and each.dtype == fakes[0].dtype for each in made)
+    if not info.written and (op.is_view or any(is_alias(a, b) for a in made for b in fakes)):
+        is_simple = all(is_alias(each, fakes[0]) and each.dtype == fakes[0].dtype for each in made)
         return Signature(Kind.VIEW, None, outputs, is_single) if is_simple else Signature(Kind.NOW)
     is_large, device = sum(each.nbytes for each in made) > SMALL, made[0].device
     if _FILLS.fullmatch(name):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a tensor's axes
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 SMALL = 2**16  # bytes. Deferring or moving a tensor of this size saves nothing.
 
 

@@ -48,7 +48,7 @@ class KeyedDropout:
     def _drop(self, name: str, x: Tensor) -> Tensor:
         layer, samples = self.layers[name], len(self.seeds)
         if not x.numel() or not x.ndim or len(x) % samples:  # its rows are not the samples', as with a detector's boxes
-            return type(layer).forward(layer, x)
+            return type(layer).forward(layer, x)  # type: ignore[arg-type]
         shape = [x.shape[1], *[1] * (x.ndim - 2)] if isinstance(layer, _CHANNEL_DROPOUT) else list(x.shape[1:])
         self.calls[name] += 1
         mask = keep_mask(self.seeds, f"{name}#{self.calls[name]}", [len(x) // samples, *shape], layer.p, x.device)

@@ -105,7 +105,7 @@ def _twin_of(optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> torc
     twin = object.__new__(type(optimizer))
     twin.__setstate__(vars(optimizer) | {"state": defaultdict(dict), "param_groups": groups})
     vars(twin).pop("step", None)  # a scheduler's wrapper, which would step the original
-    twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = {}, {}  # type: ignore[assignment]
+    twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = {}, {}
     return twin
 
 

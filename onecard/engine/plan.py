@@ -18,7 +18,7 @@ from onecard.engine.rewriting import REWRITES, matches, set_rewrites
 from onecard.engine.runners import ScheduledRunner, runs_ahead
 from onecard.engine.savings import Room, Savings, may_run_eagerly, options_for
 from onecard.messages import UserError, gib
-from onecard.planner.allocator import allocated, has_expandable_segments, reserved_for
+from onecard.planner.allocator import Event, allocated, has_expandable_segments, reserved_for
 from onecard.planner.budgets import Budget
 from onecard.planner.cards import TYPICAL, Card
 from onecard.planner.placement import Placement, Strategy, entries_needed
@@ -144,10 +144,8 @@ class _RunPlanner:
         if budget.card is None and len(choices) > 1:  # no update gains by needing less than another
             self.floor = max(self.floor, *(each.peak for each in choices))
             self.budget = replace(budget, card=self.floor)
-            choices = [
-                min(old, self._choose(*each), key=lambda x: (x.peak > self.floor, x.seconds))
-                for old, *each in zip(choices, recorded, planners, strict=True)
-            ]
+            pairs = zip(choices, map(self._choose, recorded, planners), strict=True)
+            choices = [min(pair, key=lambda each: (each.peak > self.floor, each.seconds)) for pair in pairs]
         host = max(each.pool for each in choices) + max(each.idle for each in choices)
         if host > budget.host and memory.offload == "all":
             raise UserError(
@@ -203,7 +201,7 @@ class _RunPlanner:
         has_gradients = len(self.workload.shares) > len(self.workload.group)
         return record_update(self.workload, update, runner, rewrites, has_gradients)
 
-    def _reserved(self, fixed: int, events: list) -> int:
+    def _reserved(self, fixed: int, events: list[Event]) -> int:
         return reserved_for([("fixed", fixed), *events], self.budget.reserved, has_expandable_segments())
 
     def _choose(self, recorded: Recorded, planner: Callable[[], Planner]) -> _Choice:

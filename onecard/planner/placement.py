@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from onecard.planner.segments import RecomputeRule, Schedule, Segment, last_uses
 from onecard.planner.turns import Copy, Turns, queued
 from onecard.planner.work import Work, total
 
+_PerTurn = NDArray[Any]
 Piece = tuple[Var, int]  # a value, and one of its chunks. A whole value has chunk 0 only.
 
 
@@ -173,7 +174,7 @@ def _choose(
 
 def _time_copies(
     offloaded: list[list[LiveInterval]], seconds: list[float], slack: NDArray[np.int64], rate: float, end: int
-) -> tuple[TransferSchedule, *tuple[NDArray[np.int64], ...]]:
+) -> tuple[TransferSchedule, _PerTurn, _PerTurn, _PerTurn, _PerTurn]:
     """Return the transfers; and for each turn the bytes in flight, the seconds waited, and the bytes and copies due.
 
     No copy is in flight at turn `end`, where the user's Python goes on.

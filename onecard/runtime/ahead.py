@@ -55,7 +55,7 @@ class RunAhead:
             if value is not (values[number] if place < 0 else new[place]):
                 return
         nodes += [*(None for _ in new), node]
-        values += [*new, *(each and each() for each in node.outputs)]
+        values += [*new, *(each() if each else None for each in node.outputs)]
 
     def confirmed(self, executable: Executable, recording: Recording) -> Run | None:
         """Return the run, if it has done the start of this very work."""

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -68,14 +69,12 @@ class Backend:
         recording, targets = self.recording(session, wanted, updates, everything)
         if recording is not None:
             self.run(session, recording, targets)
-        copies = [(each.storage.real, each.storage.value) for each in updates]
-        copies = [
-            (real, value.pieces[0]) for real, value in copies if value and value.pieces and value.pieces[0] is not real
-        ]  # type: ignore[misc]
+        results = [(each.storage.real, each.storage.value.pieces if each.storage.value else None) for each in updates]
+        copies: list[Any] = [(real, pieces[0]) for real, pieces in results if pieces and pieces[0] is not real]
         del recording  # and with it the snapshots of the old values, which a write would have to copy
         if copies:
             with kernels_only():  # the version counters have moved already
-                torch._foreach_copy_(*map(list, zip(*copies, strict=True)))
+                torch._foreach_copy_([real for real, _ in copies], [new for _, new in copies])
 
     def recording(
         self, session: Session, wanted: Sequence[Value], updates: Sequence[Update], everything: bool
@@ -111,7 +110,7 @@ class Backend:
     @contextmanager
     def expecting(self, executable: Executable | None) -> Iterator[None]:
         """Run ahead with this plan, as far as what is recorded meanwhile bears it out."""
-        self._ahead = executable and RunAhead(executable, self.state.offloader, self.pending)
+        self._ahead = RunAhead(executable, self.state.offloader, self.pending) if executable else None
         try:
             yield
         finally:

@@ -1,6 +1,7 @@
 """Handing gradients back to autograd as real tensors, which `.grad`, optimisers and DDP's hooks need."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ def _learning(session: Session) -> Iterator[Tensor]:
 def await_gradients(session: Session) -> None:
     """Have the gradient of each real tensor that a call has read computed when autograd comes to it."""
     for tensor in _learning(session):
-        node = torch.autograd.graph.get_gradient_edge(tensor).node
+        node: Any = torch.autograd.graph.get_gradient_edge(tensor).node
         if _MARK not in node.metadata:
             node.metadata[_MARK] = node.register_prehook(_as_real)
             if tensor.is_leaf:  # autograd now fills `.grad` last, so that the whole backward pass has one plan
