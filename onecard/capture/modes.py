@@ -22,6 +22,11 @@ _READS_MEMORY = (
 )
 
 
+def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    """Under a mode `torch.cond` would not find the weights that its branches use."""
+    return (if_true if predicate else if_false)(*operands)
+
+
 class _Dispatches(TorchDispatchMode):
     def __init__(self, session: Session) -> None:
         super().__init__()
@@ -59,5 +64,5 @@ class Functions(TorchFunctionMode):
 @contextmanager
 def recording(session: Session, overrides: Overrides | None = None) -> Iterator[None]:
     """Record this thread's operations. Call `session.finish` afterwards, even after an error, to write the buffers."""
-    with Functions(session, overrides or {}), _Dispatches(session):
+    with Functions(session, {torch.ops.higher_order.cond: _cond, **(overrides or {})}), _Dispatches(session):
         yield

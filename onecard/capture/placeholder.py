@@ -77,6 +77,10 @@ class Placeholder(Tensor):
             alias.lazy_storage.session.materialize(alias)
         return alias
 
+    def as_subclass(self, cls: Any) -> Any:
+        """Another class's tensor cannot be a placeholder too, so it gets this one's memory."""
+        return _InItsMemory.apply(self).as_subclass(cls)
+
     def become(self, real: Tensor) -> None:
         """Stand for a real tensor from now on."""
         self.tensor_spec = spec_of(real, real.storage_offset())  # type: ignore[arg-type]
@@ -110,6 +114,16 @@ class Placeholder(Tensor):
         if not self.is_leaf:
             return super().__deepcopy__(memo)  # which raises
         return memo.setdefault(id(self), self._as_leaf())
+
+
+class _InItsMemory(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Placeholder) -> Tensor:
+        return tensor.lazy_storage.session.materialize(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 def placeholder(like: TensorSpec, storage: Storage) -> Placeholder:

@@ -27,7 +27,7 @@ def _units(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         inner = list(_units(child, f"{prefix}{name}."))
         layers = [each for each in child.modules() if next(each.parameters(recurse=False), None) is not None]
-        is_called = type(child).forward is not nn.Module.forward
+        is_called = not isinstance(child, torch.jit.ScriptModule) and type(child).forward is not nn.Module.forward
         first = next((each for each in child.modules() if not list(each.children())), None)
         # Checkpointing, which the benchmark applies to the same blocks, needs a block's input as it was.
         if is_called and len(layers) > 1 and not getattr(first, "inplace", False):

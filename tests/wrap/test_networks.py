@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
-from torchvision import models, ops
+from torchvision import models, ops, tv_tensors
 
 import onecard
 from onecard.compare.networks import perturb_weights
@@ -317,6 +317,10 @@ CODE = {
     "frequencies of the batch": lambda: looking_up(scale_grad_by_freq=True),
     "a function with its own backward": lambda: Apply(Reversed.apply),
     "a hook on a gradient": lambda: Apply(with_a_gradient_hook),
+    "a tensor subclass": lambda: Apply(lambda x: tv_tensors.Image(x) * 2),
+    "torch.cond": lambda: Apply(lambda x, conv: torch.cond(x.sum() > 0, conv, torch.cos, (x,)), nn.Conv2d(4, 4, 1)),
+    "complex numbers": lambda: Apply(lambda x: torch.fft.irfft2(torch.fft.rfft2(x).conj() * (1 + 2j))),
+    "torch.func": lambda: Apply(lambda x: x + torch.func.vmap(torch.func.grad(lambda y: y.sin().norm()))(x)),
     "checkpoint": lambda: Apply(lambda x, norm: checkpoint(norm, x, use_reentrant=False), nn.BatchNorm2d(4)),
     "reentrant checkpoint": lambda: Apply(lambda x, norm: checkpoint(norm, x, use_reentrant=True), nn.BatchNorm2d(4)),
 }
@@ -333,6 +337,15 @@ def test_nothing_is_refused_for_what_it_computes(name):
         assert_same_step(ours, plain, x, loss)
     assert getattr(ours[3], "notes", None) == getattr(plain[3], "notes", None)
     assert "chunks of 2" in str(ours)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_is_recorded_too():
+    def build():  # a copy of a scripted module has no parameters of its own
+        torch.manual_seed(0)
+        return small(torch.jit.script(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))))
+
+    assert_same_step(onecard.wrap(build(), chunk=2, recompute="all"), build(), images())
 
 
 def test_a_sparse_gradient_stays_sparse():
