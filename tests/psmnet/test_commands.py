@@ -16,7 +16,7 @@ from onecard.messages import UserError
 from onecard.models.psmnet.network import Basic, StackedHourglass
 from onecard.tasks.psmnet.predict import predict_pairs
 from tests import fingerprint
-from tests.helpers import checkpoint, logged
+from tests.helpers import checkpoint, logged, relative_error
 from tests.psmnet.files import write_folder, write_kitti, write_pair
 
 SMALL = ("--config", "psmnet_1gpu", "model.max_disparity=16")
@@ -164,3 +164,24 @@ def test_real_files_train_score_and_predict(cli, samples, name, metric, count):
     assert 0 < cli("eval", *words, "weights=run", "data.split=all", "--json").json[metric] <= 100
     folder = samples / "psmnet" / ("MiddEval3" if name == "middlebury" else name)
     assert len(cli("predict", *words, "weights=run", folder, "--json").json["files"]) >= 2 * count
+
+
+@pytest.mark.full
+def test_the_trained_network_is_fine_tuned_under_a_scheduled_plan_as_by_the_plain_step(cli, samples):
+    (weights,) = (samples / "psmnet" / "weights").glob("*.tar")
+    words = ("--config", "psmnet_kitti2015_1gpu", f"data.root={samples / 'psmnet'}", f"weights={weights}")
+    scores = cli("eval", *words, "data.split=all", "memory.precision=fp32", "--json").json
+    assert scores["epe"] == pytest.approx(0.266, abs=5e-4)
+
+    words += ("data.val_fraction=0", "train.validate=false", "train.max_steps=1")
+    words += ("memory.precision=fp32",)  # a CPU takes minutes for one step in float64
+    plain = cli("train", *words, "memory.rewrites=false", "memory.recompute=none", "out=plain")
+    ours = cli("train", *words, "memory.card=min", "memory.host=4GB", "out=scheduled")
+    assert ("scheduled in" in plain.err, "scheduled in" in ours.err) == (False, True)
+    assert logged("scheduled", "train") == [pytest.approx(line, rel=1e-3) for line in logged("plain", "train")]
+    runs = [checkpoint(folder) for folder in ("scheduled", "plain")]
+    gradients = ({key: each["exp_avg"] for key, each in run["optimizers"][0]["state"].items()} for run in runs)
+    errors = relative_error(*gradients), relative_error(*(run["model"] for run in runs))
+    print(errors)
+    assert errors[0] < 1e-2
+    assert errors[1] < 1e-4
