@@ -39,7 +39,7 @@ def _batch_norm(
     ):
         running: list[Any] = [(running_mean, running_var), *[(None, None)] * replicas]
         parts = zip(input.split(rows), running, strict=False)
-        return torch.cat([F.batch_norm(part, *own, weight, bias, True, momentum, eps) for part, own in parts])
+        return torch.cat([F.batch_norm(part, own[0], own[1], weight, bias, True, momentum, eps) for part, own in parts])
 
     # From each row's own moments, so that the maps can be cut into chunks that pay no heed to the replicas.
     x, count = input.to(torch.promote_types(input.dtype, torch.float32)), input[0, 0].numel() * rows

@@ -147,7 +147,8 @@ class Wrapped:
         if "_is_fsdp_managed_module" in vars(module):  # whose weights look ordinary while it runs
             raise UserError(_NOT_SHARDED)
         if call and call.modules[0] is module and all(each is not call.frame for each, _ in traceback.walk_stack(None)):
-            call = _thread.call = call.contexts.close()  # Ctrl-C ends a call without running its hooks
+            call.contexts.close()  # Ctrl-C ends a call without running its hooks
+            call = _thread.call = None
         if call:
             call.modules.append(module)
         else:
