@@ -99,6 +99,8 @@ class Placeholder(Tensor):
         _on_its_memory, ("numpy", "data_ptr", "untyped_storage", "__dlpack__", "apply_")
     )
 
+    const_data_ptr = _on_its_memory("const_data_ptr")
+
     def _as_leaf(self) -> Tensor:
         return self.lazy_storage.session.read(self).clone().requires_grad_(self.requires_grad)
 

@@ -85,6 +85,7 @@ class Session:
         self.shared_norm: Any = None  # if BatchNorm spans more than this call's samples
         self._role = _role()
         self._origin: Origin | None = None
+        self._flags = _kernel_flags()
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any = None) -> Any:
         """Take one operation, and return what it returns. It comes from a `mode` while the call is still running."""
@@ -128,6 +129,10 @@ class Session:
                 return op._op_dk(COMPOSITE, *args, **kwargs)
         elif op is _IS_SAME_SIZE:
             return args[0].shape == args[1].shape
+        elif kind is NOW and info_of(op).needs_own_memory:
+            self.commit((args, kwargs))
+            for tensor in filter(torch._C._has_storage, tensors):
+                tensor.data_ptr()
         if not (is_lazy or (is_inside and (decomposition or signature.starts or (learns and kind is COMPUTE)))):
             return op(*args, **kwargs)
 
@@ -138,6 +143,8 @@ class Session:
                 self.backend.join_backward(self)
             if not may_wait and not any(each.requires_grad for each in tensors):
                 return self._run_now(op, args, kwargs, may_wait, shares_memory=True)
+            if is_inside and signature.starts and _kernel_flags() != self._flags:  # which hold only for now
+                return self._run_now(op, args, kwargs, may_wait)
             results = decomposition(self, *args) if decomposition and tensors[0].device == self.device else None
             if results is None and signature is _DECOMPOSED:
                 signature = signature_of(op, args, kwargs, tensors := [], numbers)
@@ -363,6 +370,13 @@ def unrecorded() -> Iterator[None]:
                 yield
         else:
             yield
+
+
+def _kernel_flags() -> tuple[Any, ...]:
+    """The global settings by which a convolution or a product of matrices is computed."""
+    precision = torch._C._get_fp32_precision_getter
+    flags = torch._C._get_cudnn_enabled(), torch._C._get_cudnn_deterministic()
+    return *flags, precision("cuda", "conv"), precision("cuda", "matmul")
 
 
 def _whole(value: Value) -> Tensor:

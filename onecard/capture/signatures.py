@@ -61,7 +61,11 @@ class _OpInfo:
     def __init__(self, op: Any) -> None:
         self.op, self.name = op, op.overloadpacket.__name__
         schema = op._schema.arguments
-        self.is_random = Tag.nondeterministic_seeded in op.tags
+        # Flash attention's backward pass draws its mask again, by the samples' places, and is not tagged.
+        self.is_random = Tag.nondeterministic_seeded in op.tags or any(each.name == "dropout_p" for each in schema)
+        # On CUDA these write without ending copy-on-write, or on a stream that would not wait for that copy.
+        is_fused = op._schema.is_mutable and self.name.startswith(("_foreach", "_fused", "_amp"))
+        self.needs_own_memory = is_fused or op.namespace == "c10d"
         has_tensors = any("Tensor" in str(each.type) for each in schema) or self.name == "full"
         # A number that is an operand does not go into the signature, so it may change without a new plan.
         operands = {each.name for each in schema if re.search("number|Tensor|float", str(each.type))}
@@ -110,7 +114,7 @@ def signature_of(
             tensors.append(each)
             key.append(_spec_if_plain(each))
         else:
-            key.append(each)
+            key.append(kind if kind is torch.UntypedStorage else each)  # which the key would keep alive
     try:
         return _signatures[whole := tuple(key)]
     except KeyError:

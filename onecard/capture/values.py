@@ -3,7 +3,7 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -102,6 +102,13 @@ class Storage:
         self.session.live -= self.nbytes
         if self.value is not None:
             self.value.holders -= 1
+
+
+def end_sharing(tensors: Iterable[Tensor]) -> None:
+    """Let each one's snapshots keep the old values. CUDA's kernels for lists of tensors would write over those."""
+    for tensor in tensors:
+        if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta:
+            tensor.data_ptr()
 
 
 def snapshot(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from onecard.capture.graph import Graph, Recording, extract
 from onecard.capture.origins import in_words
 from onecard.capture.recorder import Session, Update, unrecorded
 from onecard.capture.specs import SMALL
-from onecard.capture.values import LOCK, Value
+from onecard.capture.values import LOCK, Value, end_sharing
 from onecard.messages import UserError, gib
 from onecard.planner.budgets import Budget
 from onecard.planner.placement import Strategy
@@ -74,7 +74,8 @@ class Backend:
         del recording  # and with it the snapshots of the old values, which a write would have to copy
         if copies:
             with kernels_only():  # the version counters have moved already
-                torch._foreach_copy_([real for real, _ in copies], [new for _, new in copies])
+                end_sharing(reals := [real for real, _ in copies])
+                torch._foreach_copy_(reals, [new for _, new in copies])
 
     def recording(
         self, session: Session, wanted: Sequence[Value], updates: Sequence[Update], everything: bool

@@ -7,8 +7,9 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from onecard.capture.values import Node, Value
+from onecard.capture.values import Node, Value, end_sharing
 from onecard.planner.allocator import allocated
 from onecard.runtime.executor import kernels_only
 from onecard.runtime.offloading import Offloader
@@ -28,6 +29,17 @@ class Pass:
         self.on_later(self.later)
 
 
+@cache
+def _watch_optimizers() -> None:
+    """An optimiser may step while a pass that would recompute from the old weights waits for backward."""
+
+    @torch.compiler.disable
+    def before_a_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        end_sharing(each for group in optimizer.param_groups for each in group["params"])
+
+    register_optimizer_step_pre_hook(before_a_step)
+
+
 class Device:
     def __init__(self, device: torch.device) -> None:
         self.offloader = Offloader(device)
@@ -36,6 +48,7 @@ class Device:
         self.models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # each one's weights and reserve
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.backward_passes: set[int] = set()  # that will compute what is pending when they end
+        _watch_optimizers()
 
     def idle(self, busy: Collection[Value | None] = ()) -> tuple[list[Value], int, int]:
         """Return the values with data that are not among `busy`, and their bytes on the card and on the host."""

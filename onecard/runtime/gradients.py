@@ -8,7 +8,6 @@ from torch import Tensor
 
 from onecard.capture.placeholder import Placeholder, running_session
 from onecard.capture.recorder import Session
-from onecard.capture.values import snapshot
 
 _MARK = "onecard"  # in an autograd node's metadata
 
@@ -40,7 +39,7 @@ def _real(gradient: Placeholder) -> Tensor:
     session = gradient.lazy_storage.session
     if session.backend.pending:
         session.finish([gradient])
-    return snapshot(session.read(gradient))
+    return session.read(gradient).clone()  # two weights may have one gradient, and clipping would scale it twice
 
 
 def make_gradients_real(session: Session) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onecard.capture.operators import Chunk, Function, Kernels
-from onecard.capture.specs import chunk_spec
+from onecard.capture.specs import chunk_spec, same_strides
 from onecard.planner.program import Action, Step, Var
 from onecard.planner.rates import wait_for
 from onecard.planner.segments import Segment, last_uses
@@ -92,13 +92,20 @@ def _load(source: Var, result: Var, count: int, pieces: list[Tensor], start: int
     start, count = (start, count) if result.chunks else (0, samples)
     target = (chunk_spec(result.spec, cut, samples, count) if cut else result.spec).empty()
     if cut is None:
-        return target.copy_(pieces[0], non_blocking=True)
+        return _fetch(target, pieces[0], stored.is_owned)
     first = 0
     for piece, size in zip(pieces, stored.counts or (samples,), strict=True):
         if (low := max(first, start)) < (high := min(first + size, start + count)):
             part = cut.rows(piece, size, low - first, high - low)
-            if stored.is_owned and piece.is_cpu and not torch._prims_common.is_non_overlapping_and_dense_or_false(part):
-                wait_for(target.device)  # the host itself will read it, to gather it
-            cut.rows(target, count, low - start, high - low).copy_(part, non_blocking=True)
+            _fetch(cut.rows(target, count, low - start, high - low), part, stored.is_owned)
         first += size
     return target
+
+
+def _fetch(target: Tensor, part: Tensor, may_be_in_flight: bool) -> Tensor:
+    """Unless one plain copy does it, the host itself rearranges `part`, so its offloading must be over."""
+    if may_be_in_flight and part.is_cpu and not part.is_contiguous():
+        is_dense = torch._prims_common.is_non_overlapping_and_dense_or_false(part)
+        if not (is_dense and same_strides(part.shape, part.stride(), target.stride())):
+            wait_for(target.device)
+    return target.copy_(part, non_blocking=True)

@@ -177,7 +177,7 @@ def test_the_trained_network_is_fine_tuned_under_a_scheduled_plan_as_by_the_plai
     words += ("memory.precision=fp32",)  # a CPU takes minutes for one step in float64
     plain = cli("train", *words, "memory.rewrites=false", "memory.recompute=none", "out=plain")
     ours = cli("train", *words, "memory.card=min", "memory.host=4GB", "out=scheduled")
-    assert ("scheduled in" in plain.err, "scheduled in" in ours.err) == (False, True)
+    assert ("scheduled in" in plain.out, "scheduled in" in ours.out) == (False, True)
     assert logged("scheduled", "train") == [pytest.approx(line, rel=1e-3) for line in logged("plain", "train")]
     runs = [checkpoint(folder) for folder in ("scheduled", "plain")]
     gradients = ({key: each["exp_avg"] for key, each in run["optimizers"][0]["state"].items()} for run in runs)
