@@ -41,7 +41,7 @@ def columns_of(rows: Sequence[Metrics]) -> Columns:
 
 def method(rows: Sequence[Metrics]) -> str:
     """What is counted, estimated and measured."""
-    text = "Memory and arithmetic are counted on fake tensors. Errors are measured on a small step in float64."
+    text = "Memory and arithmetic are counted, without computing. Errors are measured on a small step in float64."
     if counted := [row for row in rows if row["estimated_on"]]:
         text += f" Estimated times are for the {counted[-1]['estimated_on']} in {counted[-1]['precision']}."
     if timed := [row for row in rows if row["step_seconds"]]:

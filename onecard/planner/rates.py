@@ -21,7 +21,7 @@ BANDWIDTH_SHARE = 0.95
 # Assumed, since the published timings are of batches too large to show them.
 KERNEL_GAP = 5e-6  # seconds in which a kernel starts and drains
 LAUNCH_SECONDS = 10e-6  # of Python and the driver, which hide behind the kernels if those take longer
-RECORDING_SECONDS = 60e-6  # for each operation, as `tools/overhead.py` measures it
+RECORDING_SECONDS = 60e-6  # for each operation. `tools/overhead.py` measures it on a given host.
 COPY_DRAG = 0.1  # the share of a copy's time that overlapping does not hide
 _COPY_KERNEL_SHARE = 0.9  # of the peak bandwidth, which a plain copy reaches
 

@@ -170,11 +170,13 @@ class Backend:
         if plan.placement.now.host > max(0, limits.host):
             raise DoesNotFit(f"memory.offload=all needs more than the {gib(self.budget.host)} that memory.host allows.")
         if limits.card is not None and (needed := limits.fixed + plan.placement.now.card) > limits.card:
+            other = f"more RAM for offloading than the {gib(self.budget.host)} that memory.host allows"
+            if self.options.offload == "none":
+                other = "the defaults of memory.offload and memory.step, which allow offloading"
             raise DoesNotFit(
                 f"This call does not fit memory.card={self.card}: it needs {gib(needed)}, of which {gib(limits.fixed)} "
                 f"are weights, inputs, the reserve and other passes, and {gib(limits.card)} are allowed. "
-                f"{bottleneck(plan, recording)} Try a larger card, more RAM for offloading than the "
-                f"{gib(self.budget.host)} that memory.host allows, half precision, or the other settings' defaults."
+                f"{bottleneck(plan, recording)} Try a larger card, half precision, or {other}."
             )
 
     def keep(self, value: Value, is_idle: bool = False) -> Value:

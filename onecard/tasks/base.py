@@ -121,7 +121,7 @@ class Task(ABC, Generic[C]):
 
     # A step that is more than a mean over samples
 
-    loss_adds_over_samples = False  # so that a replica may run in smaller chunks. It does with `sample_losses`.
+    loss_adds_over_samples = False  # so that parts of a replica may be scored apart. It does with `sample_losses`.
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
         """One replica's share of the step's `loss`, and of any other terms to log. The shares add up."""
