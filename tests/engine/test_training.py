@@ -49,14 +49,23 @@ def test_eval_and_load_model_give_the_trained_network(train, cli):
     assert_same_tensors(model.state_dict(), checkpoint("run")["model"], 0)
 
 
-@pytest.mark.parametrize(("stop", "precision"), [(1, "fp64"), (3, "fp32"), (4, "fp16")])
-def test_resuming_is_bit_for_bit(train, stop, precision):
-    setting = f"memory.precision={precision}"
-    train("out=straight", setting)
-    train("out=broken", setting, f"train.max_steps={stop}")
+@pytest.mark.parametrize(
+    ("stop", "precision", "recompute"), [(1, "fp64", "auto"), (3, "fp32", "all"), (4, "fp16", "auto")]
+)
+def test_resuming_is_bit_for_bit(train, stop, precision, recompute):
+    settings = f"memory.precision={precision}", f"memory.recompute={recompute}"
+    train("out=straight", *settings)
+    train("out=broken", *settings, f"train.max_steps={stop}")
     assert logged("broken", "val")[-1]["step"] == stop
-    train("out=broken", setting, "--resume", "data.workers=2", "memory.recompute=all")
+    train("out=broken", *settings, "--resume", "data.workers=2")
     assert_same_run("broken", "straight")
+
+
+def test_resuming_under_another_plan_changes_only_the_rounding(train):
+    train("out=straight")
+    train("out=broken", "train.max_steps=1")
+    train("out=broken", "--resume", "memory.recompute=all")
+    assert_same_tensors(checkpoint("broken")["model"], checkpoint("straight")["model"], 1e-12)
 
 
 def test_steps_after_the_checkpoint_are_not_logged_twice(train):

@@ -182,6 +182,5 @@ def test_the_trained_network_is_fine_tuned_under_a_scheduled_plan_as_by_the_plai
     runs = [checkpoint(folder) for folder in ("scheduled", "plain")]
     gradients = ({key: each["exp_avg"] for key, each in run["optimizers"][0]["state"].items()} for run in runs)
     errors = relative_error(*gradients), relative_error(*(run["model"] for run in runs))
-    print(errors)
     assert errors[0] < 1e-2
     assert errors[1] < 1e-4
