@@ -320,3 +320,11 @@ def test_a_task_with_its_own_samples_takes_a_folder_and_is_no_built_in_sample(cl
     Path("mine.yaml").write_text("task: tests.standin:StandIn\ndata: {crop: [8, 8], workers: 0}\nbatch: {size: 4}\n")
     result = cli("train", "--config", "mine.yaml", "data.root=.", "train.max_steps=1")
     assert "built-in" not in result.out + result.err
+
+
+def test_under_global_batchnorm_a_sample_s_loss_sees_its_own_replica_in_any_number_of_processes(cli):
+    words = (*config_for(Contrastive), "batch.norm=global", "batch.size=6", "batch.replicas=3", "memory.precision=fp64")
+    words += ("train.max_steps=2", "train.validate=false")
+    cli("train", *words, "out=one")
+    torchrun(2, "train", *words, "out=two")
+    assert_same_tensors(checkpoint("two")["model"], checkpoint("one")["model"], 1e-7)

@@ -129,7 +129,8 @@ class ScheduledRunner:
             except NotRecordedYet as error:
                 raise UserError(
                     "Under batch.norm=global each replica must call the same BatchNorm layers, and can read no value "
-                    "that depends on the replicas after it. Give the task a joined_loss, which takes them all at once."
+                    "that depends on the replicas after it. To take them all at once, give the task a joined_loss, or "
+                    "set loss_adds_over_samples = True in its class if no sample's loss depends on another sample."
                 ) from error
         make_gradients_real(session)
         if is_first and runs_ahead(self.span):

@@ -56,7 +56,13 @@ def joined_losses(task: Task[Any]) -> Joined | None:
 def span_of(task: Task[Any], processes: int = 1) -> Span | None:
     if not spans_replicas(task):
         return None
-    return Span(joined_losses(task), processes, task.collate([task.example()]) if processes > 1 else None)
+    # Unless its class says that they add up, `sample_losses` may couple the samples, and must see one replica's.
+    is_assumed = task.loss_adds_over_samples and not type(task).loss_adds_over_samples
+    return Span(
+        None if is_assumed else joined_losses(task),
+        processes,
+        task.collate([task.example()]) if processes > 1 else None,
+    )
 
 
 class Step:

@@ -49,8 +49,10 @@ def assert_same_run(run, tolerance=1e-9, networks=1):
 @pytest.fixture
 def accelerate():
     module = pytest.importorskip("accelerate")
+    reset = module.state.AcceleratorState._reset_state  # or a test would keep the precision of the one before
+    reset(reset_partial_state=True)
     yield module
-    module.state.AcceleratorState._reset_state(reset_partial_state=True)  # or the next test would keep its precision
+    reset(reset_partial_state=True)
 
 
 @pytest.mark.parametrize("wraps_first", [True, False])
