@@ -89,7 +89,7 @@ def host_memory() -> HostMemory:
 
 def _cgroup_limits() -> Iterator[HostMemory]:
     """Those of this process's control group and of all above it, under cgroups v2 and v1."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+    for line in _OWN_CGROUPS.read_text(encoding="utf-8").splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             root, files, prefix = _CGROUPS, ("memory.max", "memory.current"), ""
@@ -100,8 +100,8 @@ def _cgroup_limits() -> Iterator[HostMemory]:
         group = PurePosixPath(path.lstrip("/"))
         for folder in (root / level for level in (group, *group.parents)):
             with suppress(OSError, ValueError):  # a level that a container cannot see, or whose limit is "max"
-                limit, used = (int((folder / file).read_text()) for file in files)
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                limit, used = (int((folder / file).read_text(encoding="utf-8")) for file in files)
+                stats = dict(map(str.split, (folder / "memory.stat").read_text(encoding="utf-8").splitlines()))
                 cached = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
                 yield HostMemory(limit, max(0, limit - used + cached))  # the kernel frees cached files first
 
