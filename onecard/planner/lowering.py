@@ -242,13 +242,13 @@ class _Lowering:
             or like.dtype not in (torch.float32, torch.float64)
         ):
             return
-        terms, folded, todo = [], set(), [(number, like.stride)]
-        while todo:
-            value, stride = todo.pop()
+        terms, folded, stack = [], set(), [(number, like.stride)]
+        while stack:
+            value, stride = stack.pop()
             is_private = value == number or (len(flow.readers[value]) == 1 and value not in self.outlive)
             if is_private and (inner := self._terms_of(value, stride)):
                 folded.add(flow.makers[value])
-                todo += inner
+                stack += inner
             else:
                 terms.append((value, stride))
         pairs = [(new, (old, like.stride)) for new, old in self.graph.in_place]

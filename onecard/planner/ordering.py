@@ -29,13 +29,13 @@ def ordered(flow: Flow) -> list[int]:
             keys.append((ends.get(ready[index], index), index))
 
     order: dict[int, None] = {}
-    todo = [*reversed(calls), *(index for _, index in sorted(keys, reverse=True))]
-    while todo:
-        makers = [flow.makers[each] for each in calls[todo[-1]].inputs] if todo[-1] not in order else []
+    stack = [*reversed(calls), *(index for _, index in sorted(keys, reverse=True))]
+    while stack:
+        makers = [flow.makers[each] for each in calls[stack[-1]].inputs] if stack[-1] not in order else []
         if missing := [each for each in makers if each in calls and each not in order]:
-            todo += reversed(missing)
+            stack += reversed(missing)
         else:
-            order[todo.pop()] = None
+            order[stack.pop()] = None
     return list(order)
 
 

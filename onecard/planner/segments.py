@@ -196,15 +196,15 @@ def _facts(program: Program) -> tuple[set[Var], set[Var], int]:
 def _order(segment: Segment, native: list[Step], shared: list[Var] | tuple[()]) -> None:
     """Put the segment's own steps in their order, and each recomputed one as late as possible."""
     ready, done = {*segment.arrivals, *shared}, set[Step]()
-    todo = [var.maker for var in segment.departures if var not in ready and var.maker] + native[::-1]
-    while todo:
-        step = todo[-1]
+    stack = [var.maker for var in segment.departures if var not in ready and var.maker] + native[::-1]
+    while stack:
+        step = stack[-1]
         for var in step.reads:
             if var not in ready and var.maker is not None:
-                todo.append(var.maker)
+                stack.append(var.maker)
                 break
         else:
-            if todo.pop() not in done:
+            if stack.pop() not in done:
                 done.add(step)
                 segment.steps.append(step)
                 ready.update(step.makes)
