@@ -40,7 +40,7 @@ def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, cal
         reserve: The room to leave on the card for the optimiser and other code, such as `"1GB"`. By default, enough for
             Adam and for accumulating gradients.
         calls: How many calls come before one backward. It is learnt in the first step, which may be too late.
-        memory: The `memory` keys, such as `card="8GB"`, `host="12GB"`, `chunk=16` and `offload="none"`.
+        memory: The `memory` keys, such as `card="8GB"`, `host="12GB"`, `chunk=16` and `compile=True`.
 
     Raises:
         UserError: A setting is not valid. A call raises it too, if nothing fits.
@@ -70,9 +70,8 @@ def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, cal
 
 def settings_for(memory: MemoryConfig, **others: Any) -> Settings:
     check = _checked if memory.self_check else None
-    return Settings(
-        options_for(memory), memory.card, memory.host, may_run_eagerly(memory), memory.compile, check, **others
-    )
+    compile = None if memory.compile == "auto" else memory.compile
+    return Settings(options_for(memory), memory.card, memory.host, may_run_eagerly(memory), compile, check, **others)
 
 
 def _checked(options: Options, device: torch.device) -> Options:

@@ -32,6 +32,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     """So that no test sees the checkout's datasets/ or writes to its runs/ or to the user's home."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.with_name(f"{tmp_path.name}_state")))
+    monkeypatch.setenv("ONECARD_CACHE", str(tmp_path.with_name(f"{tmp_path.name}_cache")))
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import re
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -147,3 +149,32 @@ def cuda_autocast(half):
     finally:
         torch.set_autocast_enabled("cuda", False)
         torch.set_autocast_dtype("cuda", dtype)
+
+
+@contextlib.contextmanager
+def inductor_for_a_card():
+    """Let Inductor write Triton code for an RTX 3060 that is not there. It cannot be built or run."""
+    card = SimpleNamespace(
+        name="RTX 3060",
+        major=8,
+        minor=6,
+        multi_processor_count=28,
+        regs_per_multiprocessor=65536,
+        max_threads_per_multi_processor=1536,
+        max_threads_per_block=1024,
+        warp_size=32,
+        total_memory=12 * 2**30,
+    )
+    answers = {
+        "torch.cuda.get_device_properties": card,
+        "torch.cuda.get_device_capability": (8, 6),
+        "torch.cuda.current_device": 0,
+        "torch._dynamo.device_interface.CudaInterface.get_device_properties": card,
+        "torch._dynamo.device_interface.CudaInterface.raise_if_triton_unavailable": None,
+        "torch._inductor.scheduler.has_triton": True,
+        "torch.utils._triton.triton_hash_with_backend": "",
+    }
+    with contextlib.ExitStack() as stack:
+        for name, answer in answers.items():
+            stack.enter_context(patch(name, lambda *_, answer=answer: answer))
+        yield

@@ -21,39 +21,52 @@ from typing import Any
 import torch
 
 from onecard.bench.tables import markdown
-from onecard.compare.on_card import Check, about_the_card, run_check
+from onecard.compare.on_card import FUSED, RESNET, RIVALS, UNFUSED, Check, about_the_card, run_check
 from onecard.messages import UserError
 
 OUT = Path("runs", "gpu-check")
-# One of each system. The first two use the most of the machinery.
-SYSTEMS = ("gscnn_1gpu", "reid_1gpu", "psmnet_1gpu", "dim_1gpu", "fdgan_stage3_1gpu", "dmmnet_1gpu")
+# One of each system, and ResNet-50 under `wrap`. The first two use the most of the machinery.
+SYSTEMS = ("gscnn_1gpu", "reid_1gpu", "psmnet_1gpu", "dim_1gpu", "fdgan_stage3_1gpu", "dmmnet_1gpu", RESNET)
 GIB = 2**30
 
 
 def checks(presets: Sequence[str], precisions: Sequence[str], cards: Sequence[str], device: str) -> Iterator[Check]:
-    """Gradients in every precision; then whole steps, on the smallest card and in the card's own precision first."""
+    """Gradients in every precision; then the four ways side by side in the card's own; then the other plans."""
+    (own, *others), (smallest, *larger) = precisions, cards
     yield from (Check(presets[0], precision, None, device) for precision in precisions)
-    for precision in precisions:
-        yield from (Check(preset, precision, card, device) for card in cards for preset in presets)
+    yield Check(presets[0], own, None, device, FUSED)
+    for preset in presets:
+        yield from (Check(preset, own, smallest, device, way) for way in (UNFUSED, FUSED))
+        yield Check(preset, own, None, device, "plain")
+    yield from (Check(preset, own, None, device, "torch.compile") for preset in presets)  # the slowest to start
+    yield from (Check(preset, own, card, device, FUSED) for card in larger for preset in presets)
+    yield from (Check(preset, precision, smallest, device) for precision in others for preset in presets)
 
 
 def report(about: dict[str, Any], rows: Sequence[dict[str, Any]], remarks: Sequence[str]) -> str:
     def cells(form: str, *keys: str, unit: float = 1) -> list[str]:
         return [" / ".join(format(row[key] / unit, form) for key in keys if row.get(key) is not None) for row in rows]
 
+    presets, ways = [row["preset"] for row in rows], [*RIVALS, UNFUSED, FUSED]
+    rows = sorted(rows, key=lambda row: (presets.index(row["preset"]), row["precision"], ways.index(row["way"])))
     columns = {
         "Preset": [row["preset"] for row in rows],
         "Precision": [row["precision"] for row in rows],
-        "Plan": [row["card"] or "gradients only" for row in rows],
+        "Step": list(map(_in_words, rows)),
         "Gradient error / tolerated": cells(".0e", "gradient_error", "tolerance"),
         "Allocated GiB / counted": cells(".2f", "allocated_bytes", "counted_bytes", unit=GIB),
         "Reserved GiB / simulated": cells(".2f", "reserved_bytes", "simulated_bytes", unit=GIB),
         "Step s / estimated": cells(".3g", "step_seconds", "estimated_step_seconds"),
+        "First step s": cells(".0f", "first_step_seconds"),
         "Allocator retries": cells(".0f", "retries"),
         "Result": [(row["fault"] and f"FAILED: {row['fault']}") or row.get("note") or "ok" for row in rows],
     }
     heading = [f"- {name}: {value}" for name, value in about.items() if isinstance(value, str)]
     return "\n".join([*heading, "", "In each pair, the first figure is measured.", "", markdown(columns), "", *remarks])
+
+
+def _in_words(row: dict[str, Any]) -> str:
+    return row["way"] if row["way"] in RIVALS else f"{row['way']}, {row['card'] or 'gradients only'}"
 
 
 def _in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -99,9 +112,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             rows.append(asdict(check) | _in_a_new_process(run_check, check))
         except BrokenExecutor:
             rows.append(asdict(check) | {"fault": "its process died, perhaps for lack of RAM"})
-        print(
-            f"{check.preset} {check.precision} {check.card or 'gradients'}: {rows[-1]['fault'] or 'done'}", flush=True
-        )
+        print(f"{check.preset} {check.precision} {_in_words(rows[-1])}: {rows[-1]['fault'] or 'done'}", flush=True)
         if found["is_cuda"] and len(rows) == len(found["precisions"]):  # these compare with the CPU, in float64
             tests = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "cuda"], capture_output=True, text=True)
             remarks += ["The CUDA tests:", "```", *tests.stdout.splitlines()[-12 if tests.returncode else -1 :], "```"]

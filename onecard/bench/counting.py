@@ -46,7 +46,7 @@ class Counted:
 
 def count_plan(setup: Setup, size: str, precision: Precision, card: Card) -> Counted:
     """The planner has counted its choice already, with the same counter and the same cost for each call."""
-    plan = plan_run(setup.changed({"memory.card": size}), precision, CPU, World(), card)
+    plan = plan_run(setup.changed({"memory.card": size}), precision, CPU, World(), card, is_elsewhere=True)
     return Counted(plan.train_peak, plan.train_reserved, plan.host, plan.moved, plan.work, plan.seconds, plan.savings)
 
 

@@ -32,11 +32,14 @@ def chunk_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.batch_norm_update_stats(x, vector_for(x).zero_(), vector_for(x).zero_(), 0.0)
 
 
-def pooled_moments(shares: Tensor, means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
-    """Combine the moments of K parts, [K, C], given each part's share of the values, [K, 1], in float64.
+def pooled_moments(shares: Tensor | None, means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+    """Combine the moments of K parts, [K, C], given each part's share of the values, [K, 1], unless those are equal.
 
     Spreads are taken about the common mean (Chan, Golub and LeVeque), since E[x^2] - E[x]^2 cancels badly.
     """
+    if shares is None:
+        spread, common = torch.var_mean(means, 0, correction=0)
+        return common, spread.add_(variances.mean(0))
     common = (shares * means).sum(0)
     gap = means - common
     return common.to(means.dtype), (shares * gap.square_().add_(variances)).sum(0).to(means.dtype)

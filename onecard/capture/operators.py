@@ -44,6 +44,13 @@ class Operator:
     is_view = False
     is_in_place = False  # its function changes and returns its first input
 
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """All that it computes, in values that read the same in another process."""
+        own = [vars(self).get(name) for name in ("op", "arguments", "is_seed")]
+        views = [self.reading.key] if isinstance(self, WriteView) else []
+        return self.name, *map(str, own), *views, *(each and each.key for each in (*self.inputs, *self.outputs))
+
     def split(self, position: int, cut: Cut, samples: int) -> Split | None:
         """Return how it runs when one tensor has this cut, or None. `position` counts inputs, and then outputs."""
         raise NotImplementedError
@@ -128,6 +135,9 @@ fill, view, write_view = (lru_cache(2**16)(each) for each in (Fill, View, WriteV
 
 class Slot(int):
     """The place of an argument among a call's tensors and numbers."""
+
+    def __repr__(self) -> str:
+        return f"Slot({int(self)})"
 
 
 class Dispatched(Operator):

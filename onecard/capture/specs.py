@@ -42,6 +42,11 @@ class TensorSpec:
     def meta(self) -> Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
 
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """All of it, in values that read the same in another process."""
+        return self.shape, self.stride, self.offset, self.dtype, self.device
+
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
 

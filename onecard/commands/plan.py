@@ -45,9 +45,14 @@ def run(args: Namespace) -> dict[str, Any]:
     return reports[precisions[0].name] | {"precisions": reports}
 
 
+def _is_elsewhere(setup: Setup, precision: Precision, device: torch.device) -> bool:
+    """Nobody trains in half precision on a CPU."""
+    return named_card(setup.config.memory.card) is not None or (device.type == "cpu" and precision.is_half)
+
+
 def _of_a_network(setup: Setup, precisions: list[Precision], device: torch.device) -> Iterator[tuple[str, Any]]:
     for precision in precisions:
-        plan = plan_call(setup, precision, device)
+        plan = plan_call(setup, precision, device, _is_elsewhere(setup, precision, device))
         log.info("\n".join(["", describe(plan, for_a_task=False), *breakdown(plan)]))
         yield precision.name, as_json(plan)
 
@@ -57,7 +62,7 @@ def _of_a_run(setup: Setup, precisions: list[Precision], device: torch.device) -
         notice(f"This departs from the published setup: {', '.join(departures)}.")
     length = length_of(setup.task)
     for precision in precisions:
-        plan = plan_run(setup, precision, device, World())
+        plan = plan_run(setup, precision, device, World(), is_elsewhere=_is_elsewhere(setup, precision, device))
         whole = forecast(setup.task, plan, length)
         log.info("\n".join(["", describe(plan), *_in_words(whole), *breakdown(plan)]))
         yield precision.name, as_json(plan) | whole.as_json()

@@ -1,5 +1,6 @@
 """A network from `--model` as a task, so that the commands can treat it as they do a preset."""
 
+import math
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from onecard.config.schema import Config, ModelConfig
 from onecard.config.typed import parse_overrides, settings_of
 from onecard.engine.dry_run import pretend_to_finish
 from onecard.engine.plan import Plan, make_plan
-from onecard.engine.planning import budget_for, workload_of
+from onecard.engine.planning import budget_for, may_fuse, workload_of
 from onecard.engine.setup import Setup, prepare
 from onecard.engine.world import World
 from onecard.messages import UserError
@@ -99,7 +100,7 @@ def setup_for(source: Source, overrides: Sequence[str]) -> Setup:
     return Setup(task, layers, None, "plan")
 
 
-def plan_call(setup: Setup, precision: Precision, device: torch.device) -> Plan:
+def plan_call(setup: Setup, precision: Precision, device: torch.device, is_elsewhere: bool = False) -> Plan:
     """Plan what `wrap` would do with this batch under that autocast: a call, and then a backward pass."""
     memory, workload = (
         replace(setup.config.memory, channels_last=setup.config.memory.channels_last is True),
@@ -125,6 +126,7 @@ def plan_call(setup: Setup, precision: Precision, device: torch.device) -> Plan:
         reserve=FOR_THE_OPTIMISER * weights + sum(each.nbytes for each in batch),
     )
     card, budget = card_for(memory.card, device), budget_for(memory, device, World())
+    workload = replace(workload, fused_steps=math.inf if may_fuse(memory, device, card, is_elsewhere) else 0)
     try:
         return make_plan(workload, memory, precision, budget, card, device)
     except (RuntimeError, ValueError, TypeError, AssertionError, IndexError) as error:

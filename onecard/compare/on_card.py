@@ -2,20 +2,27 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
+from onecard.bench.counting import count_trick
+from onecard.bench.peers import Compile
+from onecard.bench.trick import Trick, TrickStep
 from onecard.capture.precision import Precision
+from onecard.compare.network_task import NetworkTask, plan_call, setup_for
+from onecard.compare.networks import Network
 from onecard.compare.self_check import EVERY_SAVING, CardCheck
 from onecard.compare.trial import random_batch, random_model
 from onecard.engine.device import device_name, open_device
 from onecard.engine.evaluation import validator_for
-from onecard.engine.plan import Plan
 from onecard.engine.planning import plan_run, require_room
 from onecard.engine.savings import Savings
-from onecard.engine.setup import Setup, prepare
+from onecard.engine.setup import Setup
 from onecard.engine.step import Step
 from onecard.engine.world import World
 from onecard.messages import UserError, gib
@@ -23,11 +30,17 @@ from onecard.planner.allocator import has_expandable_segments
 from onecard.planner.budgets import cap_allocator, card_budget, host_memory, pinned_if_possible
 from onecard.planner.cards import card_for, native_precision
 from onecard.planner.rates import wait_for
-from onecard.runtime.out_of_memory import OutOfMemory
-from onecard.step_types import map_tensors
+from onecard.runtime.compilation import CannotCompile
+from onecard.runtime.layout import lay_out
+from onecard.runtime.out_of_memory import OutOfMemory, is_out_of_memory
+from onecard.step_types import Batch, map_tensors
+from onecard.wrapping import attach, settings_for
 
 _PRECISIONS = {"bf16": ["bf16", "fp16", "fp32"], "fp16": ["fp16", "fp32"], "fp32": ["fp32"]}  # by the card's own
-_TIMED_STEPS = 2
+_FIRST_STEPS, _TIMED_STEPS = 2, 5
+RIVALS: dict[str, Callable[[], Trick]] = {"plain": Trick, "torch.compile": partial(Compile, 1.0)}
+UNFUSED, FUSED = "unfused", "fused"
+RESNET, _RESNET = "resnet50", Network("timm:resnet50", ((256, 3, 224, 224),))
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class Check:
     precision: str
     card: str | None  # None compares gradients only, under every saving at once
     device: str
+    way: str = UNFUSED  # or one of the rivals, which have no card
 
 
 def about_the_card(setting: str) -> dict[str, Any]:
@@ -66,30 +80,29 @@ def run_check(check: Check) -> dict[str, Any]:
     """Its metrics, as far as it came. `fault` says what went wrong, and `note` why the rest was left out."""
     metrics: dict[str, Any] = {"fault": None}
     try:
-        settings = [f"memory.precision={check.precision}", f"memory.card={check.card or 'auto'}"]
-        setup, precision = prepare(check.preset, settings, "plan"), Precision(check.precision)
-        device = open_device(check.device, World())
-        if check.card is None:
-            savings = Savings(schedules=(EVERY_SAVING,), channels_last=precision.is_half)
-            return _gradients(setup, savings, precision, device)
-        plan = plan_run(setup, precision, device, World())
-        try:
-            require_room(plan, check.card, device, World())
-        except UserError as error:
-            return metrics | {"note": f"left out: {str(error).partition('. ')[0]}"}
-        cap_allocator(device, plan.budget.reserved)
-        if plan.savings.schedules:
-            metrics |= _gradients(setup, plan.savings, precision, device)
-        metrics |= {
-            "counted_bytes": max(plan.train_peak, plan.validation.peak),
-            "simulated_bytes": plan.reserved,
-            "estimated_step_seconds": plan.seconds,
-        }
-        metrics |= _steps(setup, plan, device)
+        settings = {"precision": check.precision, "card": check.card or "auto", "compile": check.way == FUSED}
+        settings |= {"channels_last": check.precision != "fp32"} if check.preset == RESNET else {}
+        source = _RESNET if check.preset == RESNET else check.preset
+        setup = setup_for(source, [f"memory.{key}={value}" for key, value in settings.items()])
+        precision, device = Precision(check.precision), open_device(check.device, World())
+        if check.way in RIVALS:
+            _rival(setup, RIVALS[check.way](), precision, device, metrics)
+        elif check.card:
+            _ours(setup, precision, device, metrics)
+        else:
+            savings = Savings(schedules=(replace(EVERY_SAVING, fused=check.way == FUSED),))
+            metrics |= _gradients(setup, replace(savings, channels_last=precision.is_half), precision, device)
+    except (CannotCompile, _LeftOut) as error:
+        metrics["note"] = f"left out: {error.reason if isinstance(error, CannotCompile) else error}"
     except Exception as error:  # which is what the report is for
-        reason = "out of memory" if isinstance(error, OutOfMemory) else f"{type(error).__name__}: {error}"
-        metrics["fault"] = reason.strip().splitlines()[0][:200].replace("|", "/")
+        is_full = isinstance(error, OutOfMemory) or is_out_of_memory(error)
+        reason = "out of memory" if is_full else f"{type(error).__name__}: {error}"
+        metrics["note" if check.way in RIVALS else "fault"] = reason.strip().splitlines()[0][:200].replace("|", "/")
     return metrics
+
+
+class _LeftOut(Exception):
+    pass
 
 
 def _gradients(setup: Setup, savings: Savings, precision: Precision, device: torch.device) -> dict[str, Any]:
@@ -102,23 +115,64 @@ def _gradients(setup: Setup, savings: Savings, precision: Precision, device: tor
     }
 
 
-def _steps(setup: Setup, plan: Plan, device: torch.device) -> dict[str, Any]:
-    """At the published size, and then the largest validation batch beside the training state."""
+def _rival(setup: Setup, trick: Trick, precision: Precision, device: torch.device, metrics: dict[str, Any]) -> None:
+    """With all of the card."""
+    count = count_trick(setup, trick, precision, card_for("auto", device))
+    metrics |= {"counted_bytes": count.peak, "simulated_bytes": count.reserved, "estimated_step_seconds": count.seconds}
+    if not card_budget("auto", device).holds(count.peak, count.reserved):
+        raise _LeftOut("it does not fit this card")
+    lay_out(model := random_model(setup), count.savings.channels_last)
+    metrics |= _measured(_step_with(trick, setup, model.to(device), precision), setup, device)
+
+
+def _ours(setup: Setup, precision: Precision, device: torch.device, metrics: dict[str, Any]) -> None:
+    """A preset runs as `train` does, and then its largest validation batch. ResNet-50 runs under `wrap`."""
+    memory, is_wrapped = setup.config.memory, isinstance(setup.task, NetworkTask)
+    plan = plan_call(setup, precision, device) if is_wrapped else plan_run(setup, precision, device, World())
+    try:
+        require_room(plan, memory.card, device, World())
+    except UserError as error:
+        raise _LeftOut(str(error).partition(". ")[0]) from error
+    cap_allocator(device, plan.budget.reserved)
+    if plan.savings.schedules and not is_wrapped:  # as before training
+        metrics |= _gradients(setup, replace(plan.savings, compile_seconds=None), precision, device)
+    metrics |= {
+        "counted_bytes": max(plan.train_peak, plan.validation.peak),
+        "simulated_bytes": plan.reserved,
+        "estimated_step_seconds": plan.seconds,
+    }
+    model = random_model(setup).to(device)
+    if is_wrapped:
+        model = attach(model, settings_for(memory), memory)
+        metrics |= _measured(_step_with(Trick(), setup, model, precision), setup, device)
+        return
+    step = Step(setup.task, model, precision, plan.savings, World())
+    validate = partial(validator_for(step, plan.budget, plan.resting).infer, setup.task.eval_inputs())
+    metrics |= _measured(partial(step, rate_factor=0), setup, device, validate)
+
+
+def _step_with(trick: Trick, setup: Setup, model: nn.Module, precision: Precision) -> TrickStep:
+    step = TrickStep(setup.task, model, precision, trick)
+    for group in (group for update in step.updates for group in update.optimizer.param_groups):
+        group["lr"] = 0.0  # noise would soon make the weights overflow
+    return step
+
+
+def _measured(
+    step: Callable[[Batch], object], setup: Setup, device: torch.device, then: Callable[[], object] = lambda: None
+) -> dict[str, Any]:
+    """At the published size. The first steps plan and compile, and make the optimiser's state."""
     batch, on_cuda = random_batch(setup.task), device.type == "cuda"
     if on_cuda:
         pinned = [replace(each, inputs=map_tensors(pinned_if_possible, each.inputs)) for each in batch.replicas]
         batch = replace(batch, replicas=pinned)  # as the loader's are
-        torch.cuda.empty_cache()
+    first = timed(partial(step, batch), device, _FIRST_STEPS)
+    if on_cuda:
         torch.cuda.reset_peak_memory_stats(device)
         torch.cuda.reset_accumulated_memory_stats(device)
-    step, seconds = Step(setup.task, random_model(setup).to(device), plan.precision, plan.savings, World()), []
-    for _ in range(1 + _TIMED_STEPS):  # the first traces, and makes the optimiser's state
-        began = time.perf_counter()
-        step(batch, rate_factor=0)  # noise would soon make the weights overflow
-        wait_for(device)
-        seconds.append(time.perf_counter() - began)
-    validator_for(step, plan.budget, plan.resting).infer(setup.task.eval_inputs())
-    metrics: dict[str, Any] = {"step_seconds": statistics.median(seconds[1:])}
+    seconds = timed(partial(step, batch), device, _TIMED_STEPS)
+    then()
+    metrics: dict[str, Any] = {"first_step_seconds": first[0], "step_seconds": statistics.median(seconds)}
     if on_cuda:
         counts = torch.cuda.memory_stats(device)
         metrics |= {
@@ -129,3 +183,13 @@ def _steps(setup: Setup, plan: Plan, device: torch.device) -> dict[str, Any]:
         if counts["num_ooms"]:  # cuDNN catches its own, and takes a kernel with less workspace
             metrics["note"] = f"ok, after {counts['num_ooms']} refused allocation(s)"
     return metrics
+
+
+def timed(step: Callable[[], object], device: torch.device, times: int) -> list[float]:
+    seconds = []
+    for _ in range(times):
+        began = time.perf_counter()
+        step()
+        wait_for(device)
+        seconds.append(time.perf_counter() - began)
+    return seconds

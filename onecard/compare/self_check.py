@@ -1,16 +1,15 @@
 """Checking a scheduled plan on the user's own card: a small step with its savings, against the plain step."""
 
 import gc
-import hashlib
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from onecard import __version__
+from onecard.cache import Entry
 from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
 from onecard.compare.comparison import Comparison, Error, Planned
 from onecard.compare.network_task import setup_for
 from onecard.compare.networks import Network
@@ -44,7 +43,7 @@ def is_due(savings: Savings, memory: MemoryConfig, device: torch.device) -> bool
 def checked_options(options: Options, device: torch.device) -> Options:
     """For a wrapped model, whose Python must not run for a check. A small network of ours stands in for it."""
     setup = setup_for(Network("onecard.compare.networks:trial_network", ((5, 3, 64, 64),)), ())
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), CPU:
         (strategy,) = checked(Savings(schedules=(EVERY_SAVING,)), setup, native_precision(device), device).schedules
     assert strategy is not None
     return replace(options, overlap=strategy.overlap, cuda_norm=strategy.cuda_norm)
@@ -53,24 +52,26 @@ def checked_options(options: Options, device: torch.device) -> Options:
 def checked(savings: Savings, setup: Setup, precision: Precision, device: torch.device) -> Savings:
     """Return `savings`, less what does not work on this device.
 
+    Fused steps run as their parts here. Each kernel is checked when it is compiled, at the size for which it is.
+
     Raises:
         UserError: No fallback agrees with the plain step.
     """
     config = setup.config
     record = _record_for(savings, repr((config.task, config.model, config.batch.norm)), precision, device)
-    with suppress(OSError, KeyError, ValueError):
-        return _without(savings, record.read_text(encoding="utf-8"))
+    with suppress(KeyError):
+        return _without(savings, (record.read() or b"").decode())
     try:
-        given_up = _first_that_agrees(savings, check := CardCheck(setup, precision, device))
+        given_up = _first_that_agrees(
+            replace(savings, compile_seconds=None), check := CardCheck(setup, precision, device)
+        )
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
         raise OutOfMemory(f"That was in the check that memory.self_check=false skips: {error}") from error
     log.info("A small step with these savings agrees with the plain step on this device.")
     del check  # and its results
-    with suppress(OSError):  # then it is checked again next time
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(given_up, encoding="utf-8")
+    record.write(given_up.encode())
     gc.collect()
     if device.type == "cuda":  # so that the run starts, and is measured, as if there had been no check
         torch.cuda.empty_cache()
@@ -103,13 +104,11 @@ def _without(savings: Savings, given_up: str) -> Savings:
     return savings.with_schedules(**changes)
 
 
-def _record_for(savings: Savings, what: str, precision: Precision, device: torch.device) -> Path:
-    """A file in PyTorch's cache, named after all that a pass depends on. What is free on the card is not."""
+def _record_for(savings: Savings, what: str, precision: Precision, device: torch.device) -> Entry:
+    """Named after all that a pass depends on. What is free on the card is not."""
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    versions = __version__, torch.__version__, torch.backends.cudnn.version()
     general = savings.scaled_down(2**30, 0, 1).with_schedules(for_copies=0)
-    digest = hashlib.sha256(repr((card, versions, precision, general, what)).encode()).hexdigest()
-    return Path(torch.hub.get_dir()).parent / "onecard" / f"self-check-{digest[:24]}.txt"
+    return Entry("checks", (card, torch.backends.cudnn.version(), precision, general, what))
 
 
 class CardCheck:

@@ -205,7 +205,7 @@ class MemoryConfig:
     offload: Literal["auto", "none", "all"] = "auto"
     rewrites: bool = True
     channels_last: Literal["auto"] | bool = "auto"
-    compile: bool = False
+    compile: Literal["auto"] | bool = "auto"
     cudnn_benchmark: bool = False
     self_check: bool = True
 

@@ -29,6 +29,7 @@ from onecard.runtime.blocks import blocks_in
 from onecard.runtime.executor import store
 from onecard.runtime.idle import state_tensors
 from onecard.runtime.patching import replaced_forwards
+from onecard.runtime.plans import planned
 from onecard.seeds import kept_generators
 from onecard.step_types import Inputs, Replica, Update, freeze_other_params
 
@@ -48,6 +49,7 @@ class Workload:
     infer: Callable[[nn.Module, Inputs], Any]
     eval_inputs: Inputs
     reserve: int | None = None  # in place of the optimisers, and with the inputs, as for a wrapped model
+    fused_steps: float = 0  # that the run takes, if `memory.compile=auto` may fuse them
 
     @property
     def group(self) -> Sequence[int]:
@@ -158,7 +160,7 @@ def pretend_to_finish(session: Session) -> None:
     assert isinstance(backend, Backend)
     with unrecorded():
         if recording := pending(session, []):
-            session.plans.append(plan := Planner(recording.graph, backend.options).plan(backend.limits(session)))
+            session.plans.append(plan := planned(Planner(recording.graph, backend.options), backend.limits(session)))
             store(plan, recording, lambda piece, on_host: piece[0].spec.meta)
 
 

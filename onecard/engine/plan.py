@@ -1,5 +1,6 @@
 """Choosing the quickest way to run a task's step that keeps the whole run within the card's and the host's budgets."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from onecard.capture.graph import Graph
+from onecard.capture.graph import Call, Graph
 from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
 from onecard.config.schema import MemoryConfig
@@ -21,15 +22,20 @@ from onecard.messages import UserError, gib
 from onecard.planner.allocator import Event, allocated, has_expandable_segments, reserved_for
 from onecard.planner.budgets import Budget
 from onecard.planner.cards import TYPICAL, Card
+from onecard.planner.fusion import shape_of
 from onecard.planner.placement import Placement, Strategy, entries_needed
-from onecard.planner.rates import LAUNCH_SECONDS, RECORDING_SECONDS
+from onecard.planner.rates import COMPILE_SECONDS, LAUNCH_SECONDS, RECORDING_SECONDS
 from onecard.planner.search import Idle, Limits, Planner
 from onecard.planner.work import Work, total
 from onecard.runtime.backend import Backend, bottleneck
 from onecard.runtime.blocks import named_blocks
 from onecard.runtime.idle import pinned_bytes
 from onecard.runtime.layout import lay_out, wants_channels_last
+from onecard.runtime.plans import planned
 from onecard.step_types import Update
+
+_USUAL_GAIN = 0.15  # the share of a step's time that fusing saves
+_CLEARLY = 1.05  # the host's share of a scheduled step is the least sure part of its estimate
 
 
 @dataclass(frozen=True)
@@ -126,7 +132,8 @@ class _RunPlanner:
         self.workload, self.memory, self.precision, self.budget, self.card = workload, memory, precision, budget, card
         model = self.model = workload.model
         model.zero_grad()
-        self.options = replace(options_for(memory, workload.span is not None), rates=card.rates)
+        fused = memory.compile is True or workload.fused_steps > 0
+        self.options = replace(options_for(memory, workload.span is not None), rates=card.rates, fused=fused)
         self.blocks, self.updates = tuple(named_blocks(model, memory.recompute)), workload.updates(model)
         self.optimizers = count_optimizers([update.optimizer for update in self.updates])
         if workload.reserve is not None:  # the optimiser is not ours to count or to move
@@ -139,6 +146,11 @@ class _RunPlanner:
     def plan(self, channels_last: bool) -> Plan:
         workload, memory, budget, rates = self.workload, self.memory, self.budget, self.card.rates
         recorded = [self._record(update, memory.rewrites) for update in self.updates]
+        compile_seconds = math.inf if memory.compile is True else self._compile_seconds(recorded)
+        if self.options.fused and not compile_seconds:
+            self.options = replace(self.options, fused=False)
+            if any(each.earlier for each in recorded):
+                recorded = [self._record(update, memory.rewrites) for update in self.updates]
         planners = [cache(partial(Planner, each.recording.graph, self.options)) for each in recorded]
         choices = list(map(self._choose, recorded, planners))
         if budget.card is None and len(choices) > 1:  # no update gains by needing less than another
@@ -167,7 +179,7 @@ class _RunPlanner:
         return Plan(
             self.precision,
             self.card,
-            Savings(memory.rewrites, self.blocks, schedules, memory.compile, channels_last, room),
+            Savings(memory.rewrites, self.blocks, schedules, compile_seconds, channels_last, room),
             budget,
             weights=self.weights,
             gradients=max(
@@ -193,9 +205,16 @@ class _RunPlanner:
             bottleneck=max(choices, key=lambda each: each.peak).bottleneck,
         )
 
+    def _compile_seconds(self, recorded: list[Recorded]) -> float:
+        """Return the time that the run may spend on compiling, or 0 if it is too short to repay that."""
+        entries = (entry for each in recorded for entry in each.recording.graph.entries if isinstance(entry, Call))
+        needed = COMPILE_SECONDS * len({entry.operator for entry in entries if shape_of(entry.operator)})
+        step = sum(self.card.rates.seconds(each.eager.work) for each in recorded) * self.groups
+        return 2 * needed if _USUAL_GAIN * step * self.workload.fused_steps > needed else 0
+
     def _record(self, update: Update, rewrites: bool) -> Recorded:
         device = next(self.model.parameters()).device
-        backend = Backend(device, self.options, self.budget, must_fit=False)
+        backend = Backend(device, self.options, self.budget, must_fit=False, compile_seconds=None)
         span = self.workload.span and replace(self.workload.span, processes=1)  # the others are not planning
         runner = ScheduledRunner(self.model, self.precision, backend, self.blocks, span, self.resting)
         has_gradients = len(self.workload.shares) > len(self.workload.group)
@@ -205,20 +224,30 @@ class _RunPlanner:
         return reserved_for([("fixed", fixed), *events], self.budget.reserved, has_expandable_segments())
 
     def _choose(self, recorded: Recorded, planner: Callable[[], Planner]) -> _Choice:
-        """The eager step is enough whenever it fits."""
-        workload, budget, rates, fixed = self.workload, self.budget, self.card.rates, self.resting + recorded.gradients
-        if may_run_eagerly(self.memory) and not self.workload.span:
-            peak, work = fixed + recorded.eager.peak, recorded.eager.work * self.groups
-            is_only_choice = self.memory.recompute == "none" or self.memory.compile
-            if is_only_choice or peak <= (budget.card or 0):
-                reserved = self._reserved(fixed, recorded.eager.events)
-                if is_only_choice or budget.holds(peak, reserved):
-                    return _Choice(None, peak, reserved, work, rates.seconds(work))
+        """The eager step is taken whenever it fits, unless a fused one is clearly quicker."""
+        eager = self._eager(recorded)
+        if eager and not (self.options.fused and self.workload.reserve is None):
+            return eager
+        scheduled = self._scheduled(recorded, planner)
+        is_quicker = eager and _CLEARLY * scheduled.seconds < eager.seconds
+        return eager if eager and not (is_quicker and self.budget.holds(*scheduled[1:3])) else scheduled
 
+    def _eager(self, recorded: Recorded) -> _Choice | None:
+        fixed, work = self.resting + recorded.gradients, recorded.eager.work * self.groups
+        peak, is_only_choice = fixed + recorded.eager.peak, self.memory.recompute == "none"
+        if not may_run_eagerly(self.memory) or self.workload.span:
+            return None
+        if not is_only_choice and peak > (self.budget.card or 0):
+            return None
+        choice = _Choice(None, peak, self._reserved(fixed, recorded.eager.events), work, self.card.rates.seconds(work))
+        return choice if is_only_choice or self.budget.holds(peak, choice.reserved) else None
+
+    def _scheduled(self, recorded: Recorded, planner: Callable[[], Planner]) -> _Choice:
+        workload, budget, rates, fixed = self.workload, self.budget, self.card.rates, self.resting + recorded.gradients
         state = self.optimizers.state_sizes
         idle = Idle(sum(state), pinned_bytes(state), 2 * sum(state) / rates.link / self.groups)
         limits = Limits(budget.card, budget.reserved, budget.host, fixed, idle=idle, floor=self.floor)
-        plan = planner().plan(limits)
+        plan = planned(planner(), limits)
         plans = [*recorded.earlier, plan]
         work = total([each.placement.now.work for each in plans])
         on_card, recording = sum(each.placement.now.seconds for each in plans), recorded.operations * RECORDING_SECONDS

@@ -1,6 +1,7 @@
 """Describing a task's run to the planner. `onecard plan` and training both come through here."""
 
 import gc
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from onecard.capture.precision import Precision
 from onecard.config.schema import MemoryConfig
 from onecard.engine.batches import cutter_for, make_batch
 from onecard.engine.dry_run import Workload
+from onecard.engine.forecast import length_of
 from onecard.engine.plan import Plan, make_plan
 from onecard.engine.recipe import updates_of
 from onecard.engine.report import remedy
@@ -20,6 +22,8 @@ from onecard.engine.world import World
 from onecard.messages import UserError, gib, notice
 from onecard.planner.budgets import Budget, card_budget, host_budget, host_memory
 from onecard.planner.cards import Card, card_for
+from onecard.runtime.compilation import CannotCompile, say_unfused
+from onecard.runtime.inductor import why_not
 from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import tensors_in
 
@@ -59,6 +63,23 @@ def budget_for(memory: MemoryConfig, device: torch.device, world: World) -> Budg
     return replace(smallest, host=min(world.gather(host)))
 
 
+def may_fuse(memory: MemoryConfig, device: torch.device, card: Card, is_elsewhere: bool) -> bool:
+    """Return whether `memory.compile=auto` may choose to fuse.
+
+    Raises:
+        CannotCompile: It is `true`, and this machine cannot.
+    """
+    is_open = memory.compile == "auto" and memory.step != "eager" and memory.recompute == "auto"
+    if is_elsewhere:
+        return is_open and card.precision.name == "bf16"  # which the cards that Triton supports have
+    if memory.compile is True and (reason := why_not(device)):
+        raise CannotCompile(reason)
+    if is_open and device.type == "cuda" and (reason := why_not(device)):
+        say_unfused(reason)
+        return False
+    return is_open and device.type == "cuda"
+
+
 def plan_run(
     setup: Setup,
     precision: Precision,
@@ -66,15 +87,25 @@ def plan_run(
     world: World,
     card: Card | None = None,
     budget: Budget | None = None,
+    is_elsewhere: bool = False,
 ) -> Plan:
-    """Make one plan for all processes. Unless a budget is given, call it before the run's network is on the card."""
+    """Make one plan for all processes. Unless a budget is given, call it before the run's network is on the card.
+
+    Args:
+        is_elsewhere: The run will be on `card`, and not on this machine.
+    """
     memory = setup.config.memory
     card = card or card_for(memory.card, device)  # first, since measuring it loads libraries onto it
     budget = budget or budget_for(memory, device, world)
 
     def plan() -> Plan:
         with seeded_generators(0):
-            return make_plan(workload_of(setup, world.size), memory, precision, budget, card, device)
+            workload = workload_of(setup, world.size)
+            if may_fuse(memory, device, card, is_elsewhere):
+                workload = replace(
+                    workload, fused_steps=length.steps if (length := length_of(setup.task)) else math.inf
+                )
+            return make_plan(workload, memory, precision, budget, card, device)
 
     found = world.from_main(plan)
     gc.collect()  # the planner's network

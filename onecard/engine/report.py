@@ -36,6 +36,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "step": "scheduled" if plan.savings.is_scheduled else "eager",
         "refusal": None if plan.fits else remedy(plan),
         "channels_last": plan.savings.channels_last,
+        "fused": any(each and each.fused for each in plan.savings.schedules),
     }
 
 

@@ -23,7 +23,7 @@ from onecard.planner.budgets import Budget
 from onecard.planner.placement import Strategy
 from onecard.planner.search import Options
 from onecard.runtime.backend import Backend
-from onecard.runtime.blocks import compiled_blocks, labelled
+from onecard.runtime.blocks import labelled
 from onecard.runtime.buffers import preserve_buffers
 from onecard.runtime.executor import Executable
 from onecard.runtime.gradients import make_gradients_real
@@ -66,8 +66,8 @@ def _summed(shares: Sequence[dict[str, Tensor]]) -> dict[str, Any]:
 class EagerRunner:
     """Ordinary autograd, on one replica after another."""
 
-    def __init__(self, model: nn.Module, precision: Precision, compile: bool = False) -> None:
-        self.model, self.precision, self.compile = model, precision, compile
+    def __init__(self, model: nn.Module, precision: Precision) -> None:
+        self.model, self.precision = model, precision
         self.device = next(model.parameters()).device
 
     def __call__(self, loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
@@ -79,8 +79,6 @@ class EagerRunner:
                 stack.enter_context(seeded(replica.seeds[0], self.device))
                 if replica.index > 0:  # DataParallel and DDP both keep the first GPU's buffers alone
                     stack.enter_context(preserve_buffers(self.model))
-                if self.compile:
-                    stack.enter_context(compiled_blocks(self.model))
                 with _forward(self.model, self.precision, replica.seeds, self.device):
                     terms = loss(self.model, self.precision.send(replica.inputs, self.device), totals)
                 (terms["loss"] * scale).backward()
@@ -221,14 +219,17 @@ def runners_for(
     runners: list[Runner] = []
     for strategy in map(savings.schedule_for, range(updates)):
         if strategy is None and not (span or savings.recompute):
-            runners.append(EagerRunner(model, precision, savings.compile))
+            runners.append(EagerRunner(model, precision))
             continue
         strategy = strategy or Strategy()
         if room is None:
             backend, resting = Backend(device, Options(forced=strategy), _UNLIMITED), 0
         else:
-            options = replace(room.options, overlap=strategy.overlap, cuda_norm=strategy.cuda_norm)
+            options = replace(
+                room.options, overlap=strategy.overlap, cuda_norm=strategy.cuda_norm, fused=strategy.fused
+            )
             backend = Backend(device, options, room.budget, room.card)
             backend.hint, resting = strategy, room.resting - room.state * strategy.offload_idle
+        backend.compile_seconds = savings.compile_seconds
         runners.append(ScheduledRunner(model, precision, backend, savings.recompute, span, resting))
     return runners

@@ -1,5 +1,6 @@
 """What the `memory` keys leave to the planner, and how a run's steps are then taken."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,7 +29,7 @@ class Savings:
     rewrites: bool = True
     recompute: tuple[str, ...] = ()  # blocks
     schedules: tuple[Strategy | None, ...] = ()  # one for each update, or one for all. With none the step is eager.
-    compile: bool = False  # the blocks, in the eager step
+    compile_seconds: float | None = math.inf  # for fused schedules, as in `Backend`
     channels_last: bool = False
     room: Room | None = None  # with it the schedules are tried first, and without it they are forced
 
@@ -61,7 +62,8 @@ class Savings:
             )
             for each in self.schedules
         )
-        return replace(self, schedules=tuple(schedules), room=None)
+        seconds = None if self.compile_seconds is None else math.inf
+        return replace(self, schedules=tuple(schedules), compile_seconds=seconds, room=None)
 
 
 def options_for(memory: MemoryConfig, spans_replicas: bool = False) -> Options:
@@ -72,8 +74,6 @@ def options_for(memory: MemoryConfig, spans_replicas: bool = False) -> Options:
             "batch.norm=global, memory.chunk, memory.recompute_ops and memory.offload need the scheduled step. "
             "Leave memory.step at auto."
         )
-    if memory.compile and must_schedule:
-        raise UserError("memory.compile applies to the eager step, and this run needs the scheduled one. Leave it out.")
     names_blocks = memory.recompute != "auto"
     if memory.step == "eager" or (names_blocks and not must_schedule):
         return Options(may_cut=False, recompute_ops="none" if names_blocks else memory.recompute_ops, offload="none")
@@ -82,4 +82,4 @@ def options_for(memory: MemoryConfig, spans_replicas: bool = False) -> Options:
 
 def may_run_eagerly(memory: MemoryConfig) -> bool:
     """Whether the settings allow ordinary autograd, where that fits."""
-    return not memory.needs_schedule and memory.recompute in ("auto", "none")
+    return not memory.needs_schedule and memory.recompute in ("auto", "none") and memory.compile is not True

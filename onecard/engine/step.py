@@ -18,6 +18,8 @@ from onecard.engine.savings import Savings
 from onecard.engine.signals import abandonable
 from onecard.engine.world import World
 from onecard.messages import notice
+from onecard.planner.budgets import pinned_if_possible
+from onecard.planner.rates import wait_for
 from onecard.runtime.buffers import norm_layers
 from onecard.runtime.idle import move, state_tensors
 from onecard.step_types import Batch, Joined, State, Totals, Update, freeze_other_params, map_tensors
@@ -197,6 +199,7 @@ class Step:
         return {name: sum(terms.get(name, 0.0) for terms, _ in reports) for name in reports[0][0]}
 
     def state_dict(self) -> State:
+        wait_for(self.device)  # offloaded optimiser state may be on its way
         return {
             "model": self.model.state_dict(),
             "optimizers": [update.optimizer.state_dict() for update in self.updates],
@@ -243,9 +246,10 @@ def _load_scaler(scaler: torch.amp.GradScaler, state: State) -> None:
 def _undo_for(update: Update) -> Callable[[], None]:
     """A function that takes back the update which is about to be applied."""
     now = [parameter.detach() for parameter in update.parameters], update.optimizer.state_dict()
-    values, state = map_tensors(lambda tensor: tensor.to("cpu", copy=True), now)
+    values, state = map_tensors(lambda tensor: pinned_if_possible(tensor) if tensor.is_cuda else tensor.clone(), now)
 
     def put_back() -> None:
+        wait_for(update.parameters[0].device)
         for parameter, value in zip(update.parameters, values, strict=True):
             parameter.detach().copy_(value)
         update.optimizer.state.clear()

@@ -107,12 +107,17 @@ def _cgroup_limits() -> Iterator[HostMemory]:
 
 
 def pinned_if_possible(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a copy in pinned RAM, or `tensor` if the system refuses. Under WSL some machines pin only 0.5 GB."""
+    """Return a copy in pinned RAM, or in pageable RAM if the system refuses. Under WSL some machines pin only 0.5 GB.
+
+    A copy from the card is only started: wait for the card before reading it on the host.
+    """
     try:
+        if tensor.is_cuda:
+            return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
         return tensor.pin_memory()
     except RuntimeError:
         notice_once("The system would pin no more RAM, so copies to the card are slower than planned.")
-        return tensor
+        return tensor.cpu()
 
 
 def uses_windows_driver() -> bool:

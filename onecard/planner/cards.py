@@ -1,11 +1,14 @@
 """What `memory.card` names: a size, and for the usual cards their number formats and rates too."""
 
 import difflib
+import json
+import platform
 import re
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import torch
 
+from onecard.cache import Entry
 from onecard.capture.precision import Precision
 from onecard.messages import UserError, notice
 from onecard.planner.rates import Rates, measured_rates
@@ -164,6 +167,11 @@ def card_for(setting: str, device: torch.device) -> Card:
     if device.type != "cuda":
         return TYPICAL
     precision, size = native_precision(device), torch.cuda.get_device_properties(device).total_memory / GIB
-    rates = measured_rates(device, precision.half)
-    torch.cuda.empty_cache()
+    # Rates that differed a little at each start would lead to other plans, and those to compiling again.
+    entry = Entry("cards", (torch.cuda.get_device_name(device), size, device.index, platform.node()))
+    if stored := entry.read():
+        rates = Rates(*json.loads(stored))
+    else:
+        entry.write(json.dumps(astuple(rates := measured_rates(device, precision.half))).encode())
+        torch.cuda.empty_cache()
     return Card(torch.cuda.get_device_name(device), size, precision, rates)

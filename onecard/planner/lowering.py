@@ -1,6 +1,7 @@
 """Turning a graph's calls into steps on chunks, with the joins and the sums between them spelled out."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -12,17 +13,19 @@ from onecard.capture.specs import HALVES, SMALL, Cut, TensorSpec, chunk_spec, sa
 from onecard.capture.values import Role
 from onecard.planner.allocator import allocated
 from onecard.planner.cuts import Flow
+from onecard.planner.fusion import inline
 from onecard.planner.future import predict
 from onecard.planner.program import Action, Chunks, Program, Slot, Step, Var, into_segments
 from onecard.planner.work import Work, cost_of
 
-_POOLING_LAUNCHES = 9  # to combine the chunks' moments
+_POOLING_LAUNCHES = {True: 4, False: 10}  # to combine the chunks' moments, by whether the chunks are equal
 Term = tuple[int, tuple[int, ...]]  # a total, and the strides with which a value is added to its memory
 
 
-def lower(flow: Flow, order: list[int], chunk: int | None) -> Program:
+def lower(flow: Flow, order: list[int], chunk: int | None, fused: bool = False) -> Program:
     """Make the program for chunks of at most so many samples, or for the whole batch at once."""
-    return _Lowering(flow, chunk).program(order)
+    program = _Lowering(flow, chunk).program(order)
+    return replace(program, steps=inline(program.steps), is_fused=True) if fused else program
 
 
 @lru_cache(2**16)
@@ -202,7 +205,7 @@ class _Lowering:
             totals = tuple(
                 self.vars.setdefault(n, Var(var.spec, 4 * count * var.size, number=n)) for n, var, _ in parts
             )
-            work = Work(launches=_POOLING_LAUNCHES / count)
+            work = Work(launches=_POOLING_LAUNCHES[step.chunks.samples % step.chunks.size == 0] / count)
             self.steps.append(
                 Step(Action.MERGE, own, (), step.chunks, work, step.role, totals=totals, merge=Merge.MOMENTS)
             )
@@ -225,9 +228,12 @@ class _Lowering:
     ) -> None:
         total = self.vars[number]
         work = Work(traffic=var.spec.nbytes + 2 * total.spec.nbytes, launches=1)
-        self.steps.append(
-            Step(Action.MERGE, (var,), (), var.chunks, work, role, totals=(total,), merge=merge, stride=stride)
-        )
+        step = Step(Action.MERGE, (var,), (), var.chunks, work, role, totals=(total,), merge=merge, stride=stride)
+        is_alike = var.spec is total.spec and var.spec.ndim == 1 and var.spec.dtype not in HALVES
+        step.is_batched = is_alike and merge is Merge.SUM and stride in (None, var.spec.stride)
+        if step.is_batched and var.chunks:  # the first chunk's term is copied, and BatchNorm has three of them
+            step.work = work._replace(launches=(len(var.chunks.counts) + 2) / len(var.chunks.counts) / 3)
+        self.steps.append(step)
 
     def _fold_sum(self, number: int) -> None:
         """Add a gradient's terms straight into its memory where each arises, so that none waits or is copied.

@@ -33,6 +33,7 @@ class Strategy:
     for_copies: float = 0  # the share of the room that is kept for copies in flight
     offload_idle: bool = False  # the optimisers' state, while the passes run
     cuda_norm: bool = True  # CUDA's own BatchNorm kernels, on a card
+    fused: bool = False  # pointwise operations and sums, by Inductor
 
 
 class LiveInterval(NamedTuple):

@@ -52,6 +52,7 @@ class Action(Enum):
     SLICE = auto()  # takes a chunk of a whole tensor
     LOAD = auto()  # fetches a source, or a chunk of it, that is on the host or stored in other chunks
     MERGE = auto()  # adds what it reads to `totals`
+    FUSED = auto()  # runs its `parts` in one kernel
     PREDICTED = auto()  # stands for work that has not been recorded yet
 
 
@@ -71,12 +72,15 @@ class Step:
     merge: Merge | None = None
     stride: tuple[int, ...] | None = None  # with which a term is laid over its total's memory
     is_constant: bool = False  # whether it is cheap, and made from weights alone
+    is_batched: bool = False  # a merge of vectors, which shares one kernel with its segment's others
+    is_inlined: bool = False  # into each kernel that reads its result
+    parts: tuple["Step", ...] = ()
     segment: int = -1
     new_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.new_bytes = sum(var.size for var in self.makes)
-        for var in self.makes:
+        for var in () if self.parts else self.makes:  # a fused step belongs to one schedule, and a value to all
             var.maker = self
 
     @property
@@ -101,6 +105,7 @@ class Program:
     in_place: dict[Var, int]  # the totals that are summed in a real tensor, with their places in `Graph.in_place`
     wanted: list[Var]
     chunks: Chunks | None  # of the batch
+    is_fused: bool = False
 
 
 def into_segments(steps: list[Step], slots: list[Slot], largest: int) -> list[Step]:

@@ -22,6 +22,7 @@ BANDWIDTH_SHARE = 0.95
 KERNEL_GAP = 5e-6  # seconds in which a kernel starts and drains
 LAUNCH_SECONDS = 10e-6  # of Python and the driver, which hide behind the kernels if those take longer
 RECORDING_SECONDS = 60e-6  # for each operation. `tools/overhead.py` measures it on a given host.
+COMPILE_SECONDS, LOAD_SECONDS = 1.0, 0.05  # for a fused step: the first time, and from the disk
 COPY_DRAG = 0.1  # the share of a copy's time that overlapping does not hide
 _COPY_KERNEL_SHARE = 0.9  # of the peak bandwidth, which a plain copy reaches
 

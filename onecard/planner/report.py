@@ -18,6 +18,8 @@ def savings_of(strategy: Strategy) -> Iterator[str]:
         convolutions = f" and convolutions of up to {rule.flops:g} FLOPs a byte" if rule.flops else ""
         where = f" in the first {rule.depth:.0%} of the layers" if rule.depth < 1 else ""
         yield f"recomputing cheap operations{convolutions}{where}"
+    if strategy.fused:
+        yield "fused kernels"
     if strategy.offload_idle:
         yield "offloading optimiser state"
     if not strategy.overlap:
@@ -29,7 +31,7 @@ def describe_call(plan: Plan) -> str:
     card, figures = plan.limits.card, plan.placement.predicted
     has_blocks = any(step.role.block for step in plan.placement.schedule.program.steps)
     savings = [*savings_of(plan.strategy), *(["recomputing the named blocks"] if has_blocks else [])]
-    is_plain = plan.saves_nothing and not has_blocks and plan.strategy.chunk is None
+    is_plain = plan.saves_nothing and not (has_blocks or plan.strategy.fused) and plan.strategy.chunk is None
     lines = [
         f"Plan for {'the least memory' if card is None else f'a tensor budget of {gib(card)}'} (counted, not measured)",
         row("peak", f"{gib(plan.peak)}, of which {gib(plan.fixed)} are weights, inputs, the reserve and other passes"),

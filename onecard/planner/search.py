@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 from onecard.capture.graph import Graph
@@ -45,6 +45,7 @@ class Options:
     offload: Literal["auto", "none", "all"] = "auto"
     overlap: bool = True
     cuda_norm: bool = True
+    fused: bool = False
     forced: Strategy | None = None  # in place of any search, for the checks
     rates: Rates = TYPICAL.rates
 
@@ -132,8 +133,8 @@ class Planner:
     def __init__(self, graph: Graph, options: Options) -> None:
         self.options, self.flow = options, Flow(graph)
         order = ordered(self.flow)
-        self._lowered = lowered = cache(lambda chunk: lower(self.flow, order, chunk))
-        self._schedule = cache(lambda chunk, rule: schedule(lowered(chunk), rule))
+        lowered = cache(partial(lower, self.flow, order))
+        self._schedule = cache(lambda chunk, fused, rule: schedule(lowered(chunk, fused), rule))
         self._choices = dict(_CHOICES)
         if options.recompute_ops == "none":
             self._choices["reads"] = (0,)
@@ -142,13 +143,14 @@ class Planner:
         if options.offload == "none":
             del self._choices["offload_idle"]
         rule = RecomputeRule(self._choices["reads"][0], self._choices["flops"][0], hold_near=True)
-        self._start = Strategy(rule=rule, overlap=options.overlap, cuda_norm=options.cuda_norm)
+        self._kernels = {"overlap": options.overlap, "cuda_norm": options.cuda_norm, "fused": options.fused}
+        self._start = replace(Strategy(rule=rule), **self._kernels)
 
     def plan(self, limits: Limits, hint: Strategy | None = None) -> Plan:
         """Return the quickest plan that fits, or else the one that comes nearest. A `hint` that fits is taken."""
         if self.options.forced:
             return self.placed(self.options.forced, limits)
-        hint = hint and replace(hint, overlap=self.options.overlap, cuda_norm=self.options.cuda_norm)
+        hint = hint and replace(hint, **self._kernels)
         keeping_all = self._within(replace(self._start, chunk=self.options.chunk or self._stored_chunk()), limits, None)
         if keeping_all.excess() == (0, 0) and not keeping_all.placement.predicted.moved:
             return keeping_all
@@ -256,7 +258,9 @@ class Planner:
 
     def placed(self, strategy: Strategy, limits: Limits) -> Plan:
         chunk = strategy.chunk if strategy.chunk and strategy.chunk < self.flow.samples else None
-        placement = place(self._schedule(chunk, strategy.rule), strategy, self.options.rates, limits.between)
+        placement = place(
+            self._schedule(chunk, strategy.fused, strategy.rule), strategy, self.options.rates, limits.between
+        )
         room = strategy.room if placement.predicted.moved else None
         return Plan(replace(strategy, room=room), placement, limits, self.flow.samples)
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
+from onecard.planner.fusion import fuse
 from onecard.planner.program import Action, Program, Step, Var
 from onecard.planner.work import Work, total
 
 _NEAR = 2  # segments: keeping a value this briefly costs little memory for each second that it saves
 _LONGEST_RECIPE = 40  # steps
+_SELECTING = ("amax", "amin", "max", "min", "median", "nanmedian", "scatter_reduce", "index_reduce")
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ def schedule(program: Program, rule: RecomputeRule) -> Schedule:
     for index, (segment, steps) in enumerate(zip(result.segments, native, strict=True)):
         if index and (steps or segment.departures):
             _order(segment, steps[::-1], result.shared.get(slots[index].first, ()))
+            if program.is_fused:
+                segment.steps = fuse(segment.steps, segment.departures)
             _count(segment)
     return result
 
@@ -136,7 +140,7 @@ def _keep(result: Schedule, var: Var, made_in: set[int], needed_in: set[int], ad
 
 
 def _recipes(program: Program, rule: RecomputeRule) -> dict[Step, _Recipe]:
-    anchors, leave_their_block, layers = _facts(program)
+    anchors, leave_their_block, compared, layers = _facts(program)
     recipes: dict[Step, _Recipe] = {}
     nothing: frozenset[Step] = frozenset()
     for step in program.steps:
@@ -145,7 +149,9 @@ def _recipes(program: Program, rule: RecomputeRule) -> dict[Step, _Recipe]:
             continue
         if any(var.is_wanted or (var.chunks and not var.cut) for var in step.makes):
             continue
-        is_trivial = step.action is not Action.CALL or not step.new_bytes or not step.reads
+        if step.new_bytes and step.action is Action.CALL and not compared.isdisjoint(step.makes):
+            continue
+        is_trivial = step.action is not Action.CALL or not step.new_bytes or not step.reads or step.is_inlined
         is_asked = role.is_replayed or (role.block and leave_their_block.isdisjoint(step.makes))
         if not (is_trivial or is_asked or step.is_constant or rule.reads):
             continue
@@ -176,8 +182,8 @@ def _recipes(program: Program, rule: RecomputeRule) -> dict[Step, _Recipe]:
     return recipes
 
 
-def _facts(program: Program) -> tuple[set[Var], set[Var], int]:
-    """The values that backward reads, those that are read outside their block, and the forward segments."""
+def _facts(program: Program) -> tuple[set[Var], set[Var], set[Var], int]:
+    """The values that backward reads, that leave their block, and that it compares; and the forward segments."""
     if "facts" not in vars(program):
         forward = [step for step in program.steps if not step.role.is_backward and step.segment < program.end]
         vars(program)["facts"] = (
@@ -188,9 +194,17 @@ def _facts(program: Program) -> tuple[set[Var], set[Var], int]:
                 for var in step.reads
                 if var.base.maker and var.base.maker.role.block != step.role.block and step.new_bytes
             },
+            {var.base for step in forward if step.role.learns and _selects(step) for var in step.reads + step.makes},
             1 + max((step.segment for step in forward), default=0),
         )
     return vars(program)["facts"]
+
+
+def _selects(step: Step) -> bool:
+    """Whether its backward pass looks for the input that equals its result, which another rounding would not."""
+    if step.name == "linalg_vector_norm":
+        return bool(step.operator) and abs(vars(step.operator)["arguments"].get("ord", 2)) != 2
+    return step.name in _SELECTING and len(step.makes) == 1
 
 
 def _order(segment: Segment, native: list[Step], shared: list[Var] | tuple[()]) -> None:
@@ -226,7 +240,7 @@ def _count(segment: Segment) -> None:
         freed[step] += var.size
     segment.peak = live = sum(var.size for var in segment.arrivals)
     for step in segment.steps:
-        if step.operator and step.operator.is_in_place:
+        if step.action is Action.CALL and step.operator and step.operator.is_in_place:
             target, *others = step.reads
             is_last = uses.get(target) is step and target.chunks == step.chunks and target.size
             is_a_slice = target.maker is not None and target.maker.action is Action.SLICE  # which may be a view

@@ -1,15 +1,16 @@
 """Computing what sessions have recorded: the graph's plan is looked up or made, checked against the budget, and run."""
 
+import math
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from onecard.capture.graph import Graph, Recording, extract
+from onecard.capture.graph import Recording, extract
 from onecard.capture.origins import in_words
 from onecard.capture.recorder import Session, Update, unrecorded
 from onecard.capture.specs import SMALL
@@ -17,14 +18,16 @@ from onecard.capture.values import LOCK, Value, end_sharing
 from onecard.messages import UserError, gib
 from onecard.planner.budgets import Budget
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Limits, Options, Plan, Planner
+from onecard.planner.search import Limits, Options, Plan
 from onecard.runtime.ahead import RunAhead
+from onecard.runtime.compilation import CannotCompile, say_unfused
 from onecard.runtime.device import device_state
 from onecard.runtime.executor import Executable, Run, kernels_only
 from onecard.runtime.gradients import make_gradients_real
+from onecard.runtime.inductor import why_not
+from onecard.runtime.plans import GraphPlans, Plans
 
-_MOST_ENTRIES = 2**19  # in the graphs whose plans are kept, or shapes that depend on the data would fill the RAM
-_SIMILAR = 1.1  # a plan is used again for up to this many times the room that it was made for
+_RUNS_BEFORE_FUSING = 2  # of one graph, before a fused plan is even made for it
 
 
 class DoesNotFit(UserError):
@@ -36,22 +39,29 @@ class Backend:
 
     Attributes:
         hint: A strategy to try before searching.
+        compile_seconds: The time that may be spent on compiling before fusing has earned it. Infinity demands that
+            every fused plan is compiled. With None none is, and fused steps run as their parts.
         on_new_plan: Is told of each plan before it first runs.
     """
 
     def __init__(
-        self, device: torch.device, options: Options, budget: Budget, card: str = "", must_fit: bool = True
+        self,
+        device: torch.device,
+        options: Options,
+        budget: Budget,
+        card: str = "",
+        must_fit: bool = True,
+        compile_seconds: float | None = math.inf,
     ) -> None:
         """`card` is the setting that the budget comes from, for messages. Without `must_fit` the nearest plan runs."""
-        self.must_fit = must_fit
+        self.must_fit, self.compile_seconds = must_fit, compile_seconds
         self.device, self.options, self.budget, self.card = device, options, budget, card
         self.state = device_state(device)
         self.pending = self.state.pending
         self.hint: Strategy | None = None
         self.on_new_plan: Callable[[Plan], None] = lambda plan: None
         self.floor = 0  # the highest peak so far
-        self._plans: OrderedDict[Graph, list[Executable]] = OrderedDict()
-        self._entries = 0
+        self._plans = Plans(device)
         self.latest: Executable | None = None
         self._ahead: RunAhead | None = None
 
@@ -132,15 +142,15 @@ class Backend:
 
     def _executable_for(self, session: Session, recording: Recording) -> Executable:
         """Values that other passes keep on the card go to the host, if this one gains more than that costs."""
-        graph = recording.graph
         idle, on_card, on_host = self.state.idle(set(recording.values))
-        planner: list[Planner] = []
-        limits = self.limits(session, on_card, on_host)
-        executable = self._looked_up(graph, limits, planner)
+        limits, plans = self.limits(session, on_card, on_host), self._plans.of(recording.graph)
+        find = partial(plans.find, self.options, self.hint, self.on_new_plan)
+        find = partial(find, self._is_fused(plans, partial(find, limits=limits), recording))
+        executable = find(limits)
         plan, movable = executable.plan, min(on_card, limits.host) * (self.options.offload != "none")
         if movable > SMALL and (plan.excess() > (0, 0) or plan.strategy.rule.reads or plan.placement.predicted.moved):
             roomier = self.limits(session, on_card - movable, on_host + movable)
-            other = self._looked_up(graph, roomier, planner)
+            other = find(roomier)
             needed = (
                 movable if limits.card is None else other.plan.placement.predicted.card + limits.fixed - limits.card
             )
@@ -148,23 +158,51 @@ class Backend:
             if (*other.plan.excess(), seconds) < (*plan.excess(), plan.seconds):
                 self.state.evict(idle, movable if other.plan.limits.reserved and needed > movable // 2 else needed)
                 executable, limits = other, roomier
+        plans.forget_planner()
         if self.must_fit:
             self._require_fit(executable.plan, limits, recording)
-        return executable
+        return executable if self._compiled(executable, recording) else self._executable_for(session, recording)
 
-    def _looked_up(self, graph: Graph, limits: Limits, planner: list[Planner]) -> Executable:
-        known = self._plans.setdefault(graph, [])
-        self._plans.move_to_end(graph)
-        if executable := next((each for each in known if _suits(each.plan, limits)), None):
-            return executable
-        planner[:] = planner or [Planner(graph, self.options)]
-        self.on_new_plan(plan := planner[0].plan(limits, self.hint))
-        known.append(executable := Executable(graph, plan, self.device))
-        self._entries += len(graph.entries)
-        while self._entries > _MOST_ENTRIES and len(self._plans) > 1:
-            oldest, plans = self._plans.popitem(last=False)
-            self._entries -= len(oldest.entries) * len(plans)
-        return executable
+    def _is_fused(self, plans: GraphPlans, find: Callable[[bool], Executable], recording: Recording) -> bool:
+        """Beyond what was granted ahead, a graph is compiled once fusing it would have saved as long as that takes.
+
+        So a run of unknown length loses at most that time, and shapes that come only once are never compiled.
+        """
+        granted = self.compile_seconds
+        if not self.options.fused or granted is None or granted == math.inf or plans.is_fused:
+            return self.options.fused
+        plans.runs += 1
+        if not granted and plans.runs <= _RUNS_BEFORE_FUSING:
+            return False
+        if reason := why_not(self.device):
+            return self._stop_fusing(reason)
+        fused = find(True)
+        if (seconds := fused.compilation(recording).seconds) <= granted:
+            self.compile_seconds, plans.is_fused = granted - seconds, True
+        else:
+            unfused = find(False).plan
+            plans.saved += unfused.seconds - fused.plan.seconds
+            plans.is_fused = (fused.plan.excess(), seconds) < (unfused.excess(), plans.saved)
+        return plans.is_fused
+
+    def _compiled(self, executable: Executable, recording: Recording) -> bool:
+        """Return whether it can run."""
+        if not executable.is_compiled and self.compile_seconds is not None:
+            try:
+                if reason := why_not(self.device):
+                    raise CannotCompile(reason)
+                executable.compilation(recording).run()
+            except CannotCompile as error:
+                if self.compile_seconds == math.inf:
+                    raise
+                return self._stop_fusing(error.reason)
+            executable.is_compiled = True
+        return True
+
+    def _stop_fusing(self, reason: str) -> Literal[False]:
+        say_unfused(reason)
+        self.options = replace(self.options, fused=False)
+        return False
 
     def _require_fit(self, plan: Plan, limits: Limits, recording: Recording) -> None:
         if plan.placement.now.host > max(0, limits.host):
@@ -204,21 +242,6 @@ class Backend:
 def _end_backward(session: Session) -> None:
     session.finish()
     make_gradients_real(session)
-
-
-def _suits(plan: Plan, limits: Limits) -> bool:
-    """Whether a plan that was made for other limits fits these, and is about as quick as one for them would be."""
-    if plan.host > max(0, limits.host) and plan.limits.host != limits.host:
-        return False
-    if limits.card is None or plan.limits.card is None:
-        return True
-    room, room_then = (
-        limits.card - limits.fixed - limits.between,
-        plan.limits.card - plan.limits.fixed - plan.limits.between,
-    )
-    fits = room >= room_then or plan.peak + room_then - room <= limits.card // 2
-    is_quickest = plan.excess() == (0, 0) and not (plan.strategy.rule.reads or plan.placement.predicted.moved)
-    return room == room_then or (fits and (is_quickest or (room <= _SIMILAR * room_then and plan.excess() == (0, 0))))
 
 
 def bottleneck(plan: Plan, recording: Recording) -> str:

@@ -1,7 +1,7 @@
 """The units of a network that may be recomputed: those that it marks, or else those that its structure suggests."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -74,15 +74,4 @@ def labelled(session: Session, model: nn.Module, recomputed: Sequence[str]) -> I
 
     blocks = {model.get_submodule(name): name for name in recomputed}
     with replaced_forwards({block: partial(call, name, block.forward) for block, name in blocks.items()}):
-        yield
-
-
-@contextmanager
-def compiled_blocks(model: nn.Module) -> Iterator[None]:
-    """Run each block through `torch.compile`, which keeps what it has compiled by the block's code."""
-    with ExitStack() as stack:
-        # Blocks share their code, and each shape of one is a compilation of it.
-        stack.enter_context(torch._dynamo.config.patch(recompile_limit=256))
-        forwards = {block: torch.compile(block.forward, dynamic=False) for block in blocks_in(model).values()}
-        stack.enter_context(replaced_forwards(forwards))
         yield

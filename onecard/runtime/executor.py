@@ -14,10 +14,12 @@ from onecard.capture.axes import Merge
 from onecard.capture.graph import Graph, Recording
 from onecard.capture.norm_kernels import pooled_moments
 from onecard.capture.specs import HALVES
-from onecard.capture.values import Stored, Value
+from onecard.capture.values import Stored, Value, end_sharing
 from onecard.planner.placement import Piece
 from onecard.planner.program import Step, Var
 from onecard.planner.search import Plan
+from onecard.runtime.compilation import Compilation
+from onecard.runtime.fused import FusedFunction
 from onecard.runtime.offloading import Offloader, Transfer
 from onecard.runtime.segments import SegmentFunction
 
@@ -29,11 +31,30 @@ class Executable:
         self.graph, self.plan = graph, plan
         self._kernels = norm.kernels_for(plan.strategy.cuda_norm and has_cuda_kernels(device))
         self._functions: dict[tuple[int, int], SegmentFunction] = {}
+        self._compilation: Compilation | None = None
+        self.is_compiled = not plan.strategy.fused
 
     def function(self, index: int, count: int) -> SegmentFunction:
         if (key := (index, count)) not in self._functions:
             self._functions[key] = SegmentFunction(self.plan.placement.schedule.segments[index], count, self._kernels)
         return self._functions[key]
+
+    def fused_functions(self) -> list[FusedFunction]:
+        """Those of the recorded work, for each size of chunk."""
+        schedule = self.plan.placement.schedule
+        return [
+            function
+            for index, (chunks, _) in enumerate(schedule.program.slots[: schedule.program.end])
+            if any(step.parts for step in schedule.segments[index].steps)
+            for count in (set(chunks.counts) if chunks else [0])
+            for function in self.function(index, count).fused.values()
+        ]
+
+    def compilation(self, recording: Recording) -> Compilation:
+        self._compilation = self._compilation or Compilation(
+            self.fused_functions(), [node.numbers if node else () for node in recording.nodes]
+        )
+        return self._compilation
 
 
 @contextmanager
@@ -91,6 +112,7 @@ class Run:
         for var, place in program.in_place.items():
             self._value(recording.graph.in_place[place][1]).pieces = None  # or the write would copy the snapshot
             self.on_card[var, 0] = targets[place]
+        end_sharing(targets[place] for place in program.in_place.values())
 
     def finish(self) -> list[Value]:
         """Return the values that now have data; the others can be made again from those."""
@@ -148,8 +170,15 @@ class Run:
         inputs = [self.on_card.pop((var, chunk)) for var in segment.arrivals]
         inputs += [self._shared(var) for var in function.inputs[len(inputs) :]]
         results = dict(zip(function.outputs, function(inputs, self.numbers, start), strict=True))
+        vectors: dict[Tensor, Tensor] = {}
         for step in function.merges:
-            self._merge(step, [results[var] for var in step.reads], chunk, start, count)
+            total = self.on_card.get((step.totals[0], 0))
+            if step.is_batched and total is not None and total not in vectors:
+                vectors[total] = results[step.reads[0]]
+            else:
+                self._merge(step, [results[var] for var in step.reads], chunk, start, count)
+        if vectors:
+            torch._foreach_add_(list(vectors), list(vectors.values()))
         for var in segment.departures:
             self.on_card[var, chunk] = results[var]
 
@@ -187,8 +216,8 @@ class Run:
     def _finish_totals(self) -> None:
         for step, by_chunk in self.moments.items():
             assert step.chunks is not None
-            means, variances = map(torch.stack, zip(*(by_chunk[chunk] for chunk in sorted(by_chunk)), strict=True))
-            pooled = pooled_moments(_shares(step.chunks.counts, means.device), means, variances)
+            moments = torch.stack([each for chunk in sorted(by_chunk) for each in by_chunk[chunk]])
+            pooled = pooled_moments(_shares(step.chunks.counts, moments.device), moments[::2], moments[1::2])
             self.on_card |= {(var, 0): each for var, each in zip(step.totals, pooled, strict=True)}
         for var in self.widened:
             self.on_card[var, 0] = self.on_card[var, 0].to(var.spec.dtype)
@@ -197,6 +226,7 @@ class Run:
 
 
 @lru_cache(256)
-def _shares(counts: tuple[int, ...], device: torch.device) -> Tensor:
+def _shares(counts: tuple[int, ...], device: torch.device) -> Tensor | None:
     """Kept on the card, since sending them would wait for it."""
-    return torch.tensor([[count / sum(counts)] for count in counts], dtype=torch.float64).to(device)
+    shares = [[count / sum(counts)] for count in counts]
+    return None if len(set(counts)) == 1 else torch.tensor(shares, dtype=torch.float64, device=device)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from onecard.planner.budgets import pinned_if_possible
-from onecard.planner.rates import wait_for
 
 
 def state_tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -17,16 +16,10 @@ def state_tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def move(tensors: Iterable[Tensor], device: torch.device) -> None:
-    """In place, so that all who hold a tensor still do. What goes to the host lands in pinned memory."""
-    sources = set()
+    """In place, so that all who hold a tensor still do. Wait for the card before reading them on the host."""
     for tensor in tensors:
-        sources.add(tensor.device)
-        if device.type == "cpu" and tensor.is_cuda:
-            tensor.data = pinned_if_possible(torch.empty_like(tensor, device=device)).copy_(tensor.data, True)
-        else:
-            tensor.data = tensor.data.to(device, non_blocking=True)
-    for source in sources - {device}:
-        wait_for(source)  # before the host may read them
+        is_leaving = device.type == "cpu" and tensor.is_cuda
+        tensor.data = pinned_if_possible(tensor.data) if is_leaving else tensor.data.to(device, non_blocking=True)
 
 
 def pinned_bytes(sizes: Iterable[int]) -> int:

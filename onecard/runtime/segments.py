@@ -1,7 +1,7 @@
 """A segment as a pure function from tensors to tensors, which frees each value after its last use."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from onecard.capture.specs import chunk_spec, same_strides
 from onecard.planner.program import Action, Step, Var
 from onecard.planner.rates import wait_for
 from onecard.planner.segments import Segment, last_uses
+from onecard.runtime.fused import FusedFunction
 
 
 class SegmentFunction:
@@ -34,11 +35,12 @@ class SegmentFunction:
         freed, ends = defaultdict(list), last_uses(segment) | {var: step for step in steps for var in step.reads}
         for var in slots.keys() & ends.keys() - set(self.outputs):
             freed[ends[var]].append(slots[var])
-        self._code = [
+        self.fused = {step: FusedFunction(step, count, kernels, _unfused(step, count)) for step in steps if step.parts}
+        self._code: list[Any] = [
             (
-                _function_of(step, count, kernels, step in segment.overwriting),
+                self.fused.get(step) or _function_of(step, count, kernels, step in segment.overwriting),
                 [slots[var] for var in step.reads],
-                step.entry,
+                None if step.parts else step.entry,
                 list(zip(_places_of(step), (slots[var] for var in step.makes), strict=True)),
                 freed[step],
             )
@@ -50,7 +52,10 @@ class SegmentFunction:
         values = inputs + self._blank
         inputs.clear()
         for function, reads, entry, writes, freed in self._code:
-            result = function(*[values[slot] for slot in reads], *(numbers[entry] if entry >= 0 else (start,)))
+            if entry is None:
+                result = function([values[slot] for slot in reads], numbers)
+            else:
+                result = function(*[values[slot] for slot in reads], *(numbers[entry] if entry >= 0 else (start,)))
             if isinstance(result, Tensor):
                 values[writes[0][1]] = result
             else:
@@ -62,8 +67,15 @@ class SegmentFunction:
         return [values[slot] for slot in self._output_slots]
 
 
+def _unfused(step: Step, count: int) -> Callable[[Kernels], SegmentFunction]:
+    """A fused step's parts are a small segment themselves. It takes the step's inputs in their order."""
+    return partial(SegmentFunction, Segment(list(step.reads), list(step.makes), list(step.parts)), count)
+
+
 def _places_of(step: Step) -> list[int]:
     """Which of a function's results are tensors."""
+    if step.parts:
+        return list(range(len(step.makes)))
     return [place for place, like in enumerate(step.operator.outputs) if like] if step.operator else [0]
 
 

@@ -1,5 +1,6 @@
 """The hooks of a wrapped model. The outermost call of any of its modules opens a session, and closes it on return."""
 
+import math
 import sys
 import threading
 import traceback
@@ -27,7 +28,7 @@ from onecard.planner.cards import card_for
 from onecard.planner.report import describe_call
 from onecard.planner.search import Options, Plan
 from onecard.runtime.backend import Backend
-from onecard.runtime.blocks import compiled_blocks, enter_module, leave_module
+from onecard.runtime.blocks import enter_module, leave_module
 from onecard.runtime.device import Pass, device_state
 from onecard.runtime.gradients import await_gradients, make_gradients_real
 from onecard.runtime.replicas import by_replica
@@ -52,7 +53,7 @@ class Settings:
     card: str = "auto"
     host: str = "auto"
     may_run_plainly: bool = True
-    compile: bool = False  # the blocks, where it does
+    compile: bool | None = False  # None leaves it to the runs, on a card
     check: Callable[[Options, torch.device], Options] | None = None  # returns the options that work on a card
     replicas: int = 1
     reserve: int | None = None  # bytes for the optimiser and all else that is not recorded. None estimates them.
@@ -195,8 +196,6 @@ class Wrapped:
         if size := self._that_fits(self._sizes[kind], shapes, backend, inputs):
             if overrides:
                 call.contexts.enter_context(Functions(None, overrides))
-            if self.settings.compile:
-                call.contexts.enter_context(compiled_blocks(module))
             call.end = partial(self._await_backward, backend, place, None, inputs + size.held, size.held)
             return
         if is_the_model:
@@ -261,7 +260,7 @@ class Wrapped:
             return False
         budget = backend.budget.tighter(backend.floor, backend.budget.reserved or 0)
         self._sizes.clear()
-        self.backends[device] = SharingBackend(device, backend.options, budget, must_fit=False)
+        self.backends[device] = SharingBackend(device, backend.options, budget, "", False, backend.compile_seconds)
         self.backends[device].on_new_plan = backend.on_new_plan
         return True
 
@@ -282,13 +281,15 @@ class Wrapped:
         """`auto` is what was free before the run took its share."""
         if device not in self.backends:
             settings = self.settings
-            options = replace(settings.options, rates=card_for(settings.card, device).rates)
+            fused = device.type == "cuda" if settings.compile is None else settings.compile
+            options = replace(settings.options, rates=card_for(settings.card, device).rates, fused=fused)
             if settings.check and device.type == "cuda":
                 options = settings.check(options, device)
             cap_allocator(device, choose=min)  # not at a named size: the process may hold more than wrapped models
             resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
             budget = replace(card_budget(settings.card, device, resident=resident), host=host_budget(settings.host))
             backend = self.backends[device] = SharingBackend(device, options, budget, settings.card)
+            backend.compile_seconds = 0 if settings.compile is None else math.inf
             backend.on_new_plan = partial(_announce, weakref.proxy(self))
         return self.backends[device]
 

@@ -1,0 +1,132 @@
+"""Getting a plan's fused kernels. Equal steps share one, which is compiled once, checked, and kept on disk."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from tqdm import tqdm
+
+from onecard import cache
+from onecard.capture.specs import TensorSpec
+from onecard.messages import UserError, log, notice_once
+from onecard.planner.rates import COMPILE_SECONDS, LOAD_SECONDS
+from onecard.runtime import inductor
+from onecard.runtime.fused import FusedFunction, Numbers
+
+_MOST_THREADS = 8  # each may start a compiler of some hundred MB
+_COMPARED, _TOLERANCE, _MOST_WRONG = 2**16, 0.03, 0.02  # elements, a relative error, and a share of those elements
+_built: dict[str, inductor.Built] = {}
+
+
+class CannotCompile(UserError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"memory.compile=true cannot be met: {reason}. With memory.compile=auto it runs unfused.")
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.reason,)
+
+
+def say_unfused(reason: str) -> None:
+    notice_once(f"The step runs unfused, which is slower, since {reason}. memory.compile=false hides this notice.")
+
+
+class Compilation:
+    """The kernels that some fused functions, all on one device, still need."""
+
+    def __init__(self, functions: Sequence[FusedFunction], numbers: Numbers) -> None:
+        target = repr(inductor.target_of(functions[0].device)) if functions else ""
+        self._keys = {function: target + function.key(numbers) for function in functions}
+        self._missing = {key: function for function, key in self._keys.items() if key not in _built}
+        self._entries = {key: cache.Entry("kernels", key) for key in self._missing}
+        self._stored = {key: entry.read() for key, entry in self._entries.items()}
+        self.seconds = sum(LOAD_SECONDS if source else COMPILE_SECONDS for source in self._stored.values())  # estimated
+
+    def run(self) -> None:
+        """Give each function its kernel.
+
+        Raises:
+            CannotCompile: Inductor failed, or a kernel gave wrong results.
+        """
+        # Tracing must not be seen by the user's modes, nor by autocast or autograd.
+        guards = _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast()
+        with guards[0], guards[1], guards[2], torch.inference_mode(False), torch.no_grad():
+            for afresh in (False, True) if self._missing else ():
+                was_there = (cache.folder() / "inductor").exists()
+                try:
+                    with inductor.own_folder(afresh):
+                        self._build({} if afresh else self._stored)
+                    break
+                except Exception as error:
+                    if afresh or not was_there:  # otherwise damaged files may be the cause
+                        raise CannotCompile(_reason(error)) from error
+        for function, key in self._keys.items():
+            function.built = _built[key]
+
+    def _build(self, stored: dict[str, bytes | None]) -> None:
+        """This thread writes the code, since Inductor is not made for several, while others wait for the compilers."""
+        began, new = time.monotonic(), [key for key in self._missing if not stored.get(key)]
+        if new:
+            log.info(f"Compiling {len(new)} fused kernel(s), which are then kept in {cache.folder()}.")
+        is_shown = bool(new) and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        sources, jobs = {}, {}
+        with (
+            tqdm(desc="Compiling", total=len(self._missing), leave=False, disable=not is_shown) as bar,
+            ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads,
+        ):
+            try:
+                for key, function in self._missing.items():
+                    sources[key] = (stored.get(key) or b"").decode() or function.source()
+                    jobs[key] = job = threads.submit(inductor.built, sources[key])
+                    job.add_done_callback(lambda _: bar.update())
+                    if len(jobs) == 1:  # it sets up what all share, and fails at once if no compiler works
+                        job.result()
+                kernels = {key: job.result() for key, job in jobs.items()}
+            finally:
+                threads.shutdown(cancel_futures=True)
+        for key in new:
+            if is_checked_on(self._missing[key].device):
+                with suppress(torch.OutOfMemoryError):
+                    _check(self._missing[key], kernels[key])
+            self._entries[key].write(sources[key].encode())
+        _built.update(kernels)
+        if new:
+            log.info(f"Compiled in {time.monotonic() - began:.0f} s.")
+
+
+def _reason(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"Inductor failed with {type(error).__name__}: {' '.join(lines[:1])[:200].rstrip('.')}"
+
+
+def is_checked_on(device: torch.device) -> bool:
+    """The CPU's kernels are the ones that the tests run."""
+    return device.type == "cuda"
+
+
+def _check(function: FusedFunction, kernel: inductor.Built) -> None:
+    """Compare a new kernel with its parts on noise. Rounding may tip a few elements over a threshold."""
+    generator = torch.Generator(function.device).manual_seed(0)
+
+    def noise(like: TensorSpec) -> Tensor:
+        memory = torch.empty(like.offset + like.span, dtype=like.dtype, device=like.device)
+        memory.normal_(generator=generator) if like.dtype.is_floating_point else memory.bernoulli_(generator=generator)
+        return memory.as_strided(like.shape, like.stride, like.offset)
+
+    def some_of(result: Tensor) -> Tensor:
+        places = torch.randint(result.numel(), [_COMPARED], generator=generator.manual_seed(0), device=result.device)
+        return result.take(places).float()
+
+    inputs = list(map(noise, function.inputs))
+    actual = list(map(some_of, kernel(list(inputs))))
+    for ours, expected in zip(actual, map(some_of, function.unfused(inputs, function.operands)), strict=True):
+        typical = expected.abs().nan_to_num(0, 0).quantile(0.75).item()
+        if (~ours.isclose(expected, _TOLERANCE, _TOLERANCE * typical, equal_nan=True)).float().mean() > _MOST_WRONG:
+            raise ArithmeticError(f"its kernel for {', '.join(part.name for part in function.step.parts)} is wrong")

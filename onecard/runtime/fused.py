@@ -1,0 +1,93 @@
+"""Calling a fused step's compiled kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onecard.capture.norm_formulas import FORMULAS
+from onecard.capture.operators import Dispatched, Kernels
+from onecard.capture.specs import TensorSpec, chunk_spec, same_strides, spec
+from onecard.planner.program import Step, Var
+from onecard.runtime import inductor
+
+Numbers = Sequence[Sequence[Any]]  # each entry's Python operands
+Unfused = Callable[[list[Any], Numbers, int], list[Tensor]]
+_ALIGNMENT = 16  # bytes. Triton's code loads so many at once, from any input that was aligned when it was written.
+_address, _is_copy_on_write = torch._C._data_address, torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+class FusedFunction:
+    """Runs a fused step on a chunk of `count` samples.
+
+    The code is made for the operands and the layouts of the first call. A call with others, such as a factor that
+    changes at every step, runs the parts one by one.
+
+    Args:
+        unfused: Makes the function that does so, from a set of kernels for BatchNorm.
+    """
+
+    def __init__(self, step: Step, count: int, kernels: Kernels, unfused: Callable[[Kernels], Unfused]) -> None:
+        self.step, self.device, self._make_unfused = step, step.makes[0].spec.device, unfused
+        self.inputs, self.outputs = ([_spec_of(var, count) for var in side] for side in (step.reads, step.makes))
+        self.entries = [part.entry for part in step.parts]
+        self.numbers: list[Sequence[Any]] = []
+        self.built: inductor.Built | None = None
+        self._unfused: Unfused | None = None
+        self._kernels, self._strides = kernels, [each.stride for each in self.inputs]
+        self._alignments = [_ALIGNMENT if not each.offset and self.device.type == "cuda" else 1 for each in self.inputs]
+
+    def __call__(self, tensors: list[Tensor], numbers: Numbers) -> Sequence[Tensor]:
+        if self.built and [numbers[entry] for entry in self.entries] == self.numbers:
+            given = []
+            for tensor, stride, alignment in zip(tensors, self._strides, self._alignments, strict=True):
+                if _address(tensor) % alignment or tensor.storage_offset() * tensor.itemsize % alignment:
+                    break
+                if tensor.stride() != stride and not same_strides(tensor.shape, tensor.stride(), stride):
+                    break
+                given.append(_read_only(tensor) if _is_copy_on_write(tensor) else tensor)
+            else:
+                return self.built(given)
+        return self.unfused(tensors, numbers)
+
+    def unfused(self, tensors: list[Tensor], numbers: Numbers) -> list[Tensor]:
+        self._unfused = self._unfused or self._make_unfused(self._kernels)
+        return self._unfused(tensors, numbers, 0)
+
+    def key(self, numbers: Numbers) -> str:
+        """Describe what it computes, without its place in the graph."""
+        self.numbers = [numbers[entry] for entry in self.entries]
+        places, lines = {var: place for place, var in enumerate(self.step.reads)}, []
+        for part, own in zip(self.step.parts, self.numbers, strict=True):
+            assert isinstance(part.operator, Dispatched)
+            lines.append((part.operator.op.name(), part.operator.arguments, [places[var] for var in part.reads], own))
+            places |= {var: len(places) + place for place, var in enumerate(part.makes)}
+        layouts = [each.key for each in self.inputs + self.outputs]
+        return repr((lines, [places[var] for var in self.step.makes], layouts))
+
+    @property
+    def operands(self) -> Any:
+        """Those that the code is made for, by entry."""
+        return dict(zip(self.entries, self.numbers, strict=True))
+
+    def source(self) -> str:
+        function = self._make_unfused(FORMULAS)
+        return inductor.source_of(lambda tensors: function(tensors, self.operands, 0), self.inputs, self.outputs)
+
+
+def _spec_of(var: Var, count: int) -> TensorSpec:
+    """With an offset of 1 if it may not be aligned, and otherwise of 0."""
+    like = chunk_spec(var.spec, var.cut, var.chunks.samples, count) if var.cut and var.chunks else var.spec
+    starts = [like.offset]
+    if var.viewed and var.cut and var.chunks and var.viewed.chunks is None:  # each chunk is a slice of one tensor
+        starts.append(var.spec.stride[var.cut.axis] * var.cut.inner * var.chunks.size)
+    offset = int(any(each * like.dtype.itemsize % _ALIGNMENT for each in starts))
+    return spec(like.shape, like.stride, offset, like.dtype, like.device)
+
+
+def _read_only(snapshot: Tensor) -> Tensor:
+    """Return a tensor in the same memory. Compiled code asks for a writable address, which would copy a snapshot."""
+    make_storage = torch._C._construct_storage_from_data_pointer  # type: ignore[attr-defined]
+    memory = make_storage(_address(snapshot), snapshot.device, snapshot.untyped_storage().nbytes())
+    return snapshot.new_empty(0).set_(memory, snapshot.storage_offset(), snapshot.shape, snapshot.stride())
