@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import flop_registry
 
+from onecard.bench.compiled import estimating
 from onecard.bench.trick import Samples, Trick
 from onecard.engine.rewriting import set_rewrites
 from onecard.runtime.blocks import blocks_in
@@ -87,7 +88,7 @@ def _is_costly(context: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
 class Compile(Trick):
     """The loss and the network as one graph, whose partitioner keeps this share of the usual activations.
 
-    Generated kernels are only timed. Counts and checks get the same partition from separate kernels.
+    Inductor's kernels are only timed. Counts and checks get a like partition, whose fusion is estimated.
     """
 
     budget: float
@@ -98,7 +99,7 @@ class Compile(Trick):
 
     def backward(self, samples: Samples) -> None:
         is_timed = not is_fake(samples.totals["samples"]) and samples.precision.name != "fp64"
-        backend = "inductor" if is_timed else "aot_eager"
+        backend = "inductor" if is_timed else estimating
         function = torch.compile(samples.function, backend=backend, dynamic=False)
         joined = torch.compile(samples.joined, backend=backend, dynamic=False)
         with (

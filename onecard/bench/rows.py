@@ -42,6 +42,7 @@ ROWS = (
     Row("selective", "selective", partial(Checkpoint, selective=True)),
     Row("save_on_cpu", "offloading", SaveOnCpu),
     Row("checkpoint+offload", "offloading", partial(Checkpoint, offload=True)),
+    Row("compile-100", "compile", partial(Compile, 1.0)),
     Row("compile-75", "compile", partial(Compile, 0.75)),
     Row("compile", "compile", partial(Compile, 0.5)),
     Row("compile-25", "compile", partial(Compile, 0.25)),

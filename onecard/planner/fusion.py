@@ -31,6 +31,8 @@ POINTWISE = re.compile(
 )
 REDUCTIONS = re.compile(r"sum|mean|chunk_moments|gradient_sums")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool)
+_INTEGERS = (torch.uint8, torch.int16, torch.int32, torch.int64)
+_READS_INTEGERS = re.compile(r"eq|ne|[gl][te]|_to_copy")
 _MOST_STEPS = 24  # in a kernel, beyond which it would run short of registers and be slow to compile
 _MOST_INLINED = 6  # steps behind one value
 # Inductor cuts a reduction in two, and gives each sum a second kernel, unless it is short or has many results.
@@ -43,7 +45,11 @@ def shape_of(operator: Operator | None) -> tuple[int, ...] | None:
     if not isinstance(operator, Dispatched) or not operator.inputs or operator.arguments.get("rounding_mode"):
         return None
     name, tensors = operator.name.removesuffix("_"), [*operator.inputs, *filter(None, operator.outputs)]
-    if len({each.device for each in tensors}) > 1 or any(each.dtype not in _DTYPES for each in tensors):
+    # Generated code does not wrap integers around as ATen does, so it may only compare or convert them.
+    numbers = tensors[len(operator.inputs) :] if _READS_INTEGERS.fullmatch(name) else tensors
+    if len({each.device for each in tensors}) > 1 or any(each.dtype not in _DTYPES for each in numbers):
+        return None
+    if any(each.dtype not in _DTYPES + _INTEGERS for each in tensors):
         return None
     if not all(each.is_dense for each in operator.outputs if each):
         return None

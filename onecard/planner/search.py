@@ -18,7 +18,7 @@ from onecard.planner.segments import RecomputeRule, schedule
 
 # What is tried for each field of a rule or a strategy, in this order.
 _CHOICES: Mapping[str, Sequence[Any]] = {
-    "reads": (0, 1.15, 2.2, 4.5),
+    "reads": (0, 1.15, 1.3, 2.2, 4.5),
     "flops": (0, 140, 300, 700, 2000, 6000),  # a 3x3 convolution of 64 channels in half precision costs 576 a byte
     "hold_near": (True, False),
     "offload_idle": (False, True),

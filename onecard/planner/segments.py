@@ -19,7 +19,8 @@ class RecomputeRule:
     """Which values are made again, from values that are kept, wherever a later segment needs them."""
 
     # The most bytes that a value's recipe may read from kept values, for each byte that it makes.
-    # A little over 1 admits BatchNorm and ReLU, and a little over 2 residual sums. 0 recomputes neither.
+    # A little over 1 admits BatchNorm and ReLU, 1.3 every other sum of bottleneck blocks, and 2.2 any residual sum.
+    # 0 recomputes neither.
     reads: float = 0
     # Likewise, the most arithmetic, with the padding of narrow layers. Above 0 this admits convolutions.
     flops: float = 0
@@ -110,7 +111,7 @@ def schedule(program: Program, rule: RecomputeRule) -> Schedule:
             _order(segment, steps[::-1], result.shared.get(slots[index].first, ()))
             if program.is_fused:
                 segment.steps = fuse(segment.steps, segment.departures)
-            _count(segment)
+            count(segment)
     return result
 
 
@@ -233,7 +234,7 @@ def last_uses(segment: Segment) -> dict[Var, Step]:
     return {var: step for var, step in uses.items() if var in own and var not in staying}
 
 
-def _count(segment: Segment) -> None:
+def count(segment: Segment) -> None:
     """Follow one turn, from when its arrivals are there."""
     uses, freed = last_uses(segment), defaultdict[Step, int](int)
     for var, step in uses.items():
