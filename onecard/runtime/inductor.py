@@ -17,6 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from onecard import cache
@@ -110,6 +111,12 @@ def built(source: str) -> Built:
 @contextmanager
 def own_folder(afresh: bool = False) -> Iterator[None]:
     """Keep what is built meanwhile in our cache, since Inductor's own is in a folder that a restart empties."""
+    cache.folder().mkdir(parents=True, exist_ok=True)
+    with FileLock(cache.folder() / "inductor.lock"):  # another process may be writing what this one checks
+        yield from _in_own_folder(afresh)
+
+
+def _in_own_folder(afresh: bool) -> Iterator[None]:
     folder, listing = cache.folder() / "inductor", cache.Entry("inductor", "binaries")
     listed = [line.split(" ", 1) for line in (listing.read() or b"").decode().splitlines()]
     is_unlisted = listing.path.exists() and not listed

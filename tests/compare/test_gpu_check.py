@@ -31,13 +31,24 @@ def test_it_checks_gradients_first_and_then_steps_in_each_precision(monkeypatch)
     monkeypatch.setitem(on_card._PRECISIONS, "fp32", ["bf16", "fp32"])
     assert gpu_check.main(WORDS) == 0
     rows, report = written()
-    assert [(row["precision"], row["card"]) for row in rows[:3]] == [("bf16", None), ("fp32", None), ("bf16", "4GB")]
-    assert all(0 < row["gradient_error"] < row["tolerance"] for row in rows[:2])
-    assert all(row["step_seconds"] and row["counted_bytes"] < row["simulated_bytes"] for row in rows[2:])
+    assert [(row["precision"], row["card"], row["way"]) for row in rows[:7]] == [
+        ("bf16", None, "unfused"),
+        ("fp32", None, "unfused"),
+        ("bf16", None, "fused"),
+        ("bf16", "4GB", "unfused"),
+        ("bf16", "4GB", "fused"),
+        ("bf16", None, "plain"),
+        ("bf16", None, "torch.compile"),
+    ]
+    assert all(0 < row["gradient_error"] < row["tolerance"] for row in rows[:3])
+    for row in rows[3:]:
+        assert row["step_seconds"] * row["estimated_step_seconds"] > 0
+        assert row["counted_bytes"] < row["simulated_bytes"]
     assert report.count("| ok ") == len(rows)
 
 
 def test_wrong_gradients_fail_it(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")  # so that the checks which would compile are left out
     monkeypatch.setitem(norm.PORTABLE, norm.INPUT_GRADIENT, lambda dy, *_: dy.clone())
     assert gpu_check.main(WORDS) == 1
     assert "FAILED: the gradient error in fp32 is" in written()[1]
@@ -47,7 +58,7 @@ def test_what_was_found_before_an_interruption_is_written(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(on_card, "_steps", interrupt)
+    monkeypatch.setattr(on_card, "_ours", interrupt)
     with pytest.raises(KeyboardInterrupt):
         gpu_check.main(WORDS)
     rows, report = written()

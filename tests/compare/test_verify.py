@@ -5,8 +5,8 @@ import torch
 
 from onecard.compare.comparison import Result, errors_of
 from tests.standin import CONFIG
-from tools.gpu_check import SYSTEMS
 
+PRESETS = [f"{name}_1gpu" for name in ("gscnn", "reid", "psmnet", "dim", "fdgan_stage2", "fdgan_stage3", "dmmnet")]
 LARGER = ("--config", CONFIG, "model.width=16", "data.crop=[32,32]", "memory.precision=bf16")
 
 
@@ -33,16 +33,14 @@ def test_a_broken_saving_is_caught(cli, monkeypatch):
 
 
 @pytest.mark.full
-def test_compiled_blocks_agree(cli):
-    assert (
-        cli("verify", *LARGER, "memory.compile=true", "memory.recompute=[joint]", "--json").json["gradient_error"]
-        < 1e-9
-    )
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_family_s_fused_plan_agrees(cli, preset):
+    assert verified_plan(cli, preset, "4GB", "memory.compile=true")["fused"]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("card", ["4GB", "8GB"])
-@pytest.mark.parametrize("preset", [*SYSTEMS, "fdgan_stage2_1gpu"])
+@pytest.mark.parametrize("preset", PRESETS)
 def test_the_published_steps_on_small_cards(cli, request, preset, card):
     plan = verified_plan(cli, preset, card)
     tensors, reserved, ratio = {"4GB": (2.8, 3.1, 1.15), "8GB": (6.4, 7.1, 1.05)}[card]
@@ -62,8 +60,8 @@ def test_the_least_memory(cli, preset, gib):
     assert verified_plan(cli, preset, "min")["train_peak_bytes"] <= gib * 2**30
 
 
-def verified_plan(cli, preset, card):
-    settings = f"memory.card={card}", "memory.precision=bf16", "memory.host=12GB"
+def verified_plan(cli, preset, card, *others):
+    settings = f"memory.card={card}", "memory.precision=bf16", "memory.host=12GB", *others
     report = cli("verify", "--config", preset, *settings, "--json").json
     assert max(report["gradient_error"], report["buffer_error"]) <= 1e-9 < report["accumulation_error"]
     assert report["plan"]["fits"]
@@ -71,7 +69,7 @@ def verified_plan(cli, preset, card):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("preset", SYSTEMS)
+@pytest.mark.parametrize("preset", PRESETS)
 def test_4_gb_also_holds_without_expandable_segments_as_on_windows(cli, monkeypatch, preset):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
     plan = cli(

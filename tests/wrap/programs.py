@@ -237,4 +237,5 @@ def random_strategy(rng):
         rng.choice([0, 1.15, 4.5]), rng.choice([0, 1e9]), rng.random() < 0.5, rng.choice([0.5, 1]), rng.random() < 0.5
     )
     room = rng.choice([None, 0, 20_000])
-    return Strategy(rng.choice([None, 1, 2, 3]), rule, room, rng.random() < 0.3, for_copies=rng.choice([0, 0.3]))
+    chunk, longest_first, for_copies = rng.choice([None, 1, 2, 3]), rng.random() < 0.3, rng.choice([0, 0.3])
+    return Strategy(chunk, rule, room, longest_first, for_copies=for_copies, fused=rng.random() < 0.5)

@@ -149,7 +149,7 @@ def test_when_the_plain_step_fits_it_is_what_runs_and_is_planned_once(caplog):
         ({"card": "huge"}, "memory.card"),
         ({"precision": "bf16"}, "torch.autocast"),
         ({"replicas": 0}, "replicas"),
-        ({"chunk": 2, "compile": True}, "memory.compile applies to the eager step"),
+        ({"compile": "sometimes"}, "memory.compile"),
         ({"card": "4GB", "reserve": "5GB"}, "does not fit"),
     ],
 )

@@ -223,7 +223,7 @@ def test_a_python_value_may_change_wherever_it_is(monkeypatch, owner, name):
     for model in (ours, plain):
         monkeypatch.setattr(owner(model[3]), name, np.float32(2) if name == "number" else 2.0)
     assert_same_step(ours, plain, images())
-    monkeypatch.setattr("onecard.runtime.backend.Planner", None)  # a number is no part of the plan
+    monkeypatch.setattr("onecard.runtime.plans.Planner", None)  # a number is no part of the plan
     ours[3].steps = ours[3].schedule.unread = 1
     assert_same_step(ours, plain, images())
 

@@ -8,7 +8,9 @@ import torch
 
 import onecard
 from onecard.planner.search import Planner
-from tests.helpers import gradients_of
+from onecard.runtime.compilation import Compilation
+from onecard.runtime.executor import Executable
+from tests.helpers import gradients_of, quick_only
 from tests.wrap.programs import LOOPS, SIDE, Program, random_strategy
 
 
@@ -21,10 +23,20 @@ def results_of(model, loops, x):
     return found | gradients_of(model) | dict(model.named_buffers()) | {"next draw": torch.rand(1)}
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(150), *(pytest.param(each, marks=pytest.mark.full) for each in range(150, 1500))]
-)
+@pytest.mark.parametrize("seed", quick_only(range(1500), *range(150)))
 def test_a_random_program_under_random_plans(seed, monkeypatch):
+    """A fused step runs as its parts, which tries the planner's side of fusing at no cost."""
+    monkeypatch.setattr(Executable, "compilation", lambda *_: Compilation([], []))
+    assert_exact(seed, monkeypatch)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(1500, 1520))
+def test_a_random_program_with_compiled_kernels(seed, monkeypatch):
+    assert_exact(seed, monkeypatch)
+
+
+def assert_exact(seed, monkeypatch):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     plain, loops = Program(rng).double(), rng.choices(LOOPS, k=2)
