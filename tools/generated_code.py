@@ -1,4 +1,4 @@
-"""Set the kernels and bytes that a plan counts for its fused steps beside those of the Triton code that Inductor writes.
+"""Compare the kernels and bytes that a plan counts for its fused steps with those of Inductor's Triton code.
 
     python -m tools.generated_code --config psmnet_1gpu
     python -m tools.generated_code --model timm:resnet50 --input 256,3,224,224
@@ -50,9 +50,8 @@ def fused_functions(words: Sequence[str] | None = None) -> Counter[FusedFunction
             plan_run(setup, Precision("bf16"), CPU, World(), is_elsewhere=True)
     functions = Counter[FusedFunction]()
     for schedule in (plan.placement.schedule for plan in plans):
-        for (chunks, _), segment in zip(
-            schedule.program.slots[: schedule.program.end], schedule.segments, strict=False
-        ):
+        for index in range(1, schedule.program.end):
+            segment, chunks = schedule.segments[index], schedule.program.slots[index].chunks
             for function in SegmentFunction(segment, chunks.size if chunks else 0, {}).fused.values():
                 functions[function] = len(chunks.counts) if chunks else 1
     return functions

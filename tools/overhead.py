@@ -1,6 +1,6 @@
 """What the engine costs the host, on one core: recording, planning, and a whole wrapped step.
 
-python -m tools.overhead [recording] [planning] [step] [plain]
+python -m tools.overhead [recording] [planning] [step] [plain] [fused]
 """
 
 import copy
@@ -8,6 +8,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
 from typing import Any
 from unittest.mock import patch
 
@@ -21,6 +23,7 @@ from onecard.capture.modes import recording
 from onecard.capture.recorder import Session
 from onecard.capture.specs import CPU
 from onecard.engine.dry_run import pending
+from onecard.messages import gib
 from onecard.planner.budgets import Budget
 from onecard.planner.search import Options, Planner
 from onecard.runtime.backend import Backend
@@ -95,11 +98,36 @@ def compare(what: str, rounds: int, x: Tensor) -> None:
     print(f"{what}, a wrapped ResNet-50 step takes {ours / theirs:.2f} times the plain one's {theirs:.3g} s.")
 
 
+def counted_and_measured(wrapped_step: Callable[[], object]) -> tuple[int, int]:
+    """Return the most bytes that a step's plans count beside what is fixed, and the most that the allocator hands out."""
+    counts, run = [], Backend.run
+
+    def noted(self: Backend, *arguments: Any) -> None:
+        run(self, *arguments)
+        counts.append(self.latest.plan.placement.now.card)  # type: ignore[union-attr]
+
+    with patch.object(Backend, "run", noted), torch.profiler.profile(profile_memory=True) as profile:
+        wrapped_step()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]  # type: ignore[union-attr]
+    return max(counts), max(accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+
+
+def compare_with_torch_compile() -> None:
+    plain, x = resnet50().to(memory_format=torch.channels_last), torch.randn(32, 3, 224, 224)  # type: ignore[call-overload]
+    x, models = x.contiguous(memory_format=torch.channels_last), {"plain": plain}
+    models["torch.compile"] = torch.compile(copy.deepcopy(plain))  # type: ignore[assignment]
+    models["fused on 2GB"] = ours = onecard.wrap(copy.deepcopy(plain), card="2GB", compile=True)
+    seconds = in_alternation(7, *(partial(step, model, x) for model in models.values()))
+    print("At 32 x 224 x 224:", ", ".join(f"{name} {each:.2f} s" for name, each in zip(models, seconds, strict=True)))
+    print("Its tensors: {} counted, {} measured.".format(*map(gib, counted_and_measured(partial(step, ours, x)))))
+
+
 MEASURES: dict[str, Callable[[], None]] = {
     "recording": measure_recording,
     "planning": measure_planning,
     "step": lambda: compare("At 64 x 224 x 224 on 4GB", 3, torch.randn(64, 3, 224, 224)),
     "plain": lambda: compare("At 2 x 64 x 64, which fits", 30, torch.randn(2, 3, 64, 64)),
+    "fused": compare_with_torch_compile,
 }
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ from onecard.planner.work import Work
 POINTWISE = re.compile(
     r"add|r?sub|mul|div|neg|abs|sgn|sign|reciprocal|r?sqrt|pow|exp|log|log1p|sin|cos|erf|lerp|addcmul|addcdiv"
     r"|clamp(_min|_max)?|maximum|minimum|where|masked_fill|eq|ne|[gl][te]|(logical|bitwise)_(and|or|not)"
-    r"|relu|threshold(_backward)?|(sigmoid|tanh|silu|gelu|elu|mish|softplus|leaky_relu|hard(swish|sigmoid|tanh))(_backward)?"
+    r"|relu|threshold(_backward)?|(sigmoid|tanh|silu|gelu|elu|mish|softplus|leaky_relu|hard(swish|tanh))(_backward)?"
+    r"|hardsigmoid"  # not its backward, whose ATen kernel rounds 1/6 to float32 even in float64
     r"|_to_copy|clone|native_dropout_backward|normalise|frozen_norm|input_gradient|statistics"
 )
 REDUCTIONS = re.compile(r"sum|mean|chunk_moments|gradient_sums")

@@ -9,9 +9,12 @@ from torch import nn
 import onecard
 from onecard import cache
 from onecard.planner.search import Planner
+from onecard.runtime.device import device_state
 from tests.helpers import finish, start
 from tests.runtime.test_fused import needs_a_compiler
 from tests.wrap.steps import assert_same_step, images, small
+
+X = images(8, 32)
 
 
 @pytest.fixture
@@ -24,7 +27,7 @@ def searches(monkeypatch):
     monkeypatch.setattr("onecard.runtime.plans._WORTH_A_FILE", 0)
 
     def count(model, x, **settings):
-        found.clear()
+        found.clear(), device_state.cache_clear()
         assert_same_step(onecard.wrap(copy.deepcopy(model), card="min", **settings), copy.deepcopy(model), x)
         return len(found)
 
@@ -32,31 +35,31 @@ def searches(monkeypatch):
 
 
 def test_a_plan_is_searched_for_once_unless_something_changes(searches, monkeypatch):
-    assert searches(small(), images(), host="1GB") > 0
-    assert searches(small(), images(), host="1GB") == 0
-    assert searches(small(nn.Tanh()), images(), host="1GB") > 0
-    assert searches(small(), images(4), host="1GB") > 0
-    assert searches(small(), images(), host="2GB") > 0
-    assert searches(small(), images(), host="1GB", offload="none") > 0
+    assert searches(small(), X, host="1GB") > 0
+    assert searches(small(), X, host="1GB") == 0
+    assert searches(small(nn.Tanh()), X, host="1GB") > 0
+    assert searches(small(), X[:6], host="1GB") > 0
+    assert searches(small(), X, host="2GB") > 0
+    assert searches(small(), X, host="1GB", offload="none") > 0
     monkeypatch.setattr(cache, "_own_source", lambda: b"another release")
-    assert searches(small(), images(), host="1GB") > 0
+    assert searches(small(), X, host="1GB") > 0
 
 
 @pytest.mark.parametrize(
     "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"true", b"null")]
 )
 def test_a_damaged_plan_is_made_again(searches, damage):
-    searches(small(), images(), host="1GB")
+    searches(small(), X, host="1GB")
     for file in (cache.folder() / "plans").iterdir():
         file.write_bytes(damage(file.read_bytes()))
-    assert searches(small(), images(), host="1GB") > 0
-    assert searches(small(), images(), host="1GB") == 0
+    assert searches(small(), X, host="1GB") > 0
+    assert searches(small(), X, host="1GB") == 0
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(searches, monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("ONECARD_CACHE", "file/cache")
-    assert searches(small(), images(), host="1GB") == searches(small(), images(), host="1GB") > 0
+    assert searches(small(), X, host="1GB") == searches(small(), X, host="1GB") > 0
 
 
 A_FUSED_STEP = """

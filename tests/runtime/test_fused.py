@@ -142,7 +142,7 @@ OPERATIONS = {
 def test_each_fused_operation_is_exact_and_calls_no_kernel_that_the_plan_has_not_counted(name, monkeypatch):
     sources, source = [], FusedFunction.source
     monkeypatch.setattr(FusedFunction, "source", lambda self: sources.append(source(self)) or sources[-1])
-    model = nn.Sequential(nn.Conv2d(3, 4, 1), Apply(lambda x: OPERATIONS[name](x.sigmoid()) * 2)).double()
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), Apply(lambda x: OPERATIONS[name](x.sigmoid()) * x)).double()
     assert_same_step(forced(model, Strategy(fused=True)), model, images(4))
     assert sources
     assert not [line for each in sources for line in each.splitlines() if re.match(r"\s+buf\d+ = torch\.ops", line)]
