@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from onecard.engine.rewriting import REWRITES, Rewrite, matches, set_rewrites
-from onecard.engine.tiles import TILINGS, exactness_of_tiles
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.pooling import Pool, Unpool
 from onecard.models.dmmnet.decoder import Cell
@@ -27,7 +26,7 @@ NETWORKS = ["psmnet_1gpu", "psmnet_1gpu model.variant=basic", "dim_1gpu", "dim_s
 @pytest.mark.parametrize("words", [*NETWORKS, "gscnn_1gpu", "fdgan_stage3_1gpu", "dmmnet_1gpu"])
 def test_every_rewrite_is_proved_for_the_layer_as_it_stands(words):
     with torch.device("meta"):
-        found = matches(task_for(*words.split()).build_model(), [*REWRITES, *TILINGS])
+        found = matches(task_for(*words.split()).build_model(), REWRITES)
     assert found
     for each, layer in found:
         assert each.holds_for(layer) or not each.proved_for, f"{type(layer).__name__} is now {each.digest(layer)}"
@@ -139,14 +138,6 @@ def test_a_subclass_of_a_rewritten_layer_keeps_its_forward():
 
     set_rewrites(layer := Halved(8, False), True)
     assert torch.allclose(layer(torch.zeros(1, 1, 2, 2, 2), 8, 8), torch.tensor(3.5 / 2))
-
-
-def test_a_network_that_may_look_further_is_no_longer_exact_in_tiles():
-    with torch.device("meta"):
-        model = DefaultNetwork()
-    assert exactness_of_tiles(model) == [True]
-    model.down5.conv1.cbr_unit[0].dilation = (4, 4)
-    assert exactness_of_tiles(model) == [False]
 
 
 def test_a_layer_whose_source_is_unknown_is_left_alone():

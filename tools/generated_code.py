@@ -17,6 +17,7 @@ from unittest.mock import patch
 import torch
 from torch._inductor import config
 
+from onecard.capture.norm_formulas import FORMULAS
 from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU, spec
 from onecard.compare.network_task import plan_call, setup_for, source_of
@@ -29,7 +30,7 @@ from onecard.runtime.segments import SegmentFunction
 from tests.cuda import inductor_for_a_card
 
 SETTINGS = ["memory.card=4GB", "memory.host=12GB", "memory.channels_last=true", "memory.compile=true"]
-CARD = torch.device("cuda", 0)
+CARD, _TO_COPY = torch.device("cuda", 0), torch.ops.aten._to_copy.default
 
 
 def fused_functions(words: Sequence[str] | None = None) -> Counter[FusedFunction]:
@@ -52,8 +53,8 @@ def fused_functions(words: Sequence[str] | None = None) -> Counter[FusedFunction
     for schedule in (plan.placement.schedule for plan in plans):
         for index in range(1, schedule.program.end):
             segment, chunks = schedule.segments[index], schedule.program.slots[index].chunks
-            for function in SegmentFunction(segment, chunks.size if chunks else 0, {}).fused.values():
-                functions[function] = len(chunks.counts) if chunks else 1
+            for function in SegmentFunction(segment, 0, {}).fused.values():
+                functions[function] = len(chunks) if chunks else 1
     return functions
 
 
@@ -73,7 +74,8 @@ def of_code(functions: Counter[FusedFunction]) -> tuple[float, float]:
         function.inputs, function.outputs = (
             [spec(*each.key[:-1], CARD) for each in side] for side in (function.inputs, function.outputs)
         )
-        with inductor_for_a_card(), config.patch(profile_bandwidth=True):
+        casts = {_TO_COPY: lambda x, device=None, **others: _TO_COPY(x, **others)}  # which name the CPU
+        with inductor_for_a_card(), config.patch(profile_bandwidth=True), patch.dict(FORMULAS, casts):
             source = function.source()
         sizes = dict(re.findall(r"(\w+) = async_compile\.triton.*?'kernel_num_gb': ([\d.e+-]+)", source, re.DOTALL))
         return [1e9 * float(sizes[name]) for name in re.findall(r"(triton_\w+)\.run\(", source)]

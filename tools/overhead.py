@@ -99,7 +99,7 @@ def compare(what: str, rounds: int, x: Tensor) -> None:
 
 
 def counted_and_measured(wrapped_step: Callable[[], object]) -> tuple[int, int]:
-    """Return the most bytes that a step's plans count beside what is fixed, and the most that the allocator hands out."""
+    """Return a step's peak beside what is fixed: as its plans count it, and as the CPU's allocator sees it."""
     counts, run = [], Backend.run
 
     def noted(self: Backend, *arguments: Any) -> None:

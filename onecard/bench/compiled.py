@@ -71,9 +71,9 @@ def _parts_as_pointwise() -> Iterator[None]:
         yield
 
 
-def _partition(*args: Any, **kwargs: Any) -> Any:
+def _partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
     with _parts_as_pointwise():
-        return partitioners.min_cut_rematerialization_partition(*args, compiler="inductor", **kwargs)
+        return partitioners.min_cut_rematerialization_partition(module, inputs, "inductor", **options)
 
 
 def _as_a_segment(graph: fx.Graph, frees_inputs: bool) -> Segment:

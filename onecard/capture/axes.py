@@ -16,7 +16,7 @@ from onecard.capture.specs import TensorSpec
 
 Labels = Sequence[Hashable | None]  # of a tensor's first axes
 Specs = Sequence[TensorSpec]
-GROUPS = "groups"  # a label whose axes differ in length, and are each cut into equal blocks
+IN_BLOCKS = GROUPS, _ROWS, _COLUMNS = "groups", "rows", "columns"  # axes of unequal lengths, cut into as many blocks
 _NONE, _MEAN = 0, 1  # in the `reduction` argument of ATen's losses
 
 
@@ -26,6 +26,9 @@ class Merge(Enum):
     SUM = "add them"
     MEAN = "add them, weighted by their samples"
     MOMENTS = "pool their means and variances"
+    NORM = "take the root of their squares' sum"
+    MAX = "take the largest"
+    MIN = "take the smallest"
     ANY = "take any one"
     GATHER = "put each in its place"
 
@@ -98,12 +101,13 @@ def _pointwise_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) ->
 
 @rule(r"nll_loss(2d)?_(forward|backward)")
 def _nll_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
-    is_backward, by_sample = "grad_output" in arguments, ["n"] if arguments["reduction"] == _NONE else []
+    is_backward, scores, targets = "grad_output" in arguments, ["n", None, "h", "w"], "nhw"
+    by_sample = targets if arguments["reduction"] == _NONE else ""
     if arguments["self"].ndim < 2 or (arguments["reduction"] == _MEAN and not is_backward):
         return None  # the recorder writes a mean as a sum over the total weight
     if is_backward:
-        return Axes([by_sample, ["n"], ["n"], [], []], [["n"]])
-    return Axes([["n"], ["n"], []], [by_sample, []], Merge.SUM)
+        return Axes([by_sample, scores, targets, [], []], [scores])
+    return Axes([scores, targets, []], [by_sample, []], Merge.SUM)
 
 
 @rule(
@@ -159,7 +163,12 @@ def _reduction(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes
         return None
     axes, reduced = range(inputs[0].ndim), _dims(arguments.get("dim"), inputs[0].ndim)
     kept = [None if axis in reduced else axis for axis in axes if arguments.get("keepdim") or axis not in reduced]
-    merge = {"sum": Merge.SUM, "mean": Merge.MEAN}.get(arguments["<name>"])
+    merges = {"sum": Merge.SUM, "mean": Merge.MEAN}
+    if len(outputs) == 1:  # without the places of the extremes
+        merges |= {"amax": Merge.MAX, "max": Merge.MAX, "amin": Merge.MIN, "min": Merge.MIN}
+    if arguments.get("ord") == 2 and inputs[0].dtype.is_floating_point:
+        merges["linalg_vector_norm"] = Merge.NORM
+    merge = merges.get(arguments["<name>"])
     return Axes([axes], [kept] * len(outputs), None if outputs[0].dtype == torch.bool else merge)
 
 
@@ -196,9 +205,15 @@ def _by_first_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> 
     return Axes([["n"]] * len(inputs), [["n"]] * len(outputs))
 
 
-@rule("pixel_(un)?shuffle|im2col|col2im|tri[lu]|_cdist_forward")
+@rule("pixel_(un)?shuffle")
+def _pixel_shuffle(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    labels = [*range(inputs[0].ndim - 3), None, _ROWS, _COLUMNS]
+    return Axes([labels], [labels])
+
+
+@rule("im2col|col2im|tri[lu]|_cdist_forward")
 def _by_leading_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
-    worked_on = 3 if arguments["<name>"].startswith(("pixel", "im2")) else 2
+    worked_on = 3 if arguments["<name>"] == "im2col" else 2
     is_batched = all((each.ndim, each.shape[0]) == (inputs[0].ndim, outputs[0].shape[0]) for each in inputs)
     return _by_first_axis(arguments, inputs, outputs) if is_batched and inputs[0].ndim > worked_on else None
 

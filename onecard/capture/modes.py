@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onecard.capture import tileable
 from onecard.capture.placeholder import Placeholder, never_compiled
 from onecard.capture.recorder import Session
 
@@ -64,5 +65,6 @@ class Functions(TorchFunctionMode):
 @contextmanager
 def recording(session: Session, overrides: Overrides | None = None) -> Iterator[None]:
     """Record this thread's operations. Call `session.finish` afterwards, even after an error, to write the buffers."""
-    with Functions(session, {torch.ops.higher_order.cond: _cond, **(overrides or {})}), _Dispatches(session):
+    own = {torch.ops.higher_order.cond: _cond, **tileable.overrides(session.backend.may_tile)}
+    with Functions(session, {**own, **(overrides or {})}), _Dispatches(session):
         yield

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from onecard.capture.axes import GROUPS, Axes, Merge, axes_of
-from onecard.capture.specs import Cut, TensorSpec, chunk_spec, cut_in_memory, restrided
+from onecard.capture.axes import GROUPS, IN_BLOCKS, Axes, Merge, axes_of
+from onecard.capture.pieces import Box, Cut, cut_in_memory, piece_spec, share_of
+from onecard.capture.specs import TensorSpec, restrided
 
 Function = Callable[..., Any]  # takes the tensors and then the numbers, and returns a tensor or a sequence of them
 Kernels = Mapping[Any, Function]  # what runs in place of an op
@@ -26,15 +27,20 @@ class Split(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """`count` of so many samples, under a split."""
+    """One piece of an operator's work: a split and a span for each axis that is cut."""
 
-    split: Split
-    samples: int
-    count: int  # type: ignore[assignment]
+    splits: tuple[Split, ...]
+    box: Box
+
+    @property
+    def cuts(self) -> tuple[list[Any], list[Any]]:
+        """Those of each input, and of each output."""
+        inputs, outputs, _ = zip(*self.splits, strict=True)
+        return list(zip(*inputs, strict=True)), list(zip(*outputs, strict=True))
 
     def specs(self, specs: Sequence[Any], cuts: Sequence[Any]) -> list[Any]:
         pairs = zip(specs, cuts, strict=True)
-        return [chunk_spec(each, cut, *self[1:]) if isinstance(cut, Cut) else each for each, cut in pairs]
+        return [like if isinstance(own[0], Merge) else piece_spec(like, own, self.box) for like, own in pairs]
 
 
 class Operator:
@@ -62,7 +68,8 @@ class Operator:
     def specs(self, chunk: Chunk | None) -> tuple[Sequence[TensorSpec], Sequence[Any]]:
         if chunk is None:
             return self.inputs, self.outputs
-        return chunk.specs(self.inputs, chunk.split.inputs), chunk.specs(self.outputs, chunk.split.outputs)
+        inputs, outputs = chunk.cuts
+        return chunk.specs(self.inputs, inputs), chunk.specs(self.outputs, outputs)
 
 
 class Fill(Operator):
@@ -116,7 +123,7 @@ class WriteView(Operator):
     def function(self, chunk: Chunk | None, kernels: Kernels) -> Function:
         base, view = self.reading.base, self.reading.view
         if chunk:
-            base, view = chunk.specs((base, view), chunk.split.inputs)
+            base, view = chunk.specs((base, view), chunk.cuts[0])
 
         def write(tensor: Tensor, source: Tensor) -> Tensor:
             tensor = restrided(tensor, base.stride)
@@ -182,7 +189,7 @@ class Dispatched(Operator):
                 cuts.append(None if tensor is None or index < count else axes.merge or False)
                 continue
             side = tensor.shape[axis := own.index(label)]
-            inner = side // samples if label == GROUPS else cut.inner
+            inner = max(1, side // samples) if label in IN_BLOCKS else cut.inner
             is_even = tensor.numel and side % (samples * inner) == 0
             # A result's chunks have memory of their own, which must be a smaller copy of the whole's.
             is_regular = index < count or cut_in_memory(tensor, max(1, tensor.stride[axis] * inner), samples)
@@ -199,8 +206,8 @@ class Dispatched(Operator):
         changed: dict[str, Any] = {name: outputs[0].shape for name in _SHAPE_ARGUMENTS if name in self.arguments}
         if "N" in self.arguments:
             changed["N"] = inputs[0].shape[0]
-        if chunk.split.by_groups:
-            changed["groups"] = self.arguments["groups"] // chunk.samples * chunk.count
+        for span in (span for split, span in zip(*chunk, strict=True) if split.by_groups):
+            changed["groups"] = self.arguments["groups"] // span.length * span.count
             if self.arguments.get("bias_sizes"):
                 changed["bias_sizes"] = [inputs[0].shape[1]]
         return changed
@@ -230,7 +237,7 @@ class Dispatched(Operator):
                 *operands[len(strides) :],
             )
         if chunk and self.axes and self.axes.is_averaged:
-            return lambda *operands: call(*operands).mul_(chunk.count / chunk.samples)
+            return lambda *operands: call(*operands).mul_(share_of(chunk.box))
         return call
 
 

@@ -47,6 +47,9 @@ class Backend(Protocol):
     ) -> None:
         """Make the wanted values whole on the card, and write the updates. `everything` adds all pending nodes."""
 
+    def may_tile(self, tensor: Tensor) -> bool:
+        """Whether a plan might cut this map into tiles."""
+
     def keep(self, value: Value, is_idle: bool = False) -> Value:
         """Count a value that was made outside a plan. An idle one may go to the host."""
 

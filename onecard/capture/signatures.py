@@ -69,6 +69,9 @@ class _OpInfo:
         has_tensors = any("Tensor" in str(each.type) for each in schema) or self.name == "full"
         # A number that is an operand does not go into the signature, so it may change without a new plan.
         operands = {each.name for each in schema if re.search("number|Tensor|float", str(each.type))}
+        if "upsample" in self.name:  # its scales say which rows it reads
+            operands = set()
+        operands -= {"ord"}  # it says how a norm's parts are merged
         self.operands = operands if has_tensors and not self.is_random else set()
         self.names = [each.name for each in schema]
         self.is_operand = [name in self.operands for name in self.names]

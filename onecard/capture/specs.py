@@ -1,9 +1,9 @@
-"""The shape and memory layout of a tensor, and of one chunk of it."""
+"""The shape and memory layout of a tensor."""
 
 import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,8 +47,8 @@ class TensorSpec:
         """All of it, in values that read the same in another process."""
         return self.shape, self.stride, self.offset, self.dtype, self.device
 
-    def empty(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+    def empty(self, device: torch.device | None = None) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device or self.device)
 
     def with_dtype(self, dtype: torch.dtype) -> "TensorSpec":
         return spec(self.shape, self.stride, self.offset, dtype, self.device)
@@ -83,49 +83,16 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
 
 
-class Cut(NamedTuple):
-    """Where a tensor's samples are: `axis` is [any number, the samples, `inner`], flattened."""
-
-    axis: int
-    inner: int = 1
-
-    def rows(self, whole: Tensor, samples: int, start: int, count: int) -> Tensor:
-        """Return a view of some of the samples, in which the axis is unflattened into those three."""
-        return whole.unflatten(self.axis, (-1, samples, self.inner)).narrow(self.axis + 1, start, count)
-
-    def take(self, whole: Tensor, samples: int, start: int, count: int) -> Tensor:
-        """Return some of the samples. It is a view unless the axis holds several runs of them."""
-        if whole.shape[self.axis] == samples * self.inner:
-            return whole.narrow(self.axis, start * self.inner, count * self.inner)
-        return self.rows(whole, samples, start, count).flatten(self.axis, self.axis + 2)
+@lru_cache(2**16)
+def dense(like: TensorSpec) -> TensorSpec:
+    """Return the spec that a copy of a tensor would have."""
+    return like if like.is_dense else spec(like.shape, torch.empty_like(like.meta).stride(), 0, like.dtype, like.device)
 
 
 @lru_cache(2**16)
-def chunk_spec(whole: TensorSpec, cut: Cut, samples: int, count: int) -> TensorSpec:
-    """Return the spec of `count` samples, in memory that is laid out as the whole's but has no room for the others."""
-    block = whole.stride[cut.axis] * cut.inner * samples
-
-    def closed_up(distance: int) -> int:
-        return distance // block * (block // samples * count) + distance % block if block else distance
-
-    shape = tuple(side // samples * count if axis == cut.axis else side for axis, side in enumerate(whole.shape))
-    stride = tuple(map(closed_up, whole.stride))
-    return spec(shape, stride, closed_up(whole.offset), whole.dtype, whole.device)
-
-
-def cut_in_memory(view: TensorSpec, step: int, samples: int) -> Cut | None:
-    """Find the axis of a view that runs over the samples, when those lie `step` elements apart in its memory.
-
-    This one rule serves every view: no other axis, and not the offset, may lead from one sample into another.
-    """
-    block, found = step * samples, None
-    reach = view.offset % block
-    for axis, (side, stride) in enumerate(zip(view.shape, view.stride, strict=True)):
-        if side == 1 or stride % block == 0:
-            continue
-        if found is None and step % stride == 0 and side * stride % block == 0:
-            found = Cut(axis, step // stride)
-            reach += step - stride
-        else:
-            reach += (side - 1) * stride
-    return found if reach < step and view.numel else None
+def resized(like: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    """Return a dense spec of another shape, with its axes in the same order in memory."""
+    stride, step = [0] * like.ndim, 1
+    for axis in sorted(range(like.ndim), key=lambda axis: (like.stride[axis], shape[axis] > 1, -axis)):
+        stride[axis], step = step, step * max(1, shape[axis])
+    return spec(shape, tuple(stride), 0, like.dtype, like.device)

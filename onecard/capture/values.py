@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from onecard.capture.operators import Operator
-from onecard.capture.specs import Cut, TensorSpec
+from onecard.capture.pieces import WHOLE, Form
+from onecard.capture.specs import TensorSpec
 
 LOCK = threading.RLock()  # DataParallel's threads, and autograd's, may share values
 _serials = itertools.count()
@@ -19,12 +20,15 @@ Origin = tuple[str, CodeType | None, int]  # the module that was running, and th
 
 
 class Stored(NamedTuple):
-    """How a value's data is kept: as one piece, or as a piece for each chunk."""
+    """How a value's data is kept: as one piece, or as a piece for each chunk or tile."""
 
     on_host: tuple[bool, ...] = (False,)  # for each piece
-    cut: Cut | None = None
-    counts: tuple[int, ...] = ()  # the samples in each piece, if it is cut
+    form: Form = WHOLE
     is_owned: bool = True  # if not, the memory is the user's, and dropping the value frees nothing
+
+    @property
+    def is_whole_on_card(self) -> bool:
+        return not (self.form.cuts or self.on_host[0])
 
 
 ON_CARD, BORROWED = Stored(), Stored(is_owned=False)

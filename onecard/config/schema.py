@@ -200,6 +200,7 @@ class MemoryConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
     step: Literal["auto", "eager", "scheduled"] = "auto"
     chunk: int | None = None
+    tile: Literal["auto", "none"] | int = "auto"
     recompute: Literal["auto", "none", "all"] | list[str] = "auto"
     recompute_ops: Literal["auto", "none"] | int = "auto"
     offload: Literal["auto", "none", "all"] = "auto"
@@ -215,12 +216,14 @@ class MemoryConfig:
         return (
             self.step == "scheduled"
             or self.chunk is not None
+            or isinstance(self.tile, int)
             or isinstance(self.recompute_ops, int)
             or self.offload == "all"
         )
 
     def check(self) -> None:
         require(self.chunk is None or self.chunk > 0, "memory.chunk", self.chunk, "1 or more, or null")
+        require(isinstance(self.tile, str) or self.tile > 0, "memory.tile", self.tile, "auto, none, or 1 or more")
         ops = self.recompute_ops
         require(isinstance(ops, str) or ops >= 0, "memory.recompute_ops", ops, "auto, none, or 0 or more")
 

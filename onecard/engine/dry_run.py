@@ -15,18 +15,18 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from onecard.capture.graph import Recording, extract
-from onecard.capture.placeholder import Placeholder, placeholders_in
+from onecard.capture.placeholder import Placeholder, placeholders_in, running_session
 from onecard.capture.recorder import Session, unrecorded
 from onecard.capture.specs import tensors_in
-from onecard.engine.rewriting import set_rewrites
 from onecard.engine.runners import ScheduledRunner, Span
 from onecard.planner.allocator import Event, allocated
 from onecard.planner.counter import Counter
 from onecard.planner.search import Plan, Planner
 from onecard.planner.work import Work
 from onecard.runtime.backend import Backend
-from onecard.runtime.blocks import blocks_in
+from onecard.runtime.blocks import blocks_in, enter_module, leave_module
 from onecard.runtime.executor import store
+from onecard.runtime.explanations import tiled_layers
 from onecard.runtime.idle import state_tensors
 from onecard.runtime.patching import replaced_forwards
 from onecard.runtime.plans import planned
@@ -72,6 +72,7 @@ class Recorded:
     eager: Count
     recording: Recording  # of the work that was left at the end
     earlier: list[Plan]  # that had to run, because the code needed a value
+    tiled: list[str]  # the modules that those ran in tiles
     operations: int
     gradients: int  # the bytes that were there before
     by_block: dict[str, int]  # the activations that each block holds
@@ -111,12 +112,9 @@ def _twin_of(optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> torc
     return twin
 
 
-def record_update(
-    workload: Workload, update: Update, runner: ScheduledRunner, rewrites: bool, has_gradients: bool
-) -> Recorded:
+def record_update(workload: Workload, update: Update, runner: ScheduledRunner, has_gradients: bool) -> Recorded:
     """With `has_gradients` it is a later replica, which adds to those of the earlier ones."""
     model, device, precision = workload.model, runner.device, runner.precision
-    set_rewrites(model, rewrites)
     for parameter in update.parameters if has_gradients else ():
         parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
     group = [Replica(index, workload.inputs(size), [0] * size) for index, size in enumerate(workload.group)]
@@ -124,11 +122,20 @@ def record_update(
     totals = {name: one * value for name, value in workload.totals.items()}
 
     def watched(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        before, result = counter.live, forward(*args, **kwargs)
-        by_block[name] += counter.live - before
+        before, session = counter.live, running_session()
+        enter_module(session, name, is_block=False)
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            leave_module(session)
+        if name in blocks:
+            by_block[name] += counter.live - before
         return result
 
-    watchers = {block: partial(watched, name, block.forward) for name, block in blocks_in(model).items()}
+    blocks, tiled = blocks_in(model), list[str]()
+    modules = ((name, each) for name, each in model.named_modules() if not isinstance(each, torch.jit.ScriptModule))
+    watchers = {module: partial(watched, name, module.forward) for name, module in modules if name}
+    runner.backend.on_new_plan = lambda plan, recording: tiled.extend(tiled_layers(plan, recording))
     with kept_generators(), precision.rules(device), freeze_other_params(model, update), replaced_forwards(watchers):
         session, terms = runner.record(update.loss, group, totals, one, counter)
     left = pending(session, placeholders_in(terms)) or extract([], [], [], None)
@@ -139,6 +146,7 @@ def record_update(
         eager,
         left,
         session.plans,
+        tiled,
         session.recorded,
         session.fixed - runner.resting,
         dict(by_block),
@@ -161,6 +169,7 @@ def pretend_to_finish(session: Session) -> None:
     with unrecorded():
         if recording := pending(session, []):
             session.plans.append(plan := planned(Planner(recording.graph, backend.options), backend.limits(session)))
+            backend.on_new_plan(plan, recording)
             store(plan, recording, lambda piece, on_host: piece[0].spec.meta)
 
 

@@ -24,6 +24,7 @@ from onecard.messages import UserError, notice
 from onecard.models.numerics import at_least_fp32
 from onecard.planner.budgets import Budget, cap_allocator, card_budget, host_budget
 from onecard.planner.cards import native_precision
+from onecard.planner.search import Options
 from onecard.runtime.layout import lay_out, wants_channels_last
 from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import Inputs, map_tensors
@@ -113,7 +114,8 @@ def _on_the_host(output: Tensor) -> Tensor:
 
 def validator_for(step: Step, budget: Budget, resting: int) -> Evaluator:
     """For a run, whose training state of `resting` bytes stays on the card."""
-    runner = InferenceRunner(step.model, step.task.infer, step.precision, budget, resting)
+    options = Options(tile=step.task.config.memory.tile)
+    runner = InferenceRunner(step.model, step.task.infer, step.precision, budget, resting, options)
     return Evaluator(step.task, step.model, step.precision, step.world, runner)
 
 
@@ -129,8 +131,8 @@ def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator
     tensor_cores = device.type == "cpu" or native_precision(device).is_half
     if channels_last := wants_channels_last(memory.channels_last, model, precision, tensor_cores):
         lay_out(model, channels_last=True)
-    # Scores must not depend on the card, so only `predict` may use tiles that are not exact.
-    exact = setup.purpose != "predict" or budget.card is None
     budget = replace(budget, card=budget.card or 0, host=host_budget(memory.host))
-    runner = InferenceRunner(model.to(device), task.infer, precision, budget, weight_bytes(model), exact=exact)
+    runner = InferenceRunner(
+        model.to(device), task.infer, precision, budget, weight_bytes(model), Options(tile=memory.tile)
+    )
     return Evaluator(task, model, precision, world, runner, channels_last and memory.channels_last == "auto")

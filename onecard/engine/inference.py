@@ -1,4 +1,4 @@
-"""Keeping inference within a budget: eagerly where that fits, in tiles where a network has them, or else as planned."""
+"""Keeping inference within a budget: eagerly where that fits, and otherwise as planned, in chunks or in tiles."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -15,18 +15,14 @@ from onecard.capture.precision import Precision
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
 from onecard.engine.dry_run import pending
-from onecard.engine.tiles import exactness_of_tiles, set_tiles
-from onecard.messages import notice
 from onecard.planner.allocator import has_expandable_segments, reserved_for
 from onecard.planner.budgets import Budget
 from onecard.planner.counter import Counter
 from onecard.planner.search import Options, Planner
 from onecard.planner.work import Work
 from onecard.runtime.backend import Backend
+from onecard.runtime.plans import planned
 from onecard.step_types import Inputs
-
-_TILES = (2, 3, 4, 6, 8, 12, 16, 24, 32)
-_LEAST_GAIN = 0.97  # more tiles than this helps would only repeat their margins
 
 
 @dataclass(frozen=True)
@@ -38,6 +34,7 @@ class Inference:
     peak: int = 0
     reserved: int = 0
     work: Work = Work()  # noqa: RUF009 (it is immutable)
+    host: int = 0
 
 
 class InferenceRunner:
@@ -46,7 +43,7 @@ class InferenceRunner:
     Args:
         budget: Without a limit on the card, nothing is cut until the card runs out of memory.
         resting: The bytes that are on the card in any case, the weights included.
-        exact: Whether tiles that change the result are forbidden.
+        options: Of these, only the rates and the tiles' side apply.
     """
 
     def __init__(
@@ -57,13 +54,11 @@ class InferenceRunner:
         budget: Budget,
         resting: int,
         options: Options | None = None,
-        exact: bool = True,
     ) -> None:
         self.model, self.infer, self.precision, self.resting = model, infer, precision, resting
-        self.device, parts = next(model.parameters()).device, exactness_of_tiles(model)
-        self.is_exact = all(parts)
-        self.may_tile = bool(parts) and (self.is_exact or not exact)
-        self.options = Options(rates=options.rates) if options else Options()
+        self.device = next(model.parameters()).device
+        self.options = Options(tile=options.tile, rates=options.rates) if options else Options()
+        self.must_tile = isinstance(self.options.tile, int)
         self._within(budget)
 
     def _within(self, budget: Budget) -> None:
@@ -75,19 +70,13 @@ class InferenceRunner:
     def __call__(self, inputs: Inputs) -> Any:
         size, known = sum(tensor.nbytes for tensor in tensors_in(inputs)), self._counts.get(_shapes(inputs))
         is_small = self.budget.card is None or size <= self._fits_whole
-        if is_small or (known and self.budget.holds(known.peak, known.reserved)):
-            set_tiles(self.model, known.tiles if known and not is_small else 1)
+        if not self.must_tile and (is_small or (known and self.budget.holds(known.peak, known.reserved))):
             return self._infer(inputs)
-        count, session, outputs = self._with_enough_tiles(inputs)
-        if count.tiles == 1 and self.budget.card is not None:  # so that a data set of many sizes is rarely recorded
+        count, session, outputs = self._record(inputs)
+        if self.budget.card is not None:  # so that a data set of many sizes is rarely recorded
             limits = (self.budget.card, count.peak), (self.budget.reserved or self.budget.card, count.reserved)
             spare = min((limit - self.resting) / max(1, need - self.resting) for limit, need in limits)
             self._fits_whole = max(self._fits_whole, int(0.9 * size * spare) if spare >= 1 else 0)
-        if count.tiles > 1 and not self.is_exact:
-            notice(
-                "An image is too large for memory.card, so it is cut into tiles. This network sees each whole image, "
-                "or has been altered, so that changes the result; a larger card or data.resize avoids it."
-            )
         session.finish(placeholders_in(outputs))
         return tree_map_only(Placeholder, session.read, outputs)
 
@@ -95,8 +84,7 @@ class InferenceRunner:
         with self.precision.autocast(self.device):
             return self.infer(self.model.eval(), self.precision.send(inputs, self.device))
 
-    def _record(self, inputs: Inputs, tiles: int) -> tuple[Inference, Session, Any]:
-        set_tiles(self.model, tiles)
+    def _record(self, inputs: Inputs) -> tuple[Inference, Session, Any]:
         sent, given = sum(each.nbytes for each in tensors_in(inputs)), self.precision.send(inputs, self.device)
         session = Session(self.backend, fixed=self.resting + sent)
         with torch.no_grad(), recording(session), Counter() as counter:
@@ -104,29 +92,18 @@ class InferenceRunner:
         events = [("resting", max(1, session.fixed)), *counter.events]
         reserved = reserved_for(events, self.budget.reserved, has_expandable_segments())
         work = counter.work + Work(copied=sent + sum(each.nbytes for each in tensors_in(outputs)))
-        return Inference(tiles, None, session.fixed + counter.peak, reserved, work), session, outputs
-
-    def _with_enough_tiles(self, inputs: Inputs) -> tuple[Inference, Session, Any]:
-        """Record with the fewest tiles with which the eager step fits, or else with those that come nearest."""
-        known = self._counts.get(_shapes(inputs))
-        best = self._record(inputs, known.tiles if known else 1)
-        for tiles in _TILES if self.may_tile and not known else ():
-            if self.budget.holds(best[0].peak, best[0].reserved):
-                break
-            more = self._record(inputs, tiles)
-            if more[0].peak - self.resting > _LEAST_GAIN * (best[0].peak - self.resting):
-                break
-            best = more
-        self._counts[_shapes(inputs)] = best[0]
-        return best
+        count = self._counts[_shapes(inputs)] = Inference(1, None, session.fixed + counter.peak, reserved, work)
+        return count, session, outputs
 
     def plan(self, inputs: Inputs) -> Inference:
         """Count a batch without computing it."""
-        count, session, outputs = self._with_enough_tiles(inputs)
-        if self.budget.holds(count.peak, count.reserved) or not (left := pending(session, placeholders_in(outputs))):
+        count, session, outputs = self._record(inputs)
+        fits = self.budget.holds(count.peak, count.reserved) and not self.must_tile
+        if fits or not (left := pending(session, placeholders_in(outputs))):
             return count
-        plan = Planner(left.graph, self.options).plan(self.backend.limits(session))
-        return Inference(count.tiles, plan.strategy.chunk, plan.peak, plan.reserved, plan.placement.now.work)
+        plan = planned(Planner(left.graph, self.options), self.backend.limits(session))
+        work = plan.placement.now.work + Work(copied=count.work.copied)
+        return Inference(math.prod(plan.strategy.grid), plan.strategy.chunk, plan.peak, plan.reserved, work, plan.host)
 
     def tighten(self, inputs: Inputs) -> bool:
         """After these ran out of memory, allow a fifth less from now on. Return whether they then need less."""

@@ -1,7 +1,7 @@
 """Choosing the quickest way to run a task's step that keeps the whole run within the card's and the host's budgets."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -27,8 +27,9 @@ from onecard.planner.placement import Placement, Strategy, entries_needed
 from onecard.planner.rates import COMPILE_SECONDS, LAUNCH_SECONDS, RECORDING_SECONDS
 from onecard.planner.search import Idle, Limits, Planner
 from onecard.planner.work import Work, total
-from onecard.runtime.backend import Backend, bottleneck
+from onecard.runtime.backend import Backend
 from onecard.runtime.blocks import named_blocks
+from onecard.runtime.explanations import tiled_layers, why_it_does_not_fit
 from onecard.runtime.idle import pinned_bytes
 from onecard.runtime.layout import lay_out, wants_channels_last
 from onecard.runtime.plans import planned
@@ -59,7 +60,8 @@ class Plan:
     seconds: float
     baseline: Work  # the plain step's, in the same precision and layout
     by_block: dict[str, int]  # one sample's activations in the plain step
-    bottleneck: str = ""  # in words, the operation that sets the peak
+    bottleneck: str = ""  # in words, why it does not fit
+    tiled: tuple[str, ...] = ()  # modules
 
     @property
     def reserved(self) -> int:
@@ -94,6 +96,7 @@ class _Choice(NamedTuple):
     idle: int = 0  # and that the optimisers' state takes
     moved: float = 0
     bottleneck: str = ""
+    tiled: Sequence[str] = ()
 
 
 def make_plan(
@@ -152,7 +155,8 @@ class _RunPlanner:
             if any(each.earlier for each in recorded):
                 recorded = [self._record(update, memory.rewrites) for update in self.updates]
         planners = [cache(partial(Planner, each.recording.graph, self.options)) for each in recorded]
-        choices = list(map(self._choose, recorded, planners))
+        replaying = self._eager_with_replays(recorded)
+        choices = replaying or list(map(self._choose, recorded, planners))
         if budget.card is None and len(choices) > 1:  # no update gains by needing less than another
             self.floor = max(self.floor, *(each.peak for each in choices))
             self.budget = replace(budget, card=self.floor)
@@ -179,7 +183,7 @@ class _RunPlanner:
         return Plan(
             self.precision,
             self.card,
-            Savings(memory.rewrites, self.blocks, schedules, compile_seconds, channels_last, room),
+            Savings(memory.rewrites, self.blocks, schedules, compile_seconds, channels_last, room, bool(replaying)),
             budget,
             weights=self.weights,
             gradients=max(
@@ -203,6 +207,7 @@ class _RunPlanner:
                 for name in each.by_block
             },
             bottleneck=max(choices, key=lambda each: each.peak).bottleneck,
+            tiled=tuple({name: None for each in choices for name in each.tiled}),
         )
 
     def _compile_seconds(self, recorded: list[Recorded]) -> float:
@@ -212,13 +217,14 @@ class _RunPlanner:
         step = sum(self.card.rates.seconds(each.eager.work) for each in recorded) * self.groups
         return 2 * needed if _USUAL_GAIN * step * self.workload.fused_steps > needed else 0
 
-    def _record(self, update: Update, rewrites: bool) -> Recorded:
+    def _record(self, update: Update, rewrites: bool, replays: bool = False) -> Recorded:
+        set_rewrites(self.model, rewrites, replays)
         device = next(self.model.parameters()).device
         backend = Backend(device, self.options, self.budget, must_fit=False, compile_seconds=None)
         span = self.workload.span and replace(self.workload.span, processes=1)  # the others are not planning
         runner = ScheduledRunner(self.model, self.precision, backend, self.blocks, span, self.resting)
         has_gradients = len(self.workload.shares) > len(self.workload.group)
-        return record_update(self.workload, update, runner, rewrites, has_gradients)
+        return record_update(self.workload, update, runner, has_gradients)
 
     def _reserved(self, fixed: int, events: list[Event]) -> int:
         return reserved_for([("fixed", fixed), *events], self.budget.reserved, has_expandable_segments())
@@ -231,6 +237,16 @@ class _RunPlanner:
         scheduled = self._scheduled(recorded, planner)
         is_quicker = eager and _CLEARLY * scheduled.seconds < eager.seconds
         return eager if eager and not (is_quicker and self.budget.holds(*scheduled[1:3])) else scheduled
+
+    def _eager_with_replays(self, recorded: list[Recorded]) -> list[_Choice]:
+        """For a step of so many small operations that recording them alone would take longer."""
+        has_replays = self.memory.rewrites and matches(self.model, (each for each in REWRITES if each.replays))
+        if not has_replays or not may_run_eagerly(self.memory) or all(map(self._eager, recorded)):
+            return []
+        choices = [self._eager(self._record(update, rewrites=True, replays=True)) for update in self.updates]
+        recording = sum(each.operations for each in recorded) * RECORDING_SECONDS * self.groups
+        fitting = list(filter(None, choices))
+        return fitting if fitting == choices and sum(each.seconds for each in fitting) < recording else []
 
     def _eager(self, recorded: Recorded) -> _Choice | None:
         fixed, work = self.resting + recorded.gradients, recorded.eager.work * self.groups
@@ -248,7 +264,7 @@ class _RunPlanner:
         idle = Idle(sum(state), pinned_bytes(state), 2 * sum(state) / rates.link / self.groups)
         limits = Limits(budget.card, budget.reserved, budget.host, fixed, idle=idle, floor=self.floor)
         plan = planned(planner(), limits)
-        plans = [*recorded.earlier, plan]
+        plans, is_short = [*recorded.earlier, plan], budget.card is not None and plan.excess()[1] > 0
         work = total([each.placement.now.work for each in plans])
         on_card, recording = sum(each.placement.now.seconds for each in plans), recorded.operations * RECORDING_SECONDS
         # The card waits for the first group's recording. Each later one is recorded while the one before it runs.
@@ -268,5 +284,6 @@ class _RunPlanner:
             max(each.placement.now.host for each in plans),
             plan.idle.host,
             sum(each.placement.now.moved for each in plans) * self.groups + 2 * plan.idle.card,
-            bottleneck(plan, recorded.recording),
+            why_it_does_not_fit(plan, recorded.recording, partial(planned, planner())) if is_short else "",
+            [*recorded.tiled, *tiled_layers(plan, recorded.recording)],
         )

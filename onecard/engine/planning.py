@@ -130,7 +130,7 @@ def require_room(plan: Plan, card: str, device: torch.device, world: World) -> N
     if not plan.fits:
         raise UserError(f"This run does not fit memory.card={card}. {remedy(plan)}")
     on_card = max(plan.train_peak, plan.validation.peak) if device.type == "cpu" else 0
-    needed, free = (plan.host + on_card) * world.local_size, host_memory().available
+    needed, free = (max(plan.host, plan.validation.host) + on_card) * world.local_size, host_memory().available
     for needed_there, free_there in world.gather((needed, free)):
         if needed_there > free_there:
             raise UserError(

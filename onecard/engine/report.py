@@ -1,5 +1,6 @@
 """A plan in words, and as JSON."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from onecard.engine.plan import Plan
 from onecard.engine.savings import Savings
 from onecard.messages import gib, some
 from onecard.planner.cards import CARDS, TYPICAL
-from onecard.planner.report import row, savings_of
+from onecard.planner.report import layers_in_words, row, savings_of
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -37,6 +38,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "refusal": None if plan.fits else remedy(plan),
         "channels_last": plan.savings.channels_last,
         "fused": any(each and each.fused for each in plan.savings.schedules),
+        "tiles": max((math.prod(each.grid) for each in plan.savings.schedules if each), default=1),
+        "tiled_layers": list(plan.tiled),
     }
 
 
@@ -46,9 +49,9 @@ def describe(plan: Plan, for_a_task: bool = True) -> str:
     else:
         verdict = f"{'fits' if plan.fits else 'does NOT fit'} a tensor budget of {gib(plan.budget.card)}"
     checked = plan.validation
-    cuts = [f", in {checked.tiles} tiles"] * (checked.tiles > 1) + [f", {checked.samples} at a time"] * bool(
-        checked.samples
-    )
+    cuts = f", in {checked.tiles} tiles" if checked.tiles > 1 else ""
+    cuts += f", {checked.samples} at a time" if checked.samples else ""
+    cuts += f", with {gib(checked.host)} offloaded" if checked.host else ""
     allowed = f" of {gib(plan.budget.reserved)}" if plan.budget.reserved is not None else ""
     pace = f"{plan.seconds:.2g} s a step on {card_in_words(plan)}"
     rows = {
@@ -58,13 +61,15 @@ def describe(plan: Plan, for_a_task: bool = True) -> str:
         "  optimiser state" if for_a_task else "  left free": gib(plan.resting - plan.weights)
         + ", for inputs, outputs, the loss and the optimiser" * (not for_a_task),
         "  activations": f"{gib(plan.train_peak - plan.resting - plan.gradients)}, with inputs and temporaries",
-        "validation peak": gib(checked.peak) + "".join(cuts),
+        "validation peak": gib(checked.peak) + cuts,
         "reserved": f"{gib(plan.reserved)}{allowed}, with workspace and the allocator's waste (simulated)",
         "offloaded in RAM": f"{gib(plan.host)}, with {gib(plan.moved)} copied in a step",
         "arithmetic": f"{plan.work.flops / 1e12:.2f} TFLOP a step, {plan.flops_ratio:.2f} times the plain step",
         "estimated time": f"{pace}, {plan.time_ratio:.2f} times the plain step",
         "savings": "; ".join(_savings(plan.savings, for_a_task)) or "none are needed",
     }
+    if plan.tiled:
+        rows["in tiles"] = layers_in_words(plan.tiled)
     if not for_a_task:
         del rows["validation peak"]
     if not plan.host:
@@ -116,7 +121,7 @@ def remedy(plan: Plan, for_a_task: bool = True) -> str:
 
 def _savings(savings: Savings, for_a_task: bool) -> Iterator[str]:
     if savings.rewrites and for_a_task:
-        yield "the model's exact rewrites"
+        yield "the model's exact rewrites" + (", with those that recompute" if savings.replays else "")
     if savings.channels_last:
         yield "channels last"
     if for_a_task and not savings.schedules:

@@ -27,13 +27,17 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 
 @dataclass(frozen=True)
 class Rewrite:
-    """`lean(layer, ...)` stands in for `layer.method(...)`, and so for `bypassed(layer)` too."""
+    """`lean(layer, ...)` stands in for `layer.method(...)`, and so for `bypassed(layer)` too.
+
+    One that `replays` runs the layer again in backward. That costs time, so only a plan that needs it applies it.
+    """
 
     layer: type[nn.Module]
     method: str
     lean: Callable[..., Any]
     proved_for: tuple[str, ...]
     bypassed: Callable[[Any], Iterable[nn.Module]] = lambda layer: ()
+    replays: bool = False
 
     def digest(self, layer: nn.Module) -> str:
         facts: list[Any] = [type(layer).__qualname__, *_code_of(type(layer), self.method)]
@@ -88,9 +92,9 @@ def matches(model: nn.Module, rewrites: Iterable[Rewrite]) -> list[tuple[Any, nn
     return [(each, layer) for each in rewrites for layer in model.modules() if isinstance(layer, each.layer)]
 
 
-def set_rewrites(model: nn.Module, on: bool) -> None:
+def set_rewrites(model: nn.Module, on: bool, replays: bool = False) -> None:
     for each, layer in matches(model, REWRITES):
-        stand_in(layer, each.method, Applied(each, layer) if on else None)
+        stand_in(layer, each.method, Applied(each, layer) if on and (replays or not each.replays) else None)
 
 
 def stand_in(layer: nn.Module, method: str, applied: Applied | None) -> None:

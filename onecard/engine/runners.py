@@ -212,7 +212,7 @@ def runners_for(
     model: nn.Module, precision: Precision, savings: Savings, updates: int, span: Span | None = None
 ) -> list[Runner]:
     """Make one for each update. Only the scheduled step can span replicas."""
-    set_rewrites(model, savings.rewrites)
+    set_rewrites(model, savings.rewrites, savings.replays)
     if savings.channels_last:
         lay_out(model, channels_last=True)
     device, room = next(model.parameters()).device, savings.room

@@ -32,6 +32,7 @@ class Savings:
     compile_seconds: float | None = math.inf  # for fused schedules, as in `Backend`
     channels_last: bool = False
     room: Room | None = None  # with it the schedules are tried first, and without it they are forced
+    replays: bool = False  # the rewrites that recompute, too
 
     @property
     def is_scheduled(self) -> bool:
@@ -57,6 +58,7 @@ class Savings:
             and replace(
                 each,
                 chunk=each.chunk and min(each.chunk, max(1, samples // 2)),
+                grid=tuple(min(parts, 3) for parts in each.grid),
                 rule=replace(each.rule, flops=each.rule.flops / width_ratio),
                 room=each.room and int(each.room * bytes_ratio),
             )
@@ -71,13 +73,13 @@ def options_for(memory: MemoryConfig, spans_replicas: bool = False) -> Options:
     must_schedule = spans_replicas or memory.needs_schedule
     if memory.step == "eager" and must_schedule:
         raise UserError(
-            "batch.norm=global, memory.chunk, memory.recompute_ops and memory.offload need the scheduled step. "
-            "Leave memory.step at auto."
+            "batch.norm=global, memory.chunk, memory.tile, memory.recompute_ops and memory.offload need the scheduled "
+            "step. Leave memory.step at auto."
         )
     names_blocks = memory.recompute != "auto"
     if memory.step == "eager" or (names_blocks and not must_schedule):
         return Options(may_cut=False, recompute_ops="none" if names_blocks else memory.recompute_ops, offload="none")
-    return Options(memory.chunk, recompute_ops=memory.recompute_ops, offload=memory.offload)
+    return Options(memory.chunk, tile=memory.tile, recompute_ops=memory.recompute_ops, offload=memory.offload)
 
 
 def may_run_eagerly(memory: MemoryConfig) -> bool:

@@ -5,20 +5,24 @@ Any cut that the operators allow is exact, so a wrong guess here costs memory or
 """
 
 import re
+from collections.abc import Callable
 from heapq import heappop, heappush
 
 from onecard.capture.graph import Call, Graph, Source
 from onecard.capture.operators import Split, View
-from onecard.capture.specs import Cut, TensorSpec
+from onecard.capture.pieces import Cut
+from onecard.capture.specs import TensorSpec
 
 _LAYERS = re.compile(
     r"convolution.*|(add|b)?mm|embedding|chunk_moments|frozen_norm|native_(layer|group)_norm|_scaled.*"
 )
 _LARGE = 2**20  # bytes of a result that is worth cutting although no layer leads to it
+OWN_LENGTHS = 0  # in place of a split's samples, if each of its tensors has as many as its axis is long
+_Item = tuple[int, int, Cut, int]  # a call, the position of one of its tensors, that one's cut, and its samples
 
 
 class Flow:
-    """A graph's values by number: who makes and who reads each. `splits` has the calls that can run in chunks."""
+    """A graph's values by number: who makes and who reads each. `batch` has the calls that can run in chunks."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -41,8 +45,8 @@ class Flow:
             self.has_samples += [has_samples] * len(made)
             self.readers += [[] for _ in made]
         self.calls = {index: entry for index, entry in enumerate(graph.entries) if isinstance(entry, Call)}
-        self.splits: dict[int, tuple[int, Split]] = {}  # the samples, and the split
-        self.largest: dict[int, int] = {}  # for each number of samples, the bytes of the largest tensor that has them
+        self.batch = Axis(self, self._follow)
+        self.largest = self.batch.largest
         self._find_cuts()
 
     @property
@@ -53,19 +57,24 @@ class Flow:
     def outputs(self, index: int) -> range:
         return range(self.first_output[index], self.first_output[index] + len(self.calls[index].operator.outputs))
 
+    def _follow(self, index: int, position: int, cut: Cut, samples: int) -> tuple[int, Split] | None:
+        split = self.calls[index].operator.split(position, cut, samples)
+        return split and (samples, split)
+
     def _find_cuts(self) -> None:
-        self._reached: set[int] = set()
+        splits = self.batch.splits
         for index, entry in enumerate(self.graph.entries):
-            if isinstance(entry, Source) and entry.stored.cut and entry.stored.is_owned:
+            cuts, chunks = entry.stored.form if isinstance(entry, Source) and entry.stored.is_owned else ((), None)
+            if chunks and not chunks.directions and cuts[0]:
                 readers = self.readers[self.first_output[index]]
-                self._spread([(*each, entry.stored.cut) for each in readers], sum(entry.stored.counts))
+                self.batch.spread([(*each, cuts[0], chunks.whole[0].length) for each in readers])
         for index, call in self.calls.items():
-            if index not in self.splits and _LAYERS.fullmatch(call.operator.name):
+            if index not in splits and _LAYERS.fullmatch(call.operator.name):
                 self._start(index, call, may_be_new=True)
         for index, call in self.calls.items():
             first = call.operator.outputs[0]
             is_large = first and first.nbytes > _LARGE and not call.operator.is_view
-            if is_large and index not in self.splits and not call.role.is_backward:
+            if is_large and index not in splits and not call.role.is_backward:
                 self._start(index, call, may_be_new=not self.largest)
 
     def _start(self, index: int, call: Call, may_be_new: bool) -> None:
@@ -82,26 +91,42 @@ class Flow:
             sizes += [maker.operator.inputs[0].shape[0] if maker and is_folded else None, rows]
         samples = next((each for each in sizes if each and each > 1 and rows % each == 0), None)
         if samples and rows:
-            self._spread([(index, place, Cut(0, rows // samples))], samples)
+            self.batch.spread([(index, place, Cut(0, rows // samples), samples)])
 
-    def _spread(self, forwards: list[tuple[int, int, Cut]], samples: int) -> None:
-        """Each item is a call, and a cut of one of its tensors. Going forwards comes first, in the calls' order."""
-        backwards: list[tuple[int, int, Cut]] = []
+
+class Axis:
+    """One axis, followed through a graph.
+
+    Args:
+        follow: Returns a call's samples and its split, given a cut of one of its tensors, if it can be cut so.
+    """
+
+    def __init__(self, flow: Flow, follow: Callable[[int, int, Cut, int], tuple[int, Split] | None]) -> None:
+        self.flow, self.follow = flow, follow
+        self.splits: dict[int, tuple[int, Split]] = {}  # by call
+        self.largest: dict[int, int] = {}  # for each number of samples, the bytes of the largest tensor that has them
+        self._reached: set[int] = set()
+
+    def spread(self, forwards: list[_Item]) -> None:
+        """Going forwards comes first, in the calls' order."""
+        flow, backwards = self.flow, list[_Item]()
         forwards.sort()
         while forwards or backwards:
-            index, position, cut = heappop(forwards) if forwards else backwards.pop()
-            call = self.calls[index]
-            if index in self.splits or not (split := call.operator.split(position, cut, samples)):
+            index, *known = heappop(forwards) if forwards else backwards.pop()
+            if index in self.splits or not (found := self.follow(index, *known)):  # type: ignore[arg-type]
                 continue
-            self.splits[index] = samples, split
-            tensors = zip((*call.inputs, *self.outputs(index)), (*split.inputs, *split.outputs), strict=True)
-            for value, own in tensors:
-                if not isinstance(own, Cut) or value in self._reached:
+            common, split = self.splits[index] = found
+            values = (*flow.calls[index].inputs, *flow.outputs(index))
+            for value, cut in zip(values, (*split.inputs, *split.outputs), strict=True):
+                if not isinstance(cut, Cut) or value in self._reached or not (like := flow.specs[value]):
+                    continue
+                if (samples := common or like.shape[cut.axis]) == 1:
                     continue
                 self._reached.add(value)
-                self.largest[samples] = max(self.largest.get(samples, 0), self.specs[value].nbytes)  # type: ignore[union-attr]
-                if (maker := self.makers[value]) != index and maker in self.calls:
-                    backwards.append((maker, len(self.calls[maker].inputs) + value - self.first_output[maker], own))
-                if maker == index or self.has_samples[value]:
-                    for reader in self.readers[value]:
-                        heappush(forwards, (*reader, own))
+                self.largest[samples] = max(self.largest.get(samples, 0), like.nbytes)
+                if (maker := flow.makers[value]) != index and maker in flow.calls:
+                    place = len(flow.calls[maker].inputs) + value - flow.first_output[maker]
+                    backwards.append((maker, place, cut, samples))
+                if maker == index or flow.has_samples[value]:
+                    for reader in flow.readers[value]:
+                        heappush(forwards, (*reader, cut, samples))

@@ -18,6 +18,7 @@ from functools import lru_cache
 import torch
 
 from onecard.capture.operators import Dispatched, Operator
+from onecard.capture.pieces import piece_spec
 from onecard.capture.specs import TensorSpec
 from onecard.planner.program import Action, Step, Var
 from onecard.planner.work import Work
@@ -76,14 +77,13 @@ def _share_a_loop(first: Step, second: Step) -> bool:
 
 
 def _cut(step: Step) -> object:
-    return (step.reads if _reduces(step) else step.makes)[0].cut
+    return (step.reads if _reduces(step) else step.makes)[0].cuts
 
 
 def _bytes(var: Var) -> int:
     """Of one chunk. An expanded tensor is read from the cache."""
-    size = _elements(var.spec) * var.spec.dtype.itemsize
-    is_cut = var.chunks and var.cut and var.spec.stride[var.cut.axis]
-    return size * var.chunks.size // var.chunks.samples if var.chunks and is_cut else size
+    like = piece_spec(var.spec, var.cuts, var.chunks.largest) if var.chunks and var.cuts else var.spec
+    return _elements(like) * like.dtype.itemsize
 
 
 @lru_cache(2**16)
@@ -196,8 +196,8 @@ def _further_kernels(step: Step) -> int:
     source, result = step.reads[0], step.makes[0]
     results, shape = _bytes(result) // result.spec.dtype.itemsize, source.spec.shape
     length = math.prod(shape) // result.spec.numel
-    if source.chunks and not result.cut:
-        length = length * source.chunks.size // source.chunks.samples
+    if source.chunks and not result.cuts:
+        length = round(length * source.chunks.share)
     innermost = min((axis for axis, side in enumerate(shape) if side > 1), key=source.spec.stride.__getitem__)
     assert isinstance(step.operator, Dispatched)
     summed = step.operator.arguments.get("dim") or range(len(shape))

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 
 from onecard.capture.axes import Merge
 from onecard.capture.operators import Operator
+from onecard.capture.pieces import Chunks
 from onecard.capture.values import Role
 from onecard.planner.allocator import allocated
-from onecard.planner.program import Action, Chunks, Step, Var
+from onecard.planner.program import Action, Step, Var
 from onecard.planner.work import Work
 
 _BACKWARD = Role(is_backward=True)
@@ -61,14 +62,17 @@ class _Future:
         chunks, is_norm = step.chunks, step.name in ("normalise", "frozen_norm")
         given = [self._gradient_of(var) for var in step.makes[:1] if var.spec.dtype.is_floating_point]
         own = () if step.work.flops or is_norm else step.makes
-        saved = [] if step.name in _SAVES_NOTHING else [var for var in (*step.reads, *own) if var.base in self.held]
+        reads = [var.maker.reads[0] if var.maker and var.maker.action is Action.WINDOW else var for var in step.reads]
+        saved = [] if step.name in _SAVES_NOTHING else [var for var in (*reads, *own) if var.base in self.held]
+        if given and (seams := [var for read in step.reads for var in _seams_behind(read)]):
+            given[0] = self._with_its_halo(given[0], sum(var.size for var in seams))
         work = step.work * (2 if step.work.flops else 1.5)
         if step.name == "normalise":  # a sync point
             part = Var(step.reads[1].spec, allocated(step.reads[1].spec.nbytes), chunks)
             self.add([*given, *saved], [part], chunks, step.work).operator = _Sums()
             given.append(self._added_up(part, replace(part, chunks=None, maker=None)) if chunks else part)
 
-        inputs = [var.base for var in step.reads[: 1 if is_norm else None] if var.spec.dtype.is_floating_point]
+        inputs = [var.base for var in reads[: 1 if is_norm else None] if var.spec.dtype.is_floating_point]
         made, totals = [], []
         for var in dict.fromkeys(inputs):
             if weight := _weight_behind(var):
@@ -76,25 +80,34 @@ class _Future:
                 totals.append(
                     (Var(var.spec, allocated(var.spec.nbytes), chunks), self.of_weights.setdefault(weight, total))
                 )
-            elif var.chunks != chunks or not (var.size and (var.maker is None or var.maker.role.learns)):
+            elif _loop(var.chunks) != _loop(chunks) or not (var.size and (var.maker is None or var.maker.role.learns)):
                 continue
             elif step.name in _PASSES_ON and given and var not in self.gradients and var.size == given[0].size:
                 self.gradients[var] = given[0]
             else:
                 given += [self.gradients[var]] if var in self.gradients else []
-                self.gradients[var] = Var(var.spec, var.size, chunks, var.cut)
+                self.gradients[var] = Var(var.spec, var.size, var.chunks, var.cuts)
                 made.append(self.gradients[var])
         if made or totals:
-            self.add([*given, *saved], [*made, *(part for part, _ in totals)], chunks, work).workspace = step.workspace
+            mirrored = self.add([*given, *saved], [*made, *(part for part, _ in totals)], chunks, work)
+            mirrored.workspace, mirrored.scratch = step.workspace, step.scratch
         for part, total in totals:
             self._added_up(part, total)
 
     def _gradient_of(self, var: Var) -> Var:
         """One that no mirrored step has made comes from the loss."""
         if var not in self.gradients:
-            self.gradients[var] = Var(var.spec, var.size, var.chunks, var.cut)
+            self.gradients[var] = Var(var.spec, var.size, var.chunks, var.cuts)
             self.add([var] if var in self.held else [], [self.gradients[var]], var.chunks)
         return self.gradients.pop(var)
+
+    def _with_its_halo(self, gradient: Var, size: int) -> Var:
+        """Another sync point, with seams of about this size."""
+        seams, window = Var(gradient.spec, size), replace(gradient, maker=None)
+        gather = Step(Action.MERGE, (gradient,), (), gradient.chunks, Work(launches=2), _BACKWARD, totals=(seams,))
+        self.steps.append(gather)
+        self.add([gradient, seams], [window], gradient.chunks, Work(traffic=2 * window.size, launches=3))
+        return window
 
     def _added_up(self, part: Var, total: Var) -> Var:
         work = Work(traffic=part.size + 2 * total.size, launches=1)
@@ -102,6 +115,14 @@ class _Future:
             Step(Action.MERGE, (part,), (), part.chunks, work, _BACKWARD, totals=(total,), merge=Merge.SUM)
         )
         return total
+
+
+def _loop(chunks: Chunks | None) -> object:
+    return chunks and chunks.loop
+
+
+def _seams_behind(var: Var) -> tuple[Var, ...]:
+    return var.maker.reads[1:] if var.maker and var.maker.action is Action.WINDOW else ()
 
 
 def _weight_behind(var: Var) -> Var | None:

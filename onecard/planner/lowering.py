@@ -2,61 +2,68 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import lru_cache
 
 import torch
 
 from onecard.capture.axes import Merge
 from onecard.capture.graph import Call, Source
-from onecard.capture.operators import Chunk, Dispatched, Operator, Split, View, WriteView
-from onecard.capture.specs import HALVES, SMALL, Cut, TensorSpec, chunk_spec, same_strides, spec
+from onecard.capture.operators import Dispatched, View
+from onecard.capture.pieces import WHOLE, Chunks, Form, has_plain_rows, in_turn, piece_spec, seams_between
+from onecard.capture.piecewise import ByStencil, Piecewise, by_splits
+from onecard.capture.specs import HALVES, SMALL, TensorSpec, dense, resized, same_strides
 from onecard.capture.values import Role
 from onecard.planner.allocator import allocated
+from onecard.planner.costs import cost
 from onecard.planner.cuts import Flow
 from onecard.planner.fusion import inline
 from onecard.planner.future import predict
-from onecard.planner.program import Action, Chunks, Program, Slot, Step, Var, into_segments
-from onecard.planner.work import Work, cost_of
+from onecard.planner.program import Action, Program, Slot, Step, Var, into_segments
+from onecard.planner.work import Work
 
 _POOLING_LAUNCHES = {True: 4, False: 10}  # to combine the chunks' moments, by whether the chunks are equal
 Term = tuple[int, tuple[int, ...]]  # a total, and the strides with which a value is added to its memory
 
 
-def lower(flow: Flow, order: list[int], chunk: int | None, fused: bool = False) -> Program:
-    """Make the program for chunks of at most so many samples, or for the whole batch at once."""
-    program = _Lowering(flow, chunk).program(order)
+def lower(flow: Flow, order: list[int], chunk: int | None, tiled: dict[int, Piecewise], fused: bool) -> Program:
+    """Make the program in which some calls run in tiles, and the others in chunks of at most so many samples."""
+    program = _Lowering(flow, chunk, tiled).program(order)
     return replace(program, steps=inline(program.steps), is_fused=True) if fused else program
 
 
-@lru_cache(2**16)
-def _cost(operator: Operator, chunk: Chunk | None) -> tuple[Work, int]:
-    inputs, outputs = operator.specs(chunk)
-    if isinstance(operator, Dispatched):
-        named = operator.named([each.meta for each in inputs]) | operator.arguments_for(chunk)
-        args = [named[name] for name in operator.arguments][: operator.positional]
-        results = [each and each.meta for each in outputs]
-        return cost_of(operator.op, args, {}, results[0] if len(results) == 1 else results)
-    if isinstance(operator, WriteView):
-        return Work(traffic=2 * inputs[1].numel * inputs[1].dtype.itemsize, launches=1), 0
-    return Work() if operator.is_view else Work(traffic=outputs[0].nbytes, launches=1), 0
+def _bytes(like: TensorSpec, form: Form = WHOLE) -> int:
+    """Of a copy of the largest piece."""
+    return allocated((piece_spec(dense(like), form.cuts, form.chunks.largest) if form.chunks else dense(like)).nbytes)
 
 
-def _dense(like: TensorSpec) -> TensorSpec:
-    return like if like.is_dense else spec(like.shape, torch.empty_like(like.meta).stride(), 0, like.dtype, like.device)
+def _chunks_by_samples(flow: Flow, chunk: int | None) -> dict[int, Chunks]:
+    """Another cut than the batch's gets as many chunks, unless its tensors are small anyway."""
+    batch = flow.samples
+    if chunk is None or chunk >= batch:
+        return {}
+    others = (each for each, size in flow.largest.items() if size * batch > flow.largest[batch] * chunk)
+    sizes = {each: -(-each * chunk // batch) for each in others if each * chunk <= (each - 1) * batch}
+    return {each: in_turn([min(size, each - start) for start in range(0, each, size)]) for each, size in sizes.items()}
 
 
-def _bytes(like: TensorSpec, chunks: Chunks | None) -> int:
-    whole = like.numel * like.dtype.itemsize if like.span < like.numel else like.nbytes
-    return allocated(whole * chunks.size // chunks.samples if chunks else whole)
+def _are_cut_alike(one: Form, other: Form) -> bool:
+    """Whether a piece of one form can be pasted into a piece of the other."""
+    return bool(one.chunks and other.chunks) and (one.cuts, one.chunks.whole) == (other.cuts, other.chunks.whole)  # type: ignore[union-attr]
 
 
 class _Lowering:
-    def __init__(self, flow: Flow, chunk: int | None) -> None:
-        self.flow, self.graph = flow, flow.graph
-        self.chunks = self._chunks_by_samples(chunk)
+    def __init__(self, flow: Flow, chunk: int | None, tiled: dict[int, Piecewise]) -> None:
+        self.flow, self.graph, self.chunks = flow, flow.graph, _chunks_by_samples(flow, chunk)
+        self.piecewise: dict[int, Piecewise] = {
+            index: by_splits(flow.calls[index].operator, (split,), self.chunks[samples])
+            for index, (samples, split) in flow.batch.splits.items()
+            if samples in self.chunks
+        } | tiled
+        self.tiles = max((how.chunks for how in tiled.values()), key=len, default=None)
+        self.loops = {how.chunks.loop for how in tiled.values()} | {each.loop for each in self.chunks.values()}
         self.steps: list[Step] = []
         self.vars: dict[int, Var] = {}  # each value, as it is made
-        self.forms: dict[tuple[int, Cut | None, Chunks | None], Var] = {}  # and as it is read
+        self.forms: dict[tuple[int, Form], Var] = {}  # and as it is read
+        self.seams: dict[tuple[Var, object], Var] = {}
         self.loaded: set[int] = set()  # the sources that are fetched wherever they are read
         self.sources: list[Var] = []
         self.unmoved = 0
@@ -64,20 +71,6 @@ class _Lowering:
         self.terms: dict[int, list[Term]] = defaultdict(list)
         self.folded: set[int] = set()  # the calls that only add terms up
         self.in_place: dict[Var, int] = {}
-
-    def _chunks_by_samples(self, chunk: int | None) -> dict[int, Chunks]:
-        """Another cut than the batch's gets as many chunks, unless its tensors are small anyway."""
-        flow, samples = self.flow, self.flow.samples
-        if chunk is None or chunk >= samples:
-            return {}
-        others = (each for each, size in flow.largest.items() if size * samples > flow.largest[samples] * chunk)
-        return {
-            each: Chunks(each, -(-each * chunk // samples)) for each in others if each * chunk <= (each - 1) * samples
-        }
-
-    def _split_of(self, index: int) -> tuple[Chunks | None, Split | None]:
-        samples, split = self.flow.splits.get(index, (0, None))
-        return (self.chunks[samples], split) if samples in self.chunks else (None, None)
 
     def program(self, order: list[int]) -> Program:
         for index, entry in enumerate(self.graph.entries):
@@ -90,13 +83,13 @@ class _Lowering:
                 self._add_call(index, self.flow.calls[index])
         for number in list(self.terms):
             self._add_terms(number, Role())
-        wanted = [self._read(number, None, None, Role()) for number in self.graph.wanted]
+        wanted = [self._read(number, WHOLE, Role()) for number in self.graph.wanted]
         for var in wanted:
             var.is_wanted = True
 
         slots = [Slot(None, 0)]  # in which the sources are all there is
         largest = max(
-            (var.size for step in self.steps for var in step.makes if var.chunks or not self.chunks), default=0
+            (var.size for step in self.steps for var in step.makes if var.chunks or not self.loops), default=0
         )
         steps = into_segments(self.steps, slots, largest)
         end = len(slots)
@@ -105,85 +98,89 @@ class _Lowering:
         held = [self.vars[number] for number in self.graph.held if number not in self.graph.wanted]
         future = predict(self.steps, [var for var in held if var.number not in self.loaded], wanted)
         steps += into_segments(future, slots, largest)
-        batch = self.chunks.get(self.flow.samples)
-        return Program(steps, slots, end, self.sources, self.unmoved, self.in_place, wanted, batch)
+        chunks = self.tiles or self.chunks.get(self.flow.samples)
+        return Program(steps, slots, end, self.sources, self.unmoved, self.in_place, wanted, chunks)
 
     def _add_source(self, number: int, source: Source) -> None:
         """One that is stored as it will be read is fetched ahead and freed like any other value."""
         like, stored = source.spec, source.stored
-        chunks = self.chunks.get(sum(stored.counts)) if stored.cut else None
-        is_sliced = any(self._split_of(index)[0] for index, _ in self.flow.readers[number])
-        is_as_read = (
-            (chunks and chunks.counts) == stored.counts if stored.cut else not (stored.on_host[0] and is_sliced)
-        )
-        is_movable = stored.is_owned and is_as_read
-        var = Var(
-            like,
-            _bytes(like, chunks) if is_movable else 0,
-            None,
-            None,
-            number,
-            stored=stored,
-            learns=bool(source.weight),
-        )
-        self.vars[number] = var
-        if is_movable:
-            var.chunks, var.cut = chunks, stored.cut
+        cuts, chunks = stored.form
+        is_sliced = any(index in self.piecewise for index, _ in self.flow.readers[number])
+        is_as_read = chunks.loop in self.loops if chunks else not (stored.on_host[0] and is_sliced)
+        var = self.vars[number] = Var(like, 0, number=number, stored=stored, learns=bool(source.weight))
+        if stored.is_owned and is_as_read:
+            var.size, var.chunks, var.cuts = _bytes(like, stored.form), chunks, cuts
             self.sources.append(var)
-        elif stored.cut or stored.on_host[0]:
+        elif not stored.is_whole_on_card:
             self.loaded.add(number)
             self.unmoved += stored.is_owned * like.nbytes * stored.on_host.count(False) // len(stored.on_host)
 
-    def _read(self, number: int, cut: Cut | None, chunks: Chunks | None, role: Role) -> Var:
-        """Return a value whole, or cut in these chunks."""
-        var, chunks = self.vars[number], chunks if cut else None
-        if (var.cut, var.chunks) == (cut, chunks) and number not in self.loaded:
+    def _read(self, number: int, form: Form, role: Role) -> Var:
+        """Return a value in this form."""
+        var, (cuts, chunks) = self.vars[number], form
+        if var.form == form and number not in self.loaded:
             return var
-        if (key := (number, cut, chunks)) in self.forms:
-            return self.forms[key]
-        form = Var(_dense(var.spec), _bytes(var.spec, chunks), chunks, cut, None if cut else number)
-        is_cut_otherwise = (
-            chunks
-            and var.stored
-            and var.stored.cut
-            and (var.stored.cut, sum(var.stored.counts)) != (cut, chunks.samples)
-        )
-        if number in self.loaded and var.stored and not is_cut_otherwise:
-            copied = form.size * sum(var.stored.on_host) / len(var.stored.on_host)
-            step = Step(Action.LOAD, (var,), (form,), chunks, Work(launches=1, copied=copied), role)
-        elif cut and chunks:
-            whole, work = self._read(number, None, None, role), Work(traffic=2 * form.size, launches=1)
-            if var.spec.shape[cut.axis] == chunks.samples * cut.inner:
-                form.size, form.viewed, work = 0, whole.base, Work()
-            step = Step(Action.SLICE, (whole,), (form,), chunks, work, role)
+        if (number, form) in self.forms:
+            return self.forms[number, form]
+        made = Var(dense(var.spec), _bytes(var.spec, form), chunks, cuts, None if cuts else number)
+        stored, work = var.stored if number in self.loaded else None, Work(traffic=2 * made.size, launches=1)
+        if stored and (WHOLE in (form, stored.form) or _are_cut_alike(stored.form, form)):
+            copied = made.size * sum(stored.on_host) / len(stored.on_host)
+            step = Step(Action.LOAD, (var,), (made,), chunks, Work(launches=1, copied=copied), role)
+        elif chunks and chunks.directions:
+            reads = self._tile_and_seams(var, form, role) or (self._read(number, WHOLE, role),)
+            step = Step(Action.WINDOW, reads, (made,), chunks, work._replace(launches=2 * len(reads) - 1), role)
+        elif chunks:
+            whole = self._read(number, WHOLE, role)
+            if has_plain_rows(var.spec, cuts, chunks):
+                made.size, made.viewed, work = 0, whole.base, Work()
+            step = Step(Action.SLICE, (whole,), (made,), chunks, work, role)
         else:
-            work = Work(traffic=2 * _bytes(var.spec, var.chunks), launches=1)
-            step = Step(Action.MERGE, (var,), (), var.chunks, work, role, totals=(form,), merge=Merge.GATHER)
+            work = Work(traffic=2 * _bytes(var.spec, var.form), launches=1)
+            step = Step(Action.MERGE, (var,), (), var.chunks, work, role, totals=(made,), merge=Merge.GATHER)
         self.steps.append(step)
-        return self.forms.setdefault(key, form)
+        return self.forms.setdefault((number, form), made)
+
+    def _tile_and_seams(self, var: Var, form: Form, role: Role) -> tuple[Var, ...]:
+        """Return what a value's windows are put together from, unless its tiles must join for that."""
+        own, wanted = var.chunks, form.chunks
+        if not (own and wanted and own.loop == wanted.loop and _are_cut_alike(var.form, form)):
+            return ()
+        if not has_plain_rows(var.spec, *var.form):  # type: ignore[arg-type]
+            return ()
+        totals = []
+        for seams in seams_between(var.cuts, own, wanted):
+            if (var, seams) not in self.seams:
+                shape = list(var.spec.shape)
+                shape[seams.axis] = sum(band.count for band in seams.bands)
+                like = resized(dense(var.spec), tuple(shape))
+                total = self.seams[var, seams] = Var(like, allocated(like.nbytes), seams=seams)
+                work = Work(traffic=2 * total.size / len(own), launches=2)
+                self.steps.append(Step(Action.MERGE, (var,), (), own, work, role, totals=(total,), merge=Merge.GATHER))
+            totals.append(self.seams[var, seams])
+        return var, *totals
 
     def _add_call(self, index: int, call: Call) -> None:
-        operator, role = call.operator, call.role
-        chunks, split = self._split_of(index)
-        chunk = Chunk(split, *chunks) if split and chunks else None
-        cuts = split.inputs if split else [None] * len(call.inputs)
-        reads = tuple(self._read(number, cut, chunks, role) for number, cut in zip(call.inputs, cuts, strict=True))
-        numbers, makes, parts = self.flow.outputs(index), [], []
+        operator, role, how = call.operator, call.role, self.piecewise.get(index)
+        chunks, numbers, makes, parts = how.chunks if how else None, self.flow.outputs(index), [], []
+        forms = how.reads if how else [(place, WHOLE) for place in range(len(call.inputs))]
+        reads = tuple(self._read(call.inputs[place], form, role) for place, form in forms)
         for place, (number, like) in enumerate(zip(numbers, operator.outputs, strict=True)):
             if like is None:
                 continue
-            how = split.outputs[place] if split else None
-            var = Var(like, allocated(like.nbytes), chunks, None, number)
-            if isinstance(how, Merge):
+            form, like = how.makes[place] if how else WHOLE, dense(like) if isinstance(how, ByStencil) else like
+            var = Var(like, allocated(like.nbytes), chunks, number=number)
+            if isinstance(form, Merge):
                 var.number = None
-                parts.append((number, var, how))
-            elif how and chunks:
-                var.cut, var.size = how, allocated(chunk_spec(like, how, *chunks).nbytes)
-            if operator.is_view:
+                parts.append((number, var, form))
+            elif form and form.chunks:
+                var.cuts, var.chunks = form
+                var.size = allocated(piece_spec(like, form.cuts, form.chunks.largest).nbytes)
+            if operator.is_view and not isinstance(how, ByStencil):
                 var.size, var.viewed = 0, reads[0].base
             makes.append(self.vars.setdefault(number, var) if var.number is not None else var)
-        work, workspace = _cost(operator, chunk)
-        step = Step(Action.CALL, reads, tuple(makes), chunks, work, role, index, operator, split, workspace)
+        work, workspace, scratch = cost(operator, how)
+        step = Step(Action.CALL, reads, tuple(makes), chunks, work, role, index, operator, how, workspace, scratch)
         step.is_constant = not (work.flops or parts) and all(map(self._is_constant, reads)) and not _is_shared(step)
         self.steps.append(step)
         self._merge(parts, step)
@@ -201,11 +198,11 @@ class _Lowering:
         """Make totals of the chunks' parts of a call's results."""
         assert step.chunks or not parts
         if parts and parts[0][2] is Merge.MOMENTS and step.chunks:
-            count, own = len(step.chunks.counts), tuple(var for _, var, _ in parts)
+            count, own = len(step.chunks), tuple(var for _, var, _ in parts)
             totals = tuple(
                 self.vars.setdefault(n, Var(var.spec, 4 * count * var.size, number=n)) for n, var, _ in parts
             )
-            work = Work(launches=_POOLING_LAUNCHES[step.chunks.samples % step.chunks.size == 0] / count)
+            work = Work(launches=_POOLING_LAUNCHES[len(set(step.chunks.shares)) == 1] / count)
             self.steps.append(
                 Step(Action.MERGE, own, (), step.chunks, work, step.role, totals=totals, merge=Merge.MOMENTS)
             )
@@ -221,7 +218,7 @@ class _Lowering:
 
     def _add_terms(self, number: int, role: Role) -> None:
         for term in self.terms.pop(number, ()):
-            self._add_to(self._read(number, None, None, role), *term, role)
+            self._add_to(self._read(number, WHOLE, role), *term, role)
 
     def _add_to(
         self, var: Var, number: int, stride: tuple[int, ...] | None, role: Role, merge: Merge = Merge.SUM
@@ -232,7 +229,7 @@ class _Lowering:
         is_alike = var.spec is total.spec and var.spec.ndim == 1 and var.spec.dtype not in HALVES
         step.is_batched = is_alike and merge is Merge.SUM and stride in (None, var.spec.stride)
         if step.is_batched and var.chunks:  # the first chunk's term is copied, and BatchNorm has three of them
-            step.work = work._replace(launches=(len(var.chunks.counts) + 2) / len(var.chunks.counts) / 3)
+            step.work = work._replace(launches=(len(var.chunks) + 2) / len(var.chunks) / 3)
         self.steps.append(step)
 
     def _fold_sum(self, number: int) -> None:
@@ -261,7 +258,7 @@ class _Lowering:
         place = next((i for i, (new, old) in enumerate(pairs) if new == number and old in terms), None)
         if place is not None and len(flow.readers[pairs[place][1][0]]) > 1:
             place = None
-        if not folded or (place is None and len(terms) == 1 and not self._split_of(flow.makers[terms[0][0]])[0]):
+        if not folded or (place is None and len(terms) == 1 and flow.makers[terms[0][0]] not in self.piecewise):
             return
         self.folded |= folded
         total = self.vars[number] = Var(like, allocated(like.nbytes), number=number)
@@ -274,7 +271,7 @@ class _Lowering:
     def _terms_of(self, number: int, stride: tuple[int, ...]) -> list[Term]:
         """Return the values that add up to this one, if its call does nothing else."""
         call = self.flow.calls.get(index := self.flow.makers[number])
-        if call is None or self._split_of(index)[0]:
+        if call is None or index in self.piecewise:
             return []
         operator, like = call.operator, call.operator.outputs[0]
         if isinstance(operator, View):

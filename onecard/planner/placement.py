@@ -34,6 +34,7 @@ class Strategy:
     offload_idle: bool = False  # the optimisers' state, while the passes run
     cuda_norm: bool = True  # CUDA's own BatchNorm kernels, on a card
     fused: bool = False  # pointwise operations and sums, by Inductor
+    grid: tuple[int, ...] = ()  # the tiles along each of three spatial axes, from the last
 
 
 class LiveInterval(NamedTuple):

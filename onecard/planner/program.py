@@ -2,7 +2,7 @@
 
 A *phase* is a loop over the chunks. It ends where a step needs the result of all of them: that is a sync point. The
 steps that run once lie between the phases. Both kinds are cut into *segments*, between which a value may be recomputed
-or offloaded.
+or offloaded. The planner treats tiles as it does chunks, and calls both chunks where the difference does not matter.
 """
 
 from dataclasses import dataclass, field
@@ -10,21 +10,14 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from onecard.capture.axes import Merge
-from onecard.capture.operators import Operator, Split
-from onecard.capture.specs import Cut, TensorSpec
+from onecard.capture.operators import Operator
+from onecard.capture.pieces import Chunks, Cuts, Form, Seams
+from onecard.capture.piecewise import Piecewise
+from onecard.capture.specs import TensorSpec
 from onecard.capture.values import Role, Stored
 from onecard.planner.work import Work
 
 _SEGMENT_VALUES = 6  # a segment ends once it has made this many times the bytes of the largest value
-
-
-class Chunks(NamedTuple):
-    samples: int
-    size: int  # the last chunk may have fewer
-
-    @property
-    def counts(self) -> tuple[int, ...]:
-        return tuple(min(self.size, self.samples - start) for start in range(0, self.samples, self.size))
 
 
 @dataclass(eq=False, slots=True)
@@ -34,13 +27,18 @@ class Var:
     spec: TensorSpec  # of the whole
     size: int  # the bytes that it takes itself, for one chunk
     chunks: Chunks | None = None
-    cut: Cut | None = None  # with `chunks` and no cut, it is a chunk's part of a total
+    cuts: Cuts = ()  # with `chunks` and no cuts, it is a chunk's part of a total
     number: int | None = None  # of the graph's value that it is
     maker: "Step | None" = None
     viewed: "Var | None" = None  # whose memory it shares
     stored: Stored | None = None  # if it is a source
     is_wanted: bool = False
     learns: bool = False  # whether it is a weight that will get a gradient
+    seams: Seams | None = None  # if it is a total of those rows of another value
+
+    @property
+    def form(self) -> Form:
+        return Form(self.cuts, self.chunks)
 
     @property
     def base(self) -> "Var":
@@ -50,6 +48,7 @@ class Var:
 class Action(Enum):
     CALL = auto()
     SLICE = auto()  # takes a chunk of a whole tensor
+    WINDOW = auto()  # copies a tile with its halo: from a whole tensor, or from a tile and the seams
     LOAD = auto()  # fetches a source, or a chunk of it, that is on the host or stored in other chunks
     MERGE = auto()  # adds what it reads to `totals`
     FUSED = auto()  # runs its `parts` in one kernel
@@ -66,8 +65,9 @@ class Step:
     role: Role
     entry: int = -1  # of a call, in the graph
     operator: Operator | None = None
-    split: Split | None = None
+    piecewise: Piecewise | None = None
     workspace: int = 0
+    scratch: int = 0  # the part of the workspace that is tensors
     totals: tuple[Var, ...] = ()
     merge: Merge | None = None
     stride: tuple[int, ...] | None = None  # with which a term is laid over its total's memory
@@ -104,7 +104,7 @@ class Program:
     unmoved: int  # the bytes of other sources on the card
     in_place: dict[Var, int]  # the totals that are summed in a real tensor, with their places in `Graph.in_place`
     wanted: list[Var]
-    chunks: Chunks | None  # of the batch
+    chunks: Chunks | None  # the finest tiles, or else the batch's chunks
     is_fused: bool = False
 
 
@@ -118,6 +118,7 @@ def into_segments(steps: list[Step], slots: list[Slot], largest: int) -> list[St
     phase: list[Step] = []
     after: list[Step] = []
     unfinished: set[Var] = set()  # until the open phase has ended
+    loop: object = None  # of that phase
 
     def close() -> None:
         nonlocal before, phase, after
@@ -134,9 +135,10 @@ def into_segments(steps: list[Step], slots: list[Slot], largest: int) -> list[St
             (after if is_late else before).append(step)
             unfinished.update((*step.makes, *step.totals) if is_late else ())
             continue
-        if phase and (must_wait or step.chunks != phase[0].chunks):
+        if phase and (must_wait or step.chunks.loop != loop):
             close()
         phase.append(step)
+        loop = step.chunks.loop
         unfinished.update(step.totals)
     if phase:
         close()

@@ -1,10 +1,12 @@
 """A plan in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from onecard.messages import gib
+from onecard.messages import gib, some
 from onecard.planner.placement import Strategy
 from onecard.planner.search import Plan
+
+_MOST_LAYERS = 12
 
 
 def row(name: str, text: str) -> str:
@@ -13,7 +15,11 @@ def row(name: str, text: str) -> str:
 
 def savings_of(strategy: Strategy) -> Iterator[str]:
     rule = strategy.rule
-    yield f"scheduled in chunks of {strategy.chunk} sample(s)" if strategy.chunk else "scheduled in one chunk"
+    pieces = [f"chunks of {strategy.chunk} sample(s)"] if strategy.chunk else []
+    if strategy.grid:
+        parts = [count for count in reversed(strategy.grid) if count > 1]
+        pieces.append(f"{' x '.join(map(str, parts))} tiles")
+    yield f"scheduled in {' and '.join(pieces) or 'one chunk'}"
     if rule.reads:
         convolutions = f" and convolutions of up to {rule.flops:g} FLOPs a byte" if rule.flops else ""
         where = f" in the first {rule.depth:.0%} of the layers" if rule.depth < 1 else ""
@@ -26,7 +32,16 @@ def savings_of(strategy: Strategy) -> Iterator[str]:
         yield "waiting for each copy"
 
 
-def describe_call(plan: Plan) -> str:
+def layers_in_words(names: Sequence[str]) -> str:
+    """Give each name only as many of its parts as keeps the list short."""
+    for depth in range(max(name.count(".") for name in names) + 1, 0, -1):
+        shortened = list(dict.fromkeys(".".join(name.split(".")[:depth]) for name in names))
+        if len(shortened) <= _MOST_LAYERS:
+            break
+    return some(shortened, _MOST_LAYERS)
+
+
+def describe_call(plan: Plan, tiled: Sequence[str]) -> str:
     """Describe a forward pass, with the backward pass that is predicted for it."""
     card, figures = plan.limits.card, plan.placement.predicted
     has_blocks = any(step.role.block for step in plan.placement.schedule.program.steps)
@@ -38,4 +53,4 @@ def describe_call(plan: Plan) -> str:
         row("offloaded in RAM", gib(figures.host)),
         row("savings", "none are needed" if is_plain else ", ".join(savings)),
     ]
-    return "\n".join(lines)
+    return "\n".join([*lines, row("in tiles", layers_in_words(tiled))] if tiled else lines)

@@ -1,20 +1,23 @@
-"""Trying chunk sizes and rules for recomputing and offloading, to find the quickest plan within the budget."""
+"""Trying chunks, tiles, and rules for recomputing and offloading, to find the quickest plan within the budget."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from onecard.capture.graph import Graph
 from onecard.planner.allocator import has_expandable_segments, reserved_for
 from onecard.planner.cards import TYPICAL
 from onecard.planner.cuts import Flow
+from onecard.planner.grids import SMALLEST_TILE, grid_for, grids_within, stored_grid
 from onecard.planner.lowering import lower
 from onecard.planner.ordering import ordered
 from onecard.planner.placement import Placement, Strategy, allocations, place
 from onecard.planner.program import Step
 from onecard.planner.rates import Rates
-from onecard.planner.segments import RecomputeRule, schedule
+from onecard.planner.segments import RecomputeRule, Schedule, schedule
+from onecard.planner.tiles import Grid, Tiling
 
 # What is tried for each field of a rule or a strategy, in this order.
 _CHOICES: Mapping[str, Sequence[Any]] = {
@@ -32,6 +35,8 @@ _CLEARLY = 1.03  # a smaller chunk must be this much quicker. Its small kernels 
 _CLOSE_ENOUGH = 1.03  # when the least memory is asked for, this much more is accepted for a quicker step
 _FEWEST_CHUNKS_FOR_THE_LEAST = 16  # when there is no budget to say which size is small enough
 _WORTH_HALVING = 1.5  # and then chunks get smaller still while the peak is this many times what is fixed
+_WORTH_TILING = 1 / 8  # of the room, that one sample's largest value must take before tiles may be quicker
+_GRIDS = 4  # that are searched at most
 _ATTEMPTS, _LEAST_STEP = 8, 0.01  # to lower the tensors' limit, by a share of it, until the allocator's waste fits too
 
 
@@ -41,6 +46,7 @@ class Options:
 
     chunk: int | None = None
     may_cut: bool = True
+    tile: Literal["auto", "none"] | int = "auto"
     recompute_ops: Literal["auto", "none"] | int = "auto"
     offload: Literal["auto", "none", "all"] = "auto"
     overlap: bool = True
@@ -133,8 +139,9 @@ class Planner:
     def __init__(self, graph: Graph, options: Options) -> None:
         self.options, self.flow = options, Flow(graph)
         order = ordered(self.flow)
-        lowered = cache(partial(lower, self.flow, order))
-        self._schedule = cache(lambda chunk, fused, rule: schedule(lowered(chunk, fused), rule))
+        tiled = cache(lambda grid: self.tiling.calls_on(grid) if grid else {})
+        lowered = cache(lambda chunk, grid, fused: lower(self.flow, order, chunk, tiled(grid), fused))
+        self._schedule = cache(lambda chunk, grid, fused, rule: schedule(lowered(chunk, grid, fused), rule))
         self._choices = dict(_CHOICES)
         if options.recompute_ops == "none":
             self._choices["reads"] = (0,)
@@ -143,14 +150,25 @@ class Planner:
         if options.offload == "none":
             del self._choices["offload_idle"]
         rule = RecomputeRule(self._choices["reads"][0], self._choices["flops"][0], hold_near=True)
-        self._kernels = {"overlap": options.overlap, "cuda_norm": options.cuda_norm, "fused": options.fused}
-        self._start = replace(Strategy(rule=rule), **self._kernels)
+        self._kernels: dict[str, Any] = {
+            "overlap": options.overlap,
+            "cuda_norm": options.cuda_norm,
+            "fused": options.fused,
+        }
+        self._start = replace(Strategy(rule=rule, grid=self._given_grid()), **self._kernels)
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        return Tiling(self.flow)
 
     def plan(self, limits: Limits, hint: Strategy | None = None) -> Plan:
         """Return the quickest plan that fits, or else the one that comes nearest. A `hint` that fits is taken."""
         if self.options.forced:
             return self.placed(self.options.forced, limits)
-        hint = hint and replace(hint, **self._kernels)
+        if hint:
+            hint = replace(
+                hint, **self._kernels, grid=self._start.grid or (hint.grid if self._may_choose_tiles else ())
+            )
         keeping_all = self._within(replace(self._start, chunk=self.options.chunk or self._stored_chunk()), limits, None)
         if keeping_all.excess() == (0, 0) and not keeping_all.placement.predicted.moved:
             return keeping_all
@@ -158,24 +176,65 @@ class Planner:
             limit = int(share * max(limits.card or 0, limits.floor)) if limits.host else None
             if hint and (hinted := self._within(hint, limits, limit)).excess() == (0, 0):
                 return hinted
-        best = self._over_chunk_sizes(limits)
+        best = self._over_grids(limits, self._over_chunk_sizes(limits))
         if limits.card is None:
             relaxed = limits._replace(card=int(_CLOSE_ENOUGH * max(best.peak, limits.floor)))
-            best = _best_of(
-                [replace(best, limits=relaxed), self._over_chunk_sizes(relaxed, down_to=best.strategy.chunk)]
-            )
+            if grid := best.strategy.grid:
+                quicker = self._searched(replace(self._start, chunk=self.options.chunk, grid=grid), relaxed)
+            else:
+                quicker = self._over_chunk_sizes(relaxed, down_to=best.strategy.chunk)
+            best = _best_of([replace(best, limits=relaxed), quicker])
         return best
+
+    @property
+    def _may_choose_tiles(self) -> bool:
+        return self.options.tile == "auto" and self.options.may_cut
+
+    def _given_grid(self) -> Grid:
+        if isinstance(self.options.tile, int):
+            return grid_for(self.options.tile, self.tiling)
+        return stored_grid(self.flow) if self._may_choose_tiles else ()
+
+    def _over_grids(self, limits: Limits, best: Plan) -> Plan:
+        """In ever more tiles, if the best plan so far does not fit or is held back by the size of one sample."""
+        room = max(limits.card or 0, limits.floor) - limits.fixed + limits.idle.card
+        sample = max((like.nbytes for like in self.flow.specs if like and like.ndim > 2), default=0) / self.flow.samples
+        if best.excess() == (0, 0) or limits.card is None:
+            is_worth_it = not best.strategy.grid and sample > _WORTH_TILING * room
+        else:
+            is_worth_it = room > 0
+        if not (is_worth_it and self._may_choose_tiles) or sample < 2 * SMALLEST_TILE:
+            return best
+
+        def schedule_on(grid: Grid) -> Schedule:
+            return self._schedule(self._chunk_within(self.options.chunk), grid, False, self._start.rule)
+
+        # A plan needs room beside the turn that is running, for the values that wait and for their copies.
+        floor = max(room / 2, _WORTH_TILING * limits.fixed if limits.card is None else 0)
+        grids = grids_within(floor, self.tiling, self._start.grid, schedule_on, self.options.rates)
+        for grid in islice(grids, 1 if limits.card is None else _GRIDS):
+            plan = self._searched(replace(self._start, chunk=self.options.chunk, grid=grid), limits)
+            if (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
+                break
+            best = plan
+        return best
+
+    def _chunk_within(self, chunk: int | None) -> int | None:
+        return chunk if chunk and chunk < self.flow.samples else None
 
     def _stored_chunk(self) -> int | None:
         """What an earlier run has left in chunks is best read in the same ones."""
         stored = (getattr(entry, "stored", None) for entry in self.flow.graph.entries)
-        sizes = (each.counts[0] for each in stored if each and each.is_owned and sum(each.counts) == self.flow.samples)
+        kept = (chunks for each in stored if each and each.is_owned and (chunks := each.form.chunks))
+        sizes = (
+            each.largest[0].count for each in kept if not each.directions and each.whole[0].length == self.flow.samples
+        )
         return next(sizes, None) if self.options.may_cut else None
 
     def _chunk_sizes(self, limits: Limits) -> Iterator[int | None]:
         """From the whole batch down by halves, without the sizes that have no chance."""
         samples, options = self.flow.samples, self.options
-        if options.chunk or not options.may_cut or samples == 1:
+        if options.chunk or not options.may_cut or samples == 1 or self._start.grid:
             yield options.chunk
             return
         stored = self._stored_chunk()
@@ -257,10 +316,8 @@ class Planner:
         return self.placed(replace(strategy, room={"auto": room, "none": None, "all": 0}[self.options.offload]), limits)
 
     def placed(self, strategy: Strategy, limits: Limits) -> Plan:
-        chunk = strategy.chunk if strategy.chunk and strategy.chunk < self.flow.samples else None
-        placement = place(
-            self._schedule(chunk, strategy.fused, strategy.rule), strategy, self.options.rates, limits.between
-        )
+        found = self._schedule(self._chunk_within(strategy.chunk), strategy.grid, strategy.fused, strategy.rule)
+        placement = place(found, strategy, self.options.rates, limits.between)
         room = strategy.room if placement.predicted.moved else None
         return Plan(replace(strategy, room=room), placement, limits, self.flow.samples)
 

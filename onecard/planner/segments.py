@@ -148,7 +148,7 @@ def _recipes(program: Program, rule: RecomputeRule) -> dict[Step, _Recipe]:
         role = step.role
         if step.action in (Action.MERGE, Action.PREDICTED) or step.name in ("gather_rows", "chunk_moments"):
             continue
-        if any(var.is_wanted or (var.chunks and not var.cut) for var in step.makes):
+        if any(var.is_wanted or (var.chunks and not var.cuts) for var in step.makes):
             continue
         if step.new_bytes and step.action is Action.CALL and not compared.isdisjoint(step.makes):
             continue
@@ -243,12 +243,11 @@ def count(segment: Segment) -> None:
     for step in segment.steps:
         if step.action is Action.CALL and step.operator and step.operator.is_in_place:
             target, *others = step.reads
-            is_last = uses.get(target) is step and target.chunks == step.chunks and target.size
+            is_last = uses.get(target) is step and bool(target.chunks) == bool(step.chunks) and target.size
             is_a_slice = target.maker is not None and target.maker.action is Action.SLICE  # which may be a view
             if is_last and not is_a_slice and all(other.base is not target for other in others):
                 segment.overwriting.add(step)
         live += step.new_bytes
-        unfolded = step.workspace if step.workspace and step.makes[0].spec.dtype.itemsize == 8 else 0  # is a tensor
-        segment.peak = max(segment.peak, live + unfolded - (step.new_bytes if step in segment.overwriting else 0))
+        segment.peak = max(segment.peak, live + step.scratch - (step.new_bytes if step in segment.overwriting else 0))
         live -= freed.get(step, 0)
     segment.work = total([step.work for step in segment.steps])

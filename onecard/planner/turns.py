@@ -25,15 +25,15 @@ class Turns:
         self.last: dict[int, int] = {}
         is_reversed = False
         for (chunks, first), members in groupby(range(len(program.slots)), program.slots.__getitem__):
-            segments, counts = list(members), list(enumerate(chunks.counts if chunks else (1,)))
+            segments, shares = list(members), list(enumerate(chunks.shares if chunks else (1,)))
             self.first[first] = len(self.order)
             for index in segments:
-                self.when[index] = [0] * len(counts)
-            for chunk, count in reversed(counts) if is_reversed else counts:
+                self.when[index] = [0] * len(shares)
+            for chunk, share in reversed(shares) if is_reversed else shares:
                 for index in segments:
                     self.when[index][chunk] = len(self.order)
                     self.order.append((chunk, index))
-                    self.shares.append(count / counts[0][1])
+                    self.shares.append(share / chunks.share if chunks else 1)
             self.last[first], is_reversed = len(self.order) - 1, is_reversed != bool(chunks)
         self.end = self.first[program.end]  # the first turn that is only predicted
         self.segments = np.array([index for _, index in self.order])

@@ -11,16 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from onecard.engine.rewriting import rewrite
-from onecard.engine.tiles import tileable
-from onecard.models.dim.default import DefaultNetwork
-from onecard.models.dim.mmagic import ThreeStageNetwork
-from onecard.models.dim.pooling import SMALLEST_SIDE, Pool, Unpool
+from onecard.models.dim.pooling import Pool, Unpool
 from onecard.models.layout import is_channels_last
-
-REACH = 224  # pixels that either network looks across: 90 down, 31 in a window, at most 69 up, rounded up
-
-tileable(DefaultNetwork, "forward", "2341edd27a6d", reach=REACH, stride=SMALLEST_SIDE)
-tileable(ThreeStageNetwork, "forward", "51c704ce37a1", "075e615e33d0", reach=REACH, stride=SMALLEST_SIDE)
 
 
 class ByteSwitches(NamedTuple):

@@ -12,15 +12,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from onecard.engine.rewriting import rewrite
-from onecard.engine.tiles import tileable
 from onecard.models.gscnn.decoder import Decoder
 from onecard.models.gscnn.layers import enlarge
-from onecard.models.gscnn.network import GatedSCNN
 from onecard.models.layout import is_channels_last
 
 _MOST_ROWS = 256  # of the context. The product grows with their square, and from here on it costs more than it saves.
-
-tileable(GatedSCNN, "logits", reach=128, stride=8)  # never exact, since ASPP pools the whole image
 
 
 @rewrite(Decoder, "forward", "29ce8c63082e", bypassed=lambda decoder: [decoder[0]])

@@ -9,28 +9,18 @@ That is a tenth of the arithmetic, and nothing the size of the volume is kept fo
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from onecard.engine.rewriting import rewrite
-from onecard.engine.tiles import tileable
 from onecard.models.layout import is_channels_last
 from onecard.models.numerics import at_least_fp32, bilinear
 from onecard.models.psmnet.aggregation import VolumeEntry
-from onecard.models.psmnet.network import PSMNet
 from onecard.models.psmnet.regression import DisparityRegression, expected_index
 
 STRIP_CELLS = 2**23  # 32 MiB of float32, enough to keep a GPU busy
-REACH = 56  # rows of features that the 3D part looks across: 4 to enter, 16 an hourglass and 2 a head, rounded up
 _DIAGONAL_CASES = 5  # x - d is -2, -1, 0, 1, or more. Further left, every tap meets zeros.
-
-
-def _parts_in_3d(network: PSMNet) -> list[nn.Module]:
-    return [each for name, each in network.named_modules() if name.startswith(("dres", "classif"))]
-
-
-tileable(PSMNet, "match", "47497f54468f", "4225bfc9c775", reach=REACH, stride=4, parts=_parts_in_3d)
 
 
 @rewrite(DisparityRegression, "forward", "d2ebacecb845")
@@ -73,8 +63,8 @@ def convolved_volume(left: Tensor, right: Tensor, planes: int, weight: Tensor) -
     left_taps = in_range & (steps(-2, _DIAGONAL_CASES - 2, 3) + along_x >= along_d) & (steps(-1, 2, 0) == along_x)
     right_taps = in_range & (steps(0, 2, 3) + along_x < 2) & (steps(-2, 3, 0) == along_x - along_d)
 
-    # Each cell's cases, as [d, 1, x]. Both tables are padded on the left so that their column 0 is zero.
-    d, x = steps(0, planes, 2), steps(0, width, 0)
+    # Each cell's cases, as [d, x]. Both tables are padded on the left so that their column 0 is zero.
+    d, x = steps(0, planes, 1), steps(0, width, 0)
     plane = torch.where(d == 0, 0, torch.where(d == planes - 1, 2, 1))
     left_case = plane * _DIAGONAL_CASES + (x - d + 2).clamp(0, _DIAGONAL_CASES - 1)
     right_case = plane * 2 + (x == width - 1)
@@ -86,8 +76,9 @@ def convolved_volume(left: Tensor, right: Tensor, planes: int, weight: Tensor) -
     )
     cells = _look_up(left_table, left_case, torch.where(x - d < -2, 0, x + 2))
     cells += _look_up(right_table, right_case, (x - d + 3).clamp(min=0))
-    volume = cells.unflatten(1, (planes, *left.shape[2:])).permute(0, 4, 1, 2, 3).to(left_table.dtype)
-    return volume if is_channels_last(weight) else volume.contiguous()
+    layout = torch.channels_last_3d if is_channels_last(weight) else torch.contiguous_format
+    volume = cells.unflatten(2, (planes, width)).permute(0, 4, 2, 1, 3)
+    return volume.to(left_table.dtype, memory_format=layout, copy=True)
 
 
 def _table(features: Tensor, weight: Tensor, taps: Tensor, margin: int) -> Tensor:
@@ -99,7 +90,5 @@ def _table(features: Tensor, weight: Tensor, taps: Tensor, margin: int) -> Tenso
 
 
 def _look_up(table: Tensor, case: Tensor, column: Tensor) -> Tensor:
-    """Each cell's entry, [N, cells, O]. In at least float32, since backward sums many cells by atomic adds."""
-    _, height, width, cases, _ = table.shape
-    entries = (torch.arange(height, device=table.device).view(-1, 1) * width + column) * cases + case
-    return at_least_fp32(table).flatten(1, 3).index_select(1, entries.flatten())
+    """Each cell's entry, [N, h, d * x, O]. In at least float32, since backward sums many cells by atomic adds."""
+    return at_least_fp32(table).flatten(2, 3).index_select(2, (column * table.shape[3] + case).flatten())

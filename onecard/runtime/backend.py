@@ -11,23 +11,24 @@ from typing import Any, Literal
 import torch
 
 from onecard.capture.graph import Recording, extract
-from onecard.capture.origins import in_words
 from onecard.capture.recorder import Session, Update, unrecorded
 from onecard.capture.specs import SMALL
 from onecard.capture.values import LOCK, Value, end_sharing
 from onecard.messages import UserError, gib
 from onecard.planner.budgets import Budget
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Limits, Options, Plan
+from onecard.planner.search import Limits, Options, Plan, Planner
 from onecard.runtime.ahead import RunAhead
 from onecard.runtime.compilation import CannotCompile, say_unfused
 from onecard.runtime.device import device_state
 from onecard.runtime.executor import Executable, Run, kernels_only
+from onecard.runtime.explanations import why_it_does_not_fit
 from onecard.runtime.gradients import make_gradients_real
 from onecard.runtime.inductor import why_not
 from onecard.runtime.plans import GraphPlans, Plans
 
 _RUNS_BEFORE_FUSING = 2  # of one graph, before a fused plan is even made for it
+_LARGE_SAMPLE = 1 / 32  # of the card. A map with less than this for each sample can run whole.
 
 
 class DoesNotFit(UserError):
@@ -59,7 +60,7 @@ class Backend:
         self.state = device_state(device)
         self.pending = self.state.pending
         self.hint: Strategy | None = None
-        self.on_new_plan: Callable[[Plan], None] = lambda plan: None
+        self.on_new_plan: Callable[[Plan, Recording], None] = lambda plan, recording: None
         self.floor = 0  # the highest peak so far
         self._plans = Plans(device)
         self.latest: Executable | None = None
@@ -98,7 +99,7 @@ class Backend:
             roots = [value for node in nodes for each in node.outputs if each and (value := each())]
             if not any(node.role.is_backward and node.role.learns for node in nodes):  # these are the gradients
                 wanted += [value for value in roots if value.holders and value.node and value.node.role.is_backward]
-        if not roots and all(each.pieces and not (each.stored.cut or each.stored.on_host[0]) for each in wanted):
+        if not roots and all(each.pieces and each.stored.is_whole_on_card for each in wanted):
             return None, []
         old = {each.storage.value: (each.old(), each.storage.real) for each in updates}
         pairs = [(new, first) for new, (first, _) in old.items() if new and first and not first.stored.is_owned]
@@ -144,7 +145,7 @@ class Backend:
         """Values that other passes keep on the card go to the host, if this one gains more than that costs."""
         idle, on_card, on_host = self.state.idle(set(recording.values))
         limits, plans = self.limits(session, on_card, on_host), self._plans.of(recording.graph)
-        find = partial(plans.find, self.options, self.hint, self.on_new_plan)
+        find = partial(plans.find, self.options, self.hint, lambda plan: self.on_new_plan(plan, recording))
         find = partial(find, self._is_fused(plans, partial(find, limits=limits), recording))
         executable = find(limits)
         plan, movable = executable.plan, min(on_card, limits.host) * (self.options.offload != "none")
@@ -211,11 +212,20 @@ class Backend:
             other = f"more RAM for offloading than the {gib(self.budget.host)} that memory.host allows"
             if self.options.offload == "none":
                 other = "the defaults of memory.offload and memory.step, which allow offloading"
+            why = why_it_does_not_fit(plan, recording, Planner(recording.graph, self.options).plan)
             raise DoesNotFit(
                 f"This call does not fit memory.card={self.card}: it needs {gib(needed)}, of which {gib(limits.fixed)} "
                 f"are weights, inputs, the reserve and other passes, and {gib(limits.card)} are allowed. "
-                f"{bottleneck(plan, recording)} Try a larger card, half precision, or {other}."
+                f"{why} Try a larger card, half precision, or {other}."
             )
+
+    def may_tile(self, tensor: torch.Tensor) -> bool:
+        options, card = self.options, self.budget.card
+        if options.forced:
+            return bool(options.forced.grid)
+        if options.tile != "auto":
+            return options.tile != "none"
+        return options.may_cut and tensor.nbytes > len(tensor) * (_LARGE_SAMPLE * card if card else 2**20)
 
     def keep(self, value: Value, is_idle: bool = False) -> Value:
         self.state.values[value] = None
@@ -242,20 +252,3 @@ class Backend:
 def _end_backward(session: Session) -> None:
     session.finish()
     make_gradients_real(session)
-
-
-def bottleneck(plan: Plan, recording: Recording) -> str:
-    """Name the operation that needs the most where the card is fullest, with the user's line."""
-    step, size = plan.largest_step()
-    if step is None or (node := recording.nodes[step.entry]) is None or step.operator is None:
-        return ""
-    # An operation of the backward pass goes by the nearest value of the forward pass that it reads.
-    queue = [*(each() for each in node.outputs if each), *node.inputs]
-    for value in queue:
-        if value is not None and value.origin is not None:
-            break
-        queue += value.node.inputs if value is not None and value.node and len(queue) < 1000 else ()
-    origin = in_words(value.origin) if value is not None and value.origin else ""
-    name = f"the backward pass of the operation{origin}, {step.name}," if step.role.is_backward else step.name + origin
-    how = f"for {step.chunks.size} sample(s)" if step.chunks else "for the whole batch at once"
-    return f"At the peak {name} takes {gib(size)} {how}, with its inputs and its result {step.makes[0].spec}."

@@ -13,6 +13,7 @@ from onecard.capture import norm
 from onecard.capture.axes import Merge
 from onecard.capture.graph import Graph, Recording
 from onecard.capture.norm_kernels import pooled_moments
+from onecard.capture.pieces import Chunks, paste
 from onecard.capture.specs import HALVES
 from onecard.capture.values import Stored, Value, end_sharing
 from onecard.planner.placement import Piece
@@ -23,6 +24,13 @@ from onecard.runtime.fused import FusedFunction
 from onecard.runtime.offloading import Offloader, Transfer
 from onecard.runtime.segments import SegmentFunction
 
+_COMBINE: dict[Any, Any] = {
+    Merge.SUM: torch.add,
+    Merge.NORM: torch.hypot,
+    Merge.MAX: torch.maximum,
+    Merge.MIN: torch.minimum,
+}
+
 
 class Executable:
     """A plan, with the functions for its segments."""
@@ -31,24 +39,34 @@ class Executable:
         self.graph, self.plan = graph, plan
         self._kernels = norm.kernels_for(plan.strategy.cuda_norm and has_cuda_kernels(device))
         self._functions: dict[tuple[int, int], SegmentFunction] = {}
+        self._by_size: dict[tuple[int, ...], SegmentFunction] = {}
+        self._chunks: dict[int, list[Chunks]] = {}  # on which each segment's calls run
         self._compilation: Compilation | None = None
         self.is_compiled = not plan.strategy.fused
 
-    def function(self, index: int, count: int) -> SegmentFunction:
-        if (key := (index, count)) not in self._functions:
-            self._functions[key] = SegmentFunction(self.plan.placement.schedule.segments[index], count, self._kernels)
-        return self._functions[key]
+    def function(self, index: int, piece: int) -> SegmentFunction:
+        """Pieces of one size share it."""
+        if (index, piece) not in self._functions:
+            segment = self.plan.placement.schedule.segments[index]
+            if index not in self._chunks:
+                calls = (part for step in segment.steps for part in step.parts or (step,))
+                self._chunks[index] = list({step.chunks: None for step in calls if step.piecewise and step.chunks})
+            key = index, *(span.count for chunks in self._chunks[index] for span in chunks.boxes[piece])
+            if key not in self._by_size:
+                self._by_size[key] = SegmentFunction(segment, piece, self._kernels)
+            self._functions[index, piece] = self._by_size[key]
+        return self._functions[index, piece]
 
     def fused_functions(self) -> list[FusedFunction]:
-        """Those of the recorded work, for each size of chunk."""
+        """Those of the recorded work, for each size of piece."""
         schedule = self.plan.placement.schedule
-        return [
-            function
+        functions = {
+            self.function(index, piece): None
             for index, (chunks, _) in enumerate(schedule.program.slots[: schedule.program.end])
             if any(step.parts for step in schedule.segments[index].steps)
-            for count in (set(chunks.counts) if chunks else [0])
-            for function in self.function(index, count).fused.values()
-        ]
+            for piece in range(len(chunks) if chunks else 1)
+        }
+        return [fused for function in functions for fused in function.fused.values()]
 
     def compilation(self, recording: Recording) -> Compilation:
         self._compilation = self._compilation or Compilation(
@@ -75,10 +93,9 @@ def store(plan: Plan, recording: Recording, tensor_of: Any) -> list[Value]:
     stored: dict[Value, None] = {}
     for var in sorted(dict.fromkeys(var for var, _ in kept), key=lambda var: var.chunks is None):  # a whole one wins
         if var.number is not None and (value := recording.values[var.number]) is not None:
-            counts = var.chunks.counts if var.chunks else ()
-            places = tuple(kept[var, chunk] for chunk in range(len(counts) or 1))
+            places = tuple(kept[var, chunk] for chunk in range(len(var.chunks) if var.chunks else 1))
             value.pieces = [tensor_of((var, chunk), on_host) for chunk, on_host in enumerate(places)]
-            value.stored, value.node, stored[value] = Stored(places, var.cut, counts), None, None
+            value.stored, value.node, stored[value] = Stored(places, var.form), None, None
     for node in filter(None, recording.nodes):
         node.role = _replayed(node.role)
     return list(stored)
@@ -162,21 +179,17 @@ class Run:
                 del self.on_card[piece]
 
     def _take_turn(self, chunk: int, index: int) -> None:
-        schedule = self.placement.schedule
-        segment, chunks = schedule.segments[index], schedule.program.slots[index].chunks
-        start = chunk * chunks.size if chunks else 0
-        count = min(chunks.size, chunks.samples - start) if chunks else 0
-        function = self.executable.function(index, count)
+        segment, function = self.placement.schedule.segments[index], self.executable.function(index, chunk)
         inputs = [self.on_card.pop((var, chunk)) for var in segment.arrivals]
         inputs += [self._shared(var) for var in function.inputs[len(inputs) :]]
-        results = dict(zip(function.outputs, function(inputs, self.numbers, start), strict=True))
+        results = dict(zip(function.outputs, function(inputs, self.numbers, chunk), strict=True))
         vectors: dict[Tensor, Tensor] = {}
         for step in function.merges:
             total = self.on_card.get((step.totals[0], 0))
             if step.is_batched and total is not None and total not in vectors:
                 vectors[total] = results[step.reads[0]]
             else:
-                self._merge(step, [results[var] for var in step.reads], chunk, start, count)
+                self._merge(step, [results[var] for var in step.reads], chunk)
         if vectors:
             torch._foreach_add_(list(vectors), list(vectors.values()))
         for var in segment.departures:
@@ -187,13 +200,13 @@ class Run:
         if (tensor := self.on_card.get((var, 0))) is not None:
             return tensor
         value = self._value(var.number)
-        return value.pieces if value.stored.cut or value.stored.on_host[0] else value.pieces[0]
+        return value.pieces[0] if value.stored.is_whole_on_card else value.pieces
 
-    def _merge(self, step: Step, terms: list[Tensor], chunk: int, start: int, count: int) -> None:
+    def _merge(self, step: Step, terms: list[Tensor], chunk: int) -> None:
         if step.merge is Merge.MOMENTS:
             self.moments[step][chunk] = terms
             return
-        (var,), (term,), samples = step.totals, terms, step.chunks.samples if step.chunks else 0
+        (var,), (term,), source = step.totals, terms, step.reads[0]
         if step.merge is Merge.ANY:
             self.on_card.setdefault((var, 0), term)
             return
@@ -203,21 +216,25 @@ class Run:
             self.widened += [var] if is_widened else []
         total = self.on_card[var, 0]
         if step.merge is Merge.GATHER:
-            cut = step.reads[0].cut
-            assert cut is not None
-            cut.rows(total, samples, start, count).copy_(cut.rows(term, count, 0, count))
+            assert source.chunks is not None
+            box = source.chunks.boxes[chunk]
+            for target in var.seams.near(total, box) if var.seams else [(total, source.chunks.whole)]:
+                paste(*target, term, box, source.cuts)
             return
         total = total if step.stride is None else total.as_strided(term.shape, step.stride)
         if step.merge is Merge.MEAN:
-            (total.zero_() if is_first else total).add_(term, alpha=count / samples)
+            assert step.chunks is not None
+            (total.zero_() if is_first else total).add_(term, alpha=step.chunks.shares[chunk])
+        elif is_first:
+            total.copy_(term)
         else:
-            total.copy_(term) if is_first else total.add_(term)
+            _COMBINE[step.merge](total, term, out=total)
 
     def _finish_totals(self) -> None:
         for step, by_chunk in self.moments.items():
             assert step.chunks is not None
             moments = torch.stack([each for chunk in sorted(by_chunk) for each in by_chunk[chunk]])
-            pooled = pooled_moments(_shares(step.chunks.counts, moments.device), moments[::2], moments[1::2])
+            pooled = pooled_moments(_shares(step.chunks.shares, moments.device), moments[::2], moments[1::2])
             self.on_card |= {(var, 0): each for var, each in zip(step.totals, pooled, strict=True)}
         for var in self.widened:
             self.on_card[var, 0] = self.on_card[var, 0].to(var.spec.dtype)
@@ -226,7 +243,6 @@ class Run:
 
 
 @lru_cache(256)
-def _shares(counts: tuple[int, ...], device: torch.device) -> Tensor | None:
+def _shares(shares: tuple[float, ...], device: torch.device) -> Tensor | None:
     """Kept on the card, since sending them would wait for it."""
-    shares = [[count / sum(counts)] for count in counts]
-    return None if len(set(counts)) == 1 else torch.tensor(shares, dtype=torch.float64, device=device)
+    return None if len(set(shares)) == 1 else torch.tensor(shares, dtype=torch.float64, device=device)[:, None]

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from onecard.capture.norm_formulas import FORMULAS
 from onecard.capture.operators import Dispatched, Kernels
-from onecard.capture.specs import TensorSpec, chunk_spec, same_strides, spec
+from onecard.capture.pieces import piece_spec
+from onecard.capture.specs import TensorSpec, same_strides, spec
 from onecard.planner.program import Step, Var
 from onecard.runtime import inductor
 
@@ -19,7 +20,7 @@ _address, _is_copy_on_write = torch._C._data_address, torch._C._is_cow_tensor  #
 
 
 class FusedFunction:
-    """Runs a fused step on a chunk of `count` samples.
+    """Runs a fused step on the chunk or tile of this number, and on any other of its size.
 
     The code is made for the operands and the layouts of the first call. A call with others, such as a factor that
     changes at every step, runs the parts one by one.
@@ -28,9 +29,9 @@ class FusedFunction:
         unfused: Makes the function that does so, from a set of kernels for BatchNorm.
     """
 
-    def __init__(self, step: Step, count: int, kernels: Kernels, unfused: Callable[[Kernels], Unfused]) -> None:
+    def __init__(self, step: Step, piece: int, kernels: Kernels, unfused: Callable[[Kernels], Unfused]) -> None:
         self.step, self.device, self._make_unfused = step, step.makes[0].spec.device, unfused
-        self.inputs, self.outputs = ([_spec_of(var, count) for var in side] for side in (step.reads, step.makes))
+        self.inputs, self.outputs = ([_spec_of(var, piece) for var in side] for side in (step.reads, step.makes))
         self.entries = [part.entry for part in step.parts]
         self.numbers: list[Sequence[Any]] = []
         self.built: inductor.Built | None = None
@@ -76,18 +77,19 @@ class FusedFunction:
         return inductor.source_of(lambda tensors: function(tensors, self.operands, 0), self.inputs, self.outputs)
 
 
-def _spec_of(var: Var, count: int) -> TensorSpec:
+def _spec_of(var: Var, piece: int) -> TensorSpec:
     """With an offset of 1 if it may not be aligned, and otherwise of 0."""
-    like = chunk_spec(var.spec, var.cut, var.chunks.samples, count) if var.cut and var.chunks else var.spec
+    like = piece_spec(var.spec, var.cuts, var.chunks.boxes[piece]) if var.cuts and var.chunks else var.spec
     starts = [like.offset]
-    if var.viewed and var.cut and var.chunks and var.viewed.chunks is None:  # each chunk is a slice of one tensor
-        starts.append(var.spec.stride[var.cut.axis] * var.cut.inner * var.chunks.size)
+    if var.viewed and var.chunks and var.viewed.chunks is None:  # each chunk is a slice of one tensor
+        cuts = zip(var.cuts, var.chunks.largest, strict=True)
+        starts += [var.spec.stride[cut.axis] * cut.inner * span.count for cut, span in cuts if cut]
     offset = int(any(each * like.dtype.itemsize % _ALIGNMENT for each in starts))
     return spec(like.shape, like.stride, offset, like.dtype, like.device)
 
 
 def _read_only(snapshot: Tensor) -> Tensor:
     """Return a tensor in the same memory. Compiled code asks for a writable address, which would copy a snapshot."""
-    make_storage = torch._C._construct_storage_from_data_pointer  # type: ignore[attr-defined]
+    make_storage = torch._C._construct_storage_from_data_pointer
     memory = make_storage(_address(snapshot), snapshot.device, snapshot.untyped_storage().nbytes())
     return snapshot.new_empty(0).set_(memory, snapshot.storage_offset(), snapshot.shape, snapshot.stride())

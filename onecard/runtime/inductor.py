@@ -59,7 +59,7 @@ def target_of(device: torch.device) -> object:
     """Return all that generated code depends on beside its function."""
     if device.type == "cpu":
         return _SETTINGS, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    import triton
+    import triton  # type: ignore[import-untyped]
 
     card = torch.cuda.get_device_properties(device)
     return _SETTINGS, device.index, card.name, card.multi_processor_count, triton.__version__

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from onecard.capture.pieces import WHOLE, Cut, Form, in_turn
 from onecard.capture.recorder import Session
-from onecard.capture.specs import SMALL, Cut, spec
+from onecard.capture.specs import SMALL, spec
 from onecard.capture.values import Stored, Value
 
 
@@ -18,6 +19,8 @@ def deferred_copy(session: Session, parts: Sequence[Tensor]) -> Tensor:
         moved = [each.to(session.device, non_blocking=True) for each in parts]
         return moved[0] if len(parts) == 1 else torch.cat(moved)
     meta = [torch.empty_like(each, device="meta") for each in parts]
-    like, counts = meta[0] if len(parts) == 1 else torch.cat(meta), tuple(map(len, parts)) if len(parts) > 1 else ()
-    stored = Stored((True,) * len(parts), Cut(0) if counts else None, counts, is_owned=False)
+    like, form = meta[0], WHOLE
+    if len(parts) > 1:
+        like, form = torch.cat(meta), Form((Cut(0),), in_turn(list(map(len, parts))))
+    stored = Stored((True,) * len(parts), form, is_owned=False)
     return session.holding(Value(spec(like.shape, like.stride(), 0, like.dtype, session.device), list(parts), stored))

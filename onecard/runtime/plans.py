@@ -94,7 +94,8 @@ def planned(planner: Planner, limits: Limits, hint: Strategy | None = None) -> P
     stored = json.loads(entry.read() or b"[]")
     for then, fields in stored:
         if _are_alike(Limits(*then), limits):
-            plan = planner.placed(Strategy(**fields | {"rule": RecomputeRule(**fields["rule"])}), limits)
+            typed = {"rule": RecomputeRule(**fields["rule"]), "grid": tuple(fields["grid"])}
+            plan = planner.placed(Strategy(**fields | typed), limits)
             if json.loads(json.dumps(limits)) == then or (limits.card is not None and plan.excess() == (0, 0)):
                 return plan
     plan = planner.plan(limits, hint)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from onecard.capture.graph import Recording
 from onecard.capture.modes import Functions, recording
 from onecard.capture.placeholder import Placeholder, never_compiled, placeholders_in, running_session
 from onecard.capture.recorder import Session
@@ -30,6 +31,7 @@ from onecard.planner.search import Options, Plan
 from onecard.runtime.backend import Backend
 from onecard.runtime.blocks import enter_module, leave_module
 from onecard.runtime.device import Pass, device_state
+from onecard.runtime.explanations import tiled_layers
 from onecard.runtime.gradients import await_gradients, make_gradients_real
 from onecard.runtime.replicas import by_replica
 
@@ -299,10 +301,10 @@ def _outside_the_graph(function: Callable[..., None], *args: Any) -> None:
     function(*args)
 
 
-def _announce(wrapped: Wrapped, plan: Plan) -> None:
+def _announce(wrapped: Wrapped, plan: Plan, recorded: Recording) -> None:
     """Only for the forward pass that needs the most, since a call may have hundreds of small plans."""
     if torch._C._current_graph_task_id() == -1 and plan.placement.predicted.card >= wrapped.largest // 2:
-        wrapped.largest, wrapped.text = plan.placement.predicted.card, describe_call(plan)
+        wrapped.largest, wrapped.text = plan.placement.predicted.card, describe_call(plan, tiled_layers(plan, recorded))
         log.info(wrapped.text)
 
 

@@ -41,14 +41,12 @@ def test_each_family_s_fused_plan_agrees(cli, preset):
 @pytest.mark.full
 @pytest.mark.parametrize("card", ["4GB", "8GB"])
 @pytest.mark.parametrize("preset", PRESETS)
-def test_the_published_steps_on_small_cards(cli, request, preset, card):
+def test_the_published_steps_on_small_cards(cli, preset, card):
     plan = verified_plan(cli, preset, card)
     tensors, reserved, ratio = {"4GB": (2.8, 3.1, 1.15), "8GB": (6.4, 7.1, 1.05)}[card]
     assert plan["train_peak_bytes"] <= tensors * 2**30
     assert plan["reserved_bytes"] <= reserved * 2**30
     assert plan["launches"] <= 4 * plan["baseline_launches"]
-    if (preset, card) == ("dmmnet_1gpu", "4GB"):
-        request.applymarker(pytest.mark.xfail(reason="recording its many small operations takes longer", strict=True))
     assert plan["time_ratio"] <= ratio
 
 

@@ -8,17 +8,27 @@ from onecard.data.video.store import Store
 from onecard.data.video.video import Video
 from onecard.engine.rewriting import set_rewrites
 from onecard.engine.savings import Savings
-from onecard.runtime.blocks import blocks_in
 from onecard.seeds import Seeds
 from onecard.step_types import map_tensors
 from onecard.tasks.dmmnet.task import DMMNetTask
 from tests.dmmnet.files import TINY, detections, write_folder
-from tests.helpers import assert_same_tensors, checkpoint, engine_step, gradients_of, relative_error, task_for, torchrun
+from tests.helpers import (
+    assert_same_tensors,
+    checkpoint,
+    engine_step,
+    gradients_of,
+    quick_only,
+    recomputed,
+    relative_error,
+    task_for,
+    torchrun,
+)
 
 MINE = ("dmmnet_1gpu", *TINY, "data.name=folder", "data.root=mine", "data.val_fraction=0")
 
 
-def test_the_rewrites_and_recomputation_equal_two_plain_gpus():
+@pytest.mark.parametrize("step", quick_only(["eager", "scheduled"], "eager"))
+def test_the_rewrites_and_recomputation_equal_two_plain_gpus(step):
     write_folder("mine", 3)
     torch.manual_seed(0)
     task = task_for(*MINE, "batch.replicas=2")
@@ -33,7 +43,8 @@ def test_the_rewrites_and_recomputation_equal_two_plain_gpus():
     loss.backward()
     first, second = map(gradients_of, gpus)
 
-    metrics, ours = engine_step(task, model, task.collate(clips), Savings(recompute=tuple(blocks_in(model))))
+    savings = Savings(replays=True) if step == "eager" else recomputed(model)
+    metrics, ours = engine_step(task, model, task.collate(clips), savings)
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-10)
     assert relative_error(ours, {key: first[key] + second[key] for key in first}) < 1e-9
     assert_same_tensors(dict(model.named_buffers()), dict(gpus[0].named_buffers()))

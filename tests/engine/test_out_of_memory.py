@@ -102,11 +102,12 @@ def test_validation_in_a_run_does_too(cli):
 def test_a_large_image_goes_on_in_tiles():
     torch.save(task_for("dim_1gpu").build_model().state_dict(), "weights.pt")
     evaluator = evaluator_for(prepare("dim_1gpu", ["weights=weights.pt"], "predict"), CPU, World())
-    inputs = {"input": torch.randn(1, 4, 1600, 32)}
+    inputs = {"input": torch.randn(1, 4, 800, 32)}
     expected = evaluator.infer(inputs)
-    with Failing(aten.convolution, lambda _, x: x.shape[2] == 1600, OUT_OF_MEMORY["cuDNN engine"]) as card:
+    with Failing(aten.convolution, lambda _, x: x.shape[2] == 800, OUT_OF_MEMORY["cuDNN engine"]) as card:
         torch.testing.assert_close(evaluator.infer(inputs), expected)
-    assert (card.failures, evaluator.model.forward.tiles > 1) == (1, True)
+    assert card.failures > 0
+    assert evaluator.runner.backend.latest.plan.strategy.grid
 
 
 @every_spelling

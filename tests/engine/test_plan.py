@@ -102,6 +102,7 @@ def test_blocks_named_by_hand_stand():
 
 def test_plan_reports_and_training_refuses_what_does_not_fit(cli):
     words = ("--config", CONFIG, "model.width=64", "data.crop=[512,512]", "memory.card=1GB", "memory.host=0")
+    words += ("memory.tile=none",)
     report = cli("plan", *words, "--json").json
     assert not report["fits"]
     assert report["train_peak_bytes"] > report["budget_bytes"]
@@ -140,7 +141,8 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
 
 
 def test_with_offloading_the_least_peak_does_not_grow_with_the_batch():
-    words = ("batch.norm=global", "data.crop=[128,128]")  # large beside each chunk's moments, which do add up
+    # The crop is large beside each chunk's moments, which do add up.
+    words = ("batch.norm=global", "data.crop=[128,128]", "memory.tile=none")
     small, large = (scheduled_plan(None, GIB, *words, f"batch.size={n}", f"batch.replicas={n}")[1] for n in (8, 32))
     assert large.train_peak == pytest.approx(small.train_peak, rel=0.05)
     assert large.host > 3 * small.host

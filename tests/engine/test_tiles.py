@@ -1,78 +1,161 @@
+"""Tiles in the commands: plans for one large sample, the families' own networks, and inference."""
+
 from dataclasses import replace
 
 import pytest
 import torch
+from torch import nn
 
 from onecard.capture.precision import Precision
+from onecard.capture.specs import CPU
 from onecard.engine.dry_run import weight_bytes
-from onecard.engine.evaluation import evaluator_for
 from onecard.engine.inference import InferenceRunner
 from onecard.engine.rewriting import set_rewrites
-from onecard.engine.setup import prepare
-from onecard.engine.tiles import TILINGS, set_tiles
-from onecard.engine.world import World
-from onecard.models.dim.default import DefaultNetwork
-from onecard.models.dim.mmagic import ThreeStageNetwork
-from onecard.models.psmnet import network as psmnet
-from onecard.planner.budgets import card_budget
+from onecard.planner.budgets import Budget, card_budget
+from onecard.planner.search import Options
+from onecard.tasks.gscnn.views import whole_image
 from tests import fingerprint
-from tests.helpers import task_for
+from tests.helpers import quick_only, shortened, task_for
+from tests.standin import CONFIG
+
+HALF = "memory.precision=bf16", "memory.host=12GB"
 
 
-def lively(model, gain):
-    """With weights under which distant pixels do matter."""
-    model.load_state_dict(fingerprint.weights({key: each.shape for key, each in model.state_dict().items()}, 0, gain))
-    return model.double().eval()
+def u_net():
+    return pytest.importorskip("segmentation_models_pytorch").Unet("resnet34", encoder_weights=None, classes=2)
 
 
-@torch.no_grad()
-@pytest.mark.parametrize("network", [psmnet.StackedHourglass, psmnet.Basic])
-def test_stereo_tiles_are_exact_given_their_margin(network, monkeypatch):
-    model, features = lively(network(16), 1.5), torch.randn(2, 1, 32, 148, 4, dtype=torch.float64)
-    whole = model.match(*features)[-1]
-    errors = []
-    for tilings in (TILINGS, [replace(each, reach=8) for each in TILINGS]):
-        monkeypatch.setattr("onecard.engine.tiles.TILINGS", tilings)
-        set_tiles(model, 2)
-        errors.append((model.match(*features)[-1] - whole).abs().max())
-    assert errors[0] < 1e-11 * whole.abs().max() < errors[1]
+def volume_u_net():
+    nets = pytest.importorskip("monai.networks.nets")
+    return nets.DynUNet(3, 1, 14, [3] * 6, [1] + [2] * 5, [2] * 5, filters=(32, 64, 128, 256, 320, 320))
 
 
-@torch.no_grad()
-@pytest.mark.parametrize(("network", "gain"), [(DefaultNetwork, 1.9), (lambda: ThreeStageNetwork(refiner=True), 1.55)])
-def test_matting_tiles_are_exact(network, gain):
-    model, x = lively(network(), gain), torch.randn(1, 4, 525, 33, dtype=torch.float64)
-    whole = model(x)
-    set_tiles(model, 2)
-    torch.testing.assert_close(model(x), whole, rtol=0, atol=1e-12)
+def chain():
+    return nn.Sequential(*(nn.Sequential(nn.Conv2d(i or 3, 32, 3), nn.BatchNorm2d(32), nn.ReLU()) for i in (0, 32, 32)))
+
+
+class CumulativeSum(nn.Module):
+    def forward(self, x):
+        return x.cumsum(2).cumsum(3)
+
+
+def chain_with_a_join():
+    return chain().append(CumulativeSum())
+
+
+def network(builder, shape):
+    return "--model", f"{__name__}:{builder.__name__}", "--input", shape
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("card", "precision"), [("8GB", "fp32"), ("8GB", "bf16"), ("12GB", "bf16")])
+@pytest.mark.parametrize(
+    ("source", "card", "ratio"),
+    [
+        (network(u_net, "1,3,6144,6144"), "8GB", 1.3),
+        (network(u_net, "1,3,4096,4096"), "4GB", 1.5),
+        (network(volume_u_net, "1,1,256,256,256"), "8GB", 1.3),
+        (("--config", "psmnet_1gpu", "batch.size=1", "batch.replicas=1", "data.crop=[1536,2048]"), "4GB", 1.5),
+    ],
+)
+def test_one_large_sample_fits_at_little_cost(cli, source, card, ratio):
+    plan = cli("plan", *source, f"memory.card={card}", *HALF, "--json").json
+    assert plan["fits"]
+    assert plan["tiles"] > 1
+    assert plan["time_ratio"] <= ratio
+
+
+def test_the_plan_names_the_tiled_layers_and_has_none_unless_it_needs_them(cli):
+    def plan(*settings):
+        return cli("plan", *network(chain, "1,3,5000,5000"), *HALF, *settings, "--json")
+
+    tiled = plan("memory.card=4GB")
+    assert tiled.json["fits"]
+    assert {"0.0", "1.1", "2.0"} <= set(tiled.json["tiled_layers"])
+    assert "in tiles            0.0, 0.1" in tiled.err
+    assert plan("memory.card=40GB").json["tiles"] == 1
+    assert not plan("memory.card=4GB", "memory.tile=none").json["fits"]
+
+
+def test_where_nothing_fits_the_plan_names_the_ram_that_would_do_or_the_operation_that_no_ram_helps(cli):
+    def plan(builder, host):
+        words = "memory.card=4GB", "memory.precision=bf16", f"memory.host={host}", "memory.recompute_ops=none"
+        return cli("plan", *network(builder, "1,3,6000,6000"), *words, "--json").json
+
+    needed = plan(chain, "0.1GB")["refusal"].partition("It would fit with ")[2].split()[0]
+    assert plan(chain, f"{needed}GB")["fits"]
+    refusal = plan(chain_with_a_join, "12GB")["refusal"]
+    assert "Even with" in refusal
+    assert "cumsum" in refusal or "operation in 3" in refusal
+
+
+def test_a_task_in_tiles_is_verified(cli):
+    result = cli("verify", "--config", CONFIG, "data.crop=[32,32]", "memory.tile=8", "--json")
+    assert result.json["plan"]["tiles"] == 16
+    assert max(result.json[key] for key in ("loss_error", "gradient_error", "buffer_error")) < 1e-12
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("preset", ["psmnet_1gpu", "dim_1gpu", "reid_1gpu", "gscnn_resnet50_1gpu"])
+def test_a_family_in_tiles_is_verified(cli, preset):
+    result = cli("verify", "--config", preset, "memory.tile=128", "memory.card=24GB", "--json")
+    assert result.json["plan"]["tiles"] > 1
+
+
+def inputs_for(task, name):
+    if name == "gscnn_resnet50_1gpu":
+        return task.collate([whole_image(torch.randint(256, (50, 70, 3), dtype=torch.uint8).numpy(), task.config)])
+    shapes = {"input": (4, 75, 45)} if "dim" in name else dict.fromkeys(("left", "right"), (3, 272, 256))
+    return {key: torch.randn(1, *shape) for key, shape in shapes.items()}
+
+
+SETTINGS = {
+    "dim_1gpu": [],
+    "dim_stage3_1gpu": [],
+    "psmnet_1gpu": ["model.max_disparity=16"],
+    "gscnn_resnet50_1gpu": ["model.backbone=resnet18", "eval.scales=[1,2]", "eval.flip=true"],
+}
+
+
+@pytest.mark.parametrize("name", quick_only(SETTINGS, "gscnn_resnet50_1gpu"))
+def test_inference_in_tiles_is_exact(name):
+    torch.manual_seed(0)
+    task = task_for(name, *SETTINGS[name])
+    model, inputs = shortened(task.build_model()), inputs_for(task, name)
+    # With these weights distant pixels do matter.
+    model.load_state_dict(fingerprint.weights({key: each.shape for key, each in model.state_dict().items()}, 0, 1.5))
+    set_rewrites(model.double(), True)
+    side = 100 if "psmnet" in name else 40
+    whole, tiled = (
+        InferenceRunner(model, task.infer, Precision("fp64"), Budget(2**40), 0, Options(tile=tile))
+        for tile in ("none", side)
+    )
+    torch.testing.assert_close(tiled(inputs), whole(inputs), rtol=1e-9, atol=1e-9)
+    assert tiled.backend.latest.plan.placement.schedule.program.chunks.directions
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
     ("preset", "shapes"),
     [("psmnet_1gpu", {"left": (3, 3008, 3008), "right": (3, 3008, 3008)}), ("dim_1gpu", {"input": (4, 4000, 6000)})],
 )
-def test_very_large_images_fit_with_their_workspace(preset, shapes, card, precision):
+def test_very_large_images_fit_8_gb_with_their_workspace(preset, shapes, precision):
     task = task_for(preset)
     model, inputs = task.build_model(), {key: torch.empty(1, *shape) for key, shape in shapes.items()}
     set_rewrites(model, True)
-    budget = card_budget(card, torch.device("cpu"))
+    budget = replace(card_budget("8GB", CPU), host=12 * 2**30)
     plan = InferenceRunner(model, task.infer, Precision(precision), budget, weight_bytes(model)).plan(inputs)
-    assert plan.tiles > 1 or card == "12GB"
+    print(plan)
+    assert plan.tiles > 1
     assert plan.peak <= budget.card
     assert plan.peak < plan.reserved <= budget.reserved
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("purpose", "cut"), [("predict", True), ("eval", False)])
-def test_tiles_that_change_the_result_serve_predict_alone_and_with_a_notice(caplog, purpose, cut):
-    words = ["model.pretrained=false", "data.name=sample"]
-    torch.save(task_for("gscnn_resnet50_1gpu", *words).build_model().state_dict(), "weights.pt")
-    setup = prepare("gscnn_resnet50_1gpu", [*words, "weights=weights.pt", "memory.card=0.5GB"], purpose)
-    evaluator = evaluator_for(setup, torch.device("cpu"), World())
-    image = torch.randn(1, 3, 600, 16)
-    inputs = {"image0": image, "canny0": torch.zeros_like(image[:, :1]), "photo": [image[0].permute(1, 2, 0).numpy()]}
-    labels, _ = evaluator.infer(inputs)
-    assert labels.shape == (1, 600, 16)
-    assert ("logits" in vars(evaluator.model)) == ("changes the result" in caplog.text) == cut
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_gated_scnn_is_evaluated_at_scale_2_on_8_gb(cli, precision):
+    words = "eval.scales=[0.5,1,2]", "memory.card=8GB", f"memory.precision={precision}", "memory.host=12GB"
+    plan = cli("plan", "--config", "gscnn_1gpu", *words, "--json")
+    print(plan.err)
+    assert plan.json["fits"]
+    assert plan.json["val_peak_bytes"] <= 6.4 * 2**30

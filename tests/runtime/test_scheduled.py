@@ -81,7 +81,7 @@ def runner_for(model, strategy, span=JOINED, precision=FP64, blocks=(), **option
     backend = Backend(next(model.parameters()).device, Options(forced=strategy, **options), Budget(2**62, 2**62))
     runner = ScheduledRunner(copy.deepcopy(model), precision, backend, blocks, span)
     runner.plans = []
-    backend.on_new_plan = runner.plans.append
+    backend.on_new_plan = lambda plan, recording: runner.plans.append(plan)
     return runner
 
 

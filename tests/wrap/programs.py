@@ -238,4 +238,5 @@ def random_strategy(rng):
     )
     room = rng.choice([None, 0, 20_000])
     chunk, longest_first, for_copies = rng.choice([None, 1, 2, 3]), rng.random() < 0.3, rng.choice([0, 0.3])
-    return Strategy(chunk, rule, room, longest_first, for_copies=for_copies, fused=rng.random() < 0.5)
+    fused, grid = rng.random() < 0.5, rng.choice([(), (), (), (1, 2, 1), (3, 1, 1), (2, 3, 1)])
+    return Strategy(chunk, rule, room, longest_first, for_copies=for_copies, fused=fused, grid=grid)

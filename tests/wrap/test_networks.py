@@ -367,6 +367,6 @@ def test_a_hook_runs_once_and_sees_the_whole_batch():
 
 
 def test_what_does_not_fit_is_named_with_its_line_and_size():
-    layers = nn.Conv2d(3, 256, 1), Apply(lambda x: x.softmax(0)), nn.Conv2d(256, 1, 1)
+    layers = nn.Conv2d(3, 256, 1), Apply(lambda x: x.flatten().softmax(0).view_as(x)), nn.Conv2d(256, 1, 1)
     with pytest.raises(onecard.UserError, match=r"does not fit.*softmax.*test_networks\.py.*GiB for the whole batch"):
         onecard.wrap(nn.Sequential(*layers), card="4GB")(torch.zeros(()).expand(64, 3, 256, 256))

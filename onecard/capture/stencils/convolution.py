@@ -1,0 +1,81 @@
+"""A convolution on a tile: of one to three axes, transposed or not, forward or backward.
+
+Each convolution links a *fine* map to a *coarse* one, whose row c meets the fine rows from c * stride - padding on. The
+fine one is the input, unless the convolution is transposed. A tile owns rows of one side and reads a window of the
+other, so there are two cases. In both the kernel is given a padding with which it makes just the tile's own rows.
+
+In backward a tile owns rows of the input. The weight's gradient is a sum over pairs of an input and an output position,
+so it is shared out by the input's rows too, and only the output's gradient needs a halo.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from onecard.capture.operators import Dispatched
+from onecard.capture.pieces import Part, Span
+from onecard.capture.stencils.base import Stencil, Tile, per_axis
+
+
+class _Geometry(NamedTuple):
+    window: Span
+    padding: int
+    output_padding: int  # fine rows at the end that no coarse row meets
+
+
+class Convolution(Stencil):
+    def __init__(self, operator: Dispatched) -> None:
+        self.operator, self.op = operator, operator.op
+        named = self.arguments = operator.named(operator.inputs)
+        self.rank, self.is_backward = named["weight"].ndim - 2, "grad_output" in named
+        self.kernel = named["weight"].shape[2:]
+        self.stride, self.padding, self.dilation, self.output_padding = (
+            per_axis(named[name], self.rank) for name in ("stride", "padding", "dilation", "output_padding")
+        )
+        self.reads, self.maps = list(range(len(operator.inputs))), [0]
+        self.result = operator.inputs[1] if self.is_backward else operator.outputs[0]  # type: ignore[assignment]
+        if self.is_backward:
+            self.maps, self.summed_results = [0, 1], (1, 2)
+            if named["output_mask"][2]:  # the bias's gradient sums the output's, without the halo
+                self.reads, self.maps = [*self.reads, 0], [0, 1, 3]
+
+    def _geometry(self, axis: int, part: Part) -> _Geometry:
+        at, own, length = axis - 2, part.of(self.result.shape[axis]), self.operator.inputs[0].shape[axis]
+        stride, padding, extent = self.stride[at], self.padding[at], self.dilation[at] * (self.kernel[at] - 1) + 1
+        if self.is_backward == self.arguments["transposed"]:  # it owns coarse rows
+            window, stored = (
+                Span(length, own.start * stride - padding, (own.count - 1) * stride + extent),
+                part.of(length),
+            )
+            if window.start == stored.start and 0 <= stored.count - window.count < stride:  # which spares a copy
+                return _Geometry(stored, 0, stored.count - window.count)
+            return _Geometry(window, 0, 0)
+        first, last = -((extent - 1 - own.start - padding) // stride), (own.stop - 1 + padding) // stride
+        while True:  # padding is the same at both ends, so the window may have to start earlier than it needs to
+            local = own.start - (first * stride - padding)
+            steps, left_over = divmod(own.count + 2 * local - extent, stride)
+            if local >= 0 and steps >= max(0, last - first):
+                return _Geometry(Span(length, first, steps + 1), local, left_over)
+            first -= 1
+
+    def window(self, read: int, axis: int, part: Part) -> Span:
+        return (
+            part.of(self.operator.inputs[self.reads[read]].shape[axis]) if read else self._geometry(axis, part).window
+        )
+
+    def arguments_for(self, tile: Tile) -> dict[str, Any]:
+        padding, output_padding = list(self.padding), list(self.output_padding)
+        for axis, part in tile.items():
+            _, padding[axis - 2], left_over = self._geometry(axis, part)
+            output_padding[axis - 2] = left_over * self.arguments["transposed"]
+        return {"padding": padding, "output_padding": output_padding}
+
+    def run(self, tile: Tile, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
+        names = ("grad_output", "input", "weight") if self.is_backward else ("input", "weight", "bias")
+        arguments = self.arguments | self.arguments_for(tile) | dict(zip(names, tensors, strict=False))
+        if not self.is_backward:
+            return self.op(**arguments)
+        *wanted, wants_bias = arguments["output_mask"]
+        gradients = self.op(**arguments | {"output_mask": [*wanted, False]})[:2] if any(wanted) else (None, None)
+        return *gradients, tensors[3].sum([0, *range(2, 2 + self.rank)]) if wants_bias else None

@@ -1,0 +1,62 @@
+"""The steps that give a piece of a value in another form than the one in which it is kept.
+
+Each function takes its step, the tensors that the step reads, and the piece's number.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onecard.capture.pieces import blank, overlap, paste
+from onecard.capture.specs import same_strides
+from onecard.planner.program import Action, Step
+from onecard.planner.rates import wait_for
+
+
+def _slice(step: Step, whole: Tensor, piece: int) -> Tensor:
+    (cut,), chunks = step.makes[0].form
+    assert cut is not None
+    assert chunks is not None
+    return cut.take(whole, *chunks.boxes[piece][0])
+
+
+def _window(step: Step, *operands: Any) -> Tensor:
+    (source, *seams), (own, *bands, piece) = step.reads, operands
+    cuts, chunks = step.makes[0].form
+    assert chunks is not None
+    target = blank(step.makes[0].spec, cuts, box := chunks.boxes[piece])
+    paste(target, box, own, source.chunks.boxes[piece] if source.chunks else chunks.whole, cuts)
+    for var, tensor in zip(seams, bands, strict=True):
+        assert var.seams is not None
+        for band, band_box in var.seams.near(tensor, box):
+            paste(target, box, band, band_box, cuts)
+    return target
+
+
+def _load(step: Step, pieces: list[Tensor], piece: int) -> Tensor:
+    """Copy a stored value, or a piece of it, into one new tensor on the card."""
+    stored, result = step.reads[0].stored, step.makes[0]
+    assert stored is not None
+    cuts, either = result.cuts or stored.form.cuts, result.chunks or stored.form.chunks
+    if either is None:
+        return _fetch(result.spec.empty(), pieces[0], stored.is_owned)
+    box, kept = result.chunks.boxes[piece] if result.chunks else either.whole, stored.form.chunks
+    target = blank(result.spec, cuts, box)
+    for index in kept.overlapping(box) if kept else [0]:
+        if views := overlap(target, box, pieces[index], kept.boxes[index] if kept else either.whole, cuts):
+            _fetch(*views, stored.is_owned)
+    return target
+
+
+def _fetch(target: Tensor, part: Tensor, may_be_in_flight: bool) -> Tensor:
+    """Unless one plain copy does it, the host itself rearranges `part`, so its offloading must be over."""
+    if may_be_in_flight and part.is_cpu and not part.is_contiguous():
+        is_dense = torch._prims_common.is_non_overlapping_and_dense_or_false(part)
+        if not (is_dense and same_strides(part.shape, part.stride(), target.stride())):
+            wait_for(target.device)
+    return target.copy_(part, non_blocking=True)
+
+
+READERS: dict[Action, Callable[..., Tensor]] = {Action.SLICE: _slice, Action.WINDOW: _window, Action.LOAD: _load}
