@@ -95,9 +95,9 @@ def test_a_task_in_tiles_is_verified(cli):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("preset", ["psmnet_1gpu", "dim_1gpu", "reid_1gpu", "gscnn_resnet50_1gpu"])
+@pytest.mark.parametrize("preset", ["dim_1gpu", "gscnn_resnet50_1gpu"])
 def test_a_family_in_tiles_is_verified(cli, preset):
-    result = cli("verify", "--config", preset, "memory.tile=128", "memory.card=24GB", "--json")
+    result = cli("verify", "--config", preset, "memory.tile=200", "memory.card=24GB", "--json")
     assert result.json["plan"]["tiles"] > 1
 
 

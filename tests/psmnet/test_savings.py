@@ -81,14 +81,15 @@ def test_a_batch_without_valid_pixels_has_zero_loss_and_gradient():
 
 
 @pytest.mark.parametrize(
-    ("scheduled", "sizes", "width", "is_short"),
+    ("savings", "sizes", "width", "is_short"),
     [
-        pytest.param(False, [1, 1], 512, False, marks=pytest.mark.full),
-        pytest.param(True, [2], 256, False, marks=pytest.mark.full),
-        (True, [2], 256, True),
+        pytest.param(None, [1, 1], 512, False, marks=pytest.mark.full),
+        pytest.param(streamed(1), [2], 256, False, marks=pytest.mark.full),
+        pytest.param(streamed(None).with_schedules(grid=(1, 3, 1)), [2], 256, True, marks=pytest.mark.full),
+        (streamed(1), [2], 256, True),
     ],
 )
-def test_all_savings_together_equal_the_plain_step(scheduled, sizes, width, is_short):
+def test_all_savings_together_equal_the_plain_step(savings, sizes, width, is_short):
     task = task_for("psmnet_1gpu", "model.max_disparity=16", f"batch.replicas={len(sizes)}")
     model = task.build_model().double()
     model = shortened(model) if is_short else model
@@ -105,7 +106,7 @@ def test_all_savings_together_equal_the_plain_step(scheduled, sizes, width, is_s
     set_rewrites(model, False)
     loss, gradients, buffers = data_parallel_step(model, [left, right], sizes, plain_loss)
     inputs = {"left": left, "right": right, "disparity": truth, "valid": valid}
-    metrics, ours = engine_step(task, model, inputs, streamed(1) if scheduled else recomputed(model))
+    metrics, ours = engine_step(task, model, inputs, savings or recomputed(model))
 
     assert metrics["loss"] == pytest.approx(loss, rel=1e-12)
     assert_same_tensors(ours, gradients)

@@ -13,7 +13,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import onecard
-from examples import whole_volumes
 from onecard.capture.autocast import cuda_rules
 from onecard.capture.axes import Merge
 from onecard.capture.specs import CPU
@@ -28,6 +27,7 @@ from onecard.runtime.layout import lay_out
 from onecard.runtime.wrapped import Settings
 from onecard.wrapping import attach
 from tests.cuda import Strict
+from tests.engine.test_tiles import chain
 from tests.helpers import gradients_of, quick_only, relative_error
 from tests.wrap.steps import Apply
 from tools.overhead import counted_and_measured, step
@@ -277,12 +277,11 @@ def test_in_half_precision_tiles_round_no_worse_than_the_plain_step(half):
 
 @pytest.mark.full
 def test_a_real_step_keeps_to_its_count():
-    side, widths = 96, (32, 32)
-    model, x = onecard.wrap(whole_volumes.UNet(widths), card="min"), torch.randn(1, 1, side, side, side)
+    model, x = onecard.wrap(chain(), card="2GB", host="8GB"), torch.randn(1, 3, 2048, 2048)
     step(model, x)
     counted, measured = counted_and_measured(partial(step, model, x))
-    assert counted == pytest.approx(measured, rel=0.15)
-    assert measured < 2 * widths[0] * x.nbytes  # which is the concatenation alone
+    assert "tiles" in str(model)
+    assert measured == pytest.approx(counted, rel=0.15)
 
 
 @pytest.mark.parametrize(

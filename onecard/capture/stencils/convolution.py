@@ -8,6 +8,7 @@ In backward a tile owns rows of the input. The weight's gradient is a sum over p
 so it is shared out by the input's rows too, and only the output's gradient needs a halo.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from torch import Tensor
 from onecard.capture.operators import Dispatched
 from onecard.capture.pieces import Part, Span
 from onecard.capture.stencils.base import Stencil, Tile, per_axis
+
+_WIDE = 1.25  # a tile with its halo over the tile alone, from which on a flipped copy of the weight pays
 
 
 class _Geometry(NamedTuple):
@@ -69,7 +72,28 @@ class Convolution(Stencil):
         for axis, part in tile.items():
             _, padding[axis - 2], left_over = self._geometry(axis, part)
             output_padding[axis - 2] = left_over * self.arguments["transposed"]
-        return {"padding": padding, "output_padding": output_padding}
+        if not self._is_mirrored(tile):
+            return {"padding": padding, "output_padding": output_padding}
+        return {"padding": [full - own for full, own in zip(self._reach, padding, strict=True)], "transposed": True}
+
+    @property
+    def _reach(self) -> list[int]:
+        return [dilation * (side - 1) for dilation, side in zip(self.dilation, self.kernel, strict=True)]
+
+    def _is_mirrored(self, tile: Tile) -> bool:
+        """Whether backward runs as that of the equal transposed convolution, which has the kernel flipped.
+
+        A convolution's work grows with its coarse side. That is then the tile, and not the tile with a wide halo.
+        """
+        if not self.is_backward or self.arguments["transposed"] or set(self.stride) != {1}:
+            return False
+        growth = math.prod(1 + self._reach[axis - 2] * part.parts / self.result.shape[axis] for axis, part in tile.items())
+        return growth > _WIDE and all(padding <= full for padding, full in zip(self.padding, self._reach, strict=True))
+
+    def _mirror(self, weight: Tensor) -> Tensor:
+        """[O, I / groups, ...] <-> [I, O / groups, ...], flipped."""
+        swapped = weight.unflatten(0, (self.arguments["groups"], -1)).transpose(1, 2).flatten(0, 1)
+        return swapped.flip(*range(2, weight.ndim))
 
     def run(self, tile: Tile, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
         names = ("grad_output", "input", "weight") if self.is_backward else ("input", "weight", "bias")
@@ -77,5 +101,8 @@ class Convolution(Stencil):
         if not self.is_backward:
             return self.op(**arguments)
         *wanted, wants_bias = arguments["output_mask"]
-        gradients = self.op(**arguments | {"output_mask": [*wanted, False]})[:2] if any(wanted) else (None, None)
-        return *gradients, tensors[3].sum([0, *range(2, 2 + self.rank)]) if wants_bias else None
+        if is_mirrored := self._is_mirrored(tile):
+            arguments["weight"] = self._mirror(arguments["weight"])
+        of_input, of_weight, _ = self.op(**arguments | {"output_mask": [*wanted, False]}) if any(wanted) else [None] * 3
+        of_weight = self._mirror(of_weight) if is_mirrored and wanted[1] else of_weight
+        return of_input, of_weight, tensors[3].sum([0, *range(2, 2 + self.rank)]) if wants_bias else None
