@@ -6,6 +6,7 @@ Any cut that the operators allow is exact, so a wrong guess here costs memory or
 
 import re
 from collections.abc import Callable
+from functools import cached_property
 from heapq import heappop, heappush
 
 from onecard.capture.graph import Call, Graph, Source
@@ -53,6 +54,12 @@ class Flow:
     def samples(self) -> int:
         """The batch's size: that of the cut with the largest tensors."""
         return max(self.largest, key=self.largest.__getitem__, default=1)
+
+    @cached_property
+    def largest_sample(self) -> int:
+        """The bytes of the largest map that chunks of one sample would leave."""
+        maps = ((number, like) for number, like in enumerate(self.specs) if like and like.ndim > 2)
+        return max((like.nbytes // self.batch.reached.get(number, 1) for number, like in maps), default=0)
 
     def outputs(self, index: int) -> range:
         return range(self.first_output[index], self.first_output[index] + len(self.calls[index].operator.outputs))
@@ -105,7 +112,7 @@ class Axis:
         self.flow, self.follow = flow, follow
         self.splits: dict[int, tuple[int, Split]] = {}  # by call
         self.largest: dict[int, int] = {}  # for each number of samples, the bytes of the largest tensor that has them
-        self._reached: set[int] = set()
+        self.reached: dict[int, int] = {}  # the values that have it, with their samples
 
     def spread(self, forwards: list[_Item]) -> None:
         """Going forwards comes first, in the calls' order."""
@@ -118,11 +125,11 @@ class Axis:
             common, split = self.splits[index] = found
             values = (*flow.calls[index].inputs, *flow.outputs(index))
             for value, cut in zip(values, (*split.inputs, *split.outputs), strict=True):
-                if not isinstance(cut, Cut) or value in self._reached or not (like := flow.specs[value]):
+                if not isinstance(cut, Cut) or value in self.reached or not (like := flow.specs[value]):
                     continue
                 if (samples := common or like.shape[cut.axis]) == 1:
                     continue
-                self._reached.add(value)
+                self.reached[value] = samples
                 self.largest[samples] = max(self.largest.get(samples, 0), like.nbytes)
                 if (maker := flow.makers[value]) != index and maker in flow.calls:
                     place = len(flow.calls[maker].inputs) + value - flow.first_output[maker]

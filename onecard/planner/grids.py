@@ -46,7 +46,7 @@ def grids_within(
             break
         best = min(map(math.prod, costs.values()))
         grid = next(each for each, cost in costs.items() if math.prod(cost) <= _ALIKE * best)
-        if math.prod(grid) > tiling.flow.samples:  # a tile holds all samples, so with fewer a chunk is smaller
+        if tiling.largest < math.prod(grid) * tiling.flow.largest_sample:  # or a chunk would be as small
             tried[grid] = costs[grid][0]
             if tried[grid] <= floor:
                 yield grid

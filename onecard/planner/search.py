@@ -198,7 +198,7 @@ class Planner:
     def _over_grids(self, limits: Limits, best: Plan) -> Plan:
         """In ever more tiles, if the best plan so far does not fit or is held back by the size of one sample."""
         room = max(limits.card or 0, limits.floor) - limits.fixed + limits.idle.card
-        sample = max((like.nbytes for like in self.flow.specs if like and like.ndim > 2), default=0) / self.flow.samples
+        sample = self.flow.largest_sample
         if best.excess() == (0, 0) or limits.card is None:
             is_worth_it = not best.strategy.grid and sample > _WORTH_TILING * room
         else:

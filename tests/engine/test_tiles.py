@@ -120,7 +120,8 @@ SETTINGS = {
 def test_inference_in_tiles_is_exact(name):
     torch.manual_seed(0)
     task = task_for(name, *SETTINGS[name])
-    model, inputs = shortened(task.build_model()), inputs_for(task, name)
+    model, inputs = task.build_model(), inputs_for(task, name)
+    model = model if "dim" in name else shortened(model)
     # With these weights distant pixels do matter.
     model.load_state_dict(fingerprint.weights({key: each.shape for key, each in model.state_dict().items()}, 0, 1.5))
     set_rewrites(model.double(), True)
@@ -145,8 +146,7 @@ def test_very_large_images_fit_8_gb_with_their_workspace(preset, shapes, precisi
     set_rewrites(model, True)
     budget = replace(card_budget("8GB", CPU), host=12 * 2**30)
     plan = InferenceRunner(model, task.infer, Precision(precision), budget, weight_bytes(model)).plan(inputs)
-    print(plan)
-    assert plan.tiles > 1
+    assert 1 < plan.tiles <= 32
     assert plan.peak <= budget.card
     assert plan.peak < plan.reserved <= budget.reserved
 
@@ -156,6 +156,5 @@ def test_very_large_images_fit_8_gb_with_their_workspace(preset, shapes, precisi
 def test_gated_scnn_is_evaluated_at_scale_2_on_8_gb(cli, precision):
     words = "eval.scales=[0.5,1,2]", "memory.card=8GB", f"memory.precision={precision}", "memory.host=12GB"
     plan = cli("plan", "--config", "gscnn_1gpu", *words, "--json")
-    print(plan.err)
     assert plan.json["fits"]
     assert plan.json["val_peak_bytes"] <= 6.4 * 2**30

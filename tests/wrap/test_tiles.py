@@ -243,7 +243,8 @@ def u_net():
 
 def test_no_convolution_sees_more_than_a_tile_and_its_halo():
     steps = in_tiles(u_net(), (1, 2, 37, 29), tile=10)
-    sides = [span.count for step in steps if step.work.flops for span in step.reads[0].chunks.largest]
+    read = [step.reads[0] for step in steps if step.work.flops]
+    sides = [side for var in read for side in ([a.count for a in var.chunks.largest] if var.chunks else var.spec.shape)]
     assert 10 < max(sides) <= 12
 
 
