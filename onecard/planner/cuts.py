@@ -58,7 +58,11 @@ class Flow:
     @cached_property
     def largest_sample(self) -> int:
         """The bytes of the largest map that chunks of one sample would leave."""
-        maps = ((number, like) for number, like in enumerate(self.specs) if like and like.ndim > 2)
+        maps = (
+            (number, like)
+            for number, like in enumerate(self.specs)
+            if like and like.ndim > 2 and self.has_samples[number]
+        )
         return max((like.nbytes // self.batch.reached.get(number, 1) for number, like in maps), default=0)
 
     def outputs(self, index: int) -> range:

@@ -87,7 +87,9 @@ class Convolution(Stencil):
         """
         if not self.is_backward or self.arguments["transposed"] or set(self.stride) != {1}:
             return False
-        growth = math.prod(1 + self._reach[axis - 2] * part.parts / self.result.shape[axis] for axis, part in tile.items())
+        growth = math.prod(
+            1 + self._reach[axis - 2] * part.parts / self.result.shape[axis] for axis, part in tile.items()
+        )
         return growth > _WIDE and all(padding <= full for padding, full in zip(self.padding, self._reach, strict=True))
 
     def _mirror(self, weight: Tensor) -> Tensor:
