@@ -17,6 +17,7 @@ from onecard.capture.specs import TensorSpec
 Labels = Sequence[Hashable | None]  # of a tensor's first axes
 Specs = Sequence[TensorSpec]
 IN_BLOCKS = GROUPS, _ROWS, _COLUMNS = "groups", "rows", "columns"  # axes of unequal lengths, cut into as many blocks
+_POINTWISE_CONVOLUTION = {"stride": 1, "padding": 0, "output_padding": 0}
 _NONE, _MEAN = 0, 1  # in the `reduction` argument of ATen's losses
 
 
@@ -189,8 +190,11 @@ def _product_with_bias(arguments: dict[str, Any], inputs: Specs, outputs: Specs)
 
 @rule("convolution(_backward)?")
 def _convolution(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
-    """By the first axis; or by groups, as when each sample has a kernel of its own."""
+    """By the first axis; by groups, as when each sample has a kernel of its own; or, if it is 1x1, by position."""
     maps, weights = ["n", GROUPS], [GROUPS]
+    plain = [arguments[name] == [each] * len(arguments[name]) for name, each in _POINTWISE_CONVOLUTION.items()]
+    if all(plain) and set(arguments["weight"].shape[2:]) == {1}:
+        maps += "dhw"[: arguments["weight"].ndim - 2]
     if "grad_output" in arguments:
         results = [maps, weights, weights]
         return Axes([maps, maps, weights], results, Merge.SUM)

@@ -17,14 +17,17 @@ from onecard.capture.specs import HALVES
 
 
 def overrides(may_tile: Callable[[Tensor], bool]) -> dict[Any, Callable[..., Any]]:
-    def either(
-        stock: Callable[..., Any], form: Callable[..., Tensor | None], input: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
+    def either(stock: Callable[..., Any], form: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
         is_a_map = input.ndim > 2 and input.numel() and math.prod(input.shape[2:]) > 1 and input.is_floating_point()
-        result = form(input, *args, **kwargs) if is_a_map and may_tile(input) else None
+        result = form(input, *args, **kwargs) if is_a_map and may_tile(input) and not is_checkpointed() else None
         return stock(input, *args, **kwargs) if result is None else result
 
     return {stock: partial(either, stock, form) for stock, form in _FORMS.items()}
+
+
+def is_checkpointed() -> bool:
+    """Then backward runs the stock layer again, and must find the same tensors saved."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _group_norm(
@@ -40,7 +43,7 @@ def _group_norm(
     if x.dtype in HALVES and torch.is_autocast_enabled("cuda") and torch.is_autocast_enabled(x.device.type):
         x = x.float()  # only CUDA's rules widen it
     layout = suggest_memory_format(x) if x.is_cpu else torch.contiguous_format
-    grouped = x.contiguous().view(1, len(x) * num_groups, -1, *x.shape[2:])
+    grouped = x.contiguous().view(1, len(x) * num_groups, -1, *x.shape[3:])
     y = torch.batch_norm(grouped, None, None, None, None, True, 0.0, eps, False).view(x.shape)
     along_channels = -1, *[1] * (x.ndim - 2)
     y = y if weight is None else y * weight.view(along_channels)
@@ -59,8 +62,43 @@ def _global_max_pool(rank: int, x: Tensor, output_size: Any, return_indices: boo
     return x.where(places == places.where(is_largest, count).amin(axes, keepdim=True), 0).sum(axes, True).to(x.dtype)
 
 
-_FORMS: dict[Any, Callable[..., Tensor | None]] = {
+def _pool_of_all(
+    rank: int, is_max: bool, x: Tensor, kernel_size: Any, stride: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """Global pooling that is written with the map's size for a kernel."""
+    kernel = (kernel_size,) * rank if isinstance(kernel_size, int) else tuple(kernel_size)
+    others = kwargs | {"dilation": kwargs.get("dilation", 1) != 1, "count_include_pad": False}
+    if kernel != x.shape[2:] or x.ndim != rank + 2 or any(args) or any(others.values()):
+        return None
+    return _global_max_pool(rank, x, 1) if is_max else x.mean(list(range(2, x.ndim)), keepdim=True)
+
+
+def spread(
+    is_std: bool, with_mean: bool, x: Tensor, dim: Any = None, unbiased: Any = True, keepdim: bool = False, **more: Any
+) -> Any:
+    """`torch.var`, `torch.std` and their forms that return the mean too, in two passes."""
+    if isinstance(dim, bool) or more.keys() - {"correction"}:
+        return None
+    wide, correction = x.to(torch.promote_types(x.dtype, torch.float32)), more.get("correction")
+    mean = wide.mean(dim, keepdim=True)
+    degrees = max(0, x.numel() // mean.numel() - (unbiased if correction is None else correction))
+    result = (wide - mean).square().sum(dim, keepdim) / degrees
+    if is_std:  # whose gradient PyTorch takes for 0 at 0
+        result = result.masked_fill(result == 0, 1).sqrt().masked_fill(result == 0, 0)
+    return (result.to(x.dtype), mean.view(result.shape).to(x.dtype)) if with_mean else result.to(x.dtype)
+
+
+_FORMS: dict[Any, Callable[..., Any]] = {
     F.group_norm: _group_norm,
     torch.group_norm: _group_norm,
     **{getattr(F, f"adaptive_max_pool{rank}d"): partial(_global_max_pool, rank) for rank in (1, 2, 3)},
+    **{getattr(F, f"avg_pool{rank}d"): partial(_pool_of_all, rank, False) for rank in (1, 2, 3)},
+    **{getattr(F, f"max_pool{rank}d"): partial(_pool_of_all, rank, True) for rank in (1, 2, 3)},
+    **{
+        getattr(owner, name): partial(spread, name == "std", False)
+        for owner in (torch, Tensor)
+        for name in ("var", "std")
+    },
+    torch.var_mean: partial(spread, False, True),
+    torch.std_mean: partial(spread, True, True),
 }

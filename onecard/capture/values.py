@@ -76,6 +76,7 @@ class Role(NamedTuple):
     is_backward: bool = False
     block: int = 0  # a number for the call of a block that is to be recomputed, or 0
     is_replayed: bool = False  # an earlier run dropped its results, to be made again where they are needed
+    varies: bool = False  # its Python numbers have changed from run to run, so no kernel can have them built in
 
 
 class Storage:

@@ -34,6 +34,7 @@ POINTWISE = re.compile(
 REDUCTIONS = re.compile(r"sum|mean|chunk_moments|gradient_sums")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool)
 _INTEGERS = (torch.uint8, torch.int16, torch.int32, torch.int64)
+_COMPARISONS = re.compile(r"eq|ne|[gl][te]")
 _READS_INTEGERS = re.compile(r"eq|ne|[gl][te]|_to_copy")
 _MOST_STEPS = 24  # in a kernel, beyond which it would run short of registers and be slow to compile
 _MOST_INLINED = 6  # steps behind one value
@@ -61,7 +62,7 @@ def shape_of(operator: Operator | None) -> tuple[int, ...] | None:
 
 
 def _shape(step: Step) -> tuple[int, ...] | None:
-    return shape_of(step.operator) if step.action is Action.CALL else None
+    return shape_of(step.operator) if step.action is Action.CALL and not step.role.varies else None
 
 
 def _reduces(step: Step) -> bool:
@@ -70,6 +71,11 @@ def _reduces(step: Step) -> bool:
 
 def _is_pointwise(step: Step | None) -> bool:
     return step is not None and _shape(step) is not None and len(step.makes) == 1 and not _reduces(step)
+
+
+def compares(step: Step) -> bool:
+    """Whether it may test a map against its own maximum or the like. One made again might be rounded otherwise."""
+    return bool(_COMPARISONS.fullmatch(step.name)) and sum(var.spec.dtype.is_floating_point for var in step.reads) == 2
 
 
 def _share_a_loop(first: Step, second: Step) -> bool:
@@ -135,7 +141,7 @@ def _made_again(reader: Step, at_hand: set[Var]) -> list[Step]:
         step = var.maker
         if var in at_hand or _elements(var.spec) < reader.makes[0].spec.numel:
             return var
-        if step is None or not budget or not (_is_pointwise(step) and _share_a_loop(step, reader)):
+        if step is None or not budget or compares(step) or not (_is_pointwise(step) and _share_a_loop(step, reader)):
             return None
         reads = [again(each, budget - 1) for each in step.reads]
         if None in reads:
@@ -145,7 +151,9 @@ def _made_again(reader: Step, at_hand: set[Var]) -> list[Step]:
         copies.append(copy)
         return copy.makes[0]
 
-    reader.reads = tuple(again(var, _MOST_INLINED // 2) or var if at_hand else var for var in reader.reads)
+    reader.reads = tuple(
+        again(var, _MOST_INLINED // 2) or var if at_hand and not compares(reader) else var for var in reader.reads
+    )
     needed = set(_inlined_steps(reader))
     return [each for each in copies if each in needed]
 

@@ -18,8 +18,8 @@ def savings_of(strategy: Strategy) -> Iterator[str]:
     pieces = [f"chunks of {strategy.chunk} sample(s)"] if strategy.chunk else []
     if strategy.grid:
         parts = [count for count in reversed(strategy.grid) if count > 1]
-        pieces.append(f"{' x '.join(map(str, parts))} tiles")
-    yield f"scheduled in {' and '.join(pieces) or 'one chunk'}"
+        pieces.insert(0, f"{' x '.join(map(str, parts))} tiles")
+    yield f"scheduled in {' that each hold all samples, and elsewhere in '.join(pieces) or 'one chunk'}"
     if rule.reads:
         convolutions = f" and convolutions of up to {rule.flops:g} FLOPs a byte" if rule.flops else ""
         where = f" in the first {rule.depth:.0%} of the layers" if rule.depth < 1 else ""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from onecard.planner.fusion import fuse
+from onecard.planner.fusion import compares, fuse
 from onecard.planner.program import Action, Program, Step, Var
 from onecard.planner.work import Work, total
 
@@ -195,7 +195,8 @@ def _facts(program: Program) -> tuple[set[Var], set[Var], set[Var], int]:
                 for var in step.reads
                 if var.base.maker and var.base.maker.role.block != step.role.block and step.new_bytes
             },
-            {var.base for step in forward if step.role.learns and _selects(step) for var in step.reads + step.makes},
+            {var.base for step in forward if step.role.learns and _selects(step) for var in step.reads + step.makes}
+            | {var.base for step in program.steps if compares(step) for var in step.reads},
             1 + max((step.segment for step in forward), default=0),
         )
     return vars(program)["facts"]

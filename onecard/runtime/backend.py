@@ -160,6 +160,9 @@ class Backend:
                 self.state.evict(idle, movable if other.plan.limits.reserved and needed > movable // 2 else needed)
                 executable, limits = other, roomier
         plans.forget_planner()
+        if varying := executable.varying_entries(recording):
+            plans.leave_unfused(varying)
+            return self._executable_for(session, recording)
         if self.must_fit:
             self._require_fit(executable.plan, limits, recording)
         return executable if self._compiled(executable, recording) else self._executable_for(session, recording)

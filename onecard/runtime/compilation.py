@@ -44,6 +44,7 @@ class Compilation:
     def __init__(self, functions: Sequence[FusedFunction], numbers: Numbers) -> None:
         target = repr(inductor.target_of(functions[0].device)) if functions else ""
         self._keys = {function: target + function.key(numbers) for function in functions}
+        self.numbers = {entry: numbers[entry] for function in functions for entry in function.entries if numbers[entry]}
         self._missing = {key: function for function, key in self._keys.items() if key not in _built}
         self._entries = {key: cache.Entry("kernels", key) for key in self._missing}
         self._stored = {key: entry.read() for key, entry in self._entries.items()}
@@ -92,10 +93,10 @@ class Compilation:
             finally:
                 threads.shutdown(cancel_futures=True)
         for key in new:
-            if is_checked_on(self._missing[key].device):
-                with suppress(torch.OutOfMemoryError):
+            with suppress(torch.OutOfMemoryError):  # it is then checked at the next start
+                if is_checked_on(self._missing[key].device):
                     _check(self._missing[key], kernels[key])
-            self._entries[key].write(sources[key].encode())
+                self._entries[key].write(sources[key].encode())
         _built.update(kernels)
         if new:
             log.info(f"Compiled in {time.monotonic() - began:.0f} s.")
@@ -103,7 +104,8 @@ class Compilation:
 
 def _reason(error: Exception) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"Inductor failed with {type(error).__name__}: {' '.join(lines[:1])[:200].rstrip('.')}"
+    line = next((each for each in lines if "error: " in each), "".join(lines[:1]))  # a compiler's own, if it has one
+    return f"Inductor failed with {type(error).__name__}: {line[-200:].rstrip('.')}"
 
 
 def is_checked_on(device: torch.device) -> bool:

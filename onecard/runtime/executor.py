@@ -68,6 +68,11 @@ class Executable:
         }
         return [fused for function in functions for fused in function.fused.values()]
 
+    def varying_entries(self, recording: Recording) -> set[int]:
+        """Return the calls whose Python numbers are no longer those that their kernels were compiled with."""
+        given = self._compilation.numbers.items() if self._compilation else ()
+        return {entry for entry, numbers in given if (node := recording.nodes[entry]) and node.numbers != numbers}
+
     def compilation(self, recording: Recording) -> Compilation:
         self._compilation = self._compilation or Compilation(
             self.fused_functions(), [node.numbers if node else () for node in recording.nodes]

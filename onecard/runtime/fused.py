@@ -22,8 +22,8 @@ _address, _is_copy_on_write = torch._C._data_address, torch._C._is_cow_tensor  #
 class FusedFunction:
     """Runs a fused step on the chunk or tile of this number, and on any other of its size.
 
-    The code is made for the operands and the layouts of the first call. A call with others, such as a factor that
-    changes at every step, runs the parts one by one.
+    The code is made for the operands and the layouts of the first call. A call with others runs the parts one by one.
+    Other operands also make the backend plan again, so only a run that is ahead of its recording meets those.
 
     Args:
         unfused: Makes the function that does so, from a set of kernels for BatchNorm.

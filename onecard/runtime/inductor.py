@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ Built = Callable[[list[Tensor]], Sequence[Tensor]]  # it empties the list
 _SETTINGS = {
     "emulate_precision_casts": True,  # round after each operation as the unfused step does, wherever it is computed
     "triton.autotune_pointwise": False,  # trials would wait for the card, and take memory that no plan has counted
+    "deterministic": True,  # likewise for sums, whose order such trials would choose
     # The planner has chosen what is stored, and what shares a kernel.
     **dict.fromkeys(("realize_reads_threshold", "realize_acc_reads_threshold", "realize_opcount_threshold"), 1000),
     "aggressive_fusion": True,
@@ -103,15 +104,20 @@ def source_of(
 
 def built(source: str) -> Built:
     """Compile a module's kernels, or load them from disk. Threads may do so at once."""
-    from torch._inductor.codecache import PyCodeCache
+    from torch._inductor import codecache, config
 
-    return PyCodeCache.load(source).call
+    with config.patch(compile_threads=1):  # or it would start a process for each core, in RAM that offloading needs
+        return codecache.PyCodeCache.load(source).call
 
 
 @contextmanager
 def own_folder(afresh: bool = False) -> Iterator[None]:
     """Keep what is built meanwhile in our cache, since Inductor's own is in a folder that a restart empties."""
-    cache.folder().mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        cache.folder().mkdir(parents=True, exist_ok=True)
+    if " " in str(cache.folder()) or not os.access(cache.folder(), os.W_OK):  # it gives compilers unquoted paths
+        yield
+        return
     with FileLock(cache.folder() / "inductor.lock"):  # another process may be writing what this one checks
         yield from _in_own_folder(afresh)
 

@@ -27,7 +27,7 @@ class GraphPlans:
     """One graph's plans, and what its runs have shown of whether fusing it would pay."""
 
     def __init__(self, graph: Graph, device: torch.device) -> None:
-        self.graph, self.device = graph, device
+        self.graph, self.device, self._planned = graph, device, graph
         self.executables: list[Executable] = []
         self.runs, self.saved, self.is_fused = 0, 0.0, False  # `saved` is the seconds that fusing would have
         self._planner: Planner | None = None
@@ -39,10 +39,20 @@ class GraphPlans:
             if (options.forced or executable.plan.strategy.fused == fused) and _suits(executable.plan, limits):
                 return executable
         if self._planner is None or self._planner.options.fused != fused:
-            self._planner = Planner(self.graph, replace(options, fused=fused))
+            self._planner = Planner(self._planned, replace(options, fused=fused))
         on_new(plan := planned(self._planner, limits, hint))
         self.executables.append(Executable(self.graph, plan, self.device))
         return self.executables[-1]
+
+    def leave_unfused(self, places: set[int]) -> None:
+        """Plan again, with these entries outside the fused kernels."""
+        entries = (
+            entry._replace(role=entry.role._replace(varies=True))
+            if isinstance(entry, Call) and place in places
+            else entry
+            for place, entry in enumerate(self._planned.entries)
+        )
+        self._planned, self._planner, self.executables = self._planned._replace(entries=tuple(entries)), None, []
 
     def forget_planner(self) -> None:
         """It holds every schedule that it has tried."""

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from onecard.capture.modes import Overrides
 from onecard.capture.placeholder import running_session
+from onecard.capture.tileable import is_checkpointed, spread
 
 
 def by_replica(replicas: int, samples: int) -> Overrides:
@@ -43,7 +44,9 @@ def _batch_norm(
 
     # From each row's own moments, so that the maps can be cut into chunks that pay no heed to the replicas.
     x, count = input.to(torch.promote_types(input.dtype, torch.float32)), input[0, 0].numel() * rows
-    variances, means = torch.var_mean(x, list(range(2, x.ndim)), correction=0, keepdim=True)
+    is_tiled = (session := running_session()) and session.backend.may_tile(x) and not is_checkpointed()
+    var_mean = partial(spread, False, True) if is_tiled else torch.var_mean
+    variances, means = var_mean(x, list(range(2, x.ndim)), correction=0, keepdim=True)
     moments = []
     for own_means, own_variances in zip(means.split(rows), variances.split(rows), strict=True):
         mean = own_means.mean(0, keepdim=True)

@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from onecard.runtime.fused import FusedFunction
 from onecard.runtime.wrapped import Settings
 from onecard.wrapping import attach
 from tests.cuda import needs_cuda_build
-from tests.helpers import assert_same_tensors, relative_error
+from tests.helpers import assert_same_tensors, finish, relative_error, start
 from tests.runtime.test_scheduled import LAYERS, WIDTH, conv, plain_loss, streamed_step, whole_batch_step
 from tests.wrap.steps import Apply, assert_same_step, images, pair, small, step
 from tools.generated_code import fused_functions, of_code, of_plan
@@ -88,7 +89,7 @@ def test_a_number_that_changes_is_not_taken_from_the_kernel(calls):
     ours, plain = pair(small(Apply(lambda x: x * factors[0])), compile=True)
     for factors[0] in (2.0, 3.0, 2.0):
         assert_same_step(ours, plain, images(4))
-    assert 0 < calls["parts"] < calls["all"] / 3
+    assert calls["all"] > 0 == calls["parts"]  # whose temporaries no plan would have counted
 
 
 @needs_a_compiler
@@ -120,6 +121,24 @@ def test_a_maximum_is_found_again_in_backward_although_kernels_round_otherwise()
     model = small(Apply(lambda x: (y := F.gelu(x).exp()) / y.amax((2, 3), keepdim=True))).float()
     ours, x = forced(model, replace(FUSED, rule=RecomputeRule(4.5))), images(4).float()
     assert relative_error(step(ours, x)[2], step(model, x)[2]) < 1e-3
+
+
+@needs_a_compiler
+@pytest.mark.full
+def test_and_so_it_is_when_forward_and_backward_have_one_plan():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(conv(2), nn.GELU(), Apply(lambda x: x.amax((2, 3)))), torch.randn(4, 2, 16, 16)
+    ours = streamed_step(model, plain_loss, x, [4], FUSED, Precision("fp32"))
+    assert relative_error(ours, whole_batch_step(model, plain_loss, x)) < 1e-4
+
+
+@needs_a_compiler
+@pytest.mark.full
+@pytest.mark.parametrize("folder", ["my cache", "file/cache"])
+def test_a_cache_folder_that_inductor_cannot_use_is_no_obstacle(folder, monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("ONECARD_CACHE", folder)
+    finish(start("-c", "from tests.wrap.steps import *; assert_same_step(*pair(small(), compile=True), images(4))"))
 
 
 UNARY = "neg abs sgn sign reciprocal rsqrt sqrt exp log log1p sin cos erf relu sigmoid tanh".split()  # noqa: SIM905

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import onecard
 from onecard.capture.autocast import cuda_rules
@@ -185,6 +186,11 @@ LAYERS = {
         lambda x: x * F.adaptive_max_pool2d(x - x.detach() + (4 * x.detach()).round(), 1)
     ),
     "global norm": lambda: Apply(lambda x: x / x.norm(2, (2, 3), keepdim=True)),
+    "spread": lambda: Apply(lambda x: x / x.std((2, 3), keepdim=True) + sum(torch.var_mean(x, correction=0))),
+    "pools as large as the map": lambda: Apply(
+        lambda x: x * F.avg_pool2d(x, x.shape[2:]) + F.max_pool2d(x, x.shape[2:])
+    ),
+    "flattened 1x1": lambda: Apply(lambda x, a: a(x.flatten(2)).view(x.shape), nn.Conv1d(WIDTH, WIDTH, 1)),
     "pyramid": lambda: Apply(lambda x: x + F.interpolate(F.adaptive_avg_pool2d(x, 2), x.shape[2:], mode="bilinear")),
     "skip": lambda: Apply(skipping, conv(), conv(2 * WIDTH)),
     "cropped skip": lambda: Apply(cropped, conv(padding=0), conv(2 * WIDTH, padding=0)),
@@ -208,6 +214,8 @@ JOINS = {
     "attention": lambda: Apply(lambda x: (x.flatten(2) @ (x.flatten(2).mT @ x.flatten(2)).softmax(1)).view(x.shape)),
     "cumulative sum": lambda: Apply(lambda x: x.cumsum(2).cumsum(3)),
     "another norm": lambda: Apply(lambda x: x / x.norm(1, (2, 3), keepdim=True)),
+    "a scale that keeps one length": lambda: nn.Upsample(scale_factor=1.05, mode="bicubic"),
+    "checkpointed GroupNorm": lambda: Apply(lambda x, a: checkpoint(a, x, use_reentrant=False), nn.GroupNorm(2, WIDTH)),
     "flip": lambda: Apply(lambda x: x + x.flip(2, 3)),
     "means of rows": lambda: Apply(lambda x: x.mean(2, keepdim=True) * x.mean(3, keepdim=True)),
     "unpooling": lambda: Apply(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)),
@@ -246,6 +254,23 @@ def test_no_convolution_sees_more_than_a_tile_and_its_halo():
     read = [step.reads[0] for step in steps if step.work.flops]
     sides = [side for var in read for side in ([a.count for a in var.chunks.largest] if var.chunks else var.spec.shape)]
     assert 10 < max(sides) <= 12
+
+
+def test_only_spatial_axes_count_as_sides():
+    layers = nn.Conv2d(WIDTH, 32, 1), nn.GroupNorm(1, 32), nn.Flatten(2), nn.Conv1d(32, 2, 1)
+    steps = in_tiles(around(nn.Sequential(*layers)), (1, 2, 16, 16), tile=8)
+    assert {len(step.chunks) for step in steps if step.chunks} == {4}
+
+
+def test_replicas_have_their_own_statistics_in_tiles():
+    model = around(nn.BatchNorm2d(WIDTH))
+    ours, whole = (onecard.wrap(copy.deepcopy(model), replicas=2, tile=tile) for tile in (6, "none"))
+    steps = assert_exact(ours, whole, (4, 2, 12, 12))
+    assert not [
+        step
+        for step in steps
+        if step.merge is Merge.GATHER and step.totals[0].spec.shape == (4, 4, 12, 12) and not step.totals[0].is_wanted
+    ]
 
 
 def test_a_backward_pass_may_have_other_tiles_than_its_forward_pass(monkeypatch):

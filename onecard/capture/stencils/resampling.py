@@ -41,7 +41,18 @@ class _Local(NamedTuple):
 
 def of(operator: Dispatched) -> Stencil | None:
     is_linear = operator.inputs[0].dtype.is_floating_point and not operator.arguments.get("divisor_override")
-    return Resampling(operator) if is_linear else None
+    return Resampling(operator) if is_linear and not _may_take_a_shortcut(operator) else None
+
+
+def _may_take_a_shortcut(operator: Dispatched) -> bool:
+    """Some kernels ignore a given scale where a length stays or doubles, depending on the device and the other axes."""
+    lengths = operator.inputs[0].shape, operator.outputs[0].shape  # type: ignore[union-attr]
+    for name, axis in (("scales", -1), ("scales_w", -1), ("scales_h", -2), ("scales_d", -3)):
+        if scale := operator.arguments.get(name):
+            short, long = sorted(each[axis] for each in lengths)
+            if long in (short, 2 * short) and scale not in (long / short, short / long):
+                return True
+    return False
 
 
 class Resampling(Stencil):
