@@ -26,6 +26,7 @@ from onecard.engine.device import choose_precision, device_name, open_device
 from onecard.engine.environment import record_environment
 from onecard.engine.evaluation import Evaluator, validator_for
 from onecard.engine.gauges import Gauges
+from onecard.engine.health import judge_validation, watch_run
 from onecard.engine.logbook import Logbook
 from onecard.engine.plan import Plan
 from onecard.engine.planning import plan_run, require_room, tighter_plans
@@ -37,6 +38,7 @@ from onecard.engine.savings import Savings
 from onecard.engine.setup import Setup, read_config, set_up
 from onecard.engine.step import NotFinite, Step
 from onecard.engine.validation import Validation
+from onecard.engine.verdict import report_run
 from onecard.engine.world import World
 from onecard.messages import UserError, log, notice, some
 from onecard.planner.budgets import cap_allocator
@@ -108,6 +110,8 @@ def run(args: Namespace) -> dict[str, Any]:
             with saved_when_stopped(state):
                 train(state, batches, validation, Gauges(plan, device, world.size))
             weights = state.usable_weights()
+            if val_set is not None and world.is_main:
+                report_run(task, val_set, weights)
             log.info(f"Done. The weights to use are {weights}; see the curves with `tensorboard --logdir {folder}`.")
     if setup.uses_built_in_sample:
         how = missing_data or "For real data, leave out data.name=sample and give data.root=FOLDER."
@@ -147,6 +151,7 @@ def train(state: RunState, batches: TrainingBatches, validation: Validation | No
         if state.owes_validation:  # the run was stopped between a step and its validation
             validate(state, validation)
 
+    watch = watch_run(state)
     loader = batches.between(state.steps_done, state.total_steps)
     with closing(loader), closing(Progress(state.steps_done, state.total_steps, state.step.device)) as progress:
         while not state.finished:
@@ -166,6 +171,7 @@ def train(state: RunState, batches: TrainingBatches, validation: Validation | No
             if state.logbook:
                 state.logbook.write(done, "train", state.epoch, metrics)
             progress.show(done, state.epoch, metrics.get("loss", math.nan))
+            watch.after_step(done, metrics, is_last)
 
             must_save = state.owes_validation or state.finished or done % config.save_every == 0
             if must_save or world.from_main(lambda: state.checkpoints.is_overdue(config.save_minutes)):
@@ -202,11 +208,13 @@ def take_step(state: RunState, batch: Batch, batches: TrainingBatches) -> dict[s
 def validate(state: RunState, validation: Validation) -> None:
     """Score the validation split, keep the best weights, and go back to them if the schedule says so."""
     done, schedule, history = state.steps_done, state.schedule, state.schedule.history
-    metrics, pictures = validation.score()
+    review = state.step.task.start_review(state.step.model, validation.samples)
+    metrics, pictures = validation.score(review=review)
     log.info(f"Validation at step {done}: {metrics_in_words(metrics)}")
     if state.logbook:
         state.logbook.write(done, "val", state.epoch, metrics)
         state.logbook.show(done, pictures)
+        judge_validation(review, metrics, done, state.total_steps)
 
     score = validation.lower_is_better(metrics, done) if state.skips < done else math.nan  # nothing is trained yet
     if done % state.val_every and schedule.follows_validation:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onecard.data.archives.downloads import Download
 from onecard.data.files import describe
 from onecard.messages import UserError
 
@@ -15,6 +16,7 @@ class DataSet:
     largest: tuple[int, int] | None = field(default=None, kw_only=True)  # (height, width), where all copies agree
     # For an estimate of the hours without the data: the samples in an epoch, and the images in a validation.
     published: tuple[int, int] | None = field(default=None, kw_only=True)
+    downloads: tuple[Download, ...] = field(default=(), kw_only=True)  # for `onecard prepare`
 
     @property
     def help(self) -> str:

@@ -28,12 +28,19 @@ COMMANDS = {
     "verify": "check the planned step against the plain one, in float64 on small inputs",
     "bench": "compare memory tricks side by side",
     "data": "check every file of a data set, and picture some training samples",
-    "prepare": "make and cache what a family needs beside its data set, such as object proposals",
+    "prepare": "unpack a data set's ARCHIVES into data.root, say what is missing, and cache what training needs",
+    "compare": "show RUNS side by side: settings, metrics over seeds, time, memory and curves",
     "export": "write weights=FILE and its config as one safetensors file, or the network as out=NAME.onnx",
 }
 _USE_WEIGHTS = ("eval", "predict", "export")  # ours carry their config
 _TAKE_A_MODEL = ("plan", "verify", "bench")
+_FILES = {"predict": " FILES", "prepare": " [ARCHIVES]", "compare": " RUNS"}  # the commands that take paths
 _SETTING = re.compile(r"[A-Za-z_][\w.]*=")
+_HOW_TO_GO_ON = {
+    "train": " Add --resume to go on from the last checkpoint.",
+    "prepare": " Run the same command again to go on.",
+}
+_JSON_HELP = "print one JSON value, and nothing else"
 _REMEDIES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space; a run goes on with --resume") | {
     errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or write to another disk",
     errno.ENAMETOOLONG: "Use a shorter path",
@@ -56,8 +63,7 @@ def main(argv: Sequence[str] | None = None, run: Callable[[argparse.Namespace], 
             log.error(str(error))
             return 2
         except KeyboardInterrupt as stop:
-            advice = " Add --resume to go on from the last checkpoint." if args.command == "train" else ""
-            log.error(f"Interrupted.{advice}")
+            log.error(f"Interrupted.{_HOW_TO_GO_ON.get(args.command, '')}")
             return getattr(stop, "status", 130)
         except OSError as error:
             if error.errno is None:
@@ -81,9 +87,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
+        if name == "compare":  # it reads the runs' own configs
+            _add_compare(commands, summary)
+            continue
         config = "[--config CONFIG]" if name in _USE_WEIGHTS else "--config CONFIG"
         config = f"({config} | --model SPEC --input N,C,H,W)" if name in _TAKE_A_MODEL else config
-        usage = f"onecard {name} {config} [options] [key=value ...]" + " FILES" * (name == "predict")
+        usage = f"onecard {name} {config} [options] [key=value ...]" + _FILES.get(name, "")
         command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
         command.epilog = "Any config key can be set as key=value, such as memory.card=8GB or data.crop=[256,512]."
         source = command.add_mutually_exclusive_group(required=name not in _USE_WEIGHTS)
@@ -91,7 +100,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if name in _TAKE_A_MODEL:
             source.add_argument("--model", metavar="SPEC", help="timm:NAME, torchvision:NAME, or file.py:function")
             command.add_argument("--input", metavar="N,C,H,W", action="append", help="a shape for each argument")
-        command.add_argument("--json", action="store_true", help="print one JSON value, and nothing else")
+        command.add_argument("--json", action="store_true", help=_JSON_HELP)
         if name == "train":
             command.add_argument("--resume", action="store_true", help="continue from the run's last checkpoint")
         if name == "bench":
@@ -100,7 +109,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args, words = parser.parse_known_args(argv)
     if options := [word for word in words if word.startswith("-")]:
         commands.choices[args.command].error(f"unknown option {options[0]}. Settings take no dashes: batch.size=12")
-    args.files = [word for word in words if args.command == "predict" and _is_a_file(word)]
+    args.files = [word for word in words if args.command in _FILES and _is_a_file(word)]
     args.overrides = [word for word in words if word not in args.files]
     return args
 
@@ -108,6 +117,16 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _is_a_file(word: str) -> bool:
     """`id=3.jpg` is one, if it exists."""
     return not _SETTING.match(word) or (os.path.exists(word) and not word.startswith(("weights=", "out=")))  # noqa: PTH110
+
+
+def _add_compare(commands: Any, summary: str) -> None:
+    usage = f"onecard compare [options] [out=DIR]{_FILES['compare']}"
+    command = commands.add_parser("compare", help=summary, description=summary, usage=usage, allow_abbrev=False)
+    command.add_argument("--json", action="store_true", help=_JSON_HELP)
+    at = "which validation of each run: the last one (default), or the one that best.pt is from"
+    command.add_argument("--at", choices=("last", "best"), default="last", help=at)
+    metric = "draw this validation metric, in place of the first few"
+    command.add_argument("--metric", metavar="NAME", action="append", default=[], help=metric)
 
 
 def _add_bench_options(command: argparse.ArgumentParser) -> None:

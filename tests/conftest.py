@@ -63,13 +63,13 @@ class Result:
 
 @pytest.fixture
 def cli(capsys):
-    """Run a command in this process, on the CPU unless it names a device, and check its exit status."""
+    """Run a command in this process, on the CPU unless it names a device, and check any exit status that is given."""
 
     def run(command, *words, status=0):
         capsys.readouterr()
         code = main([command, "device=cpu", *map(str, words)])
         result = Result(code, *capsys.readouterr())
-        assert result.status == status, result.err
+        assert status in (None, result.status), result.err
         return result
 
     return run

@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
+from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.matting.composed import PARTS, Benchmark
 from onecard.data.matting.plain import MOST_SCORED_BACKGROUNDS, ROLES, find_alphamatting, find_plain
@@ -18,6 +19,26 @@ Finish = Callable[[list[Files]], list[Files]]  # applied to each part when it is
 
 _PLAIN = "image/NAME.jpg with alpha/NAME.png, or fg/NAME.png with alpha/NAME.png and any photographs in bg/"
 _PHOTOS = "Its backgrounds are COCO's train2014 and PASCAL VOC 2012, which go in the same folder."
+_BACKGROUNDS = (
+    Download("train2014.zip", "cocodataset.org/#download", ("train201[47]", "bg"), also=("train2017",)),
+    Download(
+        "VOCtrainval_11-May-2012.tar",
+        "host.robots.ox.ac.uk/pascal/VOC/voc2012",
+        ("jpegimages", "bg_test", "test*/bg"),
+        also=("voctrainval_14-jul-2008", "voc2008test"),
+    ),
+)
+_ADOBE = Download(
+    "Adobe_Deep_Matting_Dataset.zip", "the authors of Deep Image Matting, on request", ("*_fg_names.txt",)
+)
+_DISTINCTIONS = Download("Distinctions-646.rar", "the authors of HAttMatting, on request", ("t*/gt",))
+# These archives have their pictures at the top, and all under the same names.
+_ALPHAMATTING = tuple(
+    Download(f"{name}.zip", "alphamatting.com/datasets.php", (f"{kind}_training_*",), name, optional=size == "highres")
+    for size in ("lowres", "highres")
+    for kind in ("input", "gt", "trimap")
+    for name in [f"{kind}_training_{size}"]
+)
 
 DATA_SETS = {
     "composition1k": DataSet(
@@ -25,14 +46,17 @@ DATA_SETS = {
         f"Ask the authors of Deep Image Matting for Adobe's data set, which is for non-commercial use. {_PHOTOS}",
         largest=(1920, 1920),
         published=(34_480, 1000),
+        downloads=(_ADOBE, *_BACKGROUNDS),
     ),
     "distinctions646": DataSet(
         "Distinctions-646/{Train,Test}/{FG,GT}/ with bg_train.txt and bg_test.txt, beside train2014/ and VOCdevkit/",
         f"Get Distinctions-646 from the authors of HAttMatting (CVPR 2020); it is for non-commercial use. {_PHOTOS}",
+        downloads=(_DISTINCTIONS, *_BACKGROUNDS),
     ),
     "alphamatting": DataSet(
         "{input,gt}_training_lowres/GTnn.png and trimap_training_lowres/Trimap{1,2}/GTnn.png",
         "Download the training images, their truth and their trimaps from alphamatting.com.",
+        downloads=_ALPHAMATTING,
     ),
     "folder": DataSet(_PLAIN),
     "sample": DataSet("nothing", "It is drawn from scikit-image's pictures.", largest=(SIDE, SIDE)),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.files import LATER_SUFFIXES, find_folders, the_only
 from onecard.data.reid import layouts, listed
@@ -23,6 +24,7 @@ class PeopleSet(DataSet):
 
 
 _MARKET = "{bounding_box_train, query, bounding_box_test}/0002_c1*.jpg"
+_MARKS = ("bounding_box_train", "splits.json")
 _OPEN_REID = "images/ beside meta.json and splits.json"
 _FOLDER = "<identity>/*.jpg or <identity>/<camera>/*.jpg, directly or inside train/, query/ and gallery/"
 
@@ -32,11 +34,20 @@ DATA_SETS = {
         "Download Market-1501-v15.09.15.zip from the Market-1501 page of its first author, Liang Zheng.",
         ((3368, 15913),),
         published=(51_744, 1427),
+        downloads=(
+            Download(
+                "Market-1501-v15.09.15.zip",
+                "Liang Zheng's Market-1501 page",
+                _MARKS,
+                also=("market1501", "market-1501"),
+            ),
+        ),
     ),
     "cuhk03np": PeopleSet(
         f"cuhk03-np/detected/{_MARKET}",
         "Download cuhk03-np.zip by the links in the CUHK03-NP folder of github.com/zhunzhong07/person-re-ranking.",
         ((1400, 5332), (1400, 5328)),
+        downloads=(Download("cuhk03-np.zip", "the links in github.com/zhunzhong07/person-re-ranking", _MARKS),),
     ),
     "cuhk03": PeopleSet(
         _OPEN_REID,
@@ -47,6 +58,11 @@ DATA_SETS = {
         "list_{train,query,gallery}.txt beside train/ and test/, or mask_train_v2/ and mask_test_v2/",
         "Ask its authors at Peking University for MSMT17, which they give out under a signed agreement.",
         ((11659, 82161),),
+        downloads=(
+            Download(
+                "MSMT17_V1.tar.gz", "its authors, under an agreement", ("list_query.txt",), also=("msmt17", "msmt17_v2")
+            ),
+        ),
     ),
     "dukemtmc": PeopleSet(
         f"{_MARKET}, or {_OPEN_REID}",

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.files import describe
 from onecard.data.splits import HoldOut
 from onecard.data.stereo import metrics
 from onecard.data.stereo.layouts import Splits, find_kitti, find_plain, find_scenes, sample_pair
-from onecard.data.stereo.sceneflow import find_sceneflow, is_test
+from onecard.data.stereo.sceneflow import find_sceneflow, is_test, sceneflow_downloads
 from onecard.messages import UserError, notice, some
 
 KITTI_TRAINING_PAIRS = 160  # the authors train on this many and validate on the rest
@@ -25,6 +26,8 @@ class StereoSet(DataSet):
 
 _PLAIN = "left/NAME.png, right/NAME.png and disparity/NAME.pfm (or .npy, or a 16-bit .png)"
 _SCENE = "<scene>/{im0.png, im1.png, disp0GT.pfm or disp0.pfm, mask0nocc.png, calib.txt}"
+_KITTI = "www.cvlibs.net/datasets/kitti (after registering)"
+_MIDDLEBURY, _ETH3D = "vision.middlebury.edu/stereo/submit3", "www.eth3d.net/datasets"
 
 DATA_SETS = {
     "sceneflow": StereoSet(
@@ -34,6 +37,7 @@ DATA_SETS = {
         metrics.sceneflow,
         largest=(540, 960),
         published=(35_454, 4370),
+        downloads=sceneflow_downloads("clean"),
     ),
     "kitti2015": StereoSet(
         "training/{image_2, image_3, disp_occ_0}/NNNNNN_10.png",
@@ -41,6 +45,7 @@ DATA_SETS = {
         metrics.kitti2015,
         best="d1_all",
         published=(160, 40),
+        downloads=(Download("data_scene_flow.zip", _KITTI, ("disp_occ_0",)),),
         largest=(376, 1242),
         beyond_range=True,
     ),
@@ -50,6 +55,7 @@ DATA_SETS = {
         metrics.kitti2012,
         best="out_3_all",
         published=(160, 34),
+        downloads=(Download("data_stereo_flow.zip", _KITTI, ("disp_occ",)),),
         largest=(376, 1242),
         beyond_range=True,
     ),
@@ -57,11 +63,19 @@ DATA_SETS = {
         f"MiddEval3/trainingQ/{_SCENE}",
         "Download the images and the left view's truth of MiddEval3 from vision.middlebury.edu/stereo.",
         metrics.middlebury,
+        downloads=(
+            Download("MiddEval3-data-Q.zip", _MIDDLEBURY, ("im0.png",), also=("middeval3-data-[hf]",)),
+            Download("MiddEval3-GT0-Q.zip", _MIDDLEBURY, ("disp0gt.pfm",), also=("middeval3-gt0-[hf]",)),
+        ),
     ),
     "eth3d": StereoSet(
         f"two_view_training/{_SCENE}, or the truth in two_view_training_gt/<scene>/",
         "Download the low-res two-view training data and its truth from eth3d.net.",
         metrics.middlebury,
+        downloads=(
+            Download("two_view_training.7z", _ETH3D, ("im0.png",), "two_view_training"),
+            Download("two_view_training_gt.7z", _ETH3D, ("disp0gt.pfm",), "two_view_training_gt"),
+        ),
     ),
     "folder": StereoSet(_PLAIN),
     "sample": StereoSet("nothing", "It comes with scikit-image.", largest=(500, 741)),

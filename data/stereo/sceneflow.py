@@ -7,12 +7,28 @@ each a disparity root with the same scenes. So the roots are found by name, and 
 import re
 from pathlib import Path
 
+from onecard.data.archives.downloads import Download
 from onecard.data.files import files_by_stem, find_folders, subfolder, subfolders
 from onecard.data.stereo.pair import Pair
 from onecard.messages import UserError
 
 _IMAGE_ROOT = re.compile(r"(?P<prefix>.*?)(?:frames|rgb)_(?P<render>clean|final)pass(?:_webp)?", re.IGNORECASE)
 _FLYING_THINGS = re.compile(r"(train|test)/[abc]/\d+")
+_SITE = "lmb.informatik.uni-freiburg.de/resources/datasets/SceneFlowDatasets.en.html"
+_A_SCENE = {"FlyingThings3D": "t*/a", "Monkaa": "*_x2", "Driving": "*mm_focallength"}  # by which each subset is known
+
+
+def sceneflow_downloads(render_pass: str) -> tuple[Download, ...]:
+    """Each subset gets a folder of its own, since all unpack into folders of the same names."""
+    downloads = []
+    for subset, scene in _A_SCENE.items():
+        for ending, folder in (
+            (f"frames_{render_pass}pass.tar", f"*{render_pass}pass*"),
+            ("disparity.tar.bz2", "*disparity"),
+        ):
+            marks = f"{folder}/{scene}", f"{folder}/train/{scene}"
+            downloads.append(Download(f"{subset.lower()}__{ending}", _SITE, marks, subset))
+    return (*downloads, Download("Sampler.tar.gz", _SITE, ("rgb_*pass",), optional=True))
 
 
 def image_roots(root: Path) -> dict[Path, str]:

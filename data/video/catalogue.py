@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.files import files_by_stem, read_json, read_rows, subfolder
 from onecard.data.held_out import without_those_beside_train
@@ -22,15 +23,30 @@ _PUBLISHED_TRAIN, _PUBLISHED_VAL = 3000, 200  # of YouTube-VOS's sorted training
 
 
 _FOLDER = "frames/<video>/NAME.jpg and masks/<video>/NAME.png, optionally within train/ and val/"
+_YOUTUBE, _DAVIS = "the links to the 2018 version on youtube-vos.org", "davischallenge.org"
 DATA_SETS = {
     "youtubevos": DataSet(
         "{train,valid}/{JPEGImages,Annotations}/<video>/ and {train,valid}/meta.json",
         "Download train.zip and valid.zip of the 2018 version by the links on youtube-vos.org.",
         published=(1641 * 16, 200 * 27),  # videos, of about so many frames
+        downloads=(
+            Download("train.zip", _YOUTUBE, ("train*/jpegimages",), "train"),
+            Download("valid.zip", _YOUTUBE, ("valid*/jpegimages",), "valid"),
+        ),
     ),
     "davis": DataSet(
         "{JPEGImages,Annotations}/480p/<video>/ and ImageSets/2017/{train,val}.txt",
         "Download DAVIS-2017-trainval-480p.zip, or the 2016 data, from davischallenge.org.",
+        downloads=(
+            Download(
+                "DAVIS-2017-trainval-480p.zip",
+                _DAVIS,
+                ("imagesets/*/val.txt",),
+                also=("davis-2017-trainval-full-resolution", "davis-data"),  # the second is the 2016 data
+            ),
+            # It has files of the same names as the other.
+            Download("DAVIS-2017-test-dev-480p.zip", _DAVIS, (), "test-dev", optional=True),
+        ),
     ),
     "folder": DataSet(_FOLDER),
     "sample": DataSet("nothing", "It is drawn as it is needed."),

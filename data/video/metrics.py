@@ -16,10 +16,15 @@ ScoredObject = tuple[str | None, Scores]  # with its category, where that is kno
 
 def frame_scores(prediction: Array, truth: Array) -> tuple[float, float]:
     """Of two boolean masks. Both are 1 if both masks are empty."""
-    union = np.count_nonzero(prediction | truth)
     radius = boundary_radius(_TOLERANCE, truth.shape)
     f = boundary_f(prediction.astype(np.int8), truth.astype(np.int8), 2, [radius])[0, 1]
-    return np.count_nonzero(prediction & truth) / union if union else 1.0, float(f)
+    return region_similarity(prediction, truth), float(f)
+
+
+def region_similarity(prediction: Array, truth: Array) -> float:
+    """Return J, the intersection over union of two boolean masks."""
+    union = np.count_nonzero(prediction | truth)
+    return float(np.count_nonzero(prediction & truth) / union) if union else 1.0
 
 
 def combine(objects: Sequence[Scores]) -> dict[str, float]:

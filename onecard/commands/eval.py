@@ -1,17 +1,24 @@
-"""`onecard eval`: the official metrics of a set of weights."""
+"""`onecard eval`: the official metrics of a set of weights, beside the published ones, and a closer look at them."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from onecard.engine.data_checks import question_data
 from onecard.engine.device import open_device
-from onecard.engine.evaluation import evaluator_for
-from onecard.engine.setup import prepare
+from onecard.engine.evaluation import Evaluator, evaluator_for
+from onecard.engine.findings import write_findings
+from onecard.engine.health import score_warnings
+from onecard.engine.run_folder import BEST, LAST, output_folder
+from onecard.engine.setup import Setup, prepare
+from onecard.engine.verdict import verdict_on
 from onecard.engine.world import World
-from onecard.messages import log, notice
+from onecard.messages import UserError, log, notice, some
+from onecard.tasks.review import Review
 
 
-def run(args: Namespace) -> dict[str, float]:
+def run(args: Namespace) -> dict[str, Any]:
     setup = prepare(args.config, args.overrides, "eval")
     config, world = setup.config, World.from_environment()
     device = open_device(config.device, world, config.memory.cudnn_benchmark)
@@ -21,10 +28,29 @@ def run(args: Namespace) -> dict[str, float]:
             notice(f"These scores are for the built-in sample, not for a benchmark. {setup.missing_data}".strip())
         samples = setup.task.eval_set(config.data.split)
         world.from_main(partial(question_data, setup.task))
-        metrics, _ = evaluator.score(samples)
+        review = setup.task.start_review(evaluator.model, samples)
+        metrics, _ = evaluator.score(samples, review=review)
+    verdict = verdict_on(setup.task, config.data.split, samples)
     log.info(
         f"{config.data.name}, data.split={config.data.split}, {len(samples):,} sample(s), {evaluator.precision.name}:"
     )
-    for name, value in metrics.items():
-        log.info(f"  {name:<24}{value:.4f}")
-    return metrics
+    log.info(verdict.describe(metrics))
+    if world.is_main:
+        for warning in score_warnings(review, metrics):
+            notice(warning)
+        _write(setup, evaluator, review, metrics)
+    return {"published": verdict.as_json(), **metrics}
+
+
+def _write(setup: Setup, evaluator: Evaluator, review: Review[Any], metrics: Mapping[str, float]) -> None:
+    """Scoring may have taken hours, so its result is still returned if the files cannot be written."""
+    assert setup.weights
+    path = setup.weights.path.absolute()
+    name = {BEST: path.parent.name, LAST: f"{path.parent.name}_last"}.get(path.name, path.stem)
+    try:
+        out = output_folder(setup.config.out or f"runs/eval_{name}_{setup.config.data.split}")
+        written = write_findings(evaluator, review, metrics, out)
+    except (UserError, OSError) as error:
+        notice(f"The charts and the worst samples were not all written. {error}")
+    else:
+        log.info(f"Wrote to {out}: {some([file.name for file in written], 12)}.")

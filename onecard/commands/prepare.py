@@ -1,18 +1,86 @@
-"""`onecard prepare`: make and cache what a family needs beside its data set. What is done is not done again."""
+"""`onecard prepare`: unpack a data set's archives, say what is missing, and cache what a family needs beside it.
+
+What is done is not done again.
+"""
 
 from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
+from onecard.config.layers import load_layers
+from onecard.config.schema import Config
+from onecard.data.archives.downloads import Download, missing_downloads, place_archives
+from onecard.data.archives.unpacking import unfinished, unpack
 from onecard.engine.device import open_device
 from onecard.engine.progress import counted
-from onecard.engine.setup import prepare
+from onecard.engine.setup import Setup, prepare
 from onecard.engine.world import World
-from onecard.messages import log
+from onecard.messages import UserError, log, notice, user_path
+from onecard.tasks import find_task
+from onecard.tasks.family import Family
 
 
-def run(args: Namespace) -> dict[str, int]:
-    setup = prepare(args.config, args.overrides, "data")
+def run(args: Namespace) -> dict[str, Any]:
+    # The folder need not exist yet, which setting the task up would refuse.
+    config = load_layers(args.config, args.overrides, lambda task: find_task(task).schema).config()
+    config.check()
+    task_type = find_task(config.task)
+    family = task_type(config) if issubclass(task_type, Family) else None
+    downloads = family.downloads() if family else ()
+    if not args.files and not downloads:
+        return {"prepared": _run_jobs(prepare(args.config, args.overrides, "data"))}
+
+    root = config.data.folder
+    unpacked = _unpack([user_path(name) for name in args.files], config, family) if args.files else {}
+    setup, problems = _try_the_data(args, root)
+    missing = missing_downloads(root, downloads)
+    if missing and not problems and not any(each.is_below(root) for each in downloads):
+        missing = []  # the data are there, in the layout of some other toolkit
+    _report(missing, problems, root)
+    return {
+        "prepared": _run_jobs(setup) if setup and not problems else 0,
+        "root": str(root),
+        "unpacked": unpacked,
+        "missing": [{"name": each.name, "site": each.site} for each in missing],
+        "problems": problems,
+    }
+
+
+def _unpack(files: Sequence[Path], config: Config, family: Family[Any] | None) -> dict[str, int]:
+    if config.data.is_sample and (family or config.data.root is None):
+        remedy = "Name the data set with data.name=" if family else "Give data.root=FOLDER"
+        raise UserError(f"This config reads no folder, so there is nowhere to unpack to. {remedy}.")
+    others = {f"data.name={name}": each.downloads for name, each in family.data_sets.items()} if family else {}
+    others.pop(f"data.name={config.data.name}", None)
+    return unpack(place_archives(files, family.downloads() if family else (), others), config.data.folder, counted)
+
+
+def _try_the_data(args: Namespace, root: Path) -> tuple[Setup | None, list[str]]:
+    """Find the splits as training will. Return the set-up, or else what keeps training from starting."""
+    if problems := unfinished(root):
+        return None, problems
+    try:
+        setup = prepare(args.config, args.overrides, "data")
+        counts = ", ".join(f"{name} {len(samples):,}" for name, samples in setup.task.splits().items())
+    except UserError as error:
+        return None, [str(error)]
+    log.info(f"Samples in {root}: {counts}.")
+    return setup, []
+
+
+def _report(missing: Sequence[Download], problems: Sequence[str], root: Path) -> None:
+    for problem in problems:
+        log.error(problem)
+    if missing:
+        lines = "".join(f"\n  {each.name}, from {each.site}" for each in missing)
+        meanwhile = "" if problems else " Training can start without them, but not on the whole data set."
+        notice(f"Still missing in {root}:{lines}\nRun this command again with those files, or their folder.{meanwhile}")
+
+
+def _run_jobs(setup: Setup) -> int:
     jobs = setup.task.preparation(open_device(setup.config.device, World()))
     for job in counted(jobs, len(jobs), "Preparing"):
         job()
-    log.info("Done." if jobs else "There is nothing to prepare.")
-    return {"prepared": len(jobs)}
+    log.info("Done." if jobs else "There is nothing more to prepare.")
+    return len(jobs)

@@ -20,6 +20,7 @@ from onecard.tasks.base import Samples, Task
 from onecard.tasks.family import Family
 from onecard.weights import CHECKPOINT_FORMAT, DamagedFile, is_checkpoint, load_file
 
+DATA_FACTS = ("train_samples", "val_samples", "names_digest")
 _MOST_NAMES = 50_000  # in a digest
 
 
@@ -61,6 +62,15 @@ class Checkpoints:
         if not is_checkpoint(content, path):
             raise UserError(f"{path} is not one of onecard's checkpoints. To start from it, give it as weights=.")
         return content
+
+
+def read_facts(path: Path) -> State:
+    """Return a checkpoint's step and what it says of its data, without reading its tensors. Empty if it is damaged."""
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=True)
+        return {key: content[key] for key in ("step", *DATA_FACTS) if key in content}
+    except Exception:  # a damaged file can make the reader fail in any way
+        return {}
 
 
 def record_of_data(task: Task[Any], train: Samples, val: Samples | None) -> State:

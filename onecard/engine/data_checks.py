@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from onecard.data.archives.unpacking import unfinished
 from onecard.data.files import spread
 from onecard.data.inventory import report_unused
 from onecard.engine.evaluation import EVALUATION_SEEDS
@@ -20,6 +21,8 @@ _MOST_SECONDS = 3  # for each split
 
 
 def account_for_files(task: Task[Any]) -> None:
+    if problems := unfinished(task.config.data.folder):
+        raise UserError("\n".join(problems))
     if isinstance(task, Family) and not task.config.data.is_sample:
         report_unused(task.config.data.folder, task.used_files(), task.config.data.name)
 
@@ -74,6 +77,8 @@ def check_some(task: Task[Any]) -> None:
 
 def question_data(task: Task[Any]) -> None:
     """Before scoring. Faults are notices, so that stored weights give the numbers that they always gave."""
+    for problem in unfinished(task.config.data.folder):
+        notice(problem)
     if isinstance(task, Family) and not task.config.data.is_sample:
         with suppress(UserError):  # the training split need not be there
             for fault in task.faults():

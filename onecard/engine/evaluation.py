@@ -28,6 +28,7 @@ from onecard.runtime.layout import lay_out, wants_channels_last
 from onecard.seeds import Seeds, seeded_generators
 from onecard.step_types import Inputs, map_tensors
 from onecard.tasks.base import Samples, Task
+from onecard.tasks.review import Review
 
 EVALUATION_SEEDS = Seeds(0).at("evaluation")  # the same in every run, so that scores compare
 
@@ -66,9 +67,9 @@ class Evaluator:
 
     @torch.no_grad()
     def score(
-        self, samples: Samples, indices: Sequence[int] | None = None
+        self, samples: Samples, indices: Sequence[int] | None = None, review: Review[Any] | None = None
     ) -> tuple[dict[str, float], dict[str, Array]]:
-        """Return the metrics and, in the main process, pictures."""
+        """Return the metrics and, in the main process, pictures. There, `review` gets its notes too."""
         if indices is None:
             limit = max(self.task.config.data.val_limit or len(samples), len(samples.trial()))
             indices = range(min(limit, len(samples)))
@@ -85,6 +86,7 @@ class Evaluator:
         groups = load_groups(samples, self.task.collate, jobs, workers, pin=self.device.type == "cuda")
 
         records: dict[int, list[Any]] = {}
+        notes: dict[int, list[Any]] = {}
         pictures: dict[str, Array] = {}
 
         def score_own() -> None:
@@ -92,18 +94,35 @@ class Evaluator:
                 with seeded_generators(EVALUATION_SEEDS.at("batch", start).value):
                     outputs = self.task.outputs(self.infer, inputs)
                     records[start] = self.task.score(inputs, outputs)
+                if review:
+                    notes[start] = review.observe(inputs, outputs, records[start])
                 if start == 0:
                     pictures.update(self.task.pictures(inputs, outputs))
 
         self.world.together(score_own)
-        merged = {start: batch for part in self.world.gather_on_main(records) for start, batch in part.items()}
-        ordered = [record for start in sorted(merged) for record in merged[start]]
+        parts = self.world.gather_on_main((records, notes))  # together, since the notes may be the records
+        ordered = _in_order([own for own, _ in parts])
+        if review:
+            review.notes = _in_order([own for _, own in parts])
 
         def summarise() -> dict[str, float]:
             pictures.update(self.task.split_pictures(samples, ordered))
             return self.task.summarise(self.model.eval(), ordered)
 
         return self.world.from_main(summarise), pictures
+
+    @torch.no_grad()
+    def run_one(self, samples: Samples, index: int) -> tuple[Inputs, Any]:
+        """Return the inputs and the outputs of one sample, as a batch of one."""
+        (inputs,) = load_groups(samples, self.task.collate, [([index], EVALUATION_SEEDS)], workers=0, pin=False)
+        with seeded_generators(EVALUATION_SEEDS.at("batch", index).value):
+            return inputs, self.task.outputs(self.infer, inputs)
+
+
+def _in_order(parts: Sequence[dict[int, list[Any]]]) -> list[Any]:
+    """Join the processes' batches, each of which goes by the place of its first sample."""
+    merged = {start: batch for part in parts for start, batch in part.items()}
+    return [item for start in sorted(merged) for item in merged[start]]
 
 
 def _on_the_host(output: Tensor) -> Tensor:

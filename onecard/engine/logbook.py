@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
@@ -12,12 +13,15 @@ from onecard.data.files import written_atomically
 from onecard.data.images import Array, write_image
 from onecard.engine.run_folder import set_aside
 
+LOG_NAME = "metrics.jsonl"
+Log = dict[str, dict[int, dict[str, float]]]  # metrics by split and by step
+
 
 class Logbook:
     def __init__(self, folder: Path, start: int, owes_validation: bool) -> None:
         """Whatever an earlier attempt logged after step `start` is dropped, since it will be done again."""
         self.folder = folder
-        self.path = folder / "metrics.jsonl"
+        self.path = folder / LOG_NAME
         if not start:
             set_aside(self.path)
         lines = self.path.read_bytes().splitlines(keepends=True) if start and self.path.exists() else []
@@ -52,6 +56,23 @@ class Logbook:
 
     def close(self) -> None:
         self.board.close()
+
+
+def read_log(folder: Path) -> Log:
+    """Return a run's `train` and `val` metrics in the order of their steps, with NaN for what was not finite.
+
+    A line that a kill cut short is passed over, as is one of the user's own.
+    """
+    log: Log = {"train": {}, "val": {}}
+    path = folder / LOG_NAME
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            entry = json.loads(line)
+            lines, step = log[entry.pop("split")], int(entry.pop("step"))
+            entry.pop("epoch", None)
+            numbers = {name: math.nan if value is None else value for name, value in entry.items()}
+            lines[step] = {name: value for name, value in numbers.items() if isinstance(value, int | float)}
+    return {split: dict(sorted(lines.items())) for split, lines in log.items()}
 
 
 def _place_of(line: bytes) -> tuple[float, str]:

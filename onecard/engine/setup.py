@@ -108,7 +108,7 @@ def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpos
         raise UserError("data.name=sample reads no folder. Leave data.root out, or name the data set that it holds.")
     elif not data.is_sample and purpose != "predict" and not data.folder.is_dir():
         source = task_type(config).data_help() if issubclass(task_type, Family) else ""
-        how = f"{source} Unpack it in {data.folder}, or give data.root=FOLDER.".strip()
+        how = f"{source} Give the archives to `onecard prepare`, or an unpacked copy as data.root=FOLDER.".strip()
         if data.root is not None:
             raise UserError(f"data.root={data.root} is not a folder. Correct the path.")
         if purpose != "plan":

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from onecard.engine.progress import metrics_in_words
 from onecard.engine.recipe import Average
 from onecard.messages import UserError, log, notice
 from onecard.tasks.base import Samples, Task
+from onecard.tasks.review import Review
 
 _SEARCH_SECONDS = 5  # for a sample that spoils a mean
 _OTHER_WEIGHTS = 8  # random ones that are tried before a score is blamed on the data
@@ -30,10 +32,12 @@ class Validation:
         if self.direction not in ("min", "max"):
             raise UserError(f"The task's `best` is {self.task.best}. Its second entry must be 'min' or 'max'.")
 
-    def score(self, indices: Sequence[int] | None = None) -> tuple[dict[str, float], dict[str, Array]]:
+    def score(
+        self, indices: Sequence[int] | None = None, review: Review[Any] | None = None
+    ) -> tuple[dict[str, float], dict[str, Array]]:
         """Return the metrics and the pictures."""
         with self.average.in_place() if self.average else nullcontext(), signals.abandonable():
-            return self.evaluator.score(self.samples, indices)
+            return self.evaluator.score(self.samples, indices, review)
 
     def lower_is_better(self, metrics: dict[str, float], step: int) -> float:
         """Return the metric that the task's `best` names, negated if it should rise."""

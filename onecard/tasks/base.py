@@ -23,6 +23,7 @@ from onecard.step_types import Inputs, Totals, Update, tensors_in
 from onecard.tasks.datasets import Items, seeded_setup
 from onecard.tasks.optimizers import build_optimizer
 from onecard.tasks.prediction import group_images
+from onecard.tasks.review import Review
 from onecard.tasks.samples import Sample, Samples
 from onecard.weights import Weights
 
@@ -39,6 +40,8 @@ class Task(ABC, Generic[C]):
     schema: ClassVar[type[Config]] = Config
     # The validation metric that picks best.pt; with "step", the latest is the best. It may be a property.
     best: Best = "loss", "min"
+    # The logged term that should fall, or None. A run says so if it does not. With several updates, name another.
+    watched_loss: str | None = "loss"
 
     def __init__(self, config: C) -> None:
         self.config = config
@@ -222,6 +225,10 @@ class Task(ABC, Generic[C]):
     def split_pictures(self, samples: Samples, records: list[Any]) -> dict[str, Array]:
         """Likewise of what needs a whole split, such as a ranking."""
         return {}
+
+    def start_review(self, model: nn.Module, samples: Samples) -> Review[Any]:
+        """Return what finds a split's worst samples, scores a constant guess, and draws the charts of `eval`."""
+        return Review(self, model, samples)
 
     def images_per_prediction(self, model: nn.Module) -> int | None:
         """As many as `preprocess` takes if those are several, or else as the network takes. None for any number."""

@@ -12,13 +12,17 @@ from torch import nn
 
 from onecard.config.files import Settings
 from onecard.config.schema import require
+from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet
-from onecard.data.images import Reading
+from onecard.data.files import spread
+from onecard.data.images import Reading, image_size
 from onecard.data.splits import HoldOut
 from onecard.deployment import Signature
-from onecard.messages import UserError, notice
+from onecard.messages import UserError, notice, some
 from onecard.tasks import checks
 from onecard.tasks.base import C, Sample, Samples, Task
+from onecard.tasks.published import Benchmark
+from onecard.tasks.review import Review
 from onecard.weights import Weights
 
 ASSUMED_SIZE = (1080, 1920)  # for planning, when a data set's size varies and it is not on disk
@@ -50,6 +54,13 @@ class Family(Task[C]):
     sample_settings: ClassVar[Mapping[str, Any]] = {}  # of the scaled-down run on a built-in sample
     sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
     images_in_a_prediction: ClassVar[int | None] = 1  # None for any number
+    # By data.name, the published figures; or why none of them can be held against a score that is taken here.
+    benchmarks: ClassVar[Mapping[str, Benchmark | str]] = {}
+    review_type: ClassVar[type[Review[Any]]] = Review
+    # A subclass that replaces one of the first gives the review other values than it knows.
+    # One that replaces one of the second may no longer score as the paper does.
+    reviewed_methods: ClassVar[tuple[str, ...]] = ("eval_set", "collate", "eval_batch_size", "infer", "outputs")
+    scoring_methods: ClassVar[tuple[str, ...]] = ("eval_set", "collate", "infer", "outputs", "score", "summarise")
 
     def __init__(self, config: C) -> None:
         super().__init__(config)
@@ -78,6 +89,10 @@ class Family(Task[C]):
     def data_help(self) -> str:
         """How to get the data set that `data.name` names."""
         return self.data_sets[self.config.data.name].help
+
+    def downloads(self) -> Sequence[Download]:
+        """The archives of the data set that `data.name` names, for `onecard prepare`."""
+        return self.data_sets[self.config.data.name].downloads
 
     @abstractmethod
     def used_files(self) -> Iterable[object]:
@@ -114,6 +129,29 @@ class Family(Task[C]):
     def class_colours(self) -> dict[str, Sequence[int]]:
         """In RGB, for the contact sheet's legend."""
         return {}
+
+    def overridden(self, *names: str) -> list[str]:
+        """Return those of the methods `names` that a user's subclass has replaced."""
+        owners = {name: next(each for each in type(self).__mro__ if name in vars(each)) for name in names}
+        return [name for name, owner in owners.items() if not owner.__module__.startswith("onecard.tasks.")]
+
+    def start_review(self, model: nn.Module, samples: Samples) -> Review[Any]:
+        is_foreign = self.overridden(*self.reviewed_methods) and not self.overridden("review_type")
+        return (Review if is_foreign else self.review_type)(self, model, samples)
+
+    def split_behind(self, split: str) -> str:
+        """Return the data set's own split that `split` stands for."""
+        return split
+
+    def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
+        """Return what tells a benchmark's whole split from a part, a resized copy or another version of it."""
+        sizes = {image_size(image) for image, _ in spread(self.labelled(split))}
+        heights = {height for height, _ in sizes}
+        return {
+            "samples": len(samples),
+            "image size": some(sorted(f"{width}x{height}" for height, width in sizes), 2),
+            "image height": some(sorted(map(str, heights)), 2),
+        }
 
     def published_counts(self) -> tuple[float, float] | None:
         """The samples in an epoch and the images in a validation, for an estimate of the hours."""

@@ -31,6 +31,8 @@ from onecard.tasks.base import Best, Infer, Sample, Samples
 from onecard.tasks.checks import Labelled
 from onecard.tasks.dim.config import DIMConfig
 from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes, read_guide
+from onecard.tasks.dim.published import BENCHMARKS
+from onecard.tasks.dim.review import MattingReview
 from onecard.tasks.dim.samples import Crops, Scenes, ValidationCrops, input_size, restore, training_sample, whole_image
 from onecard.tasks.family import Family
 from onecard.tasks.optimizers import build_optimizer
@@ -48,6 +50,9 @@ class Record(NamedTuple):
 class DIMTask(Family[DIMConfig]):
     schema = DIMConfig
     data_sets = DATA_SETS
+    benchmarks = BENCHMARKS
+    review_type = MattingReview
+    scoring_methods = (*Family.scoring_methods, "data")
     split_names = ("train", "val", "test", "all")
     loss_adds_over_samples = True
     images_in_a_prediction = 2
@@ -132,6 +137,18 @@ class DIMTask(Family[DIMConfig]):
             return ValidationCrops(sources, self.config.data)
         warn_of_made_trimaps(sources)
         return Scenes(sources, self.config.data)
+
+    def split_behind(self, split: str) -> str:
+        return "test" if split == "val" and not self.data.holds_out_pairs else split
+
+    def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
+        files = [each for each in self.data[split] if isinstance(each, Files)]
+        return {
+            "samples": len(samples),
+            "foregrounds": len({each.alpha for each in files}),
+            "samples without their trimap": sum(each.trimap is None for each in files),
+            "composites made elsewhere": sum(each.image is not None for each in files),
+        }
 
     def sample_panels(self, sample: Sample) -> dict[str, Array]:
         seen = sample["input"].numpy()

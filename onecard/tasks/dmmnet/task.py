@@ -31,6 +31,8 @@ from onecard.tasks.checks import Labelled
 from onecard.tasks.dmmnet.config import DMMNetConfig, ProposalFiles
 from onecard.tasks.dmmnet.detection import Detecting, jobs_for
 from onecard.tasks.dmmnet.predict import predict_videos, videos_in
+from onecard.tasks.dmmnet.published import BENCHMARKS
+from onecard.tasks.dmmnet.review import VideoReview
 from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, Videos
 from onecard.tasks.dmmnet.tracking import Scored, scored, track
 from onecard.tasks.family import Family
@@ -43,6 +45,9 @@ MOST_OBJECTS = 10  # in a video of either benchmark, for planning
 class DMMNetTask(Family[DMMNetConfig]):
     schema = DMMNetConfig
     data_sets = DATA_SETS
+    benchmarks = BENCHMARKS
+    review_type = VideoReview
+    scoring_methods = (*Family.scoring_methods, "videos")
     best = "j_and_f", "max"
     images_in_a_prediction = 2
     weight_keys = ("model.backbone", "model.normalisation")
@@ -150,6 +155,9 @@ class DMMNetTask(Family[DMMNetConfig]):
         for video in videos:
             self.source.counts(video)  # so that missing proposals show now, and not after the first epoch
         return Videos(videos)
+
+    def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
+        return super().split_facts(split, samples) | {"last video": samples.name(len(samples) - 1)}
 
     def sample_panels(self, sample: Sample) -> dict[str, Array]:
         ids = (sample["truth"] * torch.arange(1, SLOTS + 1)[:, None, None]).sum(1).numpy()

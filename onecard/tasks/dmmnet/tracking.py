@@ -10,7 +10,7 @@ import torch
 
 from onecard.data.images import Array, normalise, resize
 from onecard.data.video.masks import objects_in, resize_ids
-from onecard.data.video.metrics import Scores, frame_scores
+from onecard.data.video.metrics import Scores, frame_scores, region_similarity
 from onecard.data.video.proposals import Detections, from_truth, pasted
 from onecard.data.video.video import Video
 from onecard.messages import UserError
@@ -77,16 +77,23 @@ def _most_likely(probabilities: Array, objects: list[int], size: tuple[int, ...]
 class Scored:
     objects: dict[int, Scores] = field(default_factory=lambda: defaultdict(list))
     pictured: list[Tracked] = field(default_factory=list)
+    unmoved: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))  # J of the given mask
 
 
 def scored(video: Video, frames: Iterator[Tracked]) -> Scored:
     """As DAVIS does, this leaves out the last frame, and the one in which an object is given."""
     result, last = Scored(), len(video.frames) - 1
     pictured = np.linspace(0, last, _PICTURED).round().tolist()
+    given: dict[int, Array] = {}
+    before = np.empty(0)
     for time, each in enumerate(frames):
+        given |= {id_: before == id_ for id_ in each.followed if id_ not in given}  # it started one frame earlier
+        before = each.ids
         if each.truth is not None and time < last:
             for id_ in each.followed:
                 result.objects[id_].append(frame_scores(each.ids == id_, each.truth == id_))
+                unmoved = resize_ids(given[id_].view(np.uint8), each.truth.shape) > 0  # frames may differ in size
+                result.unmoved[id_].append(region_similarity(unmoved, each.truth == id_))
         if time in pictured:
             result.pictured.append(each)
     return result

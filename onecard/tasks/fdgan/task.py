@@ -29,6 +29,7 @@ from onecard.tasks.base import Best, Infer, Sample, Samples
 from onecard.tasks.checks import Labelled
 from onecard.tasks.fdgan.config import FDGANConfig
 from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
+from onecard.tasks.fdgan.published import BENCHMARKS
 from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
 from onecard.tasks.optimizers import build_optimizer
 from onecard.tasks.reid.task import ReIDTask
@@ -42,6 +43,8 @@ STANDING = 2 * Drawn(Path("standing"), "anyone").landmarks()
 class FDGANTask(ReIDTask):
     config: FDGANConfig
     schema = FDGANConfig
+    benchmarks = BENCHMARKS
+    watched_loss = "reconstruction"  # the adversarial terms rise and fall in a healthy run
     earlier_tasks = ("reid",)
     weight_keys = ("model.backbone", "model.normalisation", "model.width", "model.skip_connections", "model.fusion")
     verify_settings: ClassVar[Mapping[str, Any]] = {"batch.size": 4, "batch.replicas": 2}

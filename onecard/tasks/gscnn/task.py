@@ -33,6 +33,8 @@ from onecard.tasks.checks import Labelled
 from onecard.tasks.family import Family
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
+from onecard.tasks.gscnn.published import BENCHMARKS
+from onecard.tasks.gscnn.review import SegmentationReview
 from onecard.tasks.gscnn.samples import Crops, Scenes, as_uniform, training_sample
 from onecard.tasks.gscnn.views import segment, whole_image
 from onecard.weights import Weights
@@ -43,6 +45,9 @@ PANEL_WIDTH = 480
 class GatedSCNNTask(Family[GatedSCNNConfig]):
     schema = GatedSCNNConfig
     data_sets = DATA_SETS
+    benchmarks = BENCHMARKS
+    review_type = SegmentationReview
+    scoring_methods = (*Family.scoring_methods, "files", "scenes", "classes")
     best = "miou", "max"
     weight_keys = ("model.backbone", "model.normalisation", "model.canny")
     verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
+from onecard.data.archives.downloads import Download
 from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb, require_same_size, resized_size
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.stereo import metrics
 from onecard.data.stereo.catalogue import DATA_SETS, StereoSet, find_splits
 from onecard.data.stereo.pair import Pair
+from onecard.data.stereo.sceneflow import sceneflow_downloads
 from onecard.deployment import Signature
 from onecard.messages import UserError, log, notice
 from onecard.models.psmnet import checkpoints
@@ -30,6 +32,8 @@ from onecard.tasks.family import Family
 from onecard.tasks.psmnet.checks import disparity_faults
 from onecard.tasks.psmnet.config import PSMNetConfig
 from onecard.tasks.psmnet.predict import predict_pairs
+from onecard.tasks.psmnet.published import BENCHMARKS
+from onecard.tasks.psmnet.review import StereoReview
 from onecard.tasks.psmnet.samples import Crops, Pairs, padded_size, restore, whole_views
 from onecard.weights import Weights
 
@@ -37,6 +41,9 @@ from onecard.weights import Weights
 class PSMNetTask(Family[PSMNetConfig]):
     schema = PSMNetConfig
     data_sets = DATA_SETS
+    benchmarks = BENCHMARKS
+    review_type = StereoReview
+    scoring_methods = (*Family.scoring_methods, "pairs", "data_set")
     split_names = ("train", "val", "test", "all")
     loss_adds_over_samples = True
     images_in_a_prediction = 2
@@ -82,6 +89,10 @@ class PSMNetTask(Family[PSMNetConfig]):
     @property
     def data_set(self) -> StereoSet:
         return DATA_SETS[self.config.data.name]
+
+    def downloads(self) -> Sequence[Download]:
+        data = self.config.data
+        return sceneflow_downloads(data.render_pass) if data.name == "sceneflow" else super().downloads()
 
     @cached_property
     def pairs(self) -> dict[str, list[Pair]]:

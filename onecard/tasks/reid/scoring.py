@@ -29,29 +29,43 @@ def verifier(head: VerificationHead) -> Verify:
 
 def summarise(records: Sequence[Record], head: VerificationHead, depth: int, single_shot: bool) -> dict[str, float]:
     records = sorted(records, key=lambda record: record[0].place)
-    if not all(np.isfinite(features).all() for _, features in records):
+    if not are_finite(records):
         notice("Some features are not finite, so nothing was ranked. Check the weights, or try memory.precision=fp32.")
         return {"map": math.nan}
-    query, query_labels = _stacked([record for record in records if record[0].is_query])
-    gallery, gallery_labels = _stacked([record for record in records if record[0].in_gallery])
+    query, query_labels = stacked([record for record in records if record[0].is_query])
+    gallery, gallery_labels = stacked([record for record in records if record[0].in_gallery])
     rankings = rank(query, gallery, verifier(head), depth)
     return evaluate(rankings, query_labels, gallery_labels, cascade=depth > 0, single_shot=single_shot)
 
 
-def _stacked(records: Sequence[Record]) -> tuple[Tensor, Labels]:
+def are_finite(records: Sequence[Record]) -> bool:
+    return all(np.isfinite(features).all() for _, features in records)
+
+
+def gallery_of(records: Sequence[Record]) -> list[Record]:
+    """In the data set's order, which settles ties."""
+    return sorted((record for record in records if record[0].in_gallery), key=lambda record: record[0].place)
+
+
+def stacked(records: Sequence[Record]) -> tuple[Tensor, Labels]:
     labels = Labels(np.array([role.identity for role, _ in records]), np.array([role.view for role, _ in records]))
     return torch.from_numpy(np.stack([features for _, features in records])), labels
 
 
 def ranking_picture(candidates: Candidates, records: Sequence[Record]) -> dict[str, Array]:
     """A few queries, each with its nearest images in the whole gallery, as the first stage's metrics see them."""
-    if not all(np.isfinite(features).all() for _, features in records):
+    if not are_finite(records):
         return {}
+    rows = ranked_rows(candidates, records, [record for record in records if record[0].is_query][:PREVIEW_QUERIES])
+    caption = f"Nearest of all {len(gallery_of(records)):,} gallery images, without matches from the query's camera"
+    return {"ranking": captioned(grid(rows, columns=1), caption)}
+
+
+def ranked_rows(candidates: Candidates, records: Sequence[Record], queries: Sequence[Record]) -> list[Array]:
+    """Return a picture of each query beside its nearest gallery images."""
     shots = {role.place: shot for role, shot in zip(candidates.roles, candidates.shots, strict=True)}
-    queries = [record for record in records if record[0].is_query][:PREVIEW_QUERIES]
-    gallery = sorted((record for record in records if record[0].in_gallery), key=lambda record: record[0].place)
-    rows = []
-    for (query, _), ranking in zip(queries, rank(_stacked(queries)[0], _stacked(gallery)[0]), strict=True):
+    gallery, rows = gallery_of(records), []
+    for (query, _), ranking in zip(queries, rank(stacked(queries)[0], stacked(gallery)[0]), strict=True):
         others = (gallery[index][0] for index in ranking.by_distance)
         scored = (other for other in others if (other.identity, other.view) != (query.identity, query.view))
         found: list[tuple[Array, Verdict]] = [
@@ -59,5 +73,4 @@ def ranking_picture(candidates: Candidates, records: Sequence[Record]) -> dict[s
             for other in islice(scored, _PICTURED)
         ]
         rows.append(ranked_row(shots[query.place].read(), found))
-    caption = f"Nearest of all {len(gallery):,} gallery images, without matches from the query's camera"
-    return {"ranking": captioned(grid(rows, columns=1), caption)}
+    return rows

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from onecard.data.images import Array, ImageFile, denormalise, read_rgb, resized_size
 from onecard.data.reid.catalogue import DATA_SETS, find_people
 from onecard.data.reid.layouts import market_shot
-from onecard.data.reid.people import People
+from onecard.data.reid.people import People, identities_of
 from onecard.data.reid.protocols import Search, all_against_all, published_validation, search_of, with_validation
 from onecard.data.reid.sampler import PairSampler
 from onecard.deployment import Signature
@@ -30,6 +30,8 @@ from onecard.tasks.family import Family
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
 from onecard.tasks.reid.predict import predict_rankings
+from onecard.tasks.reid.published import BENCHMARKS
+from onecard.tasks.reid.review import RankingReview
 from onecard.tasks.reid.samples import Candidates, Pairs, Photos, as_input
 from onecard.weights import Weights, unused_parts, with_new_parts
 
@@ -37,6 +39,10 @@ from onecard.weights import Weights, unused_parts, with_new_parts
 class ReIDTask(Family[ReIDConfig]):
     schema: ClassVar[type[ReIDConfig]] = ReIDConfig
     data_sets = DATA_SETS
+    benchmarks = BENCHMARKS
+    review_type = RankingReview
+    reviewed_methods = ("eval_set", "score")
+    scoring_methods = (*Family.scoring_methods, "people", "search")
     loss_adds_over_samples = True
     images_in_a_prediction = None
     weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone", "model.normalisation")
@@ -152,6 +158,16 @@ class ReIDTask(Family[ReIDConfig]):
                 "fitting. data.val_fraction=0.1 holds identities out."
             )
         return Candidates(search, self.config.data.size)
+
+    def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
+        search = self.search(split)
+        return {
+            "eval.protocol": search.protocol,
+            "queries": len(search.query),
+            "gallery images": len(search.gallery),
+            "identities sought": len(identities_of(search.query)),
+            "training identities": len(identities_of(self.people.train)),
+        }
 
     def sample_panels(self, sample: Sample) -> dict[str, Array]:
         captions = {"first": "anchor", "second": "same" if sample["same"] else "other"}

@@ -1,0 +1,28 @@
+"""`onecard compare`: runs side by side, from their own logs."""
+
+from argparse import Namespace
+from typing import Any
+
+from onecard.data.results import Results
+from onecard.engine.run_folder import output_folder
+from onecard.messages import UserError, log, notice
+from onecard.summary.curves import curves_of
+from onecard.summary.groups import grouped, rows_of
+from onecard.summary.records import find_runs, read_run
+from onecard.summary.table import table_of
+
+_TAKEN = ("out", "device")  # the second changes nothing, but a script may give it to every command
+
+
+def run(args: Namespace) -> list[dict[str, Any]]:
+    settings = {key: value for key, _, value in (word.partition("=") for word in args.overrides)}
+    if others := [key for key in settings if key not in _TAKEN]:
+        raise UserError(f"compare reads each run's own settings, so {others[0]}= cannot be set. It takes out=DIR.")
+    groups = grouped([read_run(folder, args.at) for folder in find_runs(args.files)])
+    rows, picture = rows_of(groups), curves_of(groups, args.metric)
+    log.info(table_of(rows))
+    for warning in (warning for row in rows for warning in row["warnings"]):
+        notice(warning)
+    with Results(output_folder(settings.get("out") or "runs/compare")) as results:
+        log.info(f"The curves are in {results.write('curves.png', picture, of='curves')}.")
+    return rows

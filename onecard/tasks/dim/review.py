@@ -1,0 +1,39 @@
+"""Each matte's sum of absolute differences, and that of the best constant alpha."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from onecard.data.images import Array
+from onecard.data.matting.trimaps import UNKNOWN
+from onecard.step_types import Inputs
+from onecard.tasks.dim.samples import restore
+from onecard.tasks.review import Guess, Ranked, Review
+
+if TYPE_CHECKING:
+    from onecard.tasks.dim.task import DIMTask  # noqa: F401 (the base class names it)
+
+_LEVELS = np.arange(256)
+_UNIT = 255 * 1000  # SAD counts thousands of whole pixels
+
+
+class Note(NamedTuple):
+    sad: float
+    histogram: Array  # of the true alpha in the unknown region
+
+
+class MattingReview(Review["DIMTask"]):
+    notes: list[Note]
+
+    def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[Note]:
+        trimap = inputs["trimap"][0]
+        alpha, truth = (each[trimap == UNKNOWN] for each in (restore(outputs[0], trimap), inputs["truth"][0]))
+        sad = float(np.abs(np.rint(255 * alpha) - truth).sum(dtype=np.float64)) / _UNIT
+        return [Note(sad, np.bincount(truth, minlength=len(_LEVELS)))]
+
+    def constant_guess(self) -> Guess:
+        sads = np.abs(_LEVELS[:, None] - _LEVELS) @ np.mean([note.histogram for note in self.notes], 0) / _UNIT
+        return Guess(f"an alpha of {sads.argmin() / 255:.2g} in every unknown pixel", "sad", float(sads.min()), "min")
+
+    def by_sample(self) -> Ranked:
+        return Ranked("sad", "min", {index: note.sad for index, note in enumerate(self.notes)})

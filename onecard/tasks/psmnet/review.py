@@ -1,0 +1,46 @@
+"""Each pair's end-point error, and the error of the best constant disparity."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from onecard.data.images import Array
+from onecard.data.stereo.metrics import SCENEFLOW_LIMIT
+from onecard.step_types import Inputs
+from onecard.tasks.psmnet.samples import restore
+from onecard.tasks.review import Guess, Ranked, Review
+
+if TYPE_CHECKING:
+    from onecard.tasks.psmnet.task import PSMNetTask  # noqa: F401 (the base class names it)
+
+_QUANTILES = (np.arange(128) + 0.5) / 128  # which stand for an image's true disparities
+
+
+class Note(NamedTuple):
+    epe: float
+    disparities: Array
+
+
+class StereoReview(Review["PSMNetTask"]):
+    notes: list[Note | None]  # None for a pair without a scored pixel
+
+    def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[Note | None]:
+        truth = inputs["truth"][0].disparity
+        scored = np.isfinite(truth) & (
+            truth < (SCENEFLOW_LIMIT if self.task.config.data.name == "sceneflow" else np.inf)
+        )
+        if not scored.any():
+            return [None]
+        prediction, true = restore(outputs[0], inputs["size"][0], inputs["photo"][0])[scored], truth[scored]
+        epe = float(np.abs(prediction - true).mean(dtype=np.float64))
+        return [Note(epe, np.sort(true)[(_QUANTILES * len(true)).astype(int)])]
+
+    def constant_guess(self) -> Guess | None:
+        if not (rows := [note.disparities for note in self.notes if note]):
+            return None
+        best = np.median(rows)
+        epe = float(np.abs(np.array(rows) - best).mean())
+        return Guess(f"a disparity of {best:.3g} px everywhere", "epe", epe, "min")
+
+    def by_sample(self) -> Ranked:
+        return Ranked("epe", "min", {index: note.epe for index, note in enumerate(self.notes) if note})
