@@ -42,11 +42,12 @@ def images_in(files: Sequence[Path], usage: str = "Give images or their folder."
 class Results:
     """The files of one command. It replaces only what an earlier one wrote, and nobody has changed since.
 
-    Each file is `of` something, such as an input's name. Earlier files of the same thing are removed.
+    Each file is `of` something, such as an input's name. Earlier files of the same thing are removed. One that is of
+    nothing in particular is of `command`, so that two commands can share a folder.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.written = folder, list[Path]()
+    def __init__(self, folder: Path, command: str = "") -> None:
+        self.folder, self.command, self.written = folder, command, list[Path]()
         self._earlier, self._own = _manifest(folder), dict[str, list[str]]()
 
     def write(self, name: str, content: bytes | Array | Image.Image, of: str = "") -> Path:
@@ -57,7 +58,7 @@ class Results:
         path.parent.mkdir(parents=True, exist_ok=True)
         with written_atomically(path, durable=False) as file:
             file.write(data)
-        self._own[name] = [_digest(data), of]
+        self._own[name] = [_digest(data), of or self.command]
         self.written.append(path)
         return path
 
@@ -73,7 +74,7 @@ class Results:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        replaced, others = set() if failure else {"", *(of for _, of in self._own.values())}, {}
+        replaced, others = set() if failure else {self.command, *(of for _, of in self._own.values())}, {}
         for name, (digest, of) in self._earlier.items():
             if name not in self._own and (path := self.folder / name).is_file():
                 if of in replaced and _digest(path.read_bytes()) == digest:

@@ -23,6 +23,6 @@ def run(args: Namespace) -> list[dict[str, Any]]:
     log.info(table_of(rows))
     for warning in (warning for row in rows for warning in row["warnings"]):
         notice(warning)
-    with Results(output_folder(settings.get("out") or "runs/compare")) as results:
-        log.info(f"The curves are in {results.write('curves.png', picture, of='curves')}.")
+    with Results(output_folder(settings.get("out") or "runs/compare"), "<compare>") as results:
+        log.info(f"The curves are in {results.write('curves.png', picture)}.")
     return rows

@@ -26,8 +26,8 @@ def run(args: Namespace) -> dict[str, Any]:
     config = load_layers(args.config, args.overrides, lambda task: find_task(task).schema).config()
     config.check()
     task_type = find_task(config.task)
-    family = task_type(config) if issubclass(task_type, Family) else None
-    downloads = family.downloads() if family else ()
+    family = task_type if issubclass(task_type, Family) else None
+    downloads = family.downloads(config) if family else ()
     if not args.files and not downloads:
         return {"prepared": _run_jobs(prepare(args.config, args.overrides, "data"))}
 
@@ -47,13 +47,14 @@ def run(args: Namespace) -> dict[str, Any]:
     }
 
 
-def _unpack(files: Sequence[Path], config: Config, family: Family[Any] | None) -> dict[str, int]:
+def _unpack(files: Sequence[Path], config: Config, family: type[Family[Any]] | None) -> dict[str, int]:
     if config.data.is_sample and (family or config.data.root is None):
         remedy = "Name the data set with data.name=" if family else "Give data.root=FOLDER"
         raise UserError(f"This config reads no folder, so there is nowhere to unpack to. {remedy}.")
     others = {f"data.name={name}": each.downloads for name, each in family.data_sets.items()} if family else {}
     others.pop(f"data.name={config.data.name}", None)
-    return unpack(place_archives(files, family.downloads() if family else (), others), config.data.folder, counted)
+    archives = place_archives(files, family.downloads(config) if family else (), others)
+    return unpack(archives, config.data.folder, counted)
 
 
 def _try_the_data(args: Namespace, root: Path) -> tuple[Setup | None, list[str]]:

@@ -24,7 +24,7 @@ _LETTER = 8  # pixels
 def write_findings(evaluator: Evaluator, review: Review[Any], metrics: Mapping[str, float], out: Path) -> list[Path]:
     """Return the files that were written. Those of an earlier `eval` in `out` are replaced, and no others."""
     samples, has_pictures = review.samples, type(review.task).pictures is not Task.pictures
-    with Results(out) as results:
+    with Results(out, "<eval>") as results:
         results.write("metrics.csv", csv_bytes([("metric", "value"), *metrics.items()]))
         for name, content in review.files(metrics).items():
             results.write(name, content)

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from onecard.config.schema import Config
 from onecard.engine.logbook import read_log
 from onecard.engine.run_state import RunState
 from onecard.messages import notice, some
+from onecard.tasks.base import Task
 from onecard.tasks.review import Review
 
 FIRST_CHECK = 100  # steps after the warm-up; before that, a healthy run may show any of these signs
-_RARE_CLASSES_SHARE, _RARE_CLASSES_STEPS = 0.1, 2000  # rare classes are learnt late: after either
+_RARE_CLASSES_SHARE, _RARE_CLASSES_STEPS = 0.25, 2000  # rare classes are learnt late: after either
 _MARGIN = 0.01  # by which a score must beat a constant guess
 _LEAST_FALL, _CLEAR_FALL, _CLEAR_RISE = 0.001, 0.1, 0.5  # as shares of the first loss
 
@@ -72,8 +72,9 @@ class Watch:
         earlier: What a resumed run has logged, by step.
     """
 
-    def __init__(self, config: Config, term: str | None, earlier: Mapping[int, Mapping[str, float]]) -> None:
-        self.term, self.warmup, self.is_fine_tuning = term, config.optim.warmup_steps, config.weights is not None
+    def __init__(self, task: Task[Any], term: str | None, earlier: Mapping[int, Mapping[str, float]]) -> None:
+        self.term, self.warmup = term, task.config.optim.warmup_steps
+        self.is_fine_tuning = task.starts_from_trained_weights()
         self.losses = [metrics[term] for metrics in earlier.values() if term and term in metrics]
 
     def after_step(self, step: int, metrics: Mapping[str, float], is_last: bool) -> None:
@@ -92,8 +93,8 @@ def watch_run(state: RunState) -> Watch:
     """Return the watch for a run that starts or resumes. It is idle in all but the main process."""
     term = state.step.task.watched_loss
     if not state.logbook or (term == "loss" and len(state.step.updates) > 1):  # adversaries' losses need not fall
-        return Watch(state.config, None, {})
-    return Watch(state.config, term, read_log(state.logbook.folder)["train"])
+        return Watch(state.step.task, None, {})
+    return Watch(state.step.task, term, read_log(state.logbook.folder)["train"])
 
 
 def judge_validation(review: Review[Any], metrics: Mapping[str, float], step: int, total_steps: int) -> None:

@@ -9,7 +9,7 @@ from onecard.config.typed import settings_of
 from onecard.data.archives.unpacking import unfinished
 from onecard.engine.checkpoint import read_facts
 from onecard.engine.logbook import read_log
-from onecard.messages import log
+from onecard.messages import UserError, log
 from onecard.tasks.base import Samples, Task
 from onecard.tasks.family import Family
 from onecard.tasks.published import Benchmark, Figures
@@ -43,13 +43,13 @@ class Verdict:
 
 
 def verdict_on(task: Task[Any], split: str, samples: Samples) -> Verdict:
-    if not isinstance(task, Family):
+    if not (isinstance(task, Family) and task.benchmarks):
         return Verdict()
     data, settings = task.config.data, settings_of(task.config)
     benchmark = task.benchmarks.get(data.name)
     if benchmark is None:
         what = {"sample": "the built-in sample", "folder": "a folder of your own"}.get(data.name, data.name)
-        return Verdict(reason=f"these scores are for {what}, and the paper's for {', '.join(task.benchmarks)}")
+        return Verdict(reason=f"these scores are for {what}, and the paper's are for {', '.join(task.benchmarks)}")
     if isinstance(benchmark, str):
         return Verdict(reason=benchmark)
     if task.split_behind(split) != benchmark.split:
@@ -73,7 +73,12 @@ def _differences(task: Family[Any], benchmark: Benchmark, samples: Samples) -> I
         yield "a split that is taken from the training data (data.val_fraction)"
     if unfinished(data.folder):
         yield "an archive that is only partly unpacked"
-    yield from benchmark.differences(settings_of(task.config), task.split_facts(benchmark.split, samples))
+    try:
+        facts = task.split_facts(benchmark.split, samples)
+    except UserError:  # in a file that data.val_limit has kept from being scored
+        yield "files that cannot be read (`onecard data` lists them)"
+    else:
+        yield from benchmark.differences(settings_of(task.config), facts)
 
 
 def report_run(task: Task[Any], val_set: Samples, weights: Path) -> None:

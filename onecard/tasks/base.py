@@ -84,6 +84,10 @@ class Task(ABC, Generic[C]):
     def initialise(self, model: nn.Module) -> None:
         """Called when there is no `weights=`: load a pretrained backbone, or warn that a recipe expects weights."""
 
+    def starts_from_trained_weights(self) -> bool:
+        """Whether the loss may have little left to gain, so that a level one is no sign of a fault."""
+        return self.config.weights is not None
+
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
         """The file's tensors as a whole state dict for `model`."""
         return weights.tensors

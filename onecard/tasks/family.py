@@ -90,9 +90,12 @@ class Family(Task[C]):
         """How to get the data set that `data.name` names."""
         return self.data_sets[self.config.data.name].help
 
-    def downloads(self) -> Sequence[Download]:
-        """The archives of the data set that `data.name` names, for `onecard prepare`."""
-        return self.data_sets[self.config.data.name].downloads
+    @classmethod
+    def downloads(cls, config: C) -> Sequence[Download]:
+        """The archives of the data set that `data.name` names, for `onecard prepare`. No data need be there yet."""
+        name = config.data.name
+        require(name in cls.data_sets, "data.name", name, f"one of {', '.join(cls.data_sets)}")
+        return cls.data_sets[name].downloads
 
     @abstractmethod
     def used_files(self) -> Iterable[object]:

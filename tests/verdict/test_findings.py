@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+from onecard.data.results import Results
 from onecard.tasks.gscnn.task import GatedSCNNTask
 from onecard.tasks.review import Review
 from tests.gscnn.files import write_folder
@@ -62,6 +63,11 @@ def test_a_task_of_one_s_own_gets_its_worst_samples_and_no_file_of_the_user_s_is
     assert (losses, np.mean(losses)) == (sorted(losses, reverse=True), pytest.approx(scores["loss"]))
     shades = [np.array(Image.open(path))[-1, 0, 0] for path in sorted(out.glob("worst_*.png"))]
     assert shades == [min(255, round(100 * loss)) for loss in losses[:6]]
+
+    with Results(out) as predicted:  # as `predict` writes, into the same folder
+        predicted.write("submission.zip", b"predicted")
+    cli("eval", "--config", "run")
+    assert (out / "submission.zip").read_bytes() == b"predicted"
 
     (out / "samples.csv").write_text("mine")
     again = cli("eval", "--config", "run", "--json")

@@ -22,7 +22,7 @@ STEPS = np.arange(800)
 def first_warning(caplog, losses, weights=None, warmup=0):
     config = Config(weights=weights)
     config.optim.warmup_steps = warmup
-    watch = Watch(config, "loss", {})
+    watch = Watch(Points(config), "loss", {})
     caplog.clear()
     for step, loss in enumerate(losses, 1):
         watch.after_step(step, {"loss": loss}, step == len(losses))
@@ -82,7 +82,7 @@ def test_a_constant_class_is_no_better_than_itself_and_the_others_are_never_pred
     guess, classes = score_warnings(review, metrics)
     assert "no better than predicting road everywhere" in guess
     assert "never predicted: sky, car." in classes
-    for step, total, count in ((99, 99, 0), (100, 5000, 1), (500, 5000, 2), (2000, 10**6, 2)):
+    for step, total, count in ((99, 99, 0), (100, 5000, 1), (1250, 5000, 2), (2000, 10**6, 2)):
         caplog.clear()
         judge_validation(review, metrics, step, total)
         assert len(caplog.messages) == count

@@ -13,7 +13,8 @@ from filelock import FileLock
 
 from onecard.data.archives import unpacking
 from onecard.tasks import families, find_task
-from tests.helpers import task_for
+from tests.gscnn import files as gscnn
+from tests.helpers import quick_only, task_for
 from tests.points import Points, config_for
 from tests.verdict import archives
 from tests.verdict.archives import DOWNLOADS, contents, write_archive
@@ -51,7 +52,7 @@ def test_every_data_set_with_downloads_is_tried():
     assert known == set(BENCHMARKS)
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", quick_only(BENCHMARKS, "composition1k", "market1501", "davis"))
 def test_a_benchmark_s_archives_are_found_by_training_and_each_missing_one_is_named(cli, monkeypatch, name):
     if name == "eth3d" and not shutil.which("bsdtar"):
         pytest.skip("needs bsdtar")
@@ -76,6 +77,7 @@ def test_a_benchmark_s_archives_are_found_by_training_and_each_missing_one_is_na
     assert {split: len(samples) for split, samples in found.items()} == counts
 
 
+@pytest.mark.full
 def test_the_render_pass_chooses_scene_flow_s_archives(cli):
     archives.sceneflow("final")
     words = ("prepare", "--config", "psmnet_1gpu", "data.root=root", DOWNLOADS, "--json")
@@ -99,12 +101,21 @@ def test_another_data_set_s_archive_names_its_setting(cli):
     assert not Path("datasets").exists()
 
 
+def test_a_folder_of_one_s_own_is_unpacked_into_an_empty_folder(cli):
+    gscnn.write_folder(archives.LOOSE, 3)
+    Path("root").mkdir()
+    words = (*CITYSCAPES, "data.name=folder", archives.pack("images.zip", "images"), archives.pack("labels.tar.gz"))
+    assert "train 2, val 1" in cli(*words).out
+
+
 def test_fd_gan_says_where_poses_are(cli):
     archives.market1501()
     assert "has no poses" in cli("prepare", "--config", "fdgan_stage2_1gpu", DOWNLOADS, status=2).err
 
 
-@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz", "a.tar.bz2", "a.tar.xz"])
+@pytest.mark.parametrize(
+    "name", quick_only(["a.zip", "a.tar", "a.tar.gz", "a.tar.bz2", "a.tar.xz"], "a.zip", "a.tar.gz")
+)
 @pytest.mark.parametrize("endings", [[""], [".001", ".002", ".003"], [".partaa", ".partab", ".partac"]])
 def test_every_format_unpacks_whole_or_in_parts(unpack, name, endings):
     whole = write_archive(name, FILES).read_bytes()

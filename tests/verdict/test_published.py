@@ -15,7 +15,7 @@ from onecard.tasks.published import Benchmark
 from tests.dim import files as dim
 from tests.dmmnet import files as dmmnet
 from tests.gscnn import files as gscnn
-from tests.helpers import logged, task_for
+from tests.helpers import logged, quick_only, task_for
 from tests.psmnet import files as psmnet
 from tests.reid import files as reid
 from tests.test_families import RECIPES
@@ -73,7 +73,7 @@ def test_a_smaller_copy_and_a_held_out_part_are_other_data():
     assert "taken from the training data" in verdict("gscnn_1gpu").reason
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", quick_only(RECIPES, "psmnet"))
 def test_a_folder_and_the_sample_have_no_figures(name):
     RECIPES[name].write("root", 5)
     assert "a folder of your own" in verdict(RECIPES[name].preset, "data.name=folder").reason
@@ -153,6 +153,7 @@ def test_youtube_s_figure_is_for_the_authors_200_videos(monkeypatch):
     assert "last video: f000000000" in verdict("dmmnet_1gpu").reason
 
 
+@pytest.mark.full
 def test_every_benchmark_names_a_data_set_and_keys_of_its_family():
     for family in families():
         task = task_for(RECIPES[family].preset)

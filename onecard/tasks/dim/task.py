@@ -81,6 +81,9 @@ class DIMTask(Family[DIMConfig]):
         if options.stage == 1 or not start_from_last_stage(model, options.stage, self.config.data.is_sample):
             start_from_vgg(model, options.variant, options.pretrained)
 
+    def starts_from_trained_weights(self) -> bool:
+        return self.config.model.stage > 1 or super().starts_from_trained_weights()
+
     @classmethod
     def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
         if any(key.startswith("backbone.encoder.") for key in weights.tensors):

@@ -90,9 +90,10 @@ class PSMNetTask(Family[PSMNetConfig]):
     def data_set(self) -> StereoSet:
         return DATA_SETS[self.config.data.name]
 
-    def downloads(self) -> Sequence[Download]:
-        data = self.config.data
-        return sceneflow_downloads(data.render_pass) if data.name == "sceneflow" else super().downloads()
+    @classmethod
+    def downloads(cls, config: PSMNetConfig) -> Sequence[Download]:
+        data = config.data
+        return sceneflow_downloads(data.render_pass) if data.name == "sceneflow" else super().downloads(config)
 
     @cached_property
     def pairs(self) -> dict[str, list[Pair]]:
