@@ -23,8 +23,8 @@ class Verdict:
     reason: str = ""  # empty for a task that has no paper
 
     def as_json(self) -> dict[str, Any] | None:
-        first, *others = [row.as_json() for row in self.rows] or [None]
-        return first and first | {"others": others}
+        rows = [row.as_json() for row in self.rows]
+        return rows[0] | {"others": rows[1:]} if rows else None
 
     def describe(self, metrics: Mapping[str, float]) -> str:
         """Return a table of `metrics`, with a column for each published row."""

@@ -32,7 +32,7 @@ def curves_of(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:
         for place, (split, name) in enumerate(panels, 1):
             axes = figure.add_subplot(lines, columns, place)
             axes.set(xlabel="step", title=f"{'training' if split == 'train' else 'validation'} {label(name)}")
-            axes.xaxis.get_major_locator().set_params(integer=True, nbins=5)
+            axes.locator_params("x", integer=True, nbins=5)
             axes.grid(alpha=0.3)
             handles = [_draw(axes, group, number, split, name) for number, group in enumerate(groups)]
         names = [_name_of(group, number, keys) for number, group in enumerate(groups, 1)]

@@ -26,6 +26,7 @@ def write_run(folder, scores, *settings, steps=None, device="CPU"):
     Path(folder, "environment.jsonl").write_text(json.dumps({"device": device, "processes": 1}))
 
 
+@pytest.mark.full
 def test_a_task_of_one_s_own_agrees_with_its_logs_after_a_resume_too(cli):
     train = ("train", *config_for(Points), "train.max_steps=8")
     cli(*train, "seed=1", "out=runs/a")

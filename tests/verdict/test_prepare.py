@@ -12,6 +12,10 @@ import pytest
 from filelock import FileLock
 
 from onecard.data.archives import unpacking
+from onecard.data.archives.downloads import place_archives
+from onecard.data.archives.reading import Archive
+from onecard.engine.progress import counted
+from onecard.messages import UserError
 from onecard.tasks import families, find_task
 from tests.gscnn import files as gscnn
 from tests.helpers import quick_only, task_for
@@ -41,10 +45,15 @@ FILES = {f"pictures/{index}.bin": np.random.default_rng(index).bytes(3000) for i
 CITYSCAPES = ("prepare", "--config", "gscnn_1gpu", "data.root=root")
 
 
-@pytest.fixture
-def unpack(cli):
-    """For a task of one's own, which takes any archive."""
-    return partial(cli, "prepare", *config_for(Points), "data.root=root")
+def unpack(*paths, root="root"):
+    """Without the command round it, which takes much longer."""
+    return unpacking.unpack(place_archives(list(map(Path, paths)), (), {}), Path(root), counted)
+
+
+def refusal(*paths, root="root"):
+    with pytest.raises(UserError) as caught:
+        unpack(*paths, root=root)
+    return str(caught.value)
 
 
 def test_every_data_set_with_downloads_is_tried():
@@ -52,7 +61,7 @@ def test_every_data_set_with_downloads_is_tried():
     assert known == set(BENCHMARKS)
 
 
-@pytest.mark.parametrize("name", quick_only(BENCHMARKS, "composition1k", "market1501", "davis"))
+@pytest.mark.parametrize("name", quick_only(BENCHMARKS, "composition1k", "davis"))
 def test_a_benchmark_s_archives_are_found_by_training_and_each_missing_one_is_named(cli, monkeypatch, name):
     if name == "eth3d" and not shutil.which("bsdtar"):
         pytest.skip("needs bsdtar")
@@ -113,27 +122,25 @@ def test_fd_gan_says_where_poses_are(cli):
     assert "has no poses" in cli("prepare", "--config", "fdgan_stage2_1gpu", DOWNLOADS, status=2).err
 
 
-@pytest.mark.parametrize(
-    "name", quick_only(["a.zip", "a.tar", "a.tar.gz", "a.tar.bz2", "a.tar.xz"], "a.zip", "a.tar.gz")
-)
+@pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz", "a.tar.bz2", "a.tar.xz"])
 @pytest.mark.parametrize("endings", [[""], [".001", ".002", ".003"], [".partaa", ".partab", ".partac"]])
-def test_every_format_unpacks_whole_or_in_parts(unpack, name, endings):
+def test_every_format_unpacks_whole_or_in_parts(name, endings):
     whole = write_archive(name, FILES).read_bytes()
     size = -(-len(whole) // len(endings))
     DOWNLOADS.mkdir()
     for index, ending in enumerate(endings):
         (DOWNLOADS / f"{name}{ending}").write_bytes(whole[index * size : (index + 1) * size])
-    assert unpack(DOWNLOADS, "--json").json["unpacked"] == {str(DOWNLOADS / name): 5}
+    assert unpack(DOWNLOADS) == {str(DOWNLOADS / name): 5}
     assert contents("root") == FILES
     for lost in endings[::-1][:2] if len(endings) > 1 else ():
         (DOWNLOADS / f"{name}{lost}").rename("aside")
-        assert "missing" in unpack(DOWNLOADS, "data.root=other", status=2).err
+        assert "missing" in refusal(DOWNLOADS, root="other")
         Path("aside").rename(DOWNLOADS / f"{name}{lost}")
     assert not Path("other").exists()
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar", "a.tar.gz", "a.tar.bz2"])
-def test_an_unfinished_download_or_a_web_page_is_refused(unpack, name):
+def test_an_unfinished_download_or_a_web_page_is_refused(name):
     whole = write_archive(name, FILES).read_bytes()
     between_files = 2 * 3584  # where `tarfile` itself sees no fault
     holed = whole[:between_files] + bytes(3584) + whole[between_files + 3584 :]
@@ -145,28 +152,28 @@ def test_an_unfinished_download_or_a_web_page_is_refused(unpack, name):
         *[holed] * (name != "a.zip"),
     ):
         Path(name).write_bytes(content)
-        assert f"{name} is damaged" in unpack(name, status=2).err
+        assert f"{name} is damaged" in refusal(name)
     assert not Path("root").exists()
 
 
-def test_a_file_with_a_wrong_checksum_is_not_kept(unpack):
+def test_a_file_with_a_wrong_checksum_is_not_kept():
     whole = bytearray(write_archive("a.zip", FILES).read_bytes())
     whole[7000] ^= 1
     Path("a.zip").write_bytes(whole)
-    assert "a.zip is damaged" in unpack("a.zip", status=2).err
+    assert "a.zip is damaged" in refusal("a.zip")
     assert contents("root") == dict(list(FILES.items())[:2])
 
 
 @pytest.mark.parametrize("archive", ["a.zip", "a.tar"])
 @pytest.mark.parametrize("name", ["../outside", "a/../../outside", "..\\outside", "C:/outside", "{}/outside"])
-def test_a_name_that_leads_outside_is_refused_before_anything_is_written(unpack, archive, name, tmp_path):
+def test_a_name_that_leads_outside_is_refused_before_anything_is_written(archive, name, tmp_path):
     write_archive(archive, FILES | {name.format(tmp_path): b"x"})
-    assert "outside data.root" in unpack(archive, status=2).err
-    assert sorted(map(str, Path().iterdir())) == [archive, "points.yaml"]
+    assert "outside data.root" in refusal(archive)
+    assert sorted(map(str, Path().iterdir())) == [archive]
 
 
 @pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE, "zip"])
-def test_a_link_in_an_archive_is_refused(unpack, kind):
+def test_a_link_in_an_archive_is_refused(kind):
     if kind == "zip":
         with zipfile.ZipFile(name := "a.zip", "w") as archive:
             (info := zipfile.ZipInfo("link")).external_attr = stat.S_IFLNK << 16
@@ -176,31 +183,33 @@ def test_a_link_in_an_archive_is_refused(unpack, kind):
             info = tarfile.TarInfo("link")
             info.type, info.linkname = kind, ".."
             archive.addfile(info, io.BytesIO())
-    assert "'link', a link" in unpack(name, status=2).err
+    assert "'link', a link" in refusal(name)
     assert not Path("root").exists()
 
 
-def test_the_target_may_be_a_link_but_none_inside_it_is_written_through(unpack):
+def test_the_target_may_be_a_link_but_none_inside_it_is_written_through():
     for folder in ("disk", "elsewhere"):
         Path(folder).mkdir()
     Path("root").symlink_to("disk", target_is_directory=True)
     Path("disk/pictures").symlink_to("../elsewhere", target_is_directory=True)
-    assert "leads by a link" in unpack(write_archive("a.zip", FILES), status=2).err
+    assert "leads by a link" in refusal(write_archive("a.zip", FILES))
     assert contents("elsewhere") == {}
     Path("disk/pictures").unlink()
     unpack("a.zip")
     assert contents("disk") == FILES
 
 
-def test_a_user_s_differing_file_is_kept_and_a_lost_one_comes_back(unpack):
+def test_a_user_s_differing_file_is_kept_and_a_lost_one_comes_back(monkeypatch):
     unpack(write_archive("a.tar.gz", FILES))
-    assert "already unpacked" in unpack("a.tar.gz").out
+    with monkeypatch.context() as patched:
+        patched.delattr(Archive, "members")  # it is not read again
+        assert unpack("a.tar.gz") == {"a.tar.gz": 0}
     Path("root/pictures/1.bin").unlink()
     Path("root/pictures/3.bin").write_bytes(mine := bytes(3000))
-    assert f"not overwritten: {Path('root/pictures/3.bin')}" in unpack("a.tar.gz", status=2).err
+    assert f"not overwritten: {Path('root/pictures/3.bin')}" in refusal("a.tar.gz")
     assert Path("root/pictures/3.bin").read_bytes() == mine
     Path("root/pictures/3.bin").unlink()
-    assert unpack("a.tar.gz", "--json").json["unpacked"] == {"a.tar.gz": 2}
+    assert unpack("a.tar.gz") == {"a.tar.gz": 2}
     assert contents("root") == FILES
 
 
@@ -208,20 +217,20 @@ def test_a_user_s_differing_file_is_kept_and_a_lost_one_comes_back(unpack):
     ("other", "words"),
     [({"pictures/0.bin": b"x"}, "both hold pictures/0.bin"), ({"pictures": b"x"}, "as a folder too")],
 )
-def test_archives_that_disagree_are_refused(unpack, other, words):
-    assert words in unpack(write_archive("a.zip", FILES), write_archive("b.tar", other), status=2).err
+def test_archives_that_disagree_are_refused(other, words):
+    assert words in refusal(write_archive("a.zip", FILES), write_archive("b.tar", other))
     assert not Path("root").exists()
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar.bz2"])
-def test_what_the_disk_cannot_hold_is_refused_by_its_unpacked_size(unpack, monkeypatch, name):
+def test_what_the_disk_cannot_hold_is_refused_by_its_unpacked_size(monkeypatch, name):
     write_archive(name, {"a": bytes(2**20), "b": bytes(2**20)})
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1.5 * 2**20))
-    assert "nothing was unpacked" in unpack(name, status=2).err
+    assert "nothing was unpacked" in refusal(name)
     assert not Path("root").exists()
     Path("root").mkdir()
     Path("root/a").write_bytes(bytes(2**20))  # only the rest needs room
-    assert unpack(name, "--json").json["unpacked"] == {name: 1}
+    assert unpack(name) == {name: 1}
 
 
 def test_an_interrupted_unpacking_is_not_trained_on_and_goes_on_when_it_is_run_again(cli, monkeypatch):
@@ -244,26 +253,27 @@ def test_an_interrupted_unpacking_is_not_trained_on_and_goes_on_when_it_is_run_a
     assert contents("root") == contents("whole")
 
 
-def test_half_a_file_that_a_kill_left_is_replaced(unpack):
+def test_half_a_file_that_a_kill_left_is_replaced():
     Path("root/pictures").mkdir(parents=True)
     Path("root/pictures/.onecard-partial").write_bytes(b"half")
     unpack(write_archive("a.zip", FILES))
     assert contents("root") == FILES
 
 
-def test_two_commands_do_not_write_at_once(unpack):
+def test_two_commands_do_not_write_at_once():
     Path("root", unpacking.RECORDS).mkdir(parents=True)
     with FileLock(Path("root", unpacking.RECORDS, "lock")):
-        assert "Another `onecard prepare`" in unpack(write_archive("a.zip", FILES), status=2).err
+        assert "Another `onecard prepare`" in refusal(write_archive("a.zip", FILES))
 
 
-def test_mistakes_name_their_remedies(cli, unpack, monkeypatch):
+def test_mistakes_name_their_remedies(cli, monkeypatch):
+    prepare = partial(cli, "prepare", *config_for(Points), "data.root=root")  # a task of one's own takes any archive
     write_archive("a.zip", FILES)
     Path("a.7z").write_bytes(b"7z")
     monkeypatch.setenv("PATH", "")
-    assert "the program bsdtar" in unpack("a.7z", status=2).err
-    assert "no file or folder b.zip" in unpack("b.zip", status=2).err
-    assert "points.yaml is not an archive" in unpack("points.yaml", status=2).err
-    assert "Give the archives after" in unpack("a.zip", "data.root=a.zip", status=2).err
+    assert "the program bsdtar" in prepare("a.7z", status=2).err
+    assert "no file or folder b.zip" in prepare("b.zip", status=2).err
+    assert "points.yaml is not an archive" in prepare("points.yaml", status=2).err
+    assert "Give the archives after" in prepare("a.zip", "data.root=a.zip", status=2).err
     assert "data.name=" in cli("prepare", "--config", "reid_1gpu", "data.name=sample", "a.zip", status=2).err
-    assert "prepare those next" in unpack(write_archive("outer.tar", {"a.zip": Path("a.zip").read_bytes()})).err
+    assert "prepare those next" in prepare(write_archive("outer.tar", {"a.zip": Path("a.zip").read_bytes()})).err

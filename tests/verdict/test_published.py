@@ -50,6 +50,7 @@ class OtherScore(GatedSCNNTask):
         return super().summarise(model, records[:10])
 
 
+@pytest.mark.full
 def test_cityscapes_has_its_figures_until_anything_differs():
     write_cityscapes()
     published = verdict("gscnn_1gpu").as_json()
@@ -68,6 +69,7 @@ def test_cityscapes_has_its_figures_until_anything_differs():
 def test_a_smaller_copy_and_a_held_out_part_are_other_data():
     write_cityscapes((16, 32))
     assert "image size: 32x16 (published: 2048x1024)" in verdict("gscnn_1gpu").reason
+    assert "data.val_limit=4; data.resize=0.5" in verdict("gscnn_1gpu", "data.val_limit=4", "data.resize=0.5").reason
     for part in ("leftImg8bit", "gtFine"):
         Path("root", part, "val").rename(Path("root", part, "train"))
     assert "taken from the training data" in verdict("gscnn_1gpu").reason

@@ -61,7 +61,7 @@ class RankingReview(Review["ReIDTask"]):
             axes.set(
                 xlabel="rank", ylabel="% of queries with a match up to that rank", title=f"CMC, {len(firsts):,} queries"
             )
-            axes.xaxis.get_major_locator().set_params(integer=True)
+            axes.locator_params("x", integer=True)
             axes.grid(alpha=0.3)
             axes.legend(loc="lower right")
         rows = ([place, *row] for place, row in zip(places.tolist(), curves.tolist(), strict=True))
