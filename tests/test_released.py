@@ -70,7 +70,8 @@ def test_a_run_evaluates_exports_and_resumes_on_its_own_split_and_order(cli, rel
         with_today_s_keys("mine.yaml")
     words = ("--config", *config, "memory.precision=fp64")
     scores = cli("eval", *words, f"weights={name}", "--json").json
-    assert scores == pytest.approx(expected["eval"] | {"published": None}, 1e-7)
+    assert scores.pop("published") is None
+    assert scores == pytest.approx(expected["eval"], 1e-7)
     cli("export", *words, f"weights={name}", "out=new.safetensors")
     stored = checkpoint(name)
     assert_same_tensors(safetensors.torch.load_file("new.safetensors"), stored.get("ema", stored["model"]), 0)
@@ -85,7 +86,8 @@ def test_an_export_evaluates_and_so_does_a_new_one_of_the_run(cli, release):
     cli("export", "weights=reid", "memory.precision=fp64", "out=new.safetensors")
     for file in ("reid.safetensors", "new.safetensors"):
         scores = cli("eval", f"weights={file}", "data.root=people", "memory.precision=fp64", "--json").json
-        assert scores == pytest.approx(expected | {"published": None}, 1e-7)
+        assert scores.pop("published") is None
+        assert scores == pytest.approx(expected, 1e-7)
 
 
 @RELEASES

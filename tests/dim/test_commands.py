@@ -62,6 +62,7 @@ def test_eval_scores_the_test_set_at_full_size(cli, released):
     scores = cli("eval", *DEFAULT, *TINY, f"weights={released[0]}", EXACT, "--json").json
     sources = task_for("dim_1gpu", "data.root=root").data["test"]
     each = [metrics.errors(matte_by(released[1], one.read().picture(), trimap()), disc(), trimap()) for one in sources]
+    assert scores.pop("published") is None
     assert scores.pop("loss") == pytest.approx(1000 * scores["sad"] / (trimap() == 128).sum(), rel=0.01)
     assert scores == pytest.approx(metrics.mean_errors(each))
 

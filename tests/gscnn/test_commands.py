@@ -126,6 +126,7 @@ def test_predict_writes_labels_pictures_and_a_submission_that_eval_scores_in_ful
         truth.write_bytes(archive.read(f"{name}.png"))
     scores = cli("eval", *SMALL, small_weights, "data.root=root", "--json").json
     assert {"miou", "category_miou", "boundary_f_3", "boundary_f_12"} < scores.keys()
+    assert scores.pop("published") is None
     assert set(scores.values()) == {100}
 
 
