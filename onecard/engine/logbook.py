@@ -4,7 +4,6 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
@@ -12,6 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from onecard.data.files import written_atomically
 from onecard.data.images import Array, write_image
 from onecard.engine.run_folder import set_aside
+from onecard.messages import notice, some
 
 LOG_NAME = "metrics.jsonl"
 Log = dict[str, dict[int, dict[str, float]]]  # metrics by split and by step
@@ -61,17 +61,21 @@ class Logbook:
 def read_log(folder: Path) -> Log:
     """Return a run's `train` and `val` metrics in the order of their steps, with NaN for what was not finite.
 
-    A line that a kill cut short is passed over, as is one of the user's own.
+    Any other line, such as one that a kill cut short, is passed over with a notice.
     """
     log: Log = {"train": {}, "val": {}}
-    path = folder / LOG_NAME
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
-        with suppress(ValueError, KeyError, TypeError, AttributeError):
+    path, unread = folder / LOG_NAME, []
+    for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else (), 1):
+        try:
             entry = json.loads(line)
             lines, step = log[entry.pop("split")], int(entry.pop("step"))
             entry.pop("epoch", None)
-            numbers = {name: math.nan if value is None else value for name, value in entry.items()}
-            lines[step] = {name: value for name, value in numbers.items() if isinstance(value, int | float)}
+            lines[step] = {name: math.nan if value is None else float(value) for name, value in entry.items()}
+        except (ValueError, KeyError, TypeError, AttributeError):
+            if line.strip():
+                unread.append(str(number))
+    if unread:
+        notice(f"Line(s) {some(unread)} of {path} are not a step's or a validation's metrics, and are passed over.")
     return {split: dict(sorted(lines.items())) for split, lines in log.items()}
 
 

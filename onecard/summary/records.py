@@ -82,7 +82,9 @@ def _settings_in(folder: Path) -> Settings:
     if (path := stored_config(folder)) is None:
         raise UserError(f"{folder} has no config.yaml, so its settings are unknown. Copy the run's whole folder.")
     stored = {key: value.value if isinstance(value, Typed) else value for key, value in read_settings(path).items()}
-    schema = find_task(stored["task"]).schema if stored.get("task") in families() else Config
+    if not stored.get("task"):
+        raise UserError(f"{path} names no task, so it is not the config that the run wrote. Copy that one again.")
+    schema = find_task(stored["task"]).schema if stored["task"] in families() else Config
     settings = settings_of(schema()) | migrate(stored, key_types(schema))
     if isinstance(root := settings["data.root"], str):
         settings["data.root"] = str(user_path(root))  # without a closing slash

@@ -98,7 +98,9 @@ def test_a_seed_that_diverged_leaves_no_mean_and_untidy_logs_are_read(cli):
     log.write_bytes(
         b"\xef\xbb\xbf" + log.read_bytes().replace(b"\n", b"\r\n") + b'# mine\n[1]\n{"step": 3, "split": "va'
     )
-    (row,) = cli("compare", "a", "b", "--json").json
+    result = cli("compare", "a", "b", "--json")
+    assert "Line(s) 5, 6, 7 of" in result.err
+    (row,) = result.json
     assert row["metrics"]["score"] == {"mean": None, "std": None, "values": [2, None]}
     assert row["train_seconds"]["values"] == [4, 4]
 
