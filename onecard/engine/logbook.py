@@ -11,13 +11,17 @@ from torch.utils.tensorboard import SummaryWriter
 from onecard.data.files import written_atomically
 from onecard.data.images import Array, write_image
 from onecard.engine.run_folder import set_aside
+from onecard.messages import notice, some
+
+LOG_NAME = "metrics.jsonl"
+Log = dict[str, dict[int, dict[str, float]]]  # metrics by split and by step
 
 
 class Logbook:
     def __init__(self, folder: Path, start: int, owes_validation: bool) -> None:
         """Whatever an earlier attempt logged after step `start` is dropped, since it will be done again."""
         self.folder = folder
-        self.path = folder / "metrics.jsonl"
+        self.path = folder / LOG_NAME
         if not start:
             set_aside(self.path)
         lines = self.path.read_bytes().splitlines(keepends=True) if start and self.path.exists() else []
@@ -52,6 +56,27 @@ class Logbook:
 
     def close(self) -> None:
         self.board.close()
+
+
+def read_log(folder: Path) -> Log:
+    """Return a run's `train` and `val` metrics in the order of their steps, with NaN for what was not finite.
+
+    Any other line, such as one that a kill cut short, is passed over with a notice.
+    """
+    log: Log = {"train": {}, "val": {}}
+    path, unread = folder / LOG_NAME, []
+    for number, line in enumerate(path.read_bytes().splitlines() if path.is_file() else (), 1):
+        try:
+            entry = json.loads(line)
+            lines, step = log[entry.pop("split")], int(entry.pop("step"))
+            entry.pop("epoch", None)
+            lines[step] = {name: math.nan if value is None else float(value) for name, value in entry.items()}
+        except (ValueError, KeyError, TypeError, AttributeError):
+            if line.strip():
+                unread.append(str(number))
+    if unread:
+        notice(f"Line(s) {some(unread)} of {path} are not a step's or a validation's metrics, and are passed over.")
+    return {split: dict(sorted(lines.items())) for split, lines in log.items()}
 
 
 def _place_of(line: bytes) -> tuple[float, str]:

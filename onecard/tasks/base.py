@@ -23,6 +23,7 @@ from onecard.step_types import Inputs, Totals, Update, tensors_in
 from onecard.tasks.datasets import Items, seeded_setup
 from onecard.tasks.optimizers import build_optimizer
 from onecard.tasks.prediction import group_images
+from onecard.tasks.review import Review
 from onecard.tasks.samples import Sample, Samples
 from onecard.weights import Weights
 
@@ -39,6 +40,8 @@ class Task(ABC, Generic[C]):
     schema: ClassVar[type[Config]] = Config
     # The validation metric that picks best.pt; with "step", the latest is the best. It may be a property.
     best: Best = "loss", "min"
+    # The logged term that should fall, or None. A run says so if it does not. With several updates, name another.
+    watched_loss: str | None = "loss"
 
     def __init__(self, config: C) -> None:
         self.config = config
@@ -80,6 +83,10 @@ class Task(ABC, Generic[C]):
 
     def initialise(self, model: nn.Module) -> None:
         """Called when there is no `weights=`: load a pretrained backbone, or warn that a recipe expects weights."""
+
+    def starts_from_trained_weights(self) -> bool:
+        """Whether the loss may have little left to gain, so that a level one is no sign of a fault."""
+        return self.config.weights is not None
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
         """The file's tensors as a whole state dict for `model`."""
@@ -222,6 +229,10 @@ class Task(ABC, Generic[C]):
     def split_pictures(self, samples: Samples, records: list[Any]) -> dict[str, Array]:
         """Likewise of what needs a whole split, such as a ranking."""
         return {}
+
+    def start_review(self, model: nn.Module, samples: Samples) -> Review[Any]:
+        """Return what finds a split's worst samples, scores a constant guess, and draws the charts of `eval`."""
+        return Review(self, model, samples)
 
     def images_per_prediction(self, model: nn.Module) -> int | None:
         """As many as `preprocess` takes if those are several, or else as the network takes. None for any number."""
