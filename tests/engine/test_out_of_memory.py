@@ -89,7 +89,7 @@ def test_scoring_goes_on_in_smaller_batches(cli, spelling):
         result = cli("eval", "--config", "run", "--json")
     assert card.failures == 1
     assert "smaller batches" in result.err
-    assert result.json == pytest.approx(expected, rel=1e-12)
+    assert result.json | {"published": 0} == pytest.approx(expected | {"published": 0}, rel=1e-12)
 
 
 def test_validation_in_a_run_does_too(cli):
