@@ -58,11 +58,12 @@ def test_what_was_found_before_an_interruption_is_written(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
+    monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(on_card, "_ours", interrupt)
     with pytest.raises(KeyboardInterrupt):
         gpu_check.main(WORDS)
     rows, report = written()
-    assert len(rows) == 1
+    assert len(rows) == 2
     assert "were not run" in report
 
 
