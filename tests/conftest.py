@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from dataclasses import dataclass
@@ -25,6 +26,13 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _with_imports_frozen():
+    """Every plan ends with a collection, which would otherwise go through all the objects of torch and timm."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Flat settings into a typed config, with errors that name the key and where it was set."""
 
+import copy
 import dataclasses
 import difflib
 import re
@@ -33,6 +34,12 @@ def _key_types(schema: type, prefix: str) -> dict[str, Any]:
     return types
 
 
+@cache
+def _defaults(schema: type) -> Any:
+    """Copying this is several times quicker than reading the schema again."""
+    return OmegaConf.structured(schema)
+
+
 def settings_of(config: Config) -> Settings:
     return flatten(dataclasses.asdict(config))
 
@@ -56,7 +63,7 @@ def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
 
 def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
     """Return `settings` with each value converted to its key's type. Interpolations wait for all layers."""
-    types, tree = key_types(schema), OmegaConf.structured(schema)
+    types, tree = key_types(schema), copy.deepcopy(_defaults(schema))
     for key, given in settings.items():
         if key not in types:
             if given is None and any(known.startswith(f"{key}.") for known in types):
@@ -103,7 +110,7 @@ def _as_decimal(value: Any, text: Any, wants_whole: bool) -> Any:
 
 def build(schema: type[C], settings: Settings) -> C:
     """The schema's defaults with `settings` on top, and `${key}` resolved."""
-    tree = OmegaConf.structured(schema)
+    tree = copy.deepcopy(_defaults(schema))
     try:
         for key, value in settings.items():
             OmegaConf.update(tree, key, value, merge=False)

@@ -96,6 +96,7 @@ def bench(cli, monkeypatch):
     return run
 
 
+@pytest.mark.full
 def test_each_row_shows_what_its_trick_does(bench):
     only = "plain,accumulation,gradcache,checkpoint,checkpoint-100,selective,save_on_cpu,checkpoint+offload,onecard-min"
     rows = bench(only, RELEASED_TRICK, words=("--timed-with", "data.crop=[16,16]", "--steps", "2"))
