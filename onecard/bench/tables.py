@@ -70,7 +70,8 @@ def comparisons(rows: Sequence[Metrics]) -> list[str]:
         if ours and peer:
             ratio = ours["estimated_step_seconds"] / peer["estimated_step_seconds"]
             lines.append(
-                f"On {card}, onecard's estimated time is {ratio:.2f} of the best exact peer's ({peer['name']})."
+                f"On {card}, {ours['name']} is estimated to take {ratio:.2f} times as long as the best exact peer "
+                f"({peer['name']})."
             )
         elif ours:
             lines.append(f"On {card}, onecard fits and none of these exact peers does.")

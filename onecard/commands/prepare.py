@@ -59,6 +59,8 @@ def _unpack(files: Sequence[Path], config: Config, family: type[Family[Any]] | N
 
 def _try_the_data(args: Namespace, root: Path) -> tuple[Setup | None, list[str]]:
     """Find the splits as training will. Return the set-up, or else what keeps training from starting."""
+    if not root.exists():
+        return None, [f"There are no data in {root} yet."]
     if problems := unfinished(root):
         return None, problems
     try:

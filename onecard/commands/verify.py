@@ -79,7 +79,7 @@ def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> O
     samples = min(-(-config.batch.size // config.batch.replicas), _SAMPLES)
     inputs = network.inputs(replicas * samples, torch.float64, device)
     strategy = plan.savings.scaled_down(samples, 0, FP64.width / precision.width).schedule_for(0)
-    log.info(f"Checking in float64 on {replicas * samples} random samples.")
+    log.info(f"Checking in float64 on {replicas * samples} random samples, for which the plan is made again.")
     if strategy is None:
         log.info("The plain step fits, so the check is of chunks, recomputing and offloading, as on a smaller card.")
     settings = Settings(Options(forced=strategy or EVERY_SAVING), may_run_plainly=False, replicas=replicas)

@@ -183,7 +183,7 @@ class _RunPlanner:
         return Plan(
             self.precision,
             self.card,
-            Savings(memory.rewrites, self.blocks, schedules, compile_seconds, channels_last, room, bool(replaying)),
+            Savings(bool(is_rewritten), self.blocks, schedules, compile_seconds, channels_last, room, bool(replaying)),
             budget,
             weights=self.weights,
             gradients=max(

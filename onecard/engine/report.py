@@ -75,7 +75,7 @@ def describe(plan: Plan, for_a_task: bool = True) -> str:
     if not plan.host:
         del rows["offloaded in RAM"]
     if plan.savings.schedules:
-        rows["  activations"] = "the rest, and the others' room while those are offloaded or not yet made"
+        rows["  activations"] = "the rest"
     lines = [f"Plan in {plan.precision.name}: {verdict} (counted, not measured)"]
     lines += [row(name, text) for name, text in rows.items()]
     return "\n".join(lines if plan.fits else [*lines, f"  {remedy(plan, for_a_task)}"])

@@ -110,7 +110,9 @@ def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpos
         source = task_type(config).data_help() if issubclass(task_type, Family) else ""
         how = f"{source} Give the archives to `onecard prepare`, or an unpacked copy as data.root=FOLDER.".strip()
         if data.root is not None:
-            raise UserError(f"data.root={data.root} is not a folder. Correct the path.")
+            raise UserError(
+                f"data.root={data.root} is not a folder. Correct the path, or fill it with `onecard prepare`."
+            )
         if purpose != "plan":
             missing_data = f"There is no {data.name} data in {data.folder}. {how}"
         if missing_data and (purpose == "data" or "data.name" in layers.explicit):
