@@ -322,6 +322,7 @@ def test_a_task_with_its_own_samples_takes_a_folder_and_is_no_built_in_sample(cl
     assert "built-in" not in result.out + result.err
 
 
+@pytest.mark.full
 def test_under_global_batchnorm_a_sample_s_loss_sees_its_own_replica_in_any_number_of_processes(cli):
     words = (*config_for(Contrastive), "batch.norm=global", "batch.size=6", "batch.replicas=3", "memory.precision=fp64")
     words += ("train.max_steps=2", "train.validate=false")

@@ -47,6 +47,7 @@ def test_it_checks_gradients_first_and_then_steps_in_each_precision(monkeypatch)
     assert report.count("| ok ") == len(rows)
 
 
+@pytest.mark.full
 def test_wrong_gradients_fail_it(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")  # so that the checks which would compile are left out
     monkeypatch.setitem(norm.PORTABLE, norm.INPUT_GRADIENT, lambda dy, *_: dy.clone())

@@ -132,7 +132,8 @@ def test_two_processes_give_the_result_of_one(cli):
     assert_same_tensors(checkpoint("2")["model"], checkpoint("1")["model"])
 
 
-@pytest.mark.parametrize("preset", ["dim_1gpu", pytest.param("dim_stage3_1gpu", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("preset", ["dim_1gpu", "dim_stage3_1gpu"])
 def test_the_published_step_and_the_largest_test_image_fit_8_gb(cli, preset):
     report = cli("plan", "--config", preset, "memory.card=8GB", "--json").json
     assert report["precisions"].keys() == {"fp32", "bf16"}

@@ -76,6 +76,7 @@ def test_the_folder_is_held_before_planning(cli, monkeypatch):
     assert "Another run is using" in cli(*TRAIN, status=2).err
 
 
+@pytest.mark.full
 def test_a_run_goes_on_after_its_weights_went_its_data_moved_and_files_came_and_went(cli):
     released.write_people()
     cli(*PEOPLE, "out=first", "train.max_steps=1")

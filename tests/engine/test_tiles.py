@@ -76,6 +76,7 @@ def test_the_plan_names_the_tiled_layers_and_has_none_unless_it_needs_them(cli):
     assert not plan("memory.card=4GB", "memory.tile=none").json["fits"]
 
 
+@pytest.mark.full
 def test_where_nothing_fits_the_plan_names_the_ram_that_would_do_or_the_operation_that_no_ram_helps(cli):
     def plan(builder, host):
         words = "memory.card=4GB", "memory.precision=bf16", f"memory.host={host}", "memory.recompute_ops=none"

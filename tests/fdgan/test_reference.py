@@ -38,6 +38,7 @@ def weights():
     return fingerprint.weights(REFERENCE["shapes"], 0, REFERENCE["gain"])
 
 
+@pytest.mark.full
 @torch.no_grad()
 def test_forward_from_the_authors_four_files(weights):
     write_four_files(weights, "theirs", "100")

@@ -139,6 +139,7 @@ def test_any_process_count_gives_one_result(cli):
         assert_same_tensors(checkpoint(str(processes))["model"], checkpoint("1")["model"])
 
 
+@pytest.mark.full
 def test_the_published_step_fits_8_gb(cli):
     report = cli("plan", "--config", "psmnet_1gpu", "memory.card=8GB", "--json").json
     assert report["precisions"].keys() == {"fp32", "bf16"}
