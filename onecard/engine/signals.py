@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,9 +37,13 @@ def deferred() -> Iterator[None]:
     for number in _STOPS:
         if number.name != "SIGHUP" or earlier[number] is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _receive)
+    # Python drops what a finaliser raises. The signal is then still pending, so there is nothing to report.
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda lost: None if isinstance(lost.exc_value, Interrupted) else report(lost)
     try:
         yield
     finally:
+        sys.unraisablehook = report
         for number, handler in earlier.items():
             signal.signal(number, handler or signal.SIG_DFL)
         _state.pending = 0

@@ -13,6 +13,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch._subclasses.fake_tensor import is_fake
 
+from onecard.engine import signals
 from onecard.engine.checkpoint import Checkpoints
 from onecard.engine.runners import EagerRunner
 from tests.helpers import TORCHRUN, assert_same_run, assert_same_tensors, checkpoint, logged, quick_only, start
@@ -99,10 +100,24 @@ def test_a_signal_to_the_whole_group_with_workers_on(cli, launcher, number):
 
     step = checkpoint("broken")["step"]
     assert step == steps_logged("broken"), output
-    assert launcher or (process.returncode, "Traceback" in output) == (128 + number, False)
+    assert launcher or (process.returncode, "Traceback" in output) == (128 + number, False), output
     for folder in ("broken", "straight"):
         cli(*words, f"out={folder}", "--resume", f"train.max_steps={step + 2}")
     assert_same_tensors(checkpoint("broken")["model"], checkpoint("straight")["model"], 1e-9 if launcher else 0)
+
+
+def test_a_signal_that_arrives_in_a_finaliser_is_neither_lost_nor_reported(monkeypatch):
+    class Unlucky:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr("sys.unraisablehook", (reported := []).append)
+    with signals.deferred():
+        with signals.abandonable():
+            Unlucky()
+        with pytest.raises(signals.Interrupted), signals.abandonable():
+            pass
+    assert not reported
 
 
 # Each attempt is forked, to spare the imports. One in two dies in a save: in its bytes, or between its renamings.
