@@ -117,7 +117,7 @@ def compare_with_torch_compile() -> None:
     x, models = x.contiguous(memory_format=torch.channels_last), {"plain": plain}
     models["torch.compile"] = torch.compile(copy.deepcopy(plain))  # type: ignore[assignment]
     models["fused on 2GB"] = ours = onecard.wrap(copy.deepcopy(plain), card="2GB", compile=True)
-    seconds = in_alternation(7, *(partial(step, model, x) for model in models.values()))
+    seconds = in_alternation(5, *(partial(step, model, x) for model in models.values()))
     print("At 32 x 224 x 224:", ", ".join(f"{name} {each:.2f} s" for name, each in zip(models, seconds, strict=True)))
     print("Its tensors: {} counted, {} measured.".format(*map(gib, counted_and_measured(partial(step, ours, x)))))
 

@@ -42,6 +42,9 @@ class Rates:
         return max(on_card + work.launches * KERNEL_GAP + work.copied / self.link, work.launches * LAUNCH_SECONDS)
 
 
+A_CPU = Rates(1e11, 1e11, 2e10, 1e10)  # assumed. Beside its arithmetic, copying is far cheaper than on a card.
+
+
 @cache
 def measured_rates(device: torch.device, half: torch.dtype | None, side: int = 4096) -> Rates:
     """From a matrix product and two copies, in about a second and 256 MiB. `half` is what its tensor cores take."""

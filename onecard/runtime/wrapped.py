@@ -25,7 +25,8 @@ from onecard.capture.specs import tensors_in
 from onecard.messages import UserError, log
 from onecard.planner.allocator import allocated
 from onecard.planner.budgets import cap_allocator, card_budget, host_budget
-from onecard.planner.cards import card_for
+from onecard.planner.cards import TYPICAL, card_for
+from onecard.planner.rates import A_CPU
 from onecard.planner.report import describe_call
 from onecard.planner.search import Options, Plan
 from onecard.runtime.backend import Backend
@@ -284,7 +285,10 @@ class Wrapped:
         if device not in self.backends:
             settings = self.settings
             fused = device.type == "cuda" if settings.compile is None else settings.compile
-            options = replace(settings.options, rates=card_for(settings.card, device).rates, fused=fused)
+            card = card_for(settings.card, device)
+            # Otherwise a CPU only stands in for a card. Whoever compiles for it wants it to be quick itself.
+            rates = A_CPU if fused and device.type == "cpu" and card == TYPICAL else card.rates
+            options = replace(settings.options, rates=rates, fused=fused)
             if settings.check and device.type == "cuda":
                 options = settings.check(options, device)
             cap_allocator(device, choose=min)  # not at a named size: the process may hold more than wrapped models
