@@ -34,9 +34,12 @@ def _key_types(schema: type, prefix: str) -> dict[str, Any]:
     return types
 
 
+def _tree_of(schema: type) -> Any:
+    return copy.deepcopy(_defaults(schema))  # several times quicker than reading the schema again
+
+
 @cache
 def _defaults(schema: type) -> Any:
-    """Copying this is several times quicker than reading the schema again."""
     return OmegaConf.structured(schema)
 
 
@@ -63,7 +66,7 @@ def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
 
 def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
     """Return `settings` with each value converted to its key's type. Interpolations wait for all layers."""
-    types, tree = key_types(schema), copy.deepcopy(_defaults(schema))
+    types, tree = key_types(schema), _tree_of(schema)
     for key, given in settings.items():
         if key not in types:
             if given is None and any(known.startswith(f"{key}.") for known in types):
@@ -110,7 +113,7 @@ def _as_decimal(value: Any, text: Any, wants_whole: bool) -> Any:
 
 def build(schema: type[C], settings: Settings) -> C:
     """The schema's defaults with `settings` on top, and `${key}` resolved."""
-    tree = copy.deepcopy(_defaults(schema))
+    tree = _tree_of(schema)
     try:
         for key, value in settings.items():
             OmegaConf.update(tree, key, value, merge=False)

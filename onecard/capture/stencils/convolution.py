@@ -106,5 +106,5 @@ class Convolution(Stencil):
         if is_mirrored := self._is_mirrored(tile):
             arguments["weight"] = self._mirror(arguments["weight"])
         of_input, of_weight, _ = self.op(**arguments | {"output_mask": [*wanted, False]}) if any(wanted) else [None] * 3
-        of_weight = self._mirror(of_weight) if is_mirrored and wanted[1] else of_weight
+        of_weight = self._mirror(of_weight) if is_mirrored and of_weight is not None else of_weight
         return of_input, of_weight, tensors[3].sum([0, *range(2, 2 + self.rank)]) if wants_bias else None
