@@ -10,6 +10,7 @@ from examples import own_model
 from tests.helpers import assert_same_tensors
 
 
+@pytest.mark.full
 def test_the_example_is_exact_and_its_trick_is_not(capsys):
     own_model.main()
     errors = dict(re.findall(r"(\w+): gradient error (\S+)", printed := capsys.readouterr().out))

@@ -181,6 +181,7 @@ class Doubled(ReIDTask):
         return {name: 2 * term for name, term in super().loss(model, inputs, totals).items()}
 
 
+@pytest.mark.full
 def test_a_subclass_of_a_family_loads_its_parent_s_checkpoints(cli):
     write_folders("people", range(5))
     words = (*TINY, "data.name=folder", "data.root=people", "batch.size=4", "batch.replicas=1")

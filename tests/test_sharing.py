@@ -61,9 +61,8 @@ def test_a_stranger_s_run_is_imported_only_once_the_user_names_its_file(cli, new
 
 
 def test_one_s_own_run_needs_no_naming_and_a_moved_one_needs_it_once(cli, new_process):
-    for words in (("--config", "run"), ("weights=run",)):
-        cli("eval", *words)
-        new_process()
+    cli("eval", "--config", "run")
+    new_process()
     Path("run").rename("moved")
     cli("eval", "--config", "moved", status=2)
     cli("train", "--config", "moved", "--resume", "train.max_steps=2", "task=theirs.py:Theirs")

@@ -16,7 +16,7 @@ from onecard.config.files import (
 )
 from onecard.config.migration import migrate, rename_keys
 from onecard.config.schema import Config, Kind, kinds_of
-from onecard.config.trust import is_own_run, not_named_by_the_user, require_own_run
+from onecard.config.trust import not_named_by_the_user, require_own_run
 from onecard.config.typed import build, checked, key_types, parse_overrides, settings_of
 from onecard.messages import UserError, user_path
 
@@ -64,7 +64,7 @@ def stored_layers(
 ) -> Layers:
     """From the config inside the weights at `path`: what was computed, but not where, or with how much memory."""
     task = _typed_task(overrides) or stored.get("task")
-    if not isinstance(task, str) or (":" in task and not _typed_task(overrides) and not is_own_run(path.parent, task)):
+    if not isinstance(task, str) or (":" in task and not _typed_task(overrides)):
         raise not_named_by_the_user(path, task)
     local = ("memory.", "device", "out", "weights", "base", "data.val_limit", "train.smoke", "train.overfit")
     files = {

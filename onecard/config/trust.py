@@ -17,13 +17,9 @@ def remember_own_run(folder: Path, task: str) -> None:
             record.touch()
 
 
-def is_own_run(folder: Path, task: str) -> bool:
-    return os.path.exists(_record_of(folder, task))  # noqa: PTH110
-
-
 def require_own_run(folder: Path, task: str) -> None:
     """Raise a UserError if importing `task` would run code that only the run in `folder` has named."""
-    if ":" in task and not _is_imported(task) and not is_own_run(folder, task):
+    if ":" in task and not _is_imported(task) and not os.path.exists(_record_of(folder, task)):  # noqa: PTH110
         raise not_named_by_the_user(folder, task)
 
 

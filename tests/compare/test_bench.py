@@ -174,6 +174,7 @@ def test_gradcache_does_not_replay_a_frozen_network(bench):
     assert rows["gradcache"]["peak_bytes"] < rows["amp"]["peak_bytes"]
 
 
+@pytest.mark.full
 def test_a_row_too_large_for_the_machine_is_counted_and_marked(bench):
     row = bench("plain", words=("data.crop=[2048,2048]", "model.width=512"))["plain"]
     assert row["peak_bytes"] > 2**39

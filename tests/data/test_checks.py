@@ -63,6 +63,7 @@ def test_swapped_views_stop_a_new_run_and_are_told_to_an_earlier_one(motorcycle,
     assert "swapped" in caplog.text
 
 
+@pytest.mark.full
 def test_scoring_questions_the_scale_too(cli, motorcycle):
     left, right, truth = (each[:64, 300:556] for each in motorcycle)
     write_rig(left, right, np.rint(100 * truth).astype(np.uint16))

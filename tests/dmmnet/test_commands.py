@@ -45,6 +45,7 @@ def test_late_objects_and_gaps_in_ids_are_followed():
     np.testing.assert_array_equal(frames[4].ids == 7, files.ids_at(2, {2: 0, 7: 2}) == 7)
 
 
+@pytest.mark.full
 @torch.no_grad()
 def test_memory_does_not_grow_with_a_videos_length(model):
     write_video("frames", "masks", length=12, starts={1: 0, 4: 1})

@@ -140,6 +140,7 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
     assert plan.work.flops == counter.work.flops
 
 
+@pytest.mark.full
 def test_with_offloading_the_least_peak_does_not_grow_with_the_batch():
     # The crop is large beside each chunk's moments, which do add up.
     words = ("batch.norm=global", "data.crop=[128,128]", "memory.tile=none")

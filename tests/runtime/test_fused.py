@@ -237,6 +237,7 @@ def test_a_card_that_triton_does_not_serve_is_told_apart_without_trying(capabili
     assert words in inductor.why_not(torch.device("cuda", 0))
 
 
+@pytest.mark.full
 @needs_a_compiler
 def test_a_wrong_kernel_is_caught_by_the_check_that_a_card_gets(monkeypatch):
     monkeypatch.setattr(compilation, "_built", {})
