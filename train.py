@@ -22,7 +22,7 @@ from onecard.engine import signals
 from onecard.engine.batches import TrainingBatches
 from onecard.engine.checkpoint import Checkpoints, record_of_data, require_like_data, require_same_run
 from onecard.engine.data_checks import check_some
-from onecard.engine.device import choose_precision, device_name, open_device
+from onecard.engine.device import choose_precision, device_name, old_objects_frozen, open_device
 from onecard.engine.environment import record_environment
 from onecard.engine.evaluation import Evaluator, validator_for
 from onecard.engine.gauges import Gauges
@@ -107,7 +107,7 @@ def run(args: Namespace) -> dict[str, Any]:
                 write_config(folder, config, is_resumed=start > 0)
                 record_environment(folder, start, device, world, plan)
                 state.logbook = stack.enter_context(closing(Logbook(folder, start, state.owes_validation)))
-            with saved_when_stopped(state):
+            with saved_when_stopped(state), old_objects_frozen():
                 train(state, batches, validation, Gauges(plan, device, world.size))
             weights = state.usable_weights()
             if val_set is not None and world.is_main:

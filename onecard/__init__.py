@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onecard.messages import UserError
+from onecard.versions import require_tested_torch
 
 if TYPE_CHECKING:
     from torch import nn
@@ -41,6 +42,7 @@ if not (Path(__file__).parent / "models").is_dir():
 def __getattr__(name: str) -> Any:
     """On first use, so that `onecard --help` does not wait for torch."""
     if module := _MODULES.get(name):
+        require_tested_torch()
         return getattr(importlib.import_module(f"onecard.{module}"), name)
     raise AttributeError(f"module 'onecard' has no attribute '{name}'")
 

@@ -17,8 +17,7 @@ from onecard.engine.planning import plan_run
 from onecard.engine.savings import Savings
 from onecard.engine.setup import Setup
 from onecard.engine.world import World
-from onecard.planner.allocator import has_expandable_segments, reserved_for
-from onecard.planner.budgets import card_budget
+from onecard.planner.allocator import reserved_for
 from onecard.planner.cards import Card
 from onecard.planner.counter import Counter
 from onecard.planner.rates import COPY_DRAG
@@ -74,10 +73,10 @@ def count_trick(setup: Setup, trick: Trick, precision: Precision, card: Card) ->
             step(batch)
         counter.restart()
         step(batch)
-    work, limit = counter.work, trick.card and card_budget(trick.card, CPU).reserved
+    work = counter.work
     computing, copying = card.rates.seconds(work._replace(copied=0)), work.copied / card.rates.link
     hidden = min(computing, trick.overlap * (1 - COPY_DRAG) * copying)
-    reserved = reserved_for(counter.events, limit or counter.peak, has_expandable_segments())
+    reserved = reserved_for(counter.events).total
     savings = Savings(rewrites=False, channels_last=channels_last)
     seconds = card.rates.seconds(work) - hidden
     return Counted(counter.peak, reserved, counter.host.peak, counter.moved, work, seconds, savings)

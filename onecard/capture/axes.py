@@ -267,10 +267,11 @@ def _embedding_backward(arguments: dict[str, Any], inputs: Specs, outputs: Specs
 
 @rule(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?")
 def _attention(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
-    """CUDA's kernels also return a generator's state, which nothing reads without dropout."""
+    """CUDA's kernels return more that nothing reads: a generator's state, and without gradients empty sums."""
     batch = arguments["query"].shape[0]
     given, made = (
-        [["n"] if each.ndim > 2 and each.shape[0] == batch else [] for each in side] for side in (inputs, outputs)
+        [["n"] if each.ndim > 2 and each.shape[0] == batch and each.numel else [] for each in side]
+        for side in (inputs, outputs)
     )
     sums_a_shared_bias = any(each.ndim > 2 and each.shape[0] != batch for each in outputs)
     shared_mask_of_three_axes = any(each.ndim == 3 for name, each in arguments.items() if name == "attn_mask" and each)

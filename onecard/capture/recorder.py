@@ -22,7 +22,7 @@ from onecard.capture.origins import user_line
 from onecard.capture.placeholder import Placeholder, placeholder, running_session
 from onecard.capture.signatures import COMPOSITE, Kind, Signature, info_of, is_strided, signature_of
 from onecard.capture.specs import SMALL, TensorSpec, is_alias, restrided, spec_of
-from onecard.capture.values import BORROWED, LOCK, ON_CARD, Node, Origin, Role, Storage, Value, snapshot
+from onecard.capture.values import BORROWED, LOCK, ON_CARD, Node, Origin, Role, Storage, Value, address_of, snapshot
 
 aten = torch.ops.aten
 KEEP_UP_EVERY = 32  # operations
@@ -52,6 +52,9 @@ class Backend(Protocol):
 
     def keep(self, value: Value, is_idle: bool = False) -> Value:
         """Count a value that was made outside a plan. An idle one may go to the host."""
+
+    def borrow(self, tensor: Tensor, value: Value) -> None:
+        """Note that a value is about to get a snapshot of a real tensor."""
 
     def make_room(self, session: "Session", size: int) -> None:
         """Free so many bytes of the card, if they are not free."""
@@ -218,7 +221,11 @@ class Session:
             ):
                 self.samples = len(viewed)  # a linear layer gets the samples and their tokens as one axis
             if not (update := self.updates.get(_address(tensor))):
-                value = Value(like or spec_of(tensor), [snapshot(tensor)], BORROWED)
+                value = Value(like or spec_of(tensor), None, BORROWED)
+                self.backend.borrow(tensor, value)
+                value.pieces = [copy := snapshot(tensor)]
+                if address_of(copy) != address_of(tensor) and copy.device == self.device:  # it was not free
+                    self.fixed += copy.untyped_storage().nbytes()
                 if type(tensor if viewed is None else viewed) is nn.Parameter:
                     value.weight = learns
                 return value

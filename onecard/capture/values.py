@@ -15,6 +15,7 @@ from onecard.capture.pieces import WHOLE, Form
 from onecard.capture.specs import TensorSpec
 
 LOCK = threading.RLock()  # DataParallel's threads, and autograd's, may share values
+address_of, is_copy_on_write = torch._C._data_address, torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _serials = itertools.count()
 Origin = tuple[str, CodeType | None, int]  # the module that was running, and the user's code and line
 
@@ -117,7 +118,7 @@ def end_sharing(tensors: Iterable[Tensor]) -> None:
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """Return a copy that takes no memory until one of the two is written to, even through `.data`."""
+    """Return a copy. Where PyTorch can, it takes no memory until one of the two is written to, even through `.data`."""
     if tensor.untyped_storage().resizable():  # or NumPy could write to it unseen
         try:
             return torch._lazy_clone(tensor)

@@ -1,7 +1,10 @@
 """Choosing the device and the precision."""
 
+import gc
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -11,9 +14,9 @@ from onecard.config.schema import MemoryConfig, require
 from onecard.engine.wheels import notice_idle_amd_card, require_kernels_for, require_no_idle_card
 from onecard.engine.world import World
 from onecard.messages import UserError, notice
-from onecard.planner.allocator import curb_fragmentation
 from onecard.planner.budgets import cap_allocator
 from onecard.planner.cards import named_card, native_precision
+from onecard.runtime.reserving import start_cublas, use_expandable_segments
 
 
 def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> torch.device:
@@ -21,7 +24,7 @@ def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> to
     require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", setting) is not None, "device", setting, "auto, cpu, cuda or cuda:N")
     if setting == "cpu":
         return torch.device("cpu")
-    curb_fragmentation()
+    use_expandable_segments()
     if not torch.cuda.is_available():
         require_no_idle_card()
         notice_idle_amd_card()
@@ -42,6 +45,7 @@ def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> to
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = cudnn_benchmark
     cap_allocator(device)
+    start_cublas(device)
     return device
 
 
@@ -66,6 +70,18 @@ def planned_precision(memory: MemoryConfig, device: torch.device) -> Precision:
     if card := named_card(memory.card):
         return card.precision if memory.precision == "auto" else Precision(memory.precision)
     return choose_precision(memory.precision, device, World())
+
+
+@contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """Hide what exists by now from the garbage collector, which would go through all of it every few steps."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def device_name(device: torch.device) -> str:

@@ -152,6 +152,6 @@ def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator
         lay_out(model, channels_last=True)
     budget = replace(budget, card=budget.card or 0, host=host_budget(memory.host))
     runner = InferenceRunner(
-        model.to(device), task.infer, precision, budget, weight_bytes(model), Options(tile=memory.tile)
+        model.to(device), task.infer, precision, budget, weight_bytes(model), Options(tile=memory.tile), reserves=True
     )
     return Evaluator(task, model, precision, world, runner, channels_last and memory.channels_last == "auto")

@@ -15,13 +15,14 @@ from onecard.capture.precision import Precision
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
 from onecard.engine.dry_run import pending
-from onecard.planner.allocator import has_expandable_segments, reserved_for
+from onecard.planner.allocator import Reserved, reserved_for
 from onecard.planner.budgets import Budget
 from onecard.planner.counter import Counter
 from onecard.planner.search import Options, Planner
 from onecard.planner.work import Work
 from onecard.runtime.backend import Backend
 from onecard.runtime.plans import planned
+from onecard.runtime.reserving import reserve
 from onecard.step_types import Inputs
 
 
@@ -32,7 +33,7 @@ class Inference:
     tiles: int = 1
     samples: int | None = None  # in a chunk. None is all.
     peak: int = 0
-    reserved: int = 0
+    reserved: Reserved = Reserved()  # noqa: RUF009 (it is immutable)
     work: Work = Work()  # noqa: RUF009 (it is immutable)
     host: int = 0
 
@@ -44,6 +45,7 @@ class InferenceRunner:
         budget: Without a limit on the card, nothing is cut until the card runs out of memory.
         resting: The bytes that are on the card in any case, the weights included.
         options: Of these, only the rates and the tiles' side apply.
+        reserves: Whether it prepares the allocator. In a run, the training step has done that.
     """
 
     def __init__(
@@ -54,9 +56,10 @@ class InferenceRunner:
         budget: Budget,
         resting: int,
         options: Options | None = None,
+        reserves: bool = False,
     ) -> None:
         self.model, self.infer, self.precision, self.resting = model, infer, precision, resting
-        self.device = next(model.parameters()).device
+        self.device, self.reserves = next(model.parameters()).device, reserves
         self.options = Options(tile=options.tile, rates=options.rates) if options else Options()
         self.must_tile = isinstance(self.options.tile, int)
         self._within(budget)
@@ -70,13 +73,15 @@ class InferenceRunner:
     def __call__(self, inputs: Inputs) -> Any:
         size, known = sum(tensor.nbytes for tensor in tensors_in(inputs)), self._counts.get(_shapes(inputs))
         is_small = self.budget.card is None or size <= self._fits_whole
-        if not self.must_tile and (is_small or (known and self.budget.holds(known.peak, known.reserved))):
+        if not self.must_tile and (is_small or (known and self.budget.holds(known.peak, known.reserved.total))):
             return self._infer(inputs)
         count, session, outputs = self._record(inputs)
         if self.budget.card is not None:  # so that a data set of many sizes is rarely recorded
-            limits = (self.budget.card, count.peak), (self.budget.reserved or self.budget.card, count.reserved)
+            limits = (self.budget.card, count.peak), (self.budget.reserved or self.budget.card, count.reserved.total)
             spare = min((limit - self.resting) / max(1, need - self.resting) for limit, need in limits)
             self._fits_whole = max(self._fits_whole, int(0.9 * size * spare) if spare >= 1 else 0)
+        if self.reserves:
+            reserve(self.device, count.reserved)
         session.finish(placeholders_in(outputs))
         return tree_map_only(Placeholder, session.read, outputs)
 
@@ -90,15 +95,15 @@ class InferenceRunner:
         with torch.no_grad(), recording(session), Counter() as counter:
             outputs = self._infer(given)
         events = [("resting", max(1, session.fixed)), *counter.events]
-        reserved = reserved_for(events, self.budget.reserved, has_expandable_segments())
         work = counter.work + Work(copied=sent + sum(each.nbytes for each in tensors_in(outputs)))
-        count = self._counts[_shapes(inputs)] = Inference(1, None, session.fixed + counter.peak, reserved, work)
+        count = Inference(1, None, session.fixed + counter.peak, reserved_for(events), work)
+        self._counts[_shapes(inputs)] = count
         return count, session, outputs
 
     def plan(self, inputs: Inputs) -> Inference:
         """Count a batch without computing it."""
         count, session, outputs = self._record(inputs)
-        fits = self.budget.holds(count.peak, count.reserved) and not self.must_tile
+        fits = self.budget.holds(count.peak, count.reserved.total) and not self.must_tile
         if fits or not (left := pending(session, placeholders_in(outputs))):
             return count
         plan = planned(Planner(left.graph, self.options), self.backend.limits(session))
@@ -108,7 +113,7 @@ class InferenceRunner:
     def tighten(self, inputs: Inputs) -> bool:
         """After these ran out of memory, allow a fifth less from now on. Return whether they then need less."""
         before = self.plan(inputs)
-        less = self.budget.tighter(before.peak - self.resting, before.reserved - self.resting)
+        less = self.budget.tighter(before.peak - self.resting, before.reserved.total - self.resting)
         reserved = less.reserved and less.reserved + self.resting
         self._within(replace(less, card=(less.card or 0) + self.resting, reserved=reserved))
         after = self.plan(inputs)

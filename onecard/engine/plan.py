@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from onecard.capture.graph import Call, Graph
+from onecard.capture.graph import Call
 from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
 from onecard.config.schema import MemoryConfig
@@ -18,13 +17,14 @@ from onecard.engine.inference import Inference, InferenceRunner
 from onecard.engine.rewriting import REWRITES, matches, set_rewrites
 from onecard.engine.runners import ScheduledRunner, runs_ahead
 from onecard.engine.savings import Room, Savings, may_run_eagerly, options_for
+from onecard.engine.timing import longest_wait, update_seconds
 from onecard.messages import UserError, gib
-from onecard.planner.allocator import Event, allocated, has_expandable_segments, reserved_for
+from onecard.planner.allocator import Reserved, allocated, most_of, reserved_for
 from onecard.planner.budgets import Budget
 from onecard.planner.cards import TYPICAL, Card
 from onecard.planner.fusion import shape_of
-from onecard.planner.placement import Placement, Strategy, entries_needed
-from onecard.planner.rates import COMPILE_SECONDS, LAUNCH_SECONDS, RECORDING_SECONDS
+from onecard.planner.placement import Strategy
+from onecard.planner.rates import COMPILE_SECONDS
 from onecard.planner.search import Idle, Limits, Planner
 from onecard.planner.work import Work, total
 from onecard.runtime.backend import Backend
@@ -52,6 +52,7 @@ class Plan:
     resting: int  # weights, buffers and optimiser state
     train_peak: int
     train_reserved: int
+    reserved: int  # for training and validation together
     validation: Inference  # of the largest batch
     host: int
     moved: int
@@ -62,10 +63,6 @@ class Plan:
     by_block: dict[str, int]  # one sample's activations in the plain step
     bottleneck: str = ""  # in words, why it does not fit
     tiled: tuple[str, ...] = ()  # modules
-
-    @property
-    def reserved(self) -> int:
-        return max(self.train_reserved, self.validation.reserved)
 
     @property
     def fits(self) -> bool:
@@ -89,7 +86,7 @@ class _Choice(NamedTuple):
 
     strategy: Strategy | None  # None for the eager step
     peak: int
-    reserved: int
+    reserved: Reserved
     work: Work
     seconds: float
     pool: int = 0  # host memory that the updates share
@@ -119,13 +116,6 @@ def make_plan(
             raise
     lay_out(model, channels_last=False)
     return _RunPlanner(workload, memory, precision, budget, card).plan(channels_last=False)
-
-
-def _longest_wait(placement: Placement, graph: Graph, recording: float) -> float:
-    """Return the seconds that a plan which runs ahead waits for the host to record and launch its operations."""
-    on_host = recording + placement.now.work.launches * LAUNCH_SECONDS
-    ready = entries_needed(placement, graph) / len(graph.entries) * on_host
-    return float(np.max(ready - np.cumsum([0, *placement.seconds])[: len(ready)], initial=0))
 
 
 class _RunPlanner:
@@ -173,13 +163,16 @@ class _RunPlanner:
         set_rewrites(self.model, memory.rewrites)
 
         peak = max(self.floor, *(each.peak for each in choices))
-        reserved = max(self._reserved(self.weights, stepping.events), *(each.reserved for each in choices))
+        needs = [reserved_for([("fixed", self.weights), *stepping.events]), *(each.reserved for each in choices)]
+        reserved = max(each.total for each in needs)
         own = replace(
             budget, card=max(peak, budget.card or 0), reserved=budget.reserved and max(reserved, budget.reserved)
         )
-        room = Room(own, memory.card, self.options, self.resting, sum(self.optimizers.state_sizes))
-        schedules = tuple(each.strategy for each in choices) if any(each.strategy for each in choices) else ()
         validator = InferenceRunner(self.model, workload.infer, self.precision, budget, self.resting, self.options)
+        validation = validator.plan(workload.eval_inputs)
+        need = most_of([*needs, validation.reserved])
+        room = Room(own, memory.card, self.options, self.resting, sum(self.optimizers.state_sizes), need)
+        schedules = tuple(each.strategy for each in choices) if any(each.strategy for each in choices) else ()
         return Plan(
             self.precision,
             self.card,
@@ -192,7 +185,8 @@ class _RunPlanner:
             resting=self.resting,
             train_peak=peak,
             train_reserved=reserved,
-            validation=validator.plan(workload.eval_inputs),
+            reserved=max(reserved, validation.reserved.total),
+            validation=validation,
             host=host,
             moved=round(sum(each.moved for each in choices)),
             parameters=sum(parameter.numel() for parameter in self.model.parameters()),
@@ -226,9 +220,6 @@ class _RunPlanner:
         has_gradients = len(self.workload.shares) > len(self.workload.group)
         return record_update(self.workload, update, runner, has_gradients)
 
-    def _reserved(self, fixed: int, events: list[Event]) -> int:
-        return reserved_for([("fixed", fixed), *events], self.budget.reserved, has_expandable_segments())
-
     def _choose(self, recorded: Recorded, planner: Callable[[], Planner]) -> _Choice:
         """The eager step is taken whenever it fits, unless a fused one is clearly quicker."""
         eager = self._eager(recorded)
@@ -236,7 +227,8 @@ class _RunPlanner:
             return eager
         scheduled = self._scheduled(recorded, planner)
         is_quicker = eager and _CLEARLY * scheduled.seconds < eager.seconds
-        return eager if eager and not (is_quicker and self.budget.holds(*scheduled[1:3])) else scheduled
+        fits = self.budget.holds(scheduled.peak, scheduled.reserved.total)
+        return eager if eager and not (is_quicker and fits) else scheduled
 
     def _eager_with_replays(self, recorded: list[Recorded]) -> list[_Choice]:
         """For a step of so many small operations that recording them alone would take longer."""
@@ -244,7 +236,7 @@ class _RunPlanner:
         if not has_replays or not may_run_eagerly(self.memory) or all(map(self._eager, recorded)):
             return []
         choices = [self._eager(self._record(update, rewrites=True, replays=True)) for update in self.updates]
-        recording = sum(each.operations for each in recorded) * RECORDING_SECONDS * self.groups
+        recording = sum(each.operations for each in recorded) * self.card.rates.recording * self.groups
         fitting = list(filter(None, choices))
         return fitting if fitting == choices and sum(each.seconds for each in fitting) < recording else []
 
@@ -255,8 +247,9 @@ class _RunPlanner:
             return None
         if not is_only_choice and peak > (self.budget.card or 0):
             return None
-        choice = _Choice(None, peak, self._reserved(fixed, recorded.eager.events), work, self.card.rates.seconds(work))
-        return choice if is_only_choice or self.budget.holds(peak, choice.reserved) else None
+        reserved = reserved_for([("fixed", fixed), *recorded.eager.events])
+        choice = _Choice(None, peak, reserved, work, self.card.rates.seconds(work))
+        return choice if is_only_choice or self.budget.holds(peak, reserved.total) else None
 
     def _scheduled(self, recorded: Recorded, planner: Callable[[], Planner]) -> _Choice:
         workload, budget, rates, fixed = self.workload, self.budget, self.card.rates, self.resting + recorded.gradients
@@ -266,13 +259,17 @@ class _RunPlanner:
         plan = planned(planner(), limits)
         plans, is_short = [*recorded.earlier, plan], budget.card is not None and plan.excess()[1] > 0
         work = total([each.placement.now.work for each in plans])
-        on_card, recording = sum(each.placement.now.seconds for each in plans), recorded.operations * RECORDING_SECONDS
-        # The card waits for the first group's recording. Each later one is recorded while the one before it runs.
-        first = on_card + recording * (workload.reserve is None)  # the user's loop need not wait for the card
-        if runs_ahead(workload.span) and not (plan.placement.schedule.program.sources or recorded.earlier):
-            first = min(first, on_card + _longest_wait(plan.placement, recorded.recording.graph, recording))
-        is_waited_for = recorded.earlier and workload.reserve is None  # by code that needs a value
-        each_later = on_card + recording if is_waited_for else max(on_card, recording + work.launches * LAUNCH_SECONDS)
+        on_card, recording = sum(each.placement.now.seconds for each in plans), recorded.operations * rates.recording
+        launching = work.launches * rates.launch
+        if workload.reserve is not None:  # the user's loop need not wait for the card
+            seconds = max(on_card, recording + launching) * self.groups
+        elif recorded.earlier:  # the code has waited for a value
+            seconds = (recording + max(on_card, launching)) * self.groups
+        else:
+            wait = recording
+            if runs_ahead(workload.span) and not plan.placement.schedule.program.sources:
+                wait = min(wait, longest_wait(plan.placement, recorded.recording.graph, recording + launching))
+            seconds = update_seconds(self.groups, recording, launching, on_card, wait)
         return _Choice(
             max(plans, key=lambda each: (each.strategy.rule.reads, each is plan)).strategy
             if workload.reserve
@@ -280,7 +277,7 @@ class _RunPlanner:
             max(each.fixed + each.placement.now.card for each in plans),
             plan.reserved,
             work * self.groups + Work(copied=2 * plan.idle.card),
-            max(first, each_later) + (self.groups - 1) * each_later + plan.idle.seconds * self.groups,
+            seconds + plan.idle.seconds * self.groups,
             max(each.placement.now.host for each in plans),
             plan.idle.host,
             sum(each.placement.now.moved for each in plans) * self.groups + 2 * plan.idle.card,

@@ -9,7 +9,7 @@ from typing import Any
 from onecard.engine.plan import Plan
 from onecard.engine.savings import Savings
 from onecard.messages import gib, some
-from onecard.planner.cards import CARDS, TYPICAL
+from onecard.planner.cards import CARDS
 from onecard.planner.report import layers_in_words, row, savings_of
 
 
@@ -82,7 +82,7 @@ def describe(plan: Plan, for_a_task: bool = True) -> str:
 
 
 def card_in_words(plan: Plan) -> str:
-    if plan.card == TYPICAL:
+    if plan.card.is_assumed:
         return "a card like the rtx3060"
     return f"the {plan.card.name}" if plan.card.name in CARDS else f"this {plan.card.name}"
 
@@ -113,7 +113,7 @@ def remedy(plan: Plan, for_a_task: bool = True) -> str:
         exact.append("leaving the other memory.* keys at their defaults")
     else:
         part, departure = "Validation", "data.resize"
-        tensors, reserved = plan.validation.peak, plan.validation.reserved
+        tensors, reserved = plan.validation.peak, plan.validation.reserved.total
     needed = f"{gib(tensors)}, and {gib(reserved)} with workspace and waste"
     why = f" {plan.bottleneck}" if plan.bottleneck and part == "Training" else ""
     return f"{part} needs {needed}.{why} Try {', or '.join(exact)}; or {departure}, which changes the result."

@@ -6,6 +6,7 @@ from typing import Any
 
 from onecard.config.schema import MemoryConfig
 from onecard.messages import UserError
+from onecard.planner.allocator import Reserved
 from onecard.planner.budgets import Budget
 from onecard.planner.placement import Strategy
 from onecard.planner.search import Options
@@ -20,6 +21,7 @@ class Room:
     options: Options
     resting: int  # weights, buffers and optimiser state
     state: int  # the optimisers' part of that
+    reserved: Reserved  # what training and validation need of the allocator
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,13 @@ from onecard.messages import notice
 from onecard.planner.budgets import pinned_if_possible
 from onecard.planner.rates import wait_for
 from onecard.runtime.buffers import norm_layers
-from onecard.runtime.idle import move, state_tensors
+from onecard.runtime.idle import move, pack, state_tensors
+from onecard.runtime.reserving import allocator_retries, reserve
 from onecard.step_types import Batch, Joined, State, Totals, Update, freeze_other_params, map_tensors
 from onecard.tasks.base import Task
 from onecard.weights import Weights
+
+_MOST_UNSETTLED = 3
 
 
 class NotFinite(Exception):
@@ -80,7 +83,9 @@ class Step:
         self.updates = updates_of(task, model)
         train = task.config.train
         self.average = None if train.ema is None else Average(model, train.ema, train.ema_warmup)
+        self._packed = 0  # tensors of the optimisers' state
         self._adopt(savings)
+        self._keep_allocator_settled(may_replan=False)
         self.scalers = [torch.amp.GradScaler(self.device.type, enabled=precision.name == "fp16") for _ in self.updates]
         for update in self.updates:
             for group in update.optimizer.param_groups:
@@ -88,6 +93,8 @@ class Step:
 
     def _adopt(self, savings: Savings) -> None:
         self.savings = savings
+        self._retries: int | None = None  # the allocator's, when memory was last reserved
+        self._unsettled = 0  # steps in a row in which it had to retry
         self.runners = runners_for(
             self.model, self.precision, savings, len(self.updates), span_of(self.task, self.world.size)
         )
@@ -114,7 +121,28 @@ class Step:
             undo.pop_all()
         if self.average:
             self.average.update()
+        self._put_state_away()
         return metrics
+
+    def _put_state_away(self) -> None:
+        """The optimisers' state arises in the gaps between the gradients, where it would split the free memory."""
+        state = [each for update in self.updates for each in state_tensors(update.optimizer)]
+        if any(each and each.offload_idle for each in self.savings.schedules):
+            move(state, CPU)
+        elif self.device.type == "cuda" and len(state) > self._packed:
+            pack(state)
+            self._packed = len(state)
+
+    def _keep_allocator_settled(self, may_replan: bool) -> None:
+        """Reserve the plan's memory again if the allocator has given it back. If that goes on, plan for less."""
+        retries = allocator_retries(self.device)
+        self._unsettled = self._unsettled + 1 if self._retries not in (None, retries) else 0
+        if self._unsettled == _MOST_UNSETTLED and may_replan:
+            self._adopt(next(self.fallbacks, self.savings))
+        if self._retries != retries and self.savings.room:
+            trained = (each for update in self.updates for each in update.parameters)
+            reserve(self.device, self.savings.room.reserved, trained)
+        self._retries = allocator_retries(self.device)
 
     def _apply(self, update: Update, rate_factor: float, norm: float) -> float:
         """Return the first group's learning rate."""
@@ -158,9 +186,13 @@ class Step:
     ) -> dict[str, Tensor]:
         """Run this process's replicas; if the card runs out of memory, start them again with more savings."""
         index = self.updates.index(update)
+        # The other processes may be waiting at a BatchNorm layer that this one would not come to.
+        may_retry = self.world.size == 1 or not spans_replicas(self.task)
 
         def attempt() -> dict[str, Tensor]:
             update.optimizer.zero_grad()
+            if index == 0 or self._retries is None:
+                self._keep_allocator_settled(may_retry)
             if (strategy := self.savings.schedule_for(index)) and strategy.offload_idle:
                 move((each for other in self.updates for each in state_tensors(other.optimizer)), CPU)
             with freeze_other_params(self.model, update):
@@ -173,8 +205,6 @@ class Step:
             self._adopt(savings or self.savings)
             return savings is not None
 
-        # The other processes may be waiting at a BatchNorm layer that this one would not come to.
-        may_retry = self.world.size == 1 or not spans_replicas(self.task)
         return retried(attempt, tighten if may_retry else None)
 
     def _restore(self, buffers: list[Tensor]) -> None:

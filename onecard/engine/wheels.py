@@ -9,10 +9,9 @@ from pathlib import Path
 import torch
 
 from onecard.messages import UserError, notice
+from onecard.versions import INSTALL
 
-_INSTALL = (
-    "pip install --force-reinstall torch==2.14.1 torchvision==0.29.1 --index-url https://download.pytorch.org/whl/"
-)
+_INSTALL = f"{INSTALL} --index-url https://download.pytorch.org/whl/"
 _OLDEST_CARD = (5, 0)  # that the cu126 build serves
 _CU130_CARD = (7, 5)
 _CU130_DRIVER = 580

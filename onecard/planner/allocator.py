@@ -1,133 +1,101 @@
 """A model of CUDA's caching allocator, which turns a step's allocations into the bytes that it must reserve.
 
-The sizes are those of `c10/core/AllocatorConfig.h`.
+The allocator has one pool for small requests and one for large ones. `runtime/reserving.py` gives the second a single
+block before the step begins, with or without expandable segments. Each request then takes the smallest gap in that
+block that holds it. If there is none, the allocator waits for the card, empties its cache and retries, which a plan
+must never cause. So a step needs the highest address that it reaches, and not only the sum of its live tensors.
+
+    >>> reserved_for([("a", 100 * MIB), ("b", 100 * MIB), ("a", 0), ("c", 200 * MIB)])
+
+Here 300 MiB are alive at the end, but "c" does not fit the gap that "a" has left, so 400 MiB are reached.
 """
 
-import os
-import sys
+import random
 from bisect import bisect_left, insort
-from collections import Counter
-from collections.abc import Hashable, Iterable
-
-import torch
-
-from onecard.planner.budgets import uses_windows_driver
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 MIB = 2**20
+SMALL_REQUEST = MIB  # the largest in the small pool, as in c10/core/AllocatorConfig.h
 _STEP = 512  # every request is rounded up to this
-_SMALL = MIB  # requests up to this have a pool of their own
-_SMALL_SEGMENT, _LARGE_SEGMENT = 2 * MIB, 20 * MIB  # also the pages of expandable segments
-_OWN_SEGMENT = 10 * MIB  # requests from this on get one of their own size
-_CUBLAS = 9 * MIB  # its workspace, which the forward and the backward thread each keep
-_APART = 2**50  # between segments' addresses, so that their blocks never merge
+_CUBLAS = 18 * MIB  # its workspaces, for the forward and the backward thread
+_SMALL_POOL_WASTE, _SMALL_POOL_SPARE = 1 / 8, 8 * MIB
+# Where a tensor lands depends on every request before it, and cuDNN's are only estimated. So the step is replayed
+# several times, with one request in so many made larger, and the most that was wasted is allowed for with a margin.
+_REPLAYS, _DISTURBED, _MARGIN = 3, 64, 1.5
 
 # (key, bytes) allocates, and (key, 0) frees.
 Event = tuple[Hashable, int]
+
+
+class Reserved(NamedTuple):
+    """The bytes that the allocator needs, and how many of those are for its small pool."""
+
+    total: int = 0
+    small: int = 0
+
+
+def most_of(needs: Iterable[Reserved]) -> Reserved:
+    """Return what serves each of these in turn. Neither pool gives memory back to the other."""
+    large, small = map(max, zip(*((each.total - each.small, each.small) for each in needs), strict=True))
+    return Reserved(large + small, small)
 
 
 def allocated(size: int) -> int:
     return size + -size % _STEP
 
 
-def curb_fragmentation() -> None:
-    """Must precede CUDA's first allocation. The setting is ignored on Windows and has crashed under WSL."""
-    if has_expandable_segments() and "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+def reserved_for(events: Iterable[Event]) -> Reserved:
+    """Return what the allocator must hold to serve these requests without a retry, with room to spare."""
+    large: list[Event] = []
+    sizes: dict[Hashable, int] = {}
+    live, peak = [0, 0], [0, 0]  # of the large and of the small pool
+    for key, size in events:
+        change = sizes.setdefault(key, allocated(size)) if size else -sizes.pop(key)
+        is_small = abs(change) <= SMALL_REQUEST
+        live[is_small] += change
+        peak[is_small] = max(peak[is_small], live[is_small])
+        if not is_small:
+            large.append((key, max(0, change)))
+    waste = max(_highest_address(large, random.Random(seed)) for seed in range(_REPLAYS)) - peak[False]
+    small = int(peak[True] * (1 + _SMALL_POOL_WASTE)) + _SMALL_POOL_SPARE
+    return Reserved(_CUBLAS + peak[False] + int(_MARGIN * waste) + small, small)
 
 
-def has_expandable_segments() -> bool:
-    """Whether a run on this machine would. In somebody else's process it may be too late to ask for them."""
-    setting = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF"))
-    is_on = (
-        not torch.cuda.is_initialized() if setting is None else "expandable_segments:True" in setting.replace(" ", "")
-    )
-    return is_on and not uses_windows_driver()
+def _highest_address(events: Sequence[Event], rng: random.Random) -> int:
+    """Serve the requests by best fit. A gap is split when it is given out, and a freed block joins its neighbours."""
+    gaps: list[tuple[int, int]] = []  # (size, start), in order
+    gap_from: dict[int, int] = {}  # start -> end
+    gap_until: dict[int, int] = {}  # end -> start
+    blocks: dict[Hashable, tuple[int, int]] = {}  # (start, end)
+    top = highest = 0  # all from `top` on is free
 
+    def add_gap(start: int, end: int) -> None:
+        gap_from[start], gap_until[end] = end, start
+        insort(gaps, (end - start, start))
 
-def reserved_for(events: Iterable[Event], cap: int | None, expandable: bool) -> int:
-    """The most bytes that the allocator holds and cannot give back: its segments or pages with a block in use."""
-    allocator = _Allocator(cap or sys.maxsize, expandable)
-    for thread in ("forward", "backward"):
-        allocator.allocate(thread, _CUBLAS)
+    def take_gap(start: int) -> int:
+        end = gap_from.pop(start)
+        del gap_until[end], gaps[bisect_left(gaps, (end - start, start))]
+        return end
+
     for key, size in events:
         if size:
-            allocator.allocate(key, allocated(size))
+            size += MIB * (rng.random() * _DISTURBED < 1)
+            if (place := bisect_left(gaps, (size, 0))) == len(gaps):
+                start, top = top, top + size
+                highest = max(highest, top)
+            elif (end := take_gap(start := gaps[place][1])) > start + size:
+                add_gap(start + size, end)
+            blocks[key] = start, start + size
+            continue
+        start, end = blocks.pop(key)
+        if end in gap_from:
+            end = take_gap(end)
+        if start in gap_until:
+            take_gap(start := gap_until[start])
+        if end == top:
+            top = start
         else:
-            allocator.free(key)
-    return allocator.peak
-
-
-class _Allocator:
-    """Best fit among the cached blocks, which are split when given out and merged when freed."""
-
-    def __init__(self, cap: int, expandable: bool) -> None:
-        self.cap, self.expandable = cap, expandable
-        self.pools: tuple[list[tuple[int, int]], ...] = ([], [])  # free (size, address), large and small
-        self.free_from: dict[int, int] = {}  # address -> size
-        self.free_until: dict[int, int] = {}  # end -> address
-        self.blocks: dict[Hashable, tuple[int, int, bool]] = {}
-        self.segments: dict[int, int] = {}  # address -> size
-        self.users: Counter[int] = Counter()  # of each segment, or of each page in which a block begins or ends
-        self.next_address = self.busy = self.peak = 0
-        for is_small in (False, True) if expandable else ():
-            self._add_segment(_APART // 2, is_small)
-
-    def allocate(self, key: Hashable, size: int) -> None:
-        is_small = size <= _SMALL
-        pool = self.pools[is_small]
-        if not pool or pool[-1][0] < size:
-            self._grow(size, is_small)
-        found, address = pool[bisect_left(pool, (size, 0))]
-        self._take(address, is_small)
-        if found - size > (0 if is_small or self.expandable else _SMALL):
-            self._give(address + size, found - size, is_small)
-        else:
-            size = found
-        self.blocks[key] = address, size, is_small
-        self._use(address, size, is_small, +1)
-        self.peak = max(self.peak, self.busy)
-
-    def free(self, key: Hashable) -> None:
-        address, size, is_small = self.blocks.pop(key)
-        self._use(address, size, is_small, -1)
-        if address + size in self.free_from:
-            size += self._take(address + size, is_small)
-        if address in self.free_until:
-            address = self.free_until[address]
-            size += self._take(address, is_small)
-        self._give(address, size, is_small)
-
-    def _use(self, address: int, size: int, is_small: bool, sign: int) -> None:
-        base = address - address % _APART
-        if self.expandable:
-            unit = _SMALL_SEGMENT if is_small else _LARGE_SEGMENT
-            first, last = (address - base) // unit, (address - base + size - 1) // unit
-            self.busy += sign * unit * max(0, last - first - 1)
-            shared = {base + first, base + last}
-        else:
-            unit, shared = self.segments[base], {base}
-        for each in shared:
-            self.busy += sign * unit * (self.users[each] == (sign < 0))
-            self.users[each] += sign
-
-    def _grow(self, size: int, is_small: bool) -> None:
-        usual = _SMALL_SEGMENT if is_small else _LARGE_SEGMENT
-        wanted = usual if size < _OWN_SEGMENT else size + -size % _SMALL_SEGMENT
-        if sum(self.segments.values()) + wanted > self.cap:  # it empties its cache, and tries again
-            for address in [address for address in self.segments if not self.users[address]]:
-                self._take(address, self.segments.pop(address) == _SMALL_SEGMENT)
-        self._add_segment(wanted, is_small)
-
-    def _add_segment(self, size: int, is_small: bool) -> None:
-        self.next_address += _APART
-        self.segments[self.next_address] = size
-        self._give(self.next_address, size, is_small)
-
-    def _give(self, address: int, size: int, is_small: bool) -> None:
-        self.free_from[address], self.free_until[address + size] = size, address
-        insort(self.pools[is_small], (size, address))
-
-    def _take(self, address: int, is_small: bool) -> int:
-        size, pool = self.free_from.pop(address), self.pools[is_small]
-        del self.free_until[address + size], pool[bisect_left(pool, (size, address))]
-        return size
+            add_gap(start, end)
+    return highest

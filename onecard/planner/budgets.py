@@ -58,7 +58,7 @@ def card_budget(setting: str, device: torch.device, sharers: int = 1, resident: 
     if word == "auto" and device.type != "cuda":
         return Budget(int(USABLE * host_memory().available / sharers))
     if word == "auto":
-        free = max(0, _within_reach(device) - torch.cuda.memory_allocated(device) + resident) // sharers
+        free = max(0, within_reach(device) - torch.cuda.memory_allocated(device) + resident) // sharers
         return Budget(int(USABLE * free), reserved=free)
     card = named_card(setting)
     size = card.gigabytes if card else parse_gigabytes(setting, "memory.card", "auto, min")
@@ -132,11 +132,11 @@ def cap_allocator(
     Windows's driver would otherwise spill into RAM and crawl, and no tighter plan would ever be tried.
     """
     if device.type == "cuda":
-        share = max(0, min(_within_reach(device), limit or sys.maxsize)) / torch.cuda.mem_get_info(device)[1]
+        share = max(0, min(within_reach(device), limit or sys.maxsize)) / torch.cuda.mem_get_info(device)[1]
         present = torch.cuda.get_per_process_memory_fraction(device)
         torch.cuda.set_per_process_memory_fraction(min(1.0, choose(share, present)), device)
 
 
-def _within_reach(device: torch.device) -> int:
-    """What the allocator has, and what it could still get."""
+def within_reach(device: torch.device) -> int:
+    """Return the bytes that the allocator has, and those that it could still get."""
     return torch.cuda.memory_reserved(device) + torch.cuda.mem_get_info(device)[0] - _LOADED_LATER

@@ -11,6 +11,7 @@ import torch
 from onecard.cache import Entry
 from onecard.capture.precision import Precision
 from onecard.messages import UserError, notice
+from onecard.planner import host
 from onecard.planner.rates import Rates, measured_rates
 
 GIB = 2**30
@@ -48,7 +49,8 @@ _SERIES = {
         "rtx2080super": (8, 3072, 1815, 496, 3, 16),
         "rtx2080ti": (11, 4352, 1545, 616, 3, 16),
     },
-    ("fp16", 8): {"t4": (15, 2560, 1590, 320, 3, 16)},  # error correction takes one of its 16 GB
+    # Error correction takes one of its 16 GB. Its 70 W sustain about 24 TFLOP/s in half precision, not the maker's 65.
+    ("fp16", 3): {"t4": (15, 2560, 1590, 320, 3, 16)},
     ("bf16", 2): {
         "rtx3050": (8, 2560, 1777, 224, 4, 8),
         "rtx3050-6gb": (6, 2304, 1470, 168, 4, 8),
@@ -93,6 +95,7 @@ class Card:
     gigabytes: float
     precision: Precision  # what `memory.precision=auto` means on it
     rates: Rates
+    is_assumed: bool = False  # because there is neither a name nor a GPU
 
 
 CARDS = {
@@ -107,8 +110,8 @@ CARDS = {
     for (precision, speedup), series in _SERIES.items()
     for name, (size, cores, clock, bandwidth, pcie, lanes) in series.items()
 }
-# Stands in when there is neither a name nor a GPU. Its link is that of a PCIe 3.0 board.
-TYPICAL = replace(CARDS["rtx3060"], rates=replace(CARDS["rtx3060"].rates, link=12e9))
+# Its link is that of a PCIe 3.0 board.
+TYPICAL = replace(CARDS["rtx3060"], rates=replace(CARDS["rtx3060"].rates, link=12e9), is_assumed=True)
 
 
 def parse_gigabytes(text: str, key: str, words: str) -> float:
@@ -161,11 +164,12 @@ def native_precision(device: torch.device) -> Precision:
 
 
 def card_for(setting: str, device: torch.device) -> Card:
-    """The card whose time a plan is made for: the named one, or else the GPU at hand, or else a typical one."""
-    if card := named_card(setting):
-        return card
-    if device.type != "cuda":
-        return TYPICAL
+    """Return the card to plan for, in this host: the named one, or else the GPU at hand, or else a typical one."""
+    card = named_card(setting) or (_measured_card(device) if device.type == "cuda" else TYPICAL)
+    return replace(card, rates=replace(card.rates, recording=host.recording_seconds()))
+
+
+def _measured_card(device: torch.device) -> Card:
     precision, size = native_precision(device), torch.cuda.get_device_properties(device).total_memory / GIB
     # Rates that differed a little at each start would lead to other plans, and those to compiling again.
     entry = Entry("cards", (torch.cuda.get_device_name(device), size, device.index, platform.node()))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onecard.capture.graph import Call, Graph
 from onecard.planner.allocator import Event
 from onecard.planner.program import Var
-from onecard.planner.rates import COPY_DRAG, LAUNCH_SECONDS, Rates
+from onecard.planner.rates import COPY_DRAG, Rates
 from onecard.planner.segments import RecomputeRule, Schedule, Segment, last_uses
 from onecard.planner.turns import Copy, Turns, queued
 from onecard.planner.work import Work, total
@@ -109,7 +109,7 @@ def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0
 
     def figures(stop: int) -> Figures:
         moved, launches = int(copied[:stop].sum()), int(copies[:stop].sum())
-        overhead = 2 * launches * LAUNCH_SECONDS + strategy.overlap * COPY_DRAG * moved / rates.link
+        overhead = 2 * launches * rates.launch + strategy.overlap * COPY_DRAG * moved / rates.link
         done = [
             (each, times) for each, times, turn in zip(schedule.segments, *turns.repeats, strict=True) if turn < stop
         ]
@@ -154,7 +154,7 @@ def _choose(
     intervals: list[LiveInterval], usage: NDArray[np.int64], limit: int | None, strategy: Strategy, rates: Rates
 ) -> list[list[LiveInterval]]:
     """Return the intervals that are spent on the host, in order for each piece. The others are added to `usage`."""
-    per_launch = LAUNCH_SECONDS * rates.link / COPY_DRAG  # the bytes that cost as much to copy
+    per_launch = rates.launch * rates.link / COPY_DRAG  # the bytes that cost as much to copy
 
     def price(interval: LiveInterval) -> float:
         """The card's bytes and turns that an interval takes, for each second of copying that it saves."""

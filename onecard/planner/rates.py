@@ -20,9 +20,8 @@ ARITHMETIC_SHARE = 0.97
 BANDWIDTH_SHARE = 0.95
 # Assumed, since the published timings are of batches too large to show them.
 KERNEL_GAP = 5e-6  # seconds in which a kernel starts and drains
-LAUNCH_SECONDS = 10e-6  # of Python and the driver, which hide behind the kernels if those take longer
-RECORDING_SECONDS = 60e-6  # for each operation. `tools/overhead.py` measures it on a given host.
 COMPILE_SECONDS, LOAD_SECONDS = 1.0, 0.05  # for a fused step: the first time, and from the disk
+_LAUNCHES_IN_A_RECORDING = 4  # that the host makes in the time in which it records one, as measured on the stand-in
 COPY_DRAG = 0.1  # the share of a copy's time that overlapping does not hide
 _COPY_KERNEL_SHARE = 0.9  # of the peak bandwidth, which a plain copy reaches
 
@@ -35,11 +34,17 @@ class Rates:
     half: float  # FLOPs, summed in fp32
     bandwidth: float  # bytes
     link: float  # bytes to or from pinned RAM
+    recording: float = 100e-6  # the host's seconds for each operation that it records. `host.py` measures it.
+
+    @property
+    def launch(self) -> float:
+        """The host's seconds for each kernel. They hide behind the kernels if those take longer."""
+        return self.recording / _LAUNCHES_IN_A_RECORDING
 
     def seconds(self, work: Work) -> float:
         arithmetic = work.half_flops / self.half + work.full_flops / self.fp32
         on_card = arithmetic / ARITHMETIC_SHARE + work.traffic / self.bandwidth / BANDWIDTH_SHARE
-        return max(on_card + work.launches * KERNEL_GAP + work.copied / self.link, work.launches * LAUNCH_SECONDS)
+        return max(on_card + work.launches * KERNEL_GAP + work.copied / self.link, work.launches * self.launch)
 
 
 A_CPU = Rates(1e11, 1e11, 2e10, 1e10)  # assumed. Beside its arithmetic, copying is far cheaper than on a card.

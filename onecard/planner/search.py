@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from onecard.capture.graph import Graph
-from onecard.planner.allocator import has_expandable_segments, reserved_for
+from onecard.planner.allocator import Reserved, reserved_for
 from onecard.planner.cards import TYPICAL
 from onecard.planner.cuts import Flow
 from onecard.planner.grids import SMALLEST_TILE, grid_for, grids_within, stored_grid
@@ -111,15 +111,15 @@ class Plan:
         )
 
     @cached_property
-    def reserved(self) -> int:
+    def reserved(self) -> Reserved:
         events = [("fixed", max(1, self.fixed + self.placement.schedule.program.unmoved)), *allocations(self.placement)]
-        return reserved_for(events, self.limits.reserved, has_expandable_segments())
+        return reserved_for(events)
 
     def excess(self) -> tuple[int, int]:
         """Return the bytes by which it misses the host's budget, and the card's."""
         beyond, limit = self.peak - max(self.limits.card or 0, self.limits.floor), self.limits.reserved
         if beyond <= 0 and limit is not None and self.peak > limit // 2:  # below that the waste cannot matter
-            beyond = self.reserved - limit
+            beyond = self.reserved.total - limit
         return max(0, self.host - self.limits.host), max(0, beyond)
 
     def largest_step(self) -> tuple[Step | None, int]:

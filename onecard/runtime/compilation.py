@@ -1,12 +1,13 @@
 """Getting a plan's fused kernels. Equal steps share one, which is compiled once, checked, and kept on disk."""
 
+import gc
 import logging
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from onecard.runtime.fused import FusedFunction, Numbers
 
 _MOST_THREADS = 8  # each may start a compiler of some hundred MB
 _COMPARED, _TOLERANCE, _MOST_WRONG = 2**16, 0.03, 0.02  # elements, a relative error, and a share of those elements
+_BIAS_IN_EPS, _LEAST_BIAS, _STANDARD_ERRORS = 1 / 32, 1e-5, 6  # what a mean relative error may be
 _built: dict[str, inductor.Built] = {}
 
 
@@ -62,7 +64,7 @@ class Compilation:
             for afresh in (False, True) if self._missing else ():
                 was_there = (cache.folder() / "inductor").exists()
                 try:
-                    with inductor.own_folder(afresh):
+                    with inductor.own_folder(afresh), inductor.settings():
                         self._build({} if afresh else self._stored)
                     break
                 except Exception as error:
@@ -79,6 +81,7 @@ class Compilation:
         is_shown = bool(new) and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         sources, jobs = {}, {}
         with (
+            _without_automatic_collection(),
             tqdm(desc="Compiling", total=len(self._missing), leave=False, disable=not is_shown) as bar,
             ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads,
         ):
@@ -87,6 +90,7 @@ class Compilation:
                     sources[key] = (stored.get(key) or b"").decode() or function.source()
                     jobs[key] = job = threads.submit(inductor.built, sources[key])
                     job.add_done_callback(lambda _: bar.update())
+                    gc.collect(1)
                     if len(jobs) == 1:  # it sets up what all share, and fails at once if no compiler works
                         job.result()
                 kernels = {key: job.result() for key, job in jobs.items()}
@@ -94,8 +98,9 @@ class Compilation:
                 threads.shutdown(cancel_futures=True)
         for key in new:
             with suppress(torch.OutOfMemoryError):  # it is then checked at the next start
-                if is_checked_on(self._missing[key].device):
-                    _check(self._missing[key], kernels[key])
+                if (function := self._missing[key]).device.type == "cuda":  # the tests run the CPU's kernels
+                    function.built = kernels[key]
+                    _check(function)
                 self._entries[key].write(sources[key].encode())
         _built.update(kernels)
         if new:
@@ -108,13 +113,20 @@ def _reason(error: Exception) -> str:
     return f"Inductor failed with {type(error).__name__}: {line[-200:].rstrip('.')}"
 
 
-def is_checked_on(device: torch.device) -> bool:
-    """The CPU's kernels are the ones that the tests run."""
-    return device.type == "cuda"
+@contextmanager
+def _without_automatic_collection() -> Iterator[None]:
+    """Python 3.11's `ast.parse`, which Triton calls, fails if a collection lets another thread parse meanwhile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def _check(function: FusedFunction, kernel: inductor.Built) -> None:
-    """Compare a new kernel with its parts on noise. Rounding may tip a few elements over a threshold."""
+def _check(function: FusedFunction) -> None:
+    """Compare a new kernel with its parts on noise."""
     generator = torch.Generator(function.device).manual_seed(0)
 
     def noise(like: TensorSpec) -> Tensor:
@@ -123,12 +135,28 @@ def _check(function: FusedFunction, kernel: inductor.Built) -> None:
         return memory.as_strided(like.shape, like.stride, like.offset)
 
     def some_of(result: Tensor) -> Tensor:
+        if result.numel() <= _COMPARED:
+            return result.flatten().double()
         places = torch.randint(result.numel(), [_COMPARED], generator=generator.manual_seed(0), device=result.device)
-        return result.take(places).float()
+        return result.take(places).double()
 
-    inputs = list(map(noise, function.inputs))
-    actual = list(map(some_of, kernel(list(inputs))))
+    inputs, specs = list(map(noise, function.inputs)), (*function.inputs, *function.outputs)
+    eps = max((torch.finfo(each.dtype).eps for each in specs if each.dtype.is_floating_point), default=0)
+    actual = list(map(some_of, function.launch(list(inputs))))
     for ours, expected in zip(actual, map(some_of, function.unfused(inputs, function.operands)), strict=True):
-        typical = expected.abs().nan_to_num(0, 0).quantile(0.75).item()
-        if (~ours.isclose(expected, _TOLERANCE, _TOLERANCE * typical, equal_nan=True)).float().mean() > _MOST_WRONG:
+        if differs(ours, expected, eps):
             raise ArithmeticError(f"its kernel for {', '.join(part.name for part in function.step.parts)} is wrong")
+
+
+def differs(actual: Tensor, expected: Tensor, eps: float) -> bool:
+    """Return whether two vectors differ by more than rounding to a precision of `eps` explains.
+
+    Rounding may tip a few elements over a threshold. But it errs both ways, so even a small error that keeps its sign
+    is a fault, such as a factor that was itself rounded.
+    """
+    typical = expected.abs().nan_to_num(0, 0).quantile(0.75).item()
+    is_wrong = ~actual.isclose(expected, _TOLERANCE, _TOLERANCE * typical, equal_nan=True)
+    errors = (actual / expected - 1).nan_to_num(0, 0, 0).clamp(-_TOLERANCE, _TOLERANCE)
+    by_chance = (_STANDARD_ERRORS * errors.std(correction=0) + eps) / len(errors) ** 0.5
+    is_biased = errors.mean().abs() > max(_BIAS_IN_EPS * eps, _LEAST_BIAS) + by_chance
+    return bool(is_biased | (is_wrong.double().mean() > _MOST_WRONG))

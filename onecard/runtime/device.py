@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from onecard.capture.values import Node, Value, end_sharing
 from onecard.planner.allocator import allocated
 from onecard.runtime.executor import kernels_only
+from onecard.runtime.loans import Loans
 from onecard.runtime.offloading import Offloader
 
 
@@ -46,6 +47,7 @@ class Device:
         self.pending: list[weakref.ref[Node]] = []
         self.values: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()  # with data, oldest first
         self.models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # each one's weights and reserve
+        self.loans = Loans()
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.backward_passes: set[int] = set()  # that will compute what is pending when they end
         _watch_optimizers()

@@ -10,13 +10,13 @@ from onecard.capture.norm_formulas import FORMULAS
 from onecard.capture.operators import Dispatched, Kernels
 from onecard.capture.pieces import piece_spec
 from onecard.capture.specs import TensorSpec, same_strides, spec
+from onecard.capture.values import address_of, is_copy_on_write
 from onecard.planner.program import Step, Var
 from onecard.runtime import inductor
 
 Numbers = Sequence[Sequence[Any]]  # each entry's Python operands
 Unfused = Callable[[list[Any], Numbers, int], list[Tensor]]
 _ALIGNMENT = 16  # bytes. Triton's code loads so many at once, from any input that was aligned when it was written.
-_address, _is_copy_on_write = torch._C._data_address, torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 class FusedFunction:
@@ -43,14 +43,19 @@ class FusedFunction:
         if self.built and [numbers[entry] for entry in self.entries] == self.numbers:
             given = []
             for tensor, stride, alignment in zip(tensors, self._strides, self._alignments, strict=True):
-                if _address(tensor) % alignment or tensor.storage_offset() * tensor.itemsize % alignment:
+                if address_of(tensor) % alignment or tensor.storage_offset() * tensor.itemsize % alignment:
                     break
                 if tensor.stride() != stride and not same_strides(tensor.shape, tensor.stride(), stride):
                     break
-                given.append(_read_only(tensor) if _is_copy_on_write(tensor) else tensor)
+                given.append(_read_only(tensor) if is_copy_on_write(tensor) else tensor)
             else:
-                return self.built(given)
+                return self.launch(given)
         return self.unfused(tensors, numbers)
+
+    def launch(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+        """Run the compiled kernel. It empties the list."""
+        assert self.built is not None
+        return self.built(tensors)
 
     def unfused(self, tensors: list[Tensor], numbers: Numbers) -> list[Tensor]:
         self._unfused = self._unfused or self._make_unfused(self._kernels)
@@ -91,5 +96,5 @@ def _spec_of(var: Var, piece: int) -> TensorSpec:
 def _read_only(snapshot: Tensor) -> Tensor:
     """Return a tensor in the same memory. Compiled code asks for a writable address, which would copy a snapshot."""
     make_storage = torch._C._construct_storage_from_data_pointer
-    memory = make_storage(_address(snapshot), snapshot.device, snapshot.untyped_storage().nbytes())
+    memory = make_storage(address_of(snapshot), snapshot.device, snapshot.untyped_storage().nbytes())
     return snapshot.new_empty(0).set_(memory, snapshot.storage_offset(), snapshot.shape, snapshot.stride())

@@ -18,6 +18,12 @@ def _learning(session: Session) -> Iterator[Tensor]:
     )
 
 
+def leave_last_place_free() -> None:
+    """Use up autograd's sequence number 0, which `await_gradients` needs. A thread's first operation would get it."""
+    if not torch.autograd._get_sequence_nr():
+        torch.ones((), device="cpu", requires_grad=True).clone()
+
+
 def await_gradients(session: Session) -> None:
     """Have the gradient of each real tensor that a call has read computed when autograd comes to it."""
     for tensor in _learning(session):

@@ -1,6 +1,6 @@
 """Offloading what an update's passes do not touch: the optimisers' state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +20,15 @@ def move(tensors: Iterable[Tensor], device: torch.device) -> None:
     for tensor in tensors:
         is_leaving = device.type == "cpu" and tensor.is_cuda
         tensor.data = pinned_if_possible(tensor.data) if is_leaving else tensor.data.to(device, non_blocking=True)
+
+
+def pack(tensors: Sequence[Tensor]) -> None:
+    """Take tensors off the card and put them back, so that they lie side by side."""
+    devices = [each.device for each in tensors]
+    for tensor in tensors:
+        tensor.data = tensor.data.cpu()
+    for tensor, device in zip(tensors, devices, strict=True):
+        tensor.data = tensor.data.to(device)
 
 
 def pinned_bytes(sizes: Iterable[int]) -> int:

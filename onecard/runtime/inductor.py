@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ _SETTINGS = {
     "size_asserts": False,
     "alignment_asserts": False,
     "cpp.dynamic_threads": True,
+    "compile_threads": 1,  # or it would start a process for each core, in RAM that offloading needs
 }
 _BINARIES = (".so", ".pyd", ".cubin", ".hsaco")
 
@@ -66,11 +67,18 @@ def target_of(device: torch.device) -> object:
     return _SETTINGS, device.index, card.name, card.multi_processor_count, triton.__version__
 
 
+def settings() -> AbstractContextManager[Any]:
+    """Apply ours. In some versions of torch that holds for one thread, and in others for all, so every thread does."""
+    from torch._inductor import config
+
+    return config.patch(_SETTINGS)
+
+
 def source_of(
     function: Callable[[list[Tensor]], list[Tensor]], inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> str:
     """Return a Python module whose `call` computes the function, with results of the strides of `outputs`."""
-    from torch._inductor import config, debug, decomposition, graph, virtualized
+    from torch._inductor import debug, decomposition, graph, virtualized
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -82,7 +90,7 @@ def source_of(
         return tuple(found[len(tensors) :])
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-    with config.patch(_SETTINGS):
+    with settings():
         with mode:
             memories = (torch.empty(each.offset + each.span, dtype=each.dtype, device=each.device) for each in inputs)
             fakes = [
@@ -104,9 +112,9 @@ def source_of(
 
 def built(source: str) -> Built:
     """Compile a module's kernels, or load them from disk. Threads may do so at once."""
-    from torch._inductor import codecache, config
+    from torch._inductor import codecache
 
-    with config.patch(compile_threads=1):  # or it would start a process for each core, in RAM that offloading needs
+    with settings():
         return codecache.PyCodeCache.load(source).call
 
 

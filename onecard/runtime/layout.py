@@ -7,10 +7,11 @@ from onecard.capture.precision import Precision
 from onecard.capture.specs import CHANNELS_LAST
 
 _QUICK_GROUP_WIDTHS = (1, 4, 8, 16, 32)  # the channels in a group for which cuDNN has channels-last kernels
+_SLOWER_NORMS = nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
 
 
 def wants_channels_last(setting: bool | str, model: nn.Module, precision: Precision, tensor_cores: bool) -> bool:
-    """What `memory.channels_last` means. Published timings show it slower with GroupNorm and with odd groups."""
+    """What `memory.channels_last` means. Published timings show it slower with some norms and with odd groups."""
     if isinstance(setting, bool):
         return setting
     convolutions = [module for module in model.modules() if isinstance(module, nn.modules.conv._ConvNd)]
@@ -19,7 +20,7 @@ def wants_channels_last(setting: bool | str, model: nn.Module, precision: Precis
         and tensor_cores
         and any(each.weight.ndim in CHANNELS_LAST for each in convolutions)
         and all(each.groups == 1 or each.in_channels // each.groups in _QUICK_GROUP_WIDTHS for each in convolutions)
-        and not any(isinstance(module, nn.GroupNorm) for module in model.modules())
+        and not any(isinstance(module, _SLOWER_NORMS) for module in model.modules())
     )
 
 

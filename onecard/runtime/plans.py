@@ -10,7 +10,6 @@ import torch
 
 from onecard.cache import Entry
 from onecard.capture.graph import Call, Graph
-from onecard.planner.allocator import has_expandable_segments
 from onecard.planner.placement import Strategy
 from onecard.planner.search import Limits, Options, Plan, Planner
 from onecard.planner.segments import RecomputeRule
@@ -100,7 +99,7 @@ def planned(planner: Planner, limits: Limits, hint: Strategy | None = None) -> P
     graph, options = planner.flow.graph, planner.options
     if options.forced or len(graph.entries) < _WORTH_A_FILE:
         return planner.plan(limits, hint)
-    entry = Entry("plans", (_digest(graph), options, hint, has_expandable_segments()))
+    entry = Entry("plans", (_digest(graph), options, hint))
     stored = json.loads(entry.read() or b"[]")
     for then, fields in stored:
         if _are_alike(Limits(*then), limits):

@@ -22,10 +22,11 @@ from onecard.capture.modes import Functions, recording
 from onecard.capture.placeholder import Placeholder, never_compiled, placeholders_in, running_session
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
+from onecard.capture.values import Value
 from onecard.messages import UserError, log
 from onecard.planner.allocator import allocated
 from onecard.planner.budgets import cap_allocator, card_budget, host_budget
-from onecard.planner.cards import TYPICAL, card_for
+from onecard.planner.cards import card_for
 from onecard.planner.rates import A_CPU
 from onecard.planner.report import describe_call
 from onecard.planner.search import Options, Plan
@@ -33,8 +34,9 @@ from onecard.runtime.backend import Backend
 from onecard.runtime.blocks import enter_module, leave_module
 from onecard.runtime.device import Pass, device_state
 from onecard.runtime.explanations import tiled_layers
-from onecard.runtime.gradients import await_gradients, make_gradients_real
+from onecard.runtime.gradients import await_gradients, leave_last_place_free, make_gradients_real
 from onecard.runtime.replicas import by_replica
+from onecard.runtime.reserving import reserve, start_cublas
 
 FOR_THE_OPTIMISER = 3  # times the weights that learn: Adam's two moments, and gradients that are being accumulated
 _MOST_CALLS = 8  # before one backward. A loop with more is keeping graphs that it will never run.
@@ -94,6 +96,9 @@ class SharingBackend(Backend):
     def fixed(self, session: Session | None) -> int:
         passes = sum(each.real for each in self.state.passes if each.session is not session or session is None)
         return sum(self.state.models.values()) + passes + (session.fixed if session else 0)
+
+    def borrow(self, tensor: Tensor, value: Value) -> None:
+        self.state.loans.note(tensor, value)
 
     def between(self, session: Session) -> int:
         room = (self.budget.card or 0) - self.fixed(session)
@@ -203,6 +208,7 @@ class Wrapped:
             return
         if is_the_model:
             self._count_weights(module)
+        leave_last_place_free()
         call.session = Session(backend, fixed=inputs)
         call.contexts.enter_context(recording(call.session, overrides))
         call.end = partial(self._close, call.session, backend, place, kind, shapes)
@@ -223,12 +229,14 @@ class Wrapped:
         self, session: Session, backend: SharingBackend, place: Any, kind: Any, shapes: list[torch.Size], result: Any
     ) -> None:
         if result is None and sys.exc_info()[0] is not None:  # only the changes to real tensors are still wanted
-            return session.commit()
+            session.commit()
+            return backend.give_back()
         finished = [each for each in placeholders_in(result) if not each.requires_grad]
         session.finish(finished)
         for tensor in finished:
             _make_real(tensor)
         make_gradients_real(session)  # if the call has run a backward pass itself
+        backend.give_back()
         if torch.is_grad_enabled():
             await_gradients(session)
         self._note_size(self._sizes[kind], _Size(shapes, session, session.live))
@@ -287,16 +295,17 @@ class Wrapped:
             fused = device.type == "cuda" if settings.compile is None else settings.compile
             card = card_for(settings.card, device)
             # Otherwise a CPU only stands in for a card. Whoever compiles for it wants it to be quick itself.
-            rates = A_CPU if fused and device.type == "cpu" and card == TYPICAL else card.rates
+            rates = A_CPU if fused and device.type == "cpu" and card.is_assumed else card.rates
             options = replace(settings.options, rates=rates, fused=fused)
             if settings.check and device.type == "cuda":
                 options = settings.check(options, device)
             cap_allocator(device, choose=min)  # not at a named size: the process may hold more than wrapped models
+            start_cublas(device)
             resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
             budget = replace(card_budget(settings.card, device, resident=resident), host=host_budget(settings.host))
             backend = self.backends[device] = SharingBackend(device, options, budget, settings.card)
             backend.compile_seconds = 0 if settings.compile is None else math.inf
-            backend.on_new_plan = partial(_announce, weakref.proxy(self))
+            backend.on_new_plan = partial(_on_new_plan, weakref.proxy(self), weakref.ref(module), device)
         return self.backends[device]
 
 
@@ -305,11 +314,15 @@ def _outside_the_graph(function: Callable[..., None], *args: Any) -> None:
     function(*args)
 
 
-def _announce(wrapped: Wrapped, plan: Plan, recorded: Recording) -> None:
-    """Only for the forward pass that needs the most, since a call may have hundreds of small plans."""
+def _on_new_plan(
+    wrapped: Wrapped, module: weakref.ref[nn.Module], device: torch.device, plan: Plan, recorded: Recording
+) -> None:
+    """Reserve for and describe the forward pass that needs the most. A call may have hundreds of small plans."""
     if torch._C._current_graph_task_id() == -1 and plan.placement.predicted.card >= wrapped.largest // 2:
         wrapped.largest, wrapped.text = plan.placement.predicted.card, describe_call(plan, tiled_layers(plan, recorded))
         log.info(wrapped.text)
+        if device.type == "cuda" and (model := module()):
+            reserve(device, plan.reserved, (each for each in model.parameters() if each.requires_grad))
 
 
 class Hook(partial[Any]):

@@ -19,7 +19,11 @@ from tests.card.driver import library as driver
 
 aten = torch.ops.aten
 # FLOP/s in half precision and in fp32, and bytes a second in memory and to the host. They are the makers' peaks.
-CARDS = {"rtx3060": (25.5e12, 12.7e12, 360e9, 24e9), "rtx4070": (58.3e12, 29.1e12, 504e9, 24e9)}
+CARDS = {
+    "rtx3060": (25.5e12, 12.7e12, 360e9, 24e9),
+    "rtx3060-8GB": (25.5e12, 12.7e12, 240e9, 24e9),
+    "rtx4070": (58.3e12, 29.1e12, 504e9, 24e9),
+}
 # BatchNorm reads its maps more than once.
 PASSES = {
     "cudnn_batch_norm": 1.5,

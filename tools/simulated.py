@@ -1,0 +1,71 @@
+"""`make gpu-check`'s checks on the stand-in card, where memory is CUDA's real allocator's and time is simulated."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import product
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from onecard.compare import on_card
+from onecard.compare.on_card import FUSED, UNFUSED, Check
+from tests.card.launch import environment
+
+MIB = {"4GB": 3900, "8GB": 7800, "12GB": 11900}  # what such cards report
+ABOUT = {
+    "card": "the stand-in, at an RTX 3060's peak rates unless another is named. Nothing here has run on a GPU",
+    "is_cuda": True,
+    "cards": ["4GB", "8GB"],
+    "precisions": ["bf16", "fp16", "fp32"],
+}
+_LEAST_ESTIMATE = 0.85  # of the simulated time
+
+
+def every_plan(presets: Sequence[str]) -> Iterator[Check]:
+    """Each size, unfused and fused: at an RTX 3060's rates with expandable segments and without, and at a 4070's."""
+    kinds = ("rtx3060", True), ("rtx3060", False), ("rtx4070", False)
+    for preset, size, way, (name, expandable) in product(presets, MIB, (UNFUSED, FUSED), kinds):
+        yield Check(preset, "bf16", size, "cuda", way, name, expandable)
+
+
+def run_check(check: Check) -> dict[str, Any]:
+    """Run a check in a process of its own: with values if it compares gradients, and otherwise at full size without."""
+    if check.card is None and check.way in (UNFUSED, FUSED):
+        mode, context, function = "parts", multiprocessing.get_context("spawn"), on_card.run_check
+    else:
+        mode, context, function = "dry", multiprocessing.get_context("forkserver"), _without_values
+        context.set_forkserver_preload([__name__, "tests.card.timeline"])  # which spares each check the imports
+    with patch.dict(os.environ, environment(mode)), ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, replace(check, rates=check.rates or "rtx3060")).result()
+
+
+def _without_values(check: Check) -> dict[str, Any]:
+    from tests.card import timeline
+    from tests.card.driver import counters
+
+    counters.total = MIB[check.card or "12GB"] * 2**20
+    rates = timeline.CARDS.get(f"{check.rates}-{check.card}") or timeline.CARDS[check.rates]
+
+    def simulated(step: Callable[[], object], device: torch.device) -> dict[str, float]:
+        seconds = timeline.simulate(step, rates, steps=2)
+        return {"step_seconds": seconds.step, "host_seconds": seconds.host, "pinned_bytes": counters.pinned}
+
+    metrics = on_card.run_check(check, simulated, has_values=False)
+    return metrics | {"fault": metrics["fault"] or (_fault_in(metrics) if check.card else None)}
+
+
+def _fault_in(metrics: dict[str, Any]) -> str | None:
+    """Judge one of our plans. Nothing else is using this card, so it has no excuse."""
+    if "step_seconds" not in metrics:
+        return metrics["note"]
+    faults = {
+        "it ran out of memory": metrics["refusals"],
+        "the allocator retried": metrics["retries"],
+        "it reserved more than its budget": metrics["reserved_bytes"] > metrics["budget_bytes"],
+        "the estimate is too low": metrics["estimated_step_seconds"] < _LEAST_ESTIMATE * metrics["step_seconds"],
+    }
+    return ", and ".join(words for words, holds in faults.items() if holds) or None
