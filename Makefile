@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := $(VENV)/.installed
+ON_THE_STAND_IN := -m tests.card --or-skip --
 
-.PHONY: install demo test test-full gpu-check lint lock
+.PHONY: install demo test test-full test-torch gpu-check lint lock
 
 install: $(READY)
 
@@ -17,9 +18,22 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -m "not full" -n 2
+	$(BIN)/python $(ON_THE_STAND_IN) -m pytest -m "cuda and not full" -n 2
 
 test-full: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2
+	$(BIN)/python $(ON_THE_STAND_IN) -m pytest -m cuda -n 2
+
+# The runtime's tests under another torch, in an environment of its own: make test-torch TORCH=2.11
+test-torch: OTHER := $(VENV)-torch-$(TORCH)
+test-torch: RUNTIME := tests/capture tests/planner tests/runtime tests/wrap tests/cuda
+test-torch:
+	@test -n "$(TORCH)" || (echo "Name a version, as in: make test-torch TORCH=2.11"; exit 2)
+	$(PYTHON) -m venv $(OTHER)
+	grep -v -E '^(torch|torchvision|triton|setuptools)==|^(nvidia|cuda)-' requirements-lock.txt > $(OTHER)/requirements.txt
+	$(OTHER)/bin/python -m pip install --quiet "torch==$(TORCH).*" torchvision -r $(OTHER)/requirements.txt
+	$(OTHER)/bin/python -m pytest -m "not full" -n 2 $(RUNTIME)
+	$(OTHER)/bin/python $(ON_THE_STAND_IN) -m pytest -m "cuda and not full" -n 2 $(RUNTIME)
 
 gpu-check: $(READY)
 	$(BIN)/python -m tools.gpu_check

@@ -9,7 +9,9 @@ import torch
 from hypothesis import settings
 
 from onecard.cli import main
+from onecard.planner import cards, host
 from onecard.runtime.device import device_state
+from tests import card
 from tests.helpers import ROOT
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -24,8 +26,47 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("stand_in") and not card.MODE:
+        pytest.skip("needs the stand-in card, on which `make test` runs it")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
+        pytest.skip("needs an NVIDIA GPU, or the stand-in card on which `make test` runs it")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _on_a_fresh_card(request):
+    """A test that is marked `cuda` leaves no cap and no cached memory behind."""
+    yield
+    if request.node.get_closest_marker("cuda") and torch.cuda.is_initialized():
+        torch.cuda.set_per_process_memory_fraction(1.0)
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def stand_in(monkeypatch):
+    """The stand-in's counters, or None. A test fails if they show a race, or a kernel that it had no values for."""
+    if not card.MODE:
+        yield None
+        return
+    from tests.card.driver import counters
+
+    torch.cuda.init()  # so that no test decides for the later ones whether segments expand
+    monkeypatch.setattr(cards, "measured_rates", lambda *_: cards.TYPICAL.rates)  # which would be the CPU's
+    limits = counters.total, counters.most_pinned
+    yield counters
+    faults, (counters.total, counters.most_pinned) = (counters.races, counters.uncomputed), limits
+    counters.races = counters.uncomputed = 0
+    assert faults == (0, 0), "races, and launches without values"
+
+
+@pytest.fixture(autouse=True)
+def _on_a_typical_host(monkeypatch):
+    """So that a test's plan does not depend on this machine, or on how busy it is."""
+    monkeypatch.setattr(host, "recording_seconds", lambda: cards.TYPICAL.rates.recording)
 
 
 @pytest.fixture(autouse=True, scope="module")

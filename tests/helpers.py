@@ -24,7 +24,8 @@ from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.blocks import blocks_in
 from onecard.seeds import Seeds
-from tests import fingerprint
+from tests import card, fingerprint
+from tests.card.launch import environment
 
 ROOT = Path(__file__).resolve().parent.parent
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
@@ -86,6 +87,11 @@ def engine_step(task, model, inputs, savings=None, precision="fp64"):
     return step(batch_of(task, inputs)), gradients
 
 
+def fake_like(tensor, device):
+    """Call this under a FakeTensorMode."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
 def gradients_of(model):
     return {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
 
@@ -135,7 +141,7 @@ def start(*words, **environment):
     """Python in a process group of its own, able to import the checkout."""
     return subprocess.Popen(
         [sys.executable, *map(str, words)],
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        env=os.environ | {"PYTHONPATH": os.getenv("PYTHONPATH") if card.MODE else str(ROOT)} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -151,6 +157,11 @@ def finish(process):
         process.kill()
     assert process.returncode == 0, output
     return output
+
+
+def on_a_stand_in(*words, **settings):
+    """Run Python on another kind of stand-in card than this process has, and return its output."""
+    return finish(start(*words, **environment(**settings)))
 
 
 def torchrun(processes, *words):

@@ -1,9 +1,9 @@
 """Compare the kernels and bytes that a plan counts for its fused steps with those of Inductor's Triton code.
 
-    python -m tools.generated_code --config psmnet_1gpu
-    python -m tools.generated_code --model timm:resnet50 --input 256,3,224,224
+    python -m tests.card --mode dry -- -m tools.generated_code --config psmnet_1gpu
+    python -m tests.card --mode dry -- -m tools.generated_code --model timm:resnet50 --input 256,3,224,224
 
-It plans for a 4 GB card in bf16. It needs a CUDA build of torch, and no GPU.
+It plans for a 4 GB card in bf16. With a GPU, `python -m tools.generated_code` will do.
 """
 
 import argparse
@@ -27,7 +27,6 @@ from onecard.planner.search import Plan
 from onecard.runtime.fused import FusedFunction
 from onecard.runtime.plans import planned
 from onecard.runtime.segments import SegmentFunction
-from tests.cuda import inductor_for_a_card
 
 SETTINGS = ["memory.card=4GB", "memory.host=12GB", "memory.channels_last=true", "memory.compile=true"]
 CARD, _TO_COPY = torch.device("cuda", 0), torch.ops.aten._to_copy.default
@@ -75,7 +74,7 @@ def of_code(functions: Counter[FusedFunction]) -> tuple[float, float]:
             [spec(*each.key[:-1], CARD) for each in side] for side in (function.inputs, function.outputs)
         )
         casts = {_TO_COPY: lambda x, device=None, **others: _TO_COPY(x, **others)}  # which name the CPU
-        with inductor_for_a_card(), config.patch(profile_bandwidth=True), patch.dict(FORMULAS, casts):
+        with config.patch(profile_bandwidth=True), patch.dict(FORMULAS, casts):
             source = function.source()
         sizes = dict(re.findall(r"(\w+) = async_compile\.triton.*?'kernel_num_gb': ([\d.e+-]+)", source, re.DOTALL))
         return [1e9 * float(sizes[name]) for name in re.findall(r"(triton_\w+)\.run\(", source)]

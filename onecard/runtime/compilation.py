@@ -1,5 +1,6 @@
 """Getting a plan's fused kernels. Equal steps share one, which is compiled once, checked, and kept on disk."""
 
+import functools
 import gc
 import logging
 import os
@@ -15,7 +16,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tqdm import tqdm
 
 from onecard import cache
-from onecard.capture.specs import TensorSpec
 from onecard.messages import UserError, log, notice_once
 from onecard.planner.rates import COMPILE_SECONDS, LOAD_SECONDS
 from onecard.runtime import inductor
@@ -24,6 +24,7 @@ from onecard.runtime.fused import FusedFunction, Numbers
 _MOST_THREADS = 8  # each may start a compiler of some hundred MB
 _COMPARED, _TOLERANCE, _MOST_WRONG = 2**16, 0.03, 0.02  # elements, a relative error, and a share of those elements
 _BIAS_IN_EPS, _LEAST_BIAS, _STANDARD_ERRORS = 1 / 32, 1e-5, 6  # what a mean relative error may be
+_APART = 16 * 37  # elements, which keeps their alignment and is no multiple of a usual number of channels
 _built: dict[str, inductor.Built] = {}
 
 
@@ -129,10 +130,12 @@ def _check(function: FusedFunction) -> None:
     """Compare a new kernel with its parts on noise."""
     generator = torch.Generator(function.device).manual_seed(0)
 
-    def noise(like: TensorSpec) -> Tensor:
-        memory = torch.empty(like.offset + like.span, dtype=like.dtype, device=like.device)
-        memory.normal_(generator=generator) if like.dtype.is_floating_point else memory.bernoulli_(generator=generator)
-        return memory.as_strided(like.shape, like.stride, like.offset)
+    @functools.cache
+    def memory(dtype: torch.dtype) -> Tensor:
+        """All inputs lie in it, each a little further on, since the card may be nearly full."""
+        length = max(each.offset + each.span for each in function.inputs if each.dtype == dtype)
+        made = torch.empty(length + _APART * len(function.inputs), dtype=dtype, device=function.device)
+        return made.normal_(generator=generator) if dtype.is_floating_point else made.bernoulli_(generator=generator)
 
     def some_of(result: Tensor) -> Tensor:
         if result.numel() <= _COMPARED:
@@ -140,7 +143,11 @@ def _check(function: FusedFunction) -> None:
         places = torch.randint(result.numel(), [_COMPARED], generator=generator.manual_seed(0), device=result.device)
         return result.take(places).double()
 
-    inputs, specs = list(map(noise, function.inputs)), (*function.inputs, *function.outputs)
+    inputs = [
+        memory(like.dtype).as_strided(like.shape, like.stride, like.offset + _APART * place)
+        for place, like in enumerate(function.inputs)
+    ]
+    specs = *function.inputs, *function.outputs
     eps = max((torch.finfo(each.dtype).eps for each in specs if each.dtype.is_floating_point), default=0)
     actual = list(map(some_of, function.launch(list(inputs))))
     for ours, expected in zip(actual, map(some_of, function.unfused(inputs, function.operands)), strict=True):

@@ -37,7 +37,7 @@ class Executable:
 
     def __init__(self, graph: Graph, plan: Plan, device: torch.device) -> None:
         self.graph, self.plan = graph, plan
-        self._kernels = norm.kernels_for(plan.strategy.cuda_norm and has_cuda_kernels(device))
+        self._kernels = norm.kernels_for(plan.strategy.cuda_norm and device.type == "cuda")
         self._functions: dict[tuple[int, int], SegmentFunction] = {}
         self._by_size: dict[tuple[int, ...], SegmentFunction] = {}
         self._chunks: dict[int, list[Chunks]] = {}  # on which each segment's calls run
@@ -86,10 +86,6 @@ def kernels_only() -> Iterator[None]:
     guards = torch._C._AutoDispatchBelowADInplaceOrView, torch._C._DisableAutocast, torch._C._DisableFuncTorch
     with torch.inference_mode(False), torch.no_grad(), guards[0](), guards[1](), guards[2]():
         yield
-
-
-def has_cuda_kernels(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def store(plan: Plan, recording: Recording, tensor_of: Any) -> list[Value]:

@@ -128,7 +128,7 @@ class Offloader:
             wait_for(self.device)
 
     def _start(self, transfer: Transfer, direction: str | None) -> Transfer:
-        if direction is None or not has_streams(self.device):
+        if direction is None or self.device.type != "cuda":
             _copy(transfer)
             return transfer
         stream = self._streams.get(direction) or self._streams.setdefault(direction, torch.cuda.Stream(self.device))
@@ -137,10 +137,6 @@ class Offloader:
             _copy(transfer)
         transfer.done = stream.record_event()
         return transfer
-
-
-def has_streams(device: torch.device) -> bool:
-    return device.type == "cuda"
 
 
 def _copy(transfer: Transfer) -> None:

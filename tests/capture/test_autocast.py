@@ -5,14 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional as F
 
 from onecard.capture import autocast
 from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
 from onecard.models.numerics import bilinear
-from tests.cuda import cuda_autocast, needs_cuda_build
 
 BF16 = Precision("bf16")
 # Of a half-precision map [2, 4, 4, 4] and a float32 vector [4].
@@ -36,13 +34,13 @@ CALLS = {
 }
 
 
-@needs_cuda_build
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", CALLS)
 def test_a_result_has_the_dtype_that_cuda_gives_it(name):
     def arguments(device):
         return torch.ones(2, 4, 4, 4, dtype=torch.bfloat16, device=device), torch.ones(4, device=device)
 
-    with FakeTensorMode(), cuda_autocast(torch.bfloat16):
+    with torch.autocast("cuda", torch.bfloat16):
         expected = CALLS[name](*arguments("cuda")).dtype
     with BF16.autocast(CPU):
         assert CALLS[name](*arguments("cpu")).dtype == expected

@@ -78,6 +78,7 @@ def test_a_small_card_gets_the_plans_that_it_can_hold(monkeypatch, free_gib, car
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a card")
-def test_without_a_card_it_says_so(capsys):
+def test_without_a_card_or_a_stand_in_it_says_so(capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
     assert gpu_check.main([]) == 0
     assert "nothing was checked" in capsys.readouterr().out

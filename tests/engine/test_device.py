@@ -1,23 +1,25 @@
-"""The CUDA start-up path, against stand-ins for torch.cuda and nvidia-smi."""
+"""Starting on cards, builds of torch and systems that the stand-in card cannot be, against mocks."""
 
+import os
 import re
 import subprocess
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
+import onecard
 from onecard.engine.device import choose_precision, open_device
-from onecard.engine.loading import load_groups
 from onecard.engine.wheels import Card, _advice
 from onecard.engine.world import World
-from onecard.messages import UserError, notice_once
-from onecard.planner.allocator import has_expandable_segments
-from onecard.planner.budgets import cap_allocator, card_budget, host_budget, host_memory
-from onecard.seeds import Seeds
+from onecard.messages import UserError
+from onecard.planner.budgets import card_budget, host_budget, host_memory
+from onecard.runtime.reserving import use_expandable_segments
+from onecard.versions import TESTED
 from tests.helpers import ROOT
-from tests.standin import Data, Noise
 
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
@@ -41,18 +43,13 @@ def machine(monkeypatch):
             "device_count": 2,
             "get_device_capability": capability,
             "get_device_name": name,
-            "memory_reserved": 0,
-            "memory_allocated": 0,
-            "get_per_process_memory_fraction": 1.0,
             "get_arch_list": architectures,
-            "mem_get_info": (7 * 2**30, 8 * 2**30),
             "set_device": None,
         }
         for function, answer in answers.items():
             monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
-        caps = []
-        monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, _: caps.append(8 * share))
-        return caps  # in GiB
+        for function in ("cap_allocator", "start_cublas"):
+            monkeypatch.setattr(f"onecard.engine.device.{function}", lambda device: None)
 
     return build
 
@@ -96,29 +93,6 @@ def test_only_cards_with_tensor_cores_get_half_precision(machine, caplog, name, 
     assert ("no tensor cores" in caplog.text) == (precision == "fp32")
 
 
-def test_opening_a_card_caps_it_below_what_is_free_and_auto_plans_within_that(machine):
-    caps = machine((8, 6))
-    device = open_device("auto", World(), cudnn_benchmark=True)
-    budget = card_budget("auto", device)
-    assert caps == [6.75]  # of 7 that are free
-    assert (budget.reserved, budget.card) == pytest.approx((6.75 * 2**30, 0.9 * 6.75 * 2**30))
-    assert torch.backends.cudnn.benchmark
-
-
-@pytest.mark.parametrize(("card", "cap"), [("4GB", 3.1), ("gtx1650", 3.1), ("24GB", 6.75), ("min", 6.75)])
-def test_a_named_size_lowers_the_cap_and_never_raises_it(machine, card, cap):
-    caps, device = machine((8, 6)), torch.device("cuda", 0)
-    cap_allocator(device, card_budget(card, device).reserved)
-    assert caps == [pytest.approx(cap)]
-
-
-def test_the_python_interface_keeps_a_lower_cap_of_the_caller_s(machine, monkeypatch):
-    caps = machine((8, 6))
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 0.25)
-    cap_allocator(torch.device("cuda", 0), choose=min)
-    assert caps == [2]
-
-
 @pytest.mark.parametrize(
     ("system", "release", "setting", "gib"),
     [
@@ -136,7 +110,9 @@ def test_windows_pins_half_of_the_ram_at_most(monkeypatch, system, release, sett
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * 2**30, available=14 * 2**30))
     monkeypatch.setattr("onecard.planner.budgets._OWN_CGROUPS", Path("none"))
     assert host_budget(setting) == gib * 2**30
-    assert has_expandable_segments() == (gib == 12)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    use_expandable_segments()
+    assert ("PYTORCH_ALLOC_CONF" in os.environ) == (gib == 12)
 
 
 @pytest.mark.parametrize(
@@ -230,15 +206,15 @@ def test_a_container_s_or_a_job_s_limit_on_ram_counts(monkeypatch, own, limited,
     assert card_budget("auto", torch.device("cpu")).card == pytest.approx(0.9 * 9 * gib)
 
 
-def test_the_loader_goes_on_when_no_ram_can_be_pinned(monkeypatch, caplog):
-    def refuse(*_):
-        raise torch.AcceleratorError("CUDA error: out of memory")
+@pytest.mark.parametrize("version", ["2.10.0+cu128", "2.15.0", "2.16.0.dev20261201", "2.1.2"])
+def test_an_untested_torch_is_refused_by_name(cli, monkeypatch, version):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert f"torch {version} is not supported" in cli("plan", "--config", "psmnet_1gpu", status=2).err
+    with pytest.raises(UserError, match=r"2\.11 to 2\.14.*pip install"):
+        onecard.wrap(torch.nn.Linear(2, 2))
 
-    notice_once.cache_clear()
-    monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
-    samples = Noise(Data(crop=[2, 2]), training=True)
-    (group,) = load_groups(samples, lambda found: found[0], [([3], Seeds(0))], workers=0, pin=True)
-    assert torch.equal(group["first"], samples.sample(3, Seeds(0))["first"])
-    assert "would pin no more" in caplog.text
+
+def test_the_package_allows_the_tested_versions_and_no_others():
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
+    (allowed,) = (each.specifier for each in map(Requirement, wanted) if each.name == "torch")
+    assert tuple(allowed.filter(f"{major}.{minor}" for major in (2, 3) for minor in range(40))) == TESTED

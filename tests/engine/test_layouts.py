@@ -15,11 +15,10 @@ from onecard.engine.rewriting import set_rewrites
 from onecard.engine.setup import prepare
 from onecard.runtime.layout import lay_out, wants_channels_last
 from onecard.step_types import freeze_other_params, map_tensors
-from tests.cuda import aten, fake_like
-from tests.helpers import assert_same_tensors, checkpoint, quick_only
+from tests.helpers import assert_same_tensors, checkpoint, fake_like, quick_only
 from tests.standin import CONFIG, Network, StandIn
 
-BF16 = Precision("bf16")
+aten, BF16 = torch.ops.aten, Precision("bf16")
 
 
 @pytest.mark.parametrize(
@@ -30,6 +29,7 @@ BF16 = Precision("bf16")
         (nn.ReLU(), "fp32", True, False),
         (nn.ReLU(), "fp16", False, False),
         (nn.GroupNorm(2, 8), "bf16", True, False),
+        (nn.InstanceNorm2d(8), "bf16", True, False),
         (nn.Conv2d(48, 48, 3, groups=2), "bf16", True, False),
     ],
 )

@@ -15,10 +15,23 @@ from onecard.engine.evaluation import evaluator_for
 from onecard.engine.setup import prepare
 from onecard.engine.world import World
 from onecard.runtime.out_of_memory import is_out_of_memory
-from tests.cuda import OUT_OF_MEMORY, aten
 from tests.helpers import assert_same_tensors, checkpoint, gradients_of, logged, task_for
 from tests.standin import CONFIG
 
+aten = torch.ops.aten
+# How each library says it, as in its source or its users' reports.
+OUT_OF_MEMORY = {
+    "allocator": lambda: torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB."),
+    "driver": lambda: torch.AcceleratorError("CUDA error: out of memory\nCUDA kernel errors might be reported later."),
+    "cuDNN engine": lambda: RuntimeError("GET was unable to find an engine to execute this computation"),
+    "cuDNN algorithm": lambda: RuntimeError("Unable to find a valid cuDNN algorithm to run convolution"),
+    "cuDNN handle": lambda: RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    "cuBLAS": lambda: RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    "cuBLAS start": lambda: RuntimeError(
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"
+    ),
+    "cuDNN start": lambda: RuntimeError("cuDNN error: CUDNN_STATUS_NOT_INITIALIZED"),
+}
 every_spelling = pytest.mark.parametrize("spelling", OUT_OF_MEMORY)
 TRAIN = ("train", "--config", CONFIG, "model.width=16", "data.crop=[16,16]", "train.max_steps=2")
 

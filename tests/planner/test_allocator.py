@@ -9,13 +9,11 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from onecard.bench.fakes import FakeMode
-from onecard.planner.allocator import MIB, allocated, reserved_for
+from onecard.planner.allocator import MIB, Reserved, allocated, most_of, reserved_for
 from onecard.planner.counter import Counter
 from onecard.planner.placement import allocations
 from tests.runtime.test_scheduled import STRATEGIES, runner_for, siamese_loss, stepped
 from tests.standin import Network
-
-BASE = 20  # MiB: one segment or page, of which cuBLAS has 18
 
 
 def peak_of(events):
@@ -27,43 +25,40 @@ def peak_of(events):
     return peak
 
 
-@pytest.mark.parametrize(
-    ("sizes", "expandable", "mib"),
-    [
-        ([1, 1, 2**19], False, 2),  # small ones share a segment
-        ([MIB, MIB, 1], False, 4),
-        ([3 * MIB] * 7, False, 40),  # so do those below 10 MiB
-        ([11 * MIB, 101 * MIB], False, 12 + 102),  # larger ones have their own
-        ([11 * MIB, 101 * MIB], True, 120),
-    ],
-)
-def test_rounding(sizes, expandable, mib):
-    assert reserved_for(enumerate(sizes), None, expandable) == (BASE + mib) * MIB
+def large_mib(events):
+    """What the large pool needs, without cuBLAS's share."""
+    need = reserved_for([(key, size * MIB) for key, size in events])
+    return pytest.approx((need.total - need.small) / MIB - 18, abs=4)
 
 
-def test_a_small_block_pins_a_large_segment_unless_segments_expand():
-    events = [("large", 500 * MIB), ("large", 0), ("small", 30 * MIB), ("next", 500 * MIB)]
-    assert reserved_for(events, None, expandable=False) == (BASE + 1000) * MIB
-    assert reserved_for(events, None, expandable=True) == 560 * MIB
+def test_small_requests_have_a_pool_of_their_own():
+    assert reserved_for([]) == (26 * MIB, 8 * MIB)
+    assert reserved_for(enumerate([MIB] * 8)) == (35 * MIB, 17 * MIB)
+    assert most_of([Reserved(100, 10), Reserved(80, 30)]) == (120, 30)
 
 
-def test_a_cap_makes_it_give_back_what_is_cached():
-    events = [("a", 300 * MIB), ("a", 0), ("b", 400 * MIB), ("c", 20 * MIB)]
-    assert reserved_for(events, None, expandable=False) == (BASE + 700) * MIB
-    assert reserved_for(events, 500 * MIB, expandable=False) == (BASE + 420) * MIB
+def test_neighbours_that_are_freed_serve_a_larger_request():
+    assert large_mib([("a", 100), ("b", 100), ("c", 50), ("a", 0), ("b", 0), ("d", 190)]) == 250
 
 
-@given(
-    st.lists(st.tuples(st.integers(0, 7), st.integers(1, 60 * MIB))), st.sampled_from([None, 100 * MIB]), st.booleans()
-)
-def test_it_reserves_at_least_what_is_alive_and_forgets_what_is_freed(requests, cap, expandable):
+def test_a_gap_that_is_too_small_is_wasted_and_allowed_for_with_a_margin():
+    assert large_mib([("a", 100), ("b", 100), ("a", 0), ("c", 200)]) == 300 + 1.5 * 100
+
+
+def test_the_smallest_gap_that_fits_is_taken():
+    gaps = [("a", 300), ("b", 10), ("c", 100), ("d", 10), ("a", 0), ("c", 0)]
+    assert large_mib([*gaps, ("e", 90), ("f", 290)]) == 420
+
+
+@given(st.lists(st.tuples(st.integers(0, 7), st.integers(1, 60 * MIB))))
+def test_it_reserves_at_least_what_is_alive_and_forgets_what_is_freed(requests):
     seen, events = Tally(), []
     for key, size in requests:
         seen[key] += 1
         events.append((key, size if seen[key] % 2 else 0))
-    assert reserved_for(events, cap, expandable) >= peak_of(events)
-    events += [(key, 0) for key, times in seen.items() if times % 2] + [("last", 2000 * MIB)]
-    assert reserved_for(events, cap, expandable) == (BASE + 2000) * MIB
+    assert reserved_for(events).total >= peak_of(events)
+    need = reserved_for([*events, *((key, 0) for key, times in seen.items() if times % 2), ("last", 9000 * MIB)])
+    assert need.total - need.small == pytest.approx(9018 * MIB, abs=2 * MIB)
 
 
 @pytest.mark.parametrize(

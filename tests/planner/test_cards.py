@@ -8,13 +8,15 @@ import pytest
 import torch
 
 from onecard.capture.specs import CPU
+from onecard.engine.timing import update_seconds
 from onecard.messages import UserError
-from onecard.planner import rates
+from onecard.planner import host, rates
 from onecard.planner.budgets import card_budget
 from onecard.planner.cards import CARDS, GIB, TYPICAL, card_for, named_card
 from onecard.planner.work import Work
 from tests.helpers import logged
 from tests.standin import CONFIG
+from tests.strict import Strict
 from tools import fit_time_model
 
 LARGER = ("--config", CONFIG, "model.width=64", "data.crop=[256,256]", "memory.precision=auto")
@@ -78,29 +80,63 @@ def test_the_allocator_s_limit(size, gib):
     [
         ("gtx1080ti", 11.3, 11.3),
         ("rtx2080ti", 13.4, 53.8),
-        ("t4", 8.1, 65),
+        ("t4", 8.1, 24.4),
         ("rtx3090", 35.6, 71),
         ("rtx4090", 82.6, 165.2),
         ("rtx5090", 104.8, 209.5),
     ],
 )
 def test_the_table_gives_the_makers_tflops(name, fp32, half):
+    """But for the T4, whose power limit sustains less."""
     assert astuple(CARDS[name].rates)[:2] == pytest.approx((1e12 * fp32, 1e12 * half), rel=0.01)
 
 
 def test_a_bare_size_takes_an_rtx_3060_on_a_slower_link():
     assert card_for("4GB", CPU) == TYPICAL
-    assert astuple(TYPICAL.rates) == (*astuple(CARDS["rtx3060"].rates)[:3], 12e9)
+    assert astuple(TYPICAL.rates)[:4] == (*astuple(CARDS["rtx3060"].rates)[:3], 12e9)
 
 
 def test_rates_are_measured_from_the_work_that_was_timed(monkeypatch):
     monkeypatch.setattr(rates, "_seconds", lambda call, device: call() is not None and 0.5)
     found = rates.measured_rates.__wrapped__(CPU, torch.bfloat16, side=8)
-    assert astuple(found) == pytest.approx((4 * 8**3, 4 * 8**3, 2048 / 0.9, 1024))
+    assert astuple(found)[:4] == pytest.approx((4 * 8**3, 4 * 8**3, 2048 / 0.9, 1024))
 
 
 def test_small_kernels_wait_for_the_host():
-    assert TYPICAL.rates.seconds(Work(traffic=1000, launches=1000)) == 1000 * rates.LAUNCH_SECONDS
+    assert TYPICAL.rates.seconds(Work(traffic=1000, launches=1000)) == 1000 * TYPICAL.rates.launch
+
+
+def test_the_host_is_measured_once_and_without_a_trace_in_the_caller(monkeypatch, tmp_path):
+    monkeypatch.undo()
+    monkeypatch.setenv("ONECARD_CACHE", str(tmp_path))
+    before = torch.get_rng_state()
+    with torch.inference_mode(), torch.device("meta"), Strict() as seen:
+        seconds = host.recording_seconds.__wrapped__()
+    assert (seconds > 0, seen.calls, torch.equal(before, torch.get_rng_state())) == (True, [], True)
+    monkeypatch.setattr(host, "_record_a_step", None)
+    assert host.recording_seconds.__wrapped__() == seconds
+
+
+def test_a_slow_host_shows_in_the_estimate(cli, monkeypatch):
+    def estimate(recording):
+        monkeypatch.setattr(host, "recording_seconds", lambda: recording)
+        plan = cli("plan", "--config", CONFIG, "memory.card=rtx4070", "memory.chunk=2", "--json").json
+        return plan["estimated_step_seconds"]
+
+    assert estimate(2e-3) == pytest.approx(2 * estimate(1e-3), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("recording", "launching", "first_wait", "seconds"),
+    [
+        (2, 1, 2, 42),  # the card waits for the first recording only
+        (2, 1, 0, 40),  # unless it runs ahead
+        (9, 3, 9, 55),  # it is idle for 2 s before each later group, and ends 7 s after the last launch
+        (9, 30, 0, 156),
+    ],
+)
+def test_the_host_records_one_group_while_the_card_computes_another(recording, launching, first_wait, seconds):
+    assert update_seconds(4, recording, launching, 10, first_wait) == seconds
 
 
 @pytest.mark.full

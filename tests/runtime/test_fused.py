@@ -7,6 +7,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -24,8 +25,7 @@ from onecard.runtime import compilation, inductor
 from onecard.runtime.fused import FusedFunction
 from onecard.runtime.wrapped import Settings
 from onecard.wrapping import attach
-from tests.cuda import needs_cuda_build
-from tests.helpers import assert_same_tensors, finish, relative_error, start
+from tests.helpers import assert_same_tensors, finish, quick_only, relative_error, start
 from tests.runtime.test_scheduled import LAYERS, WIDTH, conv, plain_loss, streamed_step, whole_batch_step
 from tests.wrap.steps import Apply, assert_same_step, images, pair, small, step
 from tools.generated_code import fused_functions, of_code, of_plan
@@ -168,7 +168,7 @@ def test_each_fused_operation_is_exact_and_calls_no_kernel_that_the_plan_has_not
     assert name not in UNARY + ACTIVATIONS or POINTWISE.fullmatch(name)
 
 
-@needs_cuda_build
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "source",
     [
@@ -237,24 +237,32 @@ def test_a_card_that_triton_does_not_serve_is_told_apart_without_trying(capabili
     assert words in inductor.why_not(torch.device("cuda", 0))
 
 
-@pytest.mark.full
-@needs_a_compiler
-def test_a_wrong_kernel_is_caught_by_the_check_that_a_card_gets(monkeypatch):
+@pytest.mark.cuda
+def test_a_wrong_kernel_is_caught_on_a_card(monkeypatch):
+    if reason := inductor.why_not(torch.device("cuda", 0)):
+        pytest.skip(reason)
     monkeypatch.setattr(compilation, "_built", {})
-    monkeypatch.setattr(compilation, "is_checked_on", lambda device: True)
     monkeypatch.setattr(cache.Entry, "read", lambda self: None)
-    assert_same_step(*pair(small(), compile=True), images(4))
-    compilation._built.clear()
     built = inductor.built
-    monkeypatch.setattr(inductor, "built", lambda source: lambda inputs: [-each for each in built(source)(inputs)])
+    monkeypatch.setattr(inductor, "built", lambda source: lambda inputs: [1.002 * x for x in built(source)(inputs)])
     monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), Apply(lambda x: x * 0.2 / 0.7)).cuda()
     with pytest.raises(onecard.UserError, match="is wrong"):
-        onecard.wrap(small(), compile=True, chunk=2)(images(4))
+        onecard.wrap(model, compile=True, chunk=2, self_check=False)(images(4).float().cuda())
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_the_check_tells_a_rounded_factor_from_rounded_results(half):
+    x = torch.randn(2**16, generator=torch.Generator().manual_seed(0)).to(half)
+    rounded_once, expected, eps = (x.float() * 0.2 / 0.7).to(half), (x * 0.2 / 0.7).double(), torch.finfo(half).eps
+    with_rounded_factors = x * torch.tensor([0.2], dtype=half) / torch.tensor([0.7], dtype=half)
+    assert compilation.differs(with_rounded_factors.double(), expected, eps)
+    assert not any(compilation.differs(rounded_once[:n].double(), expected[:n], eps) for n in (1, 2, 5, 64, 2**16))
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", ["unit", "halves", "vector"])
-def test_on_a_real_card(name, calls):
+@pytest.mark.parametrize("name", quick_only(LAYERS, "unit", "halves"))
+def test_on_a_card(name, calls):
     if reason := inductor.why_not(torch.device("cuda", 0)):
         pytest.skip(reason)
     torch.manual_seed(0)
@@ -263,3 +271,4 @@ def test_on_a_real_card(name, calls):
     expected = whole_batch_step(model, plain_loss, x)
     assert relative_error(streamed_step(model.cuda(), plain_loss, x, [4], FUSED), expected) < 1e-9
     assert calls["all"] > calls["parts"]
+    assert not [each for each in psutil.Process().children() if "compile_worker" in " ".join(each.cmdline())]

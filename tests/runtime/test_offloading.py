@@ -1,8 +1,7 @@
-"""The copies between card and host, without a GPU: their timing, and their order under streams that run late."""
+"""The copies between card and host: their timing, their order on CUDA's streams, and their pinned memory."""
 
-import contextlib
+import gc
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,81 +19,39 @@ from tests.standin import Network
 STRATEGY = Strategy(3, RecomputeRule(1.15), room=0)
 
 
-class LateStream:
-    """The worst side stream that the rules allow: a copy happens only once the main stream waits for it."""
-
-    def __init__(self):
-        self.queue, self.done, self.follows_main = [], 0, False
-
-    def wait_stream(self, main):
-        self.follows_main = True
-
-    def enqueue(self, transfer):
-        assert self.follows_main
-        self.follows_main = False
-        self.queue.append((transfer.copy.detach(), transfer.source.detach()))  # which hold no place in the pool
-
-    def record_event(self):
-        return SimpleNamespace(stream=self, place=len(self.queue), device=CPU)
-
-    def run_until(self, event):
-        for destination, source in self.queue[self.done : event]:
-            destination.copy_(source)
-        self.done = max(self.done, event)
-
-
-def with_late_streams(monkeypatch, main_waits=True):
-    """Every `Offloader` that overlaps gets two. Returns the list that they are added to."""
-    streams, current, copy_at_once = [], [], offloading._copy
-
-    def new_stream(device):
-        streams.append(LateStream())
-        return streams[-1]
-
-    @contextlib.contextmanager
-    def on(stream):
-        current.append(stream)
-        yield
-        current.pop()
-
-    main = SimpleNamespace(wait_event=lambda event: main_waits and event.stream.run_until(event.place))
-    monkeypatch.setattr(offloading, "has_streams", lambda device: True)
-    monkeypatch.setattr(torch.cuda, "Stream", new_stream)
-    monkeypatch.setattr(
-        offloading, "_copy", lambda transfer: (current[0].enqueue if current else copy_at_once)(transfer)
-    )
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: main)
-    monkeypatch.setattr(torch.cuda, "stream", on)
-    return streams
-
-
-def run_late(monkeypatch, main_waits, rates=TYPICAL.rates, **changes):
+def step_on_the_card(rates=TYPICAL.rates, **changes):
+    """Return the runner."""
     torch.manual_seed(0)
-    model, x = Network(width=6, dropout=0.25).double(), torch.randn(7, 2, 8, 8, dtype=torch.float64)
-    streams = with_late_streams(monkeypatch, main_waits)
-    runner = runner_for(model, replace(STRATEGY, **changes), rates=rates)
-    assert_same_tensors(stepped(runner, siamese_loss, x, [3, 3, 1]), whole_batch_step(model, siamese_loss, x))
-    return streams, runner
+    model, x = Network(width=6, dropout=0.25).double().cuda(), torch.randn(7, 2, 8, 8, dtype=torch.float64)
+    runner, expected = (
+        runner_for(model, replace(STRATEGY, **changes), rates=rates),
+        whole_batch_step(model, siamese_loss, x.cuda()),
+    )
+    assert_same_tensors(stepped(runner, siamese_loss, x, [3, 3, 1]), expected)
+    return runner
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("link", [1e6, 1e8, 1e12])
 @pytest.mark.parametrize(("room", "for_copies"), [(0, 0), (90_000, 0), (120_000, 0.4)])
-def test_events_order_every_copy(monkeypatch, room, for_copies, link):
-    rates = replace(TYPICAL.rates, link=link)
-    streams, _ = run_late(monkeypatch, main_waits=True, room=room, for_copies=for_copies, rates=rates)
-    assert len(streams) == 2
-    assert all(each.done == len(each.queue) > 0 for each in streams)
+def test_events_order_every_copy(room, for_copies, link):
+    runner = step_on_the_card(replace(TYPICAL.rates, link=link), room=room, for_copies=for_copies)
+    assert runner.backend.state.offloader._streams.keys() == {"in", "out"}
 
 
-def test_without_the_events_that_test_fails(monkeypatch):
-    with pytest.raises(AssertionError, match="not close"):
-        run_late(monkeypatch, main_waits=False)
-
-
-def test_without_overlap_no_event_is_needed(monkeypatch):
-    streams, runner = run_late(monkeypatch, main_waits=False, overlap=False)
-    assert not streams
-    assert runner.backend.state.offloader.pool.size > 0
+@pytest.mark.cuda
+@pytest.mark.stand_in
+@pytest.mark.parametrize("wait", ["wait_stream", "wait_event"])
+@pytest.mark.parametrize("overlap", [True, False])
+def test_without_either_wait_copies_that_overlap_race(stand_in, monkeypatch, wait, overlap):
+    if wait == "wait_event":  # which the other calls
+        monkeypatch.setattr(offloading.Transfer, "finish", lambda self: self.copy)
+    else:
+        monkeypatch.setattr(torch.cuda.Stream, wait, lambda *_: None)
+    step_on_the_card(overlap=overlap)
+    torch.cuda.synchronize()
+    races, stand_in.races = stand_in.races, 0
+    assert (races > 0) == overlap
 
 
 @pytest.mark.parametrize(
@@ -116,31 +73,24 @@ def test_a_copy_is_over_before_its_value_is_needed():
     assert (ends, sum(stalls)) == ([3, 3], 9)
 
 
-@pytest.mark.parametrize("status", [0, 2])
-def test_the_buffer_is_pinned_at_its_exact_size_and_released(monkeypatch, caplog, status):
-    calls = []
-    runtime = SimpleNamespace(
-        cudaHostRegister=lambda address, size, flags: calls.append(size) or status,
-        cudaHostUnregister=lambda address: calls.append("released"),
-    )
+@pytest.mark.cuda
+@pytest.mark.stand_in
+def test_the_buffer_is_pinned_at_its_exact_size_and_released(stand_in):
+    gc.collect()
+    pool, before = offloading.OffloadBufferPool(torch.device("cuda", 0)), stand_in.pinned
+    for size, pinned in ((3000, 3000), (2000, 3000), (5000, 5000)):
+        pool.reserve(size)
+        assert stand_in.pinned - before == pinned
+    pool.release()
+    assert stand_in.pinned == before
 
-    def launch(*_, device):
-        calls.append("took the error")
-        raise torch.AcceleratorError("CUDA error: out of memory")
 
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: calls.append("drained"))
-    monkeypatch.setattr(torch, "ones", launch)
-    pool = offloading.OffloadBufferPool(torch.device("cuda"))
-    if status:
-        pool.reserve(3000)
-        assert calls == [3000, "took the error"]
-        assert "would not pin" in caplog.text
-        assert pool.empty_like(torch.empty(100)).fill_(1).sum() == 100
-    else:
-        for size in (3000, 2000, 5000):
-            pool.reserve(size)
-        assert calls == [3000, "drained", "released", 5000]
+@pytest.mark.cuda
+@pytest.mark.stand_in
+def test_a_system_that_pins_nothing_only_slows_the_step(stand_in, caplog):
+    stand_in.most_pinned = 0
+    step_on_the_card()
+    assert "would not pin" in caplog.text
 
 
 def test_a_place_in_the_pool_is_free_again_once_nothing_refers_to_it():

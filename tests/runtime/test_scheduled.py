@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from onecard.capture.norm_kernels import chunk_moments, pooled_moments
 from onecard.capture.precision import Precision
-from onecard.capture.specs import CPU
 from onecard.engine.dropout import KeyedDropout
 from onecard.engine.runners import EagerRunner, ScheduledRunner, Span
 from onecard.messages import UserError
@@ -24,12 +23,11 @@ from onecard.planner.placement import Strategy
 from onecard.planner.search import Options
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.backend import Backend
-from onecard.runtime.device import device_state
 from onecard.runtime.layout import lay_out
 from onecard.step_types import Replica
-from tests.cuda import SyncKernels
-from tests.helpers import assert_same_tensors, gradients_of, relative_error
+from tests.helpers import assert_same_tensors, gradients_of, quick_only, relative_error
 from tests.standin import Network
+from tests.strict import Strict
 from tests.wrap.steps import Apply
 
 FP64 = Precision("fp64")
@@ -90,9 +88,9 @@ def streamed_step(model, loss, x, sizes, strategy, precision=FP64, span=JOINED):
 
 
 @pytest.fixture
-def siamese():
+def siamese(device):
     torch.manual_seed(0)
-    return Network(width=6, dropout=0.25).double(), torch.randn(7, 2, 8, 8, dtype=torch.float64)
+    return Network(width=6, dropout=0.25).to(device, torch.float64), torch.randn(7, 2, 8, 8).to(device, torch.float64)
 
 
 @pytest.mark.parametrize("span", [JOINED, LINKED], ids=["joined", "linked"])
@@ -102,7 +100,7 @@ def test_uneven_chunks_with_dropout_equal_the_whole_batch(siamese, name, span):
     before = x.clone()
     runner = runner_for(model, STRATEGIES[name], span)
     assert_same_tensors(stepped(runner, siamese_loss, x, [3, 3, 1]), whole_batch_step(model, siamese_loss, x), 1e-11)
-    assert (device_state(CPU).offloader.pool.size > 0) == (STRATEGIES[name].room is not None)
+    assert (runner.backend.state.offloader.pool.size > 0) == (STRATEGIES[name].room is not None)
     assert torch.equal(x, before)
 
 
@@ -279,22 +277,22 @@ def test_each_layer_in_chunks_of_one(name):
     assert_same_tensors(ours, whole_batch_step(model, plain_loss, x))
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
     "name", [name for name in LAYERS if "norm" in name or name in ("vector", "halves", "pooled 1x1")]
 )
-def test_cuda_s_batchnorm_kernels_are_given_what_their_formulas_need(name, channels_last, monkeypatch):
+def test_cuda_s_batchnorm_kernels_are_given_what_their_formulas_need(name, channels_last):
     torch.manual_seed(0)
     model = nn.Sequential(conv(2), LAYERS[name](), nn.BatchNorm2d(WIDTH), nn.AdaptiveAvgPool2d(1)).double()
     x = torch.randn(5, 2, 4, 4, dtype=torch.float64)
     expected = whole_batch_step(model, plain_loss, x)
-    lay_out(model, channels_last)
-    monkeypatch.setattr("onecard.runtime.executor.has_cuda_kernels", lambda device: True)
-    with SyncKernels() as kernels:
-        assert_same_tensors(
-            streamed_step(model, plain_loss, x, [5], Strategy(2, RecomputeRule(1.15), room=0)), expected
-        )
-    assert len(kernels.used) == 4
+    lay_out(model.cuda(), channels_last)
+    with Strict() as seen:
+        actual = streamed_step(model, plain_loss, x, [5], Strategy(2, RecomputeRule(1.15), room=0))
+    assert_same_tensors({name: each.cpu() for name, each in actual.items()}, expected)
+    kernels = ("update_stats", "elemt", "backward_reduce", "backward_elemt")
+    assert {f"batch_norm_{each}" for each in kernels} <= {name for name, *_ in seen.calls}
 
 
 def test_what_all_chunks_share_is_made_once():
@@ -380,8 +378,8 @@ def test_a_replica_s_own_reductions_are_left_alone():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", STRATEGIES)
-def test_on_a_real_card(name):
+@pytest.mark.parametrize("name", quick_only(STRATEGIES, "all, in smaller chunks"))
+def test_maps_so_large_that_a_card_s_copies_take_time(name):
     torch.manual_seed(0)
     model, x = Network(width=32, dropout=0).double(), torch.randn(7, 2, 128, 128, dtype=torch.float64)
     expected = whole_batch_step(model, siamese_loss, x)

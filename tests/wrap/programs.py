@@ -45,7 +45,7 @@ def change_under_a_view(own, x, y):
 
 
 def fill_zeros(own, x, y):
-    volume = torch.zeros(x.shape, dtype=x.dtype)
+    volume = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
     volume[..., 1:] = x[..., :-1]
     volume[..., :1].add_(y[..., :1])
     return volume
@@ -164,10 +164,11 @@ class Statement(nn.Module):
 
 
 class Program(nn.Module):
-    def __init__(self, rng):
+    def __init__(self, rng, without=()):
         super().__init__()
         self.stem = nn.Conv2d(3, WIDTH, 1)
         names = [rng.choice([*STATEMENTS, *["unit"] * 8]) for _ in range(rng.randint(1, 7))]
+        names = ["unit" if name in without else name for name in names]
         self.body = nn.ModuleList(Statement(name, rng.randrange(99)) for name in names)
 
     def forward(self, x):

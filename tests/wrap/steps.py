@@ -47,7 +47,9 @@ def pair(model, **settings):
 def any_loss(model, x):
     """Every output counts, and the samples interact."""
     outputs = [each for each in tree_leaves(model(x)) if torch.is_tensor(each)]
-    return sum((each.flatten() * torch.linspace(-1, 2, each.numel())).sin().sum().square() for each in outputs)
+    return sum(
+        (each.flatten() * torch.linspace(-1, 2, each.numel(), device=x.device)).sin().sum().square() for each in outputs
+    )
 
 
 def step(model, x, loss=any_loss):

@@ -20,7 +20,7 @@ def results_of(model, loops, x):
     for step, loop in enumerate(loops):
         leaf = (x + step).requires_grad_()
         found |= {f"result {step}": loop(model, leaf).detach().clone(), f"input {step}": leaf.grad}
-    return found | gradients_of(model) | dict(model.named_buffers()) | {"next draw": torch.rand(1)}
+    return found | gradients_of(model) | dict(model.named_buffers()) | {"next draw": torch.rand(1, device=x.device)}
 
 
 @pytest.mark.parametrize("seed", quick_only(range(1500), *range(150)))
@@ -36,12 +36,28 @@ def test_a_random_program_with_compiled_kernels(seed, monkeypatch):
     assert_exact(seed, monkeypatch)
 
 
-def assert_exact(seed, monkeypatch):
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", quick_only(range(2000, 2400), *range(2000, 2030)))
+def test_a_random_program_on_a_card(seed, monkeypatch):
+    monkeypatch.setattr(Executable, "compilation", lambda *_: Compilation([], []))
+    assert_exact(seed, monkeypatch, "cuda")
+
+
+@pytest.mark.cuda
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(2400, 2420))
+def test_a_random_program_with_triton_s_kernels(seed, monkeypatch):
+    assert_exact(seed, monkeypatch, "cuda")
+
+
+def assert_exact(seed, monkeypatch, device="cpu"):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    plain, loops = Program(rng).double(), rng.choices(LOOPS, k=2)
-    x = torch.randn(rng.choice([3, 4, 5]), 3, SIDE, SIDE, dtype=torch.float64)
-    ours = onecard.wrap(copy.deepcopy(plain), step="scheduled", recompute=rng.choice(["auto", "auto", "all"]))
+    without = ("through numpy", "complex") if device == "cuda" else ()  # the stand-in has no Fourier transform
+    plain, loops = Program(rng, without).to(device, torch.float64), rng.choices(LOOPS, k=2)
+    x = torch.randn(rng.choice([3, 4, 5]), 3, SIDE, SIDE, dtype=torch.float64).to(device)
+    recompute = rng.choice(["auto", "auto", "all"])
+    ours = onecard.wrap(copy.deepcopy(plain), step="scheduled", recompute=recompute, self_check=False)
     fixed = rng.choice([None, random_strategy(rng)])
     monkeypatch.setattr(Planner, "plan", lambda self, limits, hint: self.placed(fixed or random_strategy(rng), limits))
     print([each.name for each in plain.body], [each.__name__ for each in loops], fixed)

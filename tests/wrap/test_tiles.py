@@ -27,9 +27,9 @@ from onecard.runtime.backend import Backend
 from onecard.runtime.layout import lay_out
 from onecard.runtime.wrapped import Settings
 from onecard.wrapping import attach
-from tests.cuda import Strict
 from tests.engine.test_tiles import chain
 from tests.helpers import gradients_of, quick_only, relative_error
+from tests.strict import Strict
 from tests.wrap.steps import Apply
 from tools.overhead import counted_and_measured, step
 
@@ -319,8 +319,8 @@ def test_mistakes_are_explained(tile, words):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_on_a_real_card(strategy):
+@pytest.mark.parametrize("strategy", quick_only(STRATEGIES, "a grid, offloaded"))
+def test_on_a_card(strategy):
     plain, x = u_net(), torch.randn(2, 2, 150, 130, dtype=torch.float64)
     forced = Settings(Options(forced=STRATEGIES[strategy]), may_run_plainly=False)
     ours = attach(copy.deepcopy(plain).cuda(), forced, MemoryConfig())
