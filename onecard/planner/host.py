@@ -52,7 +52,7 @@ def _record_a_step(_: int) -> float:
     layers = [[each.clone().requires_grad_() for each in (x[..., :1, :1], one, one)] for _ in range(_LAYERS)]
     statistics = [(one.clone(), one.clone()) for _ in layers]
     began = time.perf_counter()
-    with recording(session := Session(_NoBackend())):  # type: ignore[arg-type]
+    with recording(session := Session(_NoBackend())):
         for (kernel, gain, bias), running in zip(layers, statistics, strict=True):
             x = F.batch_norm(F.conv2d(x, kernel), *running, gain, bias, training=True).relu()
         gradients: Any = torch.autograd.grad(x.sum(), [each for layer in layers for each in layer])

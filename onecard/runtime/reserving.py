@@ -47,10 +47,15 @@ def reserve(device: torch.device, need: Reserved, parameters: Iterable[Tensor] =
     cap, large = min(cap, within_reach(device)), need.total - need.small
     small = max(need.small + _COPIES_OF_A_WEIGHT * small_weights, _held(device, "small_pool"))
     wanted = int(min(large * (1 + _MOST_SPARE), cap - small - max(0, cap - small - large) / 4))
-    if wanted > _held(device, "large_pool") + 2 * _PAGE:
-        torch.cuda.empty_cache()
-        with suppress(torch.OutOfMemoryError):  # another program was quicker. The step will show if that matters.
-            torch.empty((wanted - _held(device, "large_pool")) // _PAGE * _PAGE, dtype=torch.uint8, device=device)
+    if wanted <= _held(device, "large_pool") + 2 * _PAGE:
+        return
+    torch.cuda.empty_cache()
+    peak = torch.cuda.max_memory_allocated(device)
+    with suppress(torch.OutOfMemoryError):  # another program was quicker. The step will show if that matters.
+        torch.empty((wanted - _held(device, "large_pool")) // _PAGE * _PAGE, dtype=torch.uint8, device=device)
+        if torch.cuda.max_memory_allocated(device) > peak:  # the block is no tensor of the run's, so put the peak back
+            torch.cuda.reset_peak_memory_stats(device)
+            torch.empty(peak - torch.cuda.memory_allocated(device), dtype=torch.uint8, device=device)
 
 
 def start_cublas(device: torch.device) -> None:

@@ -67,7 +67,9 @@ def test_a_card_without_bf16_trains_in_fp16_and_lowers_its_scale(cli):
     words = (
         *TINY,
         "model.dropout=0",
-        "model.width=32",
+        "batch.size=2",
+        "batch.replicas=1",
+        "data.crop=[2,4]",
         "train.max_steps=1",
         "memory.card=rtx2060",
         "memory.self_check=true",

@@ -64,8 +64,12 @@ def test_requests_of_changing_sizes_retry_unless_a_block_is_reserved(reserves):
     assert (allocator_retries(CUDA) == before) == reserves
 
 
-def test_a_small_plan_leaves_a_large_card_to_others():
+def test_a_small_plan_leaves_a_large_card_to_others_and_its_block_is_no_peak():
+    torch.cuda.reset_peak_memory_stats()
+    torch.empty(100 * MIB, dtype=torch.uint8, device=CUDA)
+    peak = torch.cuda.max_memory_allocated()
     reserve(CUDA, Reserved(2 * GIB, 8 * MIB))
+    assert torch.cuda.max_memory_allocated() == peak
     assert 2 * GIB < torch.cuda.memory_reserved() <= 2.5 * GIB
 
 
@@ -74,11 +78,11 @@ def test_a_run_whose_memory_is_taken_goes_on_under_a_tighter_plan(cli, monkeypat
     words += ("train.validate=false",)
     torch.cuda.reset_peak_memory_stats()
     cli(*words, "out=straight")
-    peak, apply = torch.cuda.max_memory_allocated(), step.Step._apply
+    peak, apply, taken = torch.cuda.max_memory_allocated(), step.Step._apply, []
 
     def apply_and_lose_memory(*arguments):
-        torch.cuda.empty_cache()
-        cap_allocator(CUDA, peak)  # which leaves none for the allocator's waste
+        cap_allocator(CUDA, reserved := torch.cuda.memory_reserved())
+        taken[:] = taken or [torch.empty(reserved - int(0.85 * peak), dtype=torch.uint8, device=CUDA)]
         return apply(*arguments)
 
     monkeypatch.setattr(step.Step, "_apply", apply_and_lose_memory)
