@@ -75,6 +75,7 @@ def _in_words(whole: Forecast) -> Iterator[str]:
         )
         hours = _duration(whole.train_hours + (whole.val_hours or 0))
         yield row("whole run", f"{hours} for {whole.length.steps:,} steps, {validation} (estimated)")
+        yield row("", "a card may need half as long again, above all for 3D convolutions")
     else:
         yield row("whole run", "unknown without the data: give data.root or train.max_steps")
     yield row("RAM and disk", f"{gib(whole.ram)} of RAM, and {gib(whole.disk)} of disk for checkpoints (estimated)")

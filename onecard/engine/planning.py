@@ -19,7 +19,7 @@ from onecard.engine.report import remedy
 from onecard.engine.setup import Setup
 from onecard.engine.step import enter_training, span_of
 from onecard.engine.world import World
-from onecard.messages import UserError, gib, notice
+from onecard.messages import UserError, gib
 from onecard.planner.budgets import Budget, card_budget, host_budget, host_memory
 from onecard.planner.cards import Card, card_for
 from onecard.runtime.compilation import CannotCompile, say_unfused
@@ -120,9 +120,7 @@ def tighter_plans(setup: Setup, plan: Plan, device: torch.device) -> Iterator[Pl
         tighter = plan_run(setup, plan.precision, device, World(), plan.card, budget)
         if tighter.train_peak >= plan.train_peak:
             return
-        plan = tighter
-        notice(f"The card ran out of memory, so the step is taken again within {gib(plan.train_peak)}.")
-        yield plan
+        yield (plan := tighter)
 
 
 def require_room(plan: Plan, card: str, device: torch.device, world: World) -> None:

@@ -17,7 +17,7 @@ from onecard.engine.runners import Span, runners_for
 from onecard.engine.savings import Savings
 from onecard.engine.signals import abandonable
 from onecard.engine.world import World
-from onecard.messages import notice
+from onecard.messages import gib, notice
 from onecard.planner.budgets import pinned_if_possible
 from onecard.planner.rates import wait_for
 from onecard.runtime.buffers import norm_layers
@@ -133,12 +133,20 @@ class Step:
             pack(state)
             self._packed = len(state)
 
+    def _tighten(self, news: str) -> bool:
+        """Go over to the next plan, and tell the user. Return False if there is none."""
+        if savings := next(self.fallbacks, None):
+            assert savings.room is not None
+            notice(f"{news} within {gib(savings.room.budget.card or 0)}.")
+            self._adopt(savings)
+        return savings is not None
+
     def _keep_allocator_settled(self, may_replan: bool) -> None:
         """Reserve the plan's memory again if the allocator has given it back. If that goes on, plan for less."""
         retries = allocator_retries(self.device)
         self._unsettled = self._unsettled + 1 if self._retries not in (None, retries) else 0
         if self._unsettled == _MOST_UNSETTLED and may_replan:
-            self._adopt(next(self.fallbacks, self.savings))
+            self._tighten("The card's allocator keeps emptying its cache, which is slow, so the run goes on")
         if self._retries != retries and self.savings.room:
             trained = (each for update in self.updates for each in update.parameters)
             reserve(self.device, self.savings.room.reserved, trained)
@@ -201,9 +209,10 @@ class Step:
         def tighten() -> bool:
             update.optimizer.zero_grad()
             self._restore(buffers)
-            savings = next(self.fallbacks, None)
-            self._adopt(savings or self.savings)
-            return savings is not None
+            is_tighter = self._tighten("The card ran out of memory, so the step is taken again")
+            if not is_tighter:
+                self._adopt(self.savings)
+            return is_tighter
 
         return retried(attempt, tighten if may_retry else None)
 

@@ -30,7 +30,8 @@ def recording_seconds() -> float:
     entry = Entry("hosts", (platform.node(), platform.python_version()))
     if stored := entry.read():
         return json.loads(stored)
-    with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes, autocast or default device
+    # A new thread has none of the caller's modes, autocast or default device. Anomaly detection holds for all threads.
+    with ThreadPoolExecutor(1) as thread, torch.autograd.set_detect_anomaly(False):
         seconds = float(f"{_IN_A_REAL_STEP * min(thread.map(_record_a_step, range(_ROUNDS))):.2g}")
     entry.write(json.dumps(seconds).encode())
     return seconds

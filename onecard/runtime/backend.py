@@ -240,10 +240,10 @@ class Backend:
     def borrow(self, tensor: torch.Tensor, value: Value) -> None:
         """A task's tensors are the trainer's own, and may stay copy-on-write."""
 
-    def give_back(self) -> None:
+    def give_back(self, session: Session) -> None:
         """Leave the tensors that were borrowed as they came."""
         with LOCK, unrecorded(), kernels_only():
-            self.state.loans.give_back(partial(self.keep, is_idle=True))
+            session.fixed += self.state.loans.give_back(partial(self.keep, is_idle=True))
 
     def make_room(self, session: Session, size: int) -> None:
         if size > SMALL and self.budget.card is not None and self.options.offload != "none":
@@ -264,4 +264,4 @@ def _end_backward(session: Session) -> None:
     session.finish()
     make_gradients_real(session)
     assert isinstance(session.backend, Backend)
-    session.backend.give_back()
+    session.backend.give_back(session)

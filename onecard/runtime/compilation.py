@@ -24,6 +24,7 @@ from onecard.runtime.fused import FusedFunction, Numbers
 _MOST_THREADS = 8  # each may start a compiler of some hundred MB
 _COMPARED, _TOLERANCE, _MOST_WRONG = 2**16, 0.03, 0.02  # elements, a relative error, and a share of those elements
 _BIAS_IN_EPS, _LEAST_BIAS, _STANDARD_ERRORS = 1 / 32, 1e-5, 6  # what a mean relative error may be
+_ENOUGH_FOR_A_MEAN = 32  # elements. A single sum of noise may be off by far more, since its terms cancel.
 _APART = 16 * 37  # elements, which keeps their alignment and is no multiple of a usual number of channels
 _built: dict[str, inductor.Built] = {}
 
@@ -166,4 +167,5 @@ def differs(actual: Tensor, expected: Tensor, eps: float) -> bool:
     errors = (actual / expected - 1).nan_to_num(0, 0, 0).clamp(-_TOLERANCE, _TOLERANCE)
     by_chance = (_STANDARD_ERRORS * errors.std(correction=0) + eps) / len(errors) ** 0.5
     is_biased = errors.mean().abs() > max(_BIAS_IN_EPS * eps, _LEAST_BIAS) + by_chance
+    is_biased &= len(errors) >= _ENOUGH_FOR_A_MEAN
     return bool(is_biased | (is_wrong.double().mean() > _MOST_WRONG))

@@ -34,22 +34,25 @@ def allocator_retries(device: torch.device) -> int:
     return torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"] if device.type == "cuda" else 0
 
 
-def reserve(device: torch.device, need: Reserved, parameters: Iterable[Tensor] = ()) -> None:
-    """Leave one free block in the allocator's cache, as large as a plan needs, unless it holds that much already.
+def reserve(
+    device: torch.device, need: Reserved, parameters: Iterable[Tensor] = (), for_other_streams: int = 0
+) -> None:
+    """Leave one free block in the allocator's cache, in place of all that it held, as large as a plan needs.
 
     Args:
         parameters: Those that are trained. A plan counts them as one large block, but many lie in the small pool.
+        for_other_streams: The bytes to leave below the cap.
     """
     if device.type != "cuda":
         return
     small_weights = sum(allocated(each.nbytes) for each in parameters if each.nbytes <= SMALL_REQUEST)
     cap = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.mem_get_info(device)[1]
-    cap, large = min(cap, within_reach(device)), need.total - need.small
+    cap, large = min(cap, within_reach(device)) - for_other_streams, need.total - need.small
     small = max(need.small + _COPIES_OF_A_WEIGHT * small_weights, _held(device, "small_pool"))
     wanted = int(min(large * (1 + _MOST_SPARE), cap - small - max(0, cap - small - large) / 4))
+    torch.cuda.empty_cache()
     if wanted <= _held(device, "large_pool") + 2 * _PAGE:
         return
-    torch.cuda.empty_cache()
     peak = torch.cuda.max_memory_allocated(device)
     with suppress(torch.OutOfMemoryError):  # another program was quicker. The step will show if that matters.
         torch.empty((wanted - _held(device, "large_pool")) // _PAGE * _PAGE, dtype=torch.uint8, device=device)

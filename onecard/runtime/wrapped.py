@@ -6,8 +6,8 @@ import threading
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FrameType
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from onecard.capture.graph import Recording
@@ -121,6 +122,7 @@ class Wrapped:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.text, self.largest = settings, "", 0
+        self.inputs = 0  # the bytes of the latest recorded call's
         self.backends: dict[torch.device, SharingBackend] = {}
         self._sizes: dict[Hashable, list[_Size]] = defaultdict(list)
         self._later: dict[Hashable, float] = {}
@@ -209,6 +211,7 @@ class Wrapped:
         if is_the_model:
             self._count_weights(module)
         leave_last_place_free()
+        self.inputs = inputs
         call.session = Session(backend, fixed=inputs)
         call.contexts.enter_context(recording(call.session, overrides))
         call.end = partial(self._close, call.session, backend, place, kind, shapes)
@@ -230,13 +233,13 @@ class Wrapped:
     ) -> None:
         if result is None and sys.exc_info()[0] is not None:  # only the changes to real tensors are still wanted
             session.commit()
-            return backend.give_back()
+            return backend.give_back(session)
         finished = [each for each in placeholders_in(result) if not each.requires_grad]
         session.finish(finished)
         for tensor in finished:
             _make_real(tensor)
         make_gradients_real(session)  # if the call has run a backward pass itself
-        backend.give_back()
+        backend.give_back(session)
         if torch.is_grad_enabled():
             await_gradients(session)
         self._note_size(self._sizes[kind], _Size(shapes, session, session.live))
@@ -297,10 +300,11 @@ class Wrapped:
             # Otherwise a CPU only stands in for a card. Whoever compiles for it wants it to be quick itself.
             rates = A_CPU if fused and device.type == "cpu" and card.is_assumed else card.rates
             options = replace(settings.options, rates=rates, fused=fused)
-            if settings.check and device.type == "cuda":
-                options = settings.check(options, device)
+            if device.type == "cuda":
+                with _unseen_by_the_caller():
+                    options = settings.check(options, device) if settings.check else options
+                    start_cublas(device)
             cap_allocator(device, choose=min)  # not at a named size: the process may hold more than wrapped models
-            start_cublas(device)
             resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
             budget = replace(card_budget(settings.card, device, resident=resident), host=host_budget(settings.host))
             backend = self.backends[device] = SharingBackend(device, options, budget, settings.card)
@@ -314,6 +318,14 @@ def _outside_the_graph(function: Callable[..., None], *args: Any) -> None:
     function(*args)
 
 
+@contextmanager
+def _unseen_by_the_caller() -> Iterator[None]:
+    """For steps of our own inside the user's call, which may be under a mode or under `torch.utils.checkpoint`."""
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with own_hooks, _disable_current_modes():
+        yield
+
+
 def _on_new_plan(
     wrapped: Wrapped, module: weakref.ref[nn.Module], device: torch.device, plan: Plan, recorded: Recording
 ) -> None:
@@ -322,7 +334,9 @@ def _on_new_plan(
         wrapped.largest, wrapped.text = plan.placement.predicted.card, describe_call(plan, tiled_layers(plan, recorded))
         log.info(wrapped.text)
         if device.type == "cuda" and (model := module()):
-            reserve(device, plan.reserved, (each for each in model.parameters() if each.requires_grad))
+            # The block serves one stream, and the loop may load its next batches on another.
+            trained = (each for each in model.parameters() if each.requires_grad)
+            reserve(device, plan.reserved, trained, for_other_streams=2 * wrapped.inputs)
 
 
 class Hook(partial[Any]):

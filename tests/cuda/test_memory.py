@@ -56,6 +56,7 @@ def test_the_python_interface_keeps_a_lower_cap_of_the_caller_s():
 def test_requests_of_changing_sizes_retry_unless_a_block_is_reserved(reserves):
     held = torch.cuda.memory_reserved()
     cap_allocator(CUDA, held + 1000 * MIB)
+    assert len([torch.empty(100 * MIB, dtype=torch.uint8, device=CUDA) for _ in range(9)]) == 9  # which stay cached
     if reserves:
         reserve(CUDA, Reserved(held + 950 * MIB, 8 * MIB))
     before = allocator_retries(CUDA)
@@ -92,11 +93,11 @@ def test_a_run_whose_memory_is_taken_goes_on_under_a_tighter_plan(cli, monkeypat
 
 def test_an_allocator_that_keeps_retrying_gets_a_tighter_plan(cli, monkeypatch):
     words = (*TRAIN, "model.width=16", "data.crop=[16,16]", "train.max_steps=4", "train.validate=false")
-    assert "taken again within" not in cli(*words, "out=straight").err
+    assert "emptying its cache" not in cli(*words, "out=straight").err
     steps, apply = [], step.Step._apply
     monkeypatch.setattr(step.Step, "_apply", lambda *arguments: steps.append(1) or apply(*arguments))
     monkeypatch.setattr(step, "allocator_retries", lambda device: len(steps))
-    assert cli(*words, "out=unsettled").err.count("taken again within") == 1
+    assert cli(*words, "out=unsettled").err.count("keeps emptying its cache") == 1
     assert_same_tensors(checkpoint("unsettled")["model"], checkpoint("straight")["model"])
 
 

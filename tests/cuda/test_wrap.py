@@ -8,12 +8,14 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import onecard
 from onecard.capture import signatures
 from onecard.capture.values import address_of, is_copy_on_write, snapshot
+from onecard.planner.allocator import MIB, Reserved
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Planner
+from onecard.planner.search import Plan, Planner
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.device import device_state
 from tests.helpers import assert_same_tensors, gradients_of, relative_error
@@ -202,3 +204,41 @@ def test_the_first_call_checks_the_card_and_is_exact(caplog):
     with caplog.at_level("INFO", "onecard"):
         assert_same_step(wrap(small(), self_check=True, offload="all"), small(), images())
     assert "agrees with the plain step" in caplog.text
+
+
+def test_the_first_call_may_be_under_a_checkpoint():
+    def loss(model, x):
+        return any_loss(lambda x: checkpoint(model, x, use_reentrant=False), x)
+
+    assert_same_step(wrap(small(), self_check=True), small(), images(), loss)
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, :1].expand(-1, 3, -1, -1), lambda x: x[:, 1:]])
+def test_an_input_whose_snapshot_is_a_real_copy(recomputing, view):
+    plain, x = steps.small(), view(torch.from_numpy(torch.randn(6, 4, 32, 32).double().numpy()))
+    for model in (ours := wrap(copy.deepcopy(plain)), plain):
+        any_loss(model, x).backward()
+    assert relative_error(gradients_of(ours), gradients_of(plain)) < 1e-9
+
+
+def test_the_frames_of_one_input_share_one_copy(recomputing):
+    plain = Apply(lambda clips, net: sum(net(frame.tanh()) for frame in clips.unbind(1)), small())
+    clips, results = torch.randn(4, 8, 3, 32, 32, dtype=torch.float64, device="cuda"), []
+    for model in (wrap(copy.deepcopy(plain)), plain):
+        loss = any_loss(model, clips)
+        for own in device_state(clips.device).passes if model is not plain else ():
+            assert 1.9 * clips.nbytes < own.real < 2.1 * clips.nbytes
+        loss.backward()
+        results.append(gradients_of(model))
+    assert relative_error(*results) < 1e-9
+
+
+@pytest.mark.stand_in
+def test_the_reserved_block_leaves_room_for_batches_on_another_stream(monkeypatch):
+    monkeypatch.setattr(Plan, "reserved", Reserved(400 * MIB, 8 * MIB))
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 400 * MIB) / (12 * 2**30))
+    model, x = wrap(nn.Linear(2**12, 2**9).cuda(), card="4GB", chunk=2**11), torch.ones(2**12, 2**12, device="cuda")
+    output = model(x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        batches = [torch.empty_like(x) for _ in range(2)]
+    assert (len(batches), output.shape) == (2, (2**12, 2**9))

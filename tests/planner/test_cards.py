@@ -110,7 +110,7 @@ def test_the_host_is_measured_once_and_without_a_trace_in_the_caller(monkeypatch
     monkeypatch.undo()
     monkeypatch.setenv("ONECARD_CACHE", str(tmp_path))
     before = torch.get_rng_state()
-    with torch.inference_mode(), torch.device("meta"), Strict() as seen:
+    with torch.inference_mode(), torch.device("meta"), torch.autograd.set_detect_anomaly(True), Strict() as seen:
         seconds = host.recording_seconds.__wrapped__()
     assert (seconds > 0, seen.calls, torch.equal(before, torch.get_rng_state())) == (True, [], True)
     monkeypatch.setattr(host, "_record_a_step", None)
@@ -181,7 +181,10 @@ def test_plan_says_how_long_with_validation_and_how_much_ram_and_disk(cli):
     training = plan["steps"] * plan["estimated_step_seconds"] / 3600
     assert plan["estimated_hours"] == pytest.approx(training + plan["estimated_val_hours"])
     assert plan["estimated_val_hours"] == pytest.approx(10 * rarely["estimated_val_hours"])
-    assert re.search(r"whole run .* steps, .* of it validation \(estimated\)\n.*of RAM, and .* of disk", result.err)
+    assert re.search(
+        r"whole run .* steps, .* of it validation \(estimated\)\n.*as long again.*\n.*of RAM, and .* of disk",
+        result.err,
+    )
 
 
 def test_the_disk_estimate_is_that_of_four_checkpoints(cli, tmp_path):
