@@ -24,6 +24,7 @@ from onecard.engine.setup import Setup
 from onecard.engine.step import span_of
 from onecard.runtime.buffers import norm_layers
 from onecard.runtime.idle import move, state_tensors
+from onecard.runtime.reserving import reserve
 from onecard.step_types import Batch, Loss, Runner, map_tensors
 
 FP64, TOLERANCE = Precision("fp64"), 1e-9
@@ -164,6 +165,8 @@ class Planned(Trick):
             self.runners = runners_for(
                 batch.model, batch.precision, self.savings, len(self.optimizers), span_of(batch.task)
             )
+            if self.savings.room:
+                reserve(self.device, self.savings.room.reserved, batch.model.parameters())
         update = self.losses.setdefault(batch.function, len(self.losses))
         if (strategy := self.savings.schedule_for(update)) and strategy.offload_idle:
             move((each for optimizer in self.optimizers for each in state_tensors(optimizer)), CPU)

@@ -31,6 +31,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "launches": round(plan.work.launches),
         "baseline_launches": round(plan.baseline.launches),
         "card": plan.card.name,
+        "recording_seconds": plan.card.rates.recording,
         "estimated_step_seconds": plan.seconds,
         "baseline_step_seconds": plan.baseline_seconds,
         "time_ratio": plan.time_ratio,
