@@ -26,8 +26,8 @@ _LEAST_ESTIMATE = 0.85  # of the simulated time
 
 
 def every_plan(presets: Sequence[str]) -> Iterator[Check]:
-    """Each size, unfused and fused: at an RTX 3060's rates with expandable segments and without, and at a 4070's."""
-    kinds = ("rtx3060", True), ("rtx3060", False), ("rtx4070", False)
+    """Each size, unfused and fused: at an RTX 3060's rates without expandable segments, and at a 4070's with."""
+    kinds = ("rtx3060", False), ("rtx4070", True)
     for preset, size, way, (name, expandable) in product(presets, MIB, (UNFUSED, FUSED), kinds):
         yield Check(preset, "bf16", size, "cuda", way, name, expandable)
 

@@ -18,7 +18,7 @@ from onecard.capture.recorder import Session
 from onecard.capture.specs import CPU
 from onecard.capture.values import Node
 
-_LAYERS, _ROUNDS = 24, 12
+_LAYERS, _ROUNDS = 24, 24
 # A real step takes this much longer for each operation than the best round here, as measured on the stand-in card for
 # the presets. It misses the CPU's caches, runs its modules' Python, and has its backward pass in another thread.
 _IN_A_REAL_STEP = 1.8
