@@ -39,7 +39,10 @@ def run_check(check: Check) -> dict[str, Any]:
     else:
         mode, context, function = "dry", multiprocessing.get_context("forkserver"), _without_values
         context.set_forkserver_preload([__name__, "tests.card.timeline"])  # which spares each check the imports
-    with patch.dict(os.environ, environment(mode)), ProcessPoolExecutor(1, context) as pool:
+    variables = environment(mode) | {
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1"
+    }  # or an import may start CUDA before the fork
+    with patch.dict(os.environ, variables), ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, replace(check, rates=check.rates or "rtx3060")).result()
 
 
