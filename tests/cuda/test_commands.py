@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.dim import files as dim
 from tests.engine.test_stopping import steps_logged, wait_for
 from tests.helpers import (
     ROOT,
@@ -24,7 +25,11 @@ pytestmark = pytest.mark.cuda
 SAVINGS = ("memory.chunk=1", "memory.offload=all", "memory.host=2GB", "memory.recompute_ops=700")
 NO_SAVINGS = ("memory.rewrites=false", "memory.recompute=none")
 TINY = ("train", "--config", CONFIG, "device=cuda", "memory.card=rtx3060", *SAVINGS, "memory.self_check=false")
-TO_PREDICT = {"psmnet": ["mine/left/0.png", "mine/right/0.png"], "fdgan": None}
+TO_PREDICT = {
+    "psmnet": ["mine/left/0.png", "mine/right/0.png"],
+    "dim": ["mine/image/0.jpg", "trimap.png"],
+    "fdgan": ["mine/0", "mine/poses/0/a.txt"],
+}
 
 
 def moments(folder):
@@ -41,8 +46,12 @@ def moments(folder):
 def test_a_family_s_scheduled_step_is_the_plain_one_and_its_weights_serve_as_on_the_cpu(cli, name):
     recipe = RECIPES[name]
     recipe.write("mine", 3)
+    dim.save("trimap.png", dim.trimap(dim.SIZE))
     words = (*recipe.words("mine"), "batch.size=2", "batch.replicas=1", "batch.norm=replica", "memory.precision=fp64")
+    if name == "dim":  # a padded crop has ties in max pooling, which rounding breaks and unpooling then shows
+        words += ("data.crop=[32,32]",)
     train = ("train", *words, "device=cuda", "train.max_steps=1", "train.validate=false", "memory.self_check=false")
+    train += ("optim.schedule=step",)  # which needs no scores
     assert "scheduled in" in cli(*train, *SAVINGS, "out=ours").out
     assert "scheduled in" not in cli(*train, *NO_SAVINGS, "out=plain").out
     assert logged("ours", "train") == [pytest.approx(line, rel=1e-9) for line in logged("plain", "train")]

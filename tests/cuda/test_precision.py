@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from onecard.bench.fakes import FakeMode, fake_copy
+from onecard.capture import norm_kernels
 from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
 from onecard.config.files import presets
@@ -19,6 +20,7 @@ from onecard.engine.runners import EagerRunner
 from onecard.engine.setup import prepare
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
+from onecard.runtime import executor
 from onecard.runtime.layout import lay_out
 from onecard.step_types import Replica, Update, freeze_other_params, map_tensors
 from tests.helpers import fake_like, quick_only
@@ -30,6 +32,16 @@ BF16, FP16, CUDA = Precision("bf16"), Precision("fp16"), torch.device("cuda", 0)
 CASES = [*presets(), "reid_1gpu model.backbone=resnet50_gn"]
 SAMPLES = 2
 _LAYOUT = {"_to_copy", "clone", "_unsafe_view", "empty"}
+
+
+@pytest.fixture(autouse=True)
+def without_arithmetic(stand_in, monkeypatch):
+    """Only dtypes matter here."""
+    if stand_in:
+        monkeypatch.setattr("tests.card.values.VALUES", False)
+    yield
+    for constants in (norm_kernels._count_on, executor._shares):  # which now have no values
+        constants.cache_clear()
 
 
 @pytest.fixture(scope="module", params=quick_only(CASES, "dim_1gpu", "gscnn_resnet50_1gpu"))

@@ -266,9 +266,9 @@ def test_on_a_card(name, calls):
     if reason := inductor.why_not(torch.device("cuda", 0)):
         pytest.skip(reason)
     torch.manual_seed(0)
-    model = nn.Sequential(conv(2), LAYERS[name](), nn.BatchNorm2d(WIDTH), nn.SiLU()).double()
+    model = nn.Sequential(conv(2), LAYERS[name](), nn.BatchNorm2d(WIDTH), nn.SiLU()).double().cuda()
     x = torch.randn(4, 2, 4, 4, dtype=torch.float64)
-    expected = whole_batch_step(model, plain_loss, x)
-    assert relative_error(streamed_step(model.cuda(), plain_loss, x, [4], FUSED), expected) < 1e-9
+    expected = whole_batch_step(model, plain_loss, x.cuda())
+    assert relative_error(streamed_step(model, plain_loss, x, [4], FUSED), expected) < 1e-9
     assert calls["all"] > calls["parts"]
     assert not [each for each in psutil.Process().children() if "compile_worker" in " ".join(each.cmdline())]

@@ -221,7 +221,7 @@ LAYERS = {
     "halves": lambda: Apply(
         lambda x, norm: torch.cat([x.chunk(2, 1)[1], norm(x.chunk(2, 1)[0])], 1), nn.BatchNorm2d(WIDTH // 2)
     ),
-    "constant": lambda: Apply(lambda x: x * torch.tensor([1.0, -2.0, 0.5, 1.0], dtype=x.dtype)),
+    "constant": lambda: Apply(lambda x: x * torch.tensor([1.0, -2.0, 0.5, 1.0], dtype=x.dtype, device=x.device)),
 }
 JOINS = {
     "chain": lambda one, other: nn.Sequential(one, other),
