@@ -15,7 +15,7 @@ from onecard.capture.precision import Precision
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
 from onecard.engine.dry_run import pending
-from onecard.planner.allocator import Reserved, reserved_for
+from onecard.planner.allocator import FIXED, Reserved, reserved_for
 from onecard.planner.budgets import Budget
 from onecard.planner.counter import Counter
 from onecard.planner.search import Options, Planner
@@ -94,7 +94,7 @@ class InferenceRunner:
         session = Session(self.backend, fixed=self.resting + sent)
         with torch.no_grad(), recording(session), Counter() as counter:
             outputs = self._infer(given)
-        events = [("resting", max(1, session.fixed)), *counter.events]
+        events = [(FIXED, max(1, session.fixed)), *counter.events]
         work = counter.work + Work(copied=sent + sum(each.nbytes for each in tensors_in(outputs)))
         count = Inference(1, None, session.fixed + counter.peak, reserved_for(events), work)
         self._counts[_shapes(inputs)] = count

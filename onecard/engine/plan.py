@@ -19,7 +19,7 @@ from onecard.engine.runners import ScheduledRunner, runs_ahead
 from onecard.engine.savings import Room, Savings, may_run_eagerly, options_for
 from onecard.engine.timing import longest_wait, update_seconds
 from onecard.messages import UserError, gib
-from onecard.planner.allocator import Reserved, allocated, most_of, reserved_for
+from onecard.planner.allocator import FIXED, Reserved, allocated, most_of, reserved_for
 from onecard.planner.budgets import Budget
 from onecard.planner.cards import TYPICAL, Card
 from onecard.planner.fusion import shape_of
@@ -163,7 +163,7 @@ class _RunPlanner:
         set_rewrites(self.model, memory.rewrites)
 
         peak = max(self.floor, *(each.peak for each in choices))
-        needs = [reserved_for([("fixed", self.weights), *stepping.events]), *(each.reserved for each in choices)]
+        needs = [reserved_for([(FIXED, self.weights), *stepping.events]), *(each.reserved for each in choices)]
         reserved = max(each.total for each in needs)
         own = replace(
             budget, card=max(peak, budget.card or 0), reserved=budget.reserved and max(reserved, budget.reserved)
@@ -247,7 +247,7 @@ class _RunPlanner:
             return None
         if not is_only_choice and peak > (self.budget.card or 0):
             return None
-        reserved = reserved_for([("fixed", fixed), *recorded.eager.events])
+        reserved = reserved_for([(FIXED, fixed), *recorded.eager.events])
         choice = _Choice(None, peak, reserved, work, self.card.rates.seconds(work))
         return choice if is_only_choice or self.budget.holds(peak, reserved.total) else None
 

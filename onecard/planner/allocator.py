@@ -22,10 +22,12 @@ _CUBLAS = 18 * MIB  # its workspaces, for the forward and the backward thread
 _SMALL_POOL_WASTE, _SMALL_POOL_SPARE = 1 / 8, 8 * MIB
 # Where a tensor lands depends on every request before it, and cuDNN's are only estimated. So the step is replayed
 # several times, with one request in so many made larger, and the most that was wasted is allowed for with a margin.
-_REPLAYS, _DISTURBED, _MARGIN = 3, 64, 1.5
+# A share of the largest request is added, since one tensor in an unlucky place can make that miss its gap.
+_REPLAYS, _DISTURBED, _MARGIN, _SHARE_OF_THE_LARGEST = 3, 64, 1.25, 0.5
 
 # (key, bytes) allocates, and (key, 0) frees.
 Event = tuple[Hashable, int]
+FIXED = "fixed"  # the key of all that is on the card before the step, as one request
 
 
 class Reserved(NamedTuple):
@@ -58,8 +60,9 @@ def reserved_for(events: Iterable[Event]) -> Reserved:
         if not is_small:
             large.append((key, max(0, change)))
     waste = max(_highest_address(large, random.Random(seed)) for seed in range(_REPLAYS)) - peak[False]
+    spare = int(_MARGIN * waste + _SHARE_OF_THE_LARGEST * max((size for key, size in large if key != FIXED), default=0))
     small = int(peak[True] * (1 + _SMALL_POOL_WASTE)) + _SMALL_POOL_SPARE
-    return Reserved(_CUBLAS + peak[False] + int(_MARGIN * waste) + small, small)
+    return Reserved(_CUBLAS + peak[False] + spare + small, small)
 
 
 def _highest_address(events: Sequence[Event], rng: random.Random) -> int:

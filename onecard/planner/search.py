@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from onecard.capture.graph import Graph
-from onecard.planner.allocator import Reserved, reserved_for
+from onecard.planner.allocator import FIXED, Reserved, reserved_for
 from onecard.planner.cards import TYPICAL
 from onecard.planner.cuts import Flow
 from onecard.planner.grids import SMALLEST_TILE, grid_for, grids_within, stored_grid
@@ -112,7 +112,7 @@ class Plan:
 
     @cached_property
     def reserved(self) -> Reserved:
-        events = [("fixed", max(1, self.fixed + self.placement.schedule.program.unmoved)), *allocations(self.placement)]
+        events = [(FIXED, max(1, self.fixed + self.placement.schedule.program.unmoved)), *allocations(self.placement)]
         return reserved_for(events)
 
     def excess(self) -> tuple[int, int]:

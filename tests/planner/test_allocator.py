@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from onecard.bench.fakes import FakeMode
-from onecard.planner.allocator import MIB, Reserved, allocated, most_of, reserved_for
+from onecard.planner.allocator import FIXED, MIB, Reserved, allocated, most_of, reserved_for
 from onecard.planner.counter import Counter
 from onecard.planner.placement import allocations
 from tests.runtime.test_scheduled import STRATEGIES, runner_for, siamese_loss, stepped
@@ -26,9 +26,9 @@ def peak_of(events):
 
 
 def large_mib(events):
-    """What the large pool needs, without cuBLAS's share."""
+    """What the large pool needs, without cuBLAS's share and the spare half of the largest request."""
     need = reserved_for([(key, size * MIB) for key, size in events])
-    return pytest.approx((need.total - need.small) / MIB - 18, abs=4)
+    return pytest.approx((need.total - need.small) / MIB - 18 - max(size for _, size in events) / 2, abs=4)
 
 
 def test_small_requests_have_a_pool_of_their_own():
@@ -42,7 +42,11 @@ def test_neighbours_that_are_freed_serve_a_larger_request():
 
 
 def test_a_gap_that_is_too_small_is_wasted_and_allowed_for_with_a_margin():
-    assert large_mib([("a", 100), ("b", 100), ("a", 0), ("c", 200)]) == 300 + 1.5 * 100
+    assert large_mib([("a", 100), ("b", 100), ("a", 0), ("c", 200)]) == 300 + 1.25 * 100
+
+
+def test_what_rests_on_the_card_needs_no_spare_room():
+    assert reserved_for([(FIXED, 1000 * MIB)]).total == pytest.approx(1026 * MIB, abs=2 * MIB)
 
 
 def test_the_smallest_gap_that_fits_is_taken():
@@ -58,7 +62,7 @@ def test_it_reserves_at_least_what_is_alive_and_forgets_what_is_freed(requests):
         events.append((key, size if seen[key] % 2 else 0))
     assert reserved_for(events).total >= peak_of(events)
     need = reserved_for([*events, *((key, 0) for key, times in seen.items() if times % 2), ("last", 9000 * MIB)])
-    assert need.total - need.small == pytest.approx(9018 * MIB, abs=2 * MIB)
+    assert need.total - need.small == pytest.approx((9018 + 4500) * MIB, abs=2 * MIB)
 
 
 @pytest.mark.parametrize(
