@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from onecard.compare.comparison import Result, errors_of
+from onecard.planner import host
 from tests.standin import CONFIG
 
 PRESETS = [f"{name}_1gpu" for name in ("gscnn", "reid", "psmnet", "dim", "fdgan_stage2", "fdgan_stage3", "dmmnet")]
@@ -41,7 +42,8 @@ def test_each_family_s_fused_plan_agrees(cli, preset):
 @pytest.mark.full
 @pytest.mark.parametrize("card", ["4GB", "8GB"])
 @pytest.mark.parametrize("preset", PRESETS)
-def test_the_published_steps_on_small_cards(cli, preset, card):
+def test_the_published_steps_on_small_cards(cli, monkeypatch, preset, card):
+    monkeypatch.setattr(host, "recording_seconds", lambda: 60e-6)  # the host for which these targets are set
     plan = verified_plan(cli, preset, card)
     tensors, reserved, ratio = {"4GB": (2.8, 3.1, 1.15), "8GB": (6.4, 7.1, 1.05)}[card]
     assert plan["train_peak_bytes"] <= tensors * 2**30
