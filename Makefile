@@ -29,7 +29,7 @@ test-torch: OTHER := $(VENV)-torch-$(TORCH)
 test-torch: RUNTIME := tests/capture tests/planner tests/runtime tests/wrap tests/cuda
 test-torch:
 	@test -n "$(TORCH)" || (echo "Name a version, as in: make test-torch TORCH=2.11"; exit 2)
-	$(PYTHON) -m venv $(OTHER)
+	test -d $(OTHER) || $(PYTHON) -m venv $(OTHER)
 	grep -v -E '^(torch|torchvision|triton|setuptools)==|^(nvidia|cuda)-' requirements-lock.txt > $(OTHER)/requirements.txt
 	$(OTHER)/bin/python -m pip install --quiet "torch==$(TORCH).*" torchvision -r $(OTHER)/requirements.txt
 	$(OTHER)/bin/python -m pytest -m "not full" -n 2 $(RUNTIME)

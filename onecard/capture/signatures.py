@@ -32,6 +32,12 @@ _NEVER_DEFERRED = re.compile(
 _SAVES_A_LOT = re.compile(r"embedding|native_(layer|group)_norm|keep_mask")
 # Of this input, on the CPU. Fake tensors say otherwise, and a later dropout would then draw in another order.
 _KEEPS_THE_LAYOUT = {"native_group_norm": 0, "native_group_norm_backward": 1, "channel_shuffle": 0}
+_KEEPS_THE_LAYOUT |= {  # these only in torch 2.11, and only for a batch
+    f"{kind}_pad{rank}d{backward}": int(bool(backward))
+    for kind in ("reflection", "replication")
+    for rank in (2, 3)
+    for backward in ("", "_backward")
+}
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNELS = "CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 
@@ -188,9 +194,12 @@ def _classify(
             result = Dispatched(op, arguments, len(args), inputs, ()).function(None, {})(*fakes, *numbers)
             is_single = not isinstance(result, tuple | list)
             results = [result] if is_single else list(result)
-            if name in _KEEPS_THE_LAYOUT and results[0] is not None and results[0].is_cpu:
+            is_one_volume = "pad3d" in name and results[0].ndim == 4
+            if name in _KEEPS_THE_LAYOUT and results[0] is not None and results[0].is_cpu and not is_one_volume:
                 layout = suggest_memory_format(fakes[_KEEPS_THE_LAYOUT[name]])
                 results[0] = torch.empty_like(results[0], memory_format=layout)
+            if name == "_scaled_dot_product_flash_attention_for_cpu":  # in torch 2.11 its fake sums are always float32
+                results[1] = results[1].to(torch.promote_types(fakes[0].dtype, torch.float32))
             results = list(as_on_a_card(op, fakes, results))
     except Exception:  # the result depends on the data, or the arguments are wrong and the real op will say so
         return Signature(Kind.NOW)

@@ -143,12 +143,12 @@ class Wrapped:
 
     def enter_model(self, *args: Any) -> None:
         """`torch.compile` does look at this one, and so gives our reason if it may not break its graph."""
-        if not torch.compiler.is_exporting():
+        if not _is_exporting():
             _outside_the_graph(self.enter, *args)
 
     @never_compiled
     def enter(self, name: str, is_block: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
-        call: _Call | None = None if torch.compiler.is_exporting() else getattr(_thread, "call", None)
+        call: _Call | None = None if _is_exporting() else getattr(_thread, "call", None)
         if torch.compiler.is_compiling():  # inlined with the module. Within a call, the step should stay one graph.
             if call is None and torch.compiler.is_dynamo_compiling():
                 self.enter_model(name, is_block, module, args, kwargs)
@@ -360,6 +360,11 @@ def _require_supported(tensor: Tensor) -> None:
             f"wrap works on cuda and cpu, and this model is on {kind}. Move it to one of those, or run it there "
             "without wrap: onecard.unwrap(model) undoes it."
         )
+
+
+def _is_exporting() -> bool:
+    """Dynamo in torch 2.11 takes `torch.compiler.is_exporting()` to be true whenever it compiles."""
+    return torch.compiler._is_exporting_flag
 
 
 def _is_traced(tensor: Tensor) -> bool:

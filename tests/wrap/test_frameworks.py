@@ -236,6 +236,8 @@ def test_a_plain_step_that_fits_is_compiled(order):
     model = ORDERS[order](Embedder(), lambda model: onecard.wrap(model, card="8GB"), compiler := Compiler())
     actual, compiler.calls = trained(model), 0
     assert_same_tensors(actual, trained(ORDERS[order](Embedder(), as_it_is, "eager")))
+    if torch.__version__ < "2.12":
+        pytest.skip("there, Dynamo never compiles code that it has first met under a dispatch mode")
     model(batches()[0][0])
     assert 1 <= compiler.calls <= 2
 

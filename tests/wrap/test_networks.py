@@ -328,6 +328,9 @@ CODE = {
 
 @pytest.mark.parametrize("name", CODE)
 def test_nothing_is_refused_for_what_it_computes(name):
+    if name == "torch.cond" and torch.__version__ < "2.12":
+        pytest.skip("there, a call under any dispatch mode breaks the plain calls of torch.cond that follow")
+
     def loss(model, x):
         random.seed(0)
         return any_loss(model, x) + getattr(model[3], "penalty", 0) + getattr(model[3], "latest", x).sum()
