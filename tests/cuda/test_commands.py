@@ -42,7 +42,7 @@ def moments(folder):
     }
 
 
-@pytest.mark.parametrize("name", quick_only(RECIPES, "reid", "gscnn"))
+@pytest.mark.parametrize("name", quick_only(RECIPES, "reid"))
 def test_a_family_s_scheduled_step_is_the_plain_one_and_its_weights_serve_as_on_the_cpu(cli, name):
     recipe = RECIPES[name]
     recipe.write("mine", 3)
@@ -105,6 +105,7 @@ def test_a_run_that_is_killed_resumes_as_an_unbroken_one(cli, precision):
     assert_same_run("broken", "straight")
 
 
+@pytest.mark.full
 def test_a_run_moves_between_the_card_and_the_cpu(cli):
     words = (*TINY, "model.dropout=0", "--resume")  # whose masks differ between the two
     cli(*words, "train.max_steps=3", "out=straight")

@@ -101,7 +101,7 @@ def test_an_allocator_that_keeps_retrying_gets_a_tighter_plan(cli, monkeypatch):
     assert_same_tensors(checkpoint("unsettled")["model"], checkpoint("straight")["model"])
 
 
-@pytest.mark.parametrize("expandable", [True, False])
+@pytest.mark.parametrize("expandable", quick_only([True, False], False))
 @pytest.mark.parametrize("way", quick_only(["unfused", "fused"], "unfused"))
 @pytest.mark.parametrize("preset", quick_only(gpu_check.SYSTEMS, "dim_1gpu"))
 def test_a_published_step_holds_on_4_gb(preset, way, expandable):

@@ -44,7 +44,7 @@ def without_arithmetic(stand_in, monkeypatch):
         constants.cache_clear()
 
 
-@pytest.fixture(scope="module", params=quick_only(CASES, "dim_1gpu", "gscnn_resnet50_1gpu"))
+@pytest.fixture(scope="module", params=quick_only(CASES, "dim_1gpu"))
 def workload(request):
     preset, *settings = request.param.split()
     setup = prepare(preset, settings, "plan")

@@ -127,6 +127,7 @@ def test_validation_is_tried_before_the_first_step(train):
     assert logged("run", "train") == []
 
 
+@pytest.mark.full
 def test_a_late_validation_failure_loses_nothing(train, monkeypatch):
     train("out=straight")
     with monkeypatch.context() as patch:

@@ -261,7 +261,7 @@ def test_the_check_tells_a_rounded_factor_from_rounded_results(half):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", quick_only(LAYERS, "unit", "halves"))
+@pytest.mark.parametrize("name", quick_only(LAYERS, "unit"))
 def test_on_a_card(name, calls):
     if reason := inductor.why_not(torch.device("cuda", 0)):
         pytest.skip(reason)

@@ -12,7 +12,7 @@ from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.planner.turns import Copy, queued
 from onecard.runtime import offloading
-from tests.helpers import assert_same_tensors
+from tests.helpers import assert_same_tensors, quick_only
 from tests.runtime.test_scheduled import runner_for, siamese_loss, stepped, whole_batch_step
 from tests.standin import Network
 
@@ -32,7 +32,7 @@ def step_on_the_card(rates=TYPICAL.rates, **changes):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("link", [1e6, 1e8, 1e12])
+@pytest.mark.parametrize("link", quick_only([1e6, 1e8, 1e12], 1e8))
 @pytest.mark.parametrize(("room", "for_copies"), [(0, 0), (90_000, 0), (120_000, 0.4)])
 def test_events_order_every_copy(room, for_copies, link):
     runner = step_on_the_card(replace(TYPICAL.rates, link=link), room=room, for_copies=for_copies)

@@ -46,6 +46,7 @@ STRATEGIES = {
 STRATEGIES = {name: replace(each, chunk=each.chunk or 3) for name, each in STRATEGIES.items()}
 # The two ways in which BatchNorm sees all replicas: the loss takes them at once, or it is called for each.
 JOINED, LINKED = Span(joined=lambda loss, sizes: loss), Span()
+MOSTLY_THE_CPU = "cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.full])
 
 
 def siamese_loss(model, inputs, totals):
@@ -134,6 +135,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.parametrize("device", MOSTLY_THE_CPU)
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("strategy", ["keep", "all, in smaller chunks"])
 def test_the_card_runs_ahead_of_the_recording_and_what_is_not_borne_out_is_thrown_away(siamese, strategy, ending):
@@ -161,6 +163,7 @@ def test_plain_accumulation_fails_that_comparison(siamese):
     assert relative_error(accumulated, whole_batch_step(model, siamese_loss, x)) > 1e-2
 
 
+@pytest.mark.parametrize("device", MOSTLY_THE_CPU)
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_inside_each_replica_it_equals_the_eager_step_twice_running(siamese, name):
     model, x = siamese
@@ -379,8 +382,9 @@ def test_a_replica_s_own_reductions_are_left_alone():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", quick_only(STRATEGIES, "all, in smaller chunks"))
-def test_maps_so_large_that_a_card_s_copies_take_time(name):
+def test_maps_so_large_that_a_card_s_copies_take_time(name, stand_in):
     torch.manual_seed(0)
-    model, x = Network(width=32, dropout=0).double(), torch.randn(7, 2, 128, 128, dtype=torch.float64)
+    side = 16 if stand_in else 128  # it finds races without being slow
+    model, x = Network(width=32, dropout=0).double(), torch.randn(7, 2, side, side, dtype=torch.float64)
     expected = whole_batch_step(model, siamese_loss, x)
     assert relative_error(streamed_step(model.cuda(), siamese_loss, x, [3, 3, 1], STRATEGIES[name]), expected) < 1e-9

@@ -37,7 +37,7 @@ def test_a_random_program_with_compiled_kernels(seed, monkeypatch):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("seed", quick_only(range(2000, 2400), *range(2000, 2030)))
+@pytest.mark.parametrize("seed", quick_only(range(2000, 2400), *range(2000, 2012)))
 def test_a_random_program_on_a_card(seed, monkeypatch):
     monkeypatch.setattr(Executable, "compilation", lambda *_: Compilation([], []))
     assert_exact(seed, monkeypatch, "cuda")

@@ -320,8 +320,8 @@ def test_mistakes_are_explained(tile, words):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("strategy", quick_only(STRATEGIES, "a grid, offloaded"))
-def test_on_a_card(strategy):
-    plain, x = u_net(), torch.randn(2, 2, 150, 130, dtype=torch.float64)
+def test_on_a_card(strategy, stand_in):
+    plain, x = u_net(), torch.randn(2, 2, *((30, 26) if stand_in else (150, 130)), dtype=torch.float64)
     forced = Settings(Options(forced=STRATEGIES[strategy]), may_run_plainly=False)
     ours = attach(copy.deepcopy(plain).cuda(), forced, MemoryConfig())
     assert relative_error(results_of(ours, x.cuda()), results_of(plain, x)) < 1e-9
