@@ -17,8 +17,8 @@ demo: $(READY)
 	$(BIN)/python train.py --config psmnet_1gpu.yaml data.name=sample
 
 test: $(READY)
-	$(BIN)/python -m pytest -m "not full" -n 2 --dist worksteal
-	$(BIN)/python $(ON_THE_STAND_IN) -m pytest -m "cuda and not full" -n 2 --dist worksteal
+	$(BIN)/python -m pytest -m "not full" -n 2
+	$(BIN)/python $(ON_THE_STAND_IN) -m pytest -m "cuda and not full" -n 2
 
 test-full: $(READY)
 	$(BIN)/python -m pytest -n 2

@@ -62,7 +62,7 @@ def test_other_errors_are_not_taken_for_it():
     [
         *(pytest.param(spelling, ["memory.card=4GB"], marks=pytest.mark.full) for spelling in OUT_OF_MEMORY),
         ("driver", ["memory.host=1GB"]),
-        ("cuBLAS", ["batch.norm=global", "memory.card=min"]),
+        pytest.param("cuBLAS", ["batch.norm=global", "memory.card=min"], marks=pytest.mark.full),
         ("allocator", ["memory.recompute=none"]),  # which has no tighter plan
     ],
 )

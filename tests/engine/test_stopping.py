@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 from onecard.engine import signals
 from onecard.engine.checkpoint import Checkpoints
 from onecard.engine.runners import EagerRunner
-from tests.helpers import TORCHRUN, assert_same_run, assert_same_tensors, checkpoint, logged, quick_only, start
+from tests.helpers import TORCHRUN, assert_same_run, assert_same_tensors, checkpoint, logged, start
 from tests.standin import CONFIG
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends signals to a process group")
@@ -159,7 +159,8 @@ for attempt in range(int(sys.argv[1])):
 
 
 @posix
-@pytest.mark.parametrize("kills", quick_only([2, 16], 2))
+@pytest.mark.full
+@pytest.mark.parametrize("kills", [2, 16])
 def test_a_run_killed_at_random_points_ends_as_an_unbroken_one(cli, gan, kills):
     words = (*gan, f"train.epochs={4 * kills}", "train.save_every=2", "optim.schedule=rollback", "optim.patience=99")
     words = (*words, "device=cpu", "--resume")

@@ -15,7 +15,7 @@ from onecard.planner.budgets import Budget, card_budget
 from onecard.planner.search import Options
 from onecard.tasks.gscnn.views import whole_image
 from tests import fingerprint
-from tests.helpers import quick_only, shortened, task_for
+from tests.helpers import shortened, task_for
 from tests.standin import CONFIG
 
 HALF = "memory.precision=bf16", "memory.host=12GB"
@@ -117,7 +117,8 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", quick_only(SETTINGS, "gscnn_resnet50_1gpu"))
+@pytest.mark.full
+@pytest.mark.parametrize("name", SETTINGS)
 def test_inference_in_tiles_is_exact(name):
     torch.manual_seed(0)
     task = task_for(name, *SETTINGS[name])
