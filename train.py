@@ -15,36 +15,35 @@ from typing import Any
 import torch
 from torch import nn
 
+from onecard.bench.self_check import checked
 from onecard.cli import main
-from onecard.compare.self_check import checked, is_due
 from onecard.config.trust import remember_own_run
-from onecard.engine import signals
-from onecard.engine.batches import TrainingBatches
-from onecard.engine.checkpoint import Checkpoints, record_of_data, require_like_data, require_same_run
-from onecard.engine.data_checks import check_some
-from onecard.engine.device import choose_precision, device_name, old_objects_frozen, open_device
-from onecard.engine.environment import record_environment
-from onecard.engine.evaluation import Evaluator, validator_for
-from onecard.engine.gauges import Gauges
-from onecard.engine.health import judge_validation, watch_run
-from onecard.engine.logbook import Logbook
-from onecard.engine.plan import Plan
-from onecard.engine.planning import plan_run, require_room, tighter_plans
-from onecard.engine.progress import Progress, metrics_in_words
-from onecard.engine.report import describe
-from onecard.engine.run_folder import BEST, LAST, claimed, write_config
-from onecard.engine.run_state import RunState
-from onecard.engine.savings import Savings
-from onecard.engine.setup import Setup, read_config, set_up
-from onecard.engine.step import NotFinite, Step
-from onecard.engine.validation import Validation
-from onecard.engine.verdict import report_run
-from onecard.engine.world import World
+from onecard.data.seeds import Seeds, seeded_generators
+from onecard.device.budgets import cap_allocator
 from onecard.messages import UserError, log, notice, some
-from onecard.planner.budgets import cap_allocator
-from onecard.seeds import Seeds, seeded_generators
-from onecard.step_types import Batch, State
-from onecard.tasks.family import Family
+from onecard.trainer import signals
+from onecard.trainer.batches import TrainingBatches
+from onecard.trainer.checkpoint import Checkpoints, record_of_data, require_like_data, require_same_run
+from onecard.trainer.data_checks import check_some
+from onecard.trainer.device import choose_precision, device_name, old_objects_frozen, open_device
+from onecard.trainer.environment import record_environment
+from onecard.trainer.evaluation import Evaluator, validator_for
+from onecard.trainer.gauges import Gauges
+from onecard.trainer.health import judge_validation, watch_run
+from onecard.trainer.logbook import Logbook
+from onecard.trainer.plan import RunPlan
+from onecard.trainer.planning import plan_run, require_room
+from onecard.trainer.progress import Progress, metrics_in_words
+from onecard.trainer.report import describe
+from onecard.trainer.run_folder import BEST, LAST, claimed, write_config
+from onecard.trainer.run_state import RunState
+from onecard.trainer.setup import Setup, read_config, set_up
+from onecard.trainer.step import NotFinite, Step
+from onecard.trainer.task.family import Family
+from onecard.trainer.task.types import Batch, State
+from onecard.trainer.validation import Validation
+from onecard.trainer.verdict import report_run
+from onecard.trainer.world import World
 
 MOST_SKIPS_IN_A_ROW = 10
 
@@ -119,27 +118,23 @@ def run(args: Namespace) -> dict[str, Any]:
     return {"out": str(folder), "step": state.steps_done}
 
 
-def fit_in_memory(setup: Setup, model: nn.Module, device: torch.device, world: World) -> tuple[Step, Evaluator, Plan]:
+def fit_in_memory(
+    setup: Setup, model: nn.Module, device: torch.device, world: World
+) -> tuple[Step, Evaluator, RunPlan]:
     """Plan the step and the validation for `memory.card`, and move `model` to the device."""
     task, config = setup.task, setup.config
-
-    def checked_on_the_card(plan: Plan) -> Savings:
-        if not is_due(plan.savings, config.memory, device):
-            return plan.savings
-        return checked(plan.savings, setup, plan.precision, device)
 
     precision = choose_precision(config.memory.precision, device, world)
     plan = plan_run(setup, precision, device, world)
     require_room(plan, config.memory.card, device, world)
     log.info(describe(plan))
     cap_allocator(device, plan.budget.reserved)
-    savings = world.together(checked_on_the_card, plan)
+    savings = world.together(checked, plan.savings, setup, precision, device)
 
     model.to(device)
     world.copy_from_main_([*model.parameters(), *model.buffers()])
     step = Step(task, model, precision, savings, world)
-    step.fallbacks = map(checked_on_the_card, tighter_plans(setup, plan, device))
-    return step, validator_for(step, plan.budget, plan.resting), plan
+    return step, validator_for(step, plan.budget), plan
 
 
 def train(state: RunState, batches: TrainingBatches, validation: Validation | None, gauges: Gauges) -> None:

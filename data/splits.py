@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import TypeVar
 
+from onecard.data.seeds import Seeds
 from onecard.messages import notice
-from onecard.seeds import Seeds
 
 T = TypeVar("T")
 

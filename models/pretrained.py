@@ -4,8 +4,8 @@ from pathlib import Path
 
 from torch import nn
 
+from onecard.data.weights import Weights, load_into, read_weights
 from onecard.messages import UserError, log, user_path
-from onecard.weights import Weights, load_into, read_weights
 
 
 def backbone_weights(backbone: str, pretrained: bool | str) -> Weights | None:

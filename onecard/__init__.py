@@ -18,20 +18,21 @@ if TYPE_CHECKING:
     from torch import nn
 
     from onecard.bench.trick import Trick
-    from onecard.own_model import Backward
     from onecard.predictor import Predictor
-    from onecard.tasks.base import Task
-    from onecard.wrapping import unwrap, wrap
+    from onecard.step.backward import Backward
+    from onecard.step.wrapping import explain, unwrap, wrap
+    from onecard.trainer.task.base import Task
 
-__all__ = ["Backward", "Predictor", "Task", "Trick", "UserError", "load_model", "unwrap", "wrap"]
+__all__ = ["Backward", "Predictor", "Task", "Trick", "UserError", "explain", "load_model", "unwrap", "wrap"]
 __version__ = "0.1.0"
 _MODULES = {
-    "Backward": "own_model",
+    "Backward": "step.backward",
     "Predictor": "predictor",
-    "Task": "tasks.base",
+    "Task": "trainer.task.base",
     "Trick": "bench.trick",
-    "wrap": "wrapping",
-    "unwrap": "wrapping",
+    "explain": "step.wrapping",
+    "wrap": "step.wrapping",
+    "unwrap": "step.wrapping",
 }
 
 # In a checkout train.py, models/, data/ and configs/ lie beside this package; the wheel puts them inside it.
@@ -64,7 +65,7 @@ def load_model(
         UserError: The config or the weights are at fault; the message says how.
     """
     # Imported here so that `onecard --help` does not wait for torch.
-    from onecard.engine.setup import prepare
+    from onecard.trainer.setup import prepare
 
     given = [] if weights is None else [f"weights={os.fspath(weights)}"]
     name = None if config is None else os.fspath(config)

@@ -17,8 +17,8 @@ from typing import Any
 from tqdm import tqdm
 
 from onecard import __version__
+from onecard.device.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.messages import UserError, log
-from onecard.runtime.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.versions import require_tested_torch
 
 COMMANDS = {
@@ -105,6 +105,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command.add_argument("--json", action="store_true", help=_JSON_HELP)
         if name == "train":
             command.add_argument("--resume", action="store_true", help="continue from the run's last checkpoint")
+        if name == "plan":
+            command.add_argument("--explain", action="store_true", help="list the graph after each stage of planning")
         if name == "bench":
             _add_bench_options(command)
     # The words that are left may stand anywhere among the options.

@@ -37,3 +37,9 @@ def some(names: list[str], most: int = 4) -> str:
 def user_path(text: str) -> Path:
     """With `~` expanded. Unlike `Path.expanduser`, a home that does not exist is left for the usual messages."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def require(holds: bool, key: str, value: object, wanted: str) -> None:
+    """Raise a UserError unless `holds`. `wanted` finishes the sentence "it must be"."""
+    if not holds:
+        raise UserError(f"{key}={value} is not valid: it must be {wanted}.")

@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 from onecard.data.images import Array, Given
-from onecard.engine.device import open_device
-from onecard.engine.evaluation import evaluator_for
-from onecard.engine.setup import prepare
-from onecard.engine.world import World
 from onecard.messages import UserError, user_path
+from onecard.trainer.device import open_device
+from onecard.trainer.evaluation import evaluator_for
+from onecard.trainer.setup import prepare
+from onecard.trainer.world import World
 
 
 class Predictor:

@@ -9,8 +9,8 @@ import torch
 from hypothesis import settings
 
 from onecard.cli import main
-from onecard.planner import cards, host
-from onecard.runtime.device import device_state
+from onecard.device import cards, host
+from onecard.runtime.state import device_state
 from tests import card
 from tests.helpers import ROOT
 

@@ -11,19 +11,24 @@ from pathlib import Path
 import pytest
 import torch
 
-from onecard.capture.precision import Precision
-from onecard.engine.batches import cutter_for, make_batch
-from onecard.engine.gauges import NAMES as GAUGES
-from onecard.engine.savings import Savings
-from onecard.engine.setup import prepare
-from onecard.engine.step import Step
-from onecard.engine.world import World
+from onecard.data.seeds import Seeds
+from onecard.device.precision import Precision
 from onecard.messages import UserError
 from onecard.planner.counter import Counter
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
-from onecard.runtime.blocks import blocks_in
-from onecard.seeds import Seeds
+from onecard.step.blocks import blocks_in
+from onecard.step.guest import Guest
+from onecard.step.settings import MemoryConfig
+from onecard.step.wrapping import attach
+from onecard.trainer.batches import cutter_for, make_batch
+from onecard.trainer.gauges import NAMES as GAUGES
+from onecard.trainer.savings import Savings
+from onecard.trainer.setup import prepare
+from onecard.trainer.step import Step
+from onecard.trainer.task.finding import families, find_task
+from onecard.trainer.task.rewriting import set_rewrites
+from onecard.trainer.world import World
 from tests import card, fingerprint
 from tests.card.launch import environment
 
@@ -181,3 +186,18 @@ def quick_only(cases, *quick):
     """Parameters of which `make test` runs `quick`, and `make test-full` all."""
     assert set(quick) <= set(cases)
     return [each if each in quick else pytest.param(each, marks=pytest.mark.full) for each in cases]
+
+
+def rewritten(model):
+    """Give a model, or a layer, the rewrites of whichever family it is from."""
+    set_rewrites(model, [each for family in families() for each in find_task(family).rewrites if not each.replays])
+    return model
+
+
+def guest_of(model):
+    return model.extra_repr.args[1]
+
+
+def forced(model, strategy):
+    """Wrap a model so that every call follows this strategy."""
+    return attach(model, Guest(MemoryConfig(), forced=strategy))

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from onecard.config.schema import Config, DataConfig, ModelConfig
+from onecard.data.seeds import Seeds
 from onecard.messages import UserError
 from onecard.models.marks import block
 from onecard.models.numerics import at_least_fp32
-from onecard.seeds import Seeds
-from onecard.step_types import Update
-from onecard.tasks.base import Samples, Task
-from onecard.tasks.optimizers import build_optimizer
+from onecard.trainer.task.base import Samples, Task
+from onecard.trainer.task.optimizers import build_optimizer
+from onecard.trainer.task.types import Update
 
 CONFIG = Path(__file__).with_suffix(".yaml")
 

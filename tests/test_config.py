@@ -8,8 +8,8 @@ import pytest
 
 from onecard.config.files import presets
 from onecard.config.typed import key_types
-from onecard.engine.setup import prepare, read_config, set_up
 from onecard.messages import UserError
+from onecard.trainer.setup import prepare, read_config, set_up
 from tests.helpers import ROOT, finish, start
 from tests.standin import CONFIG
 

@@ -10,17 +10,17 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import onecard
-from onecard.compare.trial import random_batch, random_model
+from onecard.bench.trial import random_batch, random_model
 from onecard.data.images import normalise, read_rgb
 from onecard.data.stereo.layouts import find_kitti
 from onecard.data.stereo.pair import read_pair
 from onecard.data.stereo.transforms import pad_top_right
-from onecard.deployment import Signature, write_onnx
-from onecard.engine.setup import prepare
 from onecard.models.gscnn.canny import canny_map
 from onecard.models.psmnet.volume import cost_volume
-from onecard.runtime.buffers import norm_layers
+from onecard.step.buffers import norm_layers
 from onecard.tasks.psmnet.samples import padded_size
+from onecard.trainer.setup import prepare
+from onecard.trainer.task.deployment import Signature, write_onnx
 from tests.dim import files as dim
 from tests.helpers import engine_step
 

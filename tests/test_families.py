@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from onecard.tasks import families
+from onecard.trainer.task.finding import families
 from tests.dim import files as dim
 from tests.dmmnet import files as dmmnet
 from tests.fdgan import files as fdgan

@@ -12,15 +12,15 @@ import pytest
 
 from tests.helpers import ROOT, checkpoint
 
-ABOVE_THE_RUNTIME = "cli commands bench compare engine tasks"
+ABOVE_THE_RUNTIME = "cli commands bench compare trainer tasks"
 MAY_NOT_IMPORT = {
     "models": f"{ABOVE_THE_RUNTIME} capture planner runtime rewrites config data",
     "data": f"{ABOVE_THE_RUNTIME} capture planner runtime models",
     "onecard/capture": f"{ABOVE_THE_RUNTIME} planner runtime config data models rewrites",
     "onecard/planner": f"{ABOVE_THE_RUNTIME} runtime config data models rewrites",
     "onecard/runtime": f"{ABOVE_THE_RUNTIME} config data models rewrites",
-    "onecard/tasks": "cli commands bench compare engine capture planner runtime",
-    "onecard/engine": "cli commands bench compare",
+    "onecard/tasks": "cli commands bench compare trainer capture planner runtime",
+    "onecard/trainer": "cli commands bench compare",
 }
 
 
@@ -34,7 +34,7 @@ def test_imports_run_one_way(folder):
     assert [path for path, text in sources(folder).items() if re.search(pattern, text, re.MULTILINE)] == []
 
 
-@pytest.mark.parametrize("folder", ["engine", "capture", "planner", "runtime", "commands", "compare", "bench"])
+@pytest.mark.parametrize("folder", ["trainer", "capture", "planner", "runtime", "commands", "compare", "bench"])
 def test_the_engine_names_no_family(folder):
     families = "|".join(path.parent.name for path in ROOT.glob("onecard/tasks/*/__init__.py"))
     pattern = rf"(models|tasks)\.({families})\b|psmnet|matting|reid\b|scnn|\bdmm|fd-?gan"

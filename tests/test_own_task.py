@@ -13,9 +13,9 @@ from torch import nn
 import onecard
 from examples.own_task import DiscOrSquare
 from onecard.data.images import write_image
-from onecard.seeds import Seeds
-from onecard.tasks.datasets import Items
+from onecard.data.seeds import Seeds
 from onecard.tasks.reid.task import ReIDTask
+from onecard.trainer.task.datasets import Items
 from tests import points, standin
 from tests.helpers import ROOT, assert_same_run, assert_same_tensors, checkpoint, logged, torchrun
 from tests.points import Points

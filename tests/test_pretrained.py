@@ -7,9 +7,9 @@ import timm
 import torch
 import torchvision
 
-from onecard.engine.setup import prepare
 from onecard.messages import UserError
 from onecard.models.pretrained import backbone_weights, load_backbone
+from onecard.trainer.setup import prepare
 from tests.helpers import assert_same_tensors
 from tests.reid.files import write_market
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch import nn
 
-from onecard.engine.rewriting import REWRITES, Rewrite, matches, set_rewrites
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.pooling import Pool, Unpool
 from onecard.models.dmmnet.decoder import Cell
@@ -18,7 +17,8 @@ from onecard.models.fdgan.network import FDGAN
 from onecard.models.gscnn.decoder import Decoder
 from onecard.models.psmnet import aggregation, regression, volume
 from onecard.models.reid.network import SiameseNet
-from tests.helpers import task_for
+from onecard.trainer.task.rewriting import Rewrite, matches
+from tests.helpers import rewritten, task_for
 
 NETWORKS = ["psmnet_1gpu", "psmnet_1gpu model.variant=basic", "dim_1gpu", "dim_stage1_1gpu", "dim_stage3_1gpu"]
 
@@ -26,7 +26,7 @@ NETWORKS = ["psmnet_1gpu", "psmnet_1gpu model.variant=basic", "dim_1gpu", "dim_s
 @pytest.mark.parametrize("words", [*NETWORKS, "gscnn_1gpu", "fdgan_stage3_1gpu", "dmmnet_1gpu"])
 def test_every_rewrite_is_proved_for_the_layer_as_it_stands(words):
     with torch.device("meta"):
-        found = matches(task_for(*words.split()).build_model(), REWRITES)
+        found = matches((task := task_for(*words.split())).build_model(), task.rewrites)
     assert found
     for each, layer in found:
         assert each.holds_for(layer) or not each.proved_for, f"{type(layer).__name__} is now {each.digest(layer)}"
@@ -98,7 +98,7 @@ def hooked(layer):
 def test_an_edit_takes_effect_even_after_the_rewrites_are_applied(name, edit):
     build, call, layer = CASES[name]
     plain = build().double()
-    set_rewrites(ours := copy.deepcopy(plain), True)
+    rewritten(ours := copy.deepcopy(plain))
     torch.testing.assert_close(before := call(ours), call(plain))
     outputs = []
     for each in (ours, plain):
@@ -113,7 +113,7 @@ def test_an_edit_takes_effect_even_after_the_rewrites_are_applied(name, edit):
 def test_another_convolution_is_the_one_that_runs(options, caplog):
     plain, call = aggregation.VolumeEntry(), CASES["psmnet"][1]
     plain[0][0] = nn.Conv3d(64, 32, 3, **{"padding": 1, "bias": False} | options)
-    set_rewrites(ours := copy.deepcopy(plain.double().eval()), True)
+    rewritten(ours := copy.deepcopy(plain.double().eval()))
     assert torch.equal(call(ours), call(plain))
     assert "VolumeEntry is altered" in caplog.text
 
@@ -125,7 +125,7 @@ def test_an_edit_to_the_source_of_a_function_that_a_layer_calls(monkeypatch, old
     Path("edited.py").write_text(inspect.getsource(volume).replace(old, new))
     spec = importlib.util.spec_from_file_location("edited", Path("edited.py").resolve())
     spec.loader.exec_module(edited := importlib.util.module_from_spec(spec))
-    set_rewrites(entry := aggregation.VolumeEntry().double(), True)
+    rewritten(entry := aggregation.VolumeEntry().double())
     before = CASES["psmnet"][1](entry)
     monkeypatch.setattr(aggregation, "cost_volume", edited.cost_volume)
     assert torch.equal(CASES["psmnet"][1](entry), before) != is_an_edit
@@ -136,7 +136,7 @@ def test_a_subclass_of_a_rewritten_layer_keeps_its_forward():
         def forward(self, *inputs):
             return super().forward(*inputs) / 2
 
-    set_rewrites(layer := Halved(8, False), True)
+    rewritten(layer := Halved(8, ()))
     assert torch.allclose(layer(torch.zeros(1, 1, 2, 2, 2), 8, 8), torch.tensor(3.5 / 2))
 
 

@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from onecard.data.weights import load_file, load_into, read_weights
 from onecard.messages import UserError
-from onecard.weights import load_file, load_into, read_weights
 from tests.helpers import outcome
 
 

@@ -20,13 +20,13 @@ from torch import nn
 from torch.nn import functional as F
 
 from onecard.bench.fakes import FakeMode, fake_copy
-from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
-from onecard.planner.cards import CARDS
+from onecard.device.cards import CARDS
+from onecard.device.precision import Precision
 from onecard.planner.counter import Counter
 from onecard.planner.rates import KERNEL_GAP
 from onecard.planner.work import Work
-from onecard.runtime.layout import lay_out
+from onecard.step.layout import lay_out
 
 RATES, FP16 = CARDS["rtx3090"].rates, Precision("fp16")
 LAYOUTS = ("nchw", "channels_last")

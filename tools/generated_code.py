@@ -17,16 +17,16 @@ from unittest.mock import patch
 import torch
 from torch._inductor import config
 
+from onecard.bench.network_task import plan_call, setup_for, source_of
 from onecard.capture.norm_formulas import FORMULAS
-from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU, spec
-from onecard.compare.network_task import plan_call, setup_for, source_of
-from onecard.engine.planning import plan_run
-from onecard.engine.world import World
+from onecard.device.precision import Precision
 from onecard.planner.search import Plan
 from onecard.runtime.fused import FusedFunction
-from onecard.runtime.plans import planned
 from onecard.runtime.segments import SegmentFunction
+from onecard.step.plans import planned
+from onecard.trainer.planning import plan_run
+from onecard.trainer.world import World
 
 SETTINGS = ["memory.card=4GB", "memory.host=12GB", "memory.channels_last=true", "memory.compile=true"]
 CARD, _TO_COPY = torch.device("cuda", 0), torch.ops.aten._to_copy.default
@@ -43,7 +43,7 @@ def fused_functions(words: Sequence[str] | None = None) -> Counter[FusedFunction
         plans.append(planned(*arguments))
         return plans[-1]
 
-    with patch("onecard.engine.plan.planned", noted), patch("onecard.engine.dry_run.planned", noted):
+    with patch("onecard.step.estimates.planned", noted), patch("onecard.step.rehearsal.planned", noted):
         if args.model:
             plan_call(setup, Precision("bf16"), CPU, is_elsewhere=True)
         else:

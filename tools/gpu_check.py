@@ -24,8 +24,8 @@ from typing import Any
 
 import torch
 
+from onecard.bench.on_card import FUSED, RESNET, RIVALS, UNFUSED, Check, about_the_card, run_check
 from onecard.bench.tables import markdown
-from onecard.compare.on_card import FUSED, RESNET, RIVALS, UNFUSED, Check, about_the_card, run_check
 from onecard.config.files import presets as all_presets
 from onecard.messages import UserError
 from tests.card.launch import environment, why_not

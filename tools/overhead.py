@@ -19,14 +19,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models import resnet50
 
 import onecard
+from onecard.capture.graph import extract
 from onecard.capture.modes import recording
-from onecard.capture.recorder import Session
+from onecard.capture.recorder import Backend, Session
 from onecard.capture.specs import CPU
-from onecard.engine.dry_run import pending
 from onecard.messages import gib
-from onecard.planner.budgets import Budget
-from onecard.planner.search import Options, Planner
-from onecard.runtime.backend import Backend
+from onecard.planner.search import Planner
+from onecard.step.backend import ScheduledBackend
 
 
 class PassingOn(TorchDispatchMode):
@@ -53,7 +52,7 @@ def in_alternation(rounds: int, *functions: Callable[[], object]) -> list[float]
 def measure_recording() -> None:
     """On tensors so small that their kernels cost next to nothing. It includes describing the graph and hashing it."""
     layers = [each for _ in range(50) for each in (nn.Conv2d(2, 2, 1, bias=False), nn.BatchNorm2d(2), nn.ReLU())]
-    model, x, backend = nn.Sequential(*layers), torch.randn(2, 2, 2, 2), Backend(CPU, Options(), Budget(2**30))
+    model, x, backend = nn.Sequential(*layers), torch.randn(2, 2, 2, 2), Backend(CPU)
     operations = []
 
     def passed_on() -> None:
@@ -62,9 +61,8 @@ def measure_recording() -> None:
 
     def recorded() -> None:
         with recording(session := Session(backend)):
-            model(x).square().mean().backward()
-        hash(pending(session, []).graph)  # type: ignore[union-attr]
-        model.zero_grad()
+            gradients: Any = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+        hash(extract([], [each.lazy_storage.value for each in gradients], [], None).graph)
         operations.append(session.recorded)
 
     passing, ours = in_alternation(60, passed_on, recorded)
@@ -100,13 +98,13 @@ def compare(what: str, rounds: int, x: Tensor) -> None:
 
 def counted_and_measured(wrapped_step: Callable[[], object]) -> tuple[int, int]:
     """Return a step's peak beside what is fixed: as its plans count it, and as the CPU's allocator sees it."""
-    counts, run = [], Backend.run
+    counts, run = [], ScheduledBackend.run
 
-    def noted(self: Backend, *arguments: Any) -> None:
+    def noted(self: ScheduledBackend, *arguments: Any) -> None:
         run(self, *arguments)
         counts.append(self.latest.plan.placement.now.card)  # type: ignore[union-attr]
 
-    with patch.object(Backend, "run", noted), torch.profiler.profile(profile_memory=True) as profile:
+    with patch.object(ScheduledBackend, "run", noted), torch.profiler.profile(profile_memory=True) as profile:
         wrapped_step()
     events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]  # type: ignore[union-attr]
     return max(counts), max(accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))

@@ -8,17 +8,17 @@ import time
 
 import psutil
 
-from onecard.capture.precision import Precision
+from onecard.bench.trial import random_batch
 from onecard.capture.specs import CPU
-from onecard.compare.trial import random_batch
-from onecard.engine.device import peak_memory
-from onecard.engine.dry_run import weight_bytes
-from onecard.engine.planning import plan_run, require_room
-from onecard.engine.report import describe
-from onecard.engine.setup import prepare
-from onecard.engine.step import Step
-from onecard.engine.world import World
+from onecard.device.precision import Precision
 from onecard.messages import gib
+from onecard.step.optimizers import weight_bytes
+from onecard.trainer.device import peak_memory
+from onecard.trainer.planning import plan_run, require_room
+from onecard.trainer.report import describe
+from onecard.trainer.setup import prepare
+from onecard.trainer.step import Step
+from onecard.trainer.world import World
 
 
 def main(config: str, *overrides: str) -> None:

@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 import torch
 
-from onecard.compare import on_card
-from onecard.compare.on_card import FUSED, UNFUSED, Check
+from onecard.bench import on_card
+from onecard.bench.on_card import FUSED, UNFUSED, Check
 from tests.card.launch import environment
 
 MIB = {"4GB": 3900, "8GB": 7800, "12GB": 11900}  # what such cards report

@@ -19,19 +19,19 @@ from torch import Tensor, nn
 
 from onecard.bench.counting import count_trick
 from onecard.bench.tables import markdown
-from onecard.bench.trick import KeyedPlain, Samples, Trick
-from onecard.capture.precision import Precision
-from onecard.engine.batches import TrainingBatches
-from onecard.engine.device import device_name, open_device
-from onecard.engine.evaluation import validator_for
-from onecard.engine.planning import plan_run
-from onecard.engine.savings import Savings
-from onecard.engine.schedule import History, Schedule
-from onecard.engine.setup import prepare
-from onecard.engine.step import Step
-from onecard.engine.world import World
-from onecard.step_types import Loss, Replica, Runner, Totals
-from onecard.tasks.base import Task
+from onecard.bench.trick import KeyedPlain, SubBatch, Trick
+from onecard.device.precision import Precision
+from onecard.trainer.batches import TrainingBatches
+from onecard.trainer.device import device_name, open_device
+from onecard.trainer.evaluation import validator_for
+from onecard.trainer.planning import plan_run
+from onecard.trainer.savings import Savings
+from onecard.trainer.schedule import History, Schedule
+from onecard.trainer.setup import prepare
+from onecard.trainer.step import Step
+from onecard.trainer.task.base import Task
+from onecard.trainer.task.types import Loss, Replica, Totals
+from onecard.trainer.world import World
 
 SEEDS = (1, 2, 3)
 PROTOCOL = [
@@ -54,16 +54,16 @@ class InGroups(KeyedPlain):
     def __init__(self, at_a_time: int) -> None:
         self.at_a_time = at_a_time
 
-    def step(self, batch: Samples) -> None:
+    def step(self, batch: SubBatch) -> None:
         replicas = [replace(each, index=0) for each in batch.replicas]
         for start in range(0, len(replicas), self.at_a_time):
             super().step(replace(batch, replicas=replicas[start : start + self.at_a_time]))
 
 
-def runner_of(trick: Trick, task: Task[Any], model: nn.Module) -> Runner:
-    def run(loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor) -> dict[str, Tensor]:
+def runner_of(trick: Trick, task: Task[Any], model: nn.Module) -> Any:
+    def run(loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor, update: int) -> dict[str, Tensor]:
         """In fp32 the scale is 1."""
-        trick.step(batch := Samples(model, loss, list(replicas), totals, task, FP32, task.joined_loss, []))
+        trick.step(batch := SubBatch(model, loss, list(replicas), totals, task, FP32, task.joined_loss, []))
         return {"loss": torch.stack(batch.losses).sum()}
 
     return run
@@ -78,9 +78,9 @@ def train(root: Path, arm: str, seed: int) -> dict[str, Any]:
     peak = plan.train_peak
     if arm != ONECARD:
         trick = InGroups(config.batch.size if arm == WHOLE else 2)
-        step.runners, peak = [runner_of(trick, task, model)], count_trick(setup, trick, FP32, plan.card).peak
+        step.runner, peak = runner_of(trick, task, model), count_trick(setup, trick, FP32, plan.card).peak
 
-    batches, validator = TrainingBatches(task, world, pin=False), validator_for(step, plan.budget, plan.resting)
+    batches, validator = TrainingBatches(task, world, pin=False), validator_for(step, plan.budget)
     schedule, val = Schedule(config.optim, config.train.epochs, batches.per_epoch, History()), task.eval_set("val")
     clock = time.process_time if device.type == "cpu" else time.perf_counter
     losses, val_mious, seconds = [], [], 0.0

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 from torchvision import models
 
 import onecard
-from onecard.compare.comparison import Result, errors_of
-from onecard.compare.networks import perturb_weights, step_of
+from onecard.bench.comparison import Result, errors_of
+from onecard.bench.networks import perturb_weights, step_of
 
 SAMPLES, CHUNK, TOLERANCE = 3, 2, 1e-8  # so that one chunk has a single sample
 

@@ -9,7 +9,7 @@ import skimage.data
 
 from onecard.data.images import Array
 from onecard.data.matting.scene import Scene, fit_background
-from onecard.seeds import Seeds
+from onecard.data.seeds import Seeds
 
 SIDE = 128
 COUNTS = {"train": 160, "val": 8}

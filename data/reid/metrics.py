@@ -7,7 +7,7 @@ import numpy as np
 
 from onecard.data.images import Array
 from onecard.data.reid.ranking import Ranking
-from onecard.seeds import Seeds
+from onecard.data.seeds import Seeds
 
 RANKS = (1, 5, 10)
 SINGLE_SHOT_DRAWS = 10

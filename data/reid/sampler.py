@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onecard.data.reid.people import Shot
+from onecard.data.seeds import Seeds
 from onecard.messages import UserError, notice, some
-from onecard.seeds import Seeds
 
 NEGATIVES = 3
 PAIRS_PER_ANCHOR = 1 + NEGATIVES

@@ -9,7 +9,7 @@ import numpy as np
 
 from onecard.data.images import Array
 from onecard.data.reid.people import People, Shot
-from onecard.seeds import Seeds
+from onecard.data.seeds import Seeds
 
 _SEEDS = Seeds(0).at("drawn people")
 _HEIGHT, _WIDTH = 128, 64  # Market-1501's

@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 
 from onecard.data.images import Array
+from onecard.data.seeds import Seeds
 from onecard.data.segmentation.classes import CITYSCAPES
-from onecard.seeds import Seeds
 
 STREET_SIZE = (64, 96)
 _SCENES = {"train": 16, "val": 4}

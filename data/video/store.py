@@ -11,10 +11,10 @@ import numpy as np
 import safetensors.numpy
 
 from onecard.data.files import find_folders, read_json, written_atomically
+from onecard.data.pickles import load_inertly
 from onecard.data.video.proposals import MASK_SIDE, Detections
 from onecard.data.video.video import Video
 from onecard.messages import UserError, notice_once
-from onecard.pickles import load_inertly
 
 IMPORTED = "one of the authors' files"
 _PARTS = [field.name for field in fields(Detections)]

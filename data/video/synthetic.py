@@ -8,10 +8,10 @@ import cv2
 import numpy as np
 
 from onecard.data.images import Array
+from onecard.data.seeds import Seeds
 from onecard.data.video.masks import objects_in, tight_boxes
 from onecard.data.video.proposals import MASK_SIDE, Detections
 from onecard.data.video.video import Video
-from onecard.seeds import Seeds
 
 _SEEDS = Seeds(0).at("drawn videos")
 _HEIGHT, _WIDTH, _FRAMES = 128, 224, 6

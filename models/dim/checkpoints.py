@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from onecard.data.weights import Weights, load_into, read_weights, with_new_parts
 from onecard.messages import UserError, log, notice
 from onecard.models.dim.vgg import from_vgg
 from onecard.models.pretrained import backbone_weights
-from onecard.weights import Weights, load_into, read_weights, with_new_parts
 
 BACKBONES = {"default": "vgg16_bn.tv_in1k", "mmagic": "vgg16.tv_in1k"}
 REFINER = "refiner."

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from onecard.data.weights import Weights, read_weights, unused_parts, with_new_parts
 from onecard.messages import UserError, log
 from onecard.models.dmmnet.encoder import SKIP_WIDTHS
-from onecard.weights import Weights, read_weights, unused_parts, with_new_parts
 
 _RVOS = ("encoder", "decoder")
 _BACKBONES = {

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from onecard.data.weights import Weights, read_weights, unused_parts
 from onecard.messages import UserError, log, notice, some
 from onecard.models.fdgan.network import as_identity_discriminator
 from onecard.models.reid.checkpoints import without_wrappers
-from onecard.weights import Weights, read_weights, unused_parts
 
 _NETWORKS = ("E", "G", "Di", "Dp")
 _THEIR_NAME = re.compile(r"(.*)net_(E|G|Di|Dp)")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from onecard.data.weights import Weights
 from onecard.messages import notice
-from onecard.weights import Weights
 
 
 @dataclass(frozen=True)

@@ -10,22 +10,22 @@ from torch import Tensor, nn
 
 from onecard.bench.fakes import FakeMode, fake_copy
 from onecard.bench.trick import Trick, TrickStep
-from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
-from onecard.engine.batches import cutter_for, make_batch
-from onecard.engine.planning import plan_run
-from onecard.engine.savings import Savings
-from onecard.engine.setup import Setup
-from onecard.engine.world import World
+from onecard.data.seeds import Seeds
+from onecard.device.cards import Card
+from onecard.device.precision import Precision
 from onecard.planner.allocator import reserved_for
-from onecard.planner.cards import Card
 from onecard.planner.counter import Counter
 from onecard.planner.rates import COPY_DRAG
 from onecard.planner.work import Work
-from onecard.runtime.layout import lay_out, wants_channels_last
-from onecard.runtime.patching import replaced_forwards
-from onecard.seeds import Seeds
-from onecard.step_types import Batch, Replica, map_tensors, tensors_in
+from onecard.step.layout import lay_out, wants_channels_last
+from onecard.step.patching import replaced_forwards
+from onecard.trainer.batches import cutter_for, make_batch
+from onecard.trainer.planning import plan_run
+from onecard.trainer.savings import Savings
+from onecard.trainer.setup import Setup
+from onecard.trainer.task.types import Batch, Replica, map_tensors, tensors_in
+from onecard.trainer.world import World
 
 # PyTorch keeps a fake tensor's device index, so this can stand for the card while "cpu" stays the host.
 CARD = torch.device("cpu", 0)

@@ -9,25 +9,25 @@ from typing import Any
 
 import torch
 
+from onecard.bench.comparison import FP64, Comparison, Planned
 from onecard.bench.counting import Counted, count_plan, count_trick
+from onecard.bench.network_task import Source, setup_for
 from onecard.bench.rows import AMP, Row
+from onecard.bench.trial import random_batch, random_model, samples_at_once, small_in_float64
 from onecard.bench.trick import Trick, TrickStep
-from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
-from onecard.compare.comparison import FP64, Comparison, Planned
-from onecard.compare.network_task import Source, setup_for
-from onecard.compare.trial import random_batch, random_model, samples_at_once, small_in_float64
-from onecard.engine.device import choose_precision, device_name, open_device
-from onecard.engine.environment import environment
-from onecard.engine.savings import Savings
-from onecard.engine.setup import Setup
-from onecard.engine.world import World
+from onecard.device.budgets import USABLE, cap_allocator, card_budget, host_budget, host_memory
+from onecard.device.cards import card_for
+from onecard.device.measuring import wait_for
+from onecard.device.out_of_memory import is_out_of_memory
+from onecard.device.precision import Precision
 from onecard.messages import UserError, gib
-from onecard.planner.budgets import USABLE, cap_allocator, card_budget, host_budget, host_memory
-from onecard.planner.cards import card_for
-from onecard.planner.rates import wait_for
-from onecard.runtime.layout import lay_out
-from onecard.runtime.out_of_memory import is_out_of_memory
+from onecard.step.layout import lay_out
+from onecard.trainer.device import choose_precision, device_name, open_device
+from onecard.trainer.environment import environment
+from onecard.trainer.savings import Savings
+from onecard.trainer.setup import Setup
+from onecard.trainer.world import World
 
 FP32, BF16 = Precision("fp32"), Precision("bf16")
 _SAME = 0.002  # a count that differs from `amp`'s by less has changed nothing

@@ -16,26 +16,25 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import flop_registry
 
 from onecard.bench.compiled import estimating
-from onecard.bench.trick import Samples, Trick
-from onecard.engine.rewriting import set_rewrites
-from onecard.runtime.blocks import blocks_in
-from onecard.runtime.buffers import buffers_that_are_read, preserve_buffers
-from onecard.runtime.patching import replaced_forwards
+from onecard.bench.trick import SubBatch, Trick
+from onecard.step.blocks import blocks_in
+from onecard.step.buffers import buffers_that_are_read, preserve_buffers
+from onecard.step.patching import replaced_forwards
 
 
 class Rewrites(Trick):
     """Our exact rewrites of a family's layers, with nothing scheduled."""
 
-    def model(self, model: nn.Module) -> nn.Module:
-        set_rewrites(model, True)
-        return model
+    def step(self, batch: SubBatch) -> None:
+        batch.task.apply_rewrites(batch.model)
+        super().step(batch)
 
 
 @dataclass
 class Accumulation(Trick):
     parts: int
 
-    def backward(self, samples: Samples) -> None:
+    def backward(self, samples: SubBatch) -> None:
         for part in samples.split(self.parts):
             super().backward(part)
 
@@ -97,7 +96,7 @@ class Compile(Trick):
         torch.compiler.reset()
         return model
 
-    def backward(self, samples: Samples) -> None:
+    def backward(self, samples: SubBatch) -> None:
         is_timed = not is_fake(samples.totals["samples"]) and samples.precision.name != "fp64"
         backend = "inductor" if is_timed else estimating
         function = torch.compile(samples.function, backend=backend, dynamic=False)
@@ -117,7 +116,7 @@ class GradCache(Trick):
     parts: int
     inside: bool = False
 
-    def backward(self, samples: Samples) -> None:
+    def backward(self, samples: SubBatch) -> None:
         parts = len(samples.split(self.parts))
         networks = [each for each in samples.model.modules() if len(list(each.parameters())) > 2]
         with replaced_forwards({each: partial(self._call, each, each.forward, parts) for each in networks}):

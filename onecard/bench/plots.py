@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from onecard.capture.specs import CPU
-from onecard.planner.budgets import card_budget
-from onecard.planner.cards import GIB
+from onecard.device.budgets import card_budget
+from onecard.device.cards import GIB
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,9 +8,9 @@ from functools import partial
 from onecard.bench.peers import Accumulation, Checkpoint, Compile, GradCache, Rewrites, SaveOnCpu
 from onecard.bench.trick import Around, Trick
 from onecard.capture.specs import CPU
-from onecard.importing import imported
+from onecard.device.budgets import card_budget
 from onecard.messages import UserError
-from onecard.planner.budgets import card_budget
+from onecard.trainer.task.importing import imported
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from onecard.planner.cards import GIB
+from onecard.device.cards import GIB
 
 Metrics = dict[str, Any]
 Columns = dict[str, list[str]]

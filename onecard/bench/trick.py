@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.optim import Optimizer
 
-from onecard.capture.precision import Precision
-from onecard.engine.batches import smallest_replica
-from onecard.engine.dropout import KeyedDropout, seeded
-from onecard.engine.recipe import updates_of
-from onecard.engine.step import enter_training, spans_replicas
-from onecard.runtime.buffers import preserve_buffers
-from onecard.step_types import Batch, Loss, Replica, Totals, freeze_other_params, merged
-from onecard.tasks.base import Task
+from onecard.device.precision import Precision
+from onecard.step.buffers import preserve_buffers
+from onecard.trainer.batches import smallest_replica
+from onecard.trainer.dropout import KeyedDropout, seeded
+from onecard.trainer.recipe import updates_of
+from onecard.trainer.step import enter_training, spans_replicas
+from onecard.trainer.task.base import Task
+from onecard.trainer.task.types import Batch, Loss, Replica, Totals, freeze_other_params, merged
 
 
 class Trick:
@@ -39,12 +39,12 @@ class Trick:
         """Change or replace an optimiser. Only `step` and `zero_grad` are called on the result."""
         return optimizer
 
-    def step(self, batch: "Samples") -> None:
+    def step(self, batch: "SubBatch") -> None:
         """Leave the batch's gradient in `.grad`."""
         for group in batch.groups():
             self.backward(group)
 
-    def backward(self, samples: "Samples") -> None:
+    def backward(self, samples: "SubBatch") -> None:
         """One forward and backward pass."""
         with self.around(samples.model):
             samples.loss().backward()
@@ -55,7 +55,7 @@ class Trick:
 
 
 @dataclass(frozen=True)
-class Samples:
+class SubBatch:
     """A batch or a part of one, with the network and the loss to train on it."""
 
     model: nn.Module
@@ -85,14 +85,14 @@ class Samples:
         self.losses.append(loss.detach())
         return loss
 
-    def groups(self) -> Iterator["Samples"]:
+    def groups(self) -> Iterator["SubBatch"]:
         """What BatchNorm sees at once in the published step. As there, only the first moves the running statistics."""
         for replicas in [self.replicas] if spans_replicas(self.task) else [[each] for each in self.replicas]:
             keeps_buffers = preserve_buffers(self.model) if replicas[0].index else nullcontext()
             with keeps_buffers, seeded(replicas[0].seeds[0], self.device):
                 yield replace(self, replicas=replicas)
 
-    def split(self, parts: int) -> list["Samples"]:
+    def split(self, parts: int) -> list["SubBatch"]:
         """Into this many, or fewer where BatchNorm needs more samples. Each keeps the whole batch's denominators."""
         parts = max(1, min(parts, len(self) // smallest_replica(self.task)))
         if len(self.replicas) > 1:
@@ -125,7 +125,7 @@ class KeyedPlain(Trick):
 
     keyed_dropout = True
 
-    def backward(self, samples: Samples) -> None:
+    def backward(self, samples: SubBatch) -> None:
         with KeyedDropout(samples.model, torch.tensor(merged(samples.replicas).seeds)).active():
             super().backward(samples)
 
@@ -149,7 +149,7 @@ class TrickStep:
             for name, value in batch.totals.items()
         }
         for update, optimizer in zip(self.updates, self.optimizers, strict=True):
-            samples = Samples(
+            samples = SubBatch(
                 self.model,
                 update.loss,
                 batch.replicas,

@@ -1,7 +1,7 @@
 """The two PyTorch modes that send a running call's operations to its session."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,14 +57,21 @@ class Functions(TorchFunctionMode):
             elif function == _SET_DATA:
                 if type(new := args[1]) is Placeholder:
                     args = args[0], new.lazy_storage.session.materialize(new)
-            elif self.recorder and self.recorder.updates:
+            elif self.recorder and self.recorder.writes:
                 self.recorder.commit(args[0])
         return function(*args, **kwargs) if kwargs else function(*args)
 
 
 @contextmanager
-def recording(session: Session, overrides: Overrides | None = None) -> Iterator[None]:
-    """Record this thread's operations. Call `session.finish` afterwards, even after an error, to write the buffers."""
+def recording(session: Session | None, overrides: Overrides | None = None) -> Iterator[None]:
+    """Record this thread's operations. Call `session.finish` afterwards, even after an error, to write the buffers.
+
+    Without a session they run eagerly, and only the overrides apply.
+    """
+    if session is None:
+        with Functions(None, overrides) if overrides else nullcontext():
+            yield
+        return
     own = {torch.ops.higher_order.cond: _cond, **tileable.overrides(session.backend.may_tile)}
     with Functions(session, {**own, **(overrides or {})}), _Dispatches(session):
         yield

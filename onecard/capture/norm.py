@@ -38,7 +38,8 @@ GRADIENT_SUMS = as_op(kernels.gradient_sums, lambda dy, *_: tuple(vector_for(dy)
 INPUT_GRADIENT = as_op(kernels.input_gradient, lambda dy, x, *_: map_for(x))
 
 
-def kernels_for(has_cuda_s: bool) -> dict[Any, Callable[..., Any]]:
+def kernels_for(use_cuda_kernels: bool) -> dict[Any, Callable[..., Any]]:
     return {
-        op: kernels.ON_CUDA.get(function, function) if has_cuda_s else function for op, function in PORTABLE.items()
+        op: kernels.ON_CUDA.get(function, function) if use_cuda_kernels else function
+        for op, function in PORTABLE.items()
     }

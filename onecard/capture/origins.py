@@ -1,32 +1,49 @@
-"""Finding the line of the user's code that called an operation, for error messages."""
+"""Finding the line of the user's code that an operation comes from, for messages and for `explain`."""
 
 import os
 import sys
 from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
 
-from onecard.capture.values import Origin
-
-_FOLDERS = (Path(torch.__file__).parent, *map(Path(__file__).parent.with_name, ("capture", "planner", "runtime")))
+_FOLDERS = (Path(torch.__file__).parent, *map(Path(__file__).parent.with_name, ("capture", "runtime", "step")))
 _MACHINERY = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
+_REMEMBERED = 2**17  # forward operations
+
+
+class Origin(NamedTuple):
+    module: str  # that was running, by its name in the model
+    code: CodeType
+    offset: int  # in its bytecode, since finding the line is slow
+
+    @property
+    def line(self) -> int:
+        return next(line or 0 for start, end, line in self.code.co_lines() if start <= self.offset < end)
+
+
+_by_autograd_node: list[Origin | None] = [None] * _REMEMBERED  # a ring, by the nodes' sequence numbers
+
+
+def forward_origin(module: str, has_autograd_node: bool) -> Origin | None:
+    """Return the origin of the operation that is being recorded, and keep it for that operation's backward pass."""
+    frame: FrameType | None = sys._getframe(3)
+    while frame is not None and _is_machinery(frame.f_code.co_filename):
+        frame = frame.f_back
+    origin = Origin(module, frame.f_code, frame.f_lasti) if frame else None
+    if has_autograd_node:  # which autograd has just made
+        _by_autograd_node[(torch.autograd._get_sequence_nr() - 1) % _REMEMBERED] = origin
+    return origin
+
+
+def backward_origin() -> Origin | None:
+    """Return the origin of the forward operation whose gradient autograd is computing."""
+    node = torch._C._current_autograd_node()
+    return _by_autograd_node[node._sequence_nr() % _REMEMBERED] if node and not hasattr(node, "variable") else None
 
 
 @cache
-def _is_the_user_s(file: str) -> bool:
-    return not file.startswith(_MACHINERY)
-
-
-def user_line() -> tuple[CodeType | None, int]:
-    frame: FrameType | None = sys._getframe(3)
-    while frame is not None and not _is_the_user_s(frame.f_code.co_filename):
-        frame = frame.f_back
-    return (None, 0) if frame is None else (frame.f_code, frame.f_lasti)
-
-
-def in_words(origin: Origin) -> str:
-    module, code, offset = origin
-    line = code and next(line for start, end, line in code.co_lines() if start <= offset < end)
-    return (f" in {module}" if module else "") + (f" ({code.co_filename}, line {line})" if code else "")
+def _is_machinery(file: str) -> bool:
+    return file.startswith(_MACHINERY)

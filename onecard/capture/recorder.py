@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,55 +18,62 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from onecard.capture import operators
 from onecard.capture.decompositions import DECOMPOSITIONS
 from onecard.capture.operators import Operator
-from onecard.capture.origins import user_line
+from onecard.capture.origins import Origin, backward_origin, forward_origin
 from onecard.capture.placeholder import Placeholder, placeholder, running_session
-from onecard.capture.signatures import COMPOSITE, Kind, Signature, info_of, is_strided, signature_of
+from onecard.capture.signatures import COMPOSITE, OpKind, Signature, info_of, is_strided, signature_of
 from onecard.capture.specs import SMALL, TensorSpec, is_alias, restrided, spec_of
-from onecard.capture.values import BORROWED, LOCK, ON_CARD, Node, Origin, Role, Storage, Value, address_of, snapshot
+from onecard.capture.values import BORROWED, LOCK, ON_CARD, Node, Role, Storage, Value, address_of, snapshot
 
 aten = torch.ops.aten
-KEEP_UP_EVERY = 32  # operations
+RUN_AHEAD_EVERY = 32  # operations
 _address = torch._C._storage_address  # type: ignore[attr-defined]
 _graph_task, _role = torch._C._current_graph_task_id, cache(Role)
 _IS_SAME_SIZE, _DETACH, _reference = aten.is_same_size.default, aten.detach.default, weakref.ref
 _TENSORS = frozenset([Tensor, nn.Parameter, Placeholder])
-_ORDINARY, _DECOMPOSED = _TENSORS | {int, float, bool, list, type(None)}, Signature(Kind.COMPUTE)
+_ORDINARY, _DECOMPOSED = _TENSORS | {int, float, bool, list, type(None)}, Signature(OpKind.COMPUTE)
 COMPUTE, WRITE, VIEW, RESTRIDE, FILL, NOW = map(
-    Kind.__getitem__, ("COMPUTE", "WRITE", "VIEW", "RESTRIDE", "FILL", "NOW")
+    OpKind.__getitem__, ("COMPUTE", "WRITE", "VIEW", "RESTRIDE", "FILL", "NOW")
 )
 
 
-class Backend(Protocol):
-    """What computes the values. `pending` has the nodes that have not run, of all sessions on the device."""
+class Backend:
+    """What a session asks to compute its values. This one computes nothing: `step/backend.py` has the real one."""
 
-    device: torch.device
-    pending: list[weakref.ref[Node]]
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.pending: list[weakref.ref[Node]] = []  # the nodes that have not run
 
     def compute(
-        self, session: "Session", wanted: Sequence[Value], updates: Sequence["Update"] = (), everything: bool = False
+        self,
+        session: "Session",
+        wanted: Sequence[Value],
+        writes: Sequence["PendingWrite"] = (),
+        everything: bool = False,
     ) -> None:
-        """Make the wanted values whole on the card, and write the updates. `everything` adds all pending nodes."""
+        """Make the wanted values whole on the card, and do the writes. `everything` adds all pending nodes."""
 
     def may_tile(self, tensor: Tensor) -> bool:
-        """Whether a plan might cut this map into tiles."""
+        """Return whether a plan might cut this map into tiles."""
+        return False
 
     def keep(self, value: Value, is_idle: bool = False) -> Value:
-        """Count a value that was made outside a plan. An idle one may go to the host."""
+        """Count a value that was made outside a plan, and return it. An idle one may go to the host."""
+        return value
 
     def borrow(self, tensor: Tensor, value: Value) -> None:
         """Note that a value is about to get a snapshot of a real tensor."""
 
     def make_room(self, session: "Session", size: int) -> None:
-        """Free so many bytes of the card, if they are not free."""
+        """Offload waiting values until `size` bytes of the card are free."""
 
-    def keep_up(self) -> None:
-        """Is called now and then while operations are recorded."""
+    def run_ahead(self) -> None:
+        """Run the segments of the last step's plan that are ready. This is called every 32 operations."""
 
     def join_backward(self, session: "Session") -> None:
         """Note that the running backward pass has recorded something, which must be computed before it ends."""
 
 
-class Update:
+class PendingWrite:
     """A real tensor, which is to get the value that its storage has been given. `old` is its snapshot until then."""
 
     def __init__(self, storage: Storage, old: Value) -> None:
@@ -86,7 +93,7 @@ class Session:
         self.module, self.block = "", 0  # which are running
         self.labels: list[tuple[str, int]] = []  # those of the calls around them
         self.blocks = 0  # calls of blocks so far
-        self.updates: dict[int, Update] = {}  # by the address of a real tensor's storage
+        self.writes: dict[int, PendingWrite] = {}  # by the address of a real tensor's storage
         self.learning: dict[int, weakref.ref[Tensor]] = {}  # the real tensors that will get gradients, by id
         self.shared_norm: Any = None  # if BatchNorm spans more than this call's samples
         self._role = _role()
@@ -96,8 +103,8 @@ class Session:
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any = None) -> Any:
         """Take one operation, and return what it returns. It comes from a `mode` while the call is still running."""
         self.recorded += 1
-        if not self.recorded % KEEP_UP_EVERY:
-            self.backend.keep_up()
+        if not self.recorded % RUN_AHEAD_EVERY:
+            self.backend.run_ahead()
         is_inside = mode is not None
         if op is _DETACH and (is_inside or args[0].requires_grad) and not torch.is_inference_mode_enabled():
             if type(base := args[0]) is not Placeholder:
@@ -119,7 +126,7 @@ class Session:
                     args, kwargs = tree_map_only(Placeholder, _real_if_it_is, (args, kwargs))
                     return self.record(op, args, kwargs, mode)
                 is_lazy = True
-            elif not is_lazy and self.updates:
+            elif not is_lazy and self.writes:
                 is_lazy = self._is_stale(tensor)
             learns = learns or tensor.requires_grad
         learns, is_backward = learns and torch.is_grad_enabled(), _graph_task() != -1
@@ -130,7 +137,7 @@ class Session:
                 return op(*args, **kwargs)
             if may_wait or base.requires_grad or kind is RESTRIDE:
                 return _viewed(base, signature)
-        elif kind is Kind.COMPOSITE:
+        elif kind is OpKind.COMPOSITE:
             with mode or nullcontext():
                 return op._op_dk(COMPOSITE, *args, **kwargs)
         elif op is _IS_SAME_SIZE:
@@ -139,17 +146,19 @@ class Session:
             self.commit((args, kwargs))
             for tensor in filter(torch._C._has_storage, tensors):
                 tensor.data_ptr()
-        if not (is_lazy or (is_inside and (decomposition or signature.starts or (learns and kind is COMPUTE)))):
+        if not (
+            is_lazy or (is_inside and (decomposition or signature.starts_recording or (learns and kind is COMPUTE)))
+        ):
             return op(*args, **kwargs)
 
         with LOCK:
             self._role = _role(learns, is_backward, self.block)
-            self._origin = (self.module, *user_line()) if is_inside and not is_backward else None
+            self._origin = backward_origin() if is_backward else forward_origin(self.module, learns)
             if is_backward and not is_inside:
                 self.backend.join_backward(self)
             if not may_wait and not any(each.requires_grad for each in tensors):
                 return self._run_now(op, args, kwargs, may_wait, shares_memory=True)
-            if is_inside and signature.starts and _kernel_flags() != self._flags:  # which hold only for now
+            if is_inside and signature.starts_recording and _kernel_flags() != self._flags:  # which hold only for now
                 return self._run_now(op, args, kwargs, may_wait)
             results = decomposition(self, *args) if decomposition and tensors[0].device == self.device else None
             if results is None and signature is _DECOMPOSED:
@@ -157,14 +166,14 @@ class Session:
             if results is not None:
                 result = self._handed_out(results, len(results) == 1, may_wait)
             elif signature.device != self.device:
-                if kind is not Kind.DRAW or tensors[0].device != self.device:
+                if kind is not OpKind.DRAW or tensors[0].device != self.device:
                     return self._run_now(op, args, kwargs, may_wait)
                 result = self._record_draw(op, args, kwargs, may_wait)
             elif kind is WRITE:
                 self.assign(result := args[0], *self._emit_call(signature, tensors, numbers))
             else:
                 result = self._handed_out(self._emit_call(signature, tensors, numbers), signature.is_single, may_wait)
-            if not is_inside and self.updates:  # nothing would see a read of the stale tensor
+            if not is_inside and self.writes:  # nothing would see a read of the stale tensor
                 self.commit()
             return result
 
@@ -186,7 +195,7 @@ class Session:
         return [known if value is None else value for value, known in zip(values, signature.results, strict=True)]
 
     def emit(self, operator: Operator, inputs: Sequence[Value], numbers: Sequence[Any] = ()) -> list[Any]:
-        node, origin = Node(operator, inputs, numbers, self._role), self._origin
+        node = Node(operator, inputs, numbers, self._role, origin := self._origin)
         values = [Value(like, None, ON_CARD, node, origin) if like else None for like in operator.outputs]
         node.outputs = [_reference(value) if value else None for value in values]
         self.backend.pending.append(_reference(node))
@@ -220,7 +229,7 @@ class Session:
                 and type(viewed) is Tensor
             ):
                 self.samples = len(viewed)  # a linear layer gets the samples and their tokens as one axis
-            if not (update := self.updates.get(_address(tensor))):
+            if not (write := self.writes.get(_address(tensor))):
                 value = Value(like or spec_of(tensor), None, BORROWED)
                 self.backend.borrow(tensor, value)
                 value.pieces = [copy := snapshot(tensor)]
@@ -229,7 +238,7 @@ class Session:
                 if type(tensor if viewed is None else viewed) is nn.Parameter:
                     value.weight = learns
                 return value
-            base, like = update.storage.value, spec_of(tensor, tensor.storage_offset())
+            base, like = write.storage.value, spec_of(tensor, tensor.storage_offset())
         return base if like is base.spec else self.emit(operators.view(base.spec, like), [base])[0]
 
     def assign(self, tensor: Tensor, value: Value) -> None:
@@ -239,8 +248,8 @@ class Session:
             storage, like, is_shared = tensor.lazy_storage, tensor.tensor_spec, False
         else:
             like, memory = spec_of(tensor, tensor.storage_offset()), tensor.untyped_storage()  # type: ignore[arg-type]
-            update = self.updates.get(memory._cdata) or self._new_update(tensor, like, memory, value)
-            storage, is_shared = update.storage, not memory.resizable()
+            write = self.writes.get(memory._cdata) or self._new_write(tensor, like, memory, value)
+            storage, is_shared = write.storage, not memory.resizable()
         base = storage.value
         assert base is not None
         if value.spec is not like or not (like.is_dense and like.span == base.spec.span):
@@ -249,7 +258,7 @@ class Session:
         if is_shared:  # NumPy may read it unseen
             self.commit()
 
-    def _new_update(self, tensor: Tensor, like: TensorSpec, memory: torch.UntypedStorage, new: Value) -> Update:
+    def _new_write(self, tensor: Tensor, like: TensorSpec, memory: torch.UntypedStorage, new: Value) -> PendingWrite:
         real = tensor.detach()  # which stays with this memory, even if the tensor's `.data` is replaced
         if not (like.is_dense and like.nbytes == memory.nbytes()):
             old = self.value_of(real := real.as_strided([memory.nbytes() // real.itemsize], [1], 0))
@@ -257,10 +266,10 @@ class Session:
             old = new.node.inputs[0]
         else:
             old = new if new.spec is like else self.value_of(real, like)  # all of it is replaced
-        return self.updates.setdefault(memory._cdata, Update(Storage(self, old, real), old))
+        return self.writes.setdefault(memory._cdata, PendingWrite(Storage(self, old, real), old))
 
     def _is_stale(self, tensor: Tensor) -> bool:
-        return torch._C._has_storage(tensor) and _address(tensor) in self.updates
+        return torch._C._has_storage(tensor) and _address(tensor) in self.writes
 
     def _handed_out(self, results: Sequence[Any], is_single: bool, may_wait: bool) -> Any:
         """Wrap values as placeholders; or compute them, where no backward pass would gain from waiting."""
@@ -304,7 +313,7 @@ class Session:
         written = tree_leaves([named.get(info.names[index]) for index in info.written])
         lazy = [each for each in leaves if type(each) is Placeholder]
         wanted = [each.lazy_storage.value for each in lazy if each.lazy_storage.value is not None]
-        self.backend.compute(self, wanted, self._take_updates() if any(map(self._is_stale, leaves)) else ())
+        self.backend.compute(self, wanted, self._take_writes() if any(map(self._is_stale, leaves)) else ())
         shared = {id(each) for each in (lazy if shares_memory else written)}
         for each in lazy:
             if id(each) in shared:
@@ -332,22 +341,22 @@ class Session:
             return result
         return self.holding(self.backend.keep(Value(spec_of(result), [result])))
 
-    def _take_updates(self) -> list[Update]:
-        updates, self.updates = list(self.updates.values()), {}
-        return updates
+    def _take_writes(self) -> list[PendingWrite]:
+        writes, self.writes = list(self.writes.values()), {}
+        return writes
 
     def commit(self, only_for: Any = None) -> None:
         """Write the real tensors whose changes have been deferred, if one is in the tree `only_for` or that is None."""
         with LOCK, unrecorded():
             tensors = (each for each in tree_leaves(only_for) if isinstance(each, Tensor))
             if only_for is None or any(map(self._is_stale, tensors)):
-                self.backend.compute(self, (), self._take_updates())
+                self.backend.compute(self, (), self._take_writes())
 
     def finish(self, wanted: Sequence[Placeholder] = ()) -> None:
         """Compute all that is pending. The wanted tensors end whole on the card."""
         with LOCK, unrecorded():
             values = [each.lazy_storage.value for each in wanted if each.lazy_storage.value is not None]
-            self.backend.compute(self, values, self._take_updates(), everything=True)
+            self.backend.compute(self, values, self._take_writes(), everything=True)
 
     def read(self, tensor: Placeholder) -> Tensor:
         """Return a placeholder's values as a real tensor, which must not be written to."""
@@ -405,7 +414,7 @@ def _real_if_it_is(tensor: Any) -> Tensor:
 
 
 def _viewed(base: Placeholder, signature: Signature) -> Any:
-    if signature.kind is Kind.RESTRIDE:
+    if signature.kind is OpKind.RESTRIDE:
         like = base.tensor_spec = signature.results[0]
         with torch._C._DisableTorchDispatch():
             return aten.as_strided_(base, like.shape, like.stride, like.offset)

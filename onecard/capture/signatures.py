@@ -42,7 +42,7 @@ COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN_KERNELS = "CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 
 
-class Kind(Enum):
+class OpKind(Enum):
     COMPUTE = auto()  # makes new tensors
     WRITE = auto()  # changes its first argument
     VIEW = auto()
@@ -54,11 +54,11 @@ class Kind(Enum):
 
 
 class Signature(NamedTuple):
-    kind: Kind
+    kind: OpKind
     operator: Any = None
     results: Sequence[Any] = ()  # a spec for each tensor. Any other result is known without data.
     is_single: bool = True
-    starts: bool = False  # whether it is worth deferring although all its arguments are real
+    starts_recording: bool = False  # whether it is worth deferring although all its arguments are real
     device: torch.device | None = None  # of the results, if they can be deferred
     number: float | None = None  # that a fill is of, unless it is an argument
 
@@ -132,7 +132,7 @@ def signature_of(
         with LOCK, _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
             return _signatures.setdefault(whole, _classify(info, args, kwargs, tensors, numbers))
     except TypeError:  # an argument is an object that only the kernel understands
-        return Signature(Kind.NOW)
+        return Signature(OpKind.NOW)
 
 
 def _key_of_list(items: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
@@ -178,15 +178,15 @@ def _classify(
     op, name, specs = info.op, info.name, [_spec_if_plain(each) for each in tensors]
     inputs = [each for each in specs if isinstance(each, TensorSpec)]
     if info.is_composite:
-        return Signature(Kind.COMPOSITE)
+        return Signature(OpKind.COMPOSITE)
     # Anybody else's op may run their Python, which must run once and now.
     is_known = op.namespace in ("aten", "onecard", "torchvision") and not _NEVER_DEFERRED.fullmatch(name)
     if len(inputs) < len(specs) or not is_known or info.written not in ([], [0]) or name.startswith(("resize", "set_")):
-        return Signature(Kind.NOW)
+        return Signature(OpKind.NOW)
     arguments = _with_slots(dict(zip(info.names, args, strict=False)) | kwargs, info.operands, len(tensors))
     if info.is_random and not ("attention" in name and not arguments.get("dropout_p")):
         is_like = len(inputs) == 1 and (name.endswith(("_", "_like")) or op is aten.bernoulli.p)
-        return Signature(Kind.DRAW if is_like else Kind.NOW)
+        return Signature(OpKind.DRAW if is_like else OpKind.NOW)
 
     try:
         with _quiet(), _fake_mode():
@@ -202,20 +202,20 @@ def _classify(
                 results[1] = results[1].to(torch.promote_types(fakes[0].dtype, torch.float32))
             results = list(as_on_a_card(op, fakes, results))
     except Exception:  # the result depends on the data, or the arguments are wrong and the real op will say so
-        return Signature(Kind.NOW)
+        return Signature(OpKind.NOW)
     made = [each for each in results if isinstance(each, Tensor)]
     if not made or not all(each.layout is torch.strided and not (each.is_conj() or each.is_neg()) for each in made):
-        return Signature(Kind.NOW)
+        return Signature(OpKind.NOW)
     outputs = [spec_of(each, each.storage_offset()) if isinstance(each, Tensor) else each for each in results]  # type: ignore[arg-type]
     if Tag.inplace_view in op.tags:
-        return Signature(Kind.RESTRIDE, None, outputs)
+        return Signature(OpKind.RESTRIDE, None, outputs)
     if not info.written and (op.is_view or any(is_alias(a, b) for a in made for b in fakes)):
         is_simple = all(is_alias(each, fakes[0]) and each.dtype == fakes[0].dtype for each in made)
-        return Signature(Kind.VIEW, None, outputs, is_single) if is_simple else Signature(Kind.NOW)
+        return Signature(OpKind.VIEW, None, outputs, is_single) if is_simple else Signature(OpKind.NOW)
     is_large, device = sum(each.nbytes for each in made) > SMALL, made[0].device
     if _FILLS.fullmatch(name):
         number = None if "full" in name else int("ones" in name)
-        return Signature(Kind.FILL, fill(outputs[0], name == "ones_like"), outputs, True, is_large, device, number)
+        return Signature(OpKind.FILL, fill(outputs[0], name == "ones_like"), outputs, True, is_large, device, number)
     outputs = [inputs[0]] if info.written else outputs
     outputs = [_at_the_start(each) if isinstance(each, TensorSpec) else each for each in outputs]
     own = [each if isinstance(each, TensorSpec) else None for each in outputs]
@@ -223,7 +223,7 @@ def _classify(
         own[0] = spec(inputs[0].shape, torch.empty_like(inputs[0].meta).stride(), 0, inputs[0].dtype, device)
     starts = not info.written and (is_large or op.overloadpacket in flop_registry or bool(_SAVES_A_LOT.fullmatch(name)))
     operator = Dispatched(op, arguments, len(args), inputs, own)
-    return Signature(Kind.WRITE if info.written else Kind.COMPUTE, operator, outputs, is_single, starts, device)
+    return Signature(OpKind.WRITE if info.written else OpKind.COMPUTE, operator, outputs, is_single, starts, device)
 
 
 def _at_the_start(like: TensorSpec) -> TensorSpec:

@@ -1,13 +1,13 @@
 """The shape and memory layout of a tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
@@ -96,3 +96,8 @@ def resized(like: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     for axis in sorted(range(like.ndim), key=lambda axis: (like.stride[axis], shape[axis] > 1, -axis)):
         stride[axis], step = step, step * max(1, shape[axis])
     return spec(shape, tuple(stride), 0, like.dtype, like.device)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Apply a function to every tensor in nested lists, tuples and dicts."""
+    return tree_map_only(Tensor, function, tree)

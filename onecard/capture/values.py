@@ -4,20 +4,19 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from onecard.capture.operators import Operator
+from onecard.capture.origins import Origin
 from onecard.capture.pieces import WHOLE, Form
 from onecard.capture.specs import TensorSpec
 
 LOCK = threading.RLock()  # DataParallel's threads, and autograd's, may share values
 address_of, is_copy_on_write = torch._C._data_address, torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _serials = itertools.count()
-Origin = tuple[str, CodeType | None, int]  # the module that was running, and the user's code and line
 
 
 class Stored(NamedTuple):
@@ -56,12 +55,14 @@ class Value:
 class Node:
     """One recorded call. Its outputs keep it alive, so a result that nobody can read is never computed."""
 
-    __slots__ = ("__weakref__", "inputs", "numbers", "operator", "outputs", "role", "serial")
+    __slots__ = ("__weakref__", "inputs", "numbers", "operator", "origin", "outputs", "role", "serial")
     outputs: list[weakref.ref[Value] | None]
 
-    def __init__(self, operator: Operator, inputs: Sequence[Value], numbers: Sequence[Any], role: "Role") -> None:
+    def __init__(
+        self, operator: Operator, inputs: Sequence[Value], numbers: Sequence[Any], role: "Role", origin: Origin | None
+    ) -> None:
         self.operator, self.inputs, self.numbers, self.role = operator, inputs, numbers, role
-        self.serial = next(_serials)
+        self.serial, self.origin = next(_serials), origin
         for value in inputs:
             value.readers += 1
 
@@ -110,7 +111,7 @@ class Storage:
             self.value.holders -= 1
 
 
-def end_sharing(tensors: Iterable[Tensor]) -> None:
+def break_copy_on_write(tensors: Iterable[Tensor]) -> None:
     """Let each one's snapshots keep the old values. CUDA's kernels for lists of tensors would write over those."""
     for tensor in tensors:
         if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta:

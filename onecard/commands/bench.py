@@ -7,13 +7,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from onecard.bench import plots, tables
+from onecard.bench.comparison import TOLERANCES
 from onecard.bench.measuring import Job, Metrics
+from onecard.bench.network_task import setup_for, source_of
 from onecard.bench.rows import Row, rows_for
 from onecard.bench.worker import Worker
-from onecard.compare.comparison import TOLERANCES
-from onecard.compare.network_task import setup_for, source_of
-from onecard.engine.run_folder import output_folder
 from onecard.messages import UserError, log
+from onecard.trainer.run_folder import output_folder
 
 # Every row has these keys. What could not be counted or measured is None, and `note` says why.
 _KEYS = (

@@ -9,13 +9,13 @@ from typing import Any
 
 from onecard.data.images import Array, write_image
 from onecard.data.pictures import captioned, grid, shrunk, with_legend
-from onecard.engine.data_checks import account_for_files, faults_in, problems_in
-from onecard.engine.run_folder import output_folder
-from onecard.engine.setup import prepare
+from onecard.data.seeds import Seeds
 from onecard.messages import UserError, log
-from onecard.seeds import Seeds
-from onecard.tasks.base import Task
-from onecard.tasks.family import Family
+from onecard.trainer.data_checks import account_for_files, faults_in, problems_in
+from onecard.trainer.run_folder import output_folder
+from onecard.trainer.setup import prepare
+from onecard.trainer.task.base import Task
+from onecard.trainer.task.family import Family
 
 _ON_THE_SHEET = 12
 _SHEET_WIDTH = 1800

@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from onecard.engine.data_checks import question_data
-from onecard.engine.device import open_device
-from onecard.engine.evaluation import Evaluator, evaluator_for
-from onecard.engine.findings import write_findings
-from onecard.engine.health import score_warnings
-from onecard.engine.run_folder import BEST, LAST, output_folder
-from onecard.engine.setup import Setup, prepare
-from onecard.engine.verdict import verdict_on
-from onecard.engine.world import World
 from onecard.messages import UserError, log, notice, some
-from onecard.tasks.review import Review
+from onecard.trainer.data_checks import question_data
+from onecard.trainer.device import open_device
+from onecard.trainer.evaluation import Evaluator, evaluator_for
+from onecard.trainer.findings import write_findings
+from onecard.trainer.health import score_warnings
+from onecard.trainer.run_folder import BEST, LAST, output_folder
+from onecard.trainer.setup import Setup, prepare
+from onecard.trainer.task.review import Review
+from onecard.trainer.verdict import verdict_on
+from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, Any]:

@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from onecard.config.files import flatten
 from onecard.config.schema import Config, Kind, kinds_of
-from onecard.deployment import signature_of, write_onnx
-from onecard.engine.buffers import changed_buffers
-from onecard.engine.run_folder import output_folder
-from onecard.engine.setup import prepare
+from onecard.data.weights import write_export
 from onecard.messages import UserError, log, user_path
-from onecard.step_types import tensors_in
-from onecard.weights import write_export
+from onecard.trainer.buffers import changed_buffers
+from onecard.trainer.run_folder import output_folder
+from onecard.trainer.setup import prepare
+from onecard.trainer.task.deployment import signature_of, write_onnx
+from onecard.trainer.task.types import tensors_in
 
 _EXPORTED = ("task", "base", "model", "data", "batch", "optim", "train", "eval", "predict", "seed", "seed_setup")
 _PATH_KEYS = ("data.root", "model.pretrained")

@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 
-from onecard.capture.precision import Precision
-from onecard.compare.network_task import NetworkTask, plan_call, setup_for, source_of
-from onecard.engine.device import open_device, planned_precision
-from onecard.engine.forecast import Forecast, forecast, length_of
-from onecard.engine.planning import plan_run
-from onecard.engine.report import as_json, breakdown, describe, row
-from onecard.engine.setup import Setup
-from onecard.engine.world import World
+from onecard.bench.network_task import NetworkTask, plan_call, setup_for, source_of
+from onecard.device.cards import named_card
+from onecard.device.precision import Precision
 from onecard.messages import UserError, gib, log, notice
-from onecard.planner.cards import named_card
+from onecard.trainer.device import open_device, planned_precision
+from onecard.trainer.forecast import Forecast, forecast, length_of
+from onecard.trainer.planning import plan_run
+from onecard.trainer.report import as_json, breakdown, describe, row
+from onecard.trainer.setup import Setup
+from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, Any]:
     setup = setup_for(source_of(args), args.overrides)
-    config, world = setup.config, World()
+    config = setup.config
     is_given = config.memory.card.strip().lower() != "auto"
     try:
-        device = open_device(config.device, world)
+        device = open_device(config.device, World())
     except UserError as error:
         if not is_given or config.device != "auto":
             raise
@@ -40,32 +40,25 @@ def run(args: Namespace) -> dict[str, Any]:
         f"{setup.layers.name}: batch {config.batch.size} in {config.batch.replicas} replica(s),{crop} "
         f"memory.card={config.memory.card}{where}"
     )
-    reports = dict((_of_a_network if is_a_network else _of_a_run)(setup, precisions, device))
+    if not is_a_network and (departures := setup.layers.departures()):
+        notice(f"This departs from the published setup: {', '.join(departures)}.")
+    reports = {each.name: _report(setup, each, device, args.explain) for each in precisions}
     # The top level is the plan that training would use on the named card, or else on this machine.
     return reports[precisions[0].name] | {"precisions": reports}
 
 
-def _is_elsewhere(setup: Setup, precision: Precision, device: torch.device) -> bool:
-    """Nobody trains in half precision on a CPU."""
-    return named_card(setup.config.memory.card) is not None or (device.type == "cpu" and precision.is_half)
-
-
-def _of_a_network(setup: Setup, precisions: list[Precision], device: torch.device) -> Iterator[tuple[str, Any]]:
-    for precision in precisions:
-        plan = plan_call(setup, precision, device, _is_elsewhere(setup, precision, device))
-        log.info("\n".join(["", describe(plan, for_a_task=False), *breakdown(plan)]))
-        yield precision.name, as_json(plan)
-
-
-def _of_a_run(setup: Setup, precisions: list[Precision], device: torch.device) -> Iterator[tuple[str, Any]]:
-    if departures := setup.layers.departures():
-        notice(f"This departs from the published setup: {', '.join(departures)}.")
-    length = length_of(setup.task)
-    for precision in precisions:
-        plan = plan_run(setup, precision, device, World(), is_elsewhere=_is_elsewhere(setup, precision, device))
-        whole = forecast(setup.task, plan, length)
-        log.info("\n".join(["", describe(plan), *_in_words(whole), *breakdown(plan)]))
-        yield precision.name, as_json(plan) | whole.as_json()
+def _report(setup: Setup, precision: Precision, device: torch.device, explain: bool) -> dict[str, Any]:
+    """Plan in one precision, print that, and return it for JSON."""
+    # Nobody trains in half precision on a CPU.
+    is_elsewhere = named_card(setup.config.memory.card) is not None or (device.type == "cpu" and precision.is_half)
+    if isinstance(setup.task, NetworkTask):
+        plan, whole = plan_call(setup, precision, device, is_elsewhere, explain), None
+    else:
+        plan = plan_run(setup, precision, device, World(), None, is_elsewhere, explain)
+        whole = forecast(setup.task, plan, length_of(setup.task))
+    lines = [plan.listing, describe(plan, whole is not None), *(_in_words(whole) if whole else ()), *breakdown(plan)]
+    log.info("\n".join(lines))
+    return as_json(plan) | (whole.as_json() if whole else {}) | ({"explanation": plan.listing} if explain else {})
 
 
 def _in_words(whole: Forecast) -> Iterator[str]:

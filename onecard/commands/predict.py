@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
-from onecard.engine.device import open_device
-from onecard.engine.evaluation import evaluator_for
-from onecard.engine.run_folder import output_folder
-from onecard.engine.setup import prepare
-from onecard.engine.world import World
 from onecard.messages import UserError, log, user_path
+from onecard.trainer.device import open_device
+from onecard.trainer.evaluation import evaluator_for
+from onecard.trainer.run_folder import output_folder
+from onecard.trainer.setup import prepare
+from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, list[str]]:

@@ -12,13 +12,13 @@ from onecard.config.layers import load_layers
 from onecard.config.schema import Config
 from onecard.data.archives.downloads import Download, missing_downloads, place_archives
 from onecard.data.archives.unpacking import unfinished, unpack
-from onecard.engine.device import open_device
-from onecard.engine.progress import counted
-from onecard.engine.setup import Setup, prepare
-from onecard.engine.world import World
 from onecard.messages import UserError, log, notice, user_path
-from onecard.tasks import find_task
-from onecard.tasks.family import Family
+from onecard.trainer.device import open_device
+from onecard.trainer.progress import counted
+from onecard.trainer.setup import Setup, prepare
+from onecard.trainer.task.family import Family
+from onecard.trainer.task.finding import find_task
+from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, Any]:

@@ -5,25 +5,24 @@ from typing import Any
 
 import torch
 
+from onecard.bench.comparison import FP64, TOLERANCE, Comparison, Planned, Result, errors_of
+from onecard.bench.network_task import NetworkTask, plan_call, setup_for, source_of
+from onecard.bench.networks import perturb_weights, step_of
+from onecard.bench.normalisation import coupling_fault, normalisation_fault
 from onecard.bench.peers import Accumulation
+from onecard.bench.trial import samples_at_once, small_in_float64
 from onecard.bench.trick import KeyedPlain
-from onecard.capture.precision import Precision
-from onecard.compare.comparison import FP64, TOLERANCE, Comparison, Planned, Result, errors_of
-from onecard.compare.network_task import NetworkTask, plan_call, setup_for, source_of
-from onecard.compare.networks import perturb_weights, step_of
-from onecard.compare.normalisation import coupling_fault, normalisation_fault
-from onecard.compare.self_check import EVERY_SAVING
-from onecard.compare.trial import samples_at_once, small_in_float64
-from onecard.engine.batches import cutter_for
-from onecard.engine.device import open_device, planned_precision
-from onecard.engine.planning import plan_run
-from onecard.engine.report import as_json, describe
-from onecard.engine.setup import Setup
-from onecard.engine.world import World
+from onecard.device.precision import Precision
 from onecard.messages import log
-from onecard.planner.search import Options
-from onecard.runtime.wrapped import Settings
-from onecard.wrapping import attach
+from onecard.step.guest import Guest
+from onecard.step.self_check import EVERY_SAVING
+from onecard.step.wrapping import attach
+from onecard.trainer.batches import cutter_for
+from onecard.trainer.device import open_device, planned_precision
+from onecard.trainer.planning import plan_run
+from onecard.trainer.report import as_json, describe
+from onecard.trainer.setup import Setup
+from onecard.trainer.world import World
 
 _SAMPLES = 5  # in a replica of a network's check, so that its chunks differ in size
 Outcome = tuple[dict[str, Any], Result, Result, Result]  # the plan; the plain step, ours, and accumulation
@@ -82,11 +81,11 @@ def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> O
     log.info(f"Checking in float64 on {replicas * samples} random samples, for which the plan is made again.")
     if strategy is None:
         log.info("The plain step fits, so the check is of chunks, recomputing and offloading, as on a smaller card.")
-    settings = Settings(Options(forced=strategy or EVERY_SAVING), may_run_plainly=False, replicas=replicas)
+    guest = Guest(config.memory, replicas, forced=strategy or EVERY_SAVING)
     plain, ours, accumulating = (perturb_weights(network.build()).to(device) for _ in range(3))
     return (
         as_json(plan),
         step_of(plain, inputs, replicas, as_replicas=True),
-        step_of(attach(ours, settings, config.memory), inputs),
+        step_of(attach(ours, guest), inputs),
         step_of(accumulating, inputs, 2 * replicas if samples > 3 else replicas),
     )

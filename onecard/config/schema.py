@@ -9,7 +9,8 @@ from math import inf, prod
 from pathlib import Path
 from typing import Any, Literal, get_type_hints
 
-from onecard.messages import UserError, user_path
+from onecard.messages import require, user_path
+from onecard.step.settings import MemoryConfig
 
 SAMPLE = "sample"  # the data.name of each family's built-in sample
 Schedule = Literal["step", "linear", "cosine", "poly", "rollback"]
@@ -40,11 +41,6 @@ def kinds_of(schema: type, prefix: str = "", inherited: Kind = Kind.RESULT) -> d
         is_section = isinstance(hint, type) and is_dataclass(hint)
         kinds |= kinds_of(hint, f"{prefix}{name}.", kind) if is_section else {prefix + name: kind}
     return kinds
-
-
-def require(holds: bool, key: str, value: object, wanted: str) -> None:
-    if not holds:
-        raise UserError(f"{key}={value} is not valid: it must be {wanted}.")
 
 
 def require_counts(section: object, prefix: str, *keys: str) -> None:
@@ -191,41 +187,6 @@ class TrainConfig:
         require(self.save_minutes > 0, "train.save_minutes", self.save_minutes, "above 0")
         require(self.max_hours is None or self.max_hours > 0, "train.max_hours", self.max_hours, "above 0, or null")
         require(self.ema is None or 0 <= self.ema < 1, "train.ema", self.ema, "at least 0 and below 1, or null")
-
-
-@dataclass
-class MemoryConfig:
-    card: str = "auto"
-    host: str = "auto"
-    precision: Literal["auto", "fp32", "bf16", "fp16", "fp64"] = "auto"
-    step: Literal["auto", "eager", "scheduled"] = "auto"
-    chunk: int | None = None
-    tile: Literal["auto", "none"] | int = "auto"
-    recompute: Literal["auto", "none", "all"] | list[str] = "auto"
-    recompute_ops: Literal["auto", "none"] | int = "auto"
-    offload: Literal["auto", "none", "all"] = "auto"
-    rewrites: bool = True
-    channels_last: Literal["auto"] | bool = "auto"
-    compile: Literal["auto"] | bool = "auto"
-    cudnn_benchmark: bool = False
-    self_check: bool = True
-
-    @property
-    def needs_schedule(self) -> bool:
-        """Whether something is set by hand that only the scheduled step has."""
-        return (
-            self.step == "scheduled"
-            or self.chunk is not None
-            or isinstance(self.tile, int)
-            or isinstance(self.recompute_ops, int)
-            or self.offload == "all"
-        )
-
-    def check(self) -> None:
-        require(self.chunk is None or self.chunk > 0, "memory.chunk", self.chunk, "1 or more, or null")
-        require(isinstance(self.tile, str) or self.tile > 0, "memory.tile", self.tile, "auto, none, or 1 or more")
-        ops = self.recompute_ops
-        require(isinstance(ops, str) or ops >= 0, "memory.recompute_ops", ops, "auto, none, or 0 or more")
 
 
 @dataclass

@@ -17,6 +17,7 @@ from onecard.config.files import Settings, Typed, flatten, parsed
 from onecard.config.migration import new_name
 from onecard.config.schema import Config
 from onecard.messages import UserError
+from onecard.step.settings import describe_type
 
 C = TypeVar("C", bound=Config)
 
@@ -81,7 +82,9 @@ def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
             OmegaConf.update(tree, key, value, merge=False)
         except (OmegaConfBaseException, ValueError) as error:
             shown = value if isinstance(value, list) else given
-            raise UserError(f"{key}={shown} in {source} is not valid: it must be {_describe(types[key])}.") from error
+            raise UserError(
+                f"{key}={shown} in {source} is not valid: it must be {describe_type(types[key])}."
+            ) from error
     converted = flatten(OmegaConf.to_container(tree))  # type: ignore[arg-type]
     return {key: converted[key] for key in settings if key in types}
 
@@ -130,15 +133,3 @@ def _suggestion(key: str, known: list[str]) -> str:
     same_leaf = [name for name in known if name.rpartition(".")[2] == leaf]
     close = difflib.get_close_matches(key, same_leaf or known, n=1, cutoff=0 if same_leaf else 0.6)
     return f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}."
-
-
-def _describe(hint: Any) -> str:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is typing.Literal:
-        return "one of " + ", ".join(map(str, arguments))
-    if origin is list:
-        return f"a list such as [a,b], each {_describe(arguments[0])}"
-    if arguments:
-        return ", or ".join(_describe(argument) for argument in arguments)
-    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
-    return words[hint]

@@ -1,9 +1,9 @@
 """Counting live tensor bytes and the work done on them. It works on real tensors, fake ones and placeholders."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from onecard.capture.placeholder import Placeholder
 from onecard.capture.specs import tensors_in
-from onecard.planner.allocator import Event, allocated
+from onecard.planner.allocator import FIXED, Event, Reserved, allocated, reserved_for
 from onecard.planner.work import Work, cost_of
+
+
+class Count(NamedTuple):
+    """What some code needs if it runs eagerly, beside what was there before."""
+
+    peak: int = 0
+    work: Work = Work()
+    events: Sequence[Event] = ()
+
+    def reserved(self, fixed: int) -> Reserved:
+        """Return what the allocator needs for it, beside `fixed` bytes."""
+        return reserved_for([(FIXED, max(1, fixed)), *self.events])
 
 
 class Counter(TorchDispatchMode):
@@ -33,6 +45,10 @@ class Counter(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would step aside, and its saving would not be counted
+
+    def count(self) -> Count:
+        """Return what has been counted so far."""
+        return Count(self.peak, self.work, list(self.events))
 
     def restart(self) -> None:
         """Begin a new measurement. What is alive stays counted."""

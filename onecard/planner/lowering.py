@@ -17,7 +17,7 @@ from onecard.planner.costs import cost
 from onecard.planner.cuts import Flow
 from onecard.planner.fusion import inline
 from onecard.planner.future import predict
-from onecard.planner.program import Action, Program, Slot, Step, Var, into_segments
+from onecard.planner.program import Action, Program, SegmentPlace, Step, Var, into_segments
 from onecard.planner.work import Work
 
 _POOLING_LAUNCHES = {True: 4, False: 10}  # to combine the chunks' moments, by whether the chunks are equal
@@ -87,13 +87,13 @@ class _Lowering:
         for var in wanted:
             var.is_wanted = True
 
-        slots = [Slot(None, 0)]  # in which the sources are all there is
+        slots = [SegmentPlace(None, 0)]  # in which the sources are all there is
         largest = max(
             (var.size for step in self.steps for var in step.makes if var.chunks or not self.loops), default=0
         )
         steps = into_segments(self.steps, slots, largest)
         end = len(slots)
-        slots.append(Slot(None, end))
+        slots.append(SegmentPlace(None, end))
         steps.append(Step(Action.PREDICTED, tuple(wanted), (), None, Work(), Role(), segment=end))
         held = [self.vars[number] for number in self.graph.held if number not in self.graph.wanted]
         future = predict(self.steps, [var for var in held if var.number not in self.loaded], wanted)

@@ -62,7 +62,7 @@ class TransferSchedule:
     released: dict[int, list[Piece]] = field(default_factory=_lists)  # before it: free the host's copy
 
 
-class Figures(NamedTuple):
+class Usage(NamedTuple):
     card: int  # the peak, in bytes
     host: int
     moved: int
@@ -76,8 +76,8 @@ class Placement:
     turns: Turns
     transfers: TransferSchedule
     kept: dict[Piece, bool]  # what outlives the recorded work, and whether it is then on the host
-    now: Figures  # of the recorded work
-    predicted: Figures  # with what is to follow
+    now: Usage  # of the recorded work
+    predicted: Usage  # with what is to follow
     usage: NDArray[np.int64]  # of the card, in each turn
     seconds: list[float]  # of each turn
 
@@ -107,7 +107,7 @@ def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0
         if any(each.start < turns.end < each.end for each in (first, *rest)):
             kept[first.piece] = True
 
-    def figures(stop: int) -> Figures:
+    def figures(stop: int) -> Usage:
         moved, launches = int(copied[:stop].sum()), int(copies[:stop].sum())
         overhead = 2 * launches * rates.launch + strategy.overlap * COPY_DRAG * moved / rates.link
         done = [
@@ -115,7 +115,7 @@ def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0
         ]
         work = total([Work(traffic=moved, launches=launches), *(segment.work * times for segment, times in done)])
         card = usage[:stop].max() if stop > len(usage) else max(usage[: turns.end].max(), usage[turns.end] - between)
-        return Figures(
+        return Usage(
             int(card),
             int(on_host.cumsum()[:stop].max()),
             moved,

@@ -88,7 +88,7 @@ class Step:
         return self.operator.name if self.operator else self.action.name.lower()
 
 
-class Slot(NamedTuple):
+class SegmentPlace(NamedTuple):
     """Where a segment is. The segments of a phase share `first`, and one that runs once is its own."""
 
     chunks: Chunks | None
@@ -98,7 +98,7 @@ class Slot(NamedTuple):
 @dataclass(eq=False)
 class Program:
     steps: list[Step]  # in order
-    slots: list[Slot]  # of each segment
+    slots: list[SegmentPlace]  # of each segment
     end: int  # the segment at which the recorded work is done. It and the later ones are only predicted.
     sources: list[Var]  # whose memory the plan may move or free
     unmoved: int  # the bytes of other sources on the card
@@ -108,7 +108,7 @@ class Program:
     is_fused: bool = False
 
 
-def into_segments(steps: list[Step], slots: list[Slot], largest: int) -> list[Step]:
+def into_segments(steps: list[Step], slots: list[SegmentPlace], largest: int) -> list[Step]:
     """Give each step its segment, which is appended to `slots`. Return the steps in the order in which they run.
 
     A step that runs once goes before the open phase if it can, and otherwise after it.
@@ -146,10 +146,10 @@ def into_segments(steps: list[Step], slots: list[Slot], largest: int) -> list[St
     return order + before
 
 
-def _append(steps: list[Step], chunks: Chunks | None, slots: list[Slot], largest: int) -> None:
+def _append(steps: list[Step], chunks: Chunks | None, slots: list[SegmentPlace], largest: int) -> None:
     """Cut a run of steps into segments. There is at least one, so that each phase has one before it."""
     first, made, longest, previous = len(slots), 0, _SEGMENT_VALUES * largest, None
-    slots.append(Slot(chunks, first))
+    slots.append(SegmentPlace(chunks, first))
     for step in steps:
         if previous and step.action is not Action.MERGE and step.new_bytes:
             # Where it can, a segment ends as a phase does: with a convolution, whose result is worth keeping.
@@ -157,7 +157,7 @@ def _append(steps: list[Step], chunks: Chunks | None, slots: list[Slot], largest
             is_at_a_norm = step.role.is_backward and step.name in ("gradient_sums", "predicted_sums")
             is_at_a_norm |= step.name == "normalise" and previous.name == "statistics" and not previous.is_constant
             if is_full or (chunks is None and is_at_a_norm and made > largest // 64):
-                slots.append(Slot(chunks, first if chunks else len(slots)))
+                slots.append(SegmentPlace(chunks, first if chunks else len(slots)))
                 made = 0
         step.segment, made = len(slots) - 1, made + step.new_bytes
         previous = step if step.new_bytes else previous

@@ -43,7 +43,7 @@ def layers_in_words(names: Sequence[str]) -> str:
 
 def describe_call(plan: Plan, tiled: Sequence[str]) -> str:
     """Describe a forward pass, with the backward pass that is predicted for it."""
-    card, figures = plan.limits.card, plan.placement.predicted
+    card, figures = plan.budget.card, plan.placement.predicted
     has_blocks = any(step.role.block for step in plan.placement.schedule.program.steps)
     savings = [*savings_of(plan.strategy), *(["recomputing the named blocks"] if has_blocks else [])]
     is_plain = plan.saves_nothing and not (has_blocks or plan.strategy.fused) and plan.strategy.chunk is None

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from onecard.capture.graph import Graph
 from onecard.planner.allocator import FIXED, Reserved, reserved_for
-from onecard.planner.cards import TYPICAL
+from onecard.planner.budget import Budget, Idle
 from onecard.planner.cuts import Flow
 from onecard.planner.grids import SMALLEST_TILE, grid_for, grids_within, stored_grid
 from onecard.planner.lowering import lower
 from onecard.planner.ordering import ordered
 from onecard.planner.placement import Placement, Strategy, allocations, place
 from onecard.planner.program import Step
-from onecard.planner.rates import Rates
+from onecard.planner.rates import A_CARD, Rates
 from onecard.planner.segments import RecomputeRule, Schedule, schedule
 from onecard.planner.tiles import Grid, Tiling
 
@@ -53,43 +53,23 @@ class Options:
     cuda_norm: bool = True
     fused: bool = False
     forced: Strategy | None = None  # in place of any search, for the checks
-    rates: Rates = TYPICAL.rates
-
-
-class Idle(NamedTuple):
-    """What `Strategy.offload_idle` frees on the card, and what it costs."""
-
-    card: int = 0
-    host: int = 0
-    seconds: float = 0
-
-
-class Limits(NamedTuple):
-    """In bytes."""
-
-    card: int | None  # for tensors. None asks for the least.
-    reserved: int | None = None  # for tensors with workspace and the allocator's waste
-    host: int = 0
-    fixed: int = 0  # of the card, taken by what is not in the graph
-    between: int = 0  # what other calls will keep on the card before this one's backward pass
-    idle: Idle = Idle()
-    floor: int = 0  # a peak that the run reaches anyway, so that asking for less would gain nothing
+    rates: Rates = A_CARD
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     strategy: Strategy
     placement: Placement
-    limits: Limits
+    budget: Budget
     samples: int
 
     @property
     def idle(self) -> Idle:
-        return self.limits.idle if self.strategy.offload_idle else Idle()
+        return self.budget.idle if self.strategy.offload_idle else Idle()
 
     @property
     def fixed(self) -> int:
-        return self.limits.fixed - self.idle.card
+        return self.budget.fixed - self.idle.card
 
     @property
     def peak(self) -> int:
@@ -117,10 +97,10 @@ class Plan:
 
     def excess(self) -> tuple[int, int]:
         """Return the bytes by which it misses the host's budget, and the card's."""
-        beyond, limit = self.peak - max(self.limits.card or 0, self.limits.floor), self.limits.reserved
+        beyond, limit = self.peak - max(self.budget.card or 0, self.budget.floor), self.budget.reserved
         if beyond <= 0 and limit is not None and self.peak > limit // 2:  # below that the waste cannot matter
             beyond = self.reserved.total - limit
-        return max(0, self.host - self.limits.host), max(0, beyond)
+        return max(0, self.host - self.budget.host), max(0, beyond)
 
     def largest_step(self) -> tuple[Step | None, int]:
         """Return the step that needs the most in the fullest turn, and its tensors' bytes."""
@@ -134,7 +114,7 @@ class Plan:
 
 
 class Planner:
-    """Plans one graph. It remembers its work, so asking again with other limits is quicker."""
+    """Plans one graph. It remembers its work, so asking again with other budget is quicker."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.options, self.flow = options, Flow(graph)
@@ -161,29 +141,29 @@ class Planner:
     def tiling(self) -> Tiling:
         return Tiling(self.flow)
 
-    def plan(self, limits: Limits, hint: Strategy | None = None) -> Plan:
+    def plan(self, budget: Budget, hint: Strategy | None = None) -> Plan:
         """Return the quickest plan that fits, or else the one that comes nearest. A `hint` that fits is taken."""
         if self.options.forced:
-            return self.placed(self.options.forced, limits)
+            return self.placed(self.options.forced, budget)
         if hint:
             hint = replace(
                 hint, **self._kernels, grid=self._start.grid or (hint.grid if self._may_choose_tiles else ())
             )
-        keeping_all = self._within(replace(self._start, chunk=self.options.chunk or self._stored_chunk()), limits, None)
+        keeping_all = self._within(replace(self._start, chunk=self.options.chunk or self._stored_chunk()), budget, None)
         if keeping_all.excess() == (0, 0) and not keeping_all.placement.predicted.moved:
             return keeping_all
         for share in (1, 0.97, 0.94) if hint else ():  # of the tensors' limit, in case the waste does not fit
-            limit = int(share * max(limits.card or 0, limits.floor)) if limits.host else None
-            if hint and (hinted := self._within(hint, limits, limit)).excess() == (0, 0):
+            limit = int(share * max(budget.card or 0, budget.floor)) if budget.host else None
+            if hint and (hinted := self._within(hint, budget, limit)).excess() == (0, 0):
                 return hinted
-        best = self._over_grids(limits, self._over_chunk_sizes(limits))
-        if limits.card is None:
-            relaxed = limits._replace(card=int(_CLOSE_ENOUGH * max(best.peak, limits.floor)))
+        best = self._over_grids(budget, self._over_chunk_sizes(budget))
+        if budget.card is None:
+            relaxed = budget._replace(card=int(_CLOSE_ENOUGH * max(best.peak, budget.floor)))
             if grid := best.strategy.grid:
                 quicker = self._searched(replace(self._start, chunk=self.options.chunk, grid=grid), relaxed)
             else:
                 quicker = self._over_chunk_sizes(relaxed, down_to=best.strategy.chunk)
-            best = _best_of([replace(best, limits=relaxed), quicker])
+            best = _best_of([replace(best, budget=relaxed), quicker])
         return best
 
     @property
@@ -195,11 +175,11 @@ class Planner:
             return grid_for(self.options.tile, self.tiling)
         return stored_grid(self.flow) if self._may_choose_tiles else ()
 
-    def _over_grids(self, limits: Limits, best: Plan) -> Plan:
+    def _over_grids(self, budget: Budget, best: Plan) -> Plan:
         """In ever more tiles, if the best plan so far does not fit or is held back by the size of one sample."""
-        room = max(limits.card or 0, limits.floor) - limits.fixed + limits.idle.card
+        room = max(budget.card or 0, budget.floor) - budget.fixed + budget.idle.card
         sample = self.flow.largest_sample
-        if best.excess() == (0, 0) or limits.card is None:
+        if best.excess() == (0, 0) or budget.card is None:
             is_worth_it = not best.strategy.grid and sample > _WORTH_TILING * room
         else:
             is_worth_it = room > 0
@@ -210,10 +190,10 @@ class Planner:
             return self._schedule(self._chunk_within(self.options.chunk), grid, False, self._start.rule)
 
         # A plan needs room beside the turn that is running, for the values that wait and for their copies.
-        floor = max(room / 2, _WORTH_TILING * limits.fixed if limits.card is None else 0)
+        floor = max(room / 2, _WORTH_TILING * budget.fixed if budget.card is None else 0)
         grids = grids_within(floor, self.tiling, self._start.grid, schedule_on, self.options.rates)
-        for grid in islice(grids, 1 if limits.card is None else _GRIDS):
-            plan = self._searched(replace(self._start, chunk=self.options.chunk, grid=grid), limits)
+        for grid in islice(grids, 1 if budget.card is None else _GRIDS):
+            plan = self._searched(replace(self._start, chunk=self.options.chunk, grid=grid), budget)
             if (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
                 break
             best = plan
@@ -231,69 +211,69 @@ class Planner:
         )
         return next(sizes, None) if self.options.may_cut else None
 
-    def _chunk_sizes(self, limits: Limits) -> Iterator[int | None]:
+    def _chunk_sizes(self, budget: Budget) -> Iterator[int | None]:
         """From the whole batch down by halves, without the sizes that have no chance."""
         samples, options = self.flow.samples, self.options
         if options.chunk or not options.may_cut or samples == 1 or self._start.grid:
             yield options.chunk
             return
         stored = self._stored_chunk()
-        first = stored or (samples if limits.card is not None else -(-samples // _FEWEST_CHUNKS_FOR_THE_LEAST))
+        first = stored or (samples if budget.card is not None else -(-samples // _FEWEST_CHUNKS_FOR_THE_LEAST))
         sizes = sorted({-(-first // 2**times) for times in range(first.bit_length() + 1)}, reverse=True)
-        if limits.card is None:
+        if budget.card is None:
             yield from sizes[:1] if stored else sizes
             return
         # Any operation on the largest value has at least that and a result on the card.
         room, per_sample = (
-            max(limits.card, limits.floor) - limits.fixed + limits.idle.card,
+            max(budget.card, budget.floor) - budget.fixed + budget.idle.card,
             2 * self.flow.largest[samples] / samples,
         )
         for size in [size for size in sizes if size * per_sample <= room] or sizes[-1:]:
             yield None if size == samples else size
 
-    def _over_chunk_sizes(self, limits: Limits, down_to: int | None = None) -> Plan:
+    def _over_chunk_sizes(self, budget: Budget, down_to: int | None = None) -> Plan:
         """In ever smaller chunks, until they fit and smaller ones are not clearly quicker."""
         best = None
-        for chunk in self._chunk_sizes(limits):
+        for chunk in self._chunk_sizes(budget):
             if best and chunk and down_to and chunk < down_to:
                 break
-            plan = self._searched(replace(self._start, chunk=chunk), limits)
+            plan = self._searched(replace(self._start, chunk=chunk), budget)
             if best and (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
                 break
             best = plan
-            if limits.card is None and best.peak <= _WORTH_HALVING * max(limits.fixed, limits.floor):
+            if budget.card is None and best.peak <= _WORTH_HALVING * max(budget.fixed, budget.floor):
                 break
-            keeping_all = self.placed(replace(self._start, chunk=chunk), limits)
+            keeping_all = self.placed(replace(self._start, chunk=chunk), budget)
             if best.excess() == (0, 0) and best.seconds <= _CLEARLY * keeping_all.seconds:
                 break
         assert best is not None
         return best
 
-    def _searched(self, start: Strategy, limits: Limits) -> Plan:
+    def _searched(self, start: Strategy, budget: Budget) -> Plan:
         """Keep the tensors within their limit, and lower that until workspace and waste fit too."""
-        limit = too_much = max(limits.card or 0, limits.floor)
-        found = [plan := self._descended(start, limits, limit, _ROUNDS)]
+        limit = too_much = max(budget.card or 0, budget.floor)
+        found = [plan := self._descended(start, budget, limit, _ROUNDS)]
         for attempt in range(1, _ATTEMPTS):
             if plan.peak > limit or not plan.excess()[1]:
                 break
             # Waste does not shrink smoothly with the tensors, so the steps grow.
             too_much, limit = plan.peak, plan.peak - max(plan.excess()[1], int(_LEAST_STEP * attempt * limit))
-            found.append(plan := self._descended(plan.strategy, limits, limit, rounds=1))
+            found.append(plan := self._descended(plan.strategy, budget, limit, rounds=1))
         if plan.placement.predicted.moved and too_much - limit > 3 * _LEAST_STEP * limit:  # the last step was long
-            found += [self._within(plan.strategy, limits, limit + (too_much - limit) * each // 4) for each in (1, 2, 3)]
+            found += [self._within(plan.strategy, budget, limit + (too_much - limit) * each // 4) for each in (1, 2, 3)]
         return _best_of(found)
 
-    def _descended(self, start: Strategy, limits: Limits, limit: int, rounds: int) -> Plan:
+    def _descended(self, start: Strategy, budget: Budget, limit: int, rounds: int) -> Plan:
         """Change one field at a time, and keep whatever comes nearer to fitting or, once it fits, is quicker."""
         choices = self._choices
-        may_offload = self.options.offload == "all" or limits.host > 0
+        may_offload = self.options.offload == "all" or budget.host > 0
         found: dict[Strategy, Plan] = {}
 
         def cost(strategy: Strategy) -> tuple[float, float, float]:
             if strategy not in found:
-                found[strategy] = self._within(strategy, limits, limit if may_offload else None)
+                found[strategy] = self._within(strategy, budget, limit if may_offload else None)
             plan = found[strategy]
-            return max(0, plan.host - limits.host), max(0, plan.peak - limit), plan.seconds
+            return max(0, plan.host - budget.host), max(0, plan.peak - limit), plan.seconds
 
         best = replace(start, room=None)
         for _ in range(rounds):
@@ -307,19 +287,19 @@ class Planner:
             if best == before:
                 break
         if cost(best)[0] and self.options.offload == "auto" and may_offload:  # what comes nearest then offloads nothing
-            return replace(self._descended(start, limits._replace(host=0), limit, rounds), limits=limits)
+            return replace(self._descended(start, budget._replace(host=0), limit, rounds), budget=budget)
         return found[best]
 
-    def _within(self, strategy: Strategy, limits: Limits, limit: int | None) -> Plan:
+    def _within(self, strategy: Strategy, budget: Budget, limit: int | None) -> Plan:
         """Offload what is beyond `limit`, or nothing if that is None, unless the user has said otherwise."""
-        room = None if limit is None else max(0, limit - limits.fixed + limits.idle.card * strategy.offload_idle)
-        return self.placed(replace(strategy, room={"auto": room, "none": None, "all": 0}[self.options.offload]), limits)
+        room = None if limit is None else max(0, limit - budget.fixed + budget.idle.card * strategy.offload_idle)
+        return self.placed(replace(strategy, room={"auto": room, "none": None, "all": 0}[self.options.offload]), budget)
 
-    def placed(self, strategy: Strategy, limits: Limits) -> Plan:
+    def placed(self, strategy: Strategy, budget: Budget) -> Plan:
         found = self._schedule(self._chunk_within(strategy.chunk), strategy.grid, strategy.fused, strategy.rule)
-        placement = place(found, strategy, self.options.rates, limits.between)
+        placement = place(found, strategy, self.options.rates, budget.between)
         room = strategy.room if placement.predicted.moved else None
-        return Plan(replace(strategy, room=room), placement, limits, self.flow.samples)
+        return Plan(replace(strategy, room=room), placement, budget, self.flow.samples)
 
 
 def _best_of(plans: list[Plan]) -> Plan:
@@ -330,9 +310,9 @@ def _matters(name: str, best: Plan, is_short: bool) -> bool:
     if name in ("flops", "hold_near", "depth"):
         return best.strategy.rule.reads > 0 or (name == "hold_near" and is_short)
     return {
-        "offload_idle": best.limits.idle.card > 0,
+        "offload_idle": best.budget.idle.card > 0,
         "for_copies": best.placement.predicted.host > 0,
-        "longest_first": best.host > best.limits.host,
+        "longest_first": best.host > best.budget.host,
         "hoist": is_short and best.placement.schedule.program.chunks is not None,
     }.get(name, True)
 

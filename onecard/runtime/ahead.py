@@ -9,7 +9,7 @@ import weakref
 from onecard.capture.graph import Call, Recording, Source
 from onecard.capture.values import Node, Value
 from onecard.planner.placement import entries_needed
-from onecard.runtime.executor import Executable, Run
+from onecard.runtime.executor import Executable, Execution
 from onecard.runtime.offloading import Offloader
 
 
@@ -19,10 +19,10 @@ class RunAhead:
     def __init__(self, executable: Executable, offloader: Offloader, pending: list[weakref.ref[Node]]) -> None:
         self.executable, self.pending, self._seen = executable, pending, len(pending)
         self.so_far = Recording(executable.graph, [], [])
-        self.run: Run | None = None
+        self.run: Execution | None = None
         program = executable.plan.placement.schedule.program
         if not (program.sources or program.in_place):  # which it would free or write to, and could not take back
-            self.run = Run(executable, self.so_far, offloader, [])
+            self.run = Execution(executable, self.so_far, offloader, [])
             self._needs = entries_needed(executable.plan.placement, executable.graph)
 
     def advance(self) -> None:
@@ -57,7 +57,7 @@ class RunAhead:
         nodes += [*(None for _ in new), node]
         values += [*new, *(each() if each else None for each in node.outputs)]
 
-    def confirmed(self, executable: Executable, recording: Recording) -> Run | None:
+    def confirmed(self, executable: Executable, recording: Recording) -> Execution | None:
         """Return the run, if it has done the start of this very work."""
         nodes = self.so_far.nodes
         if self.run and executable is self.executable and recording.nodes[: len(nodes)] == nodes:

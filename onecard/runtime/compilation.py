@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from tqdm import tqdm
 
-from onecard import cache
-from onecard.messages import UserError, log, notice_once
+from onecard.device import cache
+from onecard.messages import UserError, log
 from onecard.planner.rates import COMPILE_SECONDS, LOAD_SECONDS
 from onecard.runtime import inductor
 from onecard.runtime.fused import FusedFunction, Numbers
@@ -36,10 +36,6 @@ class CannotCompile(UserError):
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return type(self), (self.reason,)
-
-
-def say_unfused(reason: str) -> None:
-    notice_once(f"The step runs unfused, which is slower, since {reason}. memory.compile=false hides this notice.")
 
 
 class Compilation:

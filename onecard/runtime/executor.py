@@ -15,7 +15,7 @@ from onecard.capture.graph import Graph, Recording
 from onecard.capture.norm_kernels import pooled_moments
 from onecard.capture.pieces import Chunks, paste
 from onecard.capture.specs import HALVES
-from onecard.capture.values import Stored, Value, end_sharing
+from onecard.capture.values import Stored, Value, break_copy_on_write
 from onecard.planner.placement import Piece
 from onecard.planner.program import Step, Var
 from onecard.planner.search import Plan
@@ -36,7 +36,7 @@ class Executable:
     """A plan, with the functions for its segments."""
 
     def __init__(self, graph: Graph, plan: Plan, device: torch.device) -> None:
-        self.graph, self.plan = graph, plan
+        self.graph, self.plan, self.device = graph, plan, device
         self._kernels = norm.kernels_for(plan.strategy.cuda_norm and device.type == "cuda")
         self._functions: dict[tuple[int, int], SegmentFunction] = {}
         self._by_size: dict[tuple[int, ...], SegmentFunction] = {}
@@ -107,7 +107,7 @@ def _replayed(role: Any) -> Any:
     return role._replace(is_replayed=True)
 
 
-class Run:
+class Execution:
     """Computes a recording. `targets` has the real tensor for each of `Graph.in_place`."""
 
     def __init__(
@@ -130,7 +130,7 @@ class Run:
         for var, place in program.in_place.items():
             self._value(recording.graph.in_place[place][1]).pieces = None  # or the write would copy the snapshot
             self.on_card[var, 0] = targets[place]
-        end_sharing(targets[place] for place in program.in_place.values())
+        break_copy_on_write(targets[place] for place in program.in_place.values())
 
     def finish(self) -> list[Value]:
         """Return the values that now have data; the others can be made again from those."""

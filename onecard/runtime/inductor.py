@@ -20,8 +20,8 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from onecard import cache
 from onecard.capture.specs import TensorSpec, is_alias
+from onecard.device import cache
 
 Built = Callable[[list[Tensor]], Sequence[Tensor]]  # it empties the list
 _SETTINGS = {

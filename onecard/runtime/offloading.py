@@ -22,9 +22,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onecard.device.measuring import wait_for
 from onecard.messages import notice_once
 from onecard.planner.allocator import allocated
-from onecard.planner.rates import wait_for
 
 _GROWTH = 32  # when no gap is large enough, the pool grows by at least its size over this
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from onecard.capture.pieces import blank, overlap, paste
 from onecard.capture.specs import same_strides
+from onecard.device.measuring import wait_for
 from onecard.planner.program import Action, Step
-from onecard.planner.rates import wait_for
 
 
 def _slice(step: Step, whole: Tensor, piece: int) -> Tensor:

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.capture import autocast
-from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
+from onecard.device import autocast
+from onecard.device.precision import Precision
 from onecard.models.numerics import bilinear
 
 BF16 = Precision("bf16")

@@ -6,7 +6,6 @@ import torch
 from PIL import Image
 
 from tests.dim import files as dim
-from tests.engine.test_stopping import steps_logged, wait_for
 from tests.helpers import (
     ROOT,
     assert_same_run,
@@ -20,6 +19,7 @@ from tests.helpers import (
 )
 from tests.standin import CONFIG
 from tests.test_families import RECIPES
+from tests.trainer.test_stopping import steps_logged, wait_for
 
 pytestmark = pytest.mark.cuda
 SAVINGS = ("memory.chunk=1", "memory.offload=all", "memory.host=2GB", "memory.recompute_ops=700")

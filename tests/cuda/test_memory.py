@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from onecard.engine import step
-from onecard.engine.device import open_device
-from onecard.engine.world import World
+from onecard.device.budgets import cap_allocator, card_budget
+from onecard.device.cards import GIB
+from onecard.device.reserving import allocator_retries, reserve
 from onecard.planner.allocator import MIB, Reserved
-from onecard.planner.budgets import cap_allocator, card_budget
-from onecard.planner.cards import GIB
-from onecard.runtime.reserving import allocator_retries, reserve
+from onecard.trainer import step
+from onecard.trainer.device import open_device
+from onecard.trainer.world import World
 from tests.helpers import assert_same_tensors, checkpoint, quick_only, start
 from tests.standin import CONFIG
 from tools import gpu_check, simulated

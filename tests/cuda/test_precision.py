@@ -10,21 +10,19 @@ from torch.nn import functional as F
 
 from onecard.bench.fakes import FakeMode, fake_copy
 from onecard.capture import norm_kernels
-from onecard.capture.precision import Precision
 from onecard.capture.specs import CPU
 from onecard.config.files import presets
-from onecard.engine.dropout import KeyedDropout
-from onecard.engine.planning import workload_of
-from onecard.engine.rewriting import set_rewrites
-from onecard.engine.runners import EagerRunner
-from onecard.engine.setup import prepare
+from onecard.device.precision import Precision
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime import executor
-from onecard.runtime.layout import lay_out
-from onecard.step_types import Replica, Update, freeze_other_params, map_tensors
-from tests.helpers import fake_like, quick_only
-from tests.runtime.test_scheduled import runner_for
+from onecard.step.layout import lay_out
+from onecard.trainer.dropout import KeyedDropout
+from onecard.trainer.setup import prepare
+from onecard.trainer.task.types import Replica, Update, freeze_other_params, map_tensors
+from onecard.trainer.workload import workload_of
+from tests.helpers import fake_like, quick_only, rewritten
+from tests.runtime.test_scheduled import eager_runner, runner_for
 from tests.strict import Refused, Strict
 
 pytestmark = pytest.mark.cuda
@@ -51,7 +49,7 @@ def workload(request):
     setup = setup.changed({**setup.task.verify_settings, "batch.size": SAMPLES, "batch.replicas": 1})
     workload = workload_of(setup)
     lay_out(workload.model, channels_last=True)
-    set_rewrites(workload.model, True)
+    rewritten(workload.model)
     return workload
 
 
@@ -81,14 +79,14 @@ def strict_step(runner, updates, inputs, totals):
 
 
 def test_the_eager_step(workload):
-    runner = EagerRunner(copy.deepcopy(workload.model).cuda(), BF16)
-    set_rewrites(runner.model, True)
+    runner = eager_runner(copy.deepcopy(workload.model).cuda(), BF16)
+    rewritten(runner.model)
     strict_step(runner, workload.updates, workload.inputs(SAMPLES), workload.totals)
 
 
 def test_the_scheduled_step(workload):
     runner = runner_for(copy.deepcopy(workload.model).cuda(), Strategy(1, RecomputeRule(1.15), room=0), None, FP16)
-    set_rewrites(runner.model, True)
+    rewritten(runner.model)
     strict_step(runner, workload.updates, workload.inputs(SAMPLES), workload.totals)
 
 
@@ -109,6 +107,6 @@ def test_a_faulty_network_fails_these(function, words):
     def loss(model, inputs, totals):
         return {"loss": torch.autocast("cuda", enabled=False)(function)(model(inputs["x"])).float().sum()}
 
-    runner, inputs = EagerRunner(nn.Conv2d(2, 8, 3).cuda(), BF16), {"x": torch.zeros(SAMPLES, 2, 8, 8)}
+    runner, inputs = eager_runner(nn.Conv2d(2, 8, 3).cuda(), BF16), {"x": torch.zeros(SAMPLES, 2, 8, 8)}
     with pytest.raises(Refused, match=words):
         strict_step(runner, lambda model: [Update(torch.optim.SGD(model.parameters()), loss)], inputs, [])

@@ -17,8 +17,8 @@ from onecard.planner.allocator import MIB, Reserved
 from onecard.planner.placement import Strategy
 from onecard.planner.search import Plan, Planner
 from onecard.planner.segments import RecomputeRule
-from onecard.runtime.device import device_state
-from tests.helpers import assert_same_tensors, gradients_of, relative_error
+from onecard.runtime.state import device_state
+from tests.helpers import assert_same_tensors, gradients_of, guest_of, relative_error
 from tests.strict import Strict
 from tests.wrap import steps
 from tests.wrap.steps import Apply, any_loss, assert_same_step
@@ -99,7 +99,7 @@ def test_flash_attention_s_backward_pass_is_not_cut_under_dropout():
             aten._scaled_dot_product_flash_attention_backward.default, arguments, {}, [], []
         ).kind
 
-    assert (kind(0.0), kind(0.1)) == (signatures.Kind.COMPUTE, signatures.Kind.NOW)
+    assert (kind(0.0), kind(0.1)) == (signatures.OpKind.COMPUTE, signatures.OpKind.NOW)
 
 
 def test_a_kernel_runs_under_the_flags_that_were_set_around_it():
@@ -180,7 +180,7 @@ def test_snapshots_are_free_in_this_version_of_torch():
 def test_a_snapshot_that_is_not_free_is_counted(monkeypatch):
     def fixed():
         (model := wrap(small()))(images(6, 32))
-        return model.extra_repr.args[1].backends[torch.device("cuda", 0)].latest.plan.fixed
+        return guest_of(model).drivers[torch.device("cuda", 0)].backend.latest.plan.fixed
 
     free = fixed()
     device_state.cache_clear()

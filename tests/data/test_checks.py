@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 
 from onecard.data.images import read_rgb, write_image
+from onecard.data.seeds import Seeds
 from onecard.data.stereo.layouts import sample_pair
 from onecard.data.stereo.pair import read_pair
-from onecard.engine.data_checks import check_some, faults_in
 from onecard.messages import UserError, notice_once
-from onecard.seeds import Seeds
+from onecard.trainer.data_checks import check_some, faults_in
 from tests.data.test_layouts import task_of
 from tests.helpers import task_for
 from tests.reid.files import write_person

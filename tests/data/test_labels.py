@@ -13,6 +13,7 @@ from onecard.data.images import image_size, read_rgb, write_image
 from onecard.data.matting.trimaps import read_matte
 from onecard.data.reid.people import Shot
 from onecard.data.reid.poses import Pose, find_poses
+from onecard.data.seeds import Seeds
 from onecard.data.segmentation.catalogue import find_splits
 from onecard.data.segmentation.class_list import read_class_list
 from onecard.data.segmentation.metrics import tally
@@ -21,7 +22,6 @@ from onecard.data.stereo.pair import read_disparity
 from onecard.data.video import metrics
 from onecard.data.video.masks import read_ids, with_palette
 from onecard.messages import UserError
-from onecard.seeds import Seeds
 from tests.helpers import task_for
 from tests.test_families import RECIPES
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from onecard.data.images import write_image
 from onecard.data.splits import HoldOut, split_named
-from onecard.engine.data_checks import account_for_files
-from onecard.engine.setup import prepare
 from onecard.messages import UserError, log
+from onecard.trainer.data_checks import account_for_files
+from onecard.trainer.setup import prepare
 from tests.helpers import task_for
 from tests.test_families import RECIPES, every_family
 

@@ -13,8 +13,8 @@ from onecard.data.matting import metrics, trimaps
 from onecard.data.matting.scene import Scene, composite
 from onecard.data.matting.transforms import default_crop, mmagic_crop
 from onecard.data.matting.trimaps import default_trimap, read_matte, read_trimap, trimap_from_mask
+from onecard.data.seeds import Seeds
 from onecard.messages import UserError
-from onecard.seeds import Seeds
 from tests.dim.files import disc, photo, save, trimap, write_adobe
 from tests.helpers import task_for
 

@@ -5,15 +5,15 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from onecard.engine.rewriting import set_rewrites
-from onecard.engine.savings import Savings
+from onecard.device.cards import GIB
 from onecard.models.dim.pooling import Pool, Unpool
-from onecard.planner.cards import GIB
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
-from onecard.runtime.blocks import blocks_in
+from onecard.step.blocks import blocks_in
+from onecard.trainer.savings import Savings
+from onecard.trainer.task.rewriting import set_rewrites
 from tests.dim.files import write_folder
-from tests.helpers import assert_same_tensors, checkpoint, engine_step, task_for, torchrun
+from tests.helpers import assert_same_tensors, checkpoint, engine_step, rewritten, task_for, torchrun
 from tests.plain import data_parallel_step
 
 
@@ -25,7 +25,7 @@ def test_indices_in_a_byte_are_exact_even_with_ties_and_odd_sizes(height, width,
     weights = torch.randn(x.shape, dtype=torch.float64)
 
     pool, unpool = layers = torch.nn.Sequential(Pool(), Unpool())
-    set_rewrites(layers, True)
+    rewritten(layers)
     pooled, switches = pool(x)
     ours = unpool(pooled + 1, switches)
     plain, indices = F.max_pool2d(x, 2, return_indices=True)
@@ -68,7 +68,7 @@ def test_all_savings_together_equal_the_plain_step(norm, savings):
     def plain_loss(alpha):
         return (((alpha - inputs["alpha"]) * mask) ** 2 + 1e-12).sqrt().sum() / (mask.sum() + 1e-6)
 
-    set_rewrites(model, False)
+    set_rewrites(model, ())
     sizes = [2, 1] if norm == "replica" else [3]
     loss, gradients, buffers = data_parallel_step(model, [inputs["input"]], sizes, plain_loss)
     metrics, ours = engine_step(task, model, inputs, savings or Savings(recompute=tuple(blocks_in(model))))
@@ -87,7 +87,7 @@ def test_the_stages_savings_equal_the_plain_step(stage):
     def error(difference):
         return (difference**2 + 1e-12).sqrt().movedim(1, -1)[unknown].mean()
 
-    set_rewrites(model, False)
+    set_rewrites(model, ())
     alpha, refined = (matte[:, None] for matte in model(inputs["input"], every_stage=True))
     loss = error(refined - inputs["alpha"][:, None])
     if stage == 3:

@@ -10,10 +10,10 @@ from PIL import Image
 from onecard.data.video.masks import objects_in, read_ids
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video, read_video
-from onecard.engine.setup import prepare
 from onecard.planner.counter import Counter
 from onecard.tasks.dmmnet.predict import predict_videos
 from onecard.tasks.dmmnet.tracking import track
+from onecard.trainer.setup import prepare
 from tests.dmmnet import files
 from tests.dmmnet.files import TINY, detections, write_video
 from tests.helpers import logged, task_for

@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
+from onecard.data.seeds import Seeds
 from onecard.data.splits import HoldOut
 from onecard.data.video.catalogue import find_splits
 from onecard.data.video.masks import read_ids
@@ -14,7 +15,6 @@ from onecard.data.video.proposals import Detections
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
 from onecard.messages import UserError
-from onecard.seeds import Seeds
 from tests.dmmnet import files
 from tests.dmmnet.files import TINY, BoxList, detections, save_as_the_authors, write_folder, write_video
 from tests.helpers import task_for

@@ -4,13 +4,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from onecard.data.seeds import Seeds
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
-from onecard.engine.rewriting import set_rewrites
-from onecard.engine.savings import Savings
-from onecard.seeds import Seeds
-from onecard.step_types import map_tensors
 from onecard.tasks.dmmnet.task import DMMNetTask
+from onecard.trainer.savings import Savings
+from onecard.trainer.task.rewriting import set_rewrites
+from onecard.trainer.task.types import map_tensors
 from tests.dmmnet.files import TINY, detections, write_folder
 from tests.helpers import (
     assert_same_tensors,
@@ -37,7 +37,7 @@ def test_the_rewrites_and_recomputation_equal_two_plain_gpus(step):
 
     gpus, loss = [copy.deepcopy(model) for _ in range(2)], 0
     for gpu, own in zip(gpus, (clips[:2], clips[2:]), strict=True):
-        set_rewrites(gpu, False)
+        set_rewrites(gpu, ())
         inputs = map_tensors(lambda x: x.double() if x.is_floating_point() else x, task.collate(own))
         loss = loss + task.loss(gpu, inputs, {"replicas": 1, "epoch": torch.tensor(0)})["loss"] / 2
     loss.backward()

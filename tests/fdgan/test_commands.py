@@ -6,9 +6,9 @@ import torch
 
 import onecard
 from onecard.data.images import read_rgb
-from onecard.engine.setup import prepare
 from onecard.messages import UserError
 from onecard.models.reid.network import SiameseNet
+from onecard.trainer.setup import prepare
 from tests.fdgan.files import TINY, write_four_files, write_pose, write_posed
 from tests.helpers import assert_same_tensors, checkpoint, logged, task_for
 from tests.reid.files import write_person

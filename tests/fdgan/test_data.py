@@ -7,8 +7,8 @@ import torch
 
 from onecard.data.images import denormalise, write_image
 from onecard.data.reid.poses import Pose, read_keypoints
+from onecard.data.seeds import Seeds
 from onecard.messages import UserError
-from onecard.seeds import Seeds
 from onecard.tasks.fdgan.samples import pose_maps
 from tests.fdgan.files import TINY, write_pose, write_posed
 from tests.helpers import task_for

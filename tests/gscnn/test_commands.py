@@ -13,10 +13,10 @@ from onecard.data.images import normalise, read_rgb
 from onecard.data.segmentation.classes import CITYSCAPES
 from onecard.data.segmentation.streets import Street
 from onecard.data.segmentation.transforms import resize_image
-from onecard.engine.setup import prepare
 from onecard.messages import UserError
 from onecard.models import pretrained
 from onecard.models.gscnn.network import GatedSCNN
+from onecard.trainer.setup import prepare
 from tests.gscnn.files import write_cityscapes, write_folder
 from tests.helpers import checkpoint, logged, reference, task_for
 

@@ -12,12 +12,12 @@ from PIL import Image
 from scipy import ndimage
 
 from onecard.data.images import normalise, write_image
+from onecard.data.seeds import Seeds
 from onecard.data.segmentation import metrics, transforms
 from onecard.data.segmentation.classes import CAMVID, IGNORE, classes_of
 from onecard.data.segmentation.streets import Street
 from onecard.messages import UserError
 from onecard.models.gscnn.canny import canny_map
-from onecard.seeds import Seeds
 from onecard.tasks.gscnn.samples import as_uniform
 from tests.gscnn.files import write_cityscapes, write_folder, write_scene
 from tests.helpers import task_for

@@ -6,16 +6,16 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.engine.dropout import KeyedDropout
-from onecard.engine.rewriting import set_rewrites
-from onecard.engine.savings import Savings
+from onecard.data.seeds import Seeds
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
-from onecard.rewrites.gscnn import convolved_join
-from onecard.runtime.blocks import blocks_in
-from onecard.seeds import Seeds
+from onecard.step.blocks import blocks_in
+from onecard.tasks.gscnn.rewrites import convolved_join
 from onecard.tasks.gscnn.samples import as_uniform
+from onecard.trainer.dropout import KeyedDropout
+from onecard.trainer.savings import Savings
+from onecard.trainer.task.rewriting import set_rewrites
 from tests.helpers import assert_same_tensors, batch_of, engine_step, gradients_of, relative_error, task_for
 from tests.plain import data_parallel_step
 
@@ -44,7 +44,7 @@ def mean_loss(outputs, inputs, sizes, temperature=0.5, spatial=False, edge_input
 
 def assert_streaming_is_exact(task, model, inputs, sizes, savings=None, **options):
     plain = copy.deepcopy(model)
-    set_rewrites(plain, False)
+    set_rewrites(plain, ())
     seeds = [seed for replica in batch_of(task, inputs).replicas for seed in replica.seeds]
     with KeyedDropout(plain, torch.tensor(seeds)).active():
         loss = mean_loss(plain(inputs["image"], inputs["canny"]), inputs, sizes, **options)

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from onecard.capture.specs import CPU
-from onecard.engine.timing import update_seconds
+from onecard.device import host
+from onecard.device.budgets import card_budget
+from onecard.device.cards import CARDS, GIB, TYPICAL, card_for, named_card
 from onecard.messages import UserError
-from onecard.planner import host, rates
-from onecard.planner.budgets import card_budget
-from onecard.planner.cards import CARDS, GIB, TYPICAL, card_for, named_card
+from onecard.planner import rates
 from onecard.planner.work import Work
+from onecard.step.estimates import pipelined_seconds
 from tests.helpers import logged
 from tests.standin import CONFIG
 from tests.strict import Strict
@@ -136,7 +137,7 @@ def test_a_slow_host_shows_in_the_estimate(cli, monkeypatch):
     ],
 )
 def test_the_host_records_one_group_while_the_card_computes_another(recording, launching, first_wait, seconds):
-    assert update_seconds(4, recording, launching, 10, first_wait) == seconds
+    assert pipelined_seconds(4, recording, launching, 10, first_wait) == seconds
 
 
 @pytest.mark.full

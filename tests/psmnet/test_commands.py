@@ -10,13 +10,12 @@ from torch.nn import functional as F
 import onecard
 from onecard.data.images import normalise, read_rgb
 from onecard.data.pfm import read_pfm
-from onecard.engine.rewriting import set_rewrites
-from onecard.engine.setup import prepare
 from onecard.messages import UserError
 from onecard.models.psmnet.network import Basic, StackedHourglass
 from onecard.tasks.psmnet.predict import predict_pairs
+from onecard.trainer.setup import prepare
 from tests import fingerprint
-from tests.helpers import checkpoint, logged, relative_error
+from tests.helpers import checkpoint, logged, relative_error, rewritten
 from tests.psmnet.files import write_folder, write_kitti, write_pair
 
 SMALL = ("--config", "psmnet_1gpu", "model.max_disparity=16")
@@ -74,7 +73,7 @@ def test_predict_pads_top_and_right_and_writes_each_format(cli):
         for name in ("left.png", "right.png")
     ]
     model = onecard.load_model("psmnet_1gpu", "theirs.tar", overrides=SMALL[2:])
-    set_rewrites(model, True)  # which round differently
+    rewritten(model)  # which round differently
     with torch.no_grad():
         expected = model(*views)[0, 0, 219:, :301].numpy()
     np.testing.assert_array_equal(np.asarray(Image.open("plain/left_disparity.png")), np.floor(256 * expected))

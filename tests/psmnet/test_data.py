@@ -7,12 +7,12 @@ import torch
 
 from onecard.data.images import write_image
 from onecard.data.pictures import heat_map
+from onecard.data.seeds import Seeds
 from onecard.data.splits import HoldOut
 from onecard.data.stereo.catalogue import find_splits
 from onecard.data.stereo.layouts import sample_pair
 from onecard.data.stereo.pair import read_pair
 from onecard.messages import UserError
-from onecard.seeds import Seeds
 from tests.helpers import task_for
 from tests.psmnet.files import write_folder, write_kitti, write_pair
 

@@ -2,19 +2,20 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from onecard.engine.rewriting import set_rewrites
+from onecard.device.cards import GIB
 from onecard.models.psmnet.aggregation import VolumeEntry
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.regression import DisparityRegression
 from onecard.models.psmnet.volume import cost_volume
-from onecard.planner.cards import GIB
-from onecard.runtime.layout import lay_out
+from onecard.step.layout import lay_out
+from onecard.trainer.task.rewriting import set_rewrites
 from tests.helpers import (
     assert_same_tensors,
     checkpoint,
     engine_step,
     gradients_of,
     recomputed,
+    rewritten,
     shortened,
     streamed,
     task_for,
@@ -43,7 +44,7 @@ def test_convolving_without_the_volume_is_exact(planes, channels_last):
     ours, plain = VolumeEntry().double(), VolumeEntry().double()
     plain.load_state_dict(ours.state_dict())
     lay_out(ours, channels_last)
-    set_rewrites(ours, True)
+    rewritten(ours)
     views = torch.randn(2, 2, 32, 4, 6, dtype=torch.float64, requires_grad=True)
     results = []
     for entry, output in (
@@ -63,8 +64,8 @@ def test_regression_in_strips_is_exact(align_corners, rows, monkeypatch):
     volume = F.interpolate(logits, (16, 20, 24), mode="trilinear", align_corners=align_corners)
     expected = torch.einsum("ncdhw,d->nchw", volume.softmax(2), torch.arange(16.0).double())
     regression = DisparityRegression(16, align_corners)
-    set_rewrites(regression, True)
-    monkeypatch.setattr("onecard.rewrites.psmnet.STRIP_CELLS", rows * 2 * 16 * 24)
+    rewritten(regression)
+    monkeypatch.setattr("onecard.tasks.psmnet.rewrites.STRIP_CELLS", rows * 2 * 16 * 24)
     results = [
         {"output": output, "gradient": torch.autograd.grad(output.sin().sum(), logits)[0]}
         for output in (regression(logits, 20, 24), expected)
@@ -103,7 +104,7 @@ def test_all_savings_together_equal_the_plain_step(savings, sizes, width, is_sho
             for weight, head in zip((0.5, 0.7, 1), heads, strict=True)
         )
 
-    set_rewrites(model, False)
+    set_rewrites(model, ())
     loss, gradients, buffers = data_parallel_step(model, [left, right], sizes, plain_loss)
     inputs = {"left": left, "right": right, "disparity": truth, "valid": valid}
     metrics, ours = engine_step(task, model, inputs, savings or recomputed(model))

@@ -8,10 +8,10 @@ from PIL import Image
 
 import onecard
 from onecard.data.images import normalise, read_rgb
-from onecard.engine.setup import prepare
 from onecard.messages import UserError
 from onecard.models.reid.network import SiameseNet
-from onecard.runtime.blocks import blocks_in
+from onecard.step.blocks import blocks_in
+from onecard.trainer.setup import prepare
 from tests.helpers import assert_same_tensors, checkpoint, logged, task_for
 from tests.reid.files import TINY, write_folders, write_market, write_open_reid, write_person
 

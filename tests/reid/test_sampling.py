@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from onecard.data.reid.people import Shot
 from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.transforms import augment, erase, random_crop
-from onecard.engine.batches import TrainingBatches
-from onecard.engine.world import World
+from onecard.data.seeds import Seeds
 from onecard.messages import UserError
-from onecard.seeds import Seeds
+from onecard.trainer.batches import TrainingBatches
+from onecard.trainer.world import World
 from tests.helpers import task_for
 from tests.reid.files import write_market
 

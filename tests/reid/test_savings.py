@@ -5,10 +5,10 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
+from onecard.device.cards import GIB
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet, VerificationHead
-from onecard.planner.cards import GIB
-from onecard.runtime.blocks import blocks_in
+from onecard.step.blocks import blocks_in
 from tests.helpers import (
     assert_same_tensors,
     checkpoint,

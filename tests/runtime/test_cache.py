@@ -7,9 +7,9 @@ import pytest
 from torch import nn
 
 import onecard
-from onecard import cache
+from onecard.device import cache
 from onecard.planner.search import Planner
-from onecard.runtime.device import device_state
+from onecard.runtime.state import device_state
 from tests.helpers import finish, start
 from tests.runtime.test_fused import needs_a_compiler
 from tests.wrap.steps import assert_same_step, images, small
@@ -24,7 +24,7 @@ def searches(monkeypatch):
     monkeypatch.setattr(
         Planner, "_over_chunk_sizes", lambda *args, **kwargs: found.append(1) or search(*args, **kwargs)
     )
-    monkeypatch.setattr("onecard.runtime.plans._WORTH_A_FILE", 0)
+    monkeypatch.setattr("onecard.step.plans._WORTH_A_FILE", 0)
 
     def count(model, x, **settings):
         found.clear(), device_state.cache_clear()

@@ -14,17 +14,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import onecard
-from onecard import cache
-from onecard.capture.precision import Precision
-from onecard.config.schema import MemoryConfig
+from onecard.device import cache
+from onecard.device.precision import Precision
 from onecard.planner.fusion import POINTWISE
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Options
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime import compilation, inductor
 from onecard.runtime.fused import FusedFunction
-from onecard.runtime.wrapped import Settings
-from onecard.wrapping import attach
+from tests import helpers
 from tests.helpers import assert_same_tensors, finish, quick_only, relative_error, start
 from tests.runtime.test_scheduled import LAYERS, WIDTH, conv, plain_loss, streamed_step, whole_batch_step
 from tests.wrap.steps import Apply, assert_same_step, images, pair, small, step
@@ -54,7 +51,7 @@ def calls(monkeypatch):
 
 
 def forced(model, strategy=FUSED):
-    return attach(copy.deepcopy(model), Settings(Options(forced=strategy), may_run_plainly=False), MemoryConfig())
+    return helpers.forced(copy.deepcopy(model), strategy)
 
 
 @needs_a_compiler
@@ -172,7 +169,7 @@ def test_each_fused_operation_is_exact_and_calls_no_kernel_that_the_plan_has_not
 @pytest.mark.parametrize(
     "source",
     [
-        ["--model", "onecard.compare.networks:trial_network", "--input", "16,3,64,64", "memory.chunk=8"],
+        ["--model", "onecard.bench.networks:trial_network", "--input", "16,3,64,64", "memory.chunk=8"],
         pytest.param(["--model", "timm:resnet50", "--input", "256,3,224,224"], marks=pytest.mark.full),
         pytest.param(["--config", "psmnet_1gpu"], marks=pytest.mark.full),
         pytest.param(["--config", "dim_1gpu"], marks=pytest.mark.full),
@@ -213,8 +210,8 @@ def as_on_a_card(monkeypatch, seconds_a_kernel):
         monkeypatch.setattr(compilation, name, seconds_a_kernel)
     ours, plain = pair(small())
     assert_same_step(ours, plain, images())
-    (backend,) = ours.extra_repr.args[1].backends.values()
-    backend.options = replace(backend.options, fused=True)
+    (driver,) = helpers.guest_of(ours).drivers.values()
+    driver.backend.fusing.is_on = True
     return ours, plain
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from onecard.capture.specs import CPU
-from onecard.planner.cards import TYPICAL
+from onecard.device.cards import TYPICAL
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.planner.turns import Copy, queued
@@ -36,7 +36,7 @@ def step_on_the_card(rates=TYPICAL.rates, **changes):
 @pytest.mark.parametrize(("room", "for_copies"), [(0, 0), (90_000, 0), (120_000, 0.4)])
 def test_events_order_every_copy(room, for_copies, link):
     runner = step_on_the_card(replace(TYPICAL.rates, link=link), room=room, for_copies=for_copies)
-    assert runner.backend.state.offloader._streams.keys() == {"in", "out"}
+    assert runner.driver.backend.state.offloader._streams.keys() == {"in", "out"}
 
 
 @pytest.mark.cuda

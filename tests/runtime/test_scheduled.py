@@ -13,18 +13,19 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from onecard.capture.norm_kernels import chunk_moments, pooled_moments
-from onecard.capture.precision import Precision
-from onecard.engine.dropout import KeyedDropout
-from onecard.engine.runners import EagerRunner, ScheduledRunner, Span
+from onecard.device.precision import Precision
 from onecard.messages import UserError
 from onecard.models.norm import BiasedBatchNorm2d
-from onecard.planner.budgets import Budget
+from onecard.planner.budget import UNLIMITED
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Options
 from onecard.planner.segments import RecomputeRule
-from onecard.runtime.backend import Backend
-from onecard.runtime.layout import lay_out
-from onecard.step_types import Replica
+from onecard.step.driver import Driver
+from onecard.step.fusing import Fusing
+from onecard.step.layout import lay_out
+from onecard.step.settings import MemoryConfig
+from onecard.trainer.dropout import KeyedDropout
+from onecard.trainer.runners import GlobalNorm, Runner
+from onecard.trainer.task.types import Replica
 from tests.helpers import assert_same_tensors, gradients_of, quick_only, relative_error
 from tests.standin import Network
 from tests.strict import Strict
@@ -45,7 +46,7 @@ STRATEGIES = {
 }
 STRATEGIES = {name: replace(each, chunk=each.chunk or 3) for name, each in STRATEGIES.items()}
 # The two ways in which BatchNorm sees all replicas: the loss takes them at once, or it is called for each.
-JOINED, LINKED = Span(joined=lambda loss, sizes: loss), Span()
+JOINED, LINKED = GlobalNorm(joined=lambda loss, sizes: loss), GlobalNorm()
 MOSTLY_THE_CPU = "cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.full])
 
 
@@ -70,18 +71,23 @@ def stepped(runner, loss, x, sizes):
     """Through `runner`, with the batch given as replicas of these sizes."""
     parts = zip(x.split(sizes), accumulate([0, *sizes[:-1]]), strict=True)
     replicas = [Replica(index, {"x": part}, list(range(at, at + len(part)))) for index, (part, at) in enumerate(parts)]
-    one = torch.ones((), dtype=runner.precision.dtype, device=runner.device)
+    one = torch.ones((), dtype=runner.precision.dtype, device=runner.driver.device)
     terms = runner(loss, replicas, {"samples": one * len(x)}, one)
     return terms | gradients_of(runner.model) | dict(runner.model.named_buffers())
 
 
-def runner_for(model, strategy, span=JOINED, precision=FP64, blocks=(), **options):
+def runner_for(model, strategy, span=JOINED, precision=FP64, blocks=()):
     """On a copy of the model. Its `plans` are those that it has made."""
-    backend = Backend(next(model.parameters()).device, Options(forced=strategy, **options), Budget(2**62, 2**62))
-    runner = ScheduledRunner(copy.deepcopy(model), precision, backend, blocks, span)
+    driver = Driver(next(model.parameters()).device, MemoryConfig(), UNLIMITED, fusing=Fusing())
+    driver.adopt({0: strategy}, is_forced=True)
+    runner = Runner(copy.deepcopy(model), precision, driver, blocks, span)
     runner.plans = []
-    backend.on_new_plan = lambda plan, recording: runner.plans.append(plan)
+    driver.backend.on_new_plan = lambda trace: runner.plans.append(trace.plan)
     return runner
+
+
+def eager_runner(model, precision=FP64):
+    return runner_for(model, None, None, precision)
 
 
 def streamed_step(model, loss, x, sizes, strategy, precision=FP64, span=JOINED):
@@ -101,7 +107,7 @@ def test_uneven_chunks_with_dropout_equal_the_whole_batch(siamese, name, span):
     before = x.clone()
     runner = runner_for(model, STRATEGIES[name], span)
     assert_same_tensors(stepped(runner, siamese_loss, x, [3, 3, 1]), whole_batch_step(model, siamese_loss, x), 1e-11)
-    assert (runner.backend.state.offloader.pool.size > 0) == (STRATEGIES[name].room is not None)
+    assert (runner.driver.backend.state.offloader.pool.size > 0) == (STRATEGIES[name].room is not None)
     assert torch.equal(x, before)
 
 
@@ -140,7 +146,7 @@ ENDINGS = {
 @pytest.mark.parametrize("strategy", ["keep", "all, in smaller chunks"])
 def test_the_card_runs_ahead_of_the_recording_and_what_is_not_borne_out_is_thrown_away(siamese, strategy, ending):
     model, x = siamese
-    eager, scheduled, early = EagerRunner(copy.deepcopy(model), FP64), runner_for(model, STRATEGIES[strategy], None), []
+    eager, scheduled, early = eager_runner(model), runner_for(model, STRATEGIES[strategy], None), []
     for step in (1, 3, 2, 4):
 
         def loss(model, inputs, totals, step=step):
@@ -159,7 +165,7 @@ def test_the_card_runs_ahead_of_the_recording_and_what_is_not_borne_out_is_throw
 
 def test_plain_accumulation_fails_that_comparison(siamese):
     model, x = siamese
-    accumulated = stepped(EagerRunner(copy.deepcopy(model), FP64), siamese_loss, x, [3, 3, 1])
+    accumulated = stepped(eager_runner(model), siamese_loss, x, [3, 3, 1])
     assert relative_error(accumulated, whole_batch_step(model, siamese_loss, x)) > 1e-2
 
 
@@ -167,7 +173,7 @@ def test_plain_accumulation_fails_that_comparison(siamese):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_inside_each_replica_it_equals_the_eager_step_twice_running(siamese, name):
     model, x = siamese
-    eager, scheduled = EagerRunner(copy.deepcopy(model), FP64), runner_for(model, STRATEGIES[name], None)
+    eager, scheduled = eager_runner(model), runner_for(model, STRATEGIES[name], None)
     for batch, sizes in ((x, [4, 3]), (x[:6] + 1, [3, 3])):
         assert_same_tensors(*(stepped(runner, siamese_loss, batch, sizes) for runner in (scheduled, eager)), 1e-11)
 

@@ -1,6 +1,6 @@
 """Reviewing a split with outputs that the test chooses, in place of a network's."""
 
-from onecard.engine.evaluation import EVALUATION_SEEDS
+from onecard.trainer.evaluation import EVALUATION_SEEDS
 
 
 def reviewed(task, infer, split="val", model=None):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from onecard.tasks import families
+from onecard.trainer.task.finding import families
 from tests.helpers import logged
 from tests.test_families import RECIPES
 from tests.verdict import archives

@@ -11,7 +11,7 @@ from PIL import Image
 
 from onecard.data.results import Results
 from onecard.tasks.gscnn.task import GatedSCNNTask
-from onecard.tasks.review import Review
+from onecard.trainer.task.review import Review
 from tests.gscnn.files import write_folder
 from tests.helpers import task_for
 from tests.points import Points, config_for

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from onecard.config.schema import Config
-from onecard.engine.health import Watch, judge_validation, score_warnings
 from onecard.tasks.reid.review import _chance_precision
-from onecard.tasks.review import Guess, Review
+from onecard.trainer.health import Watch, judge_validation, score_warnings
+from onecard.trainer.task.review import Guess, Review
 from tests.gscnn.files import write_folder
 from tests.helpers import task_for
 from tests.points import Points, config_for

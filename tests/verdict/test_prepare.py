@@ -14,9 +14,9 @@ from filelock import FileLock
 from onecard.data.archives import unpacking
 from onecard.data.archives.downloads import place_archives
 from onecard.data.archives.reading import Archive
-from onecard.engine.progress import counted
 from onecard.messages import UserError
-from onecard.tasks import families, find_task
+from onecard.trainer.progress import counted
+from onecard.trainer.task.finding import families, find_task
 from tests.gscnn import files as gscnn
 from tests.helpers import quick_only, task_for
 from tests.points import Points, config_for

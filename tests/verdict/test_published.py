@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from onecard.engine.verdict import verdict_on
-from onecard.tasks import families, find_task
 from onecard.tasks.gscnn.task import GatedSCNNTask
-from onecard.tasks.published import Benchmark
+from onecard.trainer.task.finding import families, find_task
+from onecard.trainer.task.published import Benchmark
+from onecard.trainer.verdict import verdict_on
 from tests.dim import files as dim
 from tests.dmmnet import files as dmmnet
 from tests.gscnn import files as gscnn

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import onecard
-from onecard.compare.networks import perturb_weights
+from onecard.bench.networks import perturb_weights
 from tests.helpers import gradients_of, relative_error
 
 

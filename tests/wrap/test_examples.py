@@ -9,14 +9,14 @@ import torch
 
 import onecard
 from examples import whole_volumes
-from onecard.runtime.wrapped import SharingBackend
+from onecard.step.backend import ScheduledBackend
 from tests.helpers import TORCHRUN, assert_same_tensors, checkpoint, finish, start
 
 
 @contextmanager
 def in_chunks(networks=1):
     """Fail unless so many wrapped networks run in chunks, and a backward pass does: the plain step is equal too."""
-    run, backends, backward = SharingBackend.run, set(), []
+    run, backends, backward = ScheduledBackend.run, set(), []
 
     def watched(backend, session, *args):
         run(backend, session, *args)
@@ -24,7 +24,7 @@ def in_chunks(networks=1):
             backends.add(backend)
             backward.append(torch._C._current_graph_task_id() != -1)
 
-    with mock.patch.object(SharingBackend, "run", watched):
+    with mock.patch.object(ScheduledBackend, "run", watched):
         yield
     assert len(backends) == networks
     assert any(backward)

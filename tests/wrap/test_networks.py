@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision import models, ops, tv_tensors
 
 import onecard
-from onecard.compare.networks import perturb_weights
+from onecard.bench.networks import perturb_weights
 from tests.helpers import quick_only
 from tests.wrap.steps import Apply, any_loss, assert_exact_in_chunks, assert_same_step, images, pair, small, step
 
@@ -223,7 +223,7 @@ def test_a_python_value_may_change_wherever_it_is(monkeypatch, owner, name):
     for model in (ours, plain):
         monkeypatch.setattr(owner(model[3]), name, np.float32(2) if name == "number" else 2.0)
     assert_same_step(ours, plain, images())
-    monkeypatch.setattr("onecard.runtime.plans.Planner", None)  # a number is no part of the plan
+    monkeypatch.setattr("onecard.step.plans.Planner", None)  # a number is no part of the plan
     ours[3].steps = ours[3].schedule.unread = 1
     assert_same_step(ours, plain, images())
 

@@ -14,22 +14,19 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import onecard
-from onecard.capture.autocast import cuda_rules
+from onecard.bench.networks import perturb_weights
 from onecard.capture.axes import Merge
 from onecard.capture.specs import CPU
-from onecard.compare.networks import perturb_weights
-from onecard.config.schema import MemoryConfig
+from onecard.device.autocast import cuda_rules
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Options, Planner
+from onecard.planner.search import Planner
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime import inductor
-from onecard.runtime.backend import Backend
-from onecard.runtime.layout import lay_out
-from onecard.runtime.wrapped import Settings
-from onecard.wrapping import attach
-from tests.engine.test_tiles import chain
-from tests.helpers import gradients_of, quick_only, relative_error
+from onecard.step.backend import ScheduledBackend
+from onecard.step.layout import lay_out
+from tests.helpers import forced, gradients_of, quick_only, relative_error
 from tests.strict import Strict
+from tests.trainer.test_tiles import chain
 from tests.wrap.steps import Apply
 from tools.overhead import counted_and_measured, step
 
@@ -64,7 +61,7 @@ def assert_exact(ours, plain, shape, channels_last=False):
     except RuntimeError:  # the layer does not take this size
         assume(False)
     lay_out(ours, channels_last)
-    steps, run = [], Backend.run
+    steps, run = [], ScheduledBackend.run
 
     def noted(self, *arguments):
         run(self, *arguments)
@@ -72,7 +69,7 @@ def assert_exact(ours, plain, shape, channels_last=False):
         steps.extend(step for step in program.steps if step.segment < program.end)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Backend, "run", noted)
+        patch.setattr(ScheduledBackend, "run", noted)
         actual = {name: each.clone() for name, each in results_of(ours, x).items()}
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-11)
     return steps
@@ -233,8 +230,7 @@ STRATEGIES = {
 @pytest.mark.parametrize("name", [*LAYERS, *JOINS])
 def test_each_layer(name, strategy):
     plain = around(nn.Sequential(conv(), (LAYERS | JOINS)[name](), nn.GELU()))
-    forced = Settings(Options(forced=STRATEGIES[strategy]), may_run_plainly=False)
-    steps = assert_exact(attach(copy.deepcopy(plain), forced, MemoryConfig()), plain, (2, 2, 22, 18))
+    steps = assert_exact(forced(copy.deepcopy(plain), STRATEGIES[strategy]), plain, (2, 2, 22, 18))
     joins = [step.totals[0] for step in steps if step.merge is Merge.GATHER and not step.totals[0].seams]
     assert any(step.chunks and step.chunks.directions for step in steps)
     if name in LAYERS and strategy != "with chunks":
@@ -322,6 +318,5 @@ def test_mistakes_are_explained(tile, words):
 @pytest.mark.parametrize("strategy", quick_only(STRATEGIES, "a grid, offloaded"))
 def test_on_a_card(strategy, stand_in):
     plain, x = u_net(), torch.randn(2, 2, *((30, 26) if stand_in else (150, 130)), dtype=torch.float64)
-    forced = Settings(Options(forced=STRATEGIES[strategy]), may_run_plainly=False)
-    ours = attach(copy.deepcopy(plain).cuda(), forced, MemoryConfig())
+    ours = forced(copy.deepcopy(plain).cuda(), STRATEGIES[strategy])
     assert relative_error(results_of(ours, x.cuda()), results_of(plain, x)) < 1e-9

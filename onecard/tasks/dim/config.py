@@ -12,9 +12,9 @@ from onecard.config.schema import (
     PairedData,
     TrainConfig,
     key_of,
-    require,
     require_weights,
 )
+from onecard.messages import require
 from onecard.models.dim.pooling import SMALLEST_SIDE
 
 

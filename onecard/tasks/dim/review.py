@@ -6,9 +6,9 @@ import numpy as np
 
 from onecard.data.images import Array
 from onecard.data.matting.trimaps import UNKNOWN
-from onecard.step_types import Inputs
 from onecard.tasks.dim.samples import restore
-from onecard.tasks.review import Guess, Ranked, Review
+from onecard.trainer.task.review import Guess, Ranked, Review
+from onecard.trainer.task.types import Inputs
 
 if TYPE_CHECKING:
     from onecard.tasks.dim.task import DIMTask  # noqa: F401 (the base class names it)

@@ -12,11 +12,11 @@ from onecard.data.images import Array, jitter_colours, normalise, resized_size
 from onecard.data.matting.scene import Scene, Source
 from onecard.data.matting.transforms import JITTER, default_crop, mmagic_crop
 from onecard.data.matting.trimaps import UNKNOWN, mmagic_trimap
+from onecard.data.seeds import Seeds
 from onecard.models.dim.pooling import SMALLEST_SIDE
-from onecard.seeds import Seeds
-from onecard.tasks.base import Sample
 from onecard.tasks.dim.config import MattingData
-from onecard.tasks.family import Listed
+from onecard.trainer.task.base import Sample
+from onecard.trainer.task.family import Listed
 
 Resize = float | list[int] | None
 

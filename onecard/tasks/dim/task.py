@@ -20,23 +20,24 @@ from onecard.data.matting.composed import PARTS
 from onecard.data.matting.scene import Files, Scene
 from onecard.data.matting.trimaps import UNKNOWN, with_known
 from onecard.data.pictures import captioned, grid, heat_map
-from onecard.deployment import Signature
+from onecard.data.weights import Weights
 from onecard.messages import notice
 from onecard.models.dim.checkpoints import for_stage, start_from_last_stage, start_from_vgg
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.loss import alpha_loss, compositional_loss, default_loss
 from onecard.models.dim.mmagic import ThreeStageNetwork
-from onecard.step_types import Inputs, Totals, Update
-from onecard.tasks.base import Best, Infer, Sample, Samples
-from onecard.tasks.checks import Labelled
 from onecard.tasks.dim.config import DIMConfig
 from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes, read_guide
 from onecard.tasks.dim.published import BENCHMARKS
 from onecard.tasks.dim.review import MattingReview
+from onecard.tasks.dim.rewrites import REWRITES
 from onecard.tasks.dim.samples import Crops, Scenes, ValidationCrops, input_size, restore, training_sample, whole_image
-from onecard.tasks.family import Family
-from onecard.tasks.optimizers import build_optimizer
-from onecard.weights import Weights
+from onecard.trainer.task.base import Best, Infer, Sample, Samples
+from onecard.trainer.task.checks import Labelled
+from onecard.trainer.task.deployment import Signature
+from onecard.trainer.task.family import Family
+from onecard.trainer.task.optimizers import build_optimizer
+from onecard.trainer.task.types import Inputs, Totals, Update
 
 HELD_OUT_PAIRS = 0.2  # of a benchmark's training pairs, in the default recipe
 
@@ -49,6 +50,7 @@ class Record(NamedTuple):
 
 class DIMTask(Family[DIMConfig]):
     schema = DIMConfig
+    rewrites = REWRITES
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = MattingReview

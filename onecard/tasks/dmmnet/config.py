@@ -11,12 +11,11 @@ from onecard.config.schema import (
     PairedData,
     TrainConfig,
     key_of,
-    require,
     require_weights,
 )
 from onecard.data.images import resized_size
 from onecard.data.video.store import IMPORTED
-from onecard.messages import user_path
+from onecard.messages import require, user_path
 from onecard.models.dmmnet.encoder import BACKBONES
 
 STRIDE = 32

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from onecard.data.charts import csv_bytes
-from onecard.step_types import Inputs
 from onecard.tasks.dmmnet.tracking import Scored
-from onecard.tasks.review import Guess, Ranked, Review
+from onecard.trainer.task.review import Guess, Ranked, Review
+from onecard.trainer.task.types import Inputs
 
 if TYPE_CHECKING:
     from onecard.tasks.dmmnet.task import DMMNetTask  # noqa: F401 (the base class names it)

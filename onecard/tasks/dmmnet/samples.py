@@ -7,16 +7,16 @@ import numpy as np
 import torch
 
 from onecard.data.images import Array, normalise, resize
+from onecard.data.seeds import Seeds
 from onecard.data.video.masks import resize_ids, tight_boxes
 from onecard.data.video.proposals import Proposals, from_truth, pasted
 from onecard.data.video.store import Source
 from onecard.data.video.transforms import random_warp, warped
 from onecard.data.video.video import Video
 from onecard.messages import UserError, notice, some
-from onecard.seeds import Seeds
-from onecard.tasks.base import Sample, Samples
 from onecard.tasks.dmmnet.config import VideoData
-from onecard.tasks.family import Listed
+from onecard.trainer.task.base import Sample, Samples
+from onecard.trainer.task.family import Listed
 
 CLIP_LENGTH, SLOTS = 3, 5
 _ONLINE_LENGTH = 10  # the frames that a video's given ones are repeated to

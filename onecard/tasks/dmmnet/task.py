@@ -19,31 +19,33 @@ from onecard.data.video.proposals import MOST_PROPOSALS
 from onecard.data.video.store import Source, Store
 from onecard.data.video.synthetic import FromTruth
 from onecard.data.video.video import Video
+from onecard.data.weights import Weights
 from onecard.messages import UserError, log, notice, some, user_path
 from onecard.models.backbones import with_normalisation
 from onecard.models.dmmnet import checkpoints
 from onecard.models.dmmnet.loss import match_loss, soft_iou_loss
 from onecard.models.dmmnet.network import Clips, DMMNet
 from onecard.models.pretrained import load_backbone
-from onecard.step_types import Inputs, Totals, Update
-from onecard.tasks.base import Infer, Sample, Samples
-from onecard.tasks.checks import Labelled
 from onecard.tasks.dmmnet.config import DMMNetConfig, ProposalFiles
 from onecard.tasks.dmmnet.detection import Detecting, jobs_for
 from onecard.tasks.dmmnet.predict import predict_videos, videos_in
 from onecard.tasks.dmmnet.published import BENCHMARKS
 from onecard.tasks.dmmnet.review import VideoReview
+from onecard.tasks.dmmnet.rewrites import REWRITES
 from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, Videos
 from onecard.tasks.dmmnet.tracking import Scored, scored, track
-from onecard.tasks.family import Family
-from onecard.tasks.optimizers import build_optimizer
-from onecard.weights import Weights
+from onecard.trainer.task.base import Infer, Sample, Samples
+from onecard.trainer.task.checks import Labelled
+from onecard.trainer.task.family import Family
+from onecard.trainer.task.optimizers import build_optimizer
+from onecard.trainer.task.types import Inputs, Totals, Update
 
 MOST_OBJECTS = 10  # in a video of either benchmark, for planning
 
 
 class DMMNetTask(Family[DMMNetConfig]):
     schema = DMMNetConfig
+    rewrites = REWRITES
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = VideoReview

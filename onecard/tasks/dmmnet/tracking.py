@@ -14,8 +14,8 @@ from onecard.data.video.metrics import Scores, frame_scores, region_similarity
 from onecard.data.video.proposals import Detections, from_truth, pasted
 from onecard.data.video.video import Video
 from onecard.messages import UserError
-from onecard.step_types import Inputs
-from onecard.tasks.base import Infer
+from onecard.trainer.task.base import Infer
+from onecard.trainer.task.types import Inputs
 
 Propose = Callable[[Video, str], Detections]
 _PICTURED = 4  # frames

@@ -11,9 +11,9 @@ from onecard.config.schema import (
     Schedule,
     TrainConfig,
     key_of,
-    require,
     require_weights,
 )
+from onecard.messages import require
 from onecard.models.fdgan.layers import SIZE, Fusion
 from onecard.tasks.reid.config import PeopleData, ReIDConfig
 

@@ -13,12 +13,12 @@ from onecard.data.reid.people import Shot
 from onecard.data.reid.poses import POINTS, Pose, profiles
 from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.transforms import erase
+from onecard.data.seeds import Seeds
 from onecard.messages import notice, some
 from onecard.models.fdgan.layers import NOISE, SIZE
-from onecard.seeds import Seeds
-from onecard.tasks.base import Sample
 from onecard.tasks.fdgan.config import PosedData
 from onecard.tasks.reid.samples import Pairs, Photos
+from onecard.trainer.task.base import Sample
 
 SIGMA = 5
 

@@ -15,6 +15,8 @@ from onecard.data.pictures import captioned, grid
 from onecard.data.reid.people import People, Shot
 from onecard.data.reid.poses import POINTS, Pose, find_poses
 from onecard.data.reid.synthetic import Drawn, Player, drawn_people
+from onecard.data.seeds import Seeds
+from onecard.data.weights import Weights
 from onecard.messages import notice, user_path
 from onecard.models.backbones import with_normalisation
 from onecard.models.fdgan.checkpoints import latest_of_the_authors, state_for, with_encoder
@@ -23,17 +25,16 @@ from onecard.models.fdgan.loss import adversarial_loss, reconstruction_loss, sam
 from onecard.models.fdgan.network import FDGAN
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
-from onecard.seeds import Seeds
-from onecard.step_types import Inputs, Totals, Update
-from onecard.tasks.base import Best, Infer, Sample, Samples
-from onecard.tasks.checks import Labelled
 from onecard.tasks.fdgan.config import FDGANConfig
 from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
 from onecard.tasks.fdgan.published import BENCHMARKS
+from onecard.tasks.fdgan.rewrites import REWRITES
 from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
-from onecard.tasks.optimizers import build_optimizer
 from onecard.tasks.reid.task import ReIDTask
-from onecard.weights import Weights
+from onecard.trainer.task.base import Best, Infer, Sample, Samples
+from onecard.trainer.task.checks import Labelled
+from onecard.trainer.task.optimizers import build_optimizer
+from onecard.trainer.task.types import Inputs, Totals, Update
 
 SWAP_CHANCE = 1 / 10_001  # that a discriminator's labels change places in a step
 PICTURED = 4  # people that validation draws, in one standing pose
@@ -43,6 +44,7 @@ STANDING = 2 * Drawn(Path("standing"), "anyone").landmarks()
 class FDGANTask(ReIDTask):
     config: FDGANConfig
     schema = FDGANConfig
+    rewrites = REWRITES
     benchmarks = BENCHMARKS
     watched_loss = "reconstruction"  # the adversarial terms rise and fall in a healthy run
     earlier_tasks = ("reid",)

@@ -11,10 +11,10 @@ from onecard.config.schema import (
     OptimConfig,
     PairedData,
     TrainConfig,
-    require,
     require_weights,
 )
 from onecard.data.segmentation.classes import MOST_CLASSES, metric_name
+from onecard.messages import require
 from onecard.models.gscnn.backbones import WIDER_RESNET
 
 SMALLEST_CROP = 16

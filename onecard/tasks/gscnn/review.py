@@ -8,8 +8,8 @@ import numpy as np
 from onecard.data.charts import chart, csv_bytes, label
 from onecard.data.images import Array
 from onecard.data.segmentation.classes import IGNORE, metric_name
-from onecard.step_types import Inputs
-from onecard.tasks.review import Guess, Ranked, Review
+from onecard.trainer.task.review import Guess, Ranked, Review
+from onecard.trainer.task.types import Inputs
 
 if TYPE_CHECKING:
     from onecard.tasks.gscnn.task import GatedSCNNTask  # noqa: F401 (the base class names it)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from onecard.data.images import Array, jitter_colours, normalise, resized_size
+from onecard.data.seeds import Seeds
 from onecard.data.segmentation import transforms
 from onecard.data.segmentation.scene import Scene
 from onecard.models.gscnn.canny import canny_map
-from onecard.seeds import Seeds
-from onecard.tasks.base import Sample
-from onecard.tasks.family import Listed
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.views import whole_image
+from onecard.trainer.task.base import Sample
+from onecard.trainer.task.family import Listed
 
 NOISE_LEVELS = 2**16  # there is a draw for each class at each pixel, so they travel as int16
 

@@ -19,7 +19,7 @@ from onecard.data.segmentation.classes import CITYSCAPES, IGNORE, Classes, class
 from onecard.data.segmentation.scene import Scene, SceneFiles
 from onecard.data.segmentation.streets import street_splits
 from onecard.data.segmentation.transforms import resize_image
-from onecard.deployment import Signature
+from onecard.data.weights import Weights
 from onecard.messages import UserError
 from onecard.models.backbones import with_normalisation
 from onecard.models.gscnn.backbones import WIDER_RESNET
@@ -27,23 +27,25 @@ from onecard.models.gscnn.checkpoints import is_wider_resnet, load_backbone, sta
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.models.gscnn.network import GatedSCNN
 from onecard.models.norm import BiasedBatchNorm2d
-from onecard.step_types import Inputs, Totals
-from onecard.tasks.base import Infer, Sample, Samples
-from onecard.tasks.checks import Labelled
-from onecard.tasks.family import Family
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
 from onecard.tasks.gscnn.published import BENCHMARKS
 from onecard.tasks.gscnn.review import SegmentationReview
+from onecard.tasks.gscnn.rewrites import REWRITES
 from onecard.tasks.gscnn.samples import Crops, Scenes, as_uniform, training_sample
 from onecard.tasks.gscnn.views import segment, whole_image
-from onecard.weights import Weights
+from onecard.trainer.task.base import Infer, Sample, Samples
+from onecard.trainer.task.checks import Labelled
+from onecard.trainer.task.deployment import Signature
+from onecard.trainer.task.family import Family
+from onecard.trainer.task.types import Inputs, Totals
 
 PANEL_WIDTH = 480
 
 
 class GatedSCNNTask(Family[GatedSCNNConfig]):
     schema = GatedSCNNConfig
+    rewrites = REWRITES
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = SegmentationReview

@@ -9,9 +9,9 @@ from onecard.data.images import Array, normalise, resized_size
 from onecard.data.segmentation.transforms import resize_image
 from onecard.models.gscnn.canny import canny_map
 from onecard.models.numerics import bilinear
-from onecard.step_types import Inputs
-from onecard.tasks.base import Sample
 from onecard.tasks.gscnn.config import GatedSCNNConfig
+from onecard.trainer.task.base import Sample
+from onecard.trainer.task.types import Inputs
 
 
 def _views(config: GatedSCNNConfig) -> list[tuple[float, bool]]:

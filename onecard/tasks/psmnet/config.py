@@ -4,16 +4,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
 
-from onecard.config.schema import (
-    BatchConfig,
-    Config,
-    Kind,
-    ModelConfig,
-    PairedData,
-    TrainConfig,
-    key_of,
-    require,
-)
+from onecard.config.schema import BatchConfig, Config, Kind, ModelConfig, PairedData, TrainConfig, key_of
+from onecard.messages import require
 from onecard.models.psmnet.loss import HEAD_WEIGHTS
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from onecard.data.images import Array
 from onecard.data.stereo.metrics import SCENEFLOW_LIMIT
-from onecard.step_types import Inputs
 from onecard.tasks.psmnet.samples import restore
-from onecard.tasks.review import Guess, Ranked, Review
+from onecard.trainer.task.review import Guess, Ranked, Review
+from onecard.trainer.task.types import Inputs
 
 if TYPE_CHECKING:
     from onecard.tasks.psmnet.task import PSMNetTask  # noqa: F401 (the base class names it)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from onecard.data.images import Array, normalise, resized_size
+from onecard.data.seeds import Seeds
 from onecard.data.stereo.pair import Pair, read_pair
 from onecard.data.stereo.transforms import pad_top_right, random_window, resize_disparity, resize_view
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
-from onecard.seeds import Seeds
-from onecard.tasks.base import Sample
-from onecard.tasks.family import Listed
+from onecard.trainer.task.base import Sample
+from onecard.trainer.task.family import Listed
 
 Resize = float | list[int] | None
 

@@ -20,26 +20,28 @@ from onecard.data.stereo import metrics
 from onecard.data.stereo.catalogue import DATA_SETS, StereoSet, find_splits
 from onecard.data.stereo.pair import Pair
 from onecard.data.stereo.sceneflow import sceneflow_downloads
-from onecard.deployment import Signature
+from onecard.data.weights import Weights
 from onecard.messages import UserError, log, notice
 from onecard.models.psmnet import checkpoints
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE, Basic, StackedHourglass
-from onecard.step_types import Inputs, Totals
-from onecard.tasks.base import Best, Infer, Sample, Samples
-from onecard.tasks.checks import Labelled
-from onecard.tasks.family import Family
 from onecard.tasks.psmnet.checks import disparity_faults
 from onecard.tasks.psmnet.config import PSMNetConfig
 from onecard.tasks.psmnet.predict import predict_pairs
 from onecard.tasks.psmnet.published import BENCHMARKS
 from onecard.tasks.psmnet.review import StereoReview
+from onecard.tasks.psmnet.rewrites import REWRITES
 from onecard.tasks.psmnet.samples import Crops, Pairs, padded_size, restore, whole_views
-from onecard.weights import Weights
+from onecard.trainer.task.base import Best, Infer, Sample, Samples
+from onecard.trainer.task.checks import Labelled
+from onecard.trainer.task.deployment import Signature
+from onecard.trainer.task.family import Family
+from onecard.trainer.task.types import Inputs, Totals
 
 
 class PSMNetTask(Family[PSMNetConfig]):
     schema = PSMNetConfig
+    rewrites = REWRITES
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = StereoReview

@@ -3,19 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from onecard.config.schema import (
-    BackboneModel,
-    BatchConfig,
-    Config,
-    DataConfig,
-    Kind,
-    OptimConfig,
-    TrainConfig,
-    key_of,
-    require,
-)
+from onecard.config.schema import BackboneModel, BatchConfig, Config, DataConfig, Kind, OptimConfig, TrainConfig, key_of
 from onecard.data.images import resized_size
 from onecard.data.reid.transforms import Erasing
+from onecard.messages import require
 
 SMALLEST_SIDE = 32  # the backbone's stride
 

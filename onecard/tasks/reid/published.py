@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onecard.tasks.published import Benchmark, Figures
+from onecard.trainer.task.published import Benchmark, Figures
 
 # The authors' code takes every image of a test identity for a query. That is not the benchmarks' official protocol.
 _SPLITS: dict[str, dict[str, object]] = {

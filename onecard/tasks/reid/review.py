@@ -12,10 +12,10 @@ from onecard.data.charts import chart, csv_bytes
 from onecard.data.images import Array
 from onecard.data.reid.metrics import match_ranks, query_scores
 from onecard.data.reid.ranking import rank
-from onecard.step_types import Inputs
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.samples import Candidates
-from onecard.tasks.review import Guess, Ranked, Review
+from onecard.trainer.task.review import Guess, Ranked, Review
+from onecard.trainer.task.types import Inputs
 
 if TYPE_CHECKING:
     from onecard.tasks.reid.task import ReIDTask  # noqa: F401 (the base class names it)

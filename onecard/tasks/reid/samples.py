@@ -14,9 +14,9 @@ from onecard.data.reid.people import Shot
 from onecard.data.reid.protocols import Search
 from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.transforms import Erasing, augment
-from onecard.seeds import Seeds
-from onecard.tasks.base import Sample, Samples
-from onecard.tasks.family import Listed
+from onecard.data.seeds import Seeds
+from onecard.trainer.task.base import Sample, Samples
+from onecard.trainer.task.family import Listed
 
 PREVIEW_QUERIES, PREVIEW_MATCHES = 6, 3
 _FEW = 160  # images, all of which the trial validation ranks

@@ -16,24 +16,24 @@ from onecard.data.reid.layouts import market_shot
 from onecard.data.reid.people import People, identities_of
 from onecard.data.reid.protocols import Search, all_against_all, published_validation, search_of, with_validation
 from onecard.data.reid.sampler import PairSampler
-from onecard.deployment import Signature
+from onecard.data.weights import Weights, unused_parts, with_new_parts
 from onecard.messages import UserError, log, notice
 from onecard.models.backbones import timm_fixes_the_size, with_normalisation
 from onecard.models.pretrained import load_backbone
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
-from onecard.step_types import Inputs, Totals
-from onecard.tasks.base import Best, Infer, Sample, Samples
-from onecard.tasks.checks import Labelled
-from onecard.tasks.family import Family
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
 from onecard.tasks.reid.predict import predict_rankings
 from onecard.tasks.reid.published import BENCHMARKS
 from onecard.tasks.reid.review import RankingReview
 from onecard.tasks.reid.samples import Candidates, Pairs, Photos, as_input
-from onecard.weights import Weights, unused_parts, with_new_parts
+from onecard.trainer.task.base import Best, Infer, Sample, Samples
+from onecard.trainer.task.checks import Labelled
+from onecard.trainer.task.deployment import Signature
+from onecard.trainer.task.family import Family
+from onecard.trainer.task.types import Inputs, Totals
 
 
 class ReIDTask(Family[ReIDConfig]):

@@ -1,0 +1,165 @@
+"""Reading weight files, ours and other people's, without running anything that they name."""
+
+import json
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from onecard.config.files import Settings, flatten
+from onecard.data.files import written_atomically
+from onecard.data.pickles import load_inertly
+from onecard.messages import UserError, notice, some, user_path
+
+CHECKPOINT_FORMAT = 1  # of exports too
+_EXPORT_KEY = "onecard"  # in a safetensors file's metadata
+
+
+class DamagedFile(UserError):
+    """A file that was cut short or changed, or never held tensors."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    tensors: dict[str, Tensor]  # without DataParallel's `module.` prefix
+    settings: Settings | None  # the config that trained them, if the file is one of ours
+    held_out: list[str] | None = None  # the names that its run validated on, where that was a draw
+    optimizers: list[dict[str, Any]] | None = None
+    buffers: dict[str, Tensor] = field(default_factory=dict)  # the non-persistent ones that training changed
+
+
+def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda folder: None) -> Weights:
+    """Read a checkpoint or an export of ours, a run's folder (its best.pt), or a network in any usual wrapper."""
+    path = user_path(name)
+    if path.is_dir():
+        found = next((path / file for file in ("best.pt", "last.pt") if (path / file).is_file()), None) or find_in(path)
+        if not found:
+            raise UserError(f"weights={name} is a folder without best.pt or last.pt. Give the file, not unpacked.")
+        path = found
+    content = load_file(path)
+    if is_checkpoint(content, path):
+        if "skips" in content and content["skips"] == content["step"]:
+            notice(f"Every step of {path} was skipped, so it holds the weights that its run started with.")
+        return Weights(
+            path,
+            content.get("ema") or content["model"],
+            flatten(content["config"]),
+            content.get("held_out"),
+            content.get("optimizers"),
+            content.get("buffers", {}),
+        )
+    if isinstance(content, Mapping):
+        for state in (content.get("state_dict"), content.get("model"), content):
+            if isinstance(state, Mapping) and state and all(isinstance(value, Tensor) for value in state.values()):
+                return Weights(path, {str(key).removeprefix("module."): value for key, value in state.items()}, None)
+    raise UserError(f"{path} holds no state dict. Give a checkpoint of onecard's, or the authors' file as downloaded.")
+
+
+def is_checkpoint(content: Any, path: Path) -> bool:
+    if not (isinstance(content, dict) and {"format", "config", "model"} <= content.keys()):
+        return False
+    if content["format"] > CHECKPOINT_FORMAT:
+        raise UserError(f"{path} has checkpoint format {content['format']}, from a newer onecard. Upgrade onecard.")
+    if path.suffix.lower() != ".safetensors" and zipfile.is_zipfile(path):
+        _require_checksums(path)
+    return True
+
+
+def _require_checksums(path: Path) -> None:
+    """torch writes them but does not check them, so a changed byte would silently change a weight."""
+    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:
+            return
+    raise DamagedFile(f"{path} is damaged: a checksum is wrong. Use an earlier checkpoint, or copy it again.")
+
+
+def write_export(path: Path, state: Mapping[str, Any], buffers: Mapping[str, Tensor], config: dict[str, Any]) -> None:
+    """Write a state dict, the non-persistent buffers that go with it, and their config."""
+    extra = {key: value for key, value in state.items() if not isinstance(value, Tensor)}  # from `get_extra_state`
+    try:
+        about = json.dumps({"format": CHECKPOINT_FORMAT, "config": config, "buffers": list(buffers), "model": extra})
+    except TypeError as error:
+        raise UserError(f"An export cannot hold {some(list(extra))} ({error}). Share the run's best.pt.") from error
+    # Copies, since safetensors refuses tensors that share memory, as tied weights do.
+    packed = {
+        key: tensor.clone(memory_format=torch.contiguous_format)
+        for key, tensor in {**state, **buffers}.items()
+        if key not in extra
+    }
+    with written_atomically(path) as file:
+        file.write(safetensors.torch.save(packed, {"format": "pt", _EXPORT_KEY: about}))
+
+
+def _load_safetensors(path: Path) -> Any:
+    """An export of ours is given the shape of a checkpoint."""
+    with safetensors.safe_open(path, "pt") as file:
+        about = (file.metadata() or {}).get(_EXPORT_KEY)
+    tensors = safetensors.torch.load_file(path)
+    if not about:
+        return tensors
+    content = json.loads(about)
+    buffers = {name: tensors.pop(name) for name in content.get("buffers", ())}
+    return content | {"model": tensors | content.get("model", {}), "buffers": buffers}
+
+
+def load_file(path: Path) -> Any:
+    """The tensors and plain values in a `torch.save` file, on the CPU. Whole objects in it are read as data."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Check the path in weights=.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return _load_safetensors(path)
+        with suppress(Exception):  # it refuses objects, Python 2's strings and the oldest format, each in its own way
+            return torch.load(path, map_location="cpu", weights_only=True)
+        return load_inertly(path)
+    except Exception as error:  # a damaged file can make the reader fail in any way
+        raise DamagedFile(f"{path} is damaged or is not a PyTorch file ({error}). Fetch or copy it again.") from error
+
+
+def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
+    """For fine-tuning: the file's tensors, but the model's own for a part that is missing or of another size."""
+    tensors = dict(weights.tensors)
+    for prefix in prefixes:
+        own = {key: value for key, value in model.state_dict().items() if key.startswith(prefix)}
+        if any(key not in tensors or tensors[key].shape != own[key].shape for key in own if own[key].ndim):
+            notice(f"{weights.path} has no {prefix.rstrip('.')} of this network's size, so that part starts anew.")
+            tensors |= own
+    return tensors
+
+
+def unused_parts(model: nn.Module) -> dict[str, Tensor]:
+    """Such as a backbone's ImageNet classifier. It is never run, so a file may have any, or none."""
+    return {key: each.detach() for key, each in model.named_parameters() if not each.requires_grad}
+
+
+def load_into(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Load every tensor, or explain how the file and the network differ."""
+    own = model.state_dict()
+    # Files from before torch 0.4.1 have no batch counters.
+    state = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")} | dict(tensors)
+    faults = {
+        "Missing from the file": [key for key in own if key not in state],
+        "Not in the network": [key for key in state if key not in own],
+        "Of another shape": [
+            f"{key} ({list(state[key].shape)} in the file, {list(value.shape)} here)"
+            for key, value in own.items()
+            if isinstance(value, Tensor) and key in state and state[key].shape != value.shape
+        ],
+    }
+    if any(faults.values()):
+        details = "".join(f"\n  {fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
+        raise UserError(f"{path} holds the weights of another network. Check --config and the model.* keys.{details}")
+    if broken := [key for key, value in own.items() if _has_nan(state[key]) and not _has_nan(value)]:
+        raise UserError(f"{path} has NaN in {some(broken, 3)}. Use weights from before its training diverged.")
+    model.load_state_dict(state)
+
+
+def _has_nan(value: Any) -> bool:
+    return isinstance(value, Tensor) and bool(value.isnan().any())

@@ -1,0 +1,168 @@
+"""The one comparison with the plain step, which `verify`, the check on the card, `gpu-check` and `bench` all make.
+
+In float64 the tolerances are fixed. A card computes in float32 at best, where rounding alone can move a gradient by
+percents. So there the plain step is also run on slightly changed inputs and weights, and how far that moves it sets
+the tolerance.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from onecard.bench.trial import random_batch, random_model
+from onecard.bench.trick import KeyedPlain, SubBatch, Trick, TrickStep
+from onecard.capture.specs import CPU
+from onecard.device.precision import Precision
+from onecard.device.reserving import reserve
+from onecard.step.buffers import norm_layers
+from onecard.step.optimizers import move, state_tensors
+from onecard.step.self_check import LEAST_TOLERANCE
+from onecard.trainer.dropout import KeyedDropout
+from onecard.trainer.runners import Runner
+from onecard.trainer.savings import Savings
+from onecard.trainer.setup import Setup
+from onecard.trainer.step import runner_for
+from onecard.trainer.task.types import Batch, Loss, map_tensors
+
+FP64, TOLERANCE = Precision("fp64"), 1e-9
+# Adam divides by the gradient's size, and so magnifies the rounding of one that should be 0.
+TOLERANCES = {"gradient_error": TOLERANCE, "buffer_error": TOLERANCE, "update_error": 1e-6}
+_NUDGE = {"fp64": 1e-13, "fp32": 1e-5, "fp16": 1e-3, "bf16": 8e-3}  # the relative change of inputs and weights
+_TIMES_THE_NOISE = 4
+
+
+@dataclass(frozen=True)
+class Result:
+    """Of one step, on the host."""
+
+    loss: float
+    gradients: dict[str, Tensor]  # as the optimisers are given them
+    buffers: dict[str, Tensor]
+    updates: dict[str, Tensor] = field(default_factory=dict)  # over two steps, so that an optimiser's state shows
+
+
+class Error(NamedTuple):
+    size: float  # relative
+    tolerance: float
+
+
+def relative_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+    """The L2 norm of the difference of all tensors together, over that of `expected`. A missing tensor is zeros."""
+    zero = torch.zeros(())
+    gap = sum(
+        (actual.get(key, zero).double() - expected.get(key, zero).double()).square().sum().item()
+        for key in actual | expected
+    )
+    norm = sum(tensor.double().square().sum().item() for tensor in expected.values())
+    return (gap / norm if norm else gap) ** 0.5
+
+
+def errors_of(actual: Result, expected: Result) -> dict[str, float]:
+    """In half precision rounding can turn a deep network's gradient altogether, and then only its norms still tell."""
+    norms = (map_tensors(torch.linalg.vector_norm, each.gradients) for each in (actual, expected))
+    # A buffer may hold an infinite bound, whose difference from itself would be NaN.
+    buffers = (map_tensors(lambda x: x.nan_to_num(math.nan, 1, -1), each.buffers) for each in (actual, expected))
+    return {
+        "loss_error": abs(actual.loss - expected.loss) / abs(expected.loss or 1),
+        "gradient_error": relative_error(actual.gradients, expected.gradients),
+        "gradient_norm_error": relative_error(*norms),
+        "buffer_error": relative_error(*buffers),
+    }
+
+
+def result_of(step: TrickStep, batch: Batch, applies: bool = True, with_updates: bool = False) -> Result:
+    def kept(named: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: each.detach().to(CPU, copy=True) for name, each in named.items() if each is not None}
+
+    parameters, gradients = dict(step.network.named_parameters()), {}
+    start = kept(parameters if with_updates else {})  # type: ignore[arg-type]
+    loss = step(batch, lambda: gradients.update(kept({name: x.grad for name, x in parameters.items()})), applies)  # type: ignore[misc]
+    buffers = kept({name: each for name, each in step.network.named_buffers() if each.is_floating_point()})
+    if with_updates:
+        step(batch)
+    return Result(loss, gradients, buffers, {name: parameters[name].detach().cpu() - start[name] for name in start})
+
+
+class Comparison:
+    """Takes a small step on made-up data, with a trick and without."""
+
+    def __init__(self, small: Setup, device: torch.device) -> None:
+        self.setup, self.device, self.batch = small, device, random_batch(small.task)
+        self._plain: dict[object, tuple[Result, dict[str, float]]] = {}
+
+    def result(
+        self, trick: Trick, precision: Precision | None = None, change: float = 0, with_updates: bool = False
+    ) -> Result:
+        """In float64, unless a `precision` asks for the step that a card is checked with. `change` adds noise."""
+        model, generator = random_model(self.setup), torch.Generator().manual_seed(0)
+
+        def nudged(tensor: Tensor) -> Tensor:
+            if change and tensor.is_floating_point():
+                tensor = tensor * (1 + change * torch.randn(tensor.shape, generator=generator, dtype=torch.float64))
+            return tensor.to((precision or FP64).dtype_for(tensor))
+
+        for layer in norm_layers(model) if precision else ():
+            if layer.bias is not None:  # with fewer ReLUs near their kink, a deep network amplifies rounding less
+                nn.init.constant_(layer.bias, 0.5)
+        for parameter in model.parameters():  # which also reaches a network whose inputs are integers
+            parameter.data = nudged(parameter.data)
+        replicas = [replace(each, inputs=map_tensors(nudged, each.inputs)) for each in self.batch.replicas]
+        step = TrickStep(self.setup.task, model.to(self.device, (precision or FP64).dtype), precision or FP64, trick)
+        return result_of(step, replace(self.batch, replicas=replicas), precision is None, with_updates)
+
+    def sizes(self, trick: Trick, with_updates: bool = False) -> dict[str, float | None]:
+        """The errors in float64. A trick that updates the weights during backward leaves no gradient to compare."""
+        is_keyed = trick.keyed_dropout and bool(KeyedDropout(random_model(self.setup).train(), torch.empty(0)).layers)
+        if (key := (is_keyed, with_updates)) not in self._plain:
+            self._plain = {key: (self.result(KeyedPlain() if is_keyed else Trick(), with_updates=with_updates), {})}
+        plain, _ = self._plain[key]
+        own = plain if type(trick) is Trick else self.result(trick, with_updates=with_updates)
+        errors = errors_of(own, plain)
+        return {
+            "gradient_error": errors["gradient_error"] if own.gradients or not with_updates else None,
+            "buffer_error": errors["buffer_error"],
+            "update_error": relative_error(own.updates, plain.updates) if with_updates else None,
+        }
+
+    def errors(self, trick: Trick, precision: Precision) -> dict[str, Error]:
+        """The errors in a card's precision, without those for which the plain step itself overflows."""
+        if precision not in self._plain:
+            change, least = _NUDGE[precision.name], LEAST_TOLERANCE[precision.name]
+            expected, moved = (self.result(KeyedPlain(), precision, each) for each in (0, change))
+            noise = errors_of(moved, expected)
+            self._plain[precision] = expected, {name: least + _TIMES_THE_NOISE * noise[name] for name in noise}
+        expected, tolerances = self._plain[precision]
+        sizes = errors_of(self.result(trick, precision), expected)
+        return {name: Error(sizes[name], most) for name, most in tolerances.items() if math.isfinite(most)}
+
+
+class Planned(Trick):
+    """One of our plans, on the runner that training uses."""
+
+    keyed_dropout = True
+
+    def __init__(self, savings: Savings) -> None:
+        self.savings = savings
+        self.optimizers: list[Optimizer] = []
+        self.runner: Runner | None = None
+        self.losses: dict[Loss, int] = {}
+
+    def optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self.optimizers.append(optimizer)
+        device = optimizer.param_groups[0]["params"][0].device
+        optimizer.register_step_pre_hook(lambda *_: move(state_tensors(optimizer), device))
+        return optimizer
+
+    def step(self, batch: SubBatch) -> None:
+        if not self.runner:
+            self.runner = runner_for(batch.task, batch.model, batch.precision, self.savings, len(self.optimizers))
+            if self.savings.budget:
+                reserve(batch.device, self.savings.reserved, batch.model.parameters())
+        update, one = self.losses.setdefault(batch.function, len(self.losses)), torch.ones_like(batch.totals["samples"])
+        if self.runner.driver.offloads_optimizer(update):
+            move((each for optimizer in self.optimizers for each in state_tensors(optimizer)), CPU)
+        batch.losses.append(self.runner(batch.function, batch.replicas, batch.totals, one, update)["loss"])

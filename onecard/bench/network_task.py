@@ -1,0 +1,137 @@
+"""A network from `--model` as a task, so that the commands can treat it as they do a preset."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from onecard.bench.networks import Network, outputs_in
+from onecard.capture.modes import recording
+from onecard.capture.placeholder import running_session
+from onecard.config.layers import Layers
+from onecard.config.schema import Config, ModelConfig
+from onecard.config.typed import parse_overrides, settings_of
+from onecard.device.cards import card_for
+from onecard.device.precision import Precision
+from onecard.messages import UserError
+from onecard.models.numerics import at_least_fp32
+from onecard.step.guest import FOR_THE_OPTIMISER
+from onecard.step.rehearsal import end_forward_pass
+from onecard.step.replicas import by_replica
+from onecard.trainer.plan import RunPlan, make_plan
+from onecard.trainer.planning import budget_for
+from onecard.trainer.setup import Setup, prepare
+from onecard.trainer.task.base import Sample, Task
+from onecard.trainer.task.types import Inputs, Totals
+from onecard.trainer.workload import workload_of
+from onecard.trainer.world import World
+
+Source = str | Network  # what --config or --model names
+_KEYS = ("memory.", "batch.size", "batch.replicas", "device", "out")
+
+
+@dataclass
+class NetworkModel(ModelConfig):
+    spec: str = ""
+    inputs: list[list[int]] = field(default_factory=list)  # one sample's shapes
+
+
+@dataclass
+class NetworkConfig(Config):
+    model: NetworkModel = field(default_factory=NetworkModel)
+
+
+class NetworkTask(Task[NetworkConfig]):
+    """With Adam, and the outputs' mean square for a loss."""
+
+    schema = NetworkConfig
+    loss_adds_over_samples = True
+
+    @property
+    def network(self) -> Network:
+        model = self.config.model
+        return Network(model.spec, tuple((self.config.batch.size, *each) for each in model.inputs))
+
+    def build_model(self) -> nn.Module:
+        return self.network.build()
+
+    @classmethod
+    def has_a_dataset(cls) -> bool:
+        return False
+
+    def example(self) -> Sample:
+        return {str(index): torch.zeros(shape) for index, shape in enumerate(self.config.model.inputs)}
+
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        return _mean_square(model(*inputs.values()), totals)
+
+    def eval_inputs(self) -> Inputs:
+        return {}
+
+    def infer(self, model: nn.Module, inputs: Inputs) -> Any:
+        return None
+
+
+def _mean_square(result: Any, totals: Totals) -> dict[str, Tensor]:
+    squares = [at_least_fp32(each).square().reshape(len(each), -1) for each in outputs_in(result) if each.requires_grad]
+    return {"loss": torch.stack([each.mean(1).sum() for each in squares]).sum() / totals["samples"]}
+
+
+def source_of(args: Namespace) -> Source:
+    if args.model is None and args.input:
+        raise UserError("--input goes with --model. A config's shapes are batch.size and data.crop.")
+    return args.config if args.model is None else Network.parse(args.model, args.input)
+
+
+def setup_for(source: Source, overrides: Sequence[str]) -> Setup:
+    if isinstance(source, str):
+        return prepare(source, overrides, "plan")
+    given = parse_overrides(NetworkConfig, overrides)
+    if others := [key for key in given if not key.startswith(_KEYS)]:
+        raise UserError(f"{others[0]} does not apply to --model, which takes memory.*, {', '.join(_KEYS[1:])}.")
+    own = {"model.spec": source.spec, "model.inputs": [list(each[1:]) for each in source.shapes]}
+    defaults = settings_of(NetworkConfig()) | own | {"batch.size": source.shapes[0][0]}
+    layers = Layers(source.spec.rpartition(":")[2], NetworkConfig, defaults, {}, given)
+    task = NetworkTask(layers.config())  # type: ignore[arg-type]
+    task.config.check()
+    return Setup(task, layers, None, "plan")
+
+
+def plan_call(
+    setup: Setup, precision: Precision, device: torch.device, is_elsewhere: bool = False, explain: bool = False
+) -> RunPlan:
+    """Plan what `wrap` would do with this batch under that autocast: a call, and then a backward pass."""
+    config, workload = setup.config, workload_of(setup)
+    memory, network = (
+        replace(config.memory, channels_last=config.memory.channels_last is True),
+        cast(NetworkTask, setup.task).network,
+    )
+    batch = [torch.zeros(shape, dtype=precision.dtype, device=device) for shape in network.shapes]
+
+    def loss(model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+        with recording(None, by_replica(config.batch.replicas, config.batch.size)):
+            outputs = model(*batch)
+        end_forward_pass(running_session())
+        return _mean_square(outputs, totals)
+
+    trainable = sum(each.numel() for each in workload.model.parameters() if each.requires_grad)
+    workload = replace(
+        workload,
+        updates=lambda model: [replace(each, loss=loss) for each in setup.task.updates(model)],
+        inputs=lambda size: {},
+        group=[config.batch.size],
+        has_gradients=False,
+        eval_inputs=None,
+        reserve=FOR_THE_OPTIMISER * trainable * precision.dtype.itemsize + sum(each.nbytes for each in batch),
+    )
+    card, budget = card_for(memory.card, device), budget_for(memory, device, World())
+    try:
+        return make_plan(workload, memory, precision, budget, card, device, is_elsewhere, explain)
+    except (RuntimeError, ValueError, TypeError, AssertionError, IndexError) as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise UserError(
+            f"--model {network.spec} does not run on this --input ({reason}). Correct its shape."
+        ) from error

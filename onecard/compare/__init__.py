@@ -1,1 +1,0 @@
-"""Our step beside others: `onecard verify` checks its result, and `onecard bench` its memory and time."""

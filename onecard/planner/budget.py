@@ -1,0 +1,30 @@
+"""What there is room for, on the card and in the host's RAM. `device/budgets.py` finds the numbers."""
+
+from typing import NamedTuple
+
+
+class Idle(NamedTuple):
+    """What offloading the optimiser's state frees on the card, and what it costs in RAM and time."""
+
+    card: int = 0
+    host: int = 0
+    seconds: float = 0
+
+
+class Budget(NamedTuple):
+    """The bytes that a plan may use, and those of them that are taken already."""
+
+    card: int | None  # for tensors. None asks for the least.
+    host: int = 0  # for what is offloaded
+    reserved: int | None = None  # for tensors with workspace and the allocator's waste. None is no limit.
+    fixed: int = 0  # taken by what is not in the graph, such as the weights
+    between: int = 0  # taken by other calls, between this one's forward and backward pass
+    floor: int = 0  # a peak that the run reaches anyway, so that asking for less would gain nothing
+    idle: Idle = Idle()  # the part of `fixed` that a plan may offload
+
+    def holds(self, tensors: int, reserved: int) -> bool:
+        """Return whether these peaks of tensors and of reserved memory are both within the budget."""
+        return self.card is None or (tensors <= self.card and (self.reserved is None or reserved <= self.reserved))
+
+
+UNLIMITED = Budget(2**62, 2**62)

@@ -1,0 +1,75 @@
+"""What all users of one device share: its memory, the work that is pending, and the passes that wait for backward."""
+
+import weakref
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from onecard.capture.values import Node, Value, break_copy_on_write
+from onecard.planner.allocator import allocated
+from onecard.runtime.executor import kernels_only
+from onecard.runtime.loans import Loans
+from onecard.runtime.offloading import Offloader
+
+
+@dataclass(eq=False)
+class Pass:
+    """A forward pass whose backward pass has not run yet. It lives as long as its autograd graph."""
+
+    session: Any  # None for a plain pass
+    real: int  # the bytes that it holds in real tensors, which cannot be moved
+    on_later: Callable[[int], None]  # is told of `later`
+    later: int = 0  # the bytes that the passes after it would hold meanwhile, if they ran eagerly
+
+    def followed_by(self, size: int) -> None:
+        self.later += size
+        self.on_later(self.later)
+
+
+@cache
+def _watch_optimizers() -> None:
+    """An optimiser may step while a pass that would recompute from the old weights waits for backward."""
+
+    @torch.compiler.disable
+    def before_a_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        break_copy_on_write(each for group in optimizer.param_groups for each in group["params"])
+
+    register_optimizer_step_pre_hook(before_a_step)
+
+
+class Device:
+    def __init__(self, device: torch.device) -> None:
+        self.offloader = Offloader(device)
+        self.pending: list[weakref.ref[Node]] = []
+        self.values: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()  # with data, oldest first
+        self.models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # each one's weights and reserve
+        self.loans = Loans()
+        self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self.backward_passes: set[int] = set()  # that will compute what is pending when they end
+        _watch_optimizers()
+
+    def idle(self, busy: Collection[Value | None] = ()) -> tuple[list[Value], int, int]:
+        """Return the values with data that are not among `busy`, and their bytes on the card and on the host."""
+        values, sizes = [value for value in self.values if value.pieces and value not in busy], [0, 0]
+        for value in values:
+            for piece, on_host in zip(value.pieces or (), value.stored.on_host, strict=True):
+                sizes[on_host] += allocated(piece.nbytes)
+        return values, sizes[False], sizes[True]
+
+    def evict(self, values: list[Value], size: int) -> None:
+        """Move at least so many bytes of these to the host. The oldest go first, since backward needs them last."""
+        with kernels_only():
+            for value in values:
+                if size <= 0 or not value.pieces or all(value.stored.on_host):
+                    continue
+                for chunk in (chunk for chunk, on_host in enumerate(value.stored.on_host) if not on_host):
+                    size -= allocated(value.pieces[chunk].nbytes)
+                    value.pieces[chunk] = self.offloader.offload(value.pieces[chunk], overlap=False).finish()
+                value.stored = value.stored._replace(on_host=(True,) * len(value.pieces))
+
+
+device_state = cache(Device)

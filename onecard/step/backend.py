@@ -1,0 +1,222 @@
+"""Computing what sessions have recorded: the graph's plan is looked up or made, checked against the budget, and run."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from onecard.capture.graph import Recording, extract
+from onecard.capture.recorder import Backend, PendingWrite, Session, unrecorded
+from onecard.capture.specs import SMALL
+from onecard.capture.values import LOCK, Value, break_copy_on_write
+from onecard.messages import UserError, gib
+from onecard.planner.budget import Budget
+from onecard.planner.placement import Strategy
+from onecard.planner.search import Options, Plan, Planner
+from onecard.runtime.ahead import RunAhead
+from onecard.runtime.executor import Executable, Execution, kernels_only
+from onecard.runtime.state import device_state
+from onecard.step.explanations import Trace, why_it_does_not_fit
+from onecard.step.fusing import Fusing
+from onecard.step.gradients import make_gradients_real
+from onecard.step.plans import Plans
+
+_LARGE_SAMPLE = 1 / 32  # of the card. A map with less than this for each sample can run whole.
+
+
+class DoesNotFit(UserError):
+    """No plan is within the budget."""
+
+
+class ScheduledBackend(Backend):
+    """Runs one model's sessions on one device, as the scheduled step.
+
+    Args:
+        is_guest: The model is wrapped, in somebody else's loop. So it leaves room for all wrapped models on the device
+            and for their passes that wait for backward, and it leaves the user's tensors as they came.
+
+    Attributes:
+        card: The setting that the budget comes from, for messages. With None the nearest plan runs if none fits.
+        hint: A strategy to try before searching.
+        later: What the calls that follow the running one will hold, over what it holds.
+        peak: The highest of all plans so far, in bytes.
+        on_new_plan: Is called with each plan before it first runs.
+    """
+
+    def __init__(
+        self, device: torch.device, options: Options, budget: Budget, fusing: Fusing, is_guest: bool = False
+    ) -> None:
+        self.device, self.options, self.budget, self.fusing, self.is_guest = device, options, budget, fusing, is_guest
+        self.state, self.plans = device_state(device), Plans(device)
+        self.pending = self.state.pending
+        self.card: str | None = None
+        self.hint: Strategy | None = None
+        self.later, self.peak = 0.0, 0
+        self.on_new_plan: Callable[[Trace], None] = lambda trace: None
+        self.latest: Executable | None = None
+        self._ahead: RunAhead | None = None
+
+    def fixed(self, session: Session | None) -> int:
+        """Return the bytes on the card that no plan can move, with the session's own."""
+        passes = (each.real for each in self.state.passes if each.session is not session or session is None)
+        others = sum(self.state.models.values()) + sum(passes) if self.is_guest else 0
+        return self.budget.fixed + others + (session.fixed if session else 0)
+
+    def budget_for(self, session: Session, on_card: int = 0, on_host: int = 0) -> Budget:
+        """Return the budget of a session's next graph, while other values take `on_card` and `on_host` bytes."""
+        budget, fixed = self.budget, self.fixed(session)
+        later = self.later if torch._C._current_graph_task_id() == -1 else 0
+        between = int(max(0, (budget.card or 0) - fixed) * later / (1 + later))
+        floor = self.peak if budget.card is None else 0
+        return Budget(budget.card, budget.host - on_host, budget.reserved, fixed + on_card, between, floor)
+
+    def compute(
+        self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite] = (), everything: bool = False
+    ) -> None:
+        recording, targets = self.describe(session, wanted, writes, everything)
+        if recording is not None:
+            self.run(session, recording, targets)
+        results = [(each.storage.real, each.storage.value.pieces if each.storage.value else None) for each in writes]
+        copies: list[Any] = [(real, pieces[0]) for real, pieces in results if pieces and pieces[0] is not real]
+        del recording  # and with it the snapshots of the old values, which a write would have to copy
+        if copies:
+            with kernels_only():  # the version counters have moved already
+                break_copy_on_write(reals := [real for real, _ in copies])
+                torch._foreach_copy_(reals, [new for _, new in copies])
+
+    def describe(
+        self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite], everything: bool
+    ) -> tuple[Recording | None, list[torch.Tensor]]:
+        """Describe the work, if there is any. Also return the real tensors that it may add to in place."""
+        wanted, roots = [*wanted, *(each.storage.value for each in writes if each.storage.value)], []
+        if everything:
+            nodes = [node for each in self.pending if (node := each()) and not node.role.is_replayed]
+            self.pending.clear()
+            roots = [value for node in nodes for each in node.outputs if each and (value := each())]
+            if not any(node.role.is_backward and node.role.learns for node in nodes):  # these are the gradients
+                wanted += [value for value in roots if value.holders and value.node and value.node.role.is_backward]
+        if not roots and all(each.pieces and each.stored.is_whole_on_card for each in wanted):
+            return None, []
+        old = {each.storage.value: (each.old(), each.storage.real) for each in writes}
+        pairs = [(new, first) for new, (first, _) in old.items() if new and first and not first.stored.is_owned]
+        recording = extract(roots, wanted, pairs, session.samples)
+        return recording, [old[recording.values[new]][1] for new, _ in recording.graph.in_place]  # type: ignore[misc]
+
+    def run(self, session: Session, recording: Recording, targets: list[torch.Tensor]) -> None:
+        """Compute a recording by its plan. `targets` are the real tensors that it may add to."""
+        ahead, self._ahead = self._ahead, None
+        executable = self.latest = self._executable_for(session, recording)
+        plan, run = executable.plan, ahead and ahead.confirmed(executable, recording)
+        if ahead and not run:
+            self.state.offloader.drain()  # before the memory of its copies is freed
+        del ahead
+        session.plans.append(plan)
+        session.samples = session.samples or (plan.samples if plan.samples > 1 else None)
+        self.peak = max(self.peak, plan.peak)
+        for value in (run or Execution(executable, recording, self.state.offloader, targets)).finish():
+            self.state.values[value] = None
+
+    @contextmanager
+    def expecting(self, executable: Executable | None) -> Iterator[None]:
+        """Run ahead with this plan, as far as what is recorded meanwhile bears it out."""
+        self._ahead = RunAhead(executable, self.state.offloader, self.pending) if executable else None
+        try:
+            yield
+        finally:
+            if self._ahead:
+                self.state.offloader.drain()
+            self._ahead = None
+
+    def run_ahead(self) -> None:
+        if self._ahead:
+            with LOCK, unrecorded():
+                self._ahead.advance()
+
+    def _executable_for(self, session: Session, recording: Recording) -> Executable:
+        """Return the plan to run. What other passes keep on the card goes to the host, if this gains enough by that."""
+        idle, on_card, on_host = self.state.idle(set(recording.values))
+        budget, plans = self.budget_for(session, on_card, on_host), self.plans.of(recording.graph)
+        find = partial(plans.find, self.options, self.hint, lambda plan: self.on_new_plan(Trace.of(recording, plan)))
+        find = partial(find, self.fusing.pays_for(plans, partial(find, budget=budget), recording))
+        executable = find(budget)
+        plan, movable = executable.plan, min(on_card, budget.host) * (self.options.offload != "none")
+        if movable > SMALL and (plan.excess() > (0, 0) or plan.strategy.rule.reads or plan.placement.predicted.moved):
+            roomier = self.budget_for(session, on_card - movable, on_host + movable)
+            other = find(roomier)
+            needed = (
+                movable if budget.card is None else other.plan.placement.predicted.card + budget.fixed - budget.card
+            )
+            seconds = other.plan.seconds + 2 * needed / self.options.rates.link
+            if (*other.plan.excess(), seconds) < (*plan.excess(), plan.seconds):
+                self.state.evict(idle, movable if other.plan.budget.reserved and needed > movable // 2 else needed)
+                executable, budget = other, roomier
+        plans.forget_planner()
+        if varying := executable.varying_entries(recording):
+            plans.leave_unfused(varying)
+        else:
+            self._require_fit(executable.plan, budget, recording)
+            if self.fusing.compile(executable, recording):
+                return executable
+        return self._executable_for(session, recording)
+
+    def _require_fit(self, plan: Plan, budget: Budget, recording: Recording) -> None:
+        if self.card is None:
+            return
+        if plan.placement.now.host > max(0, budget.host):
+            raise DoesNotFit(f"memory.offload=all needs more than the {gib(self.budget.host)} that memory.host allows.")
+        if budget.card is not None and (needed := budget.fixed + plan.placement.now.card) > budget.card:
+            other = f"more RAM for offloading than the {gib(self.budget.host)} that memory.host allows"
+            if self.options.offload == "none":
+                other = "the defaults of memory.offload and memory.recompute, which allow offloading"
+            why = why_it_does_not_fit(Trace.of(recording, plan), Planner(recording.graph, self.options).plan)
+            raise DoesNotFit(
+                f"This call does not fit memory.card={self.card}: it needs {gib(needed)}, of which {gib(budget.fixed)} "
+                f"are weights, inputs, the reserve and other passes, and {gib(budget.card)} are allowed. "
+                f"{why} Try a larger card, half precision, or {other}."
+            )
+
+    def may_tile(self, tensor: torch.Tensor) -> bool:
+        options, card = self.options, self.budget.card
+        if options.forced:
+            return bool(options.forced.grid)
+        if options.tile != "auto":
+            return options.tile != "none"
+        return options.may_cut and tensor.nbytes > len(tensor) * (_LARGE_SAMPLE * card if card else 2**20)
+
+    def keep(self, value: Value, is_idle: bool = False) -> Value:
+        self.state.values[value] = None
+        _, _, on_host = self.state.idle() if is_idle and value.spec.nbytes > SMALL else (0, 0, self.budget.host)
+        if self.options.offload != "none" and on_host + value.spec.nbytes <= self.budget.host:
+            self.state.evict([value], value.spec.nbytes)
+        return value
+
+    def borrow(self, tensor: torch.Tensor, value: Value) -> None:
+        if self.is_guest:  # a task's tensors are the trainer's own, and may stay copy-on-write
+            self.state.loans.note(tensor, value)
+
+    def give_back(self, session: Session) -> None:
+        """Leave the tensors that were borrowed as they came."""
+        with LOCK, unrecorded(), kernels_only():
+            session.fixed += self.state.loans.give_back(partial(self.keep, is_idle=True))
+
+    def make_room(self, session: Session, size: int) -> None:
+        if size > SMALL and self.budget.card is not None and self.options.offload != "none":
+            idle, on_card, on_host = self.state.idle()
+            self.state.evict(
+                idle, min(self.fixed(session) + on_card + size - self.budget.card, self.budget.host - on_host)
+            )
+
+    def join_backward(self, session: Session) -> None:
+        if (task := torch._C._current_graph_task_id()) not in self.state.backward_passes:
+            self.state.backward_passes.add(task)
+            callback = partial(self._end_backward, session)
+            weakref.finalize(callback, self.state.backward_passes.discard, task)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def _end_backward(self, session: Session) -> None:
+        session.finish()
+        make_gradients_real(session)
+        self.give_back(session)

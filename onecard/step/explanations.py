@@ -1,0 +1,68 @@
+"""A plan in the terms of the user's own code: its modules and its lines."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from onecard.capture.graph import Graph, Recording
+from onecard.capture.origins import Origin
+from onecard.messages import gib
+from onecard.planner.budget import Budget
+from onecard.planner.program import Action
+from onecard.planner.search import Plan
+
+_ANY_RAM = 2**50
+
+
+class Trace(NamedTuple):
+    """A graph with its plan, and where its parts come from. Unlike a recording, it keeps no tensor alive."""
+
+    graph: Graph
+    plan: Any  # a `Plan`, or None for a step that runs eagerly
+    origins: list[Origin | None]  # of each value
+    entry_origins: list[Origin | None]
+    numbers: list[Sequence[Any]]  # each entry's Python operands
+
+    @classmethod
+    def of(cls, recording: Recording, plan: Plan | None) -> "Trace":
+        origins = [value.origin if value else None for value in recording.values]
+        nodes = recording.nodes
+        by_entry = [node.origin if node else None for node in nodes]
+        return cls(recording.graph, plan, origins, by_entry, [node.numbers if node else () for node in nodes])
+
+
+def tiled_layers(*traces: Trace) -> list[str]:
+    """Return the modules whose results are made or kept in tiles, in the order in which they ran."""
+    modules = []
+    for trace in traces:
+        program = trace.plan.placement.schedule.program
+        made = (var for step in program.steps if step.action is Action.CALL for var in step.makes)
+        tiled = (var for var in (*program.sources, *made) if var.chunks and var.chunks.directions)
+        origins = (trace.origins[number] for number in sorted(var.number for var in tiled if var.number is not None))
+        modules += [origin.module for origin in origins if origin and origin.module]
+    return list(dict.fromkeys(modules))
+
+
+def why_it_does_not_fit(trace: Trace, plan_within: Callable[[Budget], Plan]) -> str:
+    """Name the operation that sets the floor, and say what more RAM would do."""
+    roomy = plan_within(trace.plan.budget._replace(host=_ANY_RAM))
+    if roomy.excess() == (0, 0):
+        needed = math.ceil(roomy.host / 2**30 * 10) / 10
+        return f"{_bottleneck(trace)} It would fit with {needed:g} GiB of RAM for offloading."
+    floor = f"Even with {gib(roomy.host)} of RAM for offloading it needs {gib(roomy.peak)}."
+    return f"{floor} {_bottleneck(trace._replace(plan=roomy))}".strip()
+
+
+def _bottleneck(trace: Trace) -> str:
+    """Name the operation that needs the most where the card is fullest, with the user's line."""
+    step, size = trace.plan.largest_step()
+    if step is None or step.entry < 0:
+        return ""
+    where = ""
+    if origin := trace.entry_origins[step.entry]:
+        where = f" in {origin.module}" * bool(origin.module) + f" ({origin.code.co_filename}, line {origin.line})"
+    name = f"the backward pass of the operation{where}, {step.name}," if step.role.is_backward else step.name + where
+    how = "for the whole batch at once"
+    if chunks := step.chunks:
+        how = f"for one of {len(chunks)} tiles" if chunks.directions else f"for {chunks.largest[0].count} sample(s)"
+    return f"At the peak {name} takes {gib(size)} {how}, with its inputs and its result {step.makes[0].spec}."

@@ -1,0 +1,217 @@
+"""A wrapped model is a guest in somebody else's loop. This runs its calls, and counts what waits for backward."""
+
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from onecard.capture.modes import recording
+from onecard.capture.placeholder import Placeholder, placeholders_in, running_session
+from onecard.capture.recorder import Session
+from onecard.capture.specs import tensors_in
+from onecard.device.budgets import cap_allocator, card_budget, host_budget
+from onecard.device.cards import card_for
+from onecard.device.reserving import reserve, start_cublas
+from onecard.messages import UserError, log
+from onecard.planner.allocator import allocated
+from onecard.planner.placement import Strategy
+from onecard.planner.rates import A_CPU
+from onecard.planner.report import describe_call
+from onecard.runtime.state import Pass, device_state
+from onecard.step.driver import Driver
+from onecard.step.explanations import Trace, tiled_layers
+from onecard.step.gradients import await_gradients, leave_last_place_free, make_gradients_real
+from onecard.step.replicas import by_replica
+from onecard.step.self_check import unseen_by_the_caller
+from onecard.step.settings import MemoryConfig
+from onecard.step.sizes import KnownSize
+
+FOR_THE_OPTIMISER = 3  # times the trainable parameters: Adam's two moments, and gradients that are being accumulated
+_MOST_CALLS = 8  # before one backward. A loop with more is keeping graphs that it will never run.
+NOT_SHARDED = (
+    "wrap does not work with FSDP or DTensor weights, since a deferred operation needs the whole weight later. "
+    "Use DistributedDataParallel on the wrapped model, or shard a model that is not wrapped."
+)
+
+
+class Guest:
+    """One wrapped model's settings, and its driver on each device. A copy of the model starts with the settings alone.
+
+    The arguments are those of `wrap`, with `reserve` in bytes, and `forced` is the driver's.
+
+    Attributes:
+        traces: The forward pass that has needed the most so far, and the largest backward pass after it.
+        text: That forward pass's plan, in words.
+    """
+
+    def __init__(
+        self,
+        memory: MemoryConfig,
+        replicas: int = 1,
+        reserve: int | None = None,
+        calls: int = 1,
+        forced: Strategy | None = None,
+    ) -> None:
+        self.memory, self.replicas, self.reserve, self.calls, self.forced = memory, replicas, reserve, calls, forced
+        self.drivers: dict[torch.device, Driver] = {}
+        self.traces: list[Trace] = []
+        self.text = ""
+        self._inputs = 0  # the bytes of the latest recorded call's
+        self._devices: set[torch.device] = set()  # on which the model has had weights
+        self._later: dict[Hashable, float] = {}  # by a call's place in the step: `ScheduledBackend.later` last time
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.memory, self.replicas, self.reserve, self.calls, self.forced)
+
+    def open(
+        self, module: nn.Module, arguments: Any, contexts: ExitStack, is_the_model: bool
+    ) -> tuple[Session | None, Callable[[Any], None] | None]:
+        """Begin an outermost call. Return its session if it is recorded, and what must be given its result."""
+        tensors = _tensors_of(arguments)
+        first = next(module.parameters(), tensors[0] if tensors else None)
+        if first is not None:
+            _require_supported(first)
+        overrides = by_replica(self.replicas, len(tensors[0]) if tensors and tensors[0].ndim else 0)
+        if first is None or _is_traced(first) or torch._C._current_graph_task_id() != -1:
+            contexts.enter_context(recording(None, None if running_session() else overrides))
+            return None, None
+        device = first.device
+        inputs = sum(
+            x.nbytes for x in tensors if type(x) is not Placeholder and (x.layout, x.device) == (torch.strided, device)
+        )
+        driver = self.drivers.get(device) or self.driver_for(device, module, inputs)
+        waiting = len(driver.backend.state.passes)
+        place, later = (id(module), waiting), self.calls - 1 - waiting
+        driver.backend.later = min(_MOST_CALLS - 1, max(later, self._later.get(place, 0))) * torch.is_grad_enabled()
+        kind = id(module), module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
+        if session := driver.start(kind, tensors, inputs):
+            if is_the_model:
+                self.count_weights(module)
+            leave_last_place_free()
+            self._inputs = inputs
+            end = partial(self._close, driver, place, kind, KnownSize([each.shape for each in tensors], session))
+        else:
+            held = driver.eager_size.held if driver.eager_size else 0
+            end = partial(self._await_backward, driver, place, None, inputs + held, held)
+        contexts.enter_context(recording(session, overrides))
+        return session, end
+
+    def _close(self, driver: Driver, place: Hashable, kind: Hashable, size: KnownSize, result: Any) -> None:
+        """Compute a recorded forward pass. Results that need no gradient become real, and the others may wait."""
+        session = size.session
+        if result is None and sys.exc_info()[0] is not None:  # only the changes to real tensors are still wanted
+            session.commit()
+            return driver.backend.give_back(session)
+        finished = [each for each in placeholders_in(result) if not each.requires_grad]
+        session.finish(finished)
+        for tensor in finished:
+            _make_real(tensor)
+        make_gradients_real(session)  # if the call has run a backward pass itself
+        driver.backend.give_back(session)
+        if torch.is_grad_enabled():
+            await_gradients(session)
+        driver.remember(kind, size._replace(held=session.live))
+        return self._await_backward(driver, place, session, session.fixed, session.live, result)
+
+    def _await_backward(
+        self, driver: Driver, place: Hashable, session: Session | None, real: int, held: int, result: Any
+    ) -> None:
+        """Count this pass until its backward pass has run, and tell those before it how much has followed them."""
+        nodes, passes = {each.grad_fn for each in _tensors_of(result) if each.grad_fn}, driver.backend.state.passes
+        if not nodes:
+            return
+        for earlier in passes:
+            earlier.followed_by(held)
+        passes.add(own := Pass(session, real, partial(self._note_later, place, held)))
+        self._later[place] = 0
+        for node in nodes:
+            node.register_prehook(partial(_end_with_backward, passes, own))
+
+    def _note_later(self, place: Hashable, held: int, later: int) -> None:
+        self._later[place] = round(later / max(1, held), 1)
+
+    def count_weights(self, model: nn.Module) -> None:
+        """Tell each device what the model takes of it, with the room that is left for its optimiser."""
+        sizes: dict[torch.device, int] = defaultdict(int)
+        for tensor in (*model.parameters(), *model.buffers()):
+            _require_supported(tensor)
+            if not nn.parameter.is_lazy(tensor):
+                has_state = tensor.requires_grad and self.reserve is None
+                sizes[tensor.device] += allocated(tensor.nbytes) * (1 + FOR_THE_OPTIMISER * has_state)
+        self._devices.update(sizes)
+        for device in self._devices:
+            device_state(device).models[self] = sizes[device] + (self.reserve or 0) if device in sizes else 0
+
+    def driver_for(self, device: torch.device, module: nn.Module, inputs: int) -> Driver:
+        """Make a device's driver. The budget `auto` is what was free before the module and its inputs came."""
+        memory, card = self.memory, card_for(self.memory.card, device)
+        # Otherwise a CPU only stands in for a card. Whoever compiles for it wants it to be quick itself.
+        rates = A_CPU if memory.compile is True and device.type == "cpu" and card.is_assumed else card.rates
+        if device.type == "cuda":
+            with unseen_by_the_caller():
+                start_cublas(device)
+        cap_allocator(device, choose=min)  # not at a named size: the process may hold more than wrapped models
+        resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
+        budget = card_budget(memory.card, device, resident=resident)._replace(host=host_budget(memory.host))
+        driver = self.drivers[device] = Driver(device, memory, budget, rates, is_guest=True, forced=self.forced)
+        driver.backend.on_new_plan = partial(Guest._on_new_plan, weakref.proxy(self), weakref.ref(module), device)
+        return driver
+
+    def _on_new_plan(self, module: weakref.ref[nn.Module], device: torch.device, trace: Trace) -> None:
+        """Reserve for and describe the forward pass that needs the most. A call may have hundreds of small plans."""
+        if torch._C._current_graph_task_id() != -1:
+            self.traces[1:] = [max([*self.traces[1:], trace], key=lambda each: len(each.graph.entries))]
+        elif (
+            not self.traces or trace.plan.placement.predicted.card >= self.traces[0].plan.placement.predicted.card // 2
+        ):
+            self.traces, self.text = [trace], describe_call(trace.plan, tiled_layers(trace))
+            log.info(self.text)
+            if device.type == "cuda" and (model := module()):
+                # The block serves one stream, and the loop may load its next batches on another.
+                trained = (each for each in model.parameters() if each.requires_grad)
+                reserve(device, trace.plan.reserved, trained, for_other_streams=2 * self._inputs)
+
+
+def _tensors_of(tree: Any) -> list[Tensor]:
+    """Also those that are attributes of an object, such as a padded batch."""
+    leaves = tree_leaves(tree)
+    objects = [vars(each) for each in leaves if hasattr(each, "__dict__") and not isinstance(each, Tensor | nn.Module)]
+    return [each for each in leaves if isinstance(each, Tensor)] + (
+        tensors_in([dict(each) for each in objects]) if objects else []
+    )
+
+
+def _require_supported(tensor: Tensor) -> None:
+    if type(tensor).__name__ == "DTensor":  # by name, since importing it is slow and not all builds have it
+        raise UserError(NOT_SHARDED)
+    if (kind := tensor.device.type) not in ("cuda", "cpu", "meta"):
+        raise UserError(
+            f"wrap works on cuda and cpu, and this model is on {kind}. Move it to one of those, or run it there "
+            "without wrap: onecard.unwrap(model) undoes it."
+        )
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    """Whether an exporter or `torch.func` is running the model, or it has no data. They get the plain step."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter, Placeholder) or nn.parameter.is_lazy(tensor)
+    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    return not is_plain or tensor.is_meta or torch.jit.is_tracing() or is_transformed or running_session() is not None
+
+
+def _make_real(tensor: Placeholder) -> None:
+    """Turn the very object into an ordinary tensor, wherever the result holds it."""
+    if type(tensor) is Placeholder:
+        with suppress(RuntimeError):  # autograd refers to it too. It then stays a placeholder that has its memory.
+            torch.utils.swap_tensors(tensor, tensor.lazy_storage.session.materialize(tensor))
+
+
+def _end_with_backward(passes: weakref.WeakSet[Pass], own: Pass, _: Any) -> None:
+    if not torch.is_grad_enabled():  # under create_graph another backward pass is to come
+        torch.autograd.Variable._execution_engine.queue_callback(partial(passes.discard, own))

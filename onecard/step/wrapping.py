@@ -1,0 +1,104 @@
+"""`wrap`, `unwrap` and `explain`: the savings for any network, in the caller's own loop."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from onecard.capture.specs import CPU
+from onecard.device.budgets import card_budget, host_budget
+from onecard.device.cards import GIB, parse_gigabytes
+from onecard.messages import UserError, require
+from onecard.step.blocks import named_blocks
+from onecard.step.guest import Guest
+from onecard.step.hooks import NOT_DATA_PARALLEL, Hook, add_hooks, remove_hooks
+from onecard.step.layout import lay_out
+from onecard.step.listing import listing_of
+from onecard.step.settings import MemoryConfig
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, calls: int = 1, **memory: Any) -> M:
+    """Make `model` compute what it does now, within a memory budget. It is changed in place, and returned.
+
+    It keeps its class, attributes, parameters and state dict. Its Python runs once for each call, as before, and
+    `print(model)` shows the plan. Precision follows the caller's autocast.
+
+    Args:
+        replicas: Give BatchNorm the statistics of so many GPUs under DataParallel.
+        reserve: The room to leave on the card for the optimiser and other code, such as `"1GB"`. By default, enough for
+            Adam and for accumulating gradients.
+        calls: How many calls come before one backward. It is learnt in the first step, which may be too late.
+        memory: The `memory` keys, such as `card="8GB"`, `host="12GB"`, `chunk=16` and `compile=True`.
+
+    Raises:
+        UserError: A setting is not valid. A call raises it too, if nothing fits.
+    """
+    if not isinstance(model, nn.Module):
+        raise UserError(f"wrap takes a torch.nn.Module, and was given a {type(model).__name__}.")
+    if isinstance(model, nn.DataParallel):
+        raise UserError(NOT_DATA_PARALLEL)
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise UserError("Wrap the model first, and then hand it to DistributedDataParallel.")
+    if "precision" in memory:
+        raise UserError("wrap takes its precision from the caller. Use torch.autocast, and leave precision= out.")
+    for name, value in (("replicas", replicas), ("calls", calls)):
+        require(isinstance(value, int) and value > 0, name, value, "a whole number, 1 or more")
+    config = MemoryConfig.from_keywords(memory, "wrap")
+    card_budget(config.card, CPU), host_budget(config.host), config.search_options()  # so that a mistake shows now
+    room = None if reserve is None else int(parse_gigabytes(str(reserve), "reserve", "None") * GIB)
+    return attach(model, Guest(config, replicas, room, calls))
+
+
+def unwrap(model: M) -> M:
+    """Undo `wrap`, in place. A model that is not wrapped is returned as it is."""
+    for module in model.modules():
+        remove_hooks(module)
+        if isinstance(vars(module).get("extra_repr"), Hook):
+            del vars(module)["extra_repr"]
+    return model
+
+
+def explain(model: nn.Module, quiet: bool = False) -> str:
+    """Print what a wrapped model has recorded, and what each stage of planning has made of it. Return that text too.
+
+    It shows the call that has needed the most memory so far, and its backward pass if that has run.
+
+    Args:
+        quiet: Only return the text.
+
+    Raises:
+        UserError: The model is not wrapped, or none of its calls has been recorded yet.
+    """
+    hooks = (vars(each).get("extra_repr") for each in model.modules())  # it may be inside DDP or `torch.compile`
+    guests = [hook.args[1] for hook in hooks if isinstance(hook, Hook)]
+    if not (traces := [trace for guest in guests for trace in guest.traces]):
+        raise UserError(
+            "explain shows a recorded call, and this model has had none. Wrap it with onecard.wrap, without "
+            "step='eager' or recompute='none', and call it once."
+        )
+    text = listing_of(traces)
+    if not quiet:
+        print(text)
+    return text
+
+
+def attach(model: M, guest: Guest) -> M:
+    """Hook a model's modules for `guest`, and have `print(model)` show its plan."""
+    add_hooks(guest, dict(model.named_modules()), apply_settings(unwrap(model), guest.memory))
+    vars(model)["extra_repr"] = Hook(_with_the_plan, model, guest)
+    return model
+
+
+def apply_settings(model: nn.Module, memory: MemoryConfig) -> list[str]:
+    """Make the changes to a model that the settings ask for, and return the blocks that they name."""
+    if memory.channels_last is True:  # otherwise the layout is the caller's
+        lay_out(model, channels_last=True)
+    if memory.cudnn_benchmark:
+        torch.backends.cudnn.benchmark = True
+    return named_blocks(model, memory.recompute)
+
+
+def _with_the_plan(model: nn.Module, guest: Guest) -> str:
+    return "\n".join(filter(None, [type(model).extra_repr(model), guest.text]))

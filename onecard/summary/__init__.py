@@ -1,1 +1,0 @@
-"""Finished and running runs side by side, for `onecard compare`. It reads their folders, and runs no network."""

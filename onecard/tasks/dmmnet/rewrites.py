@@ -1,0 +1,62 @@
+"""DMM-Net without its repeated work and, for a small card, without keeping its largest activations."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from onecard.models.dmmnet.decoder import Cell
+from onecard.models.dmmnet.encoder import Encoder
+from onecard.models.dmmnet.network import DMMNet, Maps
+from onecard.models.norm import CountedBatchNorm2d, counted_as
+from onecard.step.buffers import preserve_buffers
+from onecard.step.patching import replaced_forwards
+from onecard.trainer.task.rewriting import is_repeatable, rewrite
+
+
+@rewrite(Cell, "gates", "94301cac1dd5", bypassed=lambda cell: [cell.Gates])
+def _sharing_all_but_the_mask(cell: Cell, x: Tensor, masks: Tensor, hidden: Tensor, temporal: Tensor) -> Tensor:
+    of_x, of_mask, of_states = cell.Gates.weight.tensor_split([x.shape[1], x.shape[1] + 1], 1)
+    shared = F.conv2d(torch.cat([x, hidden, temporal], 1), torch.cat([of_x, of_states], 1), cell.Gates.bias, padding=1)
+    return shared[:, None] + F.conv2d(masks.flatten(0, 1)[:, None], of_mask, padding=1).unflatten(0, (-1, 3))
+
+
+@rewrite(DMMNet, "encode_first", "97a6051e151b", bypassed=lambda network: [network.encoder])
+def _once(network: DMMNet, images: Tensor) -> tuple[Maps, Maps]:
+    """A clip's first frame is encoded once, and counted twice in the running statistics."""
+    encoder = network.encoder
+    norms = {type(each) for each in encoder.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)}
+    if norms != {CountedBatchNorm2d} or not is_repeatable(encoder):
+        return DMMNet.encode_first(network, images)
+    with counted_as(encoder, 2):
+        return (encoder(images),) * 2
+
+
+def _recomputed(layer: nn.Module, *inputs: Tensor) -> Any:
+    forward = partial(type(layer).forward, layer)
+
+    def contexts() -> tuple[Any, Any]:
+        return nullcontext(), preserve_buffers(layer)  # the replay must not move the running statistics again
+
+    return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
+
+
+_recomputed_cell = rewrite(Cell, "forward", "2c550d996874", bypassed=lambda cell: [cell.Gates], replays=True)(
+    _recomputed
+)
+
+
+@rewrite(Encoder, "forward", "cbaba14289df", replays=True)
+def _recomputing_the_first_stages(encoder: Any, images: Tensor) -> Maps:
+    """They have the largest maps and the fewest kernels."""
+    base = encoder.base
+    units = [*base.layer1, *base.layer2, base.layer3[0], encoder.prop2] if is_repeatable(encoder) else []
+    with replaced_forwards({unit: partial(_recomputed, unit) for unit in units}):
+        return Encoder.forward(encoder, images)
+
+
+REWRITES = _sharing_all_but_the_mask, _once, _recomputing_the_first_stages, _recomputed_cell

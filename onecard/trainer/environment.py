@@ -1,0 +1,51 @@
+"""What a run ran on. Each start adds a line to the run's environment.jsonl."""
+
+import json
+import os
+import platform
+import sys
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from onecard import __version__
+from onecard.trainer.device import device_name
+from onecard.trainer.plan import RunPlan
+from onecard.trainer.report import as_json
+from onecard.trainer.world import World
+
+_PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "opencv-python-headless", "scipy")
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    entry = {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": sys.argv,
+        "versions": {"onecard": __version__, "python": platform.python_version()}
+        | {name: _version_of(name) for name in _PACKAGES},
+        "system": platform.platform(),
+        "cores": os.cpu_count(),
+        "ram_bytes": psutil.virtual_memory().total,
+        "device": device_name(device),
+    }
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        entry |= {"card_bytes": card.total_memory, "cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+    return entry
+
+
+def record_environment(folder: Path, step: int, device: torch.device, world: World, plan: RunPlan) -> None:
+    entry = environment(device) | {"step": step, "processes": world.size, "plan": as_json(plan)}
+    with (folder / "environment.jsonl").open("a", encoding="utf-8") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # OpenCV comes under several names
+        return None

@@ -1,0 +1,146 @@
+"""Inference without autograd, and scoring a split with each sample counted once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onecard.data.images import Array
+from onecard.data.seeds import Seeds, seeded_generators
+from onecard.device.budgets import cap_allocator, card_budget, host_budget
+from onecard.device.cards import native_precision
+from onecard.device.precision import Precision
+from onecard.messages import UserError, notice
+from onecard.models.numerics import at_least_fp32
+from onecard.planner.budget import Budget
+from onecard.step.layout import lay_out, wants_channels_last
+from onecard.step.optimizers import weight_bytes
+from onecard.trainer.device import choose_precision
+from onecard.trainer.inference import Inference
+from onecard.trainer.loading import load_groups
+from onecard.trainer.progress import counted
+from onecard.trainer.setup import Setup
+from onecard.trainer.step import Step
+from onecard.trainer.task.base import Samples, Task
+from onecard.trainer.task.review import Review
+from onecard.trainer.task.types import Inputs, map_tensors
+from onecard.trainer.world import World
+
+EVALUATION_SEEDS = Seeds(0).at("evaluation")  # the same in every run, so that scores compare
+
+
+@dataclass
+class Evaluator:
+    task: Task[Any]
+    model: nn.Module
+    precision: Precision
+    world: World
+    inference: Inference
+    layout_is_untried: bool = False  # channels last, which a network with a `view` may not take
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @torch.no_grad()
+    def infer(self, inputs: Inputs) -> Any:
+        """If the card runs out of memory, the batch is taken again in smaller parts or in more tiles."""
+        is_untried, self.layout_is_untried = self.layout_is_untried, False
+        lift_cap = partial(cap_allocator, self.device, choose=max)  # a result matters more than a named size
+        try:
+            return map_tensors(_on_the_host, self.inference.driver.retried(partial(self.inference, inputs), lift_cap))
+        except (RuntimeError, ValueError):  # any other fault recurs
+            if not is_untried:
+                raise
+        lay_out(self.model, channels_last=False)
+        return self.infer(inputs)
+
+    @torch.no_grad()
+    def score(
+        self, samples: Samples, indices: Sequence[int] | None = None, review: Review[Any] | None = None
+    ) -> tuple[dict[str, float], dict[str, Array]]:
+        """Return the metrics and, in the main process, pictures. There, `review` gets its notes too."""
+        if indices is None:
+            limit = max(self.task.config.data.val_limit or len(samples), len(samples.trial()))
+            indices = range(min(limit, len(samples)))
+            if limit < len(samples):
+                notice(f"Only the first {limit:,} of {len(samples):,} samples are scored, as data.val_limit asks.")
+        if not indices:
+            raise UserError("The split to be scored is empty. Check data.root, data.split and data.val_fraction.")
+        self.world.copy_from_main_(self.model.buffers())  # only replica 0 has moved its running statistics
+        size = self.task.eval_batch_size()
+        # Batches are dealt out as they are. Padding the last round would count samples twice.
+        starts = range(0, len(indices), size)[self.world.rank :: self.world.size]
+        jobs = [(indices[start : start + size], EVALUATION_SEEDS) for start in starts]
+        workers = self.task.config.data.workers if len(jobs) > 2 else 0
+        groups = load_groups(samples, self.task.collate, jobs, workers, pin=self.device.type == "cuda")
+
+        records: dict[int, list[Any]] = {}
+        notes: dict[int, list[Any]] = {}
+        pictures: dict[str, Array] = {}
+
+        def score_own() -> None:
+            for start, inputs in zip(starts, counted(groups, len(jobs), "Scoring"), strict=True):
+                with seeded_generators(EVALUATION_SEEDS.at("batch", start).value):
+                    outputs = self.task.outputs(self.infer, inputs)
+                    records[start] = self.task.score(inputs, outputs)
+                if review:
+                    notes[start] = review.observe(inputs, outputs, records[start])
+                if start == 0:
+                    pictures.update(self.task.pictures(inputs, outputs))
+
+        self.world.together(score_own)
+        parts = self.world.gather_on_main((records, notes))  # together, since the notes may be the records
+        ordered = _in_order([own for own, _ in parts])
+        if review:
+            review.notes = _in_order([own for _, own in parts])
+
+        def summarise() -> dict[str, float]:
+            pictures.update(self.task.split_pictures(samples, ordered))
+            return self.task.summarise(self.model.eval(), ordered)
+
+        return self.world.from_main(summarise), pictures
+
+    @torch.no_grad()
+    def run_one(self, samples: Samples, index: int) -> tuple[Inputs, Any]:
+        """Return the inputs and the outputs of one sample, as a batch of one."""
+        (inputs,) = load_groups(samples, self.task.collate, [([index], EVALUATION_SEEDS)], workers=0, pin=False)
+        with seeded_generators(EVALUATION_SEEDS.at("batch", index).value):
+            return inputs, self.task.outputs(self.infer, inputs)
+
+
+def _in_order(parts: Sequence[dict[int, list[Any]]]) -> list[Any]:
+    """Join the processes' batches, each of which goes by the place of its first sample."""
+    merged = {start: batch for part in parts for start, batch in part.items()}
+    return [item for start in sorted(merged) for item in merged[start]]
+
+
+def _on_the_host(output: Tensor) -> Tensor:
+    moved = output.cpu().contiguous()
+    return at_least_fp32(moved) if moved.is_floating_point() else moved
+
+
+def validator_for(step: Step, budget: Budget) -> Evaluator:
+    """For a run, whose training state stays on the card and is among the budget's fixed bytes."""
+    inference = Inference(step.model, step.task.infer, step.precision, step.task.config.memory, budget)
+    return Evaluator(step.task, step.model, step.precision, step.world, inference)
+
+
+def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator:
+    """For the commands that use trained weights."""
+    if setup.weights is None:
+        raise UserError(f"{setup.purpose} needs weights=FILE: a run's folder, a checkpoint, or the authors' file.")
+    task, memory = setup.task, setup.config.memory
+    precision = choose_precision(memory.precision, device, world)
+    model, budget = setup.build_model().eval(), card_budget(memory.card, device)
+    cap_allocator(device, budget.reserved)
+    task.apply_rewrites(model, memory.rewrites)
+    tensor_cores = device.type == "cpu" or native_precision(device).is_half
+    if channels_last := wants_channels_last(memory.channels_last, model, precision, tensor_cores):
+        lay_out(model, channels_last=True)
+    budget = Budget(budget.card or 0, host_budget(memory.host), budget.reserved, weight_bytes(model))
+    inference = Inference(model.to(device), task.infer, precision, memory, budget, reserves=True)
+    return Evaluator(task, model, precision, world, inference, channels_last and memory.channels_last == "auto")

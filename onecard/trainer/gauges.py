@@ -1,0 +1,56 @@
+"""What a run measures of itself, step by step, and how that compares with its plan."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from onecard.device.measuring import wait_for
+from onecard.messages import gib, log, notice
+from onecard.trainer.device import device_name, peak_memory
+from onecard.trainer.plan import RunPlan
+from onecard.trainer.report import card_in_words
+
+NAMES = ("step_seconds", "data_seconds", "peak_memory_bytes")
+_COMPARED_AFTER = 5  # steps
+_LONG_WAIT = 0.2  # of a step's time
+
+
+class Gauges:
+    def __init__(self, plan: RunPlan, device: torch.device, processes: int) -> None:
+        self.plan, self.device, self.processes = plan, device, processes
+        self._seconds: dict[str, float] = {}
+        self._first: list[dict[str, float]] = []
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+            wait_for(self.device)
+        finally:
+            self._seconds[name] = time.perf_counter() - began
+
+    def read(self, is_last: bool) -> dict[str, float]:
+        """The latest step's. After the first few, they are also logged beside the plan's."""
+        reading = self._seconds | {"peak_memory_bytes": peak_memory(self.device)}
+        if len(self._first) < _COMPARED_AFTER:
+            self._first.append(reading)
+            if is_last or len(self._first) == _COMPARED_AFTER:
+                self._compare(self._first[1:] or self._first)  # the very first traces, and loads kernels
+        return reading
+
+    def _compare(self, readings: list[dict[str, float]]) -> None:
+        plan, peak = self.plan, gib(peak_memory(self.device))
+        step, wait = (statistics.median(each[name] for each in readings) for name in NAMES[:2])
+        counted = max(plan.train_peak, plan.validation.peak)
+        memory = f"{peak} for the whole process (tensors planned: {gib(counted + plan.host)})"
+        if self.device.type == "cuda":
+            reserved = gib(torch.cuda.max_memory_reserved(self.device))
+            memory = f"{peak} allocated (planned: {gib(counted)}), {reserved} reserved (planned: {gib(plan.reserved)})"
+        planned = f"{plan.seconds / self.processes:.2g} s on {card_in_words(plan)}"
+        log.info(f"Measured on {device_name(self.device)}: {step:.3g} s a step (planned: {planned}), {memory}.")
+        if len(readings) > 1 and wait > max(_LONG_WAIT * step, 0.1):
+            notice(f"Each step also waits {wait:.2g} s for its data. Raise data.workers.")

@@ -1,0 +1,93 @@
+"""The parts of a recipe that apply to any task: a slower or frozen backbone, no decay on norms, a weight average."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onecard.messages import UserError
+from onecard.trainer.task.base import Task
+from onecard.trainer.task.types import Update, map_tensors
+
+_NORMS = nn.modules.batchnorm._NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm
+
+
+def backbone_parameters(task: Task[Any], model: nn.Module) -> set[nn.Parameter]:
+    if task.config.optim.backbone_lr == 1:
+        return set()
+    if found := {each for part in task.backbone(model) for each in part.parameters()}:
+        return found
+    raise UserError(
+        "optim.backbone_lr needs to know the backbone. Give the network an attribute `backbone`, or the task a "
+        "method backbone(self, model) that lists its modules."
+    )
+
+
+def freeze_backbone(task: Task[Any], model: nn.Module) -> None:
+    for parameter in backbone_parameters(task, model) if task.config.optim.backbone_lr == 0 else ():
+        parameter.requires_grad_(False)
+
+
+def updates_of(task: Task[Any], model: nn.Module) -> list[Update]:
+    """The task's, with their parameter groups split as the `optim` keys ask."""
+    optim, updates, slower = task.config.optim, task.updates(model), backbone_parameters(task, model)
+    spared = set() if optim.decay_norms_and_biases else _norms_and_biases(model)
+    for update in updates if slower or spared else ():
+        groups = []
+        for group in update.optimizer.param_groups:
+            for is_slower, is_spared in ((False, False), (False, True), (True, False), (True, True)):
+                own = [each for each in group["params"] if (each in slower, each in spared) == (is_slower, is_spared)]
+                changes = {"lr": group["lr"] * optim.backbone_lr} if is_slower else {}
+                groups += [group | changes | ({"weight_decay": 0.0} if is_spared else {}) | {"params": own}] * bool(own)
+        update.optimizer.param_groups = groups
+    return updates
+
+
+def _norms_and_biases(model: nn.Module) -> set[nn.Parameter]:
+    return {
+        parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if isinstance(module, _NORMS) or parameter.ndim < 2 or name == "bias"
+    }
+
+
+class Average:
+    """An exponential moving average of a model's state. It is on the host, so that any plan has room for it.
+
+    Args:
+        warm_up: Limit the decay of update t to (1 + t) / (10 + t), so that the starting weights are soon forgotten.
+    """
+
+    def __init__(self, model: nn.Module, decay: float, warm_up: bool) -> None:
+        self.model, self.decay, self.warm_up = model, decay, warm_up
+        self.state, self.updates = self._copy(), 0
+
+    def update(self) -> None:
+        decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warm_up else self.decay
+        self.updates += 1
+        for name, value in self.model.state_dict().items():
+            if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+                mean = self.state[name].lerp_(value.cpu(), 1 - decay)
+                if not mean.sum().isfinite():  # an attention mask's -inf has no average
+                    mean.copy_(torch.where(mean.isfinite(), mean, value.cpu()))
+            else:
+                self.state[name] = _on_the_host(value)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        own = self._copy()
+        self.model.load_state_dict(self.state)
+        try:
+            yield
+        finally:
+            self.model.load_state_dict(own)
+
+    def _copy(self) -> dict[str, Any]:
+        return dict(_on_the_host(self.model.state_dict()))
+
+
+def _on_the_host(state: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.to("cpu", copy=True), state)

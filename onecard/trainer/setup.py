@@ -1,0 +1,236 @@
+"""From a config's name and overrides to a task and its network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from onecard.config.files import Settings, flatten
+from onecard.config.layers import Layers, load_layers, stored_layers
+from onecard.config.migration import EARLIER_BEHAVIOUR, migrate, rename_keys
+from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
+from onecard.config.typed import key_types, settings_of
+from onecard.data.weights import Weights, load_into, read_weights
+from onecard.messages import UserError, log, notice, user_path
+from onecard.step.layout import lay_out
+from onecard.trainer.buffers import load_buffers, remember_buffers
+from onecard.trainer.recipe import freeze_backbone
+from onecard.trainer.task.base import Task
+from onecard.trainer.task.datasets import seeded_setup
+from onecard.trainer.task.family import Family
+from onecard.trainer.task.finding import families, find_task, is_kind_of
+from onecard.trainer.task.types import State
+
+Purpose = Literal["train", "eval", "predict", "plan", "data"]
+_SPLIT_KEYS = ["data.val_fraction", "data.split_by"]
+# What train.smoke and train.overfit set, unless the command line does.
+_HABITS: dict[str, Settings] = {
+    "smoke": {"train.max_steps": 3, "train.max_hours": 1 / 120, "data.val_limit": 4, "out": None},
+    "overfit": {
+        "train.max_steps": 100,
+        "train.validate": False,
+        "optim.schedule": "step",
+        "optim.milestones": [],
+        "out": None,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    task: Task[Any]
+    layers: Layers
+    weights: Weights | None
+    purpose: Purpose
+    missing_data: str = ""  # why the built-in sample stands in, and how to get the real data
+
+    @property
+    def config(self) -> Config:
+        return self.task.config
+
+    @property
+    def uses_built_in_sample(self) -> bool:
+        return isinstance(self.task, Family) and self.config.data.is_sample
+
+    def changed(self, settings: Settings) -> "Setup":
+        """With these settings on top of all others."""
+        layers = replace(self.layers, explicit=self.layers.explicit | settings)
+        return replace(self, task=_build_task(type(self.task), layers.config()), layers=layers)
+
+    def build_model(self, initialise: bool = True) -> nn.Module:
+        """The network on the CPU, with its starting weights unless the caller has others."""
+        with torch.random.fork_rng(devices=[]), seeded_setup(self.config, self.config.seed):
+            torch.default_generator.manual_seed(self.config.seed)
+            model = self.task.build_model()
+            if self.config.memory.precision == "fp64":
+                model.double()  # before loading, which would round the weights
+            remember_buffers(model)
+            if initialise and self.weights:
+                tensors = self.task.adapt_weights(model, self.weights, training=self.purpose == "train")
+                load_into(model, tensors, self.weights.path)
+                load_buffers(model, self.weights.buffers, may_resize=self.purpose != "train")
+            elif initialise:
+                self.task.initialise(model)
+        if self.purpose in ("train", "plan"):
+            freeze_backbone(self.task, model)
+        if self.config.memory.channels_last is True:  # `auto` is settled with the precision
+            lay_out(model, channels_last=True)
+        return model
+
+
+def prepare(config_name: str | None, overrides: Sequence[str], purpose: Purpose) -> Setup:
+    """Without `config_name`, the config is the one stored with `weights=`."""
+    weights = _weights_with_a_config(overrides) if config_name is None else None
+    layers, missing_data = read_config(config_name or weights or "", overrides, purpose)
+    return set_up(layers, purpose, missing_data, weights)
+
+
+def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpose) -> tuple[Layers, str]:
+    """The layers, and why the built-in sample stands in if it does."""
+    if isinstance(source, Weights):
+        layers = stored_layers(source.path, source.settings or {}, overrides, _schema_of)
+    else:
+        layers = load_layers(source, overrides, _schema_of)
+    if layers.run:
+        layers = _for_its_run(layers, layers.run, purpose)
+    config, missing_data = layers.config(), ""
+    task_type, data = find_task(config.task), config.data
+    config.check()
+
+    reads_its_own_folder = data.is_sample and data.root is not None and not issubclass(task_type, Family)
+    if task_type.has_a_dataset() or reads_its_own_folder:  # it has no built-in sample
+        layers = replace(layers, published=layers.published | {"data.name": "own"})
+    elif data.is_sample and data.root is not None:
+        raise UserError("data.name=sample reads no folder. Leave data.root out, or name the data set that it holds.")
+    elif not data.is_sample and purpose != "predict" and not data.folder.is_dir():
+        source = task_type(config).data_help() if issubclass(task_type, Family) else ""
+        how = f"{source} Give the archives to `onecard prepare`, or an unpacked copy as data.root=FOLDER.".strip()
+        if data.root is not None:
+            raise UserError(
+                f"data.root={data.root} is not a folder. Correct the path, or fill it with `onecard prepare`."
+            )
+        if purpose != "plan":
+            missing_data = f"There is no {data.name} data in {data.folder}. {how}"
+        if missing_data and (purpose == "data" or "data.name" in layers.explicit):
+            raise UserError(missing_data)
+    if missing_data or layers.config().data.is_sample:
+        layers = replace(layers, name=f"{layers.name}_{SAMPLE}")
+        layers = layers.implying(
+            {"data.name": SAMPLE, **_family_of(task_type).sample_settings}, "the sample's settings"
+        )
+    for habit, settings in _HABITS.items():
+        if getattr(config.train, habit) and purpose in ("train", "plan"):
+            own = {} if layers.run else {key: settings[key] for key in settings.keys() - layers.given}
+            layers = replace(layers, name=f"{layers.name}_{habit}", explicit=layers.explicit | own)
+    return layers, missing_data
+
+
+def set_up(
+    layers: Layers,
+    purpose: Purpose,
+    missing_data: str = "",
+    weights: Weights | None = None,
+    checkpoint: State | None = None,
+) -> Setup:
+    """A run that resumes from `checkpoint` no longer needs the weights that it started from."""
+    config, held_out = layers.config(), None
+    task_type, training = find_task(config.task), purpose in ("train", "plan")
+    family = _family_of(task_type)
+    if checkpoint:
+        stored = rename_keys(flatten(checkpoint["config"]), key_types(layers.schema))
+        then = settings_of(layers.schema()) | migrate(stored, key_types(layers.schema))  # a newer key had its default
+        kept = (then.keys() & EARLIER_BEHAVIOUR) | (then.keys() - stored.keys())
+        kept |= set(family.weight_keys) if then["weights"] else set()
+        kept |= family.sample_settings.keys() if config.data.is_sample else set()  # a release may change them
+        layers = layers.implying({key: then[key] for key in kept}, "the checkpoint")
+        held_out = checkpoint.get("held_out")
+    elif config.weights:
+        weights = weights or read_weights(config.weights, family.weights_in)
+        weights = replace(weights, settings=weights.settings and migrate(weights.settings, key_types(layers.schema)))
+        log.info(f"Weights: {weights.path}")
+        layers = _with_settings_of(weights, layers, task_type, training)
+        held_out = None if training else _held_out_by(weights, layers, purpose)
+    task = _build_task(task_type, layers.config())
+    task.config.check()
+    if isinstance(task, Family):
+        task.hold_out.names = held_out
+        if training:
+            task.check_training()
+    return Setup(task, layers, weights, purpose, missing_data)
+
+
+def _build_task(task_type: type[Task[Any]], config: Config) -> Task[Any]:
+    with seeded_setup(config, 0):  # not with `seed`: it may draw a split, which runs of any seed must share
+        return task_type(config)
+
+
+def _family_of(task_type: type[Task[Any]]) -> type[Family[Any]]:
+    """Return the class to ask about a built-in sample and other people's weights. `Family` itself has neither."""
+    return task_type if issubclass(task_type, Family) else Family
+
+
+def _schema_of(task: str) -> type[Config]:
+    return find_task(task).schema
+
+
+def _weights_with_a_config(overrides: Sequence[str]) -> Weights:
+    named = [word.removeprefix("weights=") for word in overrides if word.startswith("weights=")]
+    if not named or not named[-1]:
+        raise UserError("Give weights=FILE: a run's folder, a checkpoint or an export. Any other needs --config too.")
+    weights = read_weights(named[-1])
+    if weights.settings is None:
+        raise UserError(f"{weights.path} is not onecard's, so it carries no config. Add --config and a preset's name.")
+    root, last = weights.settings.get("data.root"), weights.path.with_name("last.pt")
+    if root and not user_path(root).is_dir() and weights.path.name == "best.pt" and last.is_file():
+        # The run may have been told where its data moved after its best score.
+        task = weights.settings.get("task")
+        latest = read_weights(str(last)).settings or {}
+        kinds = kinds_of(_schema_of(task) if task in families() else Config)  # a file may not name code to import
+        moved = {key: value for key, value in latest.items() if key == "data.root" or kinds.get(key) is Kind.PATH}
+        return replace(weights, settings=weights.settings | moved)
+    return weights
+
+
+def _for_its_run(layers: Layers, run: Path, purpose: Purpose) -> Layers:
+    """A run's config records where that run started and was written. It is now to be continued, or used."""
+    wanted: Settings = {"out": str(run)} if purpose == "train" else {"out": None, "weights": None}
+    if purpose in ("eval", "predict") and any((run / file).exists() for file in ("best.pt", "last.pt")):
+        wanted["weights"] = str(run)
+    return replace(layers, explicit=layers.explicit | {key: wanted[key] for key in wanted.keys() - layers.given})
+
+
+def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any]], training: bool) -> Layers:
+    """A network is scored as it was trained. Fine-tuning keeps only what the weights depend on."""
+    present, family = settings_of(layers.config()), _family_of(task_type)
+    settings: Settings
+    if weights.settings is None:
+        settings = family.settings_for(weights, layers.explicit)
+    elif not (
+        is_kind_of(task_type, other := weights.settings.get("task")) or (training and other in family.earlier_tasks)
+    ):
+        raise UserError(f"{weights.path} was trained for {other}, but the config is for {present['task']}. Change one.")
+    else:
+        seen = [key for key in present if key.startswith("model.")] + ["data.resize", "data.crop", "seed", "seed_setup"]
+        is_its_data = weights.settings.get("data.name") == present["data.name"]
+        keys = family.weight_keys if training else seen + (_SPLIT_KEYS if is_its_data else [])
+        settings = {key: weights.settings[key] for key in keys if key in weights.settings and key in present}
+    taken = {key: new for key, new in settings.items() if new != present[key] and key not in layers.explicit}
+    if listed := [f"{key}={new}" for key, new in taken.items() if key != "seed_setup"]:
+        log.info(f"From {weights.path}: {', '.join(listed)}")
+    return layers.implying(settings, str(weights.path))
+
+
+def _held_out_by(weights: Weights, layers: Layers, purpose: Purpose) -> list[str] | None:
+    """So that a score is of the samples that the run never saw."""
+    then, now = weights.settings or {}, settings_of(layers.config())
+    if then.get("data.name") != now["data.name"] or purpose != "eval":
+        return None
+    if changed := [f"{key}={then[key]}" for key in _SPLIT_KEYS if key in then and then[key] != now[key]]:
+        notice(
+            f"{weights.path} was trained with {changed[0]}, so on the same files this may score samples that it saw."
+        )
+        return None
+    return weights.held_out

@@ -1,0 +1,292 @@
+"""One training step: each update in order, on the whole batch, across all processes."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onecard.capture.specs import CPU
+from onecard.data.weights import Weights
+from onecard.device.budgets import pinned_if_possible
+from onecard.device.measuring import wait_for
+from onecard.device.precision import Precision
+from onecard.device.reserving import allocator_retries, reserve
+from onecard.messages import notice
+from onecard.step.buffers import norm_layers
+from onecard.step.layout import lay_out
+from onecard.step.optimizers import move, pack, state_tensors
+from onecard.trainer.recipe import Average, updates_of
+from onecard.trainer.runners import GlobalNorm, Runner
+from onecard.trainer.savings import Savings
+from onecard.trainer.signals import abandonable
+from onecard.trainer.task.base import Task
+from onecard.trainer.task.types import Batch, Joined, State, Totals, Update, freeze_other_params, map_tensors
+from onecard.trainer.world import World
+
+_MOST_UNSETTLED = 3
+
+
+class NotFinite(Exception):
+    """An update's loss or gradient was not finite. Nothing of the step was applied."""
+
+
+def enter_training(task: Task[Any], model: nn.Module) -> None:
+    task.train_mode(model)
+    if task.config.batch.norm == "frozen":
+        for layer in norm_layers(model):
+            layer.eval()
+
+
+def spans_replicas(task: Task[Any]) -> bool:
+    return task.config.batch.norm == "global" and task.replica_count() > 1
+
+
+def joined_losses(task: Task[Any]) -> Joined | None:
+    """`joined_loss` stands for `loss` alone, so a task that has its own updates, or changes only `loss`, has none."""
+    if task.loss_adds_over_samples:
+        return lambda loss, sizes: loss
+
+    def depth(method: str) -> int:
+        return next(index for index, each in enumerate(type(task).__mro__) if method in vars(each))
+
+    if depth("joined_loss") > min(depth("loss"), depth("updates")):
+        return None
+    return lambda loss, sizes: loss if len(sizes) == 1 else partial(task.joined_loss, sizes=sizes)
+
+
+def global_norm_of(task: Task[Any], processes: int = 1) -> GlobalNorm | None:
+    if not spans_replicas(task):
+        return None
+    # Unless its class says that they add up, `sample_losses` may couple the samples, and must see one replica's.
+    is_assumed = task.loss_adds_over_samples and not type(task).loss_adds_over_samples
+    return GlobalNorm(
+        None if is_assumed else joined_losses(task),
+        processes,
+        task.collate([task.example()]) if processes > 1 else None,
+    )
+
+
+def runner_for(
+    task: Task[Any], model: nn.Module, precision: Precision, savings: Savings, updates: int, processes: int = 1
+) -> Runner:
+    """Give the model the rewrites and the layout that were chosen, and return what takes its passes."""
+    task.apply_rewrites(model, savings.rewrites, savings.replays)
+    if savings.channels_last:
+        lay_out(model, channels_last=True)
+    span = global_norm_of(task, processes)
+    driver = savings.driver(next(model.parameters()).device, task.config.memory, updates, span is not None)
+    return Runner(model, precision, driver, savings.recompute, span)
+
+
+class Step:
+    """Owns the optimisers and loss scalers. `model` is already on its device."""
+
+    def __init__(self, task: Task[Any], model: nn.Module, precision: Precision, savings: Savings, world: World) -> None:
+        self.task = task
+        self.model = model
+        self.precision = precision
+        self.world = world
+        self.device = next(model.parameters()).device
+        self.updates = updates_of(task, model)
+        train = task.config.train
+        self.average = None if train.ema is None else Average(model, train.ema, train.ema_warmup)
+        self._packed = 0  # tensors of the optimisers' state
+        self.savings, self.runner = savings, runner_for(task, model, precision, savings, len(self.updates), world.size)
+        self.driver = self.runner.driver
+        self._retries: int | None = None  # the allocator's, when memory was last reserved
+        self._unsettled = 0  # steps in a row in which it had to retry
+        self._keep_allocator_settled(may_replan=False)
+        self.scalers = [torch.amp.GradScaler(self.device.type, enabled=precision.name == "fp16") for _ in self.updates]
+        for update in self.updates:
+            for group in update.optimizer.param_groups:
+                group["initial_lr"] = group["lr"]
+
+    def __call__(self, batch: Batch, rate_factor: float = 1.0) -> dict[str, float]:
+        """Take the step, and return its metrics. Those of a named update start with its name.
+
+        If a gradient is not finite, or the run is interrupted, all is as it was before.
+        """
+        metrics: dict[str, float] = {}
+        with ExitStack() as undo:
+            undo.callback(self._restore, [buffer.clone() for buffer in self.model.buffers()])
+            for update, scaler in zip(self.updates, self.scalers, strict=True):
+                # With the scale too: if a batch is at fault, a scale so low would flush every later gradient.
+                undo.callback(_load_scaler, scaler, scaler.state_dict())
+                try:
+                    terms = self.gradients(update, scaler, batch)
+                    if update is not self.updates[-1]:
+                        undo.callback(_undo_for(update))
+                    terms["lr"] = self._apply(update, rate_factor, terms["gradient_norm"])
+                finally:
+                    update.optimizer.zero_grad()  # frees them, which validation's budget relies on
+                metrics |= {f"{update.name}_{name}".lstrip("_"): value for name, value in terms.items()}
+            undo.pop_all()
+        if self.average:
+            self.average.update()
+        self._put_state_away()
+        return metrics
+
+    def _put_state_away(self) -> None:
+        """The optimisers' state arises in the gaps between the gradients, where it would split the free memory."""
+        state = [each for update in self.updates for each in state_tensors(update.optimizer)]
+        if any(map(self.driver.offloads_optimizer, range(len(self.updates)))):
+            move(state, CPU)
+        elif self.device.type == "cuda" and len(state) > self._packed:
+            pack(state)
+            self._packed = len(state)
+
+    def _keep_allocator_settled(self, may_replan: bool) -> None:
+        """Reserve the plan's memory again if the allocator has given it back. If that goes on, plan for less."""
+        retries = allocator_retries(self.device)
+        self._unsettled = self._unsettled + 1 if self._retries not in (None, retries) else 0
+        if self._unsettled == _MOST_UNSETTLED and may_replan:
+            self.driver.tighten("The card's allocator keeps emptying its cache, which is slow, so the run goes on")
+            self._unsettled = 0
+        if self._retries != retries and self.savings.budget:
+            reserve(self.device, self.savings.reserved, (each for update in self.updates for each in update.parameters))
+        self._retries = allocator_retries(self.device)
+
+    def _apply(self, update: Update, rate_factor: float, norm: float) -> float:
+        """Return the first group's learning rate."""
+        for group in update.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * rate_factor
+        if (limit := self.task.config.optim.clip_norm) is not None:
+            nn.utils.clip_grads_with_norm_(update.parameters, limit, self._scalar(norm))
+        if (limit := self.task.config.optim.clip_value) is not None:
+            nn.utils.clip_grad_value_(update.parameters, limit)
+        if self.driver.backend.latest:  # only a scheduled step offloads the state
+            self.driver.retried(lambda: move(state_tensors(update.optimizer), self.device), lambda: None)
+        update.optimizer.step()
+        return update.optimizer.param_groups[0]["lr"]
+
+    def gradients(self, update: Update, scaler: torch.amp.GradScaler, batch: Batch) -> dict[str, float]:
+        """Leave the whole batch's gradient in `.grad`, and return the loss terms.
+
+        When fp16 overflows, the batch is run again with a smaller scale instead of being skipped.
+        """
+        enter_training(self.task, self.model)
+        totals = {name: self._scalar(value) for name, value in batch.totals.items()}
+        before = [buffer.clone() for buffer in self.model.buffers()]
+        # An NCCL sync point that a process has left would block the others' cards, and with them the save.
+        syncs_on_cards = self.device.type == "cuda" and self.world.size > 1 and spans_replicas(self.task)
+        while True:
+            with nullcontext() if syncs_on_cards else abandonable():
+                shares = self._shares(update, batch, totals, scaler.scale(self._scalar(1)), before)
+            terms, scale = self._combine(update, shares), scaler.get_scale()
+            if math.isfinite(terms["loss"]):
+                scaler.unscale_(update.optimizer)
+                scaler.update()
+                gradients = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
+                if math.isfinite(norm := nn.utils.get_total_norm(gradients).item()):
+                    return terms | {"gradient_norm": norm}
+            if not 2**-8 <= scaler.get_scale() < scale:
+                raise NotFinite("gradient" if math.isfinite(terms["loss"]) else "loss")
+            self._restore(before)
+
+    def _shares(
+        self, update: Update, batch: Batch, totals: Totals, scale: Tensor, buffers: list[Tensor]
+    ) -> dict[str, Tensor]:
+        """Run this process's replicas; if the card runs out of memory, start them again with more savings."""
+        index = self.updates.index(update)
+        # The other processes may be waiting at a BatchNorm layer that this one would not come to.
+        may_retry = self.world.size == 1 or not spans_replicas(self.task)
+
+        def attempt() -> dict[str, Tensor]:
+            update.optimizer.zero_grad()
+            if index == 0 or self._retries is None:
+                self._keep_allocator_settled(may_retry)
+            if self.driver.offloads_optimizer(index):
+                move((each for other in self.updates for each in state_tensors(other.optimizer)), CPU)
+            with freeze_other_params(self.model, update):
+                return self.runner(update.loss, batch.replicas, totals, scale, index)
+
+        def undo() -> None:
+            update.optimizer.zero_grad()
+            self._restore(buffers)
+            self._retries = None
+
+        return self.driver.retried(attempt, undo if may_retry else None)
+
+    def _restore(self, buffers: list[Tensor]) -> None:
+        for buffer, value in zip(self.model.buffers(), buffers, strict=True):
+            buffer.copy_(value)
+
+    def _scalar(self, value: float) -> Tensor:
+        return torch.full((), value, dtype=self.precision.dtype, device=self.device)
+
+    def _combine(self, update: Update, shares: dict[str, Tensor]) -> dict[str, float]:
+        """Sum gradients and terms over the processes. A parameter that none of them used keeps no gradient."""
+        parameters = update.parameters
+        used = {index for index, parameter in enumerate(parameters) if parameter.grad is not None}
+        reports = self.world.gather(({name: share.item() for name, share in shares.items()}, used))
+        gradients = []
+        for index in sorted(set().union(*(indices for _, indices in reports))):
+            parameter = parameters[index]
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        self.world.sum_(gradients)
+        return {name: sum(terms.get(name, 0.0) for terms, _ in reports) for name in reports[0][0]}
+
+    def state_dict(self) -> State:
+        wait_for(self.device)  # offloaded optimiser state may be on its way
+        return {
+            "model": self.model.state_dict(),
+            "optimizers": [update.optimizer.state_dict() for update in self.updates],
+            "scalers": [scaler.state_dict() for scaler in self.scalers],
+        } | ({"ema": self.average.state, "ema_updates": self.average.updates} if self.average else {})
+
+    def restore_optimizers(self, weights: Weights) -> None:
+        """Their moments and counts, for a stage that goes on from another. The rates stay this run's."""
+        shapes = [[each.shape for each in update.parameters] for update in self.updates]
+        states = [each["state"] for each in weights.optimizers or ()]
+        fits = len(states) == len(shapes) and all(
+            index < len(own) and all(each.shape == own[index] for each in state.values() if each.ndim)
+            for own, stored in zip(shapes, states, strict=True)
+            for index, state in stored.items()
+        )
+        keys = ("optim.name", "optim.decay_norms_and_biases")  # which decide what the states are, and their order
+        if not fits or [(weights.settings or {}).get(key, True) for key in keys] != [
+            self.task.config.optim.name,
+            self.task.config.optim.decay_norms_and_biases,
+        ]:
+            notice(f"{weights.path} has no state for this optimiser, so optim.restore starts it afresh.")
+            return
+        for update, state in zip(self.updates, states, strict=True):
+            update.optimizer.load_state_dict(update.optimizer.state_dict() | {"state": state})
+
+    def load_state_dict(self, state: State) -> None:
+        self.model.load_state_dict(state["model"])
+        if self.average:
+            self.average.state = map_tensors(torch.clone, state["ema"])
+            self.average.updates = state.get("ema_updates", 0)
+        for update, scaler, optimizer, scaling in zip(
+            self.updates, self.scalers, state["optimizers"], state["scalers"], strict=True
+        ):
+            update.optimizer.state.clear()  # first, so that the card never holds two sets
+            update.optimizer.load_state_dict(optimizer)
+            _load_scaler(scaler, scaling)
+
+
+def _load_scaler(scaler: torch.amp.GradScaler, state: State) -> None:
+    if state:  # empty unless it comes from an fp16 run
+        scaler.load_state_dict(state)
+
+
+def _undo_for(update: Update) -> Callable[[], None]:
+    """A function that takes back the update which is about to be applied."""
+    now = [parameter.detach() for parameter in update.parameters], update.optimizer.state_dict()
+    values, state = map_tensors(lambda tensor: pinned_if_possible(tensor) if tensor.is_cuda else tensor.clone(), now)
+
+    def put_back() -> None:
+        wait_for(update.parameters[0].device)
+        for parameter, value in zip(update.parameters, values, strict=True):
+            parameter.detach().copy_(value)
+        update.optimizer.state.clear()
+        update.optimizer.load_state_dict(state)
+
+    return put_back

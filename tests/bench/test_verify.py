@@ -1,0 +1,100 @@
+import math
+
+import pytest
+import torch
+
+from onecard.bench.comparison import Result, errors_of
+from onecard.device import host
+from tests.standin import CONFIG
+
+PRESETS = [f"{name}_1gpu" for name in ("gscnn", "reid", "psmnet", "dim", "fdgan_stage2", "fdgan_stage3", "dmmnet")]
+LARGER = ("--config", CONFIG, "model.width=16", "data.crop=[32,32]", "memory.precision=bf16")
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (["memory.recompute=all", "memory.channels_last=true"], "recomputing trunk.0"),
+        (["memory.recompute_ops=700", "memory.offload=none"], "convolutions of up to 700"),
+        (["memory.chunk=1", "memory.recompute_ops=none", "memory.offload=all"], "offloaded in RAM"),
+        (["batch.norm=global", "memory.card=min"], "scheduled"),
+    ],
+)
+def test_each_saving_set_by_hand_is_used_and_agrees(cli, settings, words):
+    result = cli("verify", *LARGER, *settings, "--json")
+    assert words in result.err
+    assert max(result.json[key] for key in ("loss_error", "gradient_error", "buffer_error")) < 1e-12
+    assert result.json["accumulation_error"] > 1e-2
+
+
+def test_a_broken_saving_is_caught(cli, monkeypatch):
+    monkeypatch.setattr("onecard.runtime.executor.pooled_moments", lambda _, *parts: [each[0] for each in parts])
+    result = cli("verify", *LARGER, "memory.chunk=1", "--json", status=2)
+    assert min(result.json["gradient_error"], result.json["buffer_error"]) > 1e-3
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_family_s_fused_plan_agrees(cli, preset):
+    assert verified_plan(cli, preset, "4GB", "memory.compile=true")["fused"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("card", ["4GB", "8GB"])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_published_steps_on_small_cards(cli, monkeypatch, preset, card):
+    monkeypatch.setattr(host, "recording_seconds", lambda: 60e-6)  # the host for which these targets are set
+    plan = verified_plan(cli, preset, card)
+    tensors, reserved, ratio = {"4GB": (2.8, 3.1, 1.15), "8GB": (6.4, 7.1, 1.05)}[card]
+    assert plan["train_peak_bytes"] <= tensors * 2**30
+    assert plan["reserved_bytes"] <= reserved * 2**30
+    assert plan["launches"] <= 4 * plan["baseline_launches"]
+    assert plan["time_ratio"] <= ratio
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("preset", "gib"), [("psmnet_1gpu", 0.5), ("dim_1gpu", 0.65), ("reid_1gpu", 0.5), ("gscnn_1gpu", 2.3)]
+)
+def test_the_least_memory(cli, preset, gib):
+    assert verified_plan(cli, preset, "min")["train_peak_bytes"] <= gib * 2**30
+
+
+def verified_plan(cli, preset, card, *others):
+    settings = f"memory.card={card}", "memory.precision=bf16", "memory.host=12GB", *others
+    report = cli("verify", "--config", preset, *settings, "--json").json
+    assert max(report["gradient_error"], report["buffer_error"]) <= 1e-9 < report["accumulation_error"]
+    assert report["plan"]["fits"]
+    return report["plan"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("preset", PRESETS)
+def test_4_gb_also_holds_without_expandable_segments_as_on_windows(cli, monkeypatch, preset):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
+    plan = cli(
+        "plan", "--config", preset, "memory.card=4GB", "memory.precision=bf16", "memory.host=12GB", "--json"
+    ).json
+    assert plan["fits"]
+    assert plan["reserved_bytes"] <= 3.1 * 2**30
+
+
+@pytest.mark.full
+def test_group_norm_is_counted_in_float32_as_a_card_runs_it(cli):
+    words = ("plan", "--config", "reid_1gpu", "model.backbone=resnet50_gn", "memory.precision=bf16", "--json")
+    assert cli(*words, "memory.card=24GB").json["train_peak_bytes"] > 7 * 2**30
+    assert cli(*words, "memory.card=4GB", "memory.host=12GB").json["fits"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("preset", ["dmmnet_1gpu", "fdgan_stage2_1gpu", "fdgan_stage3_1gpu"])
+def test_the_largest_steps_fit_8_gb_in_fp32(cli, preset):
+    plan = cli("plan", "--config", preset, "memory.card=8GB", "memory.precision=fp32", "--json").json
+    assert plan["fits"]
+    assert plan["flops_ratio"] <= 1.4
+
+
+@pytest.mark.parametrize(("bound", "agrees"), [(math.inf, True), (-math.inf, False), (math.nan, False)])
+def test_a_buffer_may_hold_an_infinite_bound(bound, agrees):
+    ours, plain = (Result(1, {}, {"most": torch.tensor([each, 2])}) for each in (bound, math.inf))
+    assert (errors_of(ours, plain)["buffer_error"] == 0) == agrees
