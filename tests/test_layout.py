@@ -1,5 +1,7 @@
 """The shape of the source tree, and of what it installs."""
 
+import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -10,31 +12,83 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, checkpoint
+from tests.helpers import ROOT, checkpoint, finish, start
 
-ABOVE_THE_RUNTIME = "cli commands bench compare trainer tasks"
-MAY_NOT_IMPORT = {
-    "models": f"{ABOVE_THE_RUNTIME} capture planner runtime rewrites config data",
-    "data": f"{ABOVE_THE_RUNTIME} capture planner runtime models",
-    "onecard/capture": f"{ABOVE_THE_RUNTIME} planner runtime config data models rewrites",
-    "onecard/planner": f"{ABOVE_THE_RUNTIME} runtime config data models rewrites",
-    "onecard/runtime": f"{ABOVE_THE_RUNTIME} config data models rewrites",
-    "onecard/tasks": "cli commands bench compare trainer capture planner runtime",
-    "onecard/trainer": "cli commands bench compare",
-}
+LIBRARY = ["capture", "planner", "device", "runtime", "step"]
+LAYERS = [*LIBRARY, "config", "trainer", "tasks", "bench", "commands"]
+FOR_ALL = {"_torch", "messages", "versions", "__version__"}
 
 
 def sources(folder):
     return {path: path.read_text(encoding="utf-8") for path in (ROOT / folder).rglob("*.py")}
 
 
-@pytest.mark.parametrize("folder", MAY_NOT_IMPORT)
-def test_imports_run_one_way(folder):
-    pattern = rf"^\s*(from|import) onecard\.({MAY_NOT_IMPORT[folder].replace(' ', '|')})\b"
-    assert [path for path, text in sources(folder).items() if re.search(pattern, text, re.MULTILINE)] == []
+def module_of(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts if parts[0] == "onecard" else ("onecard", *parts)).removesuffix(".__init__")
 
 
-@pytest.mark.parametrize("folder", ["trainer", "capture", "planner", "runtime", "commands", "compare", "bench"])
+SOURCES = {module_of(path): text for folder in ("onecard", "models", "data") for path, text in sources(folder).items()}
+
+
+def imports_of(module):
+    """Wherever in the file they stand. `from a import b` counts as `a.b` if that is a module."""
+    found = set()
+    for node in ast.walk(ast.parse(SOURCES[module])):
+        if isinstance(node, ast.Import):
+            found |= {each.name for each in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{each.name}" for each in node.names]
+            found |= {name if name in SOURCES or node.module == "onecard" else node.module for name in names}
+    return found
+
+
+def folders_imported_by(folder):
+    own = [module for module in SOURCES if module.split(".")[1:2] == [folder]]
+    assert own
+    return {name.split(".")[1] for module in own for name in imports_of(module) if name.startswith("onecard.")}
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_a_folder_imports_only_from_those_before_it(folder):
+    outside = set() if folder in LIBRARY else {"models", "data", "configs"}
+    assert folders_imported_by(folder) <= {*LAYERS[: LAYERS.index(folder) + 1], *FOR_ALL, *outside}
+
+
+@pytest.mark.parametrize("folder", ["models", "data"])
+def test_networks_and_data_know_nothing_of_the_library(folder):
+    assert folders_imported_by(folder) <= {folder, "data", "config", *FOR_ALL}
+
+
+def test_no_files_import_each_other():
+    graph = {module: imports_of(module) & SOURCES.keys() - {module} for module in SOURCES if module != "onecard"}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 200
+
+
+def test_the_planner_touches_no_device():
+    assert [path for path, text in sources("onecard/planner").items() if "torch.cuda" in text] == []
+
+
+WRAPPING = """
+import sys, torch, onecard
+from torch import nn
+model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).to(sys.argv[1])
+onecard.wrap(model, card="rtx3060", chunk=2)(x := torch.ones(4, 3, 8, 8, device=sys.argv[1])).sum().backward()
+optimizer = torch.optim.SGD(onecard.unwrap(model).parameters())
+onecard.Backward(model, lambda f, x: f(x).mean(), [x], optimizer, ["memory.card=rtx3060"])(x)
+print("loaded:", *sys.modules)
+"""
+
+
+def test_wrap_loads_nothing_of_the_trainer_s(device):
+    """On a card that includes the check on the card."""
+    loaded = finish(start("-c", WRAPPING, device)).partition("loaded:")[2].split()
+    assert {name.split(".")[1] for name in loaded if name.startswith("onecard.")} <= {*LIBRARY, *FOR_ALL}
+    assert "onecard.step.driver" in loaded
+    assert not {"cv2", "PIL", "omegaconf", "timm", "scipy"} & set(loaded)
+
+
+@pytest.mark.parametrize("folder", [folder for folder in LAYERS if folder not in ("config", "tasks")])
 def test_the_engine_names_no_family(folder):
     families = "|".join(path.parent.name for path in ROOT.glob("onecard/tasks/*/__init__.py"))
     pattern = rf"(models|tasks)\.({families})\b|psmnet|matting|reid\b|scnn|\bdmm|fd-?gan"

@@ -1,11 +1,14 @@
-"""Along which axes each operation can be cut.
+"""The rules that say along which axes an operation can be cut. `table.py` gives each operator its rule.
 
 As in einsum, each axis of each tensor has a label, and axes with one label are cut alike. An axis without a label is
-needed whole. A result that lacks the label is merged from the chunks' parts. An operation without a rule here needs
-the whole batch, so the chunks join before it.
+needed whole. A result that lacks the label is merged from the chunks' parts. For a product of matrices:
+
+    Axes(inputs=["ik", "kj"], outputs=["ij"], merge=Merge.SUM)
+
+So it can be cut along i or j, or along k if the parts are then added. An operation without a rule needs the whole
+batch, so the chunks join before it.
 """
 
-import re
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -35,31 +38,17 @@ class Merge(Enum):
 
 
 class Axes(NamedTuple):
+    """The labels of an operation's tensors, and how a result that lacks the cut label is merged."""
+
     inputs: Sequence[Labels]
     outputs: Sequence[Labels]
     merge: Merge | None = None
     is_averaged: bool = False  # whether the results are divided by the number of samples that the kernel sees
 
 
+# Takes the arguments by name, with a spec for each tensor and the operator's own name under "<name>"; and the specs of
+# the tensors that it reads and makes. It returns None if this call cannot be cut.
 Rule = Callable[[dict[str, Any], Specs, Specs], Axes | None]
-_RULES: list[tuple[re.Pattern[str], Rule]] = []
-
-
-def rule(pattern: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        _RULES.append((re.compile(pattern), function))
-        return function
-
-    return register
-
-
-def axes_of(op: Any, arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
-    """Label an operation's axes. `arguments` go by name, with a spec for each tensor."""
-    name = op.overloadpacket.__name__.removesuffix("_")
-    for pattern, function in _RULES:
-        if pattern.fullmatch(name):
-            return function(arguments | {"<name>": name}, inputs, outputs)
-    return _pointwise(arguments, inputs, outputs) if torch.Tag.pointwise in op.tags else None
 
 
 def _broadcast(tensor: TensorSpec, shape: Sequence[int], whole: Sequence[int] = ()) -> Labels:
@@ -80,18 +69,14 @@ def _dims(named: int | Sequence[int] | None, ndim: int) -> list[int]:
     return [each % max(1, ndim) for each in dims]
 
 
-@rule(
-    r"_to_copy|copy|clone|fill|zero|masked_fill|where|floor_divide|rsub|complex|polar|statistics"
-    r"|(hard(swish|sigmoid|tanh|shrink)|leaky_relu|[cg]?elu|mish|softplus|softshrink|threshold)(_backward)?"
-    r"|_prelu_kernel(_backward)?|native_dropout_backward|log_sigmoid_(forward|backward)"
-)
-def _pointwise(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def pointwise(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label each axis by its place in the result, unless it is broadcast."""
     axes = _all_broadcast(inputs, outputs, outputs[0].shape)
     return axes._replace(merge=Merge.ANY if outputs[-1].numel == 0 else None)  # CUDA's log-sigmoid has an empty buffer
 
 
-@rule(r"(mse|smooth_l1|huber|soft_margin)_loss(_backward)?|binary_cross_entropy(_with_logits|_backward)?")
-def _pointwise_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def pointwise_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label a loss that compares element by element, and may then take a sum or a mean."""
     axes = _all_broadcast(inputs, outputs, torch.broadcast_shapes(*(each.shape for each in inputs)))
     if arguments["reduction"] == _NONE:
         return axes
@@ -100,8 +85,8 @@ def _pointwise_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) ->
     return axes._replace(merge=Merge.MEAN if arguments["reduction"] == _MEAN else Merge.SUM)
 
 
-@rule(r"nll_loss(2d)?_(forward|backward)")
-def _nll_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+def nll_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Label the samples and the positions, but not the classes."""
     is_backward, scores, targets = "grad_output" in arguments, ["n", None, "h", "w"], "nhw"
     by_sample = targets if arguments["reduction"] == _NONE else ""
     if arguments["self"].ndim < 2 or (arguments["reduction"] == _MEAN and not is_backward):
@@ -111,11 +96,8 @@ def _nll_loss(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes 
     return Axes([scores, targets, []], [by_sample, []], Merge.SUM)
 
 
-@rule(
-    r"cumsum|cumprod|logcumsumexp|_(log_|safe_)?softmax(_backward_data)?|slice_(backward|scatter)|sort|topk|flip|roll"
-    r"|glu(_backward)?|gather|scatter(_add|_reduce)?"
-)
-def _along_dims(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+def along_dims(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Label all axes but those that the operation works along, which `dim` or `dims` names."""
     shape, tensors = outputs[0].shape, [*inputs, *outputs]
     if any(each.ndim != len(shape) for each in tensors):
         return None
@@ -124,29 +106,27 @@ def _along_dims(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axe
     return _all_broadcast(inputs, outputs, shape, whole + uneven)
 
 
-@rule("cat")
-def _cat(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
-    """Even along the samples' axis, which then holds several runs of them."""
+def cat(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Label all axes. Along the one that is joined, the result then holds several runs of the samples."""
     axes = range(outputs[0].ndim)
     return Axes([axes] * len(inputs), [axes]) if all(each.ndim == len(axes) for each in inputs) else None
 
 
-@rule("stack|select_backward")
-def _new_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def new_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label the inputs' axes, around the one that the result has in addition."""
     labels: list[int | None] = list(range(inputs[0].ndim))
     place = arguments["dim"] % outputs[0].ndim
     return Axes([labels] * len(inputs), [[*labels[:place], None, *labels[place:]]])
 
 
-@rule("index_select|index_add")
-def _by_index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def by_index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label all axes but the indexed one."""
     labels = _broadcast(outputs[0], outputs[0].shape, _dims(arguments["dim"], outputs[0].ndim))
     return Axes([labels, [], labels], [labels])
 
 
-@rule("(_unsafe_)?index|(_unsafe_)?index_put|_index_put_impl")
-def _index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
-    """Only the axes before the first index, and only if the indices are adjacent, so that those axes stay first."""
+def index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Label the axes before the first index, and only if the indices are adjacent, so that those axes stay first."""
     given = [axis for axis, each in enumerate(arguments["indices"]) if each is not None]
     if given != list(range(given[0], given[-1] + 1)) or any(each.dtype == torch.bool for each in inputs[1:]):
         return None
@@ -158,8 +138,8 @@ def _index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | N
     return Axes([leading, *[[]] * len(given), values], [leading])
 
 
-@rule(r"(nan)?sum|mean|a?(max|min)|arg(max|min)|any|all|prod|logsumexp|(var|std)(_mean)?|linalg_vector_norm|norm")
-def _reduction(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+def reduction(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Label all axes. A reduced one can be cut only if the parts of the result can be merged."""
     if len(inputs) > 1 or (arguments.get("dim") == [] and arguments["<name>"] in ("any", "all")):
         return None
     axes, reduced = range(inputs[0].ndim), _dims(arguments.get("dim"), inputs[0].ndim)
@@ -173,24 +153,23 @@ def _reduction(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes
     return Axes([axes], [kept] * len(outputs), None if outputs[0].dtype == torch.bool else merge)
 
 
-@rule("mm|bmm|mv|dot")
-def _product(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def product(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label a product of matrices or vectors as einsum does."""
     *operands, result = {"mm": "ik,kj,ij", "bmm": "bik,bkj,bij", "mv": "ik,k,i", "dot": "k,k,"}[
         arguments["<name>"]
     ].split(",")
     return Axes(operands, [result], Merge.SUM)
 
 
-@rule("addmm|baddbmm")
-def _product_with_bias(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def product_with_bias(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label the rows and columns, but not the summed axis: each part would add the bias again."""
     *batch, rows, columns = range(outputs[0].ndim)
     operands = [_broadcast(inputs[0], outputs[0].shape), [*batch, rows, None], [*batch, None, columns]]
     return Axes(operands, [range(outputs[0].ndim)])
 
 
-@rule("convolution(_backward)?")
-def _convolution(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
-    """By the first axis; by groups, as when each sample has a kernel of its own; or, if it is 1x1, by position."""
+def convolution(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label the samples; the groups, as when each sample has a kernel of its own; and the positions if it is 1x1."""
     maps, weights = ["n", GROUPS], [GROUPS]
     plain = [arguments[name] == [each] * len(arguments[name]) for name, each in _POINTWISE_CONVOLUTION.items()]
     if all(plain) and set(arguments["weight"].shape[2:]) == {1}:
@@ -201,73 +180,68 @@ def _convolution(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Ax
     return Axes([maps, weights, weights], [maps])
 
 
-@rule(
-    r"_?(adaptive_)?(avg|max)_(un)?pool[23]d(_with_indices)?(_backward)?|_?upsample_\w+|grid_sampler_[23]d(_backward)?"
-    r"|(reflection|replication)_pad[123]d(_backward)?|cudnn_grid_sampler(_backward)?|keep_mask"
-)
-def _by_first_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def by_first_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label only the first axis, for a layer that treats each sample by itself."""
     return Axes([["n"]] * len(inputs), [["n"]] * len(outputs))
 
 
-@rule("pixel_(un)?shuffle")
-def _pixel_shuffle(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def pixel_shuffle(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label the samples, and the rows and columns in blocks."""
     labels = [*range(inputs[0].ndim - 3), None, _ROWS, _COLUMNS]
     return Axes([labels], [labels])
 
 
-@rule("im2col|col2im|tri[lu]|_cdist_forward")
-def _by_leading_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+def by_leading_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Label the first axis, if the inputs have one before those that are worked on."""
     worked_on = 3 if arguments["<name>"] == "im2col" else 2
     is_batched = all((each.ndim, each.shape[0]) == (inputs[0].ndim, outputs[0].shape[0]) for each in inputs)
-    return _by_first_axis(arguments, inputs, outputs) if is_batched and inputs[0].ndim > worked_on else None
+    return by_first_axis(arguments, inputs, outputs) if is_batched and inputs[0].ndim > worked_on else None
 
 
-@rule("constant_pad_nd")
-def _pad(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def pad(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label the axes that are not padded."""
     padded = [inputs[0].ndim - 1 - place // 2 for place, width in enumerate(arguments["pad"]) if width]
     return _all_broadcast(inputs, outputs, outputs[0].shape, padded)
 
 
-@rule("repeat")
-def _repeat(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def repeat(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label the axes that are not repeated."""
     repeated = [axis for axis, times in enumerate(arguments["repeats"]) if times != 1]
     return _all_broadcast(inputs, outputs, outputs[0].shape, repeated)
 
 
-@rule(r"(native_layer|_fused_rms)_norm(_backward)?")
-def _layer_norm(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def layer_norm(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label the axes that are not normalised."""
     ndim = arguments["input"].ndim
     rows = range(ndim - len(arguments["normalized_shape"]))
     given, made = ([rows if each.ndim == ndim else [] for each in side] for side in (inputs, outputs))
     return Axes(given, made, Merge.SUM)
 
 
-@rule(r"native_group_norm(_backward)?")
-def _group_norm(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def group_norm(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label the samples."""
     given, made = ([["n"] if each.ndim > 1 else [] for each in side] for side in (inputs, outputs))
     return Axes(given, made, Merge.SUM)
 
 
-@rule("chunk_moments|normalise|frozen_norm|gradient_sums|input_gradient")
-def _batch_norm_part(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
-    """The channels can be cut too: an instance norm has its samples there."""
+def batch_norm_part(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label all axes of the maps. The channels can be cut too: an instance norm has its samples there."""
     given, made = ([range(each.ndim) if each.ndim > 1 else [1] for each in side] for side in (inputs, outputs))
     return Axes(given, made, Merge.MOMENTS if arguments["<name>"] == "chunk_moments" else Merge.SUM)
 
 
-@rule("embedding")
-def _embedding(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def embedding(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+    """Label the axes of the indices."""
     return Axes([[], range(inputs[1].ndim)], [range(inputs[1].ndim)])
 
 
-@rule("embedding_dense_backward")
-def _embedding_backward(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+def embedding_backward(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Label the axes of the indices, unless the gradient depends on how often each index comes."""
     return None if arguments["scale_grad_by_freq"] else Axes([range(inputs[1].ndim)] * 2, [[]], Merge.SUM)
 
 
-@rule(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?(_backward)?")
-def _attention(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
-    """CUDA's kernels return more that nothing reads: a generator's state, and without gradients empty sums."""
+def attention(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+    """Label the samples. CUDA's kernels also return a generator's state and empty sums, which nothing reads."""
     batch = arguments["query"].shape[0]
     given, made = (
         [["n"] if each.ndim > 2 and each.shape[0] == batch and each.numel else [] for each in side]

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
+from onecard._torch import suggest_memory_format
 from onecard.capture.norm import CHUNK_MOMENTS, FROZEN_NORM, GRADIENT_SUMS, INPUT_GRADIENT, NORMALISE, STATISTICS
 from onecard.capture.specs import same_strides
 from onecard.capture.values import Value

@@ -20,6 +20,8 @@ class Source(NamedTuple):
 
 
 class Call(NamedTuple):
+    """An operation in a graph. It is a `Node` without the live values: its inputs go by their numbers."""
+
     operator: Operator
     inputs: tuple[int, ...]
     role: Role

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from onecard._torch import DATA, TorchDispatchMode, never_compiled
 from onecard.capture import tileable
-from onecard.capture.placeholder import Placeholder, never_compiled
+from onecard.capture.placeholder import Placeholder
 from onecard.capture.recorder import Session
 
 Overrides = Mapping[Any, Callable[..., Any]]  # what is called in place of some of torch's functions
-_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_SET_DATA = DATA.__set__
 # These read a real tensor's memory without the dispatcher.
 _READS_MEMORY = (
     *(Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.apply_),

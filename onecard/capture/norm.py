@@ -20,6 +20,7 @@ PORTABLE: dict[Any, Callable[..., Any]] = {}
 
 
 def as_op(function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Register a function as `torch.ops.onecard.NAME`, and return that op. `fake` gives its results' shapes."""
     torch.library.custom_op(f"onecard::{function.__name__}", function, mutates_args=()).register_fake(fake)
     op = getattr(torch.ops.onecard, function.__name__).default
     PORTABLE[op] = function
@@ -39,6 +40,7 @@ INPUT_GRADIENT = as_op(kernels.input_gradient, lambda dy, x, *_: map_for(x))
 
 
 def kernels_for(use_cuda_kernels: bool) -> dict[Any, Callable[..., Any]]:
+    """Return the function that runs each part of BatchNorm."""
     return {
         op: kernels.ON_CUDA.get(function, function) if use_cuda_kernels else function
         for op, function in PORTABLE.items()

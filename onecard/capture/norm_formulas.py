@@ -30,11 +30,13 @@ def _other_axes(x: Tensor) -> list[int]:
 
 
 def chunk_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and the biased variance."""
     variance, mean = torch.var_mean(_wide(x), _other_axes(x), correction=0)  # by Welford's method
     return mean, variance
 
 
 def normalise(x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Return (x - mean) * invstd * weight + bias."""
     y = _centred(x, mean) * _along_channels(invstd if weight is None else invstd * weight, x)
     return (y if bias is None else y + _along_channels(bias, x)).to(x.dtype)
 
@@ -42,10 +44,12 @@ def normalise(x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, bi
 def frozen_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
+    """Normalise with the running statistics."""
     return normalise(x, mean, (_wide(variance) + eps).rsqrt(), weight, bias)
 
 
 def gradient_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the sums of dy, of dy * (x - mean), and of dy * x_hat."""
     sum_dy_xmu = (_wide(dy) * _centred(x, mean)).sum(_other_axes(x))
     return _wide(dy).sum(_other_axes(x)), sum_dy_xmu, sum_dy_xmu * invstd
 
@@ -60,6 +64,7 @@ def input_gradient(
     sum_dy_xmu: Tensor,
     count: int,
 ) -> Tensor:
+    """Return the gradient of x, given those sums over all chunks."""
     offset, slope = sum_dy * (1 / count), invstd * invstd * sum_dy_xmu * (1 / count)
     inner = _wide(dy) - _along_channels(offset, x) - _centred(x, mean) * _along_channels(slope, x)
     return (inner * _along_channels(invstd if weight is None else invstd * weight, x)).to(x.dtype)

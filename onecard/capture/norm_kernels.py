@@ -9,10 +9,12 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
+
+from onecard._torch import suggest_memory_format
 
 
 def vector_for(x: Tensor) -> Tensor:
+    """Return an empty [C] tensor in at least float32."""
     return x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
 
 
@@ -55,6 +57,7 @@ def statistics(
 
 
 def normalise(x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Return (x - mean) * invstd * weight + bias."""
     gain, shift = invstd if weight is None else invstd * weight, _like(invstd, bias)
     return torch.native_batch_norm(x, gain, shift, mean.to(invstd.dtype), torch.ones_like(invstd), False, 0.0, 0.0)[0]
 
@@ -62,7 +65,7 @@ def normalise(x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, bi
 def frozen_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
-    """The stock layer in eval mode, so that recorded inference rounds as plain inference does."""
+    """Run the stock layer in eval mode, so that recorded inference rounds as plain inference does."""
     return torch.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps, torch.backends.cudnn.enabled)
 
 

@@ -1,21 +1,20 @@
 """An operator is an operation on tensors of known specs: what it makes, how it is cut, and a function that runs it."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tag, Tensor
 
-from onecard.capture.axes import GROUPS, IN_BLOCKS, Axes, Merge, axes_of
+from onecard._torch import schema_of
+from onecard.capture.axes import GROUPS, IN_BLOCKS, Axes, Merge, pointwise
 from onecard.capture.pieces import Box, Cut, cut_in_memory, piece_spec, share_of
 from onecard.capture.specs import TensorSpec, restrided
+from onecard.capture.table import Facts, facts_of
 
 Function = Callable[..., Any]  # takes the tensors and then the numbers, and returns a tensor or a sequence of them
 Kernels = Mapping[Any, Function]  # what runs in place of an op
 _SHAPE_ARGUMENTS = ("input_size", "input_sizes")  # which give the first result's shape
-# These trust their caller to have checked the strides, and would misread any but the recorded ones.
-_TRUSTING = re.compile(r"_scaled_dot_product|native_group_norm|_cdist")
 
 
 class Split(NamedTuple):
@@ -34,21 +33,29 @@ class Chunk(NamedTuple):
 
     @property
     def cuts(self) -> tuple[list[Any], list[Any]]:
-        """Those of each input, and of each output."""
+        """The cuts of each input, and those of each output."""
         inputs, outputs, _ = zip(*self.splits, strict=True)
         return list(zip(*inputs, strict=True)), list(zip(*outputs, strict=True))
 
     def specs(self, specs: Sequence[Any], cuts: Sequence[Any]) -> list[Any]:
+        """Return the specs of this piece of some tensors, given their cuts."""
         pairs = zip(specs, cuts, strict=True)
         return [like if isinstance(own[0], Merge) else piece_spec(like, own, self.box) for like, own in pairs]
 
 
 class Operator:
+    """What a node computes, on tensors of known specs. Equal calls share one object."""
+
     name: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec | None, ...]
     is_view = False
     is_in_place = False  # its function changes and returns its first input
+
+    @property
+    def facts(self) -> Facts:
+        """Its row in the table."""
+        return facts_of(self.name)
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -66,6 +73,7 @@ class Operator:
         raise NotImplementedError
 
     def specs(self, chunk: Chunk | None) -> tuple[Sequence[TensorSpec], Sequence[Any]]:
+        """Return the specs of the inputs and of the outputs, for a chunk or for the whole."""
         if chunk is None:
             return self.inputs, self.outputs
         inputs, outputs = chunk.cuts
@@ -159,18 +167,21 @@ class Dispatched(Operator):
         self, op: Any, arguments: dict[str, Any], positional: int, inputs: Sequence[TensorSpec], outputs: Sequence[Any]
     ) -> None:
         self.op, self.name, self.arguments, self.positional = op, op.overloadpacket.__name__, arguments, positional
-        self.inputs, self.outputs, self.is_in_place = tuple(inputs), tuple(outputs), op._schema.is_mutable
+        self.inputs, self.outputs, self.is_in_place = tuple(inputs), tuple(outputs), schema_of(op).is_mutable
         self._splits: dict[tuple[int, Cut, int], Split | None] = {}
 
     def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
-        """All arguments by name, with these for the tensors and 1 for the numbers."""
-        defaults = {each.name: each.default_value for each in self.op._schema.arguments}
+        """Return all arguments by name, with `inputs` for the tensors and 1 for each number that may change."""
+        defaults = {each.name: each.default_value for each in schema_of(self.op).arguments}
         return defaults | {name: _filled(each, [*inputs, *[1] * 9]) for name, each in self.arguments.items()}
 
     @cached_property
     def axes(self) -> Axes | None:
+        """The labels of its tensors' axes, or None if it cannot be cut."""
         absent = TensorSpec((), (), 0, *next((each.dtype, each.device) for each in self.outputs if each))
-        return axes_of(self.op, self.named(self.inputs), self.inputs, [each or absent for each in self.outputs])
+        rule = self.facts.axes or (pointwise if Tag.pointwise in self.op.tags else None)
+        arguments = self.named(self.inputs) | {"<name>": self.name.removesuffix("_")}
+        return rule(arguments, self.inputs, [each or absent for each in self.outputs]) if rule else None
 
     def split(self, position: int, cut: Cut, samples: int) -> Split | None:
         if (key := (position, cut, samples)) not in self._splits:
@@ -199,7 +210,7 @@ class Dispatched(Operator):
         return Split(tuple(cuts[:count]), tuple(cuts[count:]), label == GROUPS)
 
     def arguments_for(self, chunk: Chunk | None) -> dict[str, Any]:
-        """Return those that differ for a chunk, because they give a size."""
+        """Return the arguments that differ for a chunk, because they give a size."""
         if chunk is None:
             return {}
         inputs, outputs = self.specs(chunk)
@@ -230,7 +241,7 @@ class Dispatched(Operator):
                 values[place] = _filled(slots, operands)
             return op(*values[:count], **dict(zip(names, values[count:], strict=True))) if names else op(*values)
 
-        if _TRUSTING.match(self.name):
+        if self.facts.trusts_strides:
             strides = [None if each.span < each.numel else each.stride for each in self.specs(chunk)[0]]
             return lambda *operands: call(
                 *(restrided(each, stride) if stride else each for each, stride in zip(operands, strides, strict=False)),

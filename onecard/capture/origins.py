@@ -9,18 +9,23 @@ from typing import NamedTuple
 
 import torch
 
+from onecard._torch import next_sequence_number, running_node, sequence_number
+
 _FOLDERS = (Path(torch.__file__).parent, *map(Path(__file__).parent.with_name, ("capture", "runtime", "step")))
 _MACHINERY = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
 _REMEMBERED = 2**17  # forward operations
 
 
 class Origin(NamedTuple):
+    """Where in the user's code an operation was called."""
+
     module: str  # that was running, by its name in the model
     code: CodeType
     offset: int  # in its bytecode, since finding the line is slow
 
     @property
     def line(self) -> int:
+        """The line's number in its file."""
         return next(line or 0 for start, end, line in self.code.co_lines() if start <= self.offset < end)
 
 
@@ -34,14 +39,14 @@ def forward_origin(module: str, has_autograd_node: bool) -> Origin | None:
         frame = frame.f_back
     origin = Origin(module, frame.f_code, frame.f_lasti) if frame else None
     if has_autograd_node:  # which autograd has just made
-        _by_autograd_node[(torch.autograd._get_sequence_nr() - 1) % _REMEMBERED] = origin
+        _by_autograd_node[(next_sequence_number() - 1) % _REMEMBERED] = origin
     return origin
 
 
 def backward_origin() -> Origin | None:
     """Return the origin of the forward operation whose gradient autograd is computing."""
-    node = torch._C._current_autograd_node()
-    return _by_autograd_node[node._sequence_nr() % _REMEMBERED] if node and not hasattr(node, "variable") else None
+    node = running_node()
+    return _by_autograd_node[sequence_number(node)() % _REMEMBERED] if node and not hasattr(node, "variable") else None
 
 
 @cache

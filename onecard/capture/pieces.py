@@ -41,9 +41,11 @@ class Span(NamedTuple):
 
     @property
     def stop(self) -> int:
+        """The first row after it."""
         return self.start + self.count
 
     def within(self, start: int, stop: int) -> "Span":
+        """Return its part between two rows, which may be empty."""
         first = max(self.start, start)
         return Span(self.length, first, max(0, min(self.stop, stop) - first))
 
@@ -53,10 +55,12 @@ Box = tuple[Span, ...]
 
 
 def entire(length: int) -> Span:
+    """Return the span of a whole axis."""
     return Span(length, 0, length)
 
 
 def share_of(box: Box) -> float:
+    """Return the fraction of a tensor that a box covers."""
     return math.prod(span.count / span.length for span in box)
 
 
@@ -67,6 +71,7 @@ class Part(NamedTuple):
     parts: int
 
     def of(self, length: int) -> Span:
+        """Return its rows on an axis of this length."""
         start = self.index * length // self.parts
         return Span(length, start, (self.index + 1) * length // self.parts - start)
 
@@ -94,6 +99,7 @@ class Chunks:
 
     @cached_property
     def shares(self) -> tuple[float, ...]:
+        """Each piece's fraction of the whole."""
         return tuple(map(share_of, self.boxes))
 
     def overlapping(self, box: Box) -> Iterator[int]:
@@ -109,7 +115,7 @@ chunks_of = lru_cache(2**14)(Chunks)
 
 
 def in_turn(counts: Sequence[int]) -> Chunks:
-    """Return the chunks with these numbers of samples."""
+    """Return consecutive chunks that have these numbers of samples."""
     total, starts = sum(counts), accumulate(counts, initial=0)
     return chunks_of((tuple(Span(total, *each) for each in zip(starts, counts, strict=False)),), ())
 
@@ -203,6 +209,7 @@ def overlap(target: Tensor, box: Box, source: Tensor, source_box: Box, cuts: Cut
 
 
 def paste(target: Tensor, box: Box, source: Tensor, source_box: Box, cuts: Cuts) -> None:
+    """Copy what two pieces of one value have in common from `source` to `target`."""
     if views := overlap(target, box, source, source_box, cuts):
         views[0].copy_(views[1])
 
@@ -235,6 +242,7 @@ class Seams(NamedTuple):
 
 
 def seams_between(cuts: Cuts, own: Chunks, wanted: Chunks) -> Iterator[Seams]:
+    """For each direction, find the rows that the windows `wanted` need beyond their `own` tiles."""
     for place, (cut, owned, windows) in enumerate(zip(cuts, own.spans, wanted.spans, strict=True)):
         halos = [
             halo

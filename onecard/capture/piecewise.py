@@ -33,7 +33,7 @@ class Piecewise:
 
 
 class BySplits(Piecewise):
-    """For an operator that treats each sample or row by itself. There is a split for each axis of `chunks`."""
+    """Runs an operator that treats each sample or row by itself. There is a split for each axis of `chunks`."""
 
     def __init__(self, operator: Operator, splits: tuple[Split, ...], chunks: Chunks) -> None:
         self.operator, self.splits, self.chunks = operator, splits, chunks
@@ -46,6 +46,7 @@ class BySplits(Piecewise):
 
     @property
     def largest(self) -> Chunk:
+        """The largest piece, for which memory is counted."""
         return Chunk(self.splits, self.chunks.largest)
 
     def function(self, piece: int, kernels: Kernels) -> Function:
@@ -53,7 +54,7 @@ class BySplits(Piecewise):
 
 
 class ByStencil(Piecewise):
-    """For one that reads neighbouring rows. Its function takes the tile's number after all else.
+    """Runs an operator that reads neighbouring rows. Its function takes the tile's number after all else.
 
     Args:
         grid: For each direction that is cut: its number, the maps' axis for it, and into how many parts.
@@ -85,6 +86,7 @@ class ByStencil(Piecewise):
         return self.run
 
     def run(self, *operands: Any) -> list[Tensor | None]:
+        """Compute a tile's results from the tensors, the numbers, and the tile's number."""
         *numbers, piece = operands[len(self.reads) :]
         results = self.stencil.run(self.tiles[piece], operands[: len(self.reads)], numbers)
         results = [results] if isinstance(results, Tensor) else list(results)

@@ -1,24 +1,23 @@
 """The tensor that the user's code gets in place of a result that has not been computed."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from onecard._torch import (
+    DATA,
+    DISABLED_TORCH_FUNCTION,
+    dispatch_modes,
+    in_backward,
+    make_wrapper_subclass,
+    never_compiled,
+    no_function_modes,
+    tree_leaves,
+)
 from onecard.capture.specs import TensorSpec, spec_of
 from onecard.capture.values import Storage
-
-F = TypeVar("F", bound=Callable[..., Any])
-_DATA = vars(torch._C.TensorBase)["data"]
-_make_wrapper, _STRIDED = Tensor._make_wrapper_subclass, torch.strided
-
-
-def never_compiled(function: F) -> F:
-    """Keep `torch.compile` out of a function and all that it calls, at no cost for each call."""
-    frames = torch._C._dynamo.eval_frame
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
-    return function
 
 
 def _on_its_values(name: str) -> Callable[..., Any]:
@@ -43,11 +42,11 @@ def _on_its_memory(name: str) -> Callable[..., Any]:
 
 
 class Placeholder(Tensor):
-    """It has a shape, strides and an autograd history like any tensor. Whatever needs its data has that computed."""
+    """A tensor with a shape, strides and an autograd history. Its data is computed when something needs it."""
 
     tensor_spec: TensorSpec
     lazy_storage: Storage
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = DISABLED_TORCH_FUNCTION
 
     @classmethod
     @never_compiled
@@ -57,14 +56,14 @@ class Placeholder(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self._detached(_DATA.__get__(self))
+        return self._detached(DATA.__get__(self))
 
     @data.setter
     def data(self, other: Tensor) -> None:
         if type(other) is not Placeholder:
             return self.become(other)
-        with torch._C.DisableTorchFunction():
-            _DATA.__set__(self, other)
+        with no_function_modes():
+            DATA.__set__(self, other)
         self.tensor_spec, self.lazy_storage = other.tensor_spec, other.lazy_storage
         return None
 
@@ -73,7 +72,7 @@ class Placeholder(Tensor):
 
     def _detached(self, alias: Tensor) -> Tensor:
         """Outside a call nothing would see `real.data = alias`, so the alias must have memory."""
-        if type(alias) is Placeholder and torch._C._current_graph_task_id() == -1 and not running_session():
+        if type(alias) is Placeholder and not in_backward() and not running_session():
             alias.lazy_storage.session.materialize(alias)
         return alias
 
@@ -89,8 +88,8 @@ class Placeholder(Tensor):
 
     def point_at(self, real: Tensor) -> None:
         """Take the real tensor's address, for code that reads it without the dispatcher."""
-        with torch._C.DisableTorchFunction():
-            _DATA.__set__(self, real)
+        with no_function_modes():
+            DATA.__set__(self, real)
 
     item, tolist, __bool__, __int__, __index__, __float__, __complex__, __format__ = map(
         _on_its_values, ("item", "tolist", "__bool__", "__int__", "__index__", "__float__", "__complex__", "__format__")
@@ -129,18 +128,20 @@ class _InItsMemory(torch.autograd.Function):
 
 
 def placeholder(like: TensorSpec, storage: Storage) -> Placeholder:
-    tensor: Any = _make_wrapper(
-        Placeholder, like.shape, like.stride, like.offset, None, like.dtype, _STRIDED, like.device
+    """Return a placeholder with this layout, as a view of `storage`."""
+    tensor: Any = make_wrapper_subclass(
+        Placeholder, like.shape, like.stride, like.offset, None, like.dtype, torch.strided, like.device
     )
     tensor.tensor_spec, tensor.lazy_storage = like, storage
     return tensor
 
 
 def placeholders_in(tree: Any) -> list[Placeholder]:
-    return [each for each in torch.utils._pytree.tree_leaves(tree) if type(each) is Placeholder]
+    """Return the placeholders in nested lists, tuples and dicts."""
+    return [each for each in tree_leaves(tree) if type(each) is Placeholder]
 
 
 def running_session() -> Any:
     """Return the session that this thread's operations go to, or None."""
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    modes = dispatch_modes()
     return next((mode.onecard_session for mode in modes if hasattr(mode, "onecard_session")), None)

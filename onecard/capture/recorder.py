@@ -12,22 +12,35 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from onecard._torch import (
+    address_of,
+    backward_pass_id,
+    base_of,
+    call_composite,
+    has_storage,
+    is_alias,
+    kernel_flags,
+    no_dispatch,
+    no_dispatch_modes,
+    no_function_modes,
+    schema_of,
+    storage_address,
+    tree_leaves,
+    tree_map_only,
+)
 from onecard.capture import operators
 from onecard.capture.decompositions import DECOMPOSITIONS
 from onecard.capture.operators import Operator
 from onecard.capture.origins import Origin, backward_origin, forward_origin
 from onecard.capture.placeholder import Placeholder, placeholder, running_session
-from onecard.capture.signatures import COMPOSITE, OpKind, Signature, info_of, is_strided, signature_of
-from onecard.capture.specs import SMALL, TensorSpec, is_alias, restrided, spec_of
-from onecard.capture.values import BORROWED, LOCK, ON_CARD, Node, Role, Storage, Value, address_of, snapshot
+from onecard.capture.signatures import OpKind, Signature, info_of, is_strided, signature_of
+from onecard.capture.specs import SMALL, TensorSpec, restrided, spec_of
+from onecard.capture.values import BORROWED, LOCK, ON_CARD, Node, Role, Storage, Value, snapshot
 
 aten = torch.ops.aten
 RUN_AHEAD_EVERY = 32  # operations
-_address = torch._C._storage_address  # type: ignore[attr-defined]
-_graph_task, _role = torch._C._current_graph_task_id, cache(Role)
+_role = cache(Role)
 _IS_SAME_SIZE, _DETACH, _reference = aten.is_same_size.default, aten.detach.default, weakref.ref
 _TENSORS = frozenset([Tensor, nn.Parameter, Placeholder])
 _ORDINARY, _DECOMPOSED = _TENSORS | {int, float, bool, list, type(None)}, Signature(OpKind.COMPUTE)
@@ -74,7 +87,7 @@ class Backend:
 
 
 class PendingWrite:
-    """A real tensor, which is to get the value that its storage has been given. `old` is its snapshot until then."""
+    """A change to a real tensor that has been recorded but not made. `old` is the tensor's snapshot until then."""
 
     def __init__(self, storage: Storage, old: Value) -> None:
         self.storage, self.old = storage, weakref.ref(old)
@@ -98,10 +111,14 @@ class Session:
         self.shared_norm: Any = None  # if BatchNorm spans more than this call's samples
         self._role = _role()
         self._origin: Origin | None = None
-        self._flags = _kernel_flags()
+        self._flags = kernel_flags()
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], mode: Any = None) -> Any:
-        """Take one operation, and return what it returns. It comes from a `mode` while the call is still running."""
+        """Record one operation or run it, and return what it returns.
+
+        Args:
+            mode: Given while the call is running. Later, operations on its placeholders come without it.
+        """
         self.recorded += 1
         if not self.recorded % RUN_AHEAD_EVERY:
             self.backend.run_ahead()
@@ -129,7 +146,7 @@ class Session:
             elif not is_lazy and self.writes:
                 is_lazy = self._is_stale(tensor)
             learns = learns or tensor.requires_grad
-        learns, is_backward = learns and torch.is_grad_enabled(), _graph_task() != -1
+        learns, is_backward = learns and torch.is_grad_enabled(), backward_pass_id() != -1
         may_wait = is_inside or is_backward or learns
 
         if kind is VIEW or kind is RESTRIDE:
@@ -139,12 +156,12 @@ class Session:
                 return _viewed(base, signature)
         elif kind is OpKind.COMPOSITE:
             with mode or nullcontext():
-                return op._op_dk(COMPOSITE, *args, **kwargs)
+                return call_composite(op, *args, **kwargs)
         elif op is _IS_SAME_SIZE:
             return args[0].shape == args[1].shape
         elif kind is NOW and info_of(op).needs_own_memory:
             self.commit((args, kwargs))
-            for tensor in filter(torch._C._has_storage, tensors):
+            for tensor in filter(has_storage, tensors):
                 tensor.data_ptr()
         if not (
             is_lazy or (is_inside and (decomposition or signature.starts_recording or (learns and kind is COMPUTE)))
@@ -158,7 +175,7 @@ class Session:
                 self.backend.join_backward(self)
             if not may_wait and not any(each.requires_grad for each in tensors):
                 return self._run_now(op, args, kwargs, may_wait, shares_memory=True)
-            if is_inside and signature.starts_recording and _kernel_flags() != self._flags:  # which hold only for now
+            if is_inside and signature.starts_recording and kernel_flags() != self._flags:  # which hold only for now
                 return self._run_now(op, args, kwargs, may_wait)
             results = decomposition(self, *args) if decomposition and tensors[0].device == self.device else None
             if results is None and signature is _DECOMPOSED:
@@ -195,6 +212,7 @@ class Session:
         return [known if value is None else value for value, known in zip(values, signature.results, strict=True)]
 
     def emit(self, operator: Operator, inputs: Sequence[Value], numbers: Sequence[Any] = ()) -> list[Any]:
+        """Add a node, and return the values that it will make."""
         node = Node(operator, inputs, numbers, self._role, origin := self._origin)
         values = [Value(like, None, ON_CARD, node, origin) if like else None for like in operator.outputs]
         node.outputs = [_reference(value) if value else None for value in values]
@@ -202,11 +220,12 @@ class Session:
         return values
 
     def rename(self, value: Value, promised: Value) -> None:
-        """Let the node that makes a value make one in its place that other nodes read already."""
+        """Let the node that makes `value` make `promised` in its place, which other nodes read already."""
         assert value.node is not None
         promised.node, value.node.outputs = value.node, [weakref.ref(promised)]
 
     def holding(self, value: Value) -> Placeholder:
+        """Return a placeholder for a value."""
         return placeholder(value.spec, Storage(self, value))
 
     def value_of(self, tensor: Any, like: TensorSpec | None = None) -> Value:
@@ -219,7 +238,7 @@ class Session:
             if base is None:
                 return self.value_of(_real_if_it_is(tensor))
         else:
-            root = tensor if (viewed := tensor._base) is None or not viewed.requires_grad else viewed
+            root = tensor if (viewed := base_of(tensor)) is None or not viewed.requires_grad else viewed
             if learns := root.requires_grad:
                 self.learning[id(root)] = _reference(root)
             if (
@@ -229,7 +248,7 @@ class Session:
                 and type(viewed) is Tensor
             ):
                 self.samples = len(viewed)  # a linear layer gets the samples and their tokens as one axis
-            if not (write := self.writes.get(_address(tensor))):
+            if not (write := self.writes.get(storage_address(tensor))):
                 value = Value(like or spec_of(tensor), None, BORROWED)
                 self.backend.borrow(tensor, value)
                 value.pieces = [copy := snapshot(tensor)]
@@ -248,7 +267,7 @@ class Session:
             storage, like, is_shared = tensor.lazy_storage, tensor.tensor_spec, False
         else:
             like, memory = spec_of(tensor, tensor.storage_offset()), tensor.untyped_storage()  # type: ignore[arg-type]
-            write = self.writes.get(memory._cdata) or self._new_write(tensor, like, memory, value)
+            write = self.writes.get(storage_address(tensor)) or self._new_write(tensor, like, memory, value)
             storage, is_shared = write.storage, not memory.resizable()
         base = storage.value
         assert base is not None
@@ -266,10 +285,10 @@ class Session:
             old = new.node.inputs[0]
         else:
             old = new if new.spec is like else self.value_of(real, like)  # all of it is replaced
-        return self.writes.setdefault(memory._cdata, PendingWrite(Storage(self, old, real), old))
+        return self.writes.setdefault(storage_address(real), PendingWrite(Storage(self, old, real), old))
 
     def _is_stale(self, tensor: Tensor) -> bool:
-        return torch._C._has_storage(tensor) and _address(tensor) in self.writes
+        return has_storage(tensor) and storage_address(tensor) in self.writes
 
     def _handed_out(self, results: Sequence[Any], is_single: bool, may_wait: bool) -> Any:
         """Wrap values as placeholders; or compute them, where no backward pass would gain from waiting."""
@@ -296,7 +315,7 @@ class Session:
             (value,) = self.apply(aten._to_copy.default, mask, dtype=args[0].dtype)
         else:
             value = self.draw(args[0], lambda like: op(like, *args[1:], **kwargs))
-        if not op._schema.is_mutable:
+        if not schema_of(op).is_mutable:
             return self._handed_out([value], True, may_wait)
         self.assign(args[0], value)
         return args[0]
@@ -321,12 +340,14 @@ class Session:
         reals = {id(each): self.read(each) for each in lazy}
         for leaf in leaves if may_wait else ():
             if type(leaf) is not Placeholder and leaf.requires_grad:
-                root = leaf if leaf._base is None else leaf._base
+                root = leaf if base_of(leaf) is None else base_of(leaf)
                 self.learning[id(root)] = weakref.ref(root)
         args, kwargs = tree_map_only(Placeholder, lambda each: reals[id(each)], (args, kwargs))
         result = op(*args, **kwargs)
         for each in written:
-            if type(each) is Placeholder and info.name.startswith(("resize", "set_")) | ("out" in op._overloadname):
+            if type(each) is Placeholder and info.name.startswith(("resize", "set_")) | (
+                "out" in op.name().partition(".")[2]
+            ):
                 each.become(reals[id(each)])
         if info.written or op.is_view or not may_wait:
             return result
@@ -346,7 +367,7 @@ class Session:
         return writes
 
     def commit(self, only_for: Any = None) -> None:
-        """Write the real tensors whose changes have been deferred, if one is in the tree `only_for` or that is None."""
+        """Do the pending writes to real tensors. If tensors are given, do so only if one of those is affected."""
         with LOCK, unrecorded():
             tensors = (each for each in tree_leaves(only_for) if isinstance(each, Tensor))
             if only_for is None or any(map(self._is_stale, tensors)):
@@ -382,20 +403,13 @@ class Session:
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """Other people's modes stay, if ours is not among them, so that they see the kernels that really run."""
-    with torch._C.DisableTorchFunction():
+    """Run operations without recording them. Other people's modes stay on, unless ours is among them."""
+    with no_function_modes():
         if running_session():
-            with _disable_current_modes():
+            with no_dispatch_modes():
                 yield
         else:
             yield
-
-
-def _kernel_flags() -> tuple[Any, ...]:
-    """The global settings by which a convolution or a product of matrices is computed."""
-    precision = torch._C._get_fp32_precision_getter
-    flags = torch._C._get_cudnn_enabled(), torch._C._get_cudnn_deterministic()
-    return *flags, precision("cuda", "conv"), precision("cuda", "matmul")
 
 
 def _whole(value: Value) -> Tensor:
@@ -416,7 +430,7 @@ def _real_if_it_is(tensor: Any) -> Tensor:
 def _viewed(base: Placeholder, signature: Signature) -> Any:
     if signature.kind is OpKind.RESTRIDE:
         like = base.tensor_spec = signature.results[0]
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch():
             return aten.as_strided_(base, like.shape, like.stride, like.offset)
     if torch.is_inference_mode_enabled() and not base.is_inference():  # a view shares its base's version counter
         with torch.inference_mode(False):

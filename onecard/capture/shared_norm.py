@@ -65,6 +65,8 @@ class SharedNorm:
 
     @property
     def overrides(self) -> Overrides:
+        """What stands in for torch's BatchNorm functions while the replicas are recorded."""
+
         def functional(
             input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, **options: Any
         ) -> Tensor:
@@ -99,10 +101,6 @@ class SharedNorm:
                 self.latest = pooled
             session.rename(made, self._pooled.pop(key))
         return pooled
-
-    @property
-    def is_complete(self) -> bool:
-        return not self._rows
 
 
 class _SharedBatchNorm(torch.autograd.Function):

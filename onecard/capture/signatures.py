@@ -5,44 +5,40 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tag, Tensor, nn
-from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
+from onecard._torch import (
+    FAKE_LOGGER,
+    DispatchKey,
+    DispatchKeySet,
+    FakeTensorMode,
+    dispatch_keys,
+    is_alias,
+    is_composite,
+    no_modes,
+    schema_of,
+    suggest_memory_format,
+)
 from onecard.capture.operators import Dispatched, Slot, fill
 from onecard.capture.placeholder import Placeholder
-from onecard.capture.specs import CHANNELS_LAST, HALVES, SMALL, TensorSpec, is_alias, is_channels_last, spec, spec_of
+from onecard.capture.specs import CHANNELS_LAST, HALVES, SMALL, TensorSpec, is_channels_last, spec, spec_of
+from onecard.capture.table import facts_of
 from onecard.capture.values import LOCK, Value
 
 aten = torch.ops.aten
 _MOST_SIGNATURES = 2**17  # shapes that depend on the data would otherwise fill the RAM
 _NUMBERS, _PLAIN_TENSORS, _TENSORS = (int, float, bool), (Tensor, nn.Parameter), (Value, Tensor)
 _ATOMS = frozenset([int, float, bool, type(None)])
-_FILLS = re.compile(r"(new_)?(zeros|ones|full|empty)(_like|_strided|_permuted)?")
-# The schemas of these hide a change in place, their results' sizes are not known ahead, or they check their data.
-_NEVER_DEFERRED = re.compile(
-    r".*(batch_norm|rnn|ctc_loss|embedding_bag|linalg_(?!vector)|lift_fresh|_foreach|pin_m|nms).*"
-)
-_SAVES_A_LOT = re.compile(r"embedding|native_(layer|group)_norm|keep_mask")
-# Of this input, on the CPU. Fake tensors say otherwise, and a later dropout would then draw in another order.
-_KEEPS_THE_LAYOUT = {"native_group_norm": 0, "native_group_norm_backward": 1, "channel_shuffle": 0}
-_KEEPS_THE_LAYOUT |= {  # these only in torch 2.11, and only for a batch
-    f"{kind}_pad{rank}d{backward}": int(bool(backward))
-    for kind in ("reflection", "replication")
-    for rank in (2, 3)
-    for backward in ("", "_backward")
-}
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OWN_KERNELS = "CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
 
 
 class OpKind(Enum):
+    """What a call does, which decides how it is recorded."""
+
     COMPUTE = auto()  # makes new tensors
     WRITE = auto()  # changes its first argument
     VIEW = auto()
@@ -54,6 +50,8 @@ class OpKind(Enum):
 
 
 class Signature(NamedTuple):
+    """What is known of an op for arguments of given shapes, strides and types."""
+
     kind: OpKind
     operator: Any = None
     results: Sequence[Any] = ()  # a spec for each tensor. Any other result is known without data.
@@ -66,11 +64,12 @@ class Signature(NamedTuple):
 class _OpInfo:
     def __init__(self, op: Any) -> None:
         self.op, self.name = op, op.overloadpacket.__name__
-        schema = op._schema.arguments
+        self.facts = facts_of(self.name)
+        schema = schema_of(op).arguments
         # Flash attention's backward pass draws its mask again, by the samples' places, and is not tagged.
         self.is_random = Tag.nondeterministic_seeded in op.tags or any(each.name == "dropout_p" for each in schema)
         # On CUDA these write without ending copy-on-write, or on a stream that would not wait for that copy.
-        is_fused = op._schema.is_mutable and self.name.startswith(("_foreach", "_fused", "_amp"))
+        is_fused = schema_of(op).is_mutable and self.name.startswith(("_foreach", "_fused", "_amp"))
         self.needs_own_memory = is_fused or op.namespace == "c10d"
         has_tensors = any("Tensor" in str(each.type) for each in schema) or self.name == "full"
         # A number that is an operand does not go into the signature, so it may change without a new plan.
@@ -82,9 +81,7 @@ class _OpInfo:
         self.names = [each.name for each in schema]
         self.is_operand = [name in self.operands for name in self.names]
         self.written = [index for index, each in enumerate(schema) if each.alias_info and each.alias_info.is_write]
-        has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-        is_registered = torch._C._dispatch_has_kernel(op.name())
-        self.is_composite = is_registered and has_kernel(COMPOSITE) and not any(map(has_kernel, _OWN_KERNELS))
+        self.is_composite = is_composite(op)
 
 
 _infos: dict[int, _OpInfo] = {}
@@ -92,13 +89,14 @@ _signatures: dict[tuple[Any, ...], Signature] = {}
 
 
 def info_of(op: Any) -> _OpInfo:
+    """Return what an op's schema and tags say, whatever its arguments."""
     return _infos.get(id(op)) or _infos.setdefault(id(op), _OpInfo(op))
 
 
 def signature_of(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Any], numbers: list[Any]
 ) -> Signature:
-    """Look a call up. Its tensors, which may be values, and the numbers that it computes with are appended to those."""
+    """Return a call's signature. Its tensors and its changeable numbers are appended to `tensors` and `numbers`."""
     info = _infos.get(id(op)) or info_of(op)
     key: list[Any] = [info, *kwargs]
     given, is_operand = args, info.is_operand
@@ -129,7 +127,7 @@ def signature_of(
     except KeyError:
         if len(_signatures) > _MOST_SIGNATURES:
             _signatures.clear()
-        with LOCK, _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        with LOCK, no_modes(), torch.inference_mode(False):
             return _signatures.setdefault(whole, _classify(info, args, kwargs, tensors, numbers))
     except TypeError:  # an argument is an object that only the kernel understands
         return Signature(OpKind.NOW)
@@ -150,22 +148,23 @@ def _spec_if_plain(tensor: Any) -> TensorSpec | type:
     kind = type(tensor)
     if kind is Placeholder or kind is Value:
         return tensor.spec if kind is Value else tensor.tensor_spec
-    if kind not in _PLAIN_TENSORS or torch._C._dispatch_keys(tensor).raw_repr() not in _PLAIN_KEYS:
+    if kind not in _PLAIN_TENSORS or dispatch_keys(tensor).raw_repr() not in _PLAIN_KEYS:
         return kind
     return spec(tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device)
 
 
 def is_strided(tensor: Tensor) -> bool:
+    """Return whether it is an ordinary dense tensor, and neither sparse nor a subclass."""
     return isinstance(_spec_if_plain(tensor), TensorSpec)
 
 
 def _plain_keys() -> set[int]:
     """The dispatch keys of strided tensors on the CPU and on CUDA, made in inference mode or not."""
-    keys, found = torch._C.DispatchKey, set()
+    keys, found = DispatchKey, set()
     for name in ("CPU", "CUDA"):
-        own = torch._C.DispatchKeySet(getattr(keys, name)) | torch._C.DispatchKeySet(getattr(keys, f"Autocast{name}"))
-        autograd = own | torch._C.DispatchKeySet(getattr(keys, f"Autograd{name}"))
-        found |= {own.raw_repr(), (autograd | torch._C.DispatchKeySet(keys.ADInplaceOrView)).raw_repr()}
+        own = DispatchKeySet(getattr(keys, name)) | DispatchKeySet(getattr(keys, f"Autocast{name}"))
+        autograd = own | DispatchKeySet(getattr(keys, f"Autograd{name}"))
+        found |= {own.raw_repr(), (autograd | DispatchKeySet(keys.ADInplaceOrView)).raw_repr()}
     return found
 
 
@@ -180,8 +179,8 @@ def _classify(
     if info.is_composite:
         return Signature(OpKind.COMPOSITE)
     # Anybody else's op may run their Python, which must run once and now.
-    is_known = op.namespace in ("aten", "onecard", "torchvision") and not _NEVER_DEFERRED.fullmatch(name)
-    if len(inputs) < len(specs) or not is_known or info.written not in ([], [0]) or name.startswith(("resize", "set_")):
+    is_known = op.namespace in ("aten", "onecard", "torchvision") and not info.facts.runs_now
+    if len(inputs) < len(specs) or not is_known or info.written not in ([], [0]):
         return Signature(OpKind.NOW)
     arguments = _with_slots(dict(zip(info.names, args, strict=False)) | kwargs, info.operands, len(tensors))
     if info.is_random and not ("attention" in name and not arguments.get("dropout_p")):
@@ -195,8 +194,9 @@ def _classify(
             is_single = not isinstance(result, tuple | list)
             results = [result] if is_single else list(result)
             is_one_volume = "pad3d" in name and results[0].ndim == 4
-            if name in _KEEPS_THE_LAYOUT and results[0] is not None and results[0].is_cpu and not is_one_volume:
-                layout = suggest_memory_format(fakes[_KEEPS_THE_LAYOUT[name]])
+            source = info.facts.layout_of  # a later dropout would draw in another order if the layout were wrong
+            if source is not None and results[0] is not None and results[0].is_cpu and not is_one_volume:
+                layout = suggest_memory_format(fakes[source])
                 results[0] = torch.empty_like(results[0], memory_format=layout)
             if name == "_scaled_dot_product_flash_attention_for_cpu":  # in torch 2.11 its fake sums are always float32
                 results[1] = results[1].to(torch.promote_types(fakes[0].dtype, torch.float32))
@@ -213,7 +213,7 @@ def _classify(
         is_simple = all(is_alias(each, fakes[0]) and each.dtype == fakes[0].dtype for each in made)
         return Signature(OpKind.VIEW, None, outputs, is_single) if is_simple else Signature(OpKind.NOW)
     is_large, device = sum(each.nbytes for each in made) > SMALL, made[0].device
-    if _FILLS.fullmatch(name):
+    if info.facts.is_fill:
         number = None if "full" in name else int("ones" in name)
         return Signature(OpKind.FILL, fill(outputs[0], name == "ones_like"), outputs, True, is_large, device, number)
     outputs = [inputs[0]] if info.written else outputs
@@ -221,7 +221,7 @@ def _classify(
     own = [each if isinstance(each, TensorSpec) else None for each in outputs]
     if info.written and not inputs[0].is_dense:  # it will work on a copy
         own[0] = spec(inputs[0].shape, torch.empty_like(inputs[0].meta).stride(), 0, inputs[0].dtype, device)
-    starts = not info.written and (is_large or op.overloadpacket in flop_registry or bool(_SAVES_A_LOT.fullmatch(name)))
+    starts = not info.written and (is_large or op.overloadpacket in flop_registry or info.facts.starts_recording)
     operator = Dispatched(op, arguments, len(args), inputs, own)
     return Signature(OpKind.WRITE if info.written else OpKind.COMPUTE, operator, outputs, is_single, starts, device)
 
@@ -256,7 +256,7 @@ def _fake(like: TensorSpec) -> Tensor:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Fake tensors log the errors that they raise."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger = logging.getLogger(FAKE_LOGGER)
     was_disabled, logger.disabled = logger.disabled, True
     try:
         yield

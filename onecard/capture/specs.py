@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from onecard._torch import tree_leaves, tree_map_only
 
 CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a tensor's axes
-is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 SMALL = 2**16  # bytes. Deferring or moving a tensor of this size saves nothing.
 
 
@@ -40,6 +40,7 @@ class TensorSpec:
 
     @cached_property
     def meta(self) -> Tensor:
+        """A tensor of this layout on the meta device."""
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
 
     @property
@@ -48,9 +49,11 @@ class TensorSpec:
         return self.shape, self.stride, self.offset, self.dtype, self.device
 
     def empty(self, device: torch.device | None = None) -> Tensor:
+        """Return new memory in this layout."""
         return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device or self.device)
 
     def with_dtype(self, dtype: torch.dtype) -> "TensorSpec":
+        """Return the same layout for another dtype."""
         return spec(self.shape, self.stride, self.offset, dtype, self.device)
 
     def __repr__(self) -> str:
@@ -61,10 +64,12 @@ spec = lru_cache(2**17)(TensorSpec)
 
 
 def spec_of(tensor: Tensor, offset: int = 0) -> TensorSpec:
+    """Return a tensor's spec. Its own offset is left out, unless that is given."""
     return spec(tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.device)
 
 
 def same_strides(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    """Return whether two layouts of a shape are the same. The strides of axes of length 1 do not matter."""
     return first == second or all(a == b or side == 1 for side, a, b in zip(shape, first, second, strict=True))
 
 
@@ -76,10 +81,12 @@ def restrided(tensor: Tensor, stride: Sequence[int]) -> Tensor:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
+    """Return whether a map of four or five axes has its channels innermost."""
     return tensor.ndim in CHANNELS_LAST and tensor.is_contiguous(memory_format=CHANNELS_LAST[tensor.ndim])
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    """Return the tensors in nested lists, tuples and dicts."""
     return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
 
 

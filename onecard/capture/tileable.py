@@ -10,24 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 from torch.nn import functional as F
 
+from onecard._torch import has_saved_tensors_hooks, suggest_memory_format
 from onecard.capture.specs import HALVES
 
 
 def overrides(may_tile: Callable[[Tensor], bool]) -> dict[Any, Callable[..., Any]]:
+    """Return a stand-in for each of these layers. It uses the tileable form on the maps that `may_tile` picks."""
+
     def either(stock: Callable[..., Any], form: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Under checkpointing, backward runs the stock layer again and must find the same tensors saved.
         is_a_map = input.ndim > 2 and input.numel() and math.prod(input.shape[2:]) > 1 and input.is_floating_point()
-        result = form(input, *args, **kwargs) if is_a_map and may_tile(input) and not is_checkpointed() else None
+        result = (
+            form(input, *args, **kwargs) if is_a_map and may_tile(input) and not has_saved_tensors_hooks() else None
+        )
         return stock(input, *args, **kwargs) if result is None else result
 
     return {stock: partial(either, stock, form) for stock, form in _FORMS.items()}
-
-
-def is_checkpointed() -> bool:
-    """Then backward runs the stock layer again, and must find the same tensors saved."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _group_norm(
@@ -76,7 +76,7 @@ def _pool_of_all(
 def spread(
     is_std: bool, with_mean: bool, x: Tensor, dim: Any = None, unbiased: Any = True, keepdim: bool = False, **more: Any
 ) -> Any:
-    """`torch.var`, `torch.std` and their forms that return the mean too, in two passes."""
+    """Compute `torch.var`, `torch.std` or their forms that return the mean too, in two passes."""
     if isinstance(dim, bool) or more.keys() - {"correction"}:
         return None
     wide, correction = x.to(torch.promote_types(x.dtype, torch.float32)), more.get("correction")

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from onecard._torch import lazy_clone
 from onecard.capture.operators import Operator
 from onecard.capture.origins import Origin
 from onecard.capture.pieces import WHOLE, Form
 from onecard.capture.specs import TensorSpec
 
 LOCK = threading.RLock()  # DataParallel's threads, and autograd's, may share values
-address_of, is_copy_on_write = torch._C._data_address, torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _serials = itertools.count()
 
 
@@ -28,6 +28,7 @@ class Stored(NamedTuple):
 
     @property
     def is_whole_on_card(self) -> bool:
+        """Whether it is one tensor on the card, and so can be read as it is."""
         return not (self.form.cuts or self.on_host[0])
 
 
@@ -99,6 +100,7 @@ class Storage:
                 session.live += self.nbytes
 
     def assign(self, value: Value | None) -> None:
+        """Give it another value. None means that `real` is up to date."""
         if self.value is not None:
             self.value.holders -= 1
         if value is not None:
@@ -112,7 +114,7 @@ class Storage:
 
 
 def break_copy_on_write(tensors: Iterable[Tensor]) -> None:
-    """Let each one's snapshots keep the old values. CUDA's kernels for lists of tensors would write over those."""
+    """Give each tensor memory of its own. CUDA's kernels for lists of tensors would write over its snapshots."""
     for tensor in tensors:
         if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta:
             tensor.data_ptr()
@@ -122,7 +124,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     """Return a copy. Where PyTorch can, it takes no memory until one of the two is written to, even through `.data`."""
     if tensor.untyped_storage().resizable():  # or NumPy could write to it unseen
         try:
-            return torch._lazy_clone(tensor)
+            return lazy_clone(tensor)
         except RuntimeError:  # its allocator does not support that, as for pinned and shared memory
             pass
     return tensor.clone()

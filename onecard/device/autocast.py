@@ -13,7 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from onecard._torch import (
+    DispatchKey,
+    DispatchKeySet,
+    excluding_keys,
+    ops_registered_for,
+    scoped_library,
+    tree_leaves,
+    tree_map_only,
+)
 
 IN_HALF = """
     _convolution addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
@@ -29,13 +38,13 @@ IN_THE_WIDEST = """
 REFUSED = "binary_cross_entropy"
 # Every other operator that CUDA's autocast is registered for has its inputs cast to float32.
 
-_CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+_CPU_KEY = DispatchKeySet(DispatchKey.AutocastCPU)
 _lock, _users, _installed = threading.Lock(), [0], ExitStack()
 
 
 def registered_for(device: str) -> list[str]:
     """The operators that PyTorch autocasts on `CUDA` or `CPU`, as in `sum.dim_IntList`. Every build has both lists."""
-    names = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device}")
+    names = ops_registered_for(f"Autocast{device}")
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
 
 
@@ -50,7 +59,7 @@ def cuda_rules() -> Iterator[None]:
     torch.set_autocast_enabled("cuda", True)
     with _lock:
         if not _users[0]:
-            _install(_installed.enter_context(torch.library._scoped_library("aten", "IMPL")))
+            _install(_installed.enter_context(scoped_library("aten", "IMPL")))
         _users[0] += 1
     try:
         yield
@@ -73,7 +82,7 @@ def _install(library: torch.library.Library) -> None:
 
 
 def _call(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(_CPU_KEY):
+    with excluding_keys(_CPU_KEY):
         if not torch.is_autocast_enabled("cuda"):
             return op(*args, **kwargs)
         if name == REFUSED:

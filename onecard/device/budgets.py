@@ -35,7 +35,12 @@ class HostMemory(NamedTuple):
 
 
 def card_budget(setting: str, device: torch.device, sharers: int = 1, resident: int = 0) -> Budget:
-    """What `memory.card` allows. What is free is split among `sharers`, and includes the run's own `resident` bytes."""
+    """Return what `memory.card` allows.
+
+    Args:
+        sharers: The processes among which free memory is split.
+        resident: The bytes that the run has on the card already, which count as free.
+    """
     word = setting.strip().lower()
     if word == "min":
         return Budget(None)
@@ -54,7 +59,7 @@ def card_budget(setting: str, device: torch.device, sharers: int = 1, resident: 
 
 
 def host_budget(setting: str, sharers: int = 1) -> int:
-    """The bytes that each of this machine's `sharers` processes may offload to RAM."""
+    """Return the bytes that each of this machine's `sharers` processes may offload to RAM."""
     if setting.strip().lower() == "auto":
         wanted = host_memory().available // sharers - _HOST_RESERVE
     else:
@@ -105,6 +110,7 @@ def pinned_if_possible(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def uses_windows_driver() -> bool:
+    """Return whether this is Windows or WSL, whose driver has its own limits on memory."""
     return sys.platform == "win32" or "microsoft" in platform.release().lower()
 
 

@@ -13,6 +13,7 @@ _DIGEST = 32  # bytes
 
 
 def folder() -> Path:
+    """Return the cache's folder: `ONECARD_CACHE`, or else one beside torch's own."""
     return Path(os.environ.get("ONECARD_CACHE") or Path(torch.hub.get_dir()).parent / "onecard").expanduser().absolute()
 
 

@@ -92,6 +92,8 @@ _SERIES = {
 
 @dataclass(frozen=True)
 class Card:
+    """What a plan needs to know of a card."""
+
     name: str
     gigabytes: float
     precision: Precision  # what `memory.precision=auto` means on it

@@ -14,7 +14,7 @@ _COPY_KERNEL_SHARE = 0.9  # of the peak bandwidth, which a plain copy reaches
 
 @cache
 def measured_rates(device: torch.device, half: torch.dtype | None, side: int = 4096) -> Rates:
-    """From a matrix product and two copies, in about a second and 256 MiB. `half` is what its tensor cores take."""
+    """Time a matrix product and two copies, in about a second and 256 MiB. `half` is what its tensor cores take."""
 
     def product_rate(dtype: torch.dtype) -> float:
         matrix = torch.full((side, side), 1 / side, dtype=dtype, device=device)
@@ -44,5 +44,6 @@ def _seconds(call: Callable[[], object], device: torch.device, calls: int = 3, r
 
 
 def wait_for(device: torch.device) -> None:
+    """Wait until a device has done all that it was given."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

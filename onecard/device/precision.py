@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from onecard._torch import tree_map_only
 from onecard.device.autocast import cuda_rules
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -16,6 +16,8 @@ _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Precision:
+    """A value of `memory.precision`."""
+
     name: str
     as_given: bool = False  # weights and inputs keep their dtypes, as somebody else's model has them
     own_rules: bool = False  # autocast on the CPU keeps the CPU's
@@ -32,13 +34,16 @@ class Precision:
 
     @property
     def half(self) -> torch.dtype | None:
+        """The dtype that autocast uses, if any."""
         return _HALVES.get(self.name)
 
     @property
     def is_half(self) -> bool:
+        """Whether autocast is on."""
         return self.name in _HALVES
 
     def dtype_for(self, tensor: Tensor) -> torch.dtype:
+        """Return the dtype that a weight or an input gets."""
         return self.dtype if tensor.is_floating_point() and not self.as_given else tensor.dtype
 
     def rules(self, device: torch.device) -> AbstractContextManager[None]:
@@ -47,6 +52,7 @@ class Precision:
 
     @contextmanager
     def autocast(self, device: torch.device) -> Iterator[None]:
+        """Run a forward pass in this precision."""
         # The cache would keep a half copy of every weight alive, even in recomputed blocks.
         half = self.half or torch.bfloat16
         with self.rules(device), torch.autocast(device.type, half, enabled=self.is_half, cache_enabled=False):

@@ -44,6 +44,7 @@ def most_of(needs: Iterable[Reserved]) -> Reserved:
 
 
 def allocated(size: int) -> int:
+    """Return the bytes that the allocator hands out for a request."""
     return size + -size % _STEP
 
 

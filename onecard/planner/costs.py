@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from onecard._torch import no_modes
 from onecard.capture.operators import Dispatched, Operator, WriteView
 from onecard.capture.pieces import Form, piece_spec
 from onecard.capture.piecewise import BySplits, ByStencil, Piecewise
@@ -15,6 +15,8 @@ from onecard.planner.work import Work, cost_of
 
 
 class Cost(NamedTuple):
+    """A call's work, and the memory that it takes only while it runs."""
+
     work: Work
     workspace: int = 0  # bytes that it takes only while it runs
     scratch: int = 0  # those of them that are tensors
@@ -22,6 +24,7 @@ class Cost(NamedTuple):
 
 @lru_cache(2**16)
 def cost(operator: Operator, how: Piecewise | None) -> Cost:
+    """Return the cost of an operator on the whole, or on the largest of its pieces."""
     if isinstance(how, ByStencil):
         return _of_a_tile(operator, how)
     chunk = how.largest if isinstance(how, BySplits) else None
@@ -55,7 +58,7 @@ def _of_a_tile(operator: Operator, how: ByStencil) -> Cost:
     if (changed := stencil.arguments_for(how.tiles[piece])) is not None:
         assert isinstance(operator, Dispatched)
         return _of_an_op(operator, inputs, list(map(spec_in, operator.outputs, how.makes)), changed)
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with no_modes(), torch.no_grad():
         tensors = [each.empty(torch.device("meta")) for each in inputs]
         how.run(*tensors, 0, piece)  # the first call may set something up
         with Counter() as counter:

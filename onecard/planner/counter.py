@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from onecard._torch import TorchDispatchMode
 from onecard.capture.placeholder import Placeholder
 from onecard.capture.specs import tensors_in
 from onecard.planner.allocator import FIXED, Event, Reserved, allocated, reserved_for
@@ -44,6 +44,7 @@ class Counter(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
+        """Stay on under `torch.compile`."""
         return True  # or torch.compile would step aside, and its saving would not be counted
 
     def count(self) -> Count:
@@ -55,13 +56,14 @@ class Counter(TorchDispatchMode):
         self.peak, self.work, self.events = self.live, Work(), list(self._sizes.items())
 
     def add(self, work: Work, briefly: int) -> None:
-        """Count code that is not seen, and that takes so many more bytes while it runs."""
+        """Count code that is not seen, and that takes `briefly` more bytes while it runs."""
         self.work += work
         self.peak = max(self.peak, self.live + briefly)
         self.events += [("workspace", briefly), ("workspace", 0)] if briefly > 0 else []
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Count nothing meanwhile."""
         self._is_paused = True
         try:
             yield
@@ -69,6 +71,7 @@ class Counter(TorchDispatchMode):
             self._is_paused = False
 
     def adopt(self, tensor: Tensor) -> None:
+        """Count a tensor's storage from now on, unless it is counted already."""
         storage = _storage_of(tensor)
         if id(storage) not in self._sizes and (size := allocated(_bytes_of(storage))):
             self._sizes[id(storage)] = size

@@ -4,7 +4,6 @@ A cut starts at a layer such as a convolution, and spreads to every call that ca
 Any cut that the operators allow is exact, so a wrong guess here costs memory or time and never the result.
 """
 
-import re
 from collections.abc import Callable
 from functools import cached_property
 from heapq import heappop, heappush
@@ -14,9 +13,6 @@ from onecard.capture.operators import Split, View
 from onecard.capture.pieces import Cut
 from onecard.capture.specs import TensorSpec
 
-_LAYERS = re.compile(
-    r"convolution.*|(add|b)?mm|embedding|chunk_moments|frozen_norm|native_(layer|group)_norm|_scaled.*"
-)
 _LARGE = 2**20  # bytes of a result that is worth cutting although no layer leads to it
 OWN_LENGTHS = 0  # in place of a split's samples, if each of its tensors has as many as its axis is long
 _Item = tuple[int, int, Cut, int]  # a call, the position of one of its tensors, that one's cut, and its samples
@@ -66,6 +62,7 @@ class Flow:
         return max((like.nbytes // self.batch.reached.get(number, 1) for number, like in maps), default=0)
 
     def outputs(self, index: int) -> range:
+        """Return the numbers of the values that an entry makes."""
         return range(self.first_output[index], self.first_output[index] + len(self.calls[index].operator.outputs))
 
     def _follow(self, index: int, position: int, cut: Cut, samples: int) -> tuple[int, Split] | None:
@@ -80,7 +77,7 @@ class Flow:
                 readers = self.readers[self.first_output[index]]
                 self.batch.spread([(*each, cuts[0], chunks.whole[0].length) for each in readers])
         for index, call in self.calls.items():
-            if index not in splits and _LAYERS.fullmatch(call.operator.name):
+            if index not in splits and call.operator.facts.samples_in is not None:
                 self._start(index, call, may_be_new=True)
         for index, call in self.calls.items():
             first = call.operator.outputs[0]
@@ -89,7 +86,7 @@ class Flow:
                 self._start(index, call, may_be_new=not self.largest)
 
     def _start(self, index: int, call: Call, may_be_new: bool) -> None:
-        place = int(call.operator.name in ("addmm", "embedding"))
+        place = call.operator.facts.samples_in or 0
         if not call.inputs or not self.has_samples[value := call.inputs[place]]:
             return
         like = call.operator.inputs[place]
@@ -119,7 +116,7 @@ class Axis:
         self.reached: dict[int, int] = {}  # the values that have it, with their samples
 
     def spread(self, forwards: list[_Item]) -> None:
-        """Going forwards comes first, in the calls' order."""
+        """Follow a cut from these calls to all that can keep it: first forwards, in the calls' order, and then back."""
         flow, backwards = self.flow, list[_Item]()
         forwards.sort()
         while forwards or backwards:

@@ -1,8 +1,8 @@
 """Predicting the backward pass, which a forward pass must leave room for before it has been recorded.
 
-The values that are still held show what autograd has saved. Each step that learns is mirrored by one that reads those
-and makes gradients of its inputs' sizes. A wrong prediction costs time and never the result, since the real backward
-pass gets a plan of its own.
+The values that are still held show what autograd has saved. Each instruction that learns is mirrored by one that reads
+those and makes gradients of its inputs' sizes. A wrong prediction costs time and never the result, since the real
+backward pass gets a plan of its own.
 """
 
 from collections.abc import Sequence
@@ -13,12 +13,10 @@ from onecard.capture.operators import Operator
 from onecard.capture.pieces import Chunks
 from onecard.capture.values import Role
 from onecard.planner.allocator import allocated
-from onecard.planner.program import Action, Step, Var
+from onecard.planner.program import Action, Instruction, Var
 from onecard.planner.work import Work
 
 _BACKWARD = Role(is_backward=True)
-_SAVES_NOTHING = frozenset("add add_ sub cat stack clone _to_copy copy_ sum mean chunk_moments statistics".split())  # noqa: SIM905
-_PASSES_ON = ("add", "add_", "clone")  # the gradient, as it is
 
 
 @dataclass
@@ -26,50 +24,62 @@ class _Sums(Operator):
     name: str = "predicted_sums"
 
 
-def predict(steps: Sequence[Step], held: Sequence[Var], wanted: Sequence[Var]) -> list[Step]:
-    """Return steps that read every held value, in about the order and the company in which the real ones will."""
-    backward = [step.role for step in steps if step.role.is_backward]
+def predict(instructions: Sequence[Instruction], held: Sequence[Var], wanted: Sequence[Var]) -> list[Instruction]:
+    """Return instructions that read every held value, in about the order and groups in which the real ones will."""
+    backward = [instruction.role for instruction in instructions if instruction.role.is_backward]
     is_expected = bool(held) and (not backward or any(role.learns for role in backward))
     future, unread = _Future({var.base for var in held}), dict.fromkeys(held)
-    for step in reversed(steps):
-        if is_expected and step.role.learns and step.action is Action.CALL and not step.is_constant and step.new_bytes:
-            future.mirror(step)
-        for var in (*step.makes, *step.totals):
+    for instruction in reversed(instructions):
+        if (
+            is_expected
+            and instruction.role.learns
+            and instruction.action is Action.CALL
+            and not instruction.is_constant
+            and instruction.new_bytes
+        ):
+            future.mirror(instruction)
+        for var in (*instruction.makes, *instruction.totals):
             if var in unread and var not in future.read:
                 future.add((var,), (), var.chunks)
     for var in unread:
         if var not in future.read:
             future.add((var,), (), var.chunks)
     future.add((*wanted, *future.of_weights.values()), (), None)
-    return future.steps
+    return future.instructions
 
 
 class _Future:
     def __init__(self, held: set[Var]) -> None:
         self.held, self.read = held, set[Var]()
-        self.steps: list[Step] = []
+        self.instructions: list[Instruction] = []
         self.gradients: dict[Var, Var] = {}
         self.of_weights: dict[Var, Var] = {}
 
-    def add(self, reads: Sequence[Var], makes: Sequence[Var], chunks: Chunks | None, work: Work | None = None) -> Step:
+    def add(
+        self, reads: Sequence[Var], makes: Sequence[Var], chunks: Chunks | None, work: Work | None = None
+    ) -> Instruction:
         self.read.update(reads, (var.base for var in reads))
-        self.steps.append(Step(Action.PREDICTED, tuple(reads), tuple(makes), chunks, work or Work(), _BACKWARD))
-        return self.steps[-1]
+        self.instructions.append(
+            Instruction(Action.PREDICTED, tuple(reads), tuple(makes), chunks, work or Work(), _BACKWARD)
+        )
+        return self.instructions[-1]
 
-    def mirror(self, step: Step) -> None:
-        if step.name in ("chunk_moments", "statistics"):
+    def mirror(self, instruction: Instruction) -> None:
+        if instruction.name in ("chunk_moments", "statistics"):
             return
-        chunks, is_norm = step.chunks, step.name in ("normalise", "frozen_norm")
-        given = [self._gradient_of(var) for var in step.makes[:1] if var.spec.dtype.is_floating_point]
-        own = () if step.work.flops or is_norm else step.makes
-        reads = [var.maker.reads[0] if var.maker and var.maker.action is Action.WINDOW else var for var in step.reads]
-        saved = [] if step.name in _SAVES_NOTHING else [var for var in (*reads, *own) if var.base in self.held]
-        if given and (seams := [var for read in step.reads for var in _seams_behind(read)]):
+        chunks, is_norm = instruction.chunks, instruction.name in ("normalise", "frozen_norm")
+        given = [self._gradient_of(var) for var in instruction.makes[:1] if var.spec.dtype.is_floating_point]
+        own = () if instruction.work.flops or is_norm else instruction.makes
+        reads = [
+            var.maker.reads[0] if var.maker and var.maker.action is Action.WINDOW else var for var in instruction.reads
+        ]
+        saved = [] if instruction.facts.saves_nothing else [var for var in (*reads, *own) if var.base in self.held]
+        if given and (seams := [var for read in instruction.reads for var in _seams_behind(read)]):
             given[0] = self._with_its_halo(given[0], sum(var.size for var in seams))
-        work = step.work * (2 if step.work.flops else 1.5)
-        if step.name == "normalise":  # a sync point
-            part = Var(step.reads[1].spec, allocated(step.reads[1].spec.nbytes), chunks)
-            self.add([*given, *saved], [part], chunks, step.work).operator = _Sums()
+        work = instruction.work * (2 if instruction.work.flops else 1.5)
+        if instruction.name == "normalise":  # a sync point
+            part = Var(instruction.reads[1].spec, allocated(instruction.reads[1].spec.nbytes), chunks)
+            self.add([*given, *saved], [part], chunks, instruction.work).operator = _Sums()
             given.append(self._added_up(part, replace(part, chunks=None, maker=None)) if chunks else part)
 
         inputs = [var.base for var in reads[: 1 if is_norm else None] if var.spec.dtype.is_floating_point]
@@ -82,7 +92,12 @@ class _Future:
                 )
             elif _loop(var.chunks) != _loop(chunks) or not (var.size and (var.maker is None or var.maker.role.learns)):
                 continue
-            elif step.name in _PASSES_ON and given and var not in self.gradients and var.size == given[0].size:
+            elif (
+                instruction.facts.passes_gradient_on
+                and given
+                and var not in self.gradients
+                and var.size == given[0].size
+            ):
                 self.gradients[var] = given[0]
             else:
                 given += [self.gradients[var]] if var in self.gradients else []
@@ -90,12 +105,12 @@ class _Future:
                 made.append(self.gradients[var])
         if made or totals:
             mirrored = self.add([*given, *saved], [*made, *(part for part, _ in totals)], chunks, work)
-            mirrored.workspace, mirrored.scratch = step.workspace, step.scratch
+            mirrored.workspace, mirrored.scratch = instruction.workspace, instruction.scratch
         for part, total in totals:
             self._added_up(part, total)
 
     def _gradient_of(self, var: Var) -> Var:
-        """One that no mirrored step has made comes from the loss."""
+        """One that no mirrored instruction has made comes from the loss."""
         if var not in self.gradients:
             self.gradients[var] = Var(var.spec, var.size, var.chunks, var.cuts)
             self.add([var] if var in self.held else [], [self.gradients[var]], var.chunks)
@@ -104,15 +119,17 @@ class _Future:
     def _with_its_halo(self, gradient: Var, size: int) -> Var:
         """Another sync point, with seams of about this size."""
         seams, window = Var(gradient.spec, size), replace(gradient, maker=None)
-        gather = Step(Action.MERGE, (gradient,), (), gradient.chunks, Work(launches=2), _BACKWARD, totals=(seams,))
-        self.steps.append(gather)
+        gather = Instruction(
+            Action.MERGE, (gradient,), (), gradient.chunks, Work(launches=2), _BACKWARD, totals=(seams,)
+        )
+        self.instructions.append(gather)
         self.add([gradient, seams], [window], gradient.chunks, Work(traffic=2 * window.size, launches=3))
         return window
 
     def _added_up(self, part: Var, total: Var) -> Var:
         work = Work(traffic=part.size + 2 * total.size, launches=1)
-        self.steps.append(
-            Step(Action.MERGE, (part,), (), part.chunks, work, _BACKWARD, totals=(total,), merge=Merge.SUM)
+        self.instructions.append(
+            Instruction(Action.MERGE, (part,), (), part.chunks, work, _BACKWARD, totals=(total,), merge=Merge.SUM)
         )
         return total
 

@@ -26,7 +26,7 @@ def grid_for(side: int, tiling: Tiling) -> Grid:
 
 
 def stored_grid(flow: Flow) -> Grid:
-    """What an earlier run has left in tiles is best read in the same ones."""
+    """Return the grid in which an earlier run has left its values, since they are best read in the same tiles."""
     parts = dict(each for _, (_, chunks) in stored_tiles(flow) if chunks for each in chunks.grid)
     return tuple(parts.get(direction, 1) for direction in DIRECTIONS) if parts else ()
 

@@ -1,4 +1,4 @@
-"""Turning a graph's calls into steps on chunks, with the joins and the sums between them spelled out."""
+"""Turning a graph's calls into instructions on chunks, with the joins and the sums between them spelled out."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -17,7 +17,7 @@ from onecard.planner.costs import cost
 from onecard.planner.cuts import Flow
 from onecard.planner.fusion import inline
 from onecard.planner.future import predict
-from onecard.planner.program import Action, Program, SegmentPlace, Step, Var, into_segments
+from onecard.planner.program import Action, Instruction, Program, SegmentPlace, Var, into_segments
 from onecard.planner.work import Work
 
 _POOLING_LAUNCHES = {True: 4, False: 10}  # to combine the chunks' moments, by whether the chunks are equal
@@ -27,7 +27,7 @@ Term = tuple[int, tuple[int, ...]]  # a total, and the strides with which a valu
 def lower(flow: Flow, order: list[int], chunk: int | None, tiled: dict[int, Piecewise], fused: bool) -> Program:
     """Make the program in which some calls run in tiles, and the others in chunks of at most so many samples."""
     program = _Lowering(flow, chunk, tiled).program(order)
-    return replace(program, steps=inline(program.steps), is_fused=True) if fused else program
+    return replace(program, instructions=inline(program.instructions), is_fused=True) if fused else program
 
 
 def _bytes(like: TensorSpec, form: Form = WHOLE) -> int:
@@ -60,7 +60,7 @@ class _Lowering:
         } | tiled
         self.tiles = max((how.chunks for how in tiled.values()), key=len, default=None)
         self.loops = {how.chunks.loop for how in tiled.values()} | {each.loop for each in self.chunks.values()}
-        self.steps: list[Step] = []
+        self.instructions: list[Instruction] = []
         self.vars: dict[int, Var] = {}  # each value, as it is made
         self.forms: dict[tuple[int, Form], Var] = {}  # and as it is read
         self.seams: dict[tuple[Var, object], Var] = {}
@@ -89,17 +89,23 @@ class _Lowering:
 
         slots = [SegmentPlace(None, 0)]  # in which the sources are all there is
         largest = max(
-            (var.size for step in self.steps for var in step.makes if var.chunks or not self.loops), default=0
+            (
+                var.size
+                for instruction in self.instructions
+                for var in instruction.makes
+                if var.chunks or not self.loops
+            ),
+            default=0,
         )
-        steps = into_segments(self.steps, slots, largest)
+        instructions = into_segments(self.instructions, slots, largest)
         end = len(slots)
         slots.append(SegmentPlace(None, end))
-        steps.append(Step(Action.PREDICTED, tuple(wanted), (), None, Work(), Role(), segment=end))
+        instructions.append(Instruction(Action.PREDICTED, tuple(wanted), (), None, Work(), Role(), segment=end))
         held = [self.vars[number] for number in self.graph.held if number not in self.graph.wanted]
-        future = predict(self.steps, [var for var in held if var.number not in self.loaded], wanted)
-        steps += into_segments(future, slots, largest)
+        future = predict(self.instructions, [var for var in held if var.number not in self.loaded], wanted)
+        instructions += into_segments(future, slots, largest)
         chunks = self.tiles or self.chunks.get(self.flow.samples)
-        return Program(steps, slots, end, self.sources, self.unmoved, self.in_place, wanted, chunks)
+        return Program(instructions, slots, end, self.sources, self.unmoved, self.in_place, wanted, chunks)
 
     def _add_source(self, number: int, source: Source) -> None:
         """One that is stored as it will be read is fetched ahead and freed like any other value."""
@@ -126,19 +132,23 @@ class _Lowering:
         stored, work = var.stored if number in self.loaded else None, Work(traffic=2 * made.size, launches=1)
         if stored and (WHOLE in (form, stored.form) or _are_cut_alike(stored.form, form)):
             copied = made.size * sum(stored.on_host) / len(stored.on_host)
-            step = Step(Action.LOAD, (var,), (made,), chunks, Work(launches=1, copied=copied), role)
+            instruction = Instruction(Action.LOAD, (var,), (made,), chunks, Work(launches=1, copied=copied), role)
         elif chunks and chunks.directions:
             reads = self._tile_and_seams(var, form, role) or (self._read(number, WHOLE, role),)
-            step = Step(Action.WINDOW, reads, (made,), chunks, work._replace(launches=2 * len(reads) - 1), role)
+            instruction = Instruction(
+                Action.WINDOW, reads, (made,), chunks, work._replace(launches=2 * len(reads) - 1), role
+            )
         elif chunks:
             whole = self._read(number, WHOLE, role)
             if has_plain_rows(var.spec, cuts, chunks):
                 made.size, made.viewed, work = 0, whole.base, Work()
-            step = Step(Action.SLICE, (whole,), (made,), chunks, work, role)
+            instruction = Instruction(Action.SLICE, (whole,), (made,), chunks, work, role)
         else:
             work = Work(traffic=2 * _bytes(var.spec, var.form), launches=1)
-            step = Step(Action.MERGE, (var,), (), var.chunks, work, role, totals=(made,), merge=Merge.GATHER)
-        self.steps.append(step)
+            instruction = Instruction(
+                Action.MERGE, (var,), (), var.chunks, work, role, totals=(made,), merge=Merge.GATHER
+            )
+        self.instructions.append(instruction)
         return self.forms.setdefault((number, form), made)
 
     def _tile_and_seams(self, var: Var, form: Form, role: Role) -> tuple[Var, ...]:
@@ -156,7 +166,9 @@ class _Lowering:
                 like = resized(dense(var.spec), tuple(shape))
                 total = self.seams[var, seams] = Var(like, allocated(like.nbytes), seams=seams)
                 work = Work(traffic=2 * total.size / len(own), launches=2)
-                self.steps.append(Step(Action.MERGE, (var,), (), own, work, role, totals=(total,), merge=Merge.GATHER))
+                self.instructions.append(
+                    Instruction(Action.MERGE, (var,), (), own, work, role, totals=(total,), merge=Merge.GATHER)
+                )
             totals.append(self.seams[var, seams])
         return var, *totals
 
@@ -180,10 +192,14 @@ class _Lowering:
                 var.size, var.viewed = 0, reads[0].base
             makes.append(self.vars.setdefault(number, var) if var.number is not None else var)
         work, workspace, scratch = cost(operator, how)
-        step = Step(Action.CALL, reads, tuple(makes), chunks, work, role, index, operator, how, workspace, scratch)
-        step.is_constant = not (work.flops or parts) and all(map(self._is_constant, reads)) and not _is_shared(step)
-        self.steps.append(step)
-        self._merge(parts, step)
+        instruction = Instruction(
+            Action.CALL, reads, tuple(makes), chunks, work, role, index, operator, how, workspace, scratch
+        )
+        instruction.is_constant = (
+            not (work.flops or parts) and all(map(self._is_constant, reads)) and not _is_shared(instruction)
+        )
+        self.instructions.append(instruction)
+        self._merge(parts, instruction)
         for number in numbers:
             self._add_terms(number, role)
 
@@ -194,27 +210,36 @@ class _Lowering:
             return False
         return var.spec.nbytes <= SMALL or not self.flow.has_samples[var.number]
 
-    def _merge(self, parts: list[tuple[int, Var, Merge]], step: Step) -> None:
+    def _merge(self, parts: list[tuple[int, Var, Merge]], instruction: Instruction) -> None:
         """Make totals of the chunks' parts of a call's results."""
-        assert step.chunks or not parts
-        if parts and parts[0][2] is Merge.MOMENTS and step.chunks:
-            count, own = len(step.chunks), tuple(var for _, var, _ in parts)
+        assert instruction.chunks or not parts
+        if parts and parts[0][2] is Merge.MOMENTS and instruction.chunks:
+            count, own = len(instruction.chunks), tuple(var for _, var, _ in parts)
             totals = tuple(
                 self.vars.setdefault(n, Var(var.spec, 4 * count * var.size, number=n)) for n, var, _ in parts
             )
-            work = Work(launches=_POOLING_LAUNCHES[len(set(step.chunks.shares)) == 1] / count)
-            self.steps.append(
-                Step(Action.MERGE, own, (), step.chunks, work, step.role, totals=totals, merge=Merge.MOMENTS)
+            work = Work(launches=_POOLING_LAUNCHES[len(set(instruction.chunks.shares)) == 1] / count)
+            self.instructions.append(
+                Instruction(
+                    Action.MERGE,
+                    own,
+                    (),
+                    instruction.chunks,
+                    work,
+                    instruction.role,
+                    totals=totals,
+                    merge=Merge.MOMENTS,
+                )
             )
             return
         for number, var, merge in parts:
             readers = len(self.flow.readers[number]) + (number in self.outlive)
             if merge is Merge.SUM and readers == len(self.terms.get(number, ())) == 1:
-                self._add_to(var, *self.terms.pop(number)[0], step.role)
+                self._add_to(var, *self.terms.pop(number)[0], instruction.role)
             elif readers:
                 widening = 2 if var.spec.dtype in HALVES else 1  # a total is summed in float32
                 self.vars[number] = Var(var.spec, widening * var.size, number=number)
-                self._add_to(var, number, None, step.role, merge)
+                self._add_to(var, number, None, instruction.role, merge)
 
     def _add_terms(self, number: int, role: Role) -> None:
         for term in self.terms.pop(number, ()):
@@ -225,12 +250,14 @@ class _Lowering:
     ) -> None:
         total = self.vars[number]
         work = Work(traffic=var.spec.nbytes + 2 * total.spec.nbytes, launches=1)
-        step = Step(Action.MERGE, (var,), (), var.chunks, work, role, totals=(total,), merge=merge, stride=stride)
+        instruction = Instruction(
+            Action.MERGE, (var,), (), var.chunks, work, role, totals=(total,), merge=merge, stride=stride
+        )
         is_alike = var.spec is total.spec and var.spec.ndim == 1 and var.spec.dtype not in HALVES
-        step.is_batched = is_alike and merge is Merge.SUM and stride in (None, var.spec.stride)
-        if step.is_batched and var.chunks:  # the first chunk's term is copied, and BatchNorm has three of them
-            step.work = work._replace(launches=(len(var.chunks) + 2) / len(var.chunks) / 3)
-        self.steps.append(step)
+        instruction.is_batched = is_alike and merge is Merge.SUM and stride in (None, var.spec.stride)
+        if instruction.is_batched and var.chunks:  # the first chunk's term is copied, and BatchNorm has three of them
+            instruction.work = work._replace(launches=(len(var.chunks) + 2) / len(var.chunks) / 3)
+        self.instructions.append(instruction)
 
     def _fold_sum(self, number: int) -> None:
         """Add a gradient's terms straight into its memory where each arises, so that none waits or is copied.
@@ -296,6 +323,6 @@ class _Lowering:
         return [(each, stride) for each in call.inputs[first:]] if count == len(call.inputs) and is_plain else []
 
 
-def _is_shared(step: Step) -> bool:
+def _is_shared(instruction: Instruction) -> bool:
     """Whether other processes take part in it, so that it must run exactly once."""
-    return step.name == "gather_rows"
+    return instruction.name == "gather_rows"

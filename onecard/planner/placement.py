@@ -63,6 +63,8 @@ class TransferSchedule:
 
 
 class Usage(NamedTuple):
+    """What some turns need of the card and the host, what they copy between the two, and how long they take."""
+
     card: int  # the peak, in bytes
     host: int
     moved: int
@@ -72,6 +74,8 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
+    """A schedule, with where each waiting value is kept and when it is copied."""
+
     schedule: Schedule
     turns: Turns
     transfers: TransferSchedule
@@ -226,9 +230,9 @@ def entries_needed(placement: Placement, graph: Graph) -> NDArray[np.int64]:
     last = [
         max(
             (
-                max(step.entry, -1 if var.number is None else entry_of[var.number])
-                for step in segment.steps
-                for var in step.reads + step.makes
+                max(instruction.entry, -1 if var.number is None else entry_of[var.number])
+                for instruction in segment.instructions
+                for var in instruction.reads + instruction.makes
             ),
             default=-1,
         )
@@ -248,8 +252,8 @@ def allocations(placement: Placement, stop: int | None = None) -> Iterator[Event
     for turn, (chunk, index) in enumerate(turns.order[:stop]):
         yield from ((piece, 0) for piece in transfers.written.get(turn, ()))
         yield from ((piece, piece[0].size) for piece in transfers.fetched.get(turn, ()))
-        for step in schedule.segments[index].steps:
-            totals = [(var, 0) for var in step.totals if var.size and (var, 0) not in live]
+        for instruction in schedule.segments[index].instructions:
+            totals = [(var, 0) for var in instruction.totals if var.size and (var, 0) not in live]
             live.update(totals)
             yield from ((piece, piece[0].size) for piece in totals)
         yield from (((key, chunk), size) for key, size in within[index])
@@ -260,16 +264,16 @@ def allocations(placement: Placement, stop: int | None = None) -> Iterator[Event
 
 def _allocations_of(segment: Segment) -> Iterator[Event]:
     freed: dict[object, list[Var]] = defaultdict(list)
-    for var, step in last_uses(segment).items():
-        freed[step].extend([var] if var.size else ())
-    for step in segment.steps:
-        dying = freed[step]
-        if step in segment.overwriting:  # its result takes the argument's place
-            dying.remove(step.reads[0])
-            yield step.reads[0], 0
-        yield from ((var, var.size) for var in step.makes if var.size)
-        yield from [("workspace", step.workspace), ("workspace", 0)] if step.workspace else ()
+    for var, instruction in last_uses(segment).items():
+        freed[instruction].extend([var] if var.size else ())
+    for instruction in segment.instructions:
+        dying = freed[instruction]
+        if instruction in segment.overwriting:  # its result takes the argument's place
+            dying.remove(instruction.reads[0])
+            yield instruction.reads[0], 0
+        yield from ((var, var.size) for var in instruction.makes if var.size)
+        yield from [("workspace", instruction.workspace), ("workspace", 0)] if instruction.workspace else ()
         yield from ((var, 0) for var in dying)
-    own = {*segment.arrivals, *(var for step in segment.steps for var in step.makes)}
-    terms = {var.base for step in segment.steps if step.totals for var in step.reads}
+    own = {*segment.arrivals, *(var for instruction in segment.instructions for var in instruction.makes)}
+    terms = {var.base for instruction in segment.instructions if instruction.totals for var in instruction.reads}
     yield from ((var, 0) for var in terms & own - set(segment.departures) if var.size)

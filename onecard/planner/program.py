@@ -1,8 +1,9 @@
-"""A graph as steps that run once or once for each chunk, grouped into phases and segments.
+"""A graph as instructions that run once or once for each chunk, grouped into phases and segments.
 
-A *phase* is a loop over the chunks. It ends where a step needs the result of all of them: that is a sync point. The
-steps that run once lie between the phases. Both kinds are cut into *segments*, between which a value may be recomputed
-or offloaded. The planner treats tiles as it does chunks, and calls both chunks where the difference does not matter.
+A *phase* is a loop over the chunks. It ends where an instruction needs the result of all of them: that is a sync point.
+The instructions that run once lie between the phases. Both kinds are cut into *segments*, between which a value may be
+recomputed or offloaded. The planner treats tiles as it does chunks, and calls both chunks where the difference does not
+matter.
 """
 
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from onecard.capture.operators import Operator
 from onecard.capture.pieces import Chunks, Cuts, Form, Seams
 from onecard.capture.piecewise import Piecewise
 from onecard.capture.specs import TensorSpec
+from onecard.capture.table import Facts, facts_of
 from onecard.capture.values import Role, Stored
 from onecard.planner.work import Work
 
@@ -29,7 +31,7 @@ class Var:
     chunks: Chunks | None = None
     cuts: Cuts = ()  # with `chunks` and no cuts, it is a chunk's part of a total
     number: int | None = None  # of the graph's value that it is
-    maker: "Step | None" = None
+    maker: "Instruction | None" = None
     viewed: "Var | None" = None  # whose memory it shares
     stored: Stored | None = None  # if it is a source
     is_wanted: bool = False
@@ -38,14 +40,18 @@ class Var:
 
     @property
     def form(self) -> Form:
+        """The pieces in which it exists."""
         return Form(self.cuts, self.chunks)
 
     @property
     def base(self) -> "Var":
+        """The value whose memory it is."""
         return self.viewed or self
 
 
 class Action(Enum):
+    """What kind of thing an instruction does."""
+
     CALL = auto()
     SLICE = auto()  # takes a chunk of a whole tensor
     WINDOW = auto()  # copies a tile with its halo: from a whole tensor, or from a tile and the seams
@@ -56,7 +62,9 @@ class Action(Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class Instruction:
+    """One thing that the executor does: a graph's call on a chunk or on the whole, or a slice or sum around that."""
+
     action: Action
     reads: tuple[Var, ...]
     makes: tuple[Var, ...]
@@ -74,17 +82,23 @@ class Step:
     is_constant: bool = False  # whether it is cheap, and made from weights alone
     is_batched: bool = False  # a merge of vectors, which shares one kernel with its segment's others
     is_inlined: bool = False  # into each kernel that reads its result
-    parts: tuple["Step", ...] = ()
+    parts: tuple["Instruction", ...] = ()
     segment: int = -1
     new_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.new_bytes = sum(var.size for var in self.makes)
-        for var in () if self.parts else self.makes:  # a fused step belongs to one schedule, and a value to all
+        for var in () if self.parts else self.makes:  # a fused instruction belongs to one schedule, and a value to all
             var.maker = self
 
     @property
+    def facts(self) -> Facts:
+        """Its operator's row in the table."""
+        return facts_of(self.name)
+
+    @property
     def name(self) -> str:
+        """Its operator's name, or else its action's."""
         return self.operator.name if self.operator else self.action.name.lower()
 
 
@@ -97,7 +111,9 @@ class SegmentPlace(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
-    steps: list[Step]  # in order
+    """A graph, lowered for one size of chunk and one grid of tiles."""
+
+    instructions: list[Instruction]  # in order
     slots: list[SegmentPlace]  # of each segment
     end: int  # the segment at which the recorded work is done. It and the later ones are only predicted.
     sources: list[Var]  # whose memory the plan may move or free
@@ -108,15 +124,15 @@ class Program:
     is_fused: bool = False
 
 
-def into_segments(steps: list[Step], slots: list[SegmentPlace], largest: int) -> list[Step]:
-    """Give each step its segment, which is appended to `slots`. Return the steps in the order in which they run.
+def into_segments(instructions: list[Instruction], slots: list[SegmentPlace], largest: int) -> list[Instruction]:
+    """Give each instruction its segment, which is appended to `slots`. Return them in the order in which they run.
 
-    A step that runs once goes before the open phase if it can, and otherwise after it.
+    An instruction that runs once goes before the open phase if it can, and otherwise after it.
     """
-    order: list[Step] = []
-    before: list[Step] = []
-    phase: list[Step] = []
-    after: list[Step] = []
+    order: list[Instruction] = []
+    before: list[Instruction] = []
+    phase: list[Instruction] = []
+    after: list[Instruction] = []
     unfinished: set[Var] = set()  # until the open phase has ended
     loop: object = None  # of that phase
 
@@ -128,36 +144,38 @@ def into_segments(steps: list[Step], slots: list[SegmentPlace], largest: int) ->
         before, phase, after = after, [], []
         unfinished.clear()
 
-    for step in steps:
-        must_wait = not unfinished.isdisjoint(step.reads)
-        if step.chunks is None:
-            is_late = must_wait or not unfinished.isdisjoint(step.totals)
-            (after if is_late else before).append(step)
-            unfinished.update((*step.makes, *step.totals) if is_late else ())
+    for instruction in instructions:
+        must_wait = not unfinished.isdisjoint(instruction.reads)
+        if instruction.chunks is None:
+            is_late = must_wait or not unfinished.isdisjoint(instruction.totals)
+            (after if is_late else before).append(instruction)
+            unfinished.update((*instruction.makes, *instruction.totals) if is_late else ())
             continue
-        if phase and (must_wait or step.chunks.loop != loop):
+        if phase and (must_wait or instruction.chunks.loop != loop):
             close()
-        phase.append(step)
-        loop = step.chunks.loop
-        unfinished.update(step.totals)
+        phase.append(instruction)
+        loop = instruction.chunks.loop
+        unfinished.update(instruction.totals)
     if phase:
         close()
     _append(before, None, slots, largest)
     return order + before
 
 
-def _append(steps: list[Step], chunks: Chunks | None, slots: list[SegmentPlace], largest: int) -> None:
-    """Cut a run of steps into segments. There is at least one, so that each phase has one before it."""
+def _append(instructions: list[Instruction], chunks: Chunks | None, slots: list[SegmentPlace], largest: int) -> None:
+    """Cut a run of instructions into segments. There is at least one, so that each phase has one before it."""
     first, made, longest, previous = len(slots), 0, _SEGMENT_VALUES * largest, None
     slots.append(SegmentPlace(chunks, first))
-    for step in steps:
-        if previous and step.action is not Action.MERGE and step.new_bytes:
+    for instruction in instructions:
+        if previous and instruction.action is not Action.MERGE and instruction.new_bytes:
             # Where it can, a segment ends as a phase does: with a convolution, whose result is worth keeping.
             is_full = made > longest and (previous.work.flops > 0 or made > 2 * longest)
-            is_at_a_norm = step.role.is_backward and step.name in ("gradient_sums", "predicted_sums")
-            is_at_a_norm |= step.name == "normalise" and previous.name == "statistics" and not previous.is_constant
+            is_at_a_norm = instruction.role.is_backward and instruction.name in ("gradient_sums", "predicted_sums")
+            is_at_a_norm |= (
+                instruction.name == "normalise" and previous.name == "statistics" and not previous.is_constant
+            )
             if is_full or (chunks is None and is_at_a_norm and made > largest // 64):
                 slots.append(SegmentPlace(chunks, first if chunks else len(slots)))
                 made = 0
-        step.segment, made = len(slots) - 1, made + step.new_bytes
-        previous = step if step.new_bytes else previous
+        instruction.segment, made = len(slots) - 1, made + instruction.new_bytes
+        previous = instruction if instruction.new_bytes else previous

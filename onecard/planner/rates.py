@@ -35,6 +35,7 @@ class Rates:
         return self.recording / _LAUNCHES_IN_A_RECORDING
 
     def seconds(self, work: Work) -> float:
+        """Return the time that some work takes on the card, or on the host if launching it takes longer."""
         arithmetic = work.half_flops / self.half + work.full_flops / self.fp32
         on_card = arithmetic / ARITHMETIC_SHARE + work.traffic / self.bandwidth / BANDWIDTH_SHARE
         return max(on_card + work.launches * KERNEL_GAP + work.copied / self.link, work.launches * self.launch)

@@ -10,17 +10,19 @@ _MOST_LAYERS = 12
 
 
 def row(name: str, text: str) -> str:
+    """Return a line of a plan's table."""
     return f"  {name:<20}{text}"
 
 
 def savings_of(strategy: Strategy) -> Iterator[str]:
+    """Name each saving of a strategy, in words."""
     rule = strategy.rule
     pieces = [f"chunks of {strategy.chunk} sample(s)"] if strategy.chunk else []
     if strategy.grid:
         parts = [count for count in reversed(strategy.grid) if count > 1]
         pieces.insert(0, f"{' x '.join(map(str, parts))} tiles")
     yield f"scheduled in {' that each hold all samples, and elsewhere in '.join(pieces) or 'one chunk'}"
-    if rule.reads:
+    if rule.max_read_ratio:
         convolutions = f" and convolutions of up to {rule.flops:g} FLOPs a byte" if rule.flops else ""
         where = f" in the first {rule.depth:.0%} of the layers" if rule.depth < 1 else ""
         yield f"recomputing cheap operations{convolutions}{where}"
@@ -44,7 +46,7 @@ def layers_in_words(names: Sequence[str]) -> str:
 def describe_call(plan: Plan, tiled: Sequence[str]) -> str:
     """Describe a forward pass, with the backward pass that is predicted for it."""
     card, figures = plan.budget.card, plan.placement.predicted
-    has_blocks = any(step.role.block for step in plan.placement.schedule.program.steps)
+    has_blocks = any(each.role.block for each in plan.placement.schedule.program.instructions)
     savings = [*savings_of(plan.strategy), *(["recomputing the named blocks"] if has_blocks else [])]
     is_plain = plan.saves_nothing and not (has_blocks or plan.strategy.fused) and plan.strategy.chunk is None
     lines = [

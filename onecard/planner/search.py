@@ -14,14 +14,14 @@ from onecard.planner.grids import SMALLEST_TILE, grid_for, grids_within, stored_
 from onecard.planner.lowering import lower
 from onecard.planner.ordering import ordered
 from onecard.planner.placement import Placement, Strategy, allocations, place
-from onecard.planner.program import Step
+from onecard.planner.program import Instruction
 from onecard.planner.rates import A_CARD, Rates
 from onecard.planner.segments import RecomputeRule, Schedule, schedule
 from onecard.planner.tiles import Grid, Tiling
 
 # What is tried for each field of a rule or a strategy, in this order.
 _CHOICES: Mapping[str, Sequence[Any]] = {
-    "reads": (0, 1.15, 1.3, 2.2, 4.5),
+    "max_read_ratio": (0, 1.15, 1.3, 2.2, 4.5),
     "flops": (0, 140, 300, 700, 2000, 6000),  # a 3x3 convolution of 64 channels in half precision costs 576 a byte
     "hold_near": (True, False),
     "offload_idle": (False, True),
@@ -58,6 +58,8 @@ class Options:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """A strategy applied to a graph, with the budget that it was made for."""
+
     strategy: Strategy
     placement: Placement
     budget: Budget
@@ -65,10 +67,12 @@ class Plan:
 
     @property
     def idle(self) -> Idle:
+        """What offloading the optimiser's state frees and costs in this plan."""
         return self.budget.idle if self.strategy.offload_idle else Idle()
 
     @property
     def fixed(self) -> int:
+        """The bytes on the card that are not in the graph."""
         return self.budget.fixed - self.idle.card
 
     @property
@@ -78,20 +82,26 @@ class Plan:
 
     @property
     def host(self) -> int:
+        """The peak in RAM, in bytes."""
         return self.placement.predicted.host + self.idle.host
 
     @property
     def seconds(self) -> float:
+        """The card's estimated time, for the recorded work and what is predicted to follow."""
         return self.placement.predicted.seconds + self.idle.seconds
 
     @property
     def saves_nothing(self) -> bool:
+        """Whether it neither cuts, recomputes nor offloads."""
         return not (
-            self.placement.schedule.program.chunks or self.strategy.rule.reads or self.placement.predicted.moved
+            self.placement.schedule.program.chunks
+            or self.strategy.rule.max_read_ratio
+            or self.placement.predicted.moved
         )
 
     @cached_property
     def reserved(self) -> Reserved:
+        """What CUDA's allocator must hold for it."""
         events = [(FIXED, max(1, self.fixed + self.placement.schedule.program.unmoved)), *allocations(self.placement)]
         return reserved_for(events)
 
@@ -102,14 +112,22 @@ class Plan:
             beyond = self.reserved.total - limit
         return max(0, self.host - self.budget.host), max(0, beyond)
 
-    def largest_step(self) -> tuple[Step | None, int]:
-        """Return the step that needs the most in the fullest turn, and its tensors' bytes."""
+    def largest_instruction(self) -> tuple[Instruction | None, int]:
+        """Return the instruction that needs the most in the fullest turn, and its tensors' bytes."""
         turns = self.placement.turns
         _, index = turns.order[int(self.placement.usage[: turns.end + 1].argmax())]
         segments = self.placement.schedule.segments
-        steps = [step for step in segments[index].steps if step.operator]
-        steps = steps or [step for segment in segments[: index + 1] for step in segment.steps if step.operator]
-        sizes = {step: step.new_bytes + sum({var.base: var.base.size for var in step.reads}.values()) for step in steps}
+        instructions = [instruction for instruction in segments[index].instructions if instruction.operator]
+        instructions = instructions or [
+            instruction
+            for segment in segments[: index + 1]
+            for instruction in segment.instructions
+            if instruction.operator
+        ]
+        sizes = {
+            instruction: instruction.new_bytes + sum({var.base: var.base.size for var in instruction.reads}.values())
+            for instruction in instructions
+        }
         return max(sizes.items(), key=lambda item: item[1], default=(None, 0))
 
 
@@ -124,12 +142,16 @@ class Planner:
         self._schedule = cache(lambda chunk, grid, fused, rule: schedule(lowered(chunk, grid, fused), rule))
         self._choices = dict(_CHOICES)
         if options.recompute_ops == "none":
-            self._choices["reads"] = (0,)
+            self._choices["max_read_ratio"] = (0,)
         elif isinstance(options.recompute_ops, int):
-            self._choices |= {"reads": _CHOICES["reads"][1:], "flops": (options.recompute_ops,), "depth": (1,)}
+            self._choices |= {
+                "max_read_ratio": _CHOICES["max_read_ratio"][1:],
+                "flops": (options.recompute_ops,),
+                "depth": (1,),
+            }
         if options.offload == "none":
             del self._choices["offload_idle"]
-        rule = RecomputeRule(self._choices["reads"][0], self._choices["flops"][0], hold_near=True)
+        rule = RecomputeRule(self._choices["max_read_ratio"][0], self._choices["flops"][0], hold_near=True)
         self._kernels: dict[str, Any] = {
             "overlap": options.overlap,
             "cuda_norm": options.cuda_norm,
@@ -139,6 +161,7 @@ class Planner:
 
     @cached_property
     def tiling(self) -> Tiling:
+        """The graph's spatial axes. They are found only if tiles are tried."""
         return Tiling(self.flow)
 
     def plan(self, budget: Budget, hint: Strategy | None = None) -> Plan:
@@ -282,7 +305,7 @@ class Planner:
                 is_short = cost(best)[:2] > (0, 0)
                 starts = [best] if _matters(name, found[best], is_short) else []
                 if starts and name == "flops":  # convolutions may pay only where little else is recomputed
-                    starts.append(_with(best, "reads", min(filter(None, choices["reads"]))))
+                    starts.append(_with(best, "max_read_ratio", min(filter(None, choices["max_read_ratio"]))))
                 best = min([best, *(_with(each, name, value) for each in starts for value in values)], key=cost)
             if best == before:
                 break
@@ -296,6 +319,7 @@ class Planner:
         return self.placed(replace(strategy, room={"auto": room, "none": None, "all": 0}[self.options.offload]), budget)
 
     def placed(self, strategy: Strategy, budget: Budget) -> Plan:
+        """Return the plan that follows from a strategy, whether or not it fits."""
         found = self._schedule(self._chunk_within(strategy.chunk), strategy.grid, strategy.fused, strategy.rule)
         placement = place(found, strategy, self.options.rates, budget.between)
         room = strategy.room if placement.predicted.moved else None
@@ -308,7 +332,7 @@ def _best_of(plans: list[Plan]) -> Plan:
 
 def _matters(name: str, best: Plan, is_short: bool) -> bool:
     if name in ("flops", "hold_near", "depth"):
-        return best.strategy.rule.reads > 0 or (name == "hold_near" and is_short)
+        return best.strategy.rule.max_read_ratio > 0 or (name == "hold_near" and is_short)
     return {
         "offload_idle": best.budget.idle.card > 0,
         "for_copies": best.placement.predicted.host > 0,

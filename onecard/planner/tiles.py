@@ -21,12 +21,13 @@ from onecard.planner.cuts import OWN_LENGTHS, Axis, Flow
 Grid = tuple[int, ...]  # the parts of directions 1, 2 and 3, or nothing
 _Resolution = tuple[tuple[int, int], ...]  # each direction that is cut, and a map's rows in it
 DIRECTIONS = (1, 2, 3)
-_NORMS = ("chunk_moments", "normalise", "frozen_norm", "gradient_sums", "input_gradient")
 _GROUPS_OF_ROWS = (1, 2, 3, 4, 7, 8, 12, 16)  # that a view may make an axis of, as for attention in windows
 _MOST_SLICES = 8  # of one value. Each would wait for all tiles, so with more the tiles join once instead.
 
 
 class Tiling:
+    """A graph's spatial axes, each followed from layer to layer."""
+
     def __init__(self, flow: Flow) -> None:
         self.flow, self.axes = flow, {direction: Axis(flow, partial(_follow, flow)) for direction in DIRECTIONS}
         for direction, axis in self.axes.items():
@@ -45,7 +46,10 @@ class Tiling:
         self.largest = max(size for axis in self.axes.values() for size in (0, *axis.largest.values()))  # in bytes
 
     def calls_on(self, grid: Grid) -> dict[int, Piecewise]:
-        """A resolution is left whole if its maps are no longer than a tile, and no larger than the largest tile."""
+        """Return the calls that run in tiles on a grid.
+
+        A resolution is left whole if its maps are no longer than a tile, and no larger than the largest tile.
+        """
         parts = {direction: count for direction, count in reversed(list(enumerate(grid, 1))) if count > 1}
         found = {index: how for index in self.flow.calls if (how := self._piecewise(index, parts))}
         sizes: dict[_Resolution, int] = defaultdict(int)
@@ -104,7 +108,7 @@ def stored_tiles(flow: Flow) -> list[tuple[int, Form]]:
 
 def _rank(call: Call) -> int:
     """Return the number of spatial axes, if the call is a layer that shows them."""
-    if call.operator.name in _NORMS:
+    if call.operator.facts.is_norm:
         return call.operator.inputs[0].ndim - 2
     return stencil.rank if (stencil := stencil_of(call.operator)) else 0
 

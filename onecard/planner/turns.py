@@ -17,6 +17,8 @@ _LEEWAY = 1.5  # where there is room, a copy is given this many times the second
 
 
 class Turns:
+    """The order in which a program's segments run for its chunks."""
+
     def __init__(self, program: Program) -> None:
         self.order: list[tuple[int, int]] = []  # (chunk, segment)
         self.shares: list[float] = []  # of a full chunk's work
@@ -42,10 +44,13 @@ class Turns:
 
     @classmethod
     def of(cls, program: Program) -> "Turns":
+        """Return a program's turns, which are made once."""
         return vars(program).get("turns") or vars(program).setdefault("turns", cls(program))
 
 
 class Copy(NamedTuple):
+    """A copy between card and host, in the turns' time."""
+
     ready: int  # the turn before which it starts
     due: int  # the latest turn before which it must have ended
     size: int

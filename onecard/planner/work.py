@@ -8,32 +8,12 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from onecard.capture.specs import HALVES, is_channels_last, tensors_in
+from onecard.capture.table import facts_of
 
 aten = torch.ops.aten
 
 _TENSOR_CORE_CHANNELS = 8  # their kernels take channels in multiples of this
 _TILE = 64  # and compute this many output channels at once, wanted or not
-# Calls that are several kernels: how many, and how often those read each argument, where that is more than once.
-_SEVERAL_KERNELS = {
-    "native_batch_norm": (3, (2,)),  # the moments, the running statistics, the output
-    "cudnn_batch_norm": (3, (2,)),
-    "native_batch_norm_backward": (2, (2, 2)),  # the sums, the gradient
-    "statistics": (5, ()),
-    "native_group_norm": (3, (2,)),
-    "native_group_norm_backward": (4, (2, 2)),
-    "native_layer_norm_backward": (2, (2, 2)),
-}
-_FOR_ITS_SHAPE = (
-    "zeros_like",
-    "ones_like",
-    "full_like",
-    "new_zeros",
-    "new_ones",
-    "new_full",
-    "fill_",
-    "zero_",
-    "copy_",
-)
 _COUNTED_AS = {
     aten._scaled_dot_product_flash_attention_for_cpu: aten._scaled_dot_product_flash_attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: aten._scaled_dot_product_flash_attention_backward,
@@ -42,6 +22,8 @@ _TENSORS_A_LAUNCH = 36  # in a multi-tensor kernel
 
 
 class Work(NamedTuple):
+    """What a card has to do. It can be added up, and multiplied by a count."""
+
     flops: float = 0  # in convolutions and matrix products, 2 for each multiply-add
     half_flops: float = 0  # as tensor cores do them, with the padding of narrow layers
     full_flops: float = 0  # likewise in float32
@@ -57,11 +39,12 @@ class Work(NamedTuple):
 
 
 def total(works: list[Work]) -> Work:
+    """Return the sum of some work."""
     return Work(*map(sum, zip(*works, strict=True)))
 
 
 def cost_of(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> tuple[Work, int]:
-    """A call's work, and the bytes of workspace that it takes while it runs."""
+    """Return a call's work, and the bytes of workspace that it takes while it runs."""
     name = op.overloadpacket.__name__
     if op.is_view or "empty" in name or op is aten._unsafe_view.default:
         return Work(), 0
@@ -77,7 +60,7 @@ def cost_of(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> tuple[Wo
         return Work(), 0
     if name == "keep_mask":  # drawn sample by sample
         return Work(traffic=result.nbytes, launches=len(result)), 0
-    launches, passes = _SEVERAL_KERNELS.get(name, (1, (0,) if name in _FOR_ITS_SHAPE else ()))
+    launches, passes = facts_of(name).launches, facts_of(name).passes
     if name == "native_batch_norm" and not args[5]:  # in eval mode it takes no moments
         passes = ()
     again = sum((times - 1) * _bytes(tensor) for times, tensor in zip(passes, read, strict=False))

@@ -26,6 +26,7 @@ class RunAhead:
             self._needs = entries_needed(executable.plan.placement, executable.graph)
 
     def advance(self) -> None:
+        """Match what has been recorded since the last call, and run the turns that are now borne out."""
         run, self.run = self.run, None  # one that has raised cannot go on
         if run is not None:
             for reference in self.pending[self._seen :]:

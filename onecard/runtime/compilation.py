@@ -1,4 +1,4 @@
-"""Getting a plan's fused kernels. Equal steps share one, which is compiled once, checked, and kept on disk."""
+"""Getting a plan's fused kernels. Equal instructions share one, which is compiled once, checked, and kept on disk."""
 
 import functools
 import gc
@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from tqdm import tqdm
 
+from onecard._torch import no_autocast, no_modes
 from onecard.device import cache
 from onecard.messages import UserError, log
 from onecard.planner.rates import COMPILE_SECONDS, LOAD_SECONDS
@@ -30,6 +30,8 @@ _built: dict[str, inductor.Built] = {}
 
 
 class CannotCompile(UserError):
+    """Inductor is missing something, has failed, or has made a wrong kernel."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(f"memory.compile=true cannot be met: {reason}. With memory.compile=auto it runs unfused.")
         self.reason = reason
@@ -57,8 +59,7 @@ class Compilation:
             CannotCompile: Inductor failed, or a kernel gave wrong results.
         """
         # Tracing must not be seen by the user's modes, nor by autocast or autograd.
-        guards = _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast()
-        with guards[0], guards[1], guards[2], torch.inference_mode(False), torch.no_grad():
+        with no_modes(), no_autocast(), torch.inference_mode(False), torch.no_grad():
             for afresh in (False, True) if self._missing else ():
                 was_there = (cache.folder() / "inductor").exists()
                 try:
@@ -149,7 +150,9 @@ def _check(function: FusedFunction) -> None:
     actual = list(map(some_of, function.launch(list(inputs))))
     for ours, expected in zip(actual, map(some_of, function.unfused(inputs, function.operands)), strict=True):
         if differs(ours, expected, eps):
-            raise ArithmeticError(f"its kernel for {', '.join(part.name for part in function.step.parts)} is wrong")
+            raise ArithmeticError(
+                f"its kernel for {', '.join(part.name for part in function.instruction.parts)} is wrong"
+            )
 
 
 def differs(actual: Tensor, expected: Tensor, eps: float) -> bool:

@@ -1,14 +1,14 @@
 """Running a plan: each phase for every chunk in turn, with the copies and the totals between the turns."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from onecard._torch import foreach_add_, kernels_only
 from onecard.capture import norm
 from onecard.capture.axes import Merge
 from onecard.capture.graph import Graph, Recording
@@ -17,7 +17,7 @@ from onecard.capture.pieces import Chunks, paste
 from onecard.capture.specs import HALVES
 from onecard.capture.values import Stored, Value, break_copy_on_write
 from onecard.planner.placement import Piece
-from onecard.planner.program import Step, Var
+from onecard.planner.program import Instruction, Var
 from onecard.planner.search import Plan
 from onecard.runtime.compilation import Compilation
 from onecard.runtime.fused import FusedFunction
@@ -45,12 +45,14 @@ class Executable:
         self.is_compiled = not plan.strategy.fused
 
     def function(self, index: int, piece: int) -> SegmentFunction:
-        """Pieces of one size share it."""
+        """Return what runs a segment for a piece. Pieces of one size share it."""
         if (index, piece) not in self._functions:
             segment = self.plan.placement.schedule.segments[index]
             if index not in self._chunks:
-                calls = (part for step in segment.steps for part in step.parts or (step,))
-                self._chunks[index] = list({step.chunks: None for step in calls if step.piecewise and step.chunks})
+                calls = (part for instruction in segment.instructions for part in instruction.parts or (instruction,))
+                self._chunks[index] = list(
+                    {instruction.chunks: None for instruction in calls if instruction.piecewise and instruction.chunks}
+                )
             key = index, *(span.count for chunks in self._chunks[index] for span in chunks.boxes[piece])
             if key not in self._by_size:
                 self._by_size[key] = SegmentFunction(segment, piece, self._kernels)
@@ -58,12 +60,12 @@ class Executable:
         return self._functions[index, piece]
 
     def fused_functions(self) -> list[FusedFunction]:
-        """Those of the recorded work, for each size of piece."""
+        """Return the fused kernels of the recorded work, for each size of piece."""
         schedule = self.plan.placement.schedule
         functions = {
             self.function(index, piece): None
             for index, (chunks, _) in enumerate(schedule.program.slots[: schedule.program.end])
-            if any(step.parts for step in schedule.segments[index].steps)
+            if any(instruction.parts for instruction in schedule.segments[index].instructions)
             for piece in range(len(chunks) if chunks else 1)
         }
         return [fused for function in functions for fused in function.fused.values()]
@@ -74,18 +76,11 @@ class Executable:
         return {entry for entry, numbers in given if (node := recording.nodes[entry]) and node.numbers != numbers}
 
     def compilation(self, recording: Recording) -> Compilation:
+        """Return what is left to compile for this plan."""
         self._compilation = self._compilation or Compilation(
             self.fused_functions(), [node.numbers if node else () for node in recording.nodes]
         )
         return self._compilation
-
-
-@contextmanager
-def kernels_only() -> Iterator[None]:
-    """Run ops below autograd and autocast, which have seen them when they were recorded."""
-    guards = torch._C._AutoDispatchBelowADInplaceOrView, torch._C._DisableAutocast, torch._C._DisableFuncTorch
-    with torch.inference_mode(False), torch.no_grad(), guards[0](), guards[1](), guards[2]():
-        yield
 
 
 def store(plan: Plan, recording: Recording, tensor_of: Any) -> list[Value]:
@@ -119,7 +114,7 @@ class Execution:
         self.on_card: dict[Piece, Tensor] = {}
         self.on_host: dict[Piece, Tensor] = {}
         self.moving: dict[Piece, Transfer] = {}  # either way
-        self.moments: dict[Step, dict[int, list[Tensor]]] = defaultdict(dict)  # of the open phase, by chunk
+        self.moments: dict[Instruction, dict[int, list[Tensor]]] = defaultdict(dict)  # of the open phase, by chunk
         self.widened: list[Var] = []  # its totals that are being summed in float32
         program = self.placement.schedule.program
         for var in program.sources:  # taken from their values, so that they are freed after their last use
@@ -168,7 +163,7 @@ class Execution:
                 del self.on_host[piece]
             if turn == turns.end:
                 return
-            if schedule.segments[index].steps:
+            if schedule.segments[index].instructions:
                 self._take_turn(chunk, index)
             if turn == turns.last[first := schedule.program.slots[index].first]:
                 self._finish_totals()
@@ -185,14 +180,14 @@ class Execution:
         inputs += [self._shared(var) for var in function.inputs[len(inputs) :]]
         results = dict(zip(function.outputs, function(inputs, self.numbers, chunk), strict=True))
         vectors: dict[Tensor, Tensor] = {}
-        for step in function.merges:
-            total = self.on_card.get((step.totals[0], 0))
-            if step.is_batched and total is not None and total not in vectors:
-                vectors[total] = results[step.reads[0]]
+        for instruction in function.merges:
+            total = self.on_card.get((instruction.totals[0], 0))
+            if instruction.is_batched and total is not None and total not in vectors:
+                vectors[total] = results[instruction.reads[0]]
             else:
-                self._merge(step, [results[var] for var in step.reads], chunk)
+                self._merge(instruction, [results[var] for var in instruction.reads], chunk)
         if vectors:
-            torch._foreach_add_(list(vectors), list(vectors.values()))
+            foreach_add_(list(vectors), list(vectors.values()))
         for var in segment.departures:
             self.on_card[var, chunk] = results[var]
 
@@ -203,40 +198,40 @@ class Execution:
         value = self._value(var.number)
         return value.pieces[0] if value.stored.is_whole_on_card else value.pieces
 
-    def _merge(self, step: Step, terms: list[Tensor], chunk: int) -> None:
-        if step.merge is Merge.MOMENTS:
-            self.moments[step][chunk] = terms
+    def _merge(self, instruction: Instruction, terms: list[Tensor], chunk: int) -> None:
+        if instruction.merge is Merge.MOMENTS:
+            self.moments[instruction][chunk] = terms
             return
-        (var,), (term,), source = step.totals, terms, step.reads[0]
-        if step.merge is Merge.ANY:
+        (var,), (term,), source = instruction.totals, terms, instruction.reads[0]
+        if instruction.merge is Merge.ANY:
             self.on_card.setdefault((var, 0), term)
             return
         if is_first := (var, 0) not in self.on_card:
-            is_widened = step.merge is not Merge.GATHER and var.spec.dtype in HALVES
+            is_widened = instruction.merge is not Merge.GATHER and var.spec.dtype in HALVES
             self.on_card[var, 0] = (var.spec.with_dtype(torch.float32) if is_widened else var.spec).empty()
             self.widened += [var] if is_widened else []
         total = self.on_card[var, 0]
-        if step.merge is Merge.GATHER:
+        if instruction.merge is Merge.GATHER:
             assert source.chunks is not None
             box = source.chunks.boxes[chunk]
             for target in var.seams.near(total, box) if var.seams else [(total, source.chunks.whole)]:
                 paste(*target, term, box, source.cuts)
             return
-        total = total if step.stride is None else total.as_strided(term.shape, step.stride)
-        if step.merge is Merge.MEAN:
-            assert step.chunks is not None
-            (total.zero_() if is_first else total).add_(term, alpha=step.chunks.shares[chunk])
+        total = total if instruction.stride is None else total.as_strided(term.shape, instruction.stride)
+        if instruction.merge is Merge.MEAN:
+            assert instruction.chunks is not None
+            (total.zero_() if is_first else total).add_(term, alpha=instruction.chunks.shares[chunk])
         elif is_first:
             total.copy_(term)
         else:
-            _COMBINE[step.merge](total, term, out=total)
+            _COMBINE[instruction.merge](total, term, out=total)
 
     def _finish_totals(self) -> None:
-        for step, by_chunk in self.moments.items():
-            assert step.chunks is not None
+        for instruction, by_chunk in self.moments.items():
+            assert instruction.chunks is not None
             moments = torch.stack([each for chunk in sorted(by_chunk) for each in by_chunk[chunk]])
-            pooled = pooled_moments(_shares(step.chunks.shares, moments.device), moments[::2], moments[1::2])
-            self.on_card |= {(var, 0): each for var, each in zip(step.totals, pooled, strict=True)}
+            pooled = pooled_moments(_shares(instruction.chunks.shares, moments.device), moments[::2], moments[1::2])
+            self.on_card |= {(var, 0): each for var, each in zip(instruction.totals, pooled, strict=True)}
         for var in self.widened:
             self.on_card[var, 0] = self.on_card[var, 0].to(var.spec.dtype)
         self.moments.clear()

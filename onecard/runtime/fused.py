@@ -1,17 +1,16 @@
-"""Calling a fused step's compiled kernel."""
+"""Calling a fused instruction's compiled kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from onecard._torch import address_of, is_copy_on_write, storage_at
 from onecard.capture.norm_formulas import FORMULAS
 from onecard.capture.operators import Dispatched, Kernels
 from onecard.capture.pieces import piece_spec
 from onecard.capture.specs import TensorSpec, same_strides, spec
-from onecard.capture.values import address_of, is_copy_on_write
-from onecard.planner.program import Step, Var
+from onecard.planner.program import Instruction, Var
 from onecard.runtime import inductor
 
 Numbers = Sequence[Sequence[Any]]  # each entry's Python operands
@@ -20,7 +19,7 @@ _ALIGNMENT = 16  # bytes. Triton's code loads so many at once, from any input th
 
 
 class FusedFunction:
-    """Runs a fused step on the chunk or tile of this number, and on any other of its size.
+    """Runs a fused instruction on the chunk or tile of this number, and on any other of its size.
 
     The code is made for the operands and the layouts of the first call. A call with others runs the parts one by one.
     Other operands also make the backend plan again, so only a run that is ahead of its recording meets those.
@@ -29,10 +28,14 @@ class FusedFunction:
         unfused: Makes the function that does so, from a set of kernels for BatchNorm.
     """
 
-    def __init__(self, step: Step, piece: int, kernels: Kernels, unfused: Callable[[Kernels], Unfused]) -> None:
-        self.step, self.device, self._make_unfused = step, step.makes[0].spec.device, unfused
-        self.inputs, self.outputs = ([_spec_of(var, piece) for var in side] for side in (step.reads, step.makes))
-        self.entries = [part.entry for part in step.parts]
+    def __init__(
+        self, instruction: Instruction, piece: int, kernels: Kernels, unfused: Callable[[Kernels], Unfused]
+    ) -> None:
+        self.instruction, self.device, self._make_unfused = instruction, instruction.makes[0].spec.device, unfused
+        self.inputs, self.outputs = (
+            [_spec_of(var, piece) for var in side] for side in (instruction.reads, instruction.makes)
+        )
+        self.entries = [part.entry for part in instruction.parts]
         self.numbers: list[Sequence[Any]] = []
         self.built: inductor.Built | None = None
         self._unfused: Unfused | None = None
@@ -58,26 +61,28 @@ class FusedFunction:
         return self.built(tensors)
 
     def unfused(self, tensors: list[Tensor], numbers: Numbers) -> list[Tensor]:
+        """Run its parts one by one."""
         self._unfused = self._unfused or self._make_unfused(self._kernels)
         return self._unfused(tensors, numbers, 0)
 
     def key(self, numbers: Numbers) -> str:
         """Describe what it computes, without its place in the graph."""
         self.numbers = [numbers[entry] for entry in self.entries]
-        places, lines = {var: place for place, var in enumerate(self.step.reads)}, []
-        for part, own in zip(self.step.parts, self.numbers, strict=True):
+        places, lines = {var: place for place, var in enumerate(self.instruction.reads)}, []
+        for part, own in zip(self.instruction.parts, self.numbers, strict=True):
             assert isinstance(part.operator, Dispatched)
             lines.append((part.operator.op.name(), part.operator.arguments, [places[var] for var in part.reads], own))
             places |= {var: len(places) + place for place, var in enumerate(part.makes)}
         layouts = [each.key for each in self.inputs + self.outputs]
-        return repr((lines, [places[var] for var in self.step.makes], layouts))
+        return repr((lines, [places[var] for var in self.instruction.makes], layouts))
 
     @property
     def operands(self) -> Any:
-        """Those that the code is made for, by entry."""
+        """The Python numbers that the code is made for, by entry."""
         return dict(zip(self.entries, self.numbers, strict=True))
 
     def source(self) -> str:
+        """Have Inductor write its code."""
         function = self._make_unfused(FORMULAS)
         return inductor.source_of(lambda tensors: function(tensors, self.operands, 0), self.inputs, self.outputs)
 
@@ -95,6 +100,5 @@ def _spec_of(var: Var, piece: int) -> TensorSpec:
 
 def _read_only(snapshot: Tensor) -> Tensor:
     """Return a tensor in the same memory. Compiled code asks for a writable address, which would copy a snapshot."""
-    make_storage = torch._C._construct_storage_from_data_pointer
-    memory = make_storage(address_of(snapshot), snapshot.device, snapshot.untyped_storage().nbytes())
+    memory = storage_at(address_of(snapshot), snapshot.device, snapshot.untyped_storage().nbytes())
     return snapshot.new_empty(0).set_(memory, snapshot.storage_offset(), snapshot.shape, snapshot.stride())

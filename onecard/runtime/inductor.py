@@ -20,7 +20,8 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from onecard.capture.specs import TensorSpec, is_alias
+from onecard._torch import FakeTensorMode, compiler_module, is_alias
+from onecard.capture.specs import TensorSpec
 from onecard.device import cache
 
 Built = Callable[[list[Tensor]], Sequence[Tensor]]  # it empties the list
@@ -69,19 +70,19 @@ def target_of(device: torch.device) -> object:
 
 def settings() -> AbstractContextManager[Any]:
     """Apply ours. In some versions of torch that holds for one thread, and in others for all, so every thread does."""
-    from torch._inductor import config
-
-    return config.patch(_SETTINGS)
+    return compiler_module("inductor.config").patch(_SETTINGS)
 
 
 def source_of(
     function: Callable[[list[Tensor]], list[Tensor]], inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> str:
     """Return a Python module whose `call` computes the function, with results of the strides of `outputs`."""
-    from torch._inductor import debug, decomposition, graph, virtualized
-    from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    debug, decomposition, graph, virtualized = (
+        compiler_module(f"inductor.{name}") for name in ("debug", "decomposition", "graph", "virtualized")
+    )
 
     def in_new_memory(*tensors: Tensor) -> tuple[Tensor, ...]:
         found = [*tensors]
@@ -112,10 +113,8 @@ def source_of(
 
 def built(source: str) -> Built:
     """Compile a module's kernels, or load them from disk. Threads may do so at once."""
-    from torch._inductor import codecache
-
     with settings():
-        return codecache.PyCodeCache.load(source).call
+        return compiler_module("inductor.codecache").PyCodeCache.load(source).call
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from onecard._torch import address_of, is_copy_on_write
 from onecard.capture.specs import SMALL
-from onecard.capture.values import ON_CARD, Value, address_of, is_copy_on_write
+from onecard.capture.values import ON_CARD, Value
 
 _ALIGNED = 16  # elements, so that a copy suits the same kernels
 

@@ -31,6 +31,8 @@ _GROWTH = 32  # when no gap is large enough, the pool grows by at least its size
 
 @dataclass
 class Transfer:
+    """A copy that has been started."""
+
     source: Tensor
     copy: Tensor
     done: Any = None  # a CUDA event
@@ -53,10 +55,12 @@ class OffloadBufferPool:
 
     @property
     def size(self) -> int:
+        """All its bytes."""
         return sum(map(len, self.buffers))
 
     @property
     def free(self) -> int:
+        """The bytes that are not in use."""
         self._merge_gaps()
         return sum(stop - start for _, start, stop in self._gaps)
 
@@ -75,6 +79,7 @@ class OffloadBufferPool:
             self.buffers, self._gaps = [], []
 
     def empty_like(self, tensor: Tensor) -> Tensor:
+        """Return a place for a tensor, in the same layout. The pool grows if no gap holds it."""
         size = allocated(tensor.nbytes)
         self._merge_gaps()
         if not any(stop - start >= size for _, start, stop in self._gaps):
@@ -115,15 +120,17 @@ class Offloader:
         self._streams: dict[str, Any] = {}
 
     def offload(self, tensor: Tensor, overlap: bool) -> Transfer:
+        """Start a copy to the host."""
         return self._start(Transfer(tensor, self.pool.empty_like(tensor)), "out" if overlap else None)
 
     def fetch(self, offloaded: Tensor, overlap: bool) -> Transfer:
-        """The copy is in memory of the main stream's."""
+        """Start a copy to the card, into memory of the main stream's."""
         return self._start(
             Transfer(offloaded, torch.empty_like(offloaded, device=self.device)), "in" if overlap else None
         )
 
     def drain(self) -> None:
+        """Wait for all copies."""
         if self.pool.buffers:
             wait_for(self.device)
 

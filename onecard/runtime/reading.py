@@ -1,32 +1,32 @@
-"""The steps that give a piece of a value in another form than the one in which it is kept.
+"""The instructions that give a piece of a value in another form than the one in which it is kept.
 
-Each function takes its step, the tensors that the step reads, and the piece's number.
+Each function takes its instruction, the tensors that the instruction reads, and the piece's number.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from onecard._torch import is_dense
 from onecard.capture.pieces import blank, overlap, paste
 from onecard.capture.specs import same_strides
 from onecard.device.measuring import wait_for
-from onecard.planner.program import Action, Step
+from onecard.planner.program import Action, Instruction
 
 
-def _slice(step: Step, whole: Tensor, piece: int) -> Tensor:
-    (cut,), chunks = step.makes[0].form
+def _slice(instruction: Instruction, whole: Tensor, piece: int) -> Tensor:
+    (cut,), chunks = instruction.makes[0].form
     assert cut is not None
     assert chunks is not None
     return cut.take(whole, *chunks.boxes[piece][0])
 
 
-def _window(step: Step, *operands: Any) -> Tensor:
-    (source, *seams), (own, *bands, piece) = step.reads, operands
-    cuts, chunks = step.makes[0].form
+def _window(instruction: Instruction, *operands: Any) -> Tensor:
+    (source, *seams), (own, *bands, piece) = instruction.reads, operands
+    cuts, chunks = instruction.makes[0].form
     assert chunks is not None
-    target = blank(step.makes[0].spec, cuts, box := chunks.boxes[piece])
+    target = blank(instruction.makes[0].spec, cuts, box := chunks.boxes[piece])
     paste(target, box, own, source.chunks.boxes[piece] if source.chunks else chunks.whole, cuts)
     for var, tensor in zip(seams, bands, strict=True):
         assert var.seams is not None
@@ -35,9 +35,9 @@ def _window(step: Step, *operands: Any) -> Tensor:
     return target
 
 
-def _load(step: Step, pieces: list[Tensor], piece: int) -> Tensor:
+def _load(instruction: Instruction, pieces: list[Tensor], piece: int) -> Tensor:
     """Copy a stored value, or a piece of it, into one new tensor on the card."""
-    stored, result = step.reads[0].stored, step.makes[0]
+    stored, result = instruction.reads[0].stored, instruction.makes[0]
     assert stored is not None
     cuts, either = result.cuts or stored.form.cuts, result.chunks or stored.form.chunks
     if either is None:
@@ -52,10 +52,9 @@ def _load(step: Step, pieces: list[Tensor], piece: int) -> Tensor:
 
 def _fetch(target: Tensor, part: Tensor, may_be_in_flight: bool) -> Tensor:
     """Unless one plain copy does it, the host itself rearranges `part`, so its offloading must be over."""
-    if may_be_in_flight and part.is_cpu and not part.is_contiguous():
-        is_dense = torch._prims_common.is_non_overlapping_and_dense_or_false(part)
-        if not (is_dense and same_strides(part.shape, part.stride(), target.stride())):
-            wait_for(target.device)
+    is_strided = may_be_in_flight and part.is_cpu and not part.is_contiguous()
+    if is_strided and not (is_dense(part) and same_strides(part.shape, part.stride(), target.stride())):
+        wait_for(target.device)
     return target.copy_(part, non_blocking=True)
 
 

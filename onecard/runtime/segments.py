@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onecard.capture.operators import Function, Kernels
 from onecard.capture.piecewise import ByStencil
-from onecard.planner.program import Action, Step
+from onecard.planner.program import Action, Instruction
 from onecard.planner.segments import Segment, last_uses
 from onecard.runtime.fused import FusedFunction
 from onecard.runtime.reading import READERS
@@ -23,28 +23,38 @@ class SegmentFunction:
     """
 
     def __init__(self, segment: Segment, piece: int, kernels: Kernels) -> None:
-        steps = [step for step in segment.steps if step.action is not Action.MERGE]
-        made = {var for step in steps for var in step.makes}
-        read = [var for step in segment.steps for var in step.reads]
+        instructions = [instruction for instruction in segment.instructions if instruction.action is not Action.MERGE]
+        made = {var for instruction in instructions for var in instruction.makes}
+        read = [var for instruction in segment.instructions for var in instruction.reads]
         self.inputs = list(dict.fromkeys([*segment.arrivals, *(var for var in read if var not in made)]))
-        self.merges = [step for step in segment.steps if step.action is Action.MERGE]
-        self.outputs = list(dict.fromkeys([*segment.departures, *(var for step in self.merges for var in step.reads)]))
+        self.merges = [instruction for instruction in segment.instructions if instruction.action is Action.MERGE]
+        self.outputs = list(
+            dict.fromkeys([*segment.departures, *(var for instruction in self.merges for var in instruction.reads)])
+        )
         slots = {var: slot for slot, var in enumerate([*self.inputs, *made])}
         self._blank, self._output_slots = [None] * len(made), [slots[var] for var in self.outputs]
-        freed, ends = defaultdict(list), last_uses(segment) | {var: step for step in steps for var in step.reads}
+        freed, ends = (
+            defaultdict(list),
+            last_uses(segment) | {var: instruction for instruction in instructions for var in instruction.reads},
+        )
         for var in slots.keys() & ends.keys() - set(self.outputs):
             freed[ends[var]].append(slots[var])
-        self.fused = {step: FusedFunction(step, piece, kernels, _unfused(step, piece)) for step in steps if step.parts}
+        self.fused = {
+            instruction: FusedFunction(instruction, piece, kernels, _unfused(instruction, piece))
+            for instruction in instructions
+            if instruction.parts
+        }
         self._code: list[Any] = [
             (
-                self.fused.get(step) or _function_of(step, piece, kernels, step in segment.overwriting),
-                [slots[var] for var in step.reads],
-                None if step.parts else step.entry,
-                isinstance(step.piecewise, ByStencil),
-                list(zip(_places_of(step), (slots[var] for var in step.makes), strict=True)),
-                freed[step],
+                self.fused.get(instruction)
+                or _function_of(instruction, piece, kernels, instruction in segment.overwriting),
+                [slots[var] for var in instruction.reads],
+                None if instruction.parts else instruction.entry,
+                isinstance(instruction.piecewise, ByStencil),
+                list(zip(_places_of(instruction), (slots[var] for var in instruction.makes), strict=True)),
+                freed[instruction],
             )
-            for step in steps
+            for instruction in instructions
         ]
 
     def __call__(self, inputs: list[Any], numbers: Sequence[Sequence[Any]], piece: int) -> list[Tensor]:
@@ -69,23 +79,29 @@ class SegmentFunction:
         return [values[slot] for slot in self._output_slots]
 
 
-def _unfused(step: Step, piece: int) -> Callable[[Kernels], SegmentFunction]:
-    """A fused step's parts are a small segment themselves. It takes the step's inputs in their order."""
-    return partial(SegmentFunction, Segment(list(step.reads), list(step.makes), list(step.parts)), piece)
+def _unfused(instruction: Instruction, piece: int) -> Callable[[Kernels], SegmentFunction]:
+    """A fused instruction's parts are a small segment themselves. It takes the instruction's inputs in their order."""
+    return partial(
+        SegmentFunction, Segment(list(instruction.reads), list(instruction.makes), list(instruction.parts)), piece
+    )
 
 
-def _places_of(step: Step) -> list[int]:
+def _places_of(instruction: Instruction) -> list[int]:
     """Which of a function's results are tensors."""
-    if step.parts:
-        return list(range(len(step.makes)))
-    return [place for place, like in enumerate(step.operator.outputs) if like] if step.operator else [0]
+    if instruction.parts:
+        return list(range(len(instruction.makes)))
+    return [place for place, like in enumerate(instruction.operator.outputs) if like] if instruction.operator else [0]
 
 
-def _function_of(step: Step, piece: int, kernels: Kernels, may_overwrite: bool) -> Function:
-    if step.action is not Action.CALL:
-        return partial(READERS[step.action], step)
-    assert step.operator is not None
-    function = step.piecewise.function(piece, kernels) if step.piecewise else step.operator.function(None, kernels)
-    if step.operator.is_in_place and not may_overwrite:
+def _function_of(instruction: Instruction, piece: int, kernels: Kernels, may_overwrite: bool) -> Function:
+    if instruction.action is not Action.CALL:
+        return partial(READERS[instruction.action], instruction)
+    assert instruction.operator is not None
+    function = (
+        instruction.piecewise.function(piece, kernels)
+        if instruction.piecewise
+        else instruction.operator.function(None, kernels)
+    )
+    if instruction.operator.is_in_place and not may_overwrite:
         return lambda target, *others: function(target.clone(), *others)
     return function

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from onecard._torch import kernels_only
 from onecard.capture.values import Node, Value, break_copy_on_write
 from onecard.planner.allocator import allocated
-from onecard.runtime.executor import kernels_only
 from onecard.runtime.loans import Loans
 from onecard.runtime.offloading import Offloader
 
@@ -26,6 +26,7 @@ class Pass:
     later: int = 0  # the bytes that the passes after it would hold meanwhile, if they ran eagerly
 
     def followed_by(self, size: int) -> None:
+        """Note another forward pass, which would hold `size` bytes."""
         self.later += size
         self.on_later(self.later)
 
@@ -41,7 +42,9 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(before_a_step)
 
 
-class Device:
+class DeviceState:
+    """One device's. Get it from `device_state`."""
+
     def __init__(self, device: torch.device) -> None:
         self.offloader = Offloader(device)
         self.pending: list[weakref.ref[Node]] = []
@@ -61,7 +64,7 @@ class Device:
         return values, sizes[False], sizes[True]
 
     def evict(self, values: list[Value], size: int) -> None:
-        """Move at least so many bytes of these to the host. The oldest go first, since backward needs them last."""
+        """Move at least `size` bytes of these values to the host. The oldest go first: backward needs them last."""
         with kernels_only():
             for value in values:
                 if size <= 0 or not value.pieces or all(value.stored.on_host):
@@ -72,4 +75,4 @@ class Device:
                 value.stored = value.stored._replace(on_host=(True,) * len(value.pieces))
 
 
-device_state = cache(Device)
+device_state = cache(DeviceState)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from onecard._torch import backward_pass_id, foreach_copy_, in_backward, kernels_only, when_backward_ends
 from onecard.capture.graph import Recording, extract
 from onecard.capture.recorder import Backend, PendingWrite, Session, unrecorded
 from onecard.capture.specs import SMALL
@@ -17,7 +18,7 @@ from onecard.planner.budget import Budget
 from onecard.planner.placement import Strategy
 from onecard.planner.search import Options, Plan, Planner
 from onecard.runtime.ahead import RunAhead
-from onecard.runtime.executor import Executable, Execution, kernels_only
+from onecard.runtime.executor import Executable, Execution
 from onecard.runtime.state import device_state
 from onecard.step.explanations import Trace, why_it_does_not_fit
 from onecard.step.fusing import Fusing
@@ -68,7 +69,7 @@ class ScheduledBackend(Backend):
     def budget_for(self, session: Session, on_card: int = 0, on_host: int = 0) -> Budget:
         """Return the budget of a session's next graph, while other values take `on_card` and `on_host` bytes."""
         budget, fixed = self.budget, self.fixed(session)
-        later = self.later if torch._C._current_graph_task_id() == -1 else 0
+        later = self.later if not in_backward() else 0
         between = int(max(0, (budget.card or 0) - fixed) * later / (1 + later))
         floor = self.peak if budget.card is None else 0
         return Budget(budget.card, budget.host - on_host, budget.reserved, fixed + on_card, between, floor)
@@ -85,7 +86,7 @@ class ScheduledBackend(Backend):
         if copies:
             with kernels_only():  # the version counters have moved already
                 break_copy_on_write(reals := [real for real, _ in copies])
-                torch._foreach_copy_(reals, [new for _, new in copies])
+                foreach_copy_(reals, [new for _, new in copies])
 
     def describe(
         self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite], everything: bool
@@ -143,7 +144,9 @@ class ScheduledBackend(Backend):
         find = partial(find, self.fusing.pays_for(plans, partial(find, budget=budget), recording))
         executable = find(budget)
         plan, movable = executable.plan, min(on_card, budget.host) * (self.options.offload != "none")
-        if movable > SMALL and (plan.excess() > (0, 0) or plan.strategy.rule.reads or plan.placement.predicted.moved):
+        if movable > SMALL and (
+            plan.excess() > (0, 0) or plan.strategy.rule.max_read_ratio or plan.placement.predicted.moved
+        ):
             roomier = self.budget_for(session, on_card - movable, on_host + movable)
             other = find(roomier)
             needed = (
@@ -210,11 +213,11 @@ class ScheduledBackend(Backend):
             )
 
     def join_backward(self, session: Session) -> None:
-        if (task := torch._C._current_graph_task_id()) not in self.state.backward_passes:
+        if (task := backward_pass_id()) not in self.state.backward_passes:
             self.state.backward_passes.add(task)
             callback = partial(self._end_backward, session)
             weakref.finalize(callback, self.state.backward_passes.discard, task)
-            torch.autograd.Variable._execution_engine.queue_callback(callback)
+            when_backward_ends(callback)
 
     def _end_backward(self, session: Session) -> None:
         session.finish()

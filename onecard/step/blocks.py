@@ -18,6 +18,7 @@ _MOST_LAYERS = 16  # with weights. A larger unit would itself be the peak when i
 
 
 def blocks_in(model: nn.Module) -> dict[str, nn.Module]:
+    """Return a model's blocks by name."""
     marked = {name: module for name, module in model.named_modules() if vars(module).get("is_block")}
     return marked or dict(_units(model, ""))
 
@@ -57,6 +58,7 @@ def enter_module(session: Session | None, name: str, is_block: bool) -> None:
 
 
 def leave_module(session: Session | None) -> None:
+    """Go back to the labels from before `enter_module`."""
     if session is not None:
         session.module, session.block = session.labels.pop()
 

@@ -4,23 +4,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from onecard._torch import BatchNorm, buffers_of
 
 
-def norm_layers(model: nn.Module) -> list[_BatchNorm]:
-    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+def norm_layers(model: nn.Module) -> list[BatchNorm]:
+    """Return a model's BatchNorm layers."""
+    return [module for module in model.modules() if isinstance(module, BatchNorm)]
 
 
 Buffers = dict[nn.Module, dict[str, Tensor]]
 
 
 def buffers_that_are_read(model: nn.Module) -> Buffers:
-    """Copies of those that a training pass may both change and depend on, as spectral normalisation's."""
-    layers = [each for each in model.modules() if each.training and not isinstance(each, _BatchNorm)]
+    """Copy the buffers that a training pass may both change and depend on, as spectral normalisation's."""
+    layers = [each for each in model.modules() if each.training and not isinstance(each, BatchNorm)]
     return {
         layer: {name: each.clone() for name, each in layer.named_buffers(recurse=False)}
         for layer in layers
-        if layer._buffers
+        if buffers_of(layer)
     }
 
 
@@ -30,12 +32,12 @@ def preserve_buffers(model: nn.Module, values: Buffers | None = None) -> Iterato
 
     They still run the same kernels and save the same tensors, as a checkpoint's replay requires.
     """
-    held = [(layer, dict(layer._buffers)) for layer in model.modules() if layer.training and layer._buffers]
+    held = [(layer, dict(buffers_of(layer))) for layer in model.modules() if layer.training and buffers_of(layer)]
     for layer, buffers in held:
         given = buffers | (values or {}).get(layer, {})
-        layer._buffers.update({name: buffer.clone() for name, buffer in given.items() if buffer is not None})
+        buffers_of(layer).update({name: buffer.clone() for name, buffer in given.items() if buffer is not None})
     try:
         yield
     finally:
         for layer, buffers in held:
-            layer._buffers.update(buffers)
+            buffers_of(layer).update(buffers)

@@ -34,6 +34,7 @@ class Estimate(NamedTuple):
 
 
 def eager_estimate(rehearsal: Rehearsal, rates: Rates) -> Estimate:
+    """Price ordinary autograd."""
     count, fixed, work = rehearsal.eager, rehearsal.fixed, rehearsal.eager.work * rehearsal.repeats
     return Estimate(None, fixed + count.peak, count.reserved(fixed), work, rates.seconds(work))
 
@@ -56,7 +57,7 @@ def scheduled_estimate(rehearsal: Rehearsal, options: Options, budget: Budget, i
             wait = min(wait, _longest_wait(last, recording + launching))
         seconds = pipelined_seconds(repeats, recording, launching, computing, wait)
     # A guest's forward pass has a plan of its own, which is the one that chooses what to recompute.
-    main = max(plans, key=lambda each: (is_guest and each.strategy.rule.reads, each is plan))
+    main = max(plans, key=lambda each: (is_guest and each.strategy.rule.max_read_ratio, each is plan))
     return Estimate(
         main.strategy,
         max(each.fixed + each.placement.now.card for each in plans),

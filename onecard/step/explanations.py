@@ -25,6 +25,7 @@ class Trace(NamedTuple):
 
     @classmethod
     def of(cls, recording: Recording, plan: Plan | None) -> "Trace":
+        """Take what is needed from a recording."""
         origins = [value.origin if value else None for value in recording.values]
         nodes = recording.nodes
         by_entry = [node.origin if node else None for node in nodes]
@@ -36,7 +37,12 @@ def tiled_layers(*traces: Trace) -> list[str]:
     modules = []
     for trace in traces:
         program = trace.plan.placement.schedule.program
-        made = (var for step in program.steps if step.action is Action.CALL for var in step.makes)
+        made = (
+            var
+            for instruction in program.instructions
+            if instruction.action is Action.CALL
+            for var in instruction.makes
+        )
         tiled = (var for var in (*program.sources, *made) if var.chunks and var.chunks.directions)
         origins = (trace.origins[number] for number in sorted(var.number for var in tiled if var.number is not None))
         modules += [origin.module for origin in origins if origin and origin.module]
@@ -55,14 +61,18 @@ def why_it_does_not_fit(trace: Trace, plan_within: Callable[[Budget], Plan]) -> 
 
 def _bottleneck(trace: Trace) -> str:
     """Name the operation that needs the most where the card is fullest, with the user's line."""
-    step, size = trace.plan.largest_step()
-    if step is None or step.entry < 0:
+    instruction, size = trace.plan.largest_instruction()
+    if instruction is None or instruction.entry < 0:
         return ""
     where = ""
-    if origin := trace.entry_origins[step.entry]:
+    if origin := trace.entry_origins[instruction.entry]:
         where = f" in {origin.module}" * bool(origin.module) + f" ({origin.code.co_filename}, line {origin.line})"
-    name = f"the backward pass of the operation{where}, {step.name}," if step.role.is_backward else step.name + where
+    name = (
+        f"the backward pass of the operation{where}, {instruction.name},"
+        if instruction.role.is_backward
+        else instruction.name + where
+    )
     how = "for the whole batch at once"
-    if chunks := step.chunks:
+    if chunks := instruction.chunks:
         how = f"for one of {len(chunks)} tiles" if chunks.directions else f"for {chunks.largest[0].count} sample(s)"
-    return f"At the peak {name} takes {gib(size)} {how}, with its inputs and its result {step.makes[0].spec}."
+    return f"At the peak {name} takes {gib(size)} {how}, with its inputs and its result {instruction.makes[0].spec}."

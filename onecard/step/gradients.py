@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onecard._torch import next_sequence_number, set_sequence_number
 from onecard.capture.placeholder import Placeholder, running_session
 from onecard.capture.recorder import Session
 
@@ -20,7 +21,7 @@ def _learning(session: Session) -> Iterator[Tensor]:
 
 def leave_last_place_free() -> None:
     """Use up autograd's sequence number 0, which `await_gradients` needs. A thread's first operation would get it."""
-    if not torch.autograd._get_sequence_nr():
+    if not next_sequence_number():
         torch.ones((), device="cpu", requires_grad=True).clone()
 
 
@@ -31,7 +32,7 @@ def await_gradients(session: Session) -> None:
         if _MARK not in node.metadata:
             node.metadata[_MARK] = node.register_prehook(_as_real)
             if tensor.is_leaf:  # autograd now fills `.grad` last, so that the whole backward pass has one plan
-                node._set_sequence_nr(0)
+                set_sequence_number(node)(0)
 
 
 def _as_real(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:

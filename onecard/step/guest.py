@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from onecard._torch import in_backward, in_func_transform, tree_leaves, when_backward_ends
 from onecard.capture.modes import recording
 from onecard.capture.placeholder import Placeholder, placeholders_in, running_session
 from onecard.capture.recorder import Session
@@ -79,7 +79,7 @@ class Guest:
         if first is not None:
             _require_supported(first)
         overrides = by_replica(self.replicas, len(tensors[0]) if tensors and tensors[0].ndim else 0)
-        if first is None or _is_traced(first) or torch._C._current_graph_task_id() != -1:
+        if first is None or _is_traced(first) or in_backward():
             contexts.enter_context(recording(None, None if running_session() else overrides))
             return None, None
         device = first.device
@@ -166,7 +166,7 @@ class Guest:
 
     def _on_new_plan(self, module: weakref.ref[nn.Module], device: torch.device, trace: Trace) -> None:
         """Reserve for and describe the forward pass that needs the most. A call may have hundreds of small plans."""
-        if torch._C._current_graph_task_id() != -1:
+        if in_backward():
             self.traces[1:] = [max([*self.traces[1:], trace], key=lambda each: len(each.graph.entries))]
         elif (
             not self.traces or trace.plan.placement.predicted.card >= self.traces[0].plan.placement.predicted.card // 2
@@ -201,8 +201,9 @@ def _require_supported(tensor: Tensor) -> None:
 def _is_traced(tensor: Tensor) -> bool:
     """Whether an exporter or `torch.func` is running the model, or it has no data. They get the plain step."""
     is_plain = type(tensor) in (Tensor, nn.Parameter, Placeholder) or nn.parameter.is_lazy(tensor)
-    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
-    return not is_plain or tensor.is_meta or torch.jit.is_tracing() or is_transformed or running_session() is not None
+    return (
+        not is_plain or tensor.is_meta or torch.jit.is_tracing() or in_func_transform() or running_session() is not None
+    )
 
 
 def _make_real(tensor: Placeholder) -> None:
@@ -214,4 +215,4 @@ def _make_real(tensor: Placeholder) -> None:
 
 def _end_with_backward(passes: weakref.WeakSet[Pass], own: Pass, _: Any) -> None:
     if not torch.is_grad_enabled():  # under create_graph another backward pass is to come
-        torch.autograd.Variable._execution_engine.queue_callback(partial(passes.discard, own))
+        when_backward_ends(partial(passes.discard, own))

@@ -13,14 +13,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from onecard.capture.placeholder import never_compiled
+from onecard._torch import (
+    DATA_PARALLEL_MARK,
+    FSDP_MARK,
+    HOOK_STORES,
+    MODULE_CALL_VARIABLE,
+    is_exporting,
+    never_compiled,
+)
 from onecard.capture.recorder import Session
 from onecard.messages import UserError
 from onecard.step.blocks import enter_module, leave_module
 from onecard.step.guest import NOT_SHARDED, Guest
 
 _KEY = -1  # of our hooks in every module. With a key for each, `torch.compile` would compile alike blocks one by one.
-_STORES = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_always_called"
 _thread = threading.local()
 NOT_DATA_PARALLEL = (
     "wrap does not work with nn.DataParallel on several cards. Show the process one card (CUDA_VISIBLE_DEVICES=0), "
@@ -52,32 +58,33 @@ def add_hooks(guest: Guest, modules: Mapping[str, nn.Module], blocks: Sequence[s
     for name, module in modules.items():
         if not isinstance(module, torch.jit.ScriptModule):
             hooks = Hook(_enter if name else _enter_model, guest, name, name in blocks), True, Hook(_leave), True
-            for store, hook in zip(_STORES, hooks, strict=True):
+            for store, hook in zip(HOOK_STORES, hooks, strict=True):
                 getattr(module, store)[_KEY] = hook
-            getattr(module, _STORES[0]).move_to_end(_KEY, last=False)
+            getattr(module, HOOK_STORES[0]).move_to_end(_KEY, last=False)
 
 
 def remove_hooks(module: nn.Module) -> None:
-    for store in _STORES:
+    """Take our hooks off one module."""
+    for store in HOOK_STORES:
         getattr(module, store).pop(_KEY, None)
 
 
 def _enter_model(*args: Any) -> None:
     """`torch.compile` does look at this one, and so gives our reason if it may not break its graph."""
-    if not _is_exporting():
+    if not is_exporting():
         _outside_the_graph(_enter, *args)
 
 
 @never_compiled
 def _enter(guest: Guest, name: str, is_block: bool, module: nn.Module, args: Any, kwargs: Any) -> None:
-    call: _OutermostCall | None = None if _is_exporting() else getattr(_thread, "call", None)
+    call: _OutermostCall | None = None if is_exporting() else getattr(_thread, "call", None)
     if torch.compiler.is_compiling():  # inlined with the module. Within a call, the step should stay one graph.
         if call is None and torch.compiler.is_dynamo_compiling():
             _enter_model(guest, name, is_block, module, args, kwargs)
         return
-    if "_is_replica" in vars(module):
+    if DATA_PARALLEL_MARK in vars(module):
         raise UserError(NOT_DATA_PARALLEL)
-    if "_is_fsdp_managed_module" in vars(module):  # whose weights look ordinary while it runs
+    if FSDP_MARK in vars(module):  # whose weights look ordinary while it runs
         raise UserError(NOT_SHARDED)
     if call and call.modules[0] is module and all(each is not call.frame for each, _ in traceback.walk_stack(None)):
         call.contexts.close()  # Ctrl-C ends a call without running its hooks
@@ -86,7 +93,7 @@ def _enter(guest: Guest, name: str, is_block: bool, module: nn.Module, args: Any
         call.modules.append(module)
     else:
         frames = (each for each, _ in traceback.walk_stack(sys._getframe()))
-        frame = next(each for each in frames if "forward_call" in each.f_code.co_freevars or each.f_back is None)
+        frame = next(each for each in frames if MODULE_CALL_VARIABLE in each.f_code.co_freevars or each.f_back is None)
         call = _thread.call = _OutermostCall(frame, [module])
         call.session, call.end = guest.open(module, (args, kwargs), call.contexts, is_the_model=not name)
     enter_module(call.session, name, is_block)
@@ -108,8 +115,3 @@ def _leave(module: nn.Module, args: Any, result: Any) -> None:
 @partial(torch.compiler.disable, reason="onecard.wrap needs a graph break here. Leave out fullgraph=True.")
 def _outside_the_graph(function: Callable[..., None], *args: Any) -> None:
     function(*args)
-
-
-def _is_exporting() -> bool:
-    """Dynamo in torch 2.11 takes `torch.compiler.is_exporting()` to be true whenever it compiles."""
-    return torch.compiler._is_exporting_flag

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from onecard._torch import ConvNd
 from onecard.capture.specs import CHANNELS_LAST
 from onecard.device.precision import Precision
 
@@ -11,10 +12,10 @@ _SLOWER_NORMS = nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceN
 
 
 def wants_channels_last(setting: bool | str, model: nn.Module, precision: Precision, tensor_cores: bool) -> bool:
-    """What `memory.channels_last` means. Published timings show it slower with some norms and with odd groups."""
+    """Resolve `memory.channels_last`. Published timings show it slower with some norms and with odd groups."""
     if isinstance(setting, bool):
         return setting
-    convolutions = [module for module in model.modules() if isinstance(module, nn.modules.conv._ConvNd)]
+    convolutions = [module for module in model.modules() if isinstance(module, ConvNd)]
     return (
         precision.is_half
         and tensor_cores
@@ -25,7 +26,7 @@ def wants_channels_last(setting: bool | str, model: nn.Module, precision: Precis
 
 
 def lay_out(model: nn.Module, channels_last: bool) -> None:
-    """Lay the kernels out so. A convolution's output follows its kernel, so the activations do too."""
+    """Give the kernels a layout. A convolution's output follows its kernel, so the activations do too."""
     for parameter in model.parameters():
         if layout := CHANNELS_LAST.get(parameter.ndim):
             parameter.data = parameter.data.to(memory_format=layout if channels_last else torch.contiguous_format)

@@ -16,12 +16,13 @@ from pathlib import Path
 from onecard.capture.graph import Source
 from onecard.capture.operators import Dispatched, Slot
 from onecard.capture.specs import SMALL
-from onecard.planner.program import Action, Step, Var
+from onecard.planner.program import Action, Instruction, Var
 from onecard.planner.report import savings_of
 from onecard.step.explanations import Trace
 
 
 def listing_of(traces: Sequence[Trace]) -> str:
+    """Return the text for some graphs, one after the other."""
     lines = []
     for number, trace in enumerate(traces, 1):
         listing, title = _Listing(trace), f"# Graph {number} of {len(traces)}"
@@ -69,25 +70,27 @@ class _Listing:
         yield f"return {', '.join(self.names[each] for each in self.trace.graph.wanted)}".strip()
 
     def segments(self, is_final: bool) -> Iterator[str]:
-        """List each segment's own steps or, if `is_final`, all that run: the recomputed and fused ones too."""
+        """List each segment's own instructions or, if `is_final`, all that run: the recomputed and fused ones too."""
         schedule = self.trace.plan.placement.schedule
         program, own = schedule.program, defaultdict(list)
-        for step in program.steps:
-            own[step.segment].append(step)
+        for instruction in program.instructions:
+            own[instruction.segment].append(instruction)
         for (chunks, _), indices in groupby(range(program.end), program.slots.__getitem__):
             indent = "    " * bool(chunks)
             if chunks:
                 yield f"for {'tile' if chunks.directions else 'chunk'} in range({len(chunks)}):"
             for index in indices:
-                steps, self.latest = schedule.segments[index].steps if is_final else own[index], ""
-                if steps:
+                instructions, self.latest = schedule.segments[index].instructions if is_final else own[index], ""
+                if instructions:
                     yield (
                         f"{indent}# segment {index}" + f", {_mib(schedule.segments[index].peak)} at its peak" * is_final
                     )
-                for step in steps:
-                    yield from self._comment(step.entry, step.role.is_backward, indent)
-                    is_again = any(part.segment < index and part.work.launches for part in step.parts or [step])
-                    yield indent + self._statement(step) + "  # recomputed" * is_again
+                for instruction in instructions:
+                    yield from self._comment(instruction.entry, instruction.role.is_backward, indent)
+                    is_again = instruction.role.is_replayed or any(
+                        part.segment < index and part.work.launches for part in instruction.parts or [instruction]
+                    )
+                    yield indent + self._statement(instruction) + "  # recomputed" * is_again
 
     def waits(self) -> Iterator[str]:
         placement = self.trace.plan.placement
@@ -99,11 +102,17 @@ class _Listing:
                 where = f"{away} in RAM" if away else "on the card"
                 yield f"{self._name(var)}: {pieces} x {_mib(var.size)}, from segment {start} until {until}, {where}"
 
-    def _statement(self, step: Step) -> str:
-        reads, makes = (", ".join(map(self._name, side)) for side in (step.reads, step.makes or step.totals))
-        if step.merge:
-            return f"{makes} = merge_{step.merge.name.lower()}({reads})"
-        name = f"fused[{', '.join(part.name for part in step.parts)}]" if step.action is Action.FUSED else step.name
+    def _statement(self, instruction: Instruction) -> str:
+        reads, makes = (
+            ", ".join(map(self._name, side)) for side in (instruction.reads, instruction.makes or instruction.totals)
+        )
+        if instruction.merge:
+            return f"{makes} = merge_{instruction.merge.name.lower()}({reads})"
+        name = (
+            f"fused[{', '.join(part.name for part in instruction.parts)}]"
+            if instruction.action is Action.FUSED
+            else instruction.name
+        )
         return f"{makes} = {name}({reads})"
 
     def _name(self, var: Var) -> str:

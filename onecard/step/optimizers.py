@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from onecard._torch import OPTIMIZER_HOOK_STORES, FakeTensorMode
 from onecard.device.budgets import pinned_if_possible
 from onecard.planner.allocator import allocated
 from onecard.planner.counter import Count, Counter
 
 
 def state_tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """Without the step counters, which stay where the optimiser put them."""
+    """Return an optimiser's state without the step counters, which stay where the optimiser put them."""
     return [
         each for state in optimizer.state.values() for each in state.values() if torch.is_tensor(each) and each.ndim
     ]
 
 
 def move(tensors: Iterable[Tensor], device: torch.device) -> None:
-    """In place, so that all who hold a tensor still do. Wait for the card before reading them on the host."""
+    """Move tensors in place, so that all who hold one still do. Wait for the card before reading them on the host."""
     for tensor in tensors:
         is_leaving = device.type == "cpu" and tensor.is_cuda
         tensor.data = pinned_if_possible(tensor.data) if is_leaving else tensor.data.to(device, non_blocking=True)
@@ -37,7 +37,7 @@ def pack(tensors: Sequence[Tensor]) -> None:
 
 
 def pinned_bytes(sizes: Iterable[int]) -> int:
-    """PyTorch rounds each pinned tensor up to a power of two."""
+    """Return the pinned RAM for tensors of these sizes. PyTorch rounds each up to a power of two."""
     return sum(1 << (size - 1).bit_length() for size in sizes)
 
 
@@ -69,7 +69,7 @@ def _twin_of(optimizer: torch.optim.Optimizer, settings: dict[str, Any]) -> torc
     twin = object.__new__(type(optimizer))
     twin.__setstate__(vars(optimizer) | {"state": defaultdict(dict), "param_groups": groups})
     vars(twin).pop("step", None)  # a scheduler's wrapper, which would step the original
-    twin._optimizer_step_pre_hooks, twin._optimizer_step_post_hooks = {}, {}
+    vars(twin).update({store: {} for store in OPTIMIZER_HOOK_STORES})
     return twin
 
 

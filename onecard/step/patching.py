@@ -14,6 +14,7 @@ class _Patch(partial[Any]):
 
 @contextmanager
 def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give some modules another `forward` meanwhile."""
     patches = {module: _Patch(forward) for module, forward in forwards.items()}
     for module, patch in patches.items():
         patch.earlier, vars(module)["forward"] = vars(module).get("forward"), patch
@@ -26,7 +27,7 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
 
 
 def own_forward(module: nn.Module) -> Callable[..., Any] | None:
-    """What the instance has in place of its class's, beneath any of these replacements."""
+    """Return the `forward` that an instance has in place of its class's, beneath any of these replacements."""
     forward = vars(module).get("forward")
     while isinstance(forward, _Patch):
         forward = forward.earlier

@@ -36,6 +36,7 @@ class GraphPlans:
     def find(
         self, options: Options, hint: Strategy | None, on_new: Callable[[Plan], None], fused: bool, budget: Budget
     ) -> Executable:
+        """Return a plan that suits the budget. A new one is made if need be, and handed to `on_new`."""
         for executable in self.executables:
             if (options.forced or executable.plan.strategy.fused == fused) and _suits(executable.plan, budget):
                 return executable
@@ -56,17 +57,18 @@ class GraphPlans:
         self._planned, self._planner, self.executables = self._planned._replace(entries=tuple(entries)), None, []
 
     def forget_planner(self) -> None:
-        """It holds every schedule that it has tried."""
+        """Free the planner, which holds every schedule that it has tried."""
         self._planner = None
 
 
 class Plans:
-    """Those of the graphs that have run most recently."""
+    """The plans of the graphs that have run most recently."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._by_graph = device, OrderedDict[Graph, GraphPlans]()
 
     def of(self, graph: Graph) -> GraphPlans:
+        """Return a graph's plans. Those of the oldest graphs are dropped when there are too many."""
         if plans := self._by_graph.get(graph):
             self._by_graph.move_to_end(plans.graph)
             return plans
@@ -88,7 +90,7 @@ def _suits(plan: Plan, budget: Budget) -> bool:
         plan.budget.card - plan.budget.fixed - plan.budget.between,
     )
     fits = room >= room_then or plan.peak + room_then - room <= budget.card // 2
-    is_quickest = plan.excess() == (0, 0) and not (plan.strategy.rule.reads or plan.placement.predicted.moved)
+    is_quickest = plan.excess() == (0, 0) and not (plan.strategy.rule.max_read_ratio or plan.placement.predicted.moved)
     return room == room_then or (fits and (is_quickest or (room <= _SIMILAR * room_then and plan.excess() == (0, 0))))
 
 

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from onecard._torch import has_saved_tensors_hooks, in_backward
 from onecard.capture.modes import Overrides
 from onecard.capture.placeholder import running_session
-from onecard.capture.tileable import is_checkpointed, spread
+from onecard.capture.tileable import spread
 
 
 def by_replica(replicas: int, samples: int) -> Overrides:
-    """DataParallel scatters runs of ceil(samples / replicas), and keeps the first replica's running statistics."""
+    """Return the override for `F.batch_norm`.
+
+    DataParallel scatters runs of ceil(samples / replicas), and keeps the first replica's running statistics.
+    """
     return {F.batch_norm: partial(_batch_norm, replicas, samples)} if replicas > 1 else {}
 
 
@@ -33,18 +37,14 @@ def _batch_norm(
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     each = len(input) // samples if samples and len(input) % samples == 0 else 1  # rows, as for a clip's frames
     rows = -(-len(input) // (each * replicas)) * each
-    if (
-        input.ndim < 3
-        or not (running_session() or torch._C._current_graph_task_id() != -1)
-        or rows * input[0, 0].numel() < 2
-    ):
+    if input.ndim < 3 or not (running_session() or in_backward()) or rows * input[0, 0].numel() < 2:
         running: list[Any] = [(running_mean, running_var), *[(None, None)] * replicas]
         parts = zip(input.split(rows), running, strict=False)
         return torch.cat([F.batch_norm(part, own[0], own[1], weight, bias, True, momentum, eps) for part, own in parts])
 
     # From each row's own moments, so that the maps can be cut into chunks that pay no heed to the replicas.
     x, count = input.to(torch.promote_types(input.dtype, torch.float32)), input[0, 0].numel() * rows
-    is_tiled = (session := running_session()) and session.backend.may_tile(x) and not is_checkpointed()
+    is_tiled = (session := running_session()) and session.backend.may_tile(x) and not has_saved_tensors_hooks()
     var_mean = partial(spread, False, True) if is_tiled else torch.var_mean
     variances, means = var_mean(x, list(range(2, x.ndim)), correction=0, keepdim=True)
     moments = []

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._python_dispatch import _disable_current_modes
 
+from onecard._torch import no_dispatch_modes
 from onecard.capture.modes import recording
 from onecard.capture.recorder import Session
 from onecard.capture.specs import CPU
@@ -75,8 +75,8 @@ def checked_kernels(
 def unseen_by_the_caller() -> Iterator[None]:
     """Run steps of our own inside the user's call, which may be under a mode, autocast or `torch.utils.checkpoint`."""
     own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    no_autocast = torch.autocast("cuda", enabled=False)
-    with own_hooks, _disable_current_modes(), torch.inference_mode(False), torch.enable_grad(), no_autocast, CPU:
+    full_precision = torch.autocast("cuda", enabled=False)
+    with own_hooks, no_dispatch_modes(), torch.inference_mode(False), torch.enable_grad(), full_precision, CPU:
         yield
 
 

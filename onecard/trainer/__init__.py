@@ -1,1 +1,1 @@
-"""Training, validation and checkpoints, for any task."""
+"""The trainer, which is a user of the library: the optimiser's step, validation, checkpoints, processes and reports."""

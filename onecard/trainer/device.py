@@ -20,7 +20,7 @@ from onecard.trainer.world import World
 
 
 def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> torch.device:
-    """The device that `device=` means for this process, checked, made current, and capped at what it has free."""
+    """Return the device that `device=` means for this process: checked, made current, and capped at what is free."""
     require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", setting) is not None, "device", setting, "auto, cpu, cuda or cuda:N")
     if setting == "cpu":
         return torch.device("cpu")
@@ -50,13 +50,13 @@ def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> to
 
 
 def choose_precision(setting: str, device: torch.device, world: World) -> Precision:
-    """With unlike cards, the oldest decides for all."""
+    """Resolve `memory.precision`. With unlike cards, the oldest decides for all."""
     native = min(world.gather(native_precision(device)), key=lambda each: ("fp32", "fp16", "bf16").index(each.name))
     return precision_for(setting, device, native)
 
 
 def planned_precision(memory: MemoryConfig, device: torch.device) -> Precision:
-    """For the commands that only plan: a named card has its own, whatever this machine has."""
+    """Resolve `memory.precision` for a command that only plans. A named card has its own."""
     if card := named_card(memory.card):
         return card.precision if memory.precision == "auto" else Precision(memory.precision)
     return choose_precision(memory.precision, device, World())
@@ -75,11 +75,12 @@ def old_objects_frozen() -> Iterator[None]:
 
 
 def device_name(device: torch.device) -> str:
+    """Name a device for people."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
 
 
 def peak_memory(device: torch.device) -> int:
-    """Measured bytes: the card's tensors, or on the CPU the whole process."""
+    """Return the measured peak in bytes: of the card's tensors, or on the CPU of the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

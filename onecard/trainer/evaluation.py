@@ -34,6 +34,8 @@ EVALUATION_SEEDS = Seeds(0).at("evaluation")  # the same in every run, so that s
 
 @dataclass
 class Evaluator:
+    """Runs a task's network without autograd, and scores its splits."""
+
     task: Task[Any]
     model: nn.Module
     precision: Precision
@@ -43,11 +45,12 @@ class Evaluator:
 
     @property
     def device(self) -> torch.device:
+        """Where the network is."""
         return next(self.model.parameters()).device
 
     @torch.no_grad()
     def infer(self, inputs: Inputs) -> Any:
-        """If the card runs out of memory, the batch is taken again in smaller parts or in more tiles."""
+        """Return `Task.infer`'s result on the host. If memory runs out, the batch is taken again in smaller parts."""
         is_untried, self.layout_is_untried = self.layout_is_untried, False
         lift_cap = partial(cap_allocator, self.device, choose=max)  # a result matters more than a named size
         try:
@@ -124,13 +127,13 @@ def _on_the_host(output: Tensor) -> Tensor:
 
 
 def validator_for(step: Step, budget: Budget) -> Evaluator:
-    """For a run, whose training state stays on the card and is among the budget's fixed bytes."""
+    """Return a run's evaluator. The training state stays on the card, and is among the budget's fixed bytes."""
     inference = Inference(step.model, step.task.infer, step.precision, step.task.config.memory, budget)
     return Evaluator(step.task, step.model, step.precision, step.world, inference)
 
 
 def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator:
-    """For the commands that use trained weights."""
+    """Return the evaluator of a command that uses trained weights."""
     if setup.weights is None:
         raise UserError(f"{setup.purpose} needs weights=FILE: a run's folder, a checkpoint, or the authors' file.")
     task, memory = setup.task, setup.config.memory

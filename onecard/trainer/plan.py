@@ -55,18 +55,22 @@ class RunPlan:
 
     @property
     def fits(self) -> bool:
+        """Whether training and validation are both within the budget."""
         return self.budget.holds(max(self.train_peak, self.validation.peak), self.reserved)
 
     @property
     def flops_ratio(self) -> float:
+        """The arithmetic, over the plain step's."""
         return self.work.flops / self.baseline.flops if self.baseline.flops else 1.0
 
     @property
     def baseline_seconds(self) -> float:
+        """The plain step's estimated time, with unlimited memory."""
         return self.card.rates.seconds(self.baseline)
 
     @property
     def time_ratio(self) -> float:
+        """The estimated time, over the plain step's."""
         return self.seconds / self.baseline_seconds
 
 

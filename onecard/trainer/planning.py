@@ -21,7 +21,7 @@ from onecard.trainer.world import World
 
 
 def budget_for(memory: MemoryConfig, device: torch.device, world: World) -> Budget:
-    """The smallest of the processes' budgets."""
+    """Return the smallest of the processes' budgets."""
     own = card_budget(memory.card, device, sharers=world.local_size if device.type == "cpu" else 1)
     host = host_budget(memory.host, world.local_size)
     if device.type == "cpu" and {memory.card.strip().lower(), memory.host, memory.offload} == {"auto"}:

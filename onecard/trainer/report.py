@@ -14,6 +14,7 @@ from onecard.trainer.savings import Savings
 
 
 def as_json(plan: RunPlan) -> dict[str, Any]:
+    """Return the keys of `plan --json`."""
     return {
         "fits": plan.fits,
         "precision": plan.precision.name,
@@ -45,6 +46,7 @@ def as_json(plan: RunPlan) -> dict[str, Any]:
 
 
 def describe(plan: RunPlan, for_a_task: bool = True) -> str:
+    """Return a plan as a table. Without `for_a_task` it is that of a wrapped network."""
     if plan.budget.card is None:
         verdict = "the least memory"
     else:
@@ -85,13 +87,14 @@ def describe(plan: RunPlan, for_a_task: bool = True) -> str:
 
 
 def card_in_words(plan: RunPlan) -> str:
+    """Name the card that the times are for."""
     if plan.card.is_assumed:
         return "a card like the rtx3060"
     return f"the {plan.card.name}" if plan.card.name in CARDS else f"this {plan.card.name}"
 
 
 def breakdown(plan: RunPlan) -> list[str]:
-    """Where the activations are."""
+    """Return lines that say which blocks hold the activations."""
     groups: dict[str, int] = defaultdict(int)
     for name, size in plan.by_block.items():
         groups[_group_of(name)] += size
@@ -105,7 +108,7 @@ def _group_of(block: str) -> str:
 
 
 def remedy(plan: RunPlan, for_a_task: bool = True) -> str:
-    """What would help a plan that does not fit."""
+    """Say what would help a plan that does not fit."""
     exact = ["a larger memory.card"]
     if not plan.precision.is_half:
         exact.append("memory.precision=bf16 or fp16" if for_a_task else "torch.autocast")

@@ -31,9 +31,11 @@ class Savings:
     rates: Rates = A_CARD
 
     def schedule_for(self, update: int) -> Strategy | None:
+        """Return an update's strategy, or None if it runs eagerly."""
         return self.schedules[update % len(self.schedules)] if self.schedules else None
 
     def with_schedules(self, **changes: Any) -> "Savings":
+        """Return the same savings with some fields of every strategy changed."""
         return replace(self, schedules=tuple(each and replace(each, **changes) for each in self.schedules))
 
     def driver(self, device: torch.device, memory: MemoryConfig, updates: int, spans_replicas: bool) -> Driver:

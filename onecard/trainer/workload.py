@@ -30,6 +30,8 @@ _LARGEST_BATCH = 2**33  # bytes of inputs. The loader holds two.
 
 @dataclass(frozen=True)
 class Workload:
+    """What the planner needs to know of a run."""
+
     task: Task[Any]
     model: nn.Module  # in training mode. Planning uses it up.
     updates: Callable[[nn.Module], list[Update]]

@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import onecard
+from onecard._torch import address_of, is_copy_on_write
 from onecard.capture import signatures
-from onecard.capture.values import address_of, is_copy_on_write, snapshot
+from onecard.capture.values import snapshot
 from onecard.planner.allocator import MIB, Reserved
 from onecard.planner.placement import Strategy
 from onecard.planner.search import Plan, Planner

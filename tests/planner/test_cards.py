@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from onecard.capture.specs import CPU
-from onecard.device import host
+from onecard.device import host, measuring
 from onecard.device.budgets import card_budget
 from onecard.device.cards import CARDS, GIB, TYPICAL, card_for, named_card
 from onecard.messages import UserError
@@ -98,8 +98,8 @@ def test_a_bare_size_takes_an_rtx_3060_on_a_slower_link():
 
 
 def test_rates_are_measured_from_the_work_that_was_timed(monkeypatch):
-    monkeypatch.setattr(rates, "_seconds", lambda call, device: call() is not None and 0.5)
-    found = rates.measured_rates.__wrapped__(CPU, torch.bfloat16, side=8)
+    monkeypatch.setattr(measuring, "_seconds", lambda call, device: call() is not None and 0.5)
+    found = measuring.measured_rates.__wrapped__(CPU, torch.bfloat16, side=8)
     assert astuple(found)[:4] == pytest.approx((4 * 8**3, 4 * 8**3, 2048 / 0.9, 1024))
 
 

@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import onecard
+from onecard.capture.table import facts_of
 from onecard.device import cache
 from onecard.device.precision import Precision
-from onecard.planner.fusion import POINTWISE
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime import compilation, inductor
@@ -162,7 +162,7 @@ def test_each_fused_operation_is_exact_and_calls_no_kernel_that_the_plan_has_not
     assert_same_step(forced(model, Strategy(fused=True)), model, images(4))
     assert sources
     assert not [line for each in sources for line in each.splitlines() if re.match(r"\s+buf\d+ = torch\.ops", line)]
-    assert name not in UNARY + ACTIVATIONS or POINTWISE.fullmatch(name)
+    assert name not in UNARY + ACTIVATIONS or facts_of(name).fuses_as == "pointwise"
 
 
 @pytest.mark.cuda

@@ -66,7 +66,7 @@ def assert_exact(ours, plain, shape, channels_last=False):
     def noted(self, *arguments):
         run(self, *arguments)
         program = self.latest.plan.placement.schedule.program
-        steps.extend(step for step in program.steps if step.segment < program.end)
+        steps.extend(step for step in program.instructions if step.segment < program.end)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ScheduledBackend, "run", noted)

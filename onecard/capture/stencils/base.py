@@ -83,9 +83,10 @@ def with_rows(like: TensorSpec, rows: Mapping[int, Span]) -> TensorSpec:
 
 
 def rows_in(like: TensorSpec, tile: Tile) -> dict[int, Span]:
+    """Return a tile's rows of a map, for each axis that is cut."""
     return {axis: part.of(like.shape[axis]) for axis, part in tile.items()}
 
 
 def per_axis(values: Sequence[int], rank: int) -> list[int]:
-    """PyTorch takes one number for all axes."""
+    """Return a number for each axis. PyTorch lets one number stand for all."""
     return list(values) * rank if len(values) == 1 else list(values)

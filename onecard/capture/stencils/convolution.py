@@ -28,6 +28,8 @@ class _Geometry(NamedTuple):
 
 
 class Convolution(Stencil):
+    """Runs the same op on a window, with the padding that gives just the tile's rows."""
+
     def __init__(self, operator: Dispatched) -> None:
         self.operator, self.op = operator, operator.op
         named = self.arguments = operator.named(operator.inputs)

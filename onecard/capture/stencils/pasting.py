@@ -94,6 +94,7 @@ def _with(like: TensorSpec, axis: int, rows: range) -> list[range]:
 
 
 def of_padding(operator: Dispatched) -> Stencil:
+    """Return the stencil of `constant_pad_nd`."""
     (like,), widths = operator.inputs, operator.arguments["pad"]
     before = [0] * (like.ndim - len(widths) // 2) + list(widths[-2::-2])
     moves = _into([range(start, start + side) for start, side in zip(before, like.shape, strict=True)])
@@ -101,6 +102,7 @@ def of_padding(operator: Dispatched) -> Stencil:
 
 
 def of_cat(operator: Dispatched) -> Stencil | None:
+    """Return the stencil of `cat`, unless it has many inputs."""
     axis, start, moves = operator.arguments.get("dim", 0), 0, []
     for like in operator.inputs:
         moves.append(_into(_with(like, axis, range(start, start := start + like.shape[axis]))))
@@ -108,17 +110,20 @@ def of_cat(operator: Dispatched) -> Stencil | None:
 
 
 def of_slice_backward(operator: Dispatched) -> Stencil:
+    """Return the stencil of a slice's backward pass."""
     named = operator.arguments
     rows = range(named["input_sizes"][named["dim"]])[named["start"] : named["end"] : named["step"]]
     return Pasting(operator, [_into(_with(operator.inputs[0], named["dim"], rows))], lambda numbers: 0)
 
 
 def of_view(operator: View) -> Stencil | None:
+    """Return the stencil of a view, if it is nothing but slices."""
     slices = _as_slices(operator.base, operator.view)
     return Pasting(operator, [[_Move(rows, range(len(rows))) for rows in slices]]) if slices else None
 
 
 def of_write_view(operator: WriteView) -> Stencil | None:
+    """Return the stencil of a write to a view, if that is nothing but slices."""
     base, view = operator.reading.base, operator.reading.view
     slices = _as_slices(base, view) if operator.inputs[1].shape == view.shape else None
     return Pasting(operator, [_into(list(map(range, base.shape))), _into(slices)]) if slices else None

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from onecard._torch import no_dispatch_modes, no_modes
 from onecard.capture.operators import Dispatched
 from onecard.capture.pieces import Part, Span, entire
 from onecard.capture.specs import CPU
@@ -40,6 +40,7 @@ class _Local(NamedTuple):
 
 
 def of(operator: Dispatched) -> Stencil | None:
+    """Return the stencil of a resizing, pooling or padding op, unless it is not linear along each axis."""
     is_linear = operator.inputs[0].dtype.is_floating_point and not operator.arguments.get("divisor_override")
     return Resampling(operator) if is_linear and not _may_take_a_shortcut(operator) else None
 
@@ -56,6 +57,8 @@ def _may_take_a_shortcut(operator: Dispatched) -> bool:
 
 
 class Resampling(Stencil):
+    """Applies an op's taps to a window, or the op itself where that does the same."""
+
     reads = maps = (0,)
 
     def __init__(self, operator: Dispatched) -> None:
@@ -114,7 +117,7 @@ class Resampling(Stencil):
             result = self._call(x, shape, [each for each in range(2, x.ndim) if each != x.ndim + axis])
             return result.movedim(axis, 2).reshape(len(signals), result_length, -1)[..., 0]
 
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False):
+        with no_modes(), torch.autocast("cpu", enabled=False):
             rows, period = torch.arange(length, device=CPU), 4
             noise = (1000 * rows.double().sin()).sin().to(self.wide)
             expected = along(noise[None])[0]
@@ -133,7 +136,7 @@ class Resampling(Stencil):
     def _for_a_tile(self, axis: int, part: Part) -> _Local:
         length, result_length, taps = self.source.shape[axis], self.result.shape[axis], self._whole_taps(axis)
         assert taps is not None
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with no_modes():
             window, rows = part.of(length), entire(result_length) if self.is_summed else part.of(result_length)
             places, own = (taps.sources, window) if self.is_summed else (taps.targets, rows)
             taps = _Taps(*(each[(places >= own.start) & (places < own.stop)] for each in taps))
@@ -152,7 +155,7 @@ class Resampling(Stencil):
         """Return a tile's taps on the card, without the targets or the weights if those change nothing."""
         _, rows, taps = self._local(axis, part)
         assert taps is not None
-        with _disable_current_modes():
+        with no_dispatch_modes():
             targets = None if taps.targets.tolist() == list(range(rows.count)) else taps.targets.to(device)
             weights = None if bool((taps.weights == 1).all()) else taps.weights.to(device)
             return targets, taps.sources.to(device), weights

@@ -1,0 +1,163 @@
+"""Every private name of PyTorch's that we use, under a name that says what it is for.
+
+PyTorch may change these in any release. `tests/test_torch.py` tries each, and checks that no other file uses one.
+Most are plain aliases, since the recorder calls them for every operation.
+"""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._pytree import (
+    TreeSpec,
+    keystr,
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
+
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# Tensors and their memory
+
+base_of = attrgetter("_base")  # of a view
+lazy_clone = torch._lazy_clone
+has_storage, storage_address, is_alias = _C._has_storage, _C._storage_address, _C._is_alias_of
+address_of = _C._data_address  # unlike `data_ptr`, it does not end copy-on-write
+is_copy_on_write = _C._is_cow_tensor
+storage_at = _C._construct_storage_from_data_pointer
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+DATA = vars(_C.TensorBase)["data"]  # the property, which a subclass may override
+foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
+
+# The dispatcher
+
+schema_of = attrgetter("_schema")
+DispatchKey, DispatchKeySet, dispatch_keys = _C.DispatchKey, _C.DispatchKeySet, _C._dispatch_keys
+excluding_keys = _C._ExcludeDispatchKeyGuard
+ops_registered_for = _C._dispatch_get_registrations_for_dispatch_key
+scoped_library = torch.library._scoped_library
+dispatch_modes = _get_current_dispatch_mode_stack
+no_dispatch_modes, no_dispatch = _disable_current_modes, _C._DisableTorchDispatch
+no_function_modes, DISABLED_TORCH_FUNCTION = _C.DisableTorchFunction, _C._disabled_torch_function_impl
+no_autocast = _C._DisableAutocast
+FAKE_LOGGER = "torch._subclasses.fake_tensor"
+
+
+def is_composite(op: Any) -> bool:
+    """Return whether an op only calls others, and has no kernel of its own."""
+    if not _C._dispatch_has_kernel(op.name()):
+        return False
+    keys = (
+        "CompositeImplicitAutograd",
+        "CPU",
+        "CUDA",
+        "CompositeExplicitAutograd",
+        "CompositeExplicitAutogradNonFunctional",
+    )
+    composite, *own = (_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+    return composite and not any(own)
+
+
+def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite op as the ops that it calls."""
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@contextmanager
+def no_modes() -> Iterator[None]:
+    """Hide operations from every mode, ours and the user's."""
+    with no_dispatch_modes(), no_function_modes():
+        yield
+
+
+@contextmanager
+def kernels_only() -> Iterator[None]:
+    """Run ops below autograd and autocast, which saw them when they were recorded."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _C._AutoDispatchBelowADInplaceOrView(),
+        no_autocast(),
+        _C._DisableFuncTorch(),
+    ):
+        yield
+
+
+def kernel_flags() -> tuple[Any, ...]:
+    """Return the global settings by which a convolution or a product of matrices is computed."""
+    precision = _C._get_fp32_precision_getter
+    return (
+        _C._get_cudnn_enabled(),
+        _C._get_cudnn_deterministic(),
+        precision("cuda", "conv"),
+        precision("cuda", "matmul"),
+    )
+
+
+# Autograd
+
+backward_pass_id = _C._current_graph_task_id  # -1 outside one
+running_node = _C._current_autograd_node
+next_sequence_number = torch.autograd._get_sequence_nr  # of this thread's next node. Backward runs the highest first.
+sequence_number, set_sequence_number = attrgetter("_sequence_nr"), attrgetter("_set_sequence_nr")  # a node's methods
+when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def in_backward() -> bool:
+    """Return whether autograd is running a backward pass on this thread."""
+    return backward_pass_id() != -1
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Return whether hooks pack what autograd saves, as they do under `torch.utils.checkpoint`."""
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def in_func_transform() -> bool:
+    """Return whether `torch.func.vmap`, `grad` or the like is running."""
+    return _C._functorch.peek_interpreter_stack() is not None
+
+
+# Modules and optimisers
+
+BatchNorm, NormBase, ConvNd = nn.modules.batchnorm._BatchNorm, nn.modules.batchnorm._NormBase, nn.modules.conv._ConvNd
+buffers_of = attrgetter("_buffers")  # the dict itself
+# Where a module keeps the hooks that `wrap` adds, and all hooks that watch it. PyTorch has global ones of the latter.
+HOOK_STORES = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_always_called"
+WATCHER_STORES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+OPTIMIZER_HOOK_STORES = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+DATA_PARALLEL_MARK, FSDP_MARK = "_is_replica", "_is_fsdp_managed_module"  # attributes that those give a module
+MODULE_CALL_VARIABLE = "forward_call"  # by which the frame that runs a module's hooks is known
+
+# The compiler
+
+disable_dynamo = torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import Dynamo
+
+
+def never_compiled(function: F) -> F:
+    """Keep `torch.compile` out of a function and all that it calls, at no cost for each call."""
+    frames = _C._dynamo.eval_frame
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return function
+
+
+def is_exporting() -> bool:
+    """Return whether `torch.export` is running. In torch 2.11, Dynamo takes the public function to be always true."""
+    return torch.compiler._is_exporting_flag
+
+
+def compiler_module(name: str) -> Any:
+    """Import a module of Inductor, Dynamo or AOTAutograd, such as `inductor.config`. That takes seconds."""
+    return importlib.import_module(f"torch._{name}")
