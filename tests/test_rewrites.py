@@ -136,7 +136,7 @@ def test_a_subclass_of_a_rewritten_layer_keeps_its_forward():
         def forward(self, *inputs):
             return super().forward(*inputs) / 2
 
-    rewritten(layer := Halved(8, ()))
+    rewritten(layer := Halved(8, False))
     assert torch.allclose(layer(torch.zeros(1, 1, 2, 2, 2), 8, 8), torch.tensor(3.5 / 2))
 
 

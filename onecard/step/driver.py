@@ -206,10 +206,12 @@ class Driver:
     def tighten(self, news: str) -> bool:
         """Plan for a fifth less than the highest peak so far, and tell the user. Return False if that cannot help."""
         backend, card = self.backend, self.backend.budget.card
-        if self._is_always_eager or card is None or backend.peak > card:  # then it was the least already
+        if self._is_always_eager or not card or backend.peak > card:  # then it was the least already
             return False
-        backend.budget = backend.budget._replace(card=(card := int(_TIGHTER * (backend.peak or card))))
+        peak = backend.peak or card
+        card = max(int(_TIGHTER * peak), min(peak - 1, (peak + backend.fixed(None)) // 2))  # the weights cannot shrink
+        backend.budget = backend.budget._replace(card=card)
         backend.card, backend.peak, backend.plans = None, 0, Plans(self.device)
         self._chosen, self._is_tightened = {}, True
         notice(f"{news} within {gib(card)}, in smaller batches or in tiles if need be.")
-        return card > 0
+        return True

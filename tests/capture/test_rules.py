@@ -1,0 +1,40 @@
+"""An operator with a rule runs in chunks, forward and backward, and gives what it gives on the whole batch."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import onecard
+from tests.wrap.steps import Apply, assert_same_step, images, small
+
+# Each takes and returns maps of [N, 4, H, W].
+LAYERS = {
+    "cumsum": lambda x: x.cumsum(2),
+    "flip": lambda x: x.flip(3),
+    "tril": torch.tril,
+    "glu": lambda x: F.glu(x.repeat(1, 2, 1, 1), 1),
+    "pixel_shuffle": lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2).sin(), 2),
+    "softmax": lambda x: x.softmax(1),
+    "reflection_pad": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+    "in place": lambda x: x.clone().abs_(),
+}
+
+
+def joins(layer):
+    """Take an exact step in chunks of 2, and return its joins. The input's gradient always has one."""
+    plain = small(Apply(layer))
+    ours = onecard.wrap(copy.deepcopy(plain), chunk=2)
+    assert_same_step(ours, plain, images(side=6), lambda model, x: model(x).sin().sum())
+    text = onecard.explain(ours, quiet=True)
+    return [line for line in text.splitlines() if "merge_gather" in line]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_chunks_do_not_join(name):
+    assert len(joins(LAYERS[name])) == len(joins(torch.sin))
+
+
+def test_they_do_where_samples_mix():
+    assert len(joins(lambda x: x.flip(0))) > len(joins(torch.sin))
