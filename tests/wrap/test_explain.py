@@ -36,7 +36,7 @@ def test_each_operation_stands_under_the_user_s_line_forward_and_backward():
         ({"chunk": 2}, "for chunk in range(4):"),
         ({"tile": 32}, "for tile in range(4):"),
         ({"offload": "all", "chunk": 4}, "in RAM"),
-        ({"recompute_ops": 0}, "# recomputed"),
+        ({"recompute_ops": 0, "chunk": 2}, "# recomputed"),
     ],
 )
 def test_each_saving_shows_and_only_if_it_is_used(settings, words):
