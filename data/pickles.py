@@ -74,7 +74,7 @@ class _StandIn:
     add = append
 
 
-class _Stored(_StandIn):
+class _StorageReference(_StandIn):
     """A persistent id: a reference to data that lie outside the pickle."""
 
 
@@ -83,17 +83,18 @@ class _Unpickler(pickle._Unpickler):
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin1")  # which takes any bytes that Python 2 kept in a str
-        self.references: list[Any] = []
+        self.storage_types: dict[str, type[_StandIn]] = {}  # by key, of the storages that it has met
 
     def find_class(self, module: str, name: str) -> type[_StandIn]:
         return type("StandIn", (_StandIn,), {"name": name})
 
     def persistent_load(self, reference: Any) -> Any:
         # A network's class comes with its source text, in a tuple that ends (class, file, text).
-        if isinstance(reference, tuple) and reference[0] != "storage":
-            return reference[-3]
-        self.references.append(reference)
-        return _Stored(reference)
+        if isinstance(reference, tuple):
+            if reference[0] != "storage":
+                return reference[-3]
+            self.storage_types[reference[2]] = reference[1]
+        return _StorageReference(reference)
 
 
 class _Reader:
@@ -119,11 +120,11 @@ class _Reader:
             return {key: self.read(value) for key, value in record.items() if isinstance(key, str | int)}
         if not isinstance(record, _StandIn):
             return tuple(map(self.read, record)) if isinstance(record, tuple) else list(map(self.read, record))
-        if isinstance(record, _Stored):
+        if isinstance(record, _StorageReference):
             return self.fetch(record.arguments[0])
         if record.name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
-            storage, offset, size, stride = record.arguments[:4]
-            return self.read(storage).as_strided(size, stride, self.read(storage).storage_offset() + offset)
+            storage, offset, size, stride = self.read(record.arguments[:4])
+            return storage.as_strided(size, stride, storage.storage_offset() + offset)
         if record.name in ("_rebuild_parameter", "_rebuild_parameter_with_state", "Parameter", "Variable"):
             return self.read((record.arguments or record.state)[0])
         if record.name == "OrderedDict" and record.arguments:  # Python 2 lists its items here
@@ -170,8 +171,9 @@ def _read_zip(file: IO[bytes]) -> Any:
         folder = archive.namelist()[0].partition("/")[0]
         unpickler = _Unpickler(io.BytesIO(archive.read(f"{folder}/data.pkl")))
         content = unpickler.load()
-        types = {key: storage_type for _, storage_type, key, *_ in unpickler.references}
-        storages = {key: _values(archive.read(f"{folder}/data/{key}"), kind) for key, kind in types.items()}
+        storages = {
+            key: _values(archive.read(f"{folder}/data/{key}"), kind) for key, kind in unpickler.storage_types.items()
+        }
     return _Reader(lambda reference: storages[reference[2]]).read(content)
 
 
@@ -183,8 +185,7 @@ def _read_stream(file: IO[bytes]) -> Any:
         _Unpickler(file).load()
     unpickler = _Unpickler(file)
     content = unpickler.load()
-    types = {key: storage_type for _, storage_type, key, *_ in unpickler.references}
-    storages = {key: _next_storage(file, types[key]) for key in _Unpickler(file).load()}
+    storages = {key: _next_storage(file, unpickler.storage_types[key]) for key in _Unpickler(file).load()}
 
     def fetch(reference: Any) -> Tensor:
         storage, view = storages[reference[2]], reference[5]

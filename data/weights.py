@@ -123,11 +123,17 @@ def load_file(path: Path) -> Any:
         raise DamagedFile(f"{path} is damaged or is not a PyTorch file ({error}). Fetch or copy it again.") from error
 
 
+def split_by_prefix(tensors: Mapping[str, Tensor], *prefixes: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the tensors whose keys start with one of the prefixes, and the others."""
+    chosen = {key: value for key, value in tensors.items() if key.startswith(prefixes)}
+    return chosen, {key: value for key, value in tensors.items() if key not in chosen}
+
+
 def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
     """For fine-tuning: the file's tensors, but the model's own for a part that is missing or of another size."""
     tensors = dict(weights.tensors)
     for prefix in prefixes:
-        own = {key: value for key, value in model.state_dict().items() if key.startswith(prefix)}
+        own, _ = split_by_prefix(model.state_dict(), prefix)
         if any(key not in tensors or tensors[key].shape != own[key].shape for key in own if own[key].ndim):
             notice(f"{weights.path} has no {prefix.rstrip('.')} of this network's size, so that part starts anew.")
             tensors |= own

@@ -19,9 +19,19 @@ _FOR_FEATURES: tuple[dict[str, Any], ...] = (
 REFUSALS = AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError  # as timm's networks raise
 
 
+def timm_config(name: str) -> Any:
+    """Return timm's description of a network's weights, or None if it knows no such network or tag."""
+    import timm  # slow to import, and some families do without it
+
+    try:
+        return timm.models.get_pretrained_cfg(name)
+    except RuntimeError:
+        return None
+
+
 def create(name: str, **options: Any) -> Any:
     """With random weights. It remembers `options`, for which pretrained weights may need adapting."""
-    import timm  # slow to import, and some families do without it
+    import timm
 
     try:
         timm.models.get_pretrained_cfg(name, allow_unregistered=timm.is_model(name))
@@ -55,12 +65,7 @@ class Renormalise(nn.Module):
 
 def renormaliser(name: str) -> nn.Module:
     """What gives timm's weights for `name` the input that they were trained on."""
-    import timm
-
-    try:
-        own = timm.models.get_pretrained_cfg(name, allow_unregistered=True)
-    except RuntimeError:  # an unknown tag, which is reported if its weights are asked for
-        own = None
+    own = timm_config(name)  # an unknown tag is reported if its weights are asked for
     if own is None or (tuple(own.mean), tuple(own.std)) == IMAGENET:
         return nn.Identity()
     return Renormalise(own.mean, own.std)
@@ -75,18 +80,8 @@ def with_normalisation(network: nn.Module, normalisation: str) -> nn.Module:
 
 
 def timm_fixes_the_size(name: str) -> bool:
-    import timm
-
-    described = timm.models.get_pretrained_cfg(name.partition(".")[0], allow_unregistered=True)
+    described = timm_config(name.partition(".")[0])
     return bool(described and described.fixed_input_size)
-
-
-def for_images_of(name: str, size: tuple[int, int]) -> Any:
-    """A classifier, built for that size if it takes only one."""
-    try:
-        return create(name, **{"img_size": size} if timm_fixes_the_size(name) else {})
-    except REFUSALS as error:
-        raise unsuited(name, f"take images of {size[0]}x{size[1]}", error) from error
 
 
 class Features(nn.Module):
@@ -116,9 +111,14 @@ def tried(network: nn.Module, images: Tensor) -> Any:
         network.train()
 
 
+def first_line(error: Exception) -> str:
+    """Return the first line of an error's message, or its class if it has none."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def unsuited(name: str, wanted: str, error: Exception) -> UserError:
-    reason = str(error).strip().partition("\n")[0] or type(error).__name__
-    return UserError(f"model.backbone={name} cannot {wanted} ({reason}). Name another network of timm's.")
+    """Return the error for a backbone that cannot do what is `wanted`."""
+    return UserError(f"model.backbone={name} cannot {wanted} ({first_line(error)}). Name another network of timm's.")
 
 
 def units(module: nn.Module) -> Iterator[nn.Module]:

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from torch import nn
 
-from onecard.data.weights import Weights, load_into, read_weights
+from onecard.data.weights import Weights, load_into, read_weights, split_by_prefix
 from onecard.messages import UserError, log, user_path
+from onecard.models.backbones import first_line, timm_config
 
 
 def backbone_weights(backbone: str, pretrained: bool | str) -> Weights | None:
@@ -23,9 +24,8 @@ def backbone_weights(backbone: str, pretrained: bool | str) -> Weights | None:
     try:
         return Weights(Path(backbone), timm.create_model(backbone, pretrained=True).state_dict(), None)
     except Exception as error:  # the hub's client, the network and timm each have their own errors
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
-            f"The ImageNet weights of {backbone} could not be fetched ({reason}).\n"
+            f"The ImageNet weights of {backbone} could not be fetched ({first_line(error)}).\n"
             f"Download model.safetensors from huggingface.co/{repository} elsewhere and give model.pretrained=FILE; "
             "or start from a checkpoint with weights=FILE; or start from random weights with model.pretrained=false."
         ) from error
@@ -33,12 +33,7 @@ def backbone_weights(backbone: str, pretrained: bool | str) -> Weights | None:
 
 def _repository_of(backbone: str) -> str:
     """Where the hub keeps a model's weights. A name without a tag stands for timm's default ones."""
-    import timm
-
-    try:
-        source = timm.models.get_pretrained_cfg(backbone)
-    except RuntimeError:  # a known network with an unknown tag
-        source = None
+    source = timm_config(backbone)
     if source is None or not source.has_weights:
         raise UserError(
             f"timm has no weights for model.backbone={backbone}. Name one of timm.list_pretrained(), "
@@ -63,11 +58,11 @@ def load_backbone(network: nn.Module, backbone: str, pretrained: bool | str) -> 
         log.info("The backbone starts from random weights.")
         return
     names = vars(network)["pretrained_cfg"]["classifier"]
-    classifier = tuple(f"{name}." for name in ([names] if isinstance(names, str) else names))
-    tensors = {key: value for key, value in weights.tensors.items() if not key.startswith(classifier)}
-    tensors |= {key: value for key, value in network.state_dict().items() if key.startswith(classifier)}
+    classifier = [f"{name}." for name in ([names] if isinstance(names, str) else names)]
+    _, loaded = split_by_prefix(weights.tensors, *classifier)
+    kept, _ = split_by_prefix(network.state_dict(), *classifier)
     try:
-        load_into(network, tensors, weights.path)
+        load_into(network, loaded | kept, weights.path)
     except UserError as error:
         raise UserError(
             f"model.pretrained={pretrained} does not fit model.backbone={backbone}. Change one of them; a whole "

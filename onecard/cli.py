@@ -6,7 +6,6 @@ import importlib
 import io
 import json
 import logging
-import math
 import os
 import re
 import sys
@@ -41,7 +40,6 @@ _HOW_TO_GO_ON = {
     "train": " Add --resume to go on from the last checkpoint.",
     "prepare": " Run the same command again to go on.",
 }
-_JSON_HELP = "print one JSON value, and nothing else"
 _REMEDIES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space; a run goes on with --resume") | {
     errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or write to another disk",
     errno.ENAMETOOLONG: "Use a shorter path",
@@ -80,7 +78,8 @@ def main(argv: Sequence[str] | None = None, run: Callable[[argparse.Namespace], 
             log.error(str(OutOfMemory(str(error))))
             return 2
     if args.json and is_main_process:
-        print(json.dumps(_finite(result)), file=stdout)
+        finite = json.loads(json.dumps(result), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+        print(json.dumps(finite), file=stdout)
     return 2 if isinstance(result, dict) and result.get("problems") else 0
 
 
@@ -88,31 +87,30 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("onecard", description="Train a paper's published step on one small card.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        if name == "compare":  # it reads the runs' own configs
-            _add_compare(commands, summary)
-            continue
-        config = "[--config CONFIG]" if name in _USE_WEIGHTS else "--config CONFIG"
-        config = f"({config} | --model SPEC --input N,C,H,W)" if name in _TAKE_A_MODEL else config
-        usage = f"onecard {name} {config} [options] [key=value ...]" + _FILES.get(name, "")
-        command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
-        command.epilog = "Any config key can be set as key=value, such as memory.card=8GB or data.crop=[256,512]."
-        source = command.add_mutually_exclusive_group(required=name not in _USE_WEIGHTS)
-        source.add_argument("--config", help="a preset's name, a YAML file or a run's folder")
-        if name in _TAKE_A_MODEL:
-            source.add_argument("--model", metavar="SPEC", help="timm:NAME, torchvision:NAME, or file.py:function")
-            command.add_argument("--input", metavar="N,C,H,W", action="append", help="a shape for each argument")
-        command.add_argument("--json", action="store_true", help=_JSON_HELP)
-        if name == "train":
-            command.add_argument("--resume", action="store_true", help="continue from the run's last checkpoint")
-        if name == "plan":
-            command.add_argument("--explain", action="store_true", help="list the graph after each stage of planning")
-        if name == "bench":
-            _add_bench_options(command)
+    parsers = {name: _add_command(commands, name) for name in COMMANDS}
+    parsers["train"].add_argument("--resume", action="store_true", help="continue from the run's last checkpoint")
+    parsers["plan"].add_argument("--explain", action="store_true", help="list the graph after each stage of planning")
+
+    bench, compare = parsers["bench"], parsers["compare"]
+    repeatable: dict[str, Any] = {"action": "append", "default": []}
+    bench.add_argument("--only", metavar="NAME,NAME", help="run these rows only, such as amp,onecard-*")
+    bench.add_argument("--trick", metavar="MODULE:NAME", help="add your own onecard.Trick as a row", **repeatable)
+    bench.add_argument("--steps", type=int, default=3, help="timed steps for each row (default 3); 0 times none")
+    bench.add_argument("--timed-with", metavar="KEY=VALUE", help="time a smaller step than is counted", **repeatable)
+    compare.add_argument(
+        "--at",
+        choices=("last", "best"),
+        default="last",
+        help="which validation of each run: the last one (default), or the one that best.pt is from",
+    )
+    compare.add_argument(
+        "--metric", metavar="NAME", help="draw this validation metric, in place of the first few", **repeatable
+    )
+
     # The words that are left may stand anywhere among the options.
     args, words = parser.parse_known_args(argv)
     if options := [word for word in words if word.startswith("-")]:
-        commands.choices[args.command].error(f"unknown option {options[0]}. Settings take no dashes: batch.size=12")
+        parsers[args.command].error(f"unknown option {options[0]}. Settings take no dashes: batch.size=12")
     args.files = [word for word in words if args.command in _FILES and _is_a_file(word)]
     args.overrides = [word for word in words if word not in args.files]
     return args
@@ -123,22 +121,23 @@ def _is_a_file(word: str) -> bool:
     return not _SETTING.match(word) or (os.path.exists(word) and not word.startswith(("weights=", "out=")))  # noqa: PTH110
 
 
-def _add_compare(commands: Any, summary: str) -> None:
-    usage = f"onecard compare [options] [out=DIR]{_FILES['compare']}"
-    command = commands.add_parser("compare", help=summary, description=summary, usage=usage, allow_abbrev=False)
-    command.add_argument("--json", action="store_true", help=_JSON_HELP)
-    at = "which validation of each run: the last one (default), or the one that best.pt is from"
-    command.add_argument("--at", choices=("last", "best"), default="last", help=at)
-    metric = "draw this validation metric, in place of the first few"
-    command.add_argument("--metric", metavar="NAME", action="append", default=[], help=metric)
-
-
-def _add_bench_options(command: argparse.ArgumentParser) -> None:
-    repeatable: dict[str, Any] = {"action": "append", "default": []}
-    command.add_argument("--only", metavar="NAME,NAME", help="run these rows only, such as amp,onecard-*")
-    command.add_argument("--trick", metavar="MODULE:NAME", help="add your own onecard.Trick as a row", **repeatable)
-    command.add_argument("--steps", type=int, default=3, help="timed steps for each row (default 3); 0 times none")
-    command.add_argument("--timed-with", metavar="KEY=VALUE", help="time a smaller step than is counted", **repeatable)
+def _add_command(commands: Any, name: str) -> argparse.ArgumentParser:
+    """Add a command, with the options that it shares with others."""
+    command = commands.add_parser(name, help=COMMANDS[name], description=COMMANDS[name], allow_abbrev=False)
+    command.add_argument("--json", action="store_true", help="print one JSON value, and nothing else")
+    if name == "compare":  # it reads the runs' own configs
+        command.usage = "onecard compare [options] [out=DIR] RUNS"
+        return command
+    source = command.add_mutually_exclusive_group(required=name not in _USE_WEIGHTS)
+    source.add_argument("--config", help="a preset's name, a YAML file or a run's folder")
+    usage = "[--config CONFIG]" if name in _USE_WEIGHTS else "--config CONFIG"
+    if name in _TAKE_A_MODEL:
+        source.add_argument("--model", metavar="SPEC", help="timm:NAME, torchvision:NAME, or file.py:function")
+        command.add_argument("--input", metavar="N,C,H,W", action="append", help="a shape for each argument")
+        usage = "(--config CONFIG | --model SPEC --input N,C,H,W)"
+    command.usage = f"onecard {name} {usage} [options] [key=value ...]" + _FILES.get(name, "")
+    command.epilog = "Any config key can be set as key=value, such as memory.card=8GB or data.crop=[256,512]."
+    return command
 
 
 class _Console(logging.Handler):
@@ -171,12 +170,3 @@ def _console(is_main_process: bool) -> Iterator[None]:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity; they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

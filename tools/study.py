@@ -26,7 +26,7 @@ from onecard.trainer.device import device_name, open_device
 from onecard.trainer.evaluation import validator_for
 from onecard.trainer.planning import plan_run
 from onecard.trainer.savings import Savings
-from onecard.trainer.schedule import History, Schedule
+from onecard.trainer.schedule import History, LRSchedule
 from onecard.trainer.setup import prepare
 from onecard.trainer.step import Step
 from onecard.trainer.task.base import Task
@@ -81,7 +81,7 @@ def train(root: Path, arm: str, seed: int) -> dict[str, Any]:
         step.runner, peak = runner_of(trick, task, model), count_trick(setup, trick, FP32, plan.card).peak
 
     batches, validator = TrainingBatches(task, world, pin=False), validator_for(step, plan.budget)
-    schedule, val = Schedule(config.optim, config.train.epochs, batches.per_epoch, History()), task.eval_set("val")
+    schedule, val = LRSchedule(config.optim, config.train.epochs, batches.per_epoch, History()), task.eval_set("val")
     clock = time.process_time if device.type == "cpu" else time.perf_counter
     losses, val_mious, seconds = [], [], 0.0
     for epoch in range(config.train.epochs):

@@ -1,17 +1,15 @@
 """The archives that a benchmark's site hands out: which of the user's files they are, and which are still missing."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from onecard.data.archives.reading import Archive, archive_at, stem_of
+from onecard.data.archives.reading import ArchiveFile, archive_at, stem_of
 from onecard.data.files import describe, find_folders, walk
 from onecard.messages import UserError, notice, some
 
 _DEPTH = 6  # of the deepest mark, in a folder or two of the user's own
-_NOTE = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,29 +49,9 @@ class Download:
         return root.is_dir() and any(find_folders(root, is_marked, _DEPTH))
 
 
-@dataclass(frozen=True)
-class Placed:
-    """An archive, and what is known of it."""
-
-    archive: Archive
-    download: Download | None = None
-
-    def target(self, member: str) -> str | None:
-        """Return a member's path below `data.root`, or None if it is not unpacked."""
-        into, only = (self.download.into, self.download.only) if self.download else ("", "")
-        parts = member.split("/")
-        if only:
-            if only not in parts[:-1]:
-                return None
-            parts = parts[parts.index(only) :]
-        if len(parts) == 1 and _NOTE.fullmatch(member):  # each archive of a data set may bring its own
-            parts = [f"{self.archive.stem}-{member}"]
-        return "/".join([into, *parts] if into and parts[0].lower() != into.lower() else [into or parts[0], *parts[1:]])
-
-
 def place_archives(
     given: Sequence[Path], downloads: Sequence[Download], others: Mapping[str, Sequence[Download]]
-) -> list[Placed]:
+) -> list[ArchiveFile]:
     """Return the archives among the user's files and folders.
 
     A folder may hold unrelated downloads, so only the data set's own are taken from it, if their names are known.
@@ -81,7 +59,7 @@ def place_archives(
     Args:
         others: The downloads of the family's other data sets, by the setting that chooses each.
     """
-    placed: dict[Path, Placed] = {}
+    placed: dict[Path, ArchiveFile] = {}
     for path in given:
         if not path.exists():
             raise UserError(f"There is no file or folder {path}. Check the path; a setting is written key=value.")
@@ -93,7 +71,10 @@ def place_archives(
                 if setting := _setting_for([file], others):
                     raise UserError(f"{file} belongs to another data set. Add {setting}, or choose another --config.")
                 notice(f"{file} has none of the usual names ({_names(downloads)}), so it is unpacked as it is.")
-            placed.setdefault(archive.parts[0].resolve(), Placed(archive, download))
+            placed.setdefault(
+                archive.parts[0].resolve(),
+                replace(archive, into=download.into, only=download.only) if download else archive,
+            )
     return list(placed.values())
 
 

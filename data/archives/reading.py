@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Self
 
 from onecard.messages import UserError
@@ -27,6 +27,7 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _COPY_NUMBER = re.compile(r" ?\(\d+\)$")  # which a browser adds to a second download
+_NOTE = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, UnicodeDecodeError)
 
 
@@ -41,11 +42,26 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Archive:
+class ArchiveFile:
     path: Path  # without a part's number
     stem: str
     kind: str
     parts: tuple[Path, ...]
+    into: str = ""  # the folder below `data.root` that it is unpacked into
+    only: str = ""  # its one folder that is unpacked, if not all are
+
+    def target(self, member: str) -> str | None:
+        """Return a member's path below `data.root`, or None if it is not unpacked."""
+        parts = member.split("/")
+        if self.only:
+            if self.only not in parts[:-1]:
+                return None
+            parts = parts[parts.index(self.only) :]
+        if len(parts) == 1 and _NOTE.fullmatch(member):  # each archive of a data set may bring its own
+            parts = [f"{self.stem}-{member}"]
+        if parts[0].lower() == self.into.lower():  # the archive has that folder itself
+            del parts[0]
+        return PurePosixPath(self.into, *parts).as_posix()
 
     def members(self) -> Iterator[Member]:
         """Yield the files in the order in which they are stored, or raise a UserError that names the archive."""
@@ -92,9 +108,8 @@ class Archive:
         with tarfile.open(fileobj=file, mode=mode, tarinfo=_StrictHeader) as archive:
             for info in archive:
                 if info.isfile():
-                    yield Member(
-                        self._safe(info.name), info.size, None, partial(self._blocks, archive.extractfile, info)
-                    )
+                    blocks = partial(self._blocks, archive.extractfile, info)
+                    yield Member(self._safe(info.name), info.size, None, blocks)
                 elif not info.isdir():
                     raise self._not_a_file(info.name)
             # Reading to the end verifies the compression's checksum, and finds a hole in an unfinished download.
@@ -136,12 +151,14 @@ class Archive:
             ) from error
 
 
-def archive_at(path: Path) -> Archive | None:
+def archive_at(path: Path) -> ArchiveFile | None:
     """Return the archive that a file is, or is a part of. None if its name is not an archive's."""
     if not (found := _NAME.fullmatch(path.name)):
         return None
     parts = _parts_of(path.parent, found["whole"]) if found["part"] else (path,)
-    return Archive(path.with_name(found["whole"]), _COPY_NUMBER.sub("", found["stem"]), found["kind"].lower(), parts)
+    return ArchiveFile(
+        path.with_name(found["whole"]), _COPY_NUMBER.sub("", found["stem"]), found["kind"].lower(), parts
+    )
 
 
 def stem_of(name: str) -> str | None:

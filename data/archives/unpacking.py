@@ -5,8 +5,8 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from onecard.data.archives.downloads import Placed
-from onecard.data.archives.reading import BLOCK, Member, stem_of
+from onecard.data.archives.reading import BLOCK, ArchiveFile, Member, stem_of
 from onecard.data.files import read_json, written_atomically
 from onecard.messages import UserError, gib, log, notice, some
 
@@ -23,7 +22,7 @@ RECORDS = ".onecard-archives"  # in the target: which archives are unpacked, and
 _PARTIAL = ".onecard-partial"  # the file that is being written
 _UNFINISHED = ".unfinished"
 _DISK_BLOCK = 4096  # the least that a file or a folder takes
-Counted = Callable[[Iterable[Any], int, str], Iterable[Any]]  # shows progress; a total of 0 is unknown
+ShowProgress = Callable[[Iterable[Any], int, str], Iterable[Any]]  # (items, total or 0 if unknown, title) -> the items
 
 
 class Content(NamedTuple):
@@ -33,12 +32,12 @@ class Content(NamedTuple):
 
 @dataclass
 class _Survey:
-    placed: Placed
+    archive: ArchiveFile
     files: dict[str, Content]  # by their paths below the target
     absent: set[str]
 
 
-def unpack(archives: Sequence[Placed], root: Path, counted: Counted) -> dict[str, int]:
+def unpack(archives: Sequence[ArchiveFile], root: Path, counted: ShowProgress) -> dict[str, int]:
     """Unpack what `root` lacks, and return the number of files written for each archive.
 
     Raises:
@@ -46,23 +45,25 @@ def unpack(archives: Sequence[Placed], root: Path, counted: Counted) -> dict[str
     """
     if os.path.lexists(root) and not root.is_dir():
         raise UserError(f"data.root={root} is not a folder. Give the archives after the settings, without a key.")
-    written = {str(each.archive.path): 0 for each in archives}
+    written = {str(each.path): 0 for each in archives}
     surveys = []
-    for placed in archives:
-        if _is_unpacked(placed, root):
-            log.info(f"{placed.archive.path} is already unpacked.")
+    for archive in archives:
+        if _is_unpacked(archive, root):
+            log.info(f"{archive.path} is already unpacked.")
         else:
-            surveys.append(_survey(placed, root, counted))
+            surveys.append(_survey(archive, root, counted))
     if not surveys:
         return written
     _require_agreement(surveys)
     _require_room(surveys, root)
-    with _locked(root):
-        for survey in surveys:  # all first, so that a stop between two archives is known as one
-            _write_record(_record_of(survey.placed, root, _UNFINISHED), {"archive": survey.placed.archive.path.name})
-        for survey in surveys:
-            written[str(survey.placed.archive.path)] = _write_files(survey, root, counted)
-    return written
+    (root / RECORDS).mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(root / RECORDS / "lock", blocking=False):
+            for survey in surveys:  # all first, so that a stop between two archives is known as one
+                _write_record(_record_of(survey.archive, root, _UNFINISHED), {"archive": survey.archive.path.name})
+            return written | {str(survey.archive.path): _write_files(survey, root, counted) for survey in surveys}
+    except Timeout as error:
+        raise UserError(f"Another `onecard prepare` is writing to {root}. Wait until it has finished.") from error
 
 
 def unfinished(root: Path) -> list[str]:
@@ -74,12 +75,12 @@ def unfinished(root: Path) -> list[str]:
     ]
 
 
-def _survey(placed: Placed, root: Path, counted: Counted) -> _Survey:
+def _survey(archive: ArchiveFile, root: Path, counted: ShowProgress) -> _Survey:
     """List an archive, and compare it with what is in the target."""
-    path, files = placed.archive.path, dict[str, Content]()
+    path, files = archive.path, dict[str, Content]()
     log.info(f"Checking {path}.")
-    for member in counted(placed.archive.members(), 0, "Checking"):
-        if (name := placed.target(member.name)) is None:
+    for member in counted(archive.members(), 0, "Checking"):
+        if (name := archive.target(member.name)) is None:
             continue
         if {RECORDS, _PARTIAL}.intersection(name.lower().split("/")):
             continue  # someone has packed a folder that was prepared, with its records
@@ -95,7 +96,7 @@ def _survey(placed: Placed, root: Path, counted: Counted) -> _Survey:
         if os.path.lexists(root / folder) and not (root / folder).is_dir():
             raise _in_the_way([str(root / folder)], path)
         _require_inside(root / folder, root)
-    return _Survey(placed, files, absent)
+    return _Survey(archive, files, absent)
 
 
 def _require_agreement(surveys: Sequence[_Survey]) -> None:
@@ -103,11 +104,11 @@ def _require_agreement(surveys: Sequence[_Survey]) -> None:
     owners: dict[str, _Survey] = {}
     folders = _folders_of(name for survey in surveys for name in survey.files)
     for survey in surveys:
-        path = survey.placed.archive.path
+        path = survey.archive.path
         for name, content in survey.files.items():
             if (owner := owners.setdefault(name, survey)).files[name] != content:
                 raise UserError(
-                    f"{owner.placed.archive.path} and {path} both hold {name}, with different contents. Give only "
+                    f"{owner.archive.path} and {path} both hold {name}, with different contents. Give only "
                     "one of them, or prepare each into a data.root of its own."
                 )
             if name in folders:
@@ -126,24 +127,24 @@ def _require_room(surveys: Sequence[_Survey], root: Path) -> None:
         )
 
 
-def _write_files(survey: _Survey, root: Path, counted: Counted) -> int:
-    placed, count = survey.placed, 0
+def _write_files(survey: _Survey, root: Path, counted: ShowProgress) -> int:
+    archive, count = survey.archive, 0
     if survey.absent:
         size = sum(survey.files[name].size for name in survey.absent)
-        log.info(f"Unpacking {len(survey.absent):,} file(s), {gib(size)}, from {placed.archive.path} into {root}.")
-        for member in counted(placed.archive.members(), len(survey.files), "Unpacking"):
-            if not (name := placed.target(member.name)) or name not in survey.absent:
+        log.info(f"Unpacking {len(survey.absent):,} file(s), {gib(size)}, from {archive.path} into {root}.")
+        for member in counted(archive.members(), len(survey.files), "Unpacking"):
+            if not (name := archive.target(member.name)) or name not in survey.absent:
                 continue
             if not os.path.lexists(root / name):
                 _write_file(member, root / name, root)
                 count += 1
             elif not _holds(root / name, survey.files[name]):  # as on a disk that ignores letter case
-                raise _in_the_way([str(root / name)], placed.archive.path)
+                raise _in_the_way([str(root / name)], archive.path)
     names = sorted(survey.files)
-    _write_record(_record_of(placed, root), {"files": names, "state": _state_of(placed, root, names)})
-    _record_of(placed, root, _UNFINISHED).unlink(missing_ok=True)
+    _write_record(_record_of(archive, root), {"files": names, "state": _state_of(archive, root, names)})
+    _record_of(archive, root, _UNFINISHED).unlink(missing_ok=True)
     if inner := [str(root / name) for name in names if stem_of(PurePosixPath(name).name)]:
-        notice(f"{placed.archive.path} held archives: {some(inner)}. If the data are in them, prepare those next.")
+        notice(f"{archive.path} held archives: {some(inner)}. If the data are in them, prepare those next.")
     return count
 
 
@@ -168,27 +169,17 @@ def _write_file(member: Member, path: Path, root: Path) -> None:
             temporary.unlink(missing_ok=True)
 
 
-@contextmanager
-def _locked(root: Path) -> Iterator[None]:
-    (root / RECORDS).mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(root / RECORDS / "lock", blocking=False):
-            yield
-    except Timeout as error:
-        raise UserError(f"Another `onecard prepare` is writing to {root}. Wait until it has finished.") from error
-
-
-def _is_unpacked(placed: Placed, root: Path) -> bool:
+def _is_unpacked(archive: ArchiveFile, root: Path) -> bool:
     """Whether neither the archive nor its files have changed since it was unpacked. Reading it again may take hours."""
     with suppress(UserError, OSError, KeyError, TypeError):  # without a sound record, the files are compared
-        record = read_json(_record_of(placed, root))
-        is_finished = not _record_of(placed, root, _UNFINISHED).exists()
-        return is_finished and record["state"] == _state_of(placed, root, record["files"])
+        record = read_json(_record_of(archive, root))
+        is_finished = not _record_of(archive, root, _UNFINISHED).exists()
+        return is_finished and record["state"] == _state_of(archive, root, record["files"])
     return False
 
 
-def _record_of(placed: Placed, root: Path, suffix: str = ".json") -> Path:
-    return root / RECORDS / f"{placed.archive.stem.lower()}{suffix}"
+def _record_of(archive: ArchiveFile, root: Path, suffix: str = ".json") -> Path:
+    return root / RECORDS / f"{archive.stem.lower()}{suffix}"
 
 
 def _write_record(path: Path, record: dict[str, Any]) -> None:
@@ -196,8 +187,8 @@ def _write_record(path: Path, record: dict[str, Any]) -> None:
         file.write(json.dumps(record).encode())
 
 
-def _state_of(placed: Placed, root: Path, names: Iterable[str]) -> str:
-    stats = (path.stat() for path in (*placed.archive.parts, *(root / name for name in names)))
+def _state_of(archive: ArchiveFile, root: Path, names: Iterable[str]) -> str:
+    stats = (path.stat() for path in (*archive.parts, *(root / name for name in names)))
     return hashlib.sha256(str([(each.st_size, each.st_mtime_ns) for each in stats]).encode()).hexdigest()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from onecard.data.weights import Weights, load_into, read_weights, with_new_parts
+from onecard.data.weights import Weights, load_into, read_weights, split_by_prefix, with_new_parts
 from onecard.messages import UserError, log, notice
 from onecard.models.dim.vgg import from_vgg
 from onecard.models.pretrained import backbone_weights
@@ -44,12 +44,11 @@ def start_from_last_stage(model: nn.Module, stage: int, is_sample: bool) -> bool
 
 def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) -> Mapping[str, Tensor]:
     """A file's tensors, with a refiner added or left out as the stage needs."""
-    backbone = {key: value for key, value in weights.tensors.items() if not key.startswith(REFINER)}
-    has_refiner = len(backbone) < len(weights.tensors)
+    refiner, backbone = split_by_prefix(weights.tensors, REFINER)
     if stage == 1:
-        if has_refiner:
+        if refiner:
             notice(f"model.stage=1 leaves out the refiner in {weights.path}. With model.stage=3 it is used.")
         return backbone
-    if not has_refiner and not training:
+    if not refiner and not training:
         raise UserError(f"{weights.path} has no refiner, which model.stage={stage} needs. Set model.stage=1.")
     return with_new_parts(model, weights, (REFINER,))

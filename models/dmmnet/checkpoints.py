@@ -10,10 +10,7 @@ from onecard.messages import UserError, log
 from onecard.models.dmmnet.encoder import SKIP_WIDTHS
 
 _RVOS = ("encoder", "decoder")
-_BACKBONES = {
-    (6, True): "resnet50",
-    (23, True): "resnet101",
-}  # by the blocks in layer3, and whether they are bottlenecks
+_BACKBONES = {6: "resnet50", 23: "resnet101"}  # by the number of bottleneck blocks in layer3
 
 
 def file_in(folder: Path) -> Path | None:
@@ -23,7 +20,7 @@ def file_in(folder: Path) -> Path | None:
 def backbone_of(weights: Weights) -> dict[str, str]:
     keys = [key.removeprefix("encoder.") for key in weights.tensors]
     blocks = {key.split(".")[2] for key in keys if key.startswith("base.layer3.")}
-    backbone = _BACKBONES.get((len(blocks), "base.layer3.0.conv3.weight" in keys))
+    backbone = "base.layer3.0.conv3.weight" in keys and _BACKBONES.get(len(blocks))
     return {"model.backbone": f"{backbone}.tv_in1k"} if backbone else {}
 
 

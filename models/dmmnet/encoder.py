@@ -14,7 +14,6 @@ from onecard.models.numerics import at_least_fp32
 BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 SKIP_WIDTHS = {2: 32, 3: 64, 4: 128, 5: 128}  # by level, whose stride is 2 ** level
 MATCHING_WIDTH = 128
-BOX_FEATURES = MATCHING_WIDTH * len(SKIP_WIDTHS)
 
 
 class Encoder(nn.Module):

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from onecard.data.weights import Weights, read_weights, unused_parts
+from onecard.data.weights import Weights, read_weights, split_by_prefix, unused_parts
 from onecard.messages import UserError, log, notice, some
-from onecard.models.fdgan.network import as_identity_discriminator
 from onecard.models.reid.checkpoints import without_wrappers
+from onecard.models.reid.network import SAME
 
 _NETWORKS = ("E", "G", "Di", "Dp")
 _THEIR_NAME = re.compile(r"(.*)net_(E|G|Di|Dp)")
@@ -37,8 +37,10 @@ def state_for(model: nn.Module, weights: Weights, stage: int, training: bool) ->
 
 def with_encoder(model: nn.Module, encoder: dict[str, Tensor]) -> dict[str, Tensor]:
     """The start of stage II: E and D_id from one Siamese network, and the model's own G and D_pd."""
-    own = {key: value for key, value in model.state_dict().items() if key.startswith(("net_G.", "net_Dp."))}
-    return own | _named("E", encoder) | _named("Di", as_identity_discriminator(encoder))
+    own, _ = split_by_prefix(model.state_dict(), "net_G.", "net_Dp.")
+    classifier, _ = split_by_prefix(encoder, "embed_model.classifier.")
+    only_same = {key: value[SAME : SAME + 1] for key, value in classifier.items()}  # D_id has this one logit
+    return own | _named("E", encoder) | _named("Di", encoder | only_same)
 
 
 def _their_files(path: Path) -> dict[str, Path]:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from onecard.models.fdgan.layers import Fusion, Generator, PoseDiscriminator
 from onecard.models.norm import counted_as
-from onecard.models.reid.network import SAME, SiameseNet
+from onecard.models.reid.network import SiameseNet
 
 
 class FDGAN(nn.Module):
@@ -74,11 +74,3 @@ class FDGAN(nn.Module):
 def embedded(network: SiameseNet, images: Tensor) -> Tensor:
     """Its BatchNorm is frozen, so all of a pair's images can go in one call."""
     return network.embed(images.flatten(0, 1)).unflatten(0, images.shape[:2])
-
-
-def as_identity_discriminator(encoder: dict[str, Tensor]) -> dict[str, Tensor]:
-    """E's state dict as D_id's, which keeps only the logit for "same"."""
-    return {
-        key: value[SAME : SAME + 1] if key.startswith("embed_model.classifier.") else value
-        for key, value in encoder.items()
-    }

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,15 +15,9 @@ SHAPE_WIDTH = 64
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
 
-@dataclass(frozen=True)
-class Backbone:
-    """A chain of named stages, and the widths of the five whose outputs are read.
-
-    The taps feed, in order: the shape stream, the decoder, and the three gates. The last one also feeds ASPP.
-    """
-
-    stages: dict[str, nn.Module]
-    taps: dict[str, int]
+# A chain of named stages, and the widths of the five whose outputs are read. These taps feed, in order: the shape
+# stream, the decoder, and the three gates. The last one also feeds ASPP.
+Backbone = tuple[dict[str, nn.Module], dict[str, int]]
 
 
 def build_backbone(name: str, norm: Norm, dropout: Sequence[float]) -> Backbone:
@@ -34,7 +27,7 @@ def build_backbone(name: str, norm: Norm, dropout: Sequence[float]) -> Backbone:
     if name.partition(".")[0] in RESNETS:
         return _resnet(name.partition(".")[0], norm)
     taps = Taps(name)
-    return Backbone({"backbone": taps}, dict(zip("01234", taps.widths, strict=True)))
+    return {"backbone": taps}, dict(zip("01234", taps.widths, strict=True))
 
 
 class Taps(nn.Module):
@@ -103,7 +96,7 @@ def _wider_resnet38(norm: Norm, dropout: Sequence[float]) -> Backbone:
         "mod6": module(1, 1024, (512, 1024, 2048), dilation=4, rate=dropout[0]),
         "mod7": module(1, 2048, (1024, 2048, 4096), dilation=4, rate=dropout[1]),
     }
-    return Backbone(stages, {"mod1": 64, "mod2": 128, "mod3": 256, "mod4": 512, "mod7": 4096})
+    return stages, {"mod1": 64, "mod2": 128, "mod3": 256, "mod4": 512, "mod7": 4096}
 
 
 def _resnet(name: str, norm: Norm) -> Backbone:
@@ -111,8 +104,7 @@ def _resnet(name: str, norm: Norm) -> Backbone:
 
     resnet = timm.create_model(name, output_stride=8, norm_layer=norm, num_classes=0)
     stages = {name: stage for name, stage in resnet.named_children() if name not in ("global_pool", "fc")}
-    for layer in ("layer1", "layer2", "layer3", "layer4"):
-        for residual in stages[layer].children():
-            block(residual)
+    for residual in units(resnet):
+        block(residual)
     features: list[dict[str, Any]] = vars(resnet)["feature_info"]  # the stem and the four layers
-    return Backbone(stages, {tap["module"]: tap["num_chs"] for tap in features})
+    return stages, {tap["module"]: tap["num_chs"] for tap in features}

@@ -6,12 +6,12 @@ import cv2
 import torch
 from torch import Tensor
 
+from onecard.models.backbones import IMAGENET
 from onecard.models.numerics import at_least_fp32
 
 CannyMode = Literal["released", "plain"]
 
 THRESHOLDS = (10, 100)
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # what the network's input was normalised by
 
 
 def wrapped_bytes(image: Tensor) -> Tensor:
@@ -29,6 +29,7 @@ def canny_map(image: Tensor, mode: CannyMode) -> Tensor:
     if mode == "released":
         pixels = wrapped_bytes(pixels)
     else:
-        pixels = (255 * (pixels * torch.tensor(_STD) + torch.tensor(_MEAN))).round().clamp(0, 255).to(torch.uint8)
+        mean, std = torch.tensor(IMAGENET)
+        pixels = (255 * (pixels * std + mean)).round().clamp(0, 255).to(torch.uint8)
     edges = torch.from_numpy(cv2.Canny(pixels.contiguous().numpy(), *THRESHOLDS))[None]
     return edges if mode == "released" else edges // 255

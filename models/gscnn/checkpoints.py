@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from onecard.data.weights import Weights, load_into, with_new_parts
+from onecard.data.weights import Weights, load_into, split_by_prefix, with_new_parts
 from onecard.messages import UserError, log, notice, some
 from onecard.models.gscnn.backbones import WIDER_RESNET
 from onecard.models.gscnn.network import CLASSIFIER, GatedSCNN
@@ -40,7 +40,7 @@ def load_backbone(model: GatedSCNN, backbone: str, pretrained: bool | str) -> No
 
 def state_for(model: GatedSCNN, weights: Weights, training: bool) -> dict[str, Tensor]:
     """A whole state dict from `weights=`. Training also takes a backbone alone, or another number of classes."""
-    tensors = {key: value for key, value in weights.tensors.items() if not key.startswith("criterion.")}
+    _, tensors = split_by_prefix(weights.tensors, "criterion.")
     if "gate1.weight" not in tensors and any(key.partition(".")[0] in model.stages for key in tensors):
         if not training:
             raise UserError(
@@ -49,7 +49,7 @@ def state_for(model: GatedSCNN, weights: Weights, training: bool) -> dict[str, T
         notice(f"{weights.path} holds only a backbone of this network, so the rest starts anew.")
         return _with_backbone(model, weights)
     if training:
-        return with_new_parts(model, Weights(weights.path, tensors, None), (CLASSIFIER,))
+        return with_new_parts(model, replace(weights, tensors=tensors), (CLASSIFIER,))
     head, classes = tensors.get(f"{CLASSIFIER}weight"), len(model.get_parameter(f"{CLASSIFIER}weight"))
     if head is not None and len(head) != classes:
         raise UserError(
@@ -66,15 +66,15 @@ def _with_backbone(model: GatedSCNN, weights: Weights) -> dict[str, Tensor]:
             f"{weights.path} is a WiderResNet from inplace_abn, whose activation and BatchNorm scale differ from "
             f"this one's. Use {WIDER_RESNET_FILE.name} from github.com/NVIDIA/semantic-segmentation."
         )
-    theirs = {key: value for key, value in weights.tensors.items() if key.partition(".")[0] in model.stages}
+    stages = [f"{name}." for name in model.stages]
+    theirs, _ = split_by_prefix(weights.tensors, *stages)
     if not theirs:
         raise UserError(
             f"{weights.path} holds no weights of this backbone: it has {some(list(weights.tensors), 2)}. "
             "Check model.backbone and model.pretrained."
         )
-    return {
-        key: value for key, value in model.state_dict().items() if key.partition(".")[0] not in model.stages
-    } | theirs
+    _, own = split_by_prefix(model.state_dict(), *stages)
+    return own | theirs
 
 
 def with_classes(weights: Weights, order: list[int]) -> Weights:

@@ -39,12 +39,12 @@ class GatedSCNN(nn.Module):
         super().__init__()
         self.canny = canny
 
-        regular = build_backbone(backbone, norm, dropout)
+        stages, taps = build_backbone(backbone, norm, dropout)
         self.renormalise = nn.Identity() if backbone == WIDER_RESNET else renormaliser(backbone)
-        self.stages, self.taps = tuple(regular.stages), tuple(regular.taps)
-        for name, stage in regular.stages.items():
+        self.stages, self.taps = tuple(stages), tuple(taps)
+        for name, stage in stages.items():
             self.add_module(name, stage)
-        first, fine, *sides = regular.taps.values()
+        first, fine, *sides = taps.values()
 
         self.dsn1 = nn.Conv2d(first, 1, 1)  # never used, but part of the authors' checkpoint
         self.dsn3, self.dsn4, self.dsn7 = (nn.Conv2d(width, 1, 1) for width in sides)
@@ -67,15 +67,10 @@ class GatedSCNN(nn.Module):
         """
         if canny is None:
             canny = torch.stack([canny_map(each, self.canny) for each in image]).to(image.device)
-        logits, edge_logits = self.logits(image, canny)
-        return logits, edge_logits if as_logits else edge_logits.sigmoid()
-
-    def logits(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits of the classes and of the edges, in at least float32."""
         fine, context, edge_logits = self.encode(image, canny)
-        logits = self.final_seg(fine, context)
         # Of all the authors' resizes, this one alone does not align the corners.
-        return bilinear(at_least_fp32(logits), image.shape[-2:], align_corners=False), edge_logits
+        logits = bilinear(at_least_fp32(self.final_seg(fine, context)), image.shape[-2:], align_corners=False)
+        return logits, edge_logits if as_logits else edge_logits.sigmoid()
 
     def encode(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All that comes before the decoder, so that the streams' wide maps are freed before it runs.

@@ -15,18 +15,18 @@ class Encoder(nn.Module):
 
     def __init__(self, backbone: str, size: tuple[int, int]) -> None:
         super().__init__()
-        self.base = backbones.for_images_of(backbone, size)
-        self.renormalise = backbones.renormaliser(backbone)
+        try:
+            options = {"img_size": size} if backbones.timm_fixes_the_size(backbone) else {}
+            self.base, self.renormalise = backbones.create(backbone, **options), backbones.renormaliser(backbone)
+            self.width: int = backbones.tried(self, torch.zeros(1, 3, *size)).shape[1]
+        except backbones.REFUSALS as error:
+            raise backbones.unsuited(backbone, f"take images of {size[0]}x{size[1]}", error) from error
         # Never run. It stays because the authors' checkpoints have it, and their code expects it.
         classifiers = self.base.get_classifier()
         for each in classifiers if isinstance(classifiers, tuple) else [classifiers]:
             each.requires_grad_(False)
         for unit in backbones.units(self.base):
             _open_if_downsampling(block(unit))
-        try:
-            self.width: int = backbones.tried(self, torch.zeros(1, 3, *size)).shape[1]
-        except backbones.REFUSALS as error:
-            raise backbones.unsuited(backbone, f"take images of {size[0]}x{size[1]}", error) from error
 
     def forward(self, images: Tensor) -> Tensor:
         """Normalised [N, 3, H, W] -> [N, width] in at least float32, not L2-normalised."""

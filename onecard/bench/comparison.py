@@ -6,6 +6,7 @@ the tolerance.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from onecard.bench.trial import random_batch, random_model
+from onecard.bench.trial import random_batch, random_model, samples_at_once
 from onecard.bench.trick import KeyedPlain, SubBatch, Trick, TrickStep
 from onecard.capture.specs import CPU
 from onecard.device.precision import Precision
@@ -21,6 +22,7 @@ from onecard.device.reserving import reserve
 from onecard.step.buffers import norm_layers
 from onecard.step.optimizers import move, state_tensors
 from onecard.step.self_check import LEAST_TOLERANCE
+from onecard.trainer.buffers import copy_to_host
 from onecard.trainer.dropout import KeyedDropout
 from onecard.trainer.runners import Runner
 from onecard.trainer.savings import Savings
@@ -75,16 +77,18 @@ def errors_of(actual: Result, expected: Result) -> dict[str, float]:
 
 
 def result_of(step: TrickStep, batch: Batch, applies: bool = True, with_updates: bool = False) -> Result:
-    def kept(named: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {name: each.detach().to(CPU, copy=True) for name, each in named.items() if each is not None}
-
     parameters, gradients = dict(step.network.named_parameters()), {}
-    start = kept(parameters if with_updates else {})  # type: ignore[arg-type]
-    loss = step(batch, lambda: gradients.update(kept({name: x.grad for name, x in parameters.items()})), applies)  # type: ignore[misc]
-    buffers = kept({name: each for name, each in step.network.named_buffers() if each.is_floating_point()})
+    start = copy_to_host(parameters if with_updates else {})
+    loss = step(batch, lambda: gradients.update(gradients_of(parameters)), applies)
+    buffers = copy_to_host({name: each for name, each in step.network.named_buffers() if each.is_floating_point()})
     if with_updates:
         step(batch)
     return Result(loss, gradients, buffers, {name: parameters[name].detach().cpu() - start[name] for name in start})
+
+
+def gradients_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a copy, on the host, of the gradient of each tensor that has one."""
+    return copy_to_host({name: each.grad for name, each in tensors.items() if each.grad is not None})
 
 
 class Comparison:
@@ -92,34 +96,44 @@ class Comparison:
 
     def __init__(self, small: Setup, device: torch.device) -> None:
         self.setup, self.device, self.batch = small, device, random_batch(small.task)
-        self._plain: dict[object, tuple[Result, dict[str, float]]] = {}
+        self._plain: dict[object, Result] = {}
+        self._noise: dict[Precision, dict[str, float]] = {}
+        self._errors: dict[tuple[Savings, Precision], dict[str, float]] = {}
+
+    def scaled_down(self, savings: Savings, precision: Precision) -> Savings:
+        """Return savings that do in this small step, in float64, what `savings` do at full size in `precision`.
+
+        If those offload anything, these offload all that can be offloaded.
+        """
+        return savings.scaled_down(samples_at_once(self.setup.task), 0, FP64.width / precision.width)
 
     def result(
         self, trick: Trick, precision: Precision | None = None, change: float = 0, with_updates: bool = False
     ) -> Result:
         """In float64, unless a `precision` asks for the step that a card is checked with. `change` adds noise."""
         model, generator = random_model(self.setup), torch.Generator().manual_seed(0)
+        is_exact, precision = precision is None, precision or FP64
 
         def nudged(tensor: Tensor) -> Tensor:
             if change and tensor.is_floating_point():
                 tensor = tensor * (1 + change * torch.randn(tensor.shape, generator=generator, dtype=torch.float64))
-            return tensor.to((precision or FP64).dtype_for(tensor))
+            return tensor.to(precision.dtype_for(tensor))
 
-        for layer in norm_layers(model) if precision else ():
+        for layer in norm_layers(model) if not is_exact else ():
             if layer.bias is not None:  # with fewer ReLUs near their kink, a deep network amplifies rounding less
                 nn.init.constant_(layer.bias, 0.5)
         for parameter in model.parameters():  # which also reaches a network whose inputs are integers
             parameter.data = nudged(parameter.data)
         replicas = [replace(each, inputs=map_tensors(nudged, each.inputs)) for each in self.batch.replicas]
-        step = TrickStep(self.setup.task, model.to(self.device, (precision or FP64).dtype), precision or FP64, trick)
-        return result_of(step, replace(self.batch, replicas=replicas), precision is None, with_updates)
+        step = TrickStep(self.setup.task, model.to(self.device, precision.dtype), precision, trick)
+        return result_of(step, replace(self.batch, replicas=replicas), is_exact, with_updates)
 
     def sizes(self, trick: Trick, with_updates: bool = False) -> dict[str, float | None]:
         """The errors in float64. A trick that updates the weights during backward leaves no gradient to compare."""
         is_keyed = trick.keyed_dropout and bool(KeyedDropout(random_model(self.setup).train(), torch.empty(0)).layers)
         if (key := (is_keyed, with_updates)) not in self._plain:
-            self._plain = {key: (self.result(KeyedPlain() if is_keyed else Trick(), with_updates=with_updates), {})}
-        plain, _ = self._plain[key]
+            self._plain = {key: self.result(KeyedPlain() if is_keyed else Trick(), with_updates=with_updates)}
+        plain = self._plain[key]
         own = plain if type(trick) is Trick else self.result(trick, with_updates=with_updates)
         errors = errors_of(own, plain)
         return {
@@ -128,16 +142,21 @@ class Comparison:
             "update_error": relative_error(own.updates, plain.updates) if with_updates else None,
         }
 
-    def errors(self, trick: Trick, precision: Precision) -> dict[str, Error]:
-        """The errors in a card's precision, without those for which the plain step itself overflows."""
+    def errors(self, planned: "Planned", precision: Precision) -> dict[str, Error]:
+        """Return a plan's errors in a card's precision, without those for which the plain step itself overflows.
+
+        No step is taken twice: the results are kept for each precision and plan.
+        """
         if precision not in self._plain:
-            change, least = _NUDGE[precision.name], LEAST_TOLERANCE[precision.name]
-            expected, moved = (self.result(KeyedPlain(), precision, each) for each in (0, change))
-            noise = errors_of(moved, expected)
-            self._plain[precision] = expected, {name: least + _TIMES_THE_NOISE * noise[name] for name in noise}
-        expected, tolerances = self._plain[precision]
-        sizes = errors_of(self.result(trick, precision), expected)
-        return {name: Error(sizes[name], most) for name, most in tolerances.items() if math.isfinite(most)}
+            self._plain[precision] = plain = self.result(KeyedPlain(), precision)
+            noise = errors_of(self.result(KeyedPlain(), precision, _NUDGE[precision.name]), plain)
+            self._noise[precision] = {name: size for name, size in noise.items() if math.isfinite(size)}
+        if (key := (planned.savings, precision)) not in self._errors:
+            self._errors[key] = errors_of(self.result(planned, precision), self._plain[precision])
+        return {
+            name: Error(self._errors[key][name], LEAST_TOLERANCE[precision.name] + _TIMES_THE_NOISE * noise)
+            for name, noise in self._noise[precision].items()
+        }
 
 
 class Planned(Trick):

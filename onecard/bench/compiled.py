@@ -5,8 +5,7 @@ share a kernel. BatchNorm is split into the same parts for both, so that it fuse
 """
 
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -61,18 +60,12 @@ _DECOMPOSITIONS = {
 }
 
 
-@contextmanager
-def _parts_as_pointwise() -> Iterator[None]:
-    """So the partitioner treats them as it does the arithmetic that Inductor would have in their place."""
+def _partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    """Split a graph into forward and backward. BatchNorm's parts count as pointwise, as Inductor's own would."""
     kinds, parts = partitioners.get_default_op_list(), [norm.NORMALISE, norm.FROZEN_NORM, norm.INPUT_GRADIENT]
     for ops in (kinds.fusible_ops, kinds.recomputable_ops):
         ops.update(each.overloadpacket for each in parts)
     with patch.object(partitioners, "get_default_op_list", lambda: kinds):
-        yield
-
-
-def _partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-    with _parts_as_pointwise():
         return partitioners.min_cut_rematerialization_partition(module, inputs, "inductor", **options)
 
 
@@ -81,10 +74,9 @@ def _as_a_segment(graph: fx.Graph, frees_inputs: bool) -> Segment:
     segment, steps = Segment(), []
 
     def var_for(tensor: Any, viewed: Var | None = None) -> Var | None:
-        is_tensor = isinstance(tensor, Tensor)
-        return (
-            Var(like := spec_of(tensor), 0 if viewed else allocated(like.nbytes), viewed=viewed) if is_tensor else None
-        )
+        if not isinstance(tensor, Tensor):
+            return None
+        return Var(like := spec_of(tensor), 0 if viewed else allocated(like.nbytes), viewed=viewed)
 
     for node in graph.nodes:
         result = node.meta.get("val")

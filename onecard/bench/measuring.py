@@ -3,36 +3,35 @@
 import gc
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, cached_property, partial
 
 import torch
 
-from onecard.bench.comparison import FP64, Comparison, Planned
+from onecard.bench.comparison import Comparison, Planned
 from onecard.bench.counting import Counted, count_plan, count_trick
 from onecard.bench.network_task import Source, setup_for
 from onecard.bench.rows import AMP, Row
+from onecard.bench.tables import Metrics
 from onecard.bench.trial import random_batch, random_model, samples_at_once, small_in_float64
 from onecard.bench.trick import Trick, TrickStep
 from onecard.capture.specs import CPU
 from onecard.device.budgets import USABLE, cap_allocator, card_budget, host_budget, host_memory
 from onecard.device.cards import card_for
 from onecard.device.measuring import wait_for
-from onecard.device.out_of_memory import is_out_of_memory
+from onecard.device.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.device.precision import Precision
 from onecard.messages import UserError, gib
 from onecard.step.layout import lay_out
 from onecard.trainer.device import choose_precision, device_name, open_device
-from onecard.trainer.environment import environment
 from onecard.trainer.savings import Savings
 from onecard.trainer.setup import Setup
 from onecard.trainer.world import World
 
-FP32, BF16 = Precision("fp32"), Precision("bf16")
+FP32 = Precision("fp32")
 _SAME = 0.002  # a count that differs from `amp`'s by less has changed nothing
 _SIZES = ("2GB", "4GB", "6GB", "8GB", "12GB")
-Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,33 @@ def measure(job: Job, method: str, row: Row) -> Metrics:
     try:
         return getattr(bench, method)(row)
     except Exception as error:
-        reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        reason = "out of memory" if is_out_of_memory(error) else reason.strip().splitlines()[0][:200]
-        return {"flags": {"failed": f"could not {method} it: {reason}"}}
+        return {"flags": {"failed": f"could not {method} it: {reason_for(error)}"}}
 
 
-def environment_of(job: Job) -> Metrics:
-    return environment(_bench(job).device)
+def reason_for(error: Exception) -> str:
+    """Return an error as one short line, for a cell of a table."""
+    if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+        return "out of memory"
+    reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return reason.strip().splitlines()[0][:200]
+
+
+def timed(step: Callable[[], object], device: torch.device) -> float:
+    """Call `step`, and return the seconds until the device has finished it."""
+    began = time.perf_counter()
+    step()
+    wait_for(device)
+    return time.perf_counter() - began
+
+
+def measured_peaks(device: torch.device) -> Metrics:
+    """Return the most that CUDA's allocator has allocated and reserved since its last reset. A CPU gives nothing."""
+    if device.type != "cuda":
+        return {}
+    return {
+        "allocated_bytes": torch.cuda.max_memory_allocated(device),
+        "reserved_bytes": torch.cuda.max_memory_reserved(device),
+    }
 
 
 class Bench:
@@ -75,11 +94,11 @@ class Bench:
 
     def precisions(self, row: Row) -> tuple[Precision, Precision]:
         """To count and to time in. Without a GPU, count what the card would run, and time what a CPU runs well."""
-        timed = choose_precision(self.memory.precision, self.device, World())
-        counted = self.card.precision if self.memory.precision == "auto" else timed
-        if not row.half and counted.is_half:
+        timed_in = choose_precision(self.memory.precision, self.device, World())
+        counted_in = self.card.precision if self.memory.precision == "auto" else timed_in
+        if not row.half and counted_in.is_half:
             return FP32, FP32
-        return (counted, counted) if row == AMP else (counted, timed)
+        return counted_in, counted_in if row == AMP else timed_in
 
     def counted(self, row: Row) -> Counted:
         if row not in self._counts:
@@ -117,20 +136,18 @@ class Bench:
         if not row.card:
             trick = row.trick()
             return self.comparison.sizes(trick, with_updates=type(trick).optimizer is not Trick.optimizer)
-        # If the plan offloads anything, all that can be offloaded is.
-        samples, width = samples_at_once(self.comparison.setup.task), self.precisions(row)[0].width
-        savings = self.counted(row).savings.scaled_down(samples, 0, FP64.width / width)
+        savings = self.comparison.scaled_down(self.counted(row).savings, self.precisions(row)[0])
         if savings not in self._errors:
             self._errors[savings] = self.comparison.sizes(Planned(savings))
         return self._errors[savings]
 
     def time(self, row: Row) -> Metrics:
         """One step, after one that warms up. The row is built anew, since the card cannot hold all rows at once."""
-        count, (counted, timed), device = self.counted(row), self.precisions(row), self.device
+        count, (counted_in, timed_in), device = self.counted(row), self.precisions(row), self.device
         cap_allocator(device)
-        width = timed.width / counted.width
+        width = timed_in.width / counted_in.width
         scale = width * _group_pixels(self.small) / _group_pixels(self.setup)
-        if note := _why_not_run(count, scale, device, timed):
+        if note := _why_not_run(count, scale, device, timed_in):
             return {"note": note}
         savings = count.savings
         if scale != 1 or self.small is not self.setup:
@@ -143,16 +160,10 @@ class Bench:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
         cap_allocator(device, card_budget(row.card or trick.card or "min", device).reserved)
-        step, batch = TrickStep(self.small.task, model.to(device), timed, trick), random_batch(self.small.task)
-        for _ in range(2):
-            began = time.perf_counter()
-            step(batch)
-            wait_for(device)
-        metrics = {"seconds": time.perf_counter() - began, "timed_on": device_name(device)}
-        if device.type == "cuda":
-            metrics["allocated_bytes"] = torch.cuda.max_memory_allocated(device)
-            metrics["reserved_bytes"] = torch.cuda.max_memory_reserved(device)
-        return metrics | {"timed_precision": timed.name}
+        step = partial(TrickStep(self.small.task, model.to(device), timed_in, trick), random_batch(self.small.task))
+        timed(step, device)
+        metrics = {"seconds": timed(step, device), "timed_on": device_name(device), "timed_precision": timed_in.name}
+        return metrics | measured_peaks(device)
 
 
 _bench = cache(Bench)

@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils._pytree import tree_map
 
-from onecard.bench.comparison import Result
+from onecard.bench.comparison import Result, gradients_of
 from onecard.capture.specs import CPU
 from onecard.messages import UserError
+from onecard.trainer.buffers import copy_to_host
 from onecard.trainer.dropout import seeded
 from onecard.trainer.task.importing import imported
 from onecard.trainer.task.types import tensors_in
@@ -49,7 +50,7 @@ class Network:
     def build(self) -> nn.Module:
         """In training mode, and with the same random weights every time. Nothing is downloaded."""
         with seeded(0, CPU):
-            model = self._constructor()()
+            model = self._create()
         if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
             raise UserError(f"--model {self.spec} gave a {type(model).__name__}. It must give a module with weights.")
         return model.train()
@@ -58,21 +59,21 @@ class Network:
         generator = torch.Generator().manual_seed(0)
         return [torch.randn(samples, *shape[1:], generator=generator).to(device, dtype) for shape in self.shapes]
 
-    def _constructor(self) -> Callable[[], Any]:
+    def _create(self) -> Any:
         library, _, name = self.spec.partition(":")
         if library == "timm":
             import timm  # slow to import
 
-            self._require_among(name.partition(".")[0], timm.list_models())
-            return lambda: timm.create_model(name.partition(".")[0])
+            self._require_among(name := name.partition(".")[0], timm.list_models())
+            return timm.create_model(name)
         if library == "torchvision":
             from torchvision import models
 
             self._require_among(name, models.list_models())
             builder = models.get_model_builder(name)
-            return lambda: builder(**{"weights_backbone": None} if re.search("segm|detec", builder.__module__) else {})
-        constructor = imported(self.spec, "--model")
-        return (lambda: constructor) if isinstance(constructor, nn.Module) else constructor
+            return builder(weights_backbone=None) if re.search("segm|detec", builder.__module__) else builder()
+        found = imported(self.spec, "--model")
+        return found if isinstance(found, nn.Module) else found()
 
     def _require_among(self, name: str, names: list[str]) -> None:
         if name not in names:
@@ -110,5 +111,4 @@ def step_of(model: nn.Module, inputs: Sequence[Tensor], parts: int = 1, as_repli
     loss = (floats / floats.detach().abs().mean().clamp(min=1e-30) + 1).asinh().square().mean().sqrt()
     loss.backward()
     named = dict(model.named_parameters()) | {f"input {index}": each for index, each in enumerate(leaves)}
-    gradients = {name: each.grad.cpu() for name, each in named.items() if each.grad is not None}
-    return Result(loss.item(), gradients, {name: each.to("cpu", copy=True) for name, each in model.named_buffers()})
+    return Result(loss.item(), gradients_of(named), copy_to_host(dict(model.named_buffers())))

@@ -2,26 +2,24 @@
 
 import os
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 
 from onecard.bench.counting import count_trick
+from onecard.bench.measuring import measured_peaks, reason_for, timed
 from onecard.bench.network_task import NetworkTask, plan_call, setup_for
 from onecard.bench.networks import Network
 from onecard.bench.peers import Compile
 from onecard.bench.self_check import CardCheck
+from onecard.bench.tables import Metrics
 from onecard.bench.trial import random_batch, random_model
 from onecard.bench.trick import Trick, TrickStep
 from onecard.device.budgets import cap_allocator, card_budget, host_memory, pinned_if_possible
 from onecard.device.cards import card_for, native_precision
-from onecard.device.measuring import wait_for
-from onecard.device.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.device.precision import Precision
 from onecard.device.reserving import allocator_retries
 from onecard.messages import UserError, gib
@@ -40,7 +38,7 @@ from onecard.trainer.task.types import Batch, map_tensors
 from onecard.trainer.world import World
 
 _PRECISIONS = {"bf16": ["bf16", "fp16", "fp32"], "fp16": ["fp16", "fp32"], "fp32": ["fp32"]}  # by the card's own
-_FIRST_STEPS, _TIMED_STEPS = 2, 5
+_TIMED_STEPS = 5
 RIVALS: dict[str, Callable[[], Trick]] = {"plain": Trick, "torch.compile": partial(Compile, 1.0)}
 UNFUSED, FUSED = "unfused", "fused"
 Clock = Callable[[Callable[[], object], torch.device], dict[str, float]]  # takes a few steps, and gives their metrics
@@ -58,7 +56,7 @@ class Check:
     expandable: bool = True  # segments, where the system has them
 
 
-def about_the_card(setting: str) -> dict[str, Any]:
+def about_the_card(setting: str) -> Metrics:
     """Lines for the report, and the precisions and plans to check. A small card is planned for as it is, too."""
     device = open_device(setting, World())
     rates, free = card_for("auto", device).rates, card_budget("auto", device).card or 0
@@ -84,16 +82,16 @@ def about_the_card(setting: str) -> dict[str, Any]:
 
 
 def _wall_clock(step: Callable[[], object], device: torch.device) -> dict[str, float]:
-    return {"step_seconds": statistics.median(timed(step, device, _TIMED_STEPS))}
+    return {"step_seconds": statistics.median(timed(step, device) for _ in range(_TIMED_STEPS))}
 
 
-def run_check(check: Check, clock: Clock = _wall_clock, has_values: bool = True) -> dict[str, Any]:
+def run_check(check: Check, clock: Clock = _wall_clock, has_values: bool = True) -> Metrics:
     """Return its metrics, as far as it came. `fault` says what went wrong, and `note` why the rest was left out.
 
     Args:
         has_values: Whether the card computes, so that a plan's gradients can be compared.
     """
-    metrics: dict[str, Any] = {"fault": None}
+    metrics: Metrics = {"fault": None}
     if not check.expandable:
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:False"
     try:
@@ -108,22 +106,17 @@ def run_check(check: Check, clock: Clock = _wall_clock, has_values: bool = True)
         elif check.card:
             _ours(setup, precision, device, clock, metrics)
         else:
-            savings = Savings(schedules=(replace(EVERY_SAVING, fused=check.way == FUSED),))
-            metrics |= _gradients(setup, replace(savings, channels_last=precision.is_half), precision, device)
-    except (CannotCompile, _LeftOut) as error:
-        metrics["note"] = f"left out: {error.reason if isinstance(error, CannotCompile) else error}"
+            strategy = replace(EVERY_SAVING, fused=check.way == FUSED)
+            savings = Savings(channels_last=precision.is_half, schedules=(strategy,))
+            metrics |= _gradients(setup, savings, precision, device)
+    except CannotCompile as error:
+        metrics["note"] = f"left out: {error.reason}"
     except Exception as error:  # which is what the report is for
-        is_full = isinstance(error, OutOfMemory) or is_out_of_memory(error)
-        reason = "out of memory" if is_full else f"{type(error).__name__}: {error}"
-        metrics["note" if check.way in RIVALS else "fault"] = reason.strip().splitlines()[0][:200].replace("|", "/")
+        metrics["note" if check.way in RIVALS else "fault"] = reason_for(error)
     return metrics
 
 
-class _LeftOut(Exception):
-    pass
-
-
-def _gradients(setup: Setup, savings: Savings, precision: Precision, device: torch.device) -> dict[str, Any]:
+def _gradients(setup: Setup, savings: Savings, precision: Precision, device: torch.device) -> Metrics:
     check = CardCheck(setup, precision, device)
     error = check.errors(savings, precision).get("gradient_error")
     return {
@@ -134,25 +127,27 @@ def _gradients(setup: Setup, savings: Savings, precision: Precision, device: tor
 
 
 def _rival(
-    setup: Setup, trick: Trick, precision: Precision, device: torch.device, clock: Clock, metrics: dict[str, Any]
+    setup: Setup, trick: Trick, precision: Precision, device: torch.device, clock: Clock, metrics: Metrics
 ) -> None:
     """With all of the card."""
     count = count_trick(setup, trick, precision, card_for(setup.config.memory.card, device))
     metrics |= {"counted_bytes": count.peak, "simulated_bytes": count.reserved, "estimated_step_seconds": count.seconds}
     if not card_budget("auto", device).holds(count.peak, count.reserved):
-        raise _LeftOut("it does not fit this card")
+        metrics["note"] = "left out: it does not fit this card"
+        return
     lay_out(model := random_model(setup), count.savings.channels_last)
     metrics |= _measured(_step_with(trick, setup, model.to(device), precision), setup, device, clock)
 
 
-def _ours(setup: Setup, precision: Precision, device: torch.device, clock: Clock, metrics: dict[str, Any]) -> None:
+def _ours(setup: Setup, precision: Precision, device: torch.device, clock: Clock, metrics: Metrics) -> None:
     """A preset runs as `train` does, and then its largest validation batch. ResNet-50 runs under `wrap`."""
     memory, is_wrapped = setup.config.memory, isinstance(setup.task, NetworkTask)
     plan = plan_call(setup, precision, device) if is_wrapped else plan_run(setup, precision, device, World())
     try:
         require_room(plan, memory.card, device, World())
     except UserError as error:
-        raise _LeftOut(str(error).partition(". ")[0]) from error
+        metrics["note"] = "left out: " + str(error).partition(". ")[0]
+        return
     cap_allocator(device, plan.budget.reserved)
     if plan.savings.schedules and memory.self_check and not is_wrapped:  # as before training
         metrics |= _gradients(setup, replace(plan.savings, compile_seconds=None), precision, device)
@@ -186,37 +181,24 @@ def _measured(
     device: torch.device,
     clock: Clock,
     then: Callable[[], object] = lambda: None,
-) -> dict[str, Any]:
+) -> Metrics:
     """At the published size. The first steps plan and compile, and make the optimiser's state."""
     batch, on_cuda = random_batch(setup.task), device.type == "cuda"
     if on_cuda:
         pinned = [replace(each, inputs=map_tensors(pinned_if_possible, each.inputs)) for each in batch.replicas]
         batch = replace(batch, replicas=pinned)  # as the loader's are
-    metrics: dict[str, Any] = {"first_step_seconds": timed(partial(step, batch), device, _FIRST_STEPS)[0]}
-    at_first = allocator_retries(device)
+    take_step = partial(step, batch)
+    metrics: Metrics = {"first_step_seconds": timed(take_step, device)}
+    timed(take_step, device)
+    retries = allocator_retries(device)
     if on_cuda:
         torch.cuda.reset_peak_memory_stats(device)
     with old_objects_frozen():
-        metrics |= clock(partial(step, batch), device)
+        metrics |= clock(take_step, device)
     then()
     if on_cuda:
-        counts = torch.cuda.memory_stats(device)
-        metrics |= {
-            "allocated_bytes": counts["allocated_bytes.all.peak"],
-            "reserved_bytes": counts["reserved_bytes.all.peak"],
-            "retries": counts["num_alloc_retries"] - at_first,
-            "refusals": counts["num_ooms"],
-        }
-        if counts["num_ooms"]:  # cuDNN catches its own, and takes a kernel with less workspace
-            metrics["note"] = f"ok, after {counts['num_ooms']} refused allocation(s)"
-    return metrics
-
-
-def timed(step: Callable[[], object], device: torch.device, times: int) -> list[float]:
-    seconds = []
-    for _ in range(times):
-        began = time.perf_counter()
-        step()
-        wait_for(device)
-        seconds.append(time.perf_counter() - began)
-    return seconds
+        refusals = torch.cuda.memory_stats(device)["num_ooms"]
+        metrics.update(retries=allocator_retries(device) - retries, refusals=refusals)
+        if refusals:  # cuDNN catches its own, and takes a kernel with less workspace
+            metrics["note"] = f"ok, after {refusals} refused allocation(s)"
+    return metrics | measured_peaks(device)

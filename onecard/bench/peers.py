@@ -1,7 +1,7 @@
 """The usual ways to save memory, each at its best."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -37,11 +37,6 @@ class Accumulation(Trick):
     def backward(self, samples: SubBatch) -> None:
         for part in samples.split(self.parts):
             super().backward(part)
-
-
-class SaveOnCpu(Trick):
-    def around(self, model: nn.Module) -> AbstractContextManager[Any]:
-        return save_on_cpu(pin_memory=True)
 
 
 @dataclass
@@ -132,10 +127,8 @@ class GradCache(Trick):
 
         def run(_: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
             own = iter(tensors)
-            self.inside, (args, kwargs) = (
-                True,
-                structure.unflatten(next(own) if torch.is_tensor(x) else x for x in leaves),
-            )
+            args, kwargs = structure.unflatten(next(own) if torch.is_tensor(x) else x for x in leaves)
+            self.inside = True
             with preserve_buffers(network) if torch.is_grad_enabled() and results else nullcontext():
                 outputs, found = tree_flatten(forward(*args, **kwargs))
             self.inside = False

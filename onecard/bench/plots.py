@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from onecard.bench.tables import Metrics
 from onecard.capture.specs import CPU
 from onecard.device.budgets import card_budget
 from onecard.device.cards import GIB
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Metrics = dict[str, Any]
 Point = tuple[float, float]
 _MARKERS = "osD^vP<>Xph"
 _CARDS = ("2GB", "4GB", "8GB", "12GB", "24GB")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 
-from onecard.bench.peers import Accumulation, Checkpoint, Compile, GradCache, Rewrites, SaveOnCpu
+from onecard.bench.peers import Accumulation, Checkpoint, Compile, GradCache, Rewrites
 from onecard.bench.trick import Around, Trick
 from onecard.capture.specs import CPU
 from onecard.device.budgets import card_budget
@@ -40,7 +40,7 @@ ROWS = (
     Row("checkpoint", "checkpoint", partial(Checkpoint, holds_buffers=False)),
     *(Row(f"checkpoint-{share}", "checkpoint", partial(Checkpoint, share / 100)) for share in (25, 50, 75, 100)),
     Row("selective", "selective", partial(Checkpoint, selective=True)),
-    Row("save_on_cpu", "offloading", SaveOnCpu),
+    Row("save_on_cpu", "offloading", partial(Checkpoint, share=0, offload=True)),
     Row("checkpoint+offload", "offloading", partial(Checkpoint, offload=True)),
     Row("compile-100", "compile", partial(Compile, 1.0)),
     Row("compile-75", "compile", partial(Compile, 0.75)),
@@ -66,5 +66,4 @@ def rows_for(only: str | None, tricks: list[str]) -> list[Row]:
         if not found:
             raise UserError(f"--only has no row {name}. The rows are {', '.join(row.name for row in ROWS)}.")
         rows += found
-    ordered = [row for row in ROWS if row in rows] + [row for row in rows if row not in ROWS]
-    return [*dict.fromkeys(ordered), *own]
+    return list(dict.fromkeys([*(row for row in ROWS if row in rows), *rows, *own]))  # in the order of ROWS

@@ -1,11 +1,10 @@
 """The benchmark's results as Markdown, LaTeX and CSV."""
 
-import csv
-import io
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from onecard.data.charts import csv_bytes
 from onecard.device.cards import GIB
 
 Metrics = dict[str, Any]
@@ -112,12 +111,5 @@ def latex(columns: Columns, caption: str) -> str:
 
 def csv_of(rows: Sequence[Metrics]) -> str:
     """Every key, unrounded."""
-
-    def cell(value: object) -> object:
-        value = " ".join(value) if isinstance(value, list | dict) else value
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if is_formula else value
-
-    table = csv.writer(text := io.StringIO())
-    table.writerows([list(rows[0]), *(map(cell, row.values()) for row in rows)])
-    return text.getvalue()
+    cells = ([" ".join(x) if isinstance(x, list | dict) else x for x in row.values()] for row in rows)
+    return csv_bytes([list(rows[0]), *cells]).decode(errors="surrogateescape")

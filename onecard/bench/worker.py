@@ -1,12 +1,11 @@
 """The process in which rows are measured, so that one that runs out of RAM does not end the benchmark."""
 
 import multiprocessing
-import sys
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
-from typing import Self
 
-from onecard.bench.measuring import Job, Metrics, environment_of, measure
+from onecard.bench.measuring import Job, measure
 from onecard.bench.rows import Row
+from onecard.bench.tables import Metrics
 
 
 def new_process() -> Executor:
@@ -20,12 +19,6 @@ class Worker:
         self.job, self.pool = job, new_process()
         self.owner: str | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.pool.shutdown()
-
     def __call__(self, method: str, row: Row) -> Metrics:
         if (owner := row.source if isinstance(row.source, str) else None) != self.owner:
             self._restart()
@@ -36,9 +29,10 @@ class Worker:
             self._restart()
             return {"flags": {"failed": f"could not {method} it: its process died, perhaps for lack of RAM"}}
 
-    def environment(self) -> Metrics:
-        return self.pool.submit(environment_of, self.job).result() | {"command": ["onecard", *sys.argv[1:]]}
+    def close(self) -> None:
+        """End the process."""
+        self.pool.shutdown()
 
     def _restart(self) -> None:
-        self.pool.shutdown()
+        self.close()
         self.pool = new_process()

@@ -2,18 +2,24 @@
 
 import json
 import statistics
+import sys
 from argparse import Namespace
 from collections import defaultdict
+from contextlib import closing
 from pathlib import Path
 
 from onecard.bench import plots, tables
 from onecard.bench.comparison import TOLERANCES
-from onecard.bench.measuring import Job, Metrics
+from onecard.bench.measuring import Job
 from onecard.bench.network_task import setup_for, source_of
 from onecard.bench.rows import Row, rows_for
+from onecard.bench.tables import Metrics
 from onecard.bench.worker import Worker
 from onecard.messages import UserError, log
+from onecard.trainer.device import open_device
+from onecard.trainer.environment import environment
 from onecard.trainer.run_folder import output_folder
+from onecard.trainer.world import World
 
 # Every row has these keys. What could not be counted or measured is None, and `note` says why.
 _KEYS = (
@@ -33,15 +39,15 @@ def run(args: Namespace) -> list[Metrics]:
     blank = dict.fromkeys(_KEYS) | {"timed_with": args.timed_with, "note": None if args.steps else "counted only"}
     results: dict[Row, Metrics] = {row: {"name": row.name, "series": row.series, **blank, "flags": {}} for row in rows}
 
-    with Worker(Job(source, tuple(args.overrides), tuple(args.timed_with))) as worker:
+    with closing(Worker(Job(source, tuple(args.overrides), tuple(args.timed_with)))) as worker:
         for row, result in results.items():
             log.info(f"Counting and checking {row.name}.")
             _add(result, worker("count", row))
             _add(result, worker("check", row))
             _judge(result)
         _time_in_alternation(worker, results, args.steps)
-        about = worker.environment()
 
+    about = environment(open_device(setup.config.device, World())) | {"command": ["onecard", *sys.argv[1:]]}
     _write(list(results.values()), about, setup.layers.name, out)
     return list(results.values())
 
@@ -66,13 +72,10 @@ def _time_in_alternation(worker: Worker, results: dict[Row, Metrics], steps: int
         for row, result in results.items():
             if result["peak_bytes"] is None or len(times[row]) < step:
                 continue
-            if (seconds := (news := worker("time", row)).pop("seconds", None)) is not None:
-                (own := times[row]).append(seconds)
-                news |= {
-                    "step_seconds": statistics.median(own),
-                    "fastest_seconds": min(own),
-                    "slowest_seconds": max(own),
-                }
+            news, own = worker("time", row), times[row]
+            if "seconds" in news:
+                own.append(news.pop("seconds"))
+                news.update(step_seconds=statistics.median(own), fastest_seconds=min(own), slowest_seconds=max(own))
             _add(result, news)
 
 

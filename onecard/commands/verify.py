@@ -10,7 +10,7 @@ from onecard.bench.network_task import NetworkTask, plan_call, setup_for, source
 from onecard.bench.networks import perturb_weights, step_of
 from onecard.bench.normalisation import coupling_fault, normalisation_fault
 from onecard.bench.peers import Accumulation
-from onecard.bench.trial import samples_at_once, small_in_float64
+from onecard.bench.trial import small_in_float64
 from onecard.bench.trick import KeyedPlain
 from onecard.device.precision import Precision
 from onecard.messages import log
@@ -63,8 +63,7 @@ def _of_a_run(setup: Setup, precision: Precision, device: torch.device) -> Outco
     comparison = Comparison(small := small_in_float64(setup), device)
     sizes = cutter_for(small.task).replica_sizes(small.config.batch.size)
     log.info(f"Checking in float64 on small inputs, as replicas of {sizes}.")
-    # If the plan offloads anything, all that can be offloaded is.
-    savings = plan.savings.scaled_down(samples_at_once(small.task), 0, FP64.width / precision.width)
+    savings = comparison.scaled_down(plan.savings, precision)
     plain, ours, accumulated = map(comparison.result, (KeyedPlain(), Planned(savings), _KeyedAccumulation(2)))
     return as_json(plan), plain, ours, accumulated
 

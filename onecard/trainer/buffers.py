@@ -1,10 +1,13 @@
 """Buffers with `persistent=False`. A state dict leaves them out, but those that training changes are state too."""
 
 from collections.abc import Mapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+
+from onecard.trainer.task.types import map_tensors
 
 _as_built: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
 
@@ -41,10 +44,11 @@ def load_buffers(model: nn.Module, changed: Mapping[str, Tensor], may_resize: bo
             modules[path].register_buffer(attribute, value.to(device, copy=True), persistent=False)
 
 
+def copy_to_host(tree: Any) -> Any:
+    """Return nested lists and dicts with a detached copy, on the host, in place of each tensor."""
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tree)
+
+
 def _copy_non_persistent(model: nn.Module) -> dict[str, Tensor]:
-    persistent = model.state_dict().keys()
-    return {
-        name: value.detach().to("cpu", copy=True)
-        for name, value in model.named_buffers(remove_duplicate=False)
-        if name not in persistent
-    }
+    persistent, buffers = model.state_dict().keys(), model.named_buffers(remove_duplicate=False)
+    return copy_to_host({name: value for name, value in buffers if name not in persistent})

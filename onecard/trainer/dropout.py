@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
@@ -58,7 +58,8 @@ class KeyedDropout:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """For any randomness that is neither dropout nor part of the batch. The generators are put back afterwards."""
-    with seeded_generators(seed), torch.random.fork_rng(devices=[device]) if device.type == "cuda" else nullcontext():
-        if device.type == "cuda":
+    cards = [device] if device.type == "cuda" else []
+    with seeded_generators(seed), torch.random.fork_rng(devices=cards):
+        if cards:
             torch.cuda.manual_seed(seed)
         yield

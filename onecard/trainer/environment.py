@@ -26,7 +26,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": sys.argv,
         "versions": {"onecard": __version__, "python": platform.python_version()}
-        | {name: _version_of(name) for name in _PACKAGES},
+        | {name: next((each.version for each in metadata.distributions(name=name)), None) for name in _PACKAGES},
         "system": platform.platform(),
         "cores": os.cpu_count(),
         "ram_bytes": psutil.virtual_memory().total,
@@ -42,10 +42,3 @@ def record_environment(folder: Path, step: int, device: torch.device, world: Wor
     entry = environment(device) | {"step": step, "processes": world.size, "plan": as_json(plan)}
     with (folder / "environment.jsonl").open("a", encoding="utf-8") as file:
         file.write(json.dumps(entry) + "\n")
-
-
-def _version_of(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:  # OpenCV comes under several names
-        return None

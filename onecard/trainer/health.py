@@ -92,7 +92,7 @@ class Watch:
 def watch_run(state: RunState) -> Watch:
     """Return the watch for a run that starts or resumes. It is idle in all but the main process."""
     term = state.step.task.watched_loss
-    if not state.logbook or (term == "loss" and len(state.step.updates) > 1):  # adversaries' losses need not fall
+    if not state.logbook or (term == "loss" and len(state.step.updates) > 1):  # a GAN's losses need not fall
         return Watch(state.step.task, None, {})
     return Watch(state.step.task, term, read_log(state.logbook.folder)["train"])
 

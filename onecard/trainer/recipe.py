@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from onecard.messages import UserError
+from onecard.trainer.buffers import copy_to_host
 from onecard.trainer.task.base import Task
-from onecard.trainer.task.types import Update, map_tensors
+from onecard.trainer.task.types import Update
 
 _NORMS = nn.modules.batchnorm._NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm
 
@@ -37,10 +39,15 @@ def updates_of(task: Task[Any], model: nn.Module) -> list[Update]:
     for update in updates if slower or spared else ():
         groups = []
         for group in update.optimizer.param_groups:
-            for is_slower, is_spared in ((False, False), (False, True), (True, False), (True, True)):
-                own = [each for each in group["params"] if (each in slower, each in spared) == (is_slower, is_spared)]
-                changes = {"lr": group["lr"] * optim.backbone_lr} if is_slower else {}
-                groups += [group | changes | ({"weight_decay": 0.0} if is_spared else {}) | {"params": own}] * bool(own)
+            for is_slower, is_spared in product((False, True), repeat=2):
+                part = dict(group)
+                part["params"] = [x for x in group["params"] if (x in slower, x in spared) == (is_slower, is_spared)]
+                if is_slower:
+                    part["lr"] = group["lr"] * optim.backbone_lr
+                if is_spared:
+                    part["weight_decay"] = 0.0
+                if part["params"]:
+                    groups.append(part)
         update.optimizer.param_groups = groups
     return updates
 
@@ -63,7 +70,7 @@ class Average:
 
     def __init__(self, model: nn.Module, decay: float, warm_up: bool) -> None:
         self.model, self.decay, self.warm_up = model, decay, warm_up
-        self.state, self.updates = self._copy(), 0
+        self.state, self.updates = dict(copy_to_host(model.state_dict())), 0
 
     def update(self) -> None:
         decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warm_up else self.decay
@@ -74,20 +81,13 @@ class Average:
                 if not mean.sum().isfinite():  # an attention mask's -inf has no average
                     mean.copy_(torch.where(mean.isfinite(), mean, value.cpu()))
             else:
-                self.state[name] = _on_the_host(value)
+                self.state[name] = copy_to_host(value)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        own = self._copy()
+        own = dict(copy_to_host(self.model.state_dict()))
         self.model.load_state_dict(self.state)
         try:
             yield
         finally:
             self.model.load_state_dict(own)
-
-    def _copy(self) -> dict[str, Any]:
-        return dict(_on_the_host(self.model.state_dict()))
-
-
-def _on_the_host(state: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.to("cpu", copy=True), state)

@@ -12,7 +12,7 @@ from onecard.trainer.buffers import changed_buffers, load_buffers
 from onecard.trainer.checkpoint import Checkpoints
 from onecard.trainer.logbook import Logbook
 from onecard.trainer.run_folder import BEST, LAST
-from onecard.trainer.schedule import History, Schedule
+from onecard.trainer.schedule import History, LRSchedule
 from onecard.trainer.step import Step
 from onecard.trainer.task.types import State
 
@@ -28,7 +28,7 @@ class RunState:
         self.step, self.checkpoints, self.data_record = step, checkpoints, data_record
         self.world, self.config = step.world, step.task.config
         train = self.config.train
-        self.schedule = Schedule(self.config.optim, train.epochs, steps_per_epoch, History(), step.task.rate_factor)
+        self.schedule = LRSchedule(self.config.optim, train.epochs, steps_per_epoch, History(), step.task.rate_factor)
         length = train.max_steps if train.overfit and train.max_steps else train.epochs * steps_per_epoch
         self.total_steps: int = min(length, train.max_steps or sys.maxsize)
         self.val_every: int = train.val_every_steps or train.val_every * steps_per_epoch

@@ -19,7 +19,7 @@ class History:
 
 
 @dataclass
-class Schedule:
+class LRSchedule:
     """docs/configuration.md describes each. `own` is the task's, which replaces them."""
 
     optim: OptimConfig

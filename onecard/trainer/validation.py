@@ -11,6 +11,7 @@ import torch
 from onecard.data.images import Array
 from onecard.messages import UserError, log, notice
 from onecard.trainer import signals
+from onecard.trainer.buffers import copy_to_host
 from onecard.trainer.evaluation import Evaluator
 from onecard.trainer.logbook import Logbook
 from onecard.trainer.progress import metrics_in_words
@@ -98,7 +99,7 @@ class Validation:
     def _is_finite_with_other_weights(self, indices: Sequence[int]) -> bool:
         """An untrained network may overflow, or leave a metric such as precision without a denominator."""
         parameters = [parameter for parameter in self.evaluator.model.parameters() if parameter.requires_grad]
-        saved, generator = [parameter.to("cpu", copy=True) for parameter in parameters], torch.Generator()
+        saved, generator = copy_to_host(parameters), torch.Generator()
         try:
             for seed in range(_OTHER_WEIGHTS):
                 generator.manual_seed(seed // 2)

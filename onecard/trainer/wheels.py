@@ -20,7 +20,7 @@ _AMD_COMPUTE_DEVICE = Path("/dev/kfd")
 
 
 @dataclass(frozen=True)
-class Card:
+class InstalledCard:
     name: str
     capability: tuple[int, int] | None  # old drivers do not report it
     driver: int | None = None
@@ -52,7 +52,7 @@ def require_kernels_for(device: torch.device) -> None:
         return
     capability = torch.cuda.get_device_capability(device)
     if not any(_runs_on(architecture, capability) for architecture in torch.cuda.get_arch_list()):
-        card = Card(torch.cuda.get_device_name(device), capability)
+        card = InstalledCard(torch.cuda.get_device_name(device), capability)
         raise UserError(_advice(card, "has no code for compute capability {}.{}".format(*capability)))
 
 
@@ -65,7 +65,7 @@ def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
     return built <= capability and (match[1] == "compute" or built[0] == capability[0])
 
 
-def _advice(card: Card, cause: str) -> str:
+def _advice(card: InstalledCard, cause: str) -> str:
     capability, driver = card.capability or _OLDEST_CARD, card.driver or _CU130_DRIVER
     # cu126 has no code for capability 10 and later, so those cards need cu130 whatever their driver.
     modern = capability >= (10, 0) or (capability >= _CU130_CARD and driver >= _CU130_DRIVER)
@@ -82,7 +82,7 @@ def _advice(card: Card, cause: str) -> str:
     )
 
 
-def _ask_driver() -> Card | None:
+def _ask_driver() -> InstalledCard | None:
     for fields in ("name,driver_version,compute_cap", "name,driver_version"):
         try:
             command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
@@ -92,5 +92,5 @@ def _ask_driver() -> Card | None:
         except (OSError, subprocess.SubprocessError):
             continue
         if match := re.match(r"(.+?), (\d+)\.[\d.]+(?:, (\d+)\.(\d+))?", answer):
-            return Card(match[1], (int(match[3]), int(match[4])) if match[3] else None, int(match[2]))
+            return InstalledCard(match[1], (int(match[3]), int(match[4])) if match[3] else None, int(match[2]))
     return None

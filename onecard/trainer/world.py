@@ -94,14 +94,9 @@ class World:
 
     def sum_(self, tensors: Iterable[Tensor]) -> None:
         """In place and tensor by tensor, so that no bucket adds to the planned peak."""
-        if self.size > 1:
-            _wait([dist.all_reduce(tensor, async_op=True) for tensor in tensors])
+        for tensor in tensors if self.size > 1 else ():
+            dist.all_reduce(tensor)
 
     def copy_from_main_(self, tensors: Iterable[Tensor]) -> None:
-        if self.size > 1:
-            _wait([dist.broadcast(tensor.detach(), src=0, async_op=True) for tensor in tensors])
-
-
-def _wait(transfers: list[Any]) -> None:
-    for transfer in transfers:
-        transfer.wait()
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor.detach(), src=0)

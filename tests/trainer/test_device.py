@@ -16,7 +16,7 @@ from onecard.device.budgets import card_budget, host_budget, host_memory
 from onecard.device.reserving import use_expandable_segments
 from onecard.messages import UserError
 from onecard.trainer.device import choose_precision, open_device
-from onecard.trainer.wheels import Card, _advice
+from onecard.trainer.wheels import InstalledCard, _advice
 from onecard.trainer.world import World
 from onecard.versions import TESTED
 from tests.helpers import ROOT
@@ -156,7 +156,7 @@ def test_the_readme_the_install_page_and_the_message_name_the_same_build(card, c
     page, readme = (
         " ".join((ROOT / name).read_text(encoding="utf-8").split()) for name in ("docs/install.md", "README.md")
     )
-    build = re.search(r"whl/(cu\d+)", _advice(Card(card, capability), ""))[1]
+    build = re.search(r"whl/(cu\d+)", _advice(InstalledCard(card, capability), ""))[1]
     assert re.search(rf"\| {card}[^|]*\| [^|]+ \| `(cu\d+)`", page)[1] == build
     old_cards = re.search(r"`cu126` for (.*?), and on Windows `cu130` for all later ones", readme)[1]
     assert (card in old_cards) == (build == "cu126")

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from onecard.config.schema import OptimConfig
 from onecard.trainer.batches import TrainingBatches
-from onecard.trainer.schedule import History, Schedule
+from onecard.trainer.schedule import History, LRSchedule
 from onecard.trainer.setup import prepare
 from onecard.trainer.world import World
 from tests import standin
@@ -35,7 +35,7 @@ def stock_schedule(optimizer, name, warmup, steps):
 def test_rates_are_pytorch_s(name, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     theirs = stock_schedule(optimizer, name, warmup, 21)
-    ours = Schedule(OptimConfig(schedule=name, warmup_steps=warmup), 3, 7, History())
+    ours = LRSchedule(OptimConfig(schedule=name, warmup_steps=warmup), 3, 7, History())
     for step in range(22):
         assert ours.factor(step) == pytest.approx(theirs.get_last_lr()[0], abs=1e-12)
         optimizer.step()

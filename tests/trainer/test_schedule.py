@@ -1,11 +1,11 @@
 import pytest
 
 from onecard.config.schema import OptimConfig
-from onecard.trainer.schedule import History, Schedule
+from onecard.trainer.schedule import History, LRSchedule
 
 
 def factors(epochs, **optim):
-    schedule = Schedule(OptimConfig(**optim), epochs, 1, History())
+    schedule = LRSchedule(OptimConfig(**optim), epochs, 1, History())
     return [schedule.factor(epoch) for epoch in range(epochs)]
 
 
@@ -19,7 +19,7 @@ def test_linear():
 
 
 def test_rollback_scales_the_best_model_s_rate_and_gives_up():
-    schedule = Schedule(OptimConfig(schedule="rollback", gamma=0.6), 1000, 1, History())
+    schedule = LRSchedule(OptimConfig(schedule="rollback", gamma=0.6), 1000, 1, History())
     assert [schedule.observe(score) for score in (5, 6, 6, 4)] == [False, False, True, False]
     seen = []
     while not schedule.gave_up:

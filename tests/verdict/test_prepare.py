@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from onecard.data.archives import unpacking
 from onecard.data.archives.downloads import place_archives
-from onecard.data.archives.reading import Archive
+from onecard.data.archives.reading import ArchiveFile
 from onecard.messages import UserError
 from onecard.trainer.progress import counted
 from onecard.trainer.task.finding import families, find_task
@@ -202,7 +202,7 @@ def test_the_target_may_be_a_link_but_none_inside_it_is_written_through():
 def test_a_user_s_differing_file_is_kept_and_a_lost_one_comes_back(monkeypatch):
     unpack(write_archive("a.tar.gz", FILES))
     with monkeypatch.context() as patched:
-        patched.delattr(Archive, "members")  # it is not read again
+        patched.delattr(ArchiveFile, "members")  # it is not read again
         assert unpack("a.tar.gz") == {"a.tar.gz": 0}
     Path("root/pictures/1.bin").unlink()
     Path("root/pictures/3.bin").write_bytes(mine := bytes(3000))

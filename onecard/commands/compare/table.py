@@ -1,6 +1,7 @@
 """The rows of `onecard compare` as text: a column for each group of runs."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from onecard.messages import gib
@@ -9,34 +10,39 @@ _LONGEST_CELL = 44
 
 
 def table_of(rows: Sequence[Mapping[str, Any]]) -> str:
-    def line(title: str, cells: Sequence[object]) -> list[str]:
-        texts = map(str, cells)
-        return [title, *(text if len(text) <= _LONGEST_CELL else f"...{text[3 - _LONGEST_CELL :]}" for text in texts)]
-
     def listed(key: str) -> list[str]:
         return [", ".join("-" if value is None else str(value) for value in dict.fromkeys(row[key])) for row in rows]
 
-    metrics = dict.fromkeys(name for row in rows for name in row["metrics"])
-    peaks = (row["peak_memory_bytes"] for row in rows)
-    sections = [
-        [line("", [f"[{number}]" for number, _ in enumerate(rows, 1)]), line("seeds", listed("seeds"))]
-        + [line(key, [_setting(row["differs"][key]) for row in rows]) for key in rows[0]["differs"]],
-        [line("validated at step", listed("scored_steps"))]
-        + [line(name, [_spread(row["metrics"].get(name)) for row in rows]) for name in metrics],
-        [
-            line("steps", listed("steps")),
-            line("last training loss", [_spread(row["last_loss"]) for row in rows]),
-            line("seconds a step", [_spread(row["step_seconds"]) for row in rows]),
-            line("hours in steps", [_spread(row["train_seconds"], 3600) for row in rows]),
-            line("peak memory", ["-" if peak is None else gib(peak) for peak in peaks]),
-            line("device", listed("devices")),
-        ],
-    ]
-    widths = [max(map(len, column)) for column in zip(*(cells for part in sections for cells in part), strict=True)]
-    parts = ["\n".join("   ".join(map(str.ljust, cells, widths)).rstrip() for cells in part) for part in sections]
+    def spread(key: str, unit: float = 1) -> list[str]:
+        return [_spread(row[key], unit) for row in rows]
+
+    labels = [f"[{number}]" for number, _ in enumerate(rows, 1)]
+    settings = {key: [_setting(row["differs"][key]) for row in rows] for key in rows[0]["differs"]}
+    metrics = {name: [_spread(row["metrics"].get(name)) for row in rows] for each in rows for name in each["metrics"]}
+    costs = {
+        "steps": listed("steps"),
+        "last training loss": spread("last_loss"),
+        "seconds a step": spread("step_seconds"),
+        "hours in steps": spread("train_seconds", 3600),
+        "peak memory": ["-" if (peak := row["peak_memory_bytes"]) is None else gib(peak) for row in rows],
+        "device": listed("devices"),
+    }
+    sections = (
+        {"": labels, "seeds": listed("seeds"), **settings},
+        {"validated at step": listed("scored_steps"), **metrics},
+        costs,
+    )
+    blocks = [[[title, *map(_shortened, cells)] for title, cells in section.items()] for section in sections]
+    widths = [max(map(len, column)) for column in zip(*chain(*blocks), strict=True)]
+    parts = ["\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in block) for block in blocks]
     legend = "\n".join(f"[{number}] {', '.join(row['runs'])}" for number, row in enumerate(rows, 1))
-    has_seeds = any(len(row["runs"]) > 1 for row in rows)
-    return "\n\n".join([legend, *parts, *["A figure is the mean +- the standard deviation over seeds."] * has_seeds])
+    if any(len(row["runs"]) > 1 for row in rows):
+        parts.append("A figure is the mean +- the standard deviation over seeds.")
+    return "\n\n".join([legend, *parts])
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_CELL else f"...{text[3 - _LONGEST_CELL :]}"
 
 
 def _setting(value: object) -> str:
