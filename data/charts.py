@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
+    """Return rows as a CSV file. Text that a spreadsheet would take for a formula gets a leading quote."""
+
     def cell(value: object) -> object:
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{value}" if is_formula else value

@@ -33,7 +33,7 @@ _DTYPES = {
 
 
 def load_inertly(path: Path) -> Any:
-    """The tensors and plain values in a file of any of torch's three formats, on the CPU.
+    """Return the tensors and plain values in a file of any of torch's three formats, on the CPU.
 
     A damaged file can make it raise any error.
     """

@@ -11,21 +11,21 @@ _MOST_IN_A_LEGEND = 300
 
 
 def heat_map(values: Array, top: float) -> Array:
-    """0 is dark blue, `top` and above dark red, and unknown (not finite) black."""
+    """Colour values from dark blue at 0 to dark red at `top` and above. Those that are not finite are black."""
     known = np.isfinite(values)
     levels = np.rint(np.where(known, values, 0).clip(0, top) * (255 / top)).astype(np.uint8)
     return cv2.applyColorMap(levels, cv2.COLORMAP_TURBO)[..., ::-1] * known[..., None]
 
 
 def shrunk(picture: Array, longest: int) -> Array:
-    """With no side longer than `longest`."""
+    """Return the picture, scaled down if a side is longer than `longest`."""
     factor = longest / max(picture.shape[:2])
     size = [max(1, round(side * factor)) for side in picture.shape[1::-1]]
     return picture if factor >= 1 else cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
 
 
 def captioned(picture: Array, text: str, left: int = 3) -> Array:
-    """The picture under a strip of text."""
+    """Return the picture under a strip of text."""
     strip = np.full((20, picture.shape[1], 3), 255, np.uint8)
     text = text.encode("ascii", "replace").decode()  # all that the font has
     cv2.putText(strip, text, (left, 15), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0), 1, cv2.LINE_AA)
@@ -33,7 +33,7 @@ def captioned(picture: Array, text: str, left: int = 3) -> Array:
 
 
 def grid(pictures: Sequence[Array], columns: int, gap: int = 4) -> Array:
-    """Pictures in reading order on white, each in a cell as large as the largest."""
+    """Lay pictures out in reading order on white, each in a cell as large as the largest."""
     height, width = (max(picture.shape[axis] for picture in pictures) + gap for axis in (0, 1))
     rows = -(-len(pictures) // columns)
     sheet = np.full((rows * height - gap, min(columns, len(pictures)) * width - gap, 3), 255, np.uint8)
@@ -44,7 +44,7 @@ def grid(pictures: Sequence[Array], columns: int, gap: int = 4) -> Array:
 
 
 def with_legend(picture: Array, colours: Mapping[str, Sequence[int]]) -> Array:
-    """The picture above a swatch and a name for each colour, of the first few hundred."""
+    """Return the picture above a legend, with a swatch and a name for each of the first few hundred colours."""
     if not colours:
         return picture
     width, cells = min(picture.shape[1], 40 + 9 * max(map(len, colours))), []

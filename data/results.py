@@ -19,14 +19,14 @@ MANIFEST = ".onecard-results.json"
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """Numbered, where two would be one file on a disk that ignores letter case."""
+    """Return the names, with a number before any two that would be one file on a disk that ignores letter case."""
     while (uses := Counter(map(str.lower, names))) and max(uses.values()) > 1:
         names = [name if uses[name.lower()] == 1 else f"{number}_{name}" for number, name in enumerate(names, 1)]
     return list(names)
 
 
 def images_in(files: Sequence[Path], usage: str = "Give images or their folder.") -> list[Path]:
-    """Files as they are, and the images below folders but for earlier results. Each comes once."""
+    """Return the given files and the images below the given folders, each once. Earlier results are left out."""
     images: dict[Path, Path] = {}
     for file in files:
         found = [file]
@@ -40,10 +40,11 @@ def images_in(files: Sequence[Path], usage: str = "Give images or their folder."
 
 
 class Results:
-    """The files of one command. It replaces only what an earlier one wrote, and nobody has changed since.
+    """Writes the files of one command. It replaces only what onecard wrote earlier and nobody has changed since.
 
-    Each file is `of` something, such as an input's name. Earlier files of the same thing are removed. One that is of
-    nothing in particular is of `command`, so that two commands can share a folder.
+    Each file belongs to something, such as an input's name, which `write` takes as `of`. On leaving the context,
+    earlier files that belong to the same things are removed. By default a file belongs to `command`, so that two
+    commands can share a folder.
     """
 
     def __init__(self, folder: Path, command: str = "") -> None:
@@ -51,6 +52,7 @@ class Results:
         self._earlier, self._own = _manifest(folder), dict[str, list[str]]()
 
     def write(self, name: str, content: bytes | Array | Image.Image, of: str = "") -> Path:
+        """Write bytes or an image as the file `name`, and return its path."""
         path = self.folder / name
         data = content if isinstance(content, bytes) else encoded(content, path.suffix)
         if path.exists() and _digest(path.read_bytes()) not in (_digest(data), *self._earlier.get(name, ())[:1]):
@@ -63,7 +65,7 @@ class Results:
         return path
 
     def submit(self, members: Mapping[str, Path]) -> None:
-        """A benchmark's archive, from names in it to files."""
+        """Write submission.zip for a benchmark's server. `members` gives the file for each name in it."""
         if members:
             with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
                 for name, path in members.items():

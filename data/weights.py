@@ -27,6 +27,8 @@ class DamagedFile(UserError):
 
 @dataclass(frozen=True)
 class Weights:
+    """What a weight file holds."""
+
     path: Path
     tensors: dict[str, Tensor]  # without DataParallel's `module.` prefix
     settings: Settings | None  # the config that trained them, if the file is one of ours
@@ -63,6 +65,7 @@ def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda fold
 
 
 def is_checkpoint(content: Any, path: Path) -> bool:
+    """Return whether a file's content is one of our checkpoints or exports. Raise if it is too new or damaged."""
     if not (isinstance(content, dict) and {"format", "config", "model"} <= content.keys()):
         return False
     if content["format"] > CHECKPOINT_FORMAT:
@@ -73,7 +76,7 @@ def is_checkpoint(content: Any, path: Path) -> bool:
 
 
 def _require_checksums(path: Path) -> None:
-    """torch writes them but does not check them, so a changed byte would silently change a weight."""
+    """Raise if a zip member's checksum is wrong. torch does not check them, so a weight could change silently."""
     with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
         if archive.testzip() is None:
             return
@@ -98,7 +101,7 @@ def write_export(path: Path, state: Mapping[str, Any], buffers: Mapping[str, Ten
 
 
 def _load_safetensors(path: Path) -> Any:
-    """An export of ours is given the shape of a checkpoint."""
+    """Return a file's tensors or, for one of our exports, a dict like a checkpoint's."""
     with safetensors.safe_open(path, "pt") as file:
         about = (file.metadata() or {}).get(_EXPORT_KEY)
     tensors = safetensors.torch.load_file(path)
@@ -110,7 +113,7 @@ def _load_safetensors(path: Path) -> Any:
 
 
 def load_file(path: Path) -> Any:
-    """The tensors and plain values in a `torch.save` file, on the CPU. Whole objects in it are read as data."""
+    """Return the tensors and plain values in a weight file, on the CPU. Pickled objects are read as data."""
     if not path.is_file():
         raise UserError(f"There is no file {path}. Check the path in weights=.")
     try:
@@ -130,7 +133,9 @@ def split_by_prefix(tensors: Mapping[str, Tensor], *prefixes: str) -> tuple[dict
 
 
 def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
-    """For fine-tuning: the file's tensors, but the model's own for a part that is missing or of another size."""
+    """Return the file's tensors for fine-tuning. A part in `prefixes` that is missing or of another size starts
+    anew.
+    """
     tensors = dict(weights.tensors)
     for prefix in prefixes:
         own, _ = split_by_prefix(model.state_dict(), prefix)
@@ -141,7 +146,9 @@ def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]
 
 
 def unused_parts(model: nn.Module) -> dict[str, Tensor]:
-    """Such as a backbone's ImageNet classifier. It is never run, so a file may have any, or none."""
+    """Return the frozen parameters, such as a backbone's ImageNet classifier. They never run, so a file need not
+    match.
+    """
     return {key: each.detach() for key, each in model.named_parameters() if not each.requires_grad}
 
 

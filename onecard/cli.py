@@ -1,4 +1,4 @@
-"""The command line: arguments in; text or JSON, and an exit status, out."""
+"""The command line: parse the arguments, run a command, and turn its errors into messages and an exit status."""
 
 import argparse
 import errno
@@ -47,7 +47,11 @@ _REMEDIES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space; a run 
 
 
 def main(argv: Sequence[str] | None = None, run: Callable[[argparse.Namespace], Any] | None = None) -> int:
-    """Run a command, and return its exit status. train.py gives its own `run`, so that an edited copy works."""
+    """Run a command, and return its exit status.
+
+    Args:
+        run: Is called in place of the command's own `run`. train.py gives its own, so that an edited copy works.
+    """
     args = _parse(argv)
     is_main_process = os.environ.get("RANK", "0") == "0"
     stdout = sys.stdout
@@ -117,7 +121,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _is_a_file(word: str) -> bool:
-    """`id=3.jpg` is one, if it exists."""
+    """Return whether a word is a path and not a setting. `id=3.jpg` is a path if that file exists."""
     return not _SETTING.match(word) or (os.path.exists(word) and not word.startswith(("weights=", "out=")))  # noqa: PTH110
 
 
@@ -141,7 +145,10 @@ def _add_command(commands: Any, name: str) -> argparse.ArgumentParser:
 
 
 class _Console(logging.Handler):
-    """Writes above any progress bar: news to standard output; notices, once each, and errors to standard error."""
+    """Prints log records above any progress bar.
+
+    Progress goes to standard output. Notices, each only once, and errors go to standard error.
+    """
 
     def __init__(self) -> None:
         super().__init__()

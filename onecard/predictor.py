@@ -37,7 +37,10 @@ class Predictor:
         self._evaluator = evaluator_for(setup, open_device(setup.config.device, World()), World())
 
     def __call__(self, *images: Any) -> Array:
-        """Each is a path, a PIL image, or an array of [H, W] or [H, W, 3] in RGB order. A video is a list of them."""
+        """Return the prediction for one sample's images.
+
+        Each is a path, a PIL image, or an array of [H, W] or [H, W, 3] in RGB order. A video is a list of them.
+        """
         own = self._evaluator
         given = [_as_file(each, f"Argument {place}") for place, each in enumerate(images, 1)]
         wanted = own.task.images_per_prediction(own.model)
@@ -47,6 +50,7 @@ class Predictor:
 
 
 def _as_file(image: Any, name: str) -> Any:
+    """Return an argument in a form that the image readers take. `name` stands for it in error messages."""
     if isinstance(image, str | os.PathLike):
         return user_path(os.fspath(image))
     if isinstance(image, list | tuple):

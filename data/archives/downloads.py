@@ -34,10 +34,12 @@ class Download:
     optional: bool = False
 
     def is_named(self, file: str) -> bool:
+        """Return whether a file's name is that of this download."""
         stem = stem_of(file)
         return stem is not None and any(fnmatchcase(stem, each) for each in (stem_of(self.name) or "", *self.also))
 
     def is_below(self, root: Path) -> bool:
+        """Return whether this download is unpacked somewhere below `root`."""
         top, files = root.resolve().name, [mark.rpartition("/")[2] for mark in self.marks if "." in mark]
 
         def is_marked(folder: Path) -> bool:
@@ -79,6 +81,7 @@ def place_archives(
 
 
 def missing_downloads(root: Path, downloads: Sequence[Download]) -> list[Download]:
+    """Return the required downloads that are not unpacked below `root`."""
     return [each for each in downloads if not each.optional and not each.is_below(root)]
 
 

@@ -43,6 +43,8 @@ class Member:
 
 @dataclass(frozen=True)
 class ArchiveFile:
+    """An archive on the disk, in one or several parts, and where its files belong."""
+
     path: Path  # without a part's number
     stem: str
     kind: str

@@ -26,6 +26,8 @@ ShowProgress = Callable[[Iterable[Any], int, str], Iterable[Any]]  # (items, tot
 
 
 class Content(NamedTuple):
+    """A file's size and checksum, by which two files are compared."""
+
     size: int
     crc: int
 
@@ -170,7 +172,9 @@ def _write_file(member: Member, path: Path, root: Path) -> None:
 
 
 def _is_unpacked(archive: ArchiveFile, root: Path) -> bool:
-    """Whether neither the archive nor its files have changed since it was unpacked. Reading it again may take hours."""
+    """Return whether neither the archive nor its files have changed since it was unpacked. Reading it may take
+    hours.
+    """
     with suppress(UserError, OSError, KeyError, TypeError):  # without a sound record, the files are compared
         record = read_json(_record_of(archive, root))
         is_finished = not _record_of(archive, root, _UNFINISHED).exists()

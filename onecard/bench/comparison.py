@@ -1,4 +1,4 @@
-"""The one comparison with the plain step, which `verify`, the check on the card, `gpu-check` and `bench` all make.
+"""Comparing a step with the plain step, for `verify`, `bench`, `gpu-check` and the check before training.
 
 In float64 the tolerances are fixed. A card computes in float32 at best, where rounding alone can move a gradient by
 percents. So there the plain step is also run on slightly changed inputs and weights, and how far that moves it sets
@@ -39,7 +39,7 @@ _TIMES_THE_NOISE = 4
 
 @dataclass(frozen=True)
 class Result:
-    """Of one step, on the host."""
+    """What one step computed, copied to the host."""
 
     loss: float
     gradients: dict[str, Tensor]  # as the optimisers are given them
@@ -48,12 +48,17 @@ class Result:
 
 
 class Error(NamedTuple):
+    """A relative error, and the largest one that rounding explains."""
+
     size: float  # relative
     tolerance: float
 
 
 def relative_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
-    """The L2 norm of the difference of all tensors together, over that of `expected`. A missing tensor is zeros."""
+    """Return the L2 norm of the difference over that of `expected`, for all tensors together.
+
+    A tensor that is missing on one side counts as zeros.
+    """
     zero = torch.zeros(())
     gap = sum(
         (actual.get(key, zero).double() - expected.get(key, zero).double()).square().sum().item()
@@ -64,7 +69,10 @@ def relative_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> fl
 
 
 def errors_of(actual: Result, expected: Result) -> dict[str, float]:
-    """In half precision rounding can turn a deep network's gradient altogether, and then only its norms still tell."""
+    """Return the relative errors of the loss, the gradients, the gradients' norms and the buffers.
+
+    The norms are for half precision, where rounding can change the direction of a deep network's gradient completely.
+    """
     norms = (map_tensors(torch.linalg.vector_norm, each.gradients) for each in (actual, expected))
     # A buffer may hold an infinite bound, whose difference from itself would be NaN.
     buffers = (map_tensors(lambda x: x.nan_to_num(math.nan, 1, -1), each.buffers) for each in (actual, expected))
@@ -77,6 +85,12 @@ def errors_of(actual: Result, expected: Result) -> dict[str, float]:
 
 
 def result_of(step: TrickStep, batch: Batch, applies: bool = True, with_updates: bool = False) -> Result:
+    """Take a step, and return what it computed.
+
+    Args:
+        applies: Whether the optimisers update the weights.
+        with_updates: Take a second step too, and fill in how far the weights have moved.
+    """
     parameters, gradients = dict(step.network.named_parameters()), {}
     start = copy_to_host(parameters if with_updates else {})
     loss = step(batch, lambda: gradients.update(gradients_of(parameters)), applies)
@@ -92,7 +106,7 @@ def gradients_of(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Comparison:
-    """Takes a small step on made-up data, with a trick and without."""
+    """Takes a small step on random data with a trick, and compares it with the plain step."""
 
     def __init__(self, small: Setup, device: torch.device) -> None:
         self.setup, self.device, self.batch = small, device, random_batch(small.task)
@@ -110,7 +124,13 @@ class Comparison:
     def result(
         self, trick: Trick, precision: Precision | None = None, change: float = 0, with_updates: bool = False
     ) -> Result:
-        """In float64, unless a `precision` asks for the step that a card is checked with. `change` adds noise."""
+        """Build the network anew, take one step with `trick`, and return what it computed.
+
+        Args:
+            precision: A card's precision. The weights are then not updated. None means float64.
+            change: The relative size of the noise that is added to the inputs and the weights.
+            with_updates: As in `result_of`.
+        """
         model, generator = random_model(self.setup), torch.Generator().manual_seed(0)
         is_exact, precision = precision is None, precision or FP64
 
@@ -129,7 +149,10 @@ class Comparison:
         return result_of(step, replace(self.batch, replicas=replicas), is_exact, with_updates)
 
     def sizes(self, trick: Trick, with_updates: bool = False) -> dict[str, float | None]:
-        """The errors in float64. A trick that updates the weights during backward leaves no gradient to compare."""
+        """Return a trick's gradient, buffer and update errors in float64. None means that it was not compared.
+
+        A trick that updates the weights during backward leaves no gradient to compare.
+        """
         is_keyed = trick.keyed_dropout and bool(KeyedDropout(random_model(self.setup).train(), torch.empty(0)).layers)
         if (key := (is_keyed, with_updates)) not in self._plain:
             self._plain = {key: self.result(KeyedPlain() if is_keyed else Trick(), with_updates=with_updates)}
@@ -160,7 +183,7 @@ class Comparison:
 
 
 class Planned(Trick):
-    """One of our plans, on the runner that training uses."""
+    """A trick that takes the step with one of our plans, through the same runner as training."""
 
     keyed_dropout = True
 
@@ -171,12 +194,14 @@ class Planned(Trick):
         self.losses: dict[Loss, int] = {}
 
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Remember the optimiser, and bring its state back to the card before each of its steps."""
         self.optimizers.append(optimizer)
         device = optimizer.param_groups[0]["params"][0].device
         optimizer.register_step_pre_hook(lambda *_: move(state_tensors(optimizer), device))
         return optimizer
 
     def step(self, batch: SubBatch) -> None:
+        """Leave the batch's gradient in `.grad`. The first call makes the runner."""
         if not self.runner:
             self.runner = runner_for(batch.task, batch.model, batch.precision, self.savings, len(self.optimizers))
             if self.savings.budget:

@@ -70,6 +70,7 @@ def _partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
 
 
 def _as_a_segment(graph: fx.Graph, frees_inputs: bool) -> Segment:
+    """Turn an FX graph into one of the planner's segments, fused and counted."""
     made: dict[fx.Node, Any] = {}  # a value, or one for each of several results
     segment, steps = Segment(), []
 
@@ -111,6 +112,8 @@ def _as_a_segment(graph: fx.Graph, frees_inputs: bool) -> Segment:
 
 
 def _estimated(module: fx.GraphModule, inputs: Any, frees_inputs: bool) -> Callable[[list[Any]], Any]:
+    """Return a function that runs the graph. Under a `Counter`, it is counted as if it were fused."""
+
     def call(arguments: list[Any]) -> Any:
         counter = next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Counter)), None)
         if counter is None:

@@ -34,23 +34,28 @@ _COPIES = torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default
 
 @dataclass(frozen=True)
 class Counted:
-    peak: int  # of training
+    """The counted memory of one step, in bytes, and its work and estimated time."""
+
+    peak: int  # of the tensors on the card, in training
     reserved: int  # with workspace and the allocator's waste
-    host: int
-    moved: int
+    host: int  # offloaded to RAM
+    moved: int  # copied between the card and the host
     work: Work
     seconds: float
     savings: Savings  # for a peer, only its layout
 
 
 def count_plan(setup: Setup, size: str, precision: Precision, card: Card) -> Counted:
-    """The planner has counted its choice already, with the same counter and the same cost for each call."""
+    """Plan a run for a card of `size`, such as 4GB, and return the planner's own count of its step.
+
+    The planner uses the same counter and costs as `count_trick`, so the two can be compared.
+    """
     plan = plan_run(setup.changed({"memory.card": size}), precision, CPU, World(), card, is_elsewhere=True)
     return Counted(plan.train_peak, plan.train_reserved, plan.host, plan.moved, plan.work, plan.seconds, plan.savings)
 
 
 def count_trick(setup: Setup, trick: Trick, precision: Precision, card: Card) -> Counted:
-    """A whole step, with the optimisers' state alive."""
+    """Count a whole step with `trick` on fake tensors. The optimisers' state is included."""
     real, task, example = setup.build_model(initialise=False), setup.task, setup.task.example()
     sizes = cutter_for(task).replica_sizes(setup.config.batch.size)
     one = make_batch(task, {0: task.collate([example])}, [1], Seeds(0), World())
@@ -83,13 +88,13 @@ def count_trick(setup: Setup, trick: Trick, precision: Precision, card: Card) ->
 
 
 def _fused_dropout(layer: nn.Dropout, x: Tensor) -> Tensor:
-    """As on CUDA, which keeps a byte of mask for each value. The CPU keeps a float."""
+    """Apply dropout as CUDA does, which keeps one byte of mask for each value. The CPU keeps a float."""
     is_fused = layer.training and 0 < layer.p < 1 and not layer.inplace
     return torch.native_dropout(x, layer.p, True)[0] if is_fused else nn.Dropout.forward(layer, x)
 
 
 def _make_state(step: TrickStep) -> None:
-    """As a first step would, in a fraction of its time."""
+    """Make the optimisers' state. A whole first step would do that too, but takes much longer."""
     for update in step.updates:
         for parameter in (each for each in update.parameters if each.requires_grad):
             parameter.grad = torch.empty_like(parameter)
@@ -98,7 +103,10 @@ def _make_state(step: TrickStep) -> None:
 
 
 class _CardAndHost(Counter):
-    """Also counts what is on the host, and the copies between the two. Computing on the host is taken as free."""
+    """A counter for the card that also counts the host's memory and the copies between the two.
+
+    Computing on the host is taken as free.
+    """
 
     def __init__(self) -> None:
         super().__init__()

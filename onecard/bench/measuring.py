@@ -1,4 +1,4 @@
-"""What is done to each row, in a process that may die of it: count it, check it, and time one of its steps."""
+"""Counting, checking and timing one row of the benchmark. This runs in the process that `worker.py` starts."""
 
 import gc
 import math
@@ -36,13 +36,17 @@ _SIZES = ("2GB", "4GB", "6GB", "8GB", "12GB")
 
 @dataclass(frozen=True)
 class Job:
+    """What the command line asks to benchmark, in a form that can be sent to another process."""
+
     source: Source
     overrides: tuple[str, ...]
     timed_with: tuple[str, ...]  # further overrides, for a smaller timed step
 
 
 def measure(job: Job, method: str, row: Row) -> Metrics:
-    """`method` is one of `Bench`'s. A row that fails is a result too."""
+    """Return the metrics of `Bench.count`, `check` or `time` for a row. If that fails, return a flag with the
+    reason.
+    """
     bench = _bench(job)
     gc.collect()  # what the row before has left in cycles
     try:
@@ -78,6 +82,8 @@ def measured_peaks(device: torch.device) -> Metrics:
 
 
 class Bench:
+    """Counts, checks and times the rows of one job. What several rows need is computed once."""
+
     def __init__(self, job: Job) -> None:
         self.setup = setup_for(job.source, job.overrides)
         self.small = setup_for(job.source, [*job.overrides, *job.timed_with]) if job.timed_with else self.setup
@@ -90,10 +96,14 @@ class Bench:
 
     @cached_property
     def comparison(self) -> Comparison:
+        """Return the comparison on small inputs that checks every row."""
         return Comparison(small_in_float64(self.setup), self.device)
 
     def precisions(self, row: Row) -> tuple[Precision, Precision]:
-        """To count and to time in. Without a GPU, count what the card would run, and time what a CPU runs well."""
+        """Return the precision that a row is counted in, and the one that it is timed in.
+
+        They differ without a GPU: the count is for the card, and the timing uses what a CPU runs well.
+        """
         timed_in = choose_precision(self.memory.precision, self.device, World())
         counted_in = self.card.precision if self.memory.precision == "auto" else timed_in
         if not row.half and counted_in.is_half:
@@ -101,6 +111,7 @@ class Bench:
         return counted_in, counted_in if row == AMP else timed_in
 
     def counted(self, row: Row) -> Counted:
+        """Return a row's count at the config's full size."""
         if row not in self._counts:
             precision = self.precisions(row)[0]
             if row.card:
@@ -110,6 +121,7 @@ class Bench:
         return self._counts[row]
 
     def count(self, row: Row) -> Metrics:
+        """Return a row's counted memory and estimated time as metrics, with the flags that follow from them."""
         count, amp, card, flags = self.counted(row), self.counted(AMP), row.card or row.trick().card, {}
         needs = count.peak, count.reserved
         if card and not card_budget(card, CPU).holds(*needs):
@@ -118,7 +130,7 @@ class Bench:
             flags["over_budget"] = f"needs {gib(count.host)} of RAM, more than memory.host"
         pairs = (count.peak, amp.peak), (count.seconds, amp.seconds)
         if row.source is not Trick and all(math.isclose(*pair, rel_tol=_SAME) for pair in pairs):
-            flags["no_change"] = "changes nothing: its memory and time are amp's"
+            flags["no_change"] = "changes nothing: it has the same memory and time as amp"
         return {
             "precision": self.precisions(row)[0].name,
             "peak_bytes": count.peak,
@@ -133,6 +145,7 @@ class Bench:
         }
 
     def check(self, row: Row) -> Metrics:
+        """Return a row's errors against the plain step, on small inputs in float64."""
         if not row.card:
             trick = row.trick()
             return self.comparison.sizes(trick, with_updates=type(trick).optimizer is not Trick.optimizer)
@@ -142,7 +155,10 @@ class Bench:
         return self._errors[savings]
 
     def time(self, row: Row) -> Metrics:
-        """One step, after one that warms up. The row is built anew, since the card cannot hold all rows at once."""
+        """Time one step of a row, after one that warms up. On a GPU, measure its memory too.
+
+        The network is built anew for each call, since the card cannot hold all rows at once.
+        """
         count, (counted_in, timed_in), device = self.counted(row), self.precisions(row), self.device
         cap_allocator(device)
         width = timed_in.width / counted_in.width
@@ -170,11 +186,12 @@ _bench = cache(Bench)
 
 
 def _group_pixels(setup: Setup) -> int:
-    """What the activations are roughly proportional to."""
+    """Return the pixels that the network sees at once. Its activations are roughly proportional to that."""
     return samples_at_once(setup.task) * math.prod(setup.config.data.crop)
 
 
 def _why_not_run(count: Counted, scale: float, device: torch.device, precision: Precision) -> str | None:
+    """Return why this machine cannot time a step of `scale` times the counted size, or None if it can."""
     card, host, free = count.peak * scale, count.host * scale, host_memory().available
     if device.type == "cpu":
         card, host = 0, host + 1.25 * card  # its kernels need workspace

@@ -1,4 +1,4 @@
-"""Any network by name, as `--model SPEC --input N,C,H,W` gives it; and a step of it, wrapped and not."""
+"""The network that `--model SPEC --input N,C,H,W` names, and a step of it for `onecard verify`."""
 
 import copy
 import dataclasses
@@ -27,11 +27,14 @@ MOST_SAMPLES, _MOST_VALUES = 2**16, 2**32  # in a batch, and in one of its input
 
 @dataclass(frozen=True)
 class Network:
+    """A network's name, such as `timm:resnet50`, and the shapes of its inputs."""
+
     spec: str
     shapes: tuple[tuple[int, ...], ...]  # of its arguments
 
     @classmethod
     def parse(cls, spec: str, inputs: Sequence[str]) -> "Network":
+        """Return the network that `--model` and each `--input` describe, or raise a UserError."""
         if not inputs:
             raise UserError("--model needs the shape of a batch, such as --input 256,3,224,224.")
         shapes = []
@@ -48,7 +51,7 @@ class Network:
         return cls(spec, tuple(shapes))
 
     def build(self) -> nn.Module:
-        """In training mode, and with the same random weights every time. Nothing is downloaded."""
+        """Build the network in training mode, with the same random weights every time. Nothing is downloaded."""
         with seeded(0, CPU):
             model = self._create()
         if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
@@ -56,6 +59,7 @@ class Network:
         return model.train()
 
     def inputs(self, samples: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        """Return random inputs for this many samples, the same every time."""
         generator = torch.Generator().manual_seed(0)
         return [torch.randn(samples, *shape[1:], generator=generator).to(device, dtype) for shape in self.shapes]
 
@@ -82,7 +86,10 @@ class Network:
 
 
 def perturb_weights(model: nn.Module) -> nn.Module:
-    """In float64, and with no layer left at zero, where it would hide the gradients before it."""
+    """Convert a model to float64 in place, add noise to its weights, and return it.
+
+    A layer that starts at zero would otherwise hide the gradients of the layers before it.
+    """
     with seeded(0, CPU):
         for parameter in model.double().parameters():
             parameter.detach().add_(0.02 * torch.randn(parameter.shape, dtype=torch.float64).to(parameter.device))
@@ -90,14 +97,16 @@ def perturb_weights(model: nn.Module) -> nn.Module:
 
 
 def outputs_in(result: Any) -> list[Tensor]:
-    """Also those in a dataclass."""
+    """Return the tensors in a network's result, including those in a dataclass."""
     return tensors_in(tree_map(lambda each: vars(each) if dataclasses.is_dataclass(each) else each, result))
 
 
 def step_of(model: nn.Module, inputs: Sequence[Tensor], parts: int = 1, as_replicas: bool = False) -> Result:
-    """With a loss in which every output counts and the samples interact.
+    """Run forward and backward, with a loss in which every output counts and the samples interact.
 
-    In several `parts` it is accumulation or, `as_replicas`, DataParallel, where only the first changes the buffers.
+    Args:
+        parts: Cut the batch into this many calls of the model, as gradient accumulation does.
+        as_replicas: Let only the first call change the buffers, as DataParallel does.
     """
     before = {name: each.clone() for name, each in model.named_buffers()}
     leaves, outputs = [each.clone().requires_grad_() for each in inputs], list[Tensor]()

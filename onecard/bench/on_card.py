@@ -47,17 +47,23 @@ RESNET, _RESNET = "resnet50", Network("timm:resnet50", ((256, 3, 224, 224),))
 
 @dataclass(frozen=True)
 class Check:
+    """What one row of the report checks: a preset, in one precision, run in one way."""
+
     preset: str
     precision: str
     card: str | None  # None compares gradients only, under every saving at once
     device: str
     way: str = UNFUSED  # or one of the rivals, which have no card
     rates: str = ""  # the name of a card whose rates are planned for. By default they are measured.
-    expandable: bool = True  # segments, where the system has them
+    expandable: bool = True  # whether the allocator uses expandable segments, where the system has them
 
 
 def about_the_card(setting: str) -> Metrics:
-    """Lines for the report, and the precisions and plans to check. A small card is planned for as it is, too."""
+    """Return the report's lines about the card that `device=setting` names, and what to check on it.
+
+    The key `precisions` lists those that the card supports, and `cards` the sizes to plan for. A card with less than 4
+    GB free gets a plan for what it has.
+    """
     device = open_device(setting, World())
     rates, free = card_for("auto", device).rates, card_budget("auto", device).card or 0
     cards = [size for size in ("4GB", "8GB") if (card_budget(size, device).card or 0) <= free] or ["auto"]
@@ -86,10 +92,13 @@ def _wall_clock(step: Callable[[], object], device: torch.device) -> dict[str, f
 
 
 def run_check(check: Check, clock: Clock = _wall_clock, has_values: bool = True) -> Metrics:
-    """Return its metrics, as far as it came. `fault` says what went wrong, and `note` why the rest was left out.
+    """Run a check, and return the metrics that it reached.
+
+    Among them, `fault` says what went wrong, and `note` why the rest was left out.
 
     Args:
-        has_values: Whether the card computes, so that a plan's gradients can be compared.
+        clock: Times the steps. The stand-in card gives its own, which simulates the time.
+        has_values: Whether the card really computes, so that a plan's gradients can be compared.
     """
     metrics: Metrics = {"fault": None}
     if not check.expandable:
@@ -117,6 +126,7 @@ def run_check(check: Check, clock: Clock = _wall_clock, has_values: bool = True)
 
 
 def _gradients(setup: Setup, savings: Savings, precision: Precision, device: torch.device) -> Metrics:
+    """Compare a small step under `savings` with the plain step, and return the error and any fault."""
     check = CardCheck(setup, precision, device)
     error = check.errors(savings, precision).get("gradient_error")
     return {
@@ -129,7 +139,7 @@ def _gradients(setup: Setup, savings: Savings, precision: Precision, device: tor
 def _rival(
     setup: Setup, trick: Trick, precision: Precision, device: torch.device, clock: Clock, metrics: Metrics
 ) -> None:
-    """With all of the card."""
+    """Count and measure a step with `trick`, which may use the whole card, and add the figures to `metrics`."""
     count = count_trick(setup, trick, precision, card_for(setup.config.memory.card, device))
     metrics |= {"counted_bytes": count.peak, "simulated_bytes": count.reserved, "estimated_step_seconds": count.seconds}
     if not card_budget("auto", device).holds(count.peak, count.reserved):
@@ -140,7 +150,10 @@ def _rival(
 
 
 def _ours(setup: Setup, precision: Precision, device: torch.device, clock: Clock, metrics: Metrics) -> None:
-    """A preset runs as `train` does, and then its largest validation batch. ResNet-50 runs under `wrap`."""
+    """Plan and measure our step, and add the figures to `metrics`.
+
+    A preset runs as in `train`, followed by its largest validation batch. ResNet-50 runs under `wrap`.
+    """
     memory, is_wrapped = setup.config.memory, isinstance(setup.task, NetworkTask)
     plan = plan_call(setup, precision, device) if is_wrapped else plan_run(setup, precision, device, World())
     try:
@@ -182,7 +195,10 @@ def _measured(
     clock: Clock,
     then: Callable[[], object] = lambda: None,
 ) -> Metrics:
-    """At the published size. The first steps plan and compile, and make the optimiser's state."""
+    """Time steps at the published size, call `then`, and return the times and the allocator's figures.
+
+    Two steps come first and are left out, since they plan, compile and make the optimiser's state.
+    """
     batch, on_cuda = random_batch(setup.task), device.type == "cuda"
     if on_cuda:
         pinned = [replace(each, inputs=map_tensors(pinned_if_possible, each.inputs)) for each in batch.replicas]

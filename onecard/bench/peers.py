@@ -1,4 +1,4 @@
-"""The usual ways to save memory, each at its best."""
+"""The usual ways to save memory, which the benchmark sets beside our plans."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,27 +26,36 @@ class Rewrites(Trick):
     """Our exact rewrites of a family's layers, with nothing scheduled."""
 
     def step(self, batch: SubBatch) -> None:
+        """Apply the task's rewrites, and take the plain step."""
         batch.task.apply_rewrites(batch.model)
         super().step(batch)
 
 
 @dataclass
 class Accumulation(Trick):
+    """Gradient accumulation: each BatchNorm group runs in several parts."""
+
     parts: int
 
     def backward(self, samples: SubBatch) -> None:
+        """Run forward and backward on each part in turn."""
         for part in samples.split(self.parts):
             super().backward(part)
 
 
 @dataclass
 class Checkpoint(Trick):
+    """Activation checkpointing of the network's blocks, and autograd's own offloading. With `share=0` it only
+    offloads.
+    """
+
     share: float = 1  # of the blocks, from the first: those have the largest activations
     holds_buffers: bool = True  # in the replay. Stock checkpointing moves BatchNorm's statistics a second time.
     selective: bool = False  # keep what convolutions, matrix products and attention make
     offload: bool = False  # all that is still saved
 
     def model(self, model: nn.Module) -> nn.Module:
+        """Turn in-place layers off, if the checkpointing is selective."""
         for module in model.modules() if self.selective else ():
             if getattr(module, "inplace", False):  # a result that is kept may not be overwritten
                 vars(module)["inplace"] = False
@@ -54,6 +63,7 @@ class Checkpoint(Trick):
 
     @contextmanager
     def around(self, model: nn.Module) -> Iterator[None]:
+        """Checkpoint the chosen blocks for one pass, and offload the saved tensors if that is asked for."""
         blocks = list(blocks_in(model).values())
         chosen = blocks[: round(self.share * len(blocks))]
         with (
@@ -80,18 +90,20 @@ def _is_costly(context: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
 
 @dataclass
 class Compile(Trick):
-    """The loss and the network as one graph, whose partitioner keeps this share of the usual activations.
+    """`torch.compile` of the network and its loss. `budget` is the share of the usual activations that it keeps.
 
-    Inductor's kernels are only timed. Counts and checks get a like partition, whose fusion is estimated.
+    Inductor runs only when the step is timed. Counts and checks use the backend in `compiled.py`, which estimates it.
     """
 
     budget: float
 
     def model(self, model: nn.Module) -> nn.Module:
+        """Clear what earlier rows have compiled."""
         torch.compiler.reset()
         return model
 
     def backward(self, samples: SubBatch) -> None:
+        """Run forward and backward with the loss compiled."""
         is_timed = not is_fake(samples.totals["samples"]) and samples.precision.name != "fp64"
         backend = "inductor" if is_timed else estimating
         function = torch.compile(samples.function, backend=backend, dynamic=False)
@@ -105,20 +117,24 @@ class Compile(Trick):
 
 @dataclass
 class GradCache(Trick):
-    """Gao et al. (2021): the network runs on parts of the batch without a graph, the loss on all their outputs, and
-    each part again with its outputs' gradients. That is reentrant checkpointing of each part."""
+    """GradCache (Gao et al., 2021), written as reentrant checkpointing of each part of the batch.
+
+    The network runs on each part without a graph, and the loss on all their outputs. Then each part runs again, with
+    its outputs' gradients.
+    """
 
     parts: int
     inside: bool = False
 
     def backward(self, samples: SubBatch) -> None:
+        """Run forward and backward with each call of the network cut into parts."""
         parts = len(samples.split(self.parts))
         networks = [each for each in samples.model.modules() if len(list(each.parameters())) > 2]
         with replaced_forwards({each: partial(self._call, each, each.forward, parts) for each in networks}):
             super().backward(samples)
 
     def _call(self, network: nn.Module, forward: Callable[..., Any], parts: int, /, *args: Any, **kwargs: Any) -> Any:
-        """Only the outermost call is cut, which is of the whole network unless the loss calls its parts."""
+        """Call a module in parts. Only the outermost call is cut, which is usually that of the whole network."""
         if self.inside:
             return forward(*args, **kwargs)
         leaves, structure = tree_flatten((args, kwargs))

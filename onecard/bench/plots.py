@@ -1,4 +1,4 @@
-"""Memory against time: a frontier for each method."""
+"""The benchmark's plot of memory against time, with a line for each method."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ _CARDS = ("2GB", "4GB", "8GB", "12GB", "24GB")
 
 
 def frontier(points: Sequence[Point]) -> list[Point]:
-    """Those that no other is both as small and as fast as, from the smallest."""
+    """Return the (memory, time) points that no other point beats in both, from the smallest to the largest."""
     best: list[Point] = []
     for point in sorted(points):
         if not best or point[1] < best[-1][1]:
@@ -29,7 +29,10 @@ def frontier(points: Sequence[Point]) -> list[Point]:
 
 
 def figure_of(panels: Mapping[str, Sequence[Metrics]]) -> "Figure":
-    """A panel for each title. Names are in the legend and cards on the top axis, so that no text can collide."""
+    """Return a figure with a panel for each title, in which that title's rows are drawn.
+
+    Names are in the legend and card sizes on the top axis, so that no texts overlap.
+    """
     from matplotlib.figure import Figure  # slow to import
     from matplotlib.lines import Line2D
 
@@ -53,6 +56,7 @@ def figure_of(panels: Mapping[str, Sequence[Metrics]]) -> "Figure":
 
 
 def _draw(axes: "Axes", title: str, rows: Sequence[Metrics], styles: dict[str, Any]) -> set[str]:
+    """Draw one panel, and return the names of the series in it."""
     # A CPU has no bus to cross, so its times would flatter offloading.
     measured = [row for row in rows if row["allocated_bytes"]]
     key = "step_seconds" if measured else "estimated_step_seconds"

@@ -15,6 +15,8 @@ from onecard.trainer.task.importing import imported
 
 @dataclass(frozen=True)
 class Row:
+    """One row of the benchmark: a trick, or our plan for a card."""
+
     name: str
     series: str  # the rows of one are settings of the same method
     source: Callable[[], Trick] | str = Trick  # or the user's `module:name`
@@ -22,6 +24,7 @@ class Row:
     half: bool = True  # every peer is given half precision, as our rows are
 
     def trick(self) -> Trick:
+        """Return a new instance of the row's trick. A user's trick is imported first."""
         if not isinstance(self.source, str):
             return self.source()
         found = imported(self.source, "--trick")
@@ -51,7 +54,12 @@ ROWS = (
 
 
 def rows_for(only: str | None, tricks: list[str]) -> list[Row]:
-    """`only` names rows, by shell-style patterns too, and plans for other cards, such as onecard-3GB."""
+    """Return the rows to run, followed by the user's own `tricks`.
+
+    Args:
+        only: Names or shell-style patterns, with commas between them. A name such as onecard-3GB adds a plan for
+            that size. None means all rows.
+    """
     own = [Row(trick, trick, trick) for trick in dict.fromkeys(tricks)]
     for row in own:
         row.trick()  # so that a mistake shows before the other rows have run

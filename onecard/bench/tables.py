@@ -17,6 +17,8 @@ _LATEX = str.maketrans(
 
 
 def columns_of(rows: Sequence[Metrics]) -> Columns:
+    """Return the table's cells as text, by the title of their column."""
+
     def number(key: str, form: str, unit: float = 1) -> list[str]:
         return ["" if row[key] is None else format(row[key] / unit, form) for row in rows]
 
@@ -39,7 +41,7 @@ def columns_of(rows: Sequence[Metrics]) -> Columns:
 
 
 def method(rows: Sequence[Metrics]) -> str:
-    """What is counted, estimated and measured."""
+    """Return the sentences that say which figures are counted, estimated and measured, and on what."""
     text = "Memory and arithmetic are counted, without computing. Errors are measured on a small step in float64."
     if counted := [row for row in rows if row["estimated_on"]]:
         text += f" Estimated times are for the {counted[-1]['estimated_on']} in {counted[-1]['precision']}."
@@ -51,18 +53,23 @@ def method(rows: Sequence[Metrics]) -> str:
 
 
 def provenance(about: Metrics) -> str:
+    """Return a sentence with the device, the versions and the command that made the results."""
     versions = ", ".join(f"{name} {about['versions'][name]}" for name in ("onecard", "torch", "python"))
     return f"Made on {about['device']} with {versions}, by: {shlex.join(about['command'])}"
 
 
 def fastest(rows: Sequence[Metrics], card: str, ours: bool) -> Metrics | None:
-    """Of the exact rows that fit, by estimate. `rewrites` is on neither side."""
+    """Return the exact row that fits `card` and has the lowest estimated time, among our plans or among the peers.
+
+    The row `rewrites` is on neither side.
+    """
     fitting = [row for row in rows if row["exact"] and card in (row["fits"] or ()) and row["series"] != "rewrites"]
     side = [row for row in fitting if (row["series"] == "onecard") == ours]
     return min(side, key=lambda row: row["estimated_step_seconds"], default=None)
 
 
 def comparisons(rows: Sequence[Metrics]) -> list[str]:
+    """Return a sentence for a 4 GB and an 8 GB card that compares our quickest plan with the quickest peer."""
     lines = []
     for card in ("4GB", "8GB") if any(row["series"] != "onecard" for row in rows) else ():
         ours, peer = fastest(rows, card, True), fastest(rows, card, False)
@@ -82,7 +89,7 @@ def _filled(columns: Columns) -> Columns:
 
 
 def markdown(columns: Columns) -> str:
-    """A table of these cells under these titles, without the columns that are empty."""
+    """Return a Markdown table. Empty columns are left out."""
     shown = [[title, "", *(cell.replace("|", r"\|") for cell in cells)] for title, cells in _filled(columns).items()]
     padded = [
         [cell.ljust(max(map(len, each)), "-" if i == 1 else " ") for i, cell in enumerate(each)] for each in shown
@@ -91,6 +98,7 @@ def markdown(columns: Columns) -> str:
 
 
 def latex(columns: Columns, caption: str) -> str:
+    """Return a LaTeX table. Empty columns are left out, and special characters are escaped."""
     shown = _filled(columns)
     alignment = "".join({"Row": "l", "Flags": "p{12em}"}.get(title, "r") for title in shown)
     titles, *body = (
@@ -110,6 +118,6 @@ def latex(columns: Columns, caption: str) -> str:
 
 
 def csv_of(rows: Sequence[Metrics]) -> str:
-    """Every key, unrounded."""
+    """Return every metric of every row as CSV, without rounding."""
     cells = ([" ".join(x) if isinstance(x, list | dict) else x for x in row.values()] for row in rows)
     return csv_bytes([list(rows[0]), *cells]).decode(errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""What a row of the benchmark is: a change to the model, the optimiser or the step of ordinary training."""
+"""`Trick`, a change to the model, the optimiser or the step of ordinary training, and the loop that runs one."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -22,7 +22,8 @@ from onecard.trainer.task.types import Batch, Loss, Replica, Totals, freeze_othe
 
 
 class Trick:
-    """A way to save memory, for `onecard bench --trick`. Override what it changes: as it stands, it is the plain step.
+    """A way to save memory, for `onecard bench --trick`. Override what yours changes. The base class is the plain
+    step.
 
     Each count, check and timing makes a new instance, and counting runs it on fake tensors, which have no values.
     """
@@ -32,11 +33,11 @@ class Trick:
     keyed_dropout: bool = False  # whether it draws the masks as onecard does, rather than from torch's generator
 
     def model(self, model: nn.Module) -> nn.Module:
-        """Change the network in place, or wrap it."""
+        """Return the network to train: `model` changed in place, or a wrapper round it."""
         return model
 
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
-        """Change or replace an optimiser. Only `step` and `zero_grad` are called on the result."""
+        """Return the optimiser to use: this one, or another. Only `step` and `zero_grad` are called on it."""
         return optimizer
 
     def step(self, batch: "SubBatch") -> None:
@@ -45,12 +46,12 @@ class Trick:
             self.backward(group)
 
     def backward(self, samples: "SubBatch") -> None:
-        """One forward and backward pass."""
+        """Run one forward and backward pass, on the samples that BatchNorm sees at once."""
         with self.around(samples.model):
             samples.loss().backward()
 
     def around(self, model: nn.Module) -> AbstractContextManager[Any]:
-        """A context for each pass. A plain function that is given as a trick stands for this method."""
+        """Return a context for one forward and backward pass. A function given as `--trick` replaces this method."""
         return nullcontext()
 
 
@@ -72,10 +73,11 @@ class SubBatch:
 
     @property
     def device(self) -> torch.device:
+        """Return the device that the network is on."""
         return self.totals["samples"].device
 
     def loss(self) -> Tensor:
-        """Run the network on all of these at once, under autocast, and return their share of the batch's loss."""
+        """Run the network on all these samples at once, under autocast, and return their share of the batch's loss."""
         inputs = self.precision.send(merged(self.replicas).inputs, self.device)
         with self.precision.autocast(self.device):
             if len(self.replicas) == 1 or self.task.loss_adds_over_samples:
@@ -86,14 +88,20 @@ class SubBatch:
         return loss
 
     def groups(self) -> Iterator["SubBatch"]:
-        """What BatchNorm sees at once in the published step. As there, only the first moves the running statistics."""
+        """Yield the parts of the batch that BatchNorm sees at once in the published step.
+
+        As in that step, only the first part changes the running statistics.
+        """
         for replicas in [self.replicas] if spans_replicas(self.task) else [[each] for each in self.replicas]:
             keeps_buffers = preserve_buffers(self.model) if replicas[0].index else nullcontext()
             with keeps_buffers, seeded(replicas[0].seeds[0], self.device):
                 yield replace(self, replicas=replicas)
 
     def split(self, parts: int) -> list["SubBatch"]:
-        """Into this many, or fewer where BatchNorm needs more samples. Each keeps the whole batch's denominators."""
+        """Cut these samples into `parts`, or into fewer where BatchNorm needs more samples in each.
+
+        Each part keeps the whole batch's denominators, so their losses add up.
+        """
         parts = max(1, min(parts, len(self) // smallest_replica(self.task)))
         if len(self.replicas) > 1:
             return [replace(self, replicas=self.replicas[part]) for part in _slices(len(self.replicas), parts)]
@@ -111,27 +119,32 @@ def _slices(count: int, parts: int) -> list[slice]:
 
 
 class Around(Trick):
-    """A function that takes the model and returns a context for one pass."""
+    """A trick made from a function that takes the model and returns a context for one pass."""
 
     def __init__(self, function: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
         self.function = function
 
     def around(self, model: nn.Module) -> AbstractContextManager[Any]:
+        """Return the function's context."""
         return self.function(model)
 
 
 class KeyedPlain(Trick):
-    """The plain step with onecard's dropout masks, which are part of what is computed. It uses none of our savings."""
+    """The plain step with onecard's dropout masks, so that it can be compared with our plans. It saves no memory."""
 
     keyed_dropout = True
 
     def backward(self, samples: SubBatch) -> None:
+        """Run forward and backward, with each dropout mask drawn from its sample's seed."""
         with KeyedDropout(samples.model, torch.tensor(merged(samples.replicas).seeds)).active():
             super().backward(samples)
 
 
 class TrickStep:
-    """A training step with a trick. This same loop is counted, checked and timed. `network` is on its device."""
+    """A training step with a trick. The same loop is counted, checked and timed.
+
+    `network` must already be on its device.
+    """
 
     def __init__(self, task: Task[Any], network: nn.Module, precision: Precision, trick: Trick) -> None:
         self.task, self.network, self.precision, self.trick = task, network, precision, trick
@@ -142,7 +155,12 @@ class TrickStep:
         self.optimizers = [trick.optimizer(update.optimizer) for update in self.updates]
 
     def __call__(self, batch: Batch, before_update: Callable[[], object] = lambda: None, applies: bool = True) -> float:
-        """Return the sum of the losses that were computed. Without `applies` the optimisers take no step."""
+        """Take a step, and return the sum of its losses.
+
+        Args:
+            before_update: Called when an update's gradients are ready, before its optimiser steps.
+            applies: Whether the optimisers step at all.
+        """
         losses: list[Tensor] = []
         totals: Mapping[str, Tensor] = {
             name: torch.full((), value, dtype=self.precision.dtype, device=self.device)

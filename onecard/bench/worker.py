@@ -9,17 +9,22 @@ from onecard.bench.tables import Metrics
 
 
 def new_process() -> Executor:
+    """Return an executor with one fresh process."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 class Worker:
-    """Our rows share a process. A user's trick has one to itself, since it may leave anything behind."""
+    """Measures rows in another process, and starts a new one if that dies.
+
+    The built-in rows share a process. Each of the user's tricks gets its own, since it may change global state.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job, self.pool = job, new_process()
         self.owner: str | None = None
 
     def __call__(self, method: str, row: Row) -> Metrics:
+        """Return what `measure` gives for the row, or a flag if the process died."""
         if (owner := row.source if isinstance(row.source, str) else None) != self.owner:
             self._restart()
             self.owner = owner

@@ -30,6 +30,7 @@ _KEYS = (
 
 
 def run(args: Namespace) -> list[Metrics]:
+    """Count, check and time the chosen rows, write the tables and the plot, and return each row's metrics."""
     source = source_of(args)
     setup = setup_for(source, [*args.overrides, *args.timed_with])
     if args.steps < 0:
@@ -57,6 +58,7 @@ def _add(result: Metrics, news: Metrics) -> None:
 
 
 def _judge(result: Metrics) -> None:
+    """Set whether a row is exact, from its errors, and flag it if it is not."""
     errors = {key: result[key] for key in TOLERANCES if result[key] is not None}
     wrong = [key.removesuffix("_error") for key, error in errors.items() if not error <= TOLERANCES[key]]
     result["exact"] = not wrong if errors else None
@@ -65,7 +67,7 @@ def _judge(result: Metrics) -> None:
 
 
 def _time_in_alternation(worker: Worker, results: dict[Row, Metrics], steps: int) -> None:
-    """So that a machine whose speed drifts favours no row."""
+    """Time one step of each row in turn, `steps` times, so that a machine whose speed drifts favours no row."""
     times: dict[Row, list[float]] = defaultdict(list)
     for step in range(steps):
         log.info(f"Timing step {step + 1} of {steps} of each row.")

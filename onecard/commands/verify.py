@@ -1,4 +1,4 @@
-"""`onecard verify`: the savings that the plan chose, forced onto small inputs in float64, against the plain step."""
+"""`onecard verify`: check the plan's savings against the plain step, on small inputs in float64."""
 
 from argparse import Namespace
 from typing import Any
@@ -33,6 +33,10 @@ class _KeyedAccumulation(Accumulation, KeyedPlain):
 
 
 def run(args: Namespace) -> dict[str, Any]:
+    """Print and return the errors of the planned step and, for contrast, those of gradient accumulation.
+
+    The result has the key `problems` if the planned step differs or the loss is wrongly normalised.
+    """
     setup = setup_for(source_of(args), args.overrides)
     device = open_device(setup.config.device, World())
     precision = planned_precision(setup.config.memory, device)
@@ -52,12 +56,13 @@ def run(args: Namespace) -> dict[str, Any]:
     if agrees and not fault:
         log.info(f"The planned step is the plain step, to within {TOLERANCE:g}.")
         return errors
-    differs = "The planned step differs from the plain step. memory.step=eager avoids most of the machinery."
+    differs = "The planned step differs from the plain step. Set memory.step=eager to train with ordinary autograd."
     log.error(problem := fault or coupling_fault(setup, device) or differs)
     return errors | {"problems": [problem]}
 
 
 def _of_a_run(setup: Setup, precision: Precision, device: torch.device) -> Outcome:
+    """Plan a config's run, and take the three steps that are compared."""
     plan = plan_run(setup, precision, device, World())
     log.info(describe(plan))
     comparison = Comparison(small := small_in_float64(setup), device)
@@ -69,7 +74,10 @@ def _of_a_run(setup: Setup, precision: Precision, device: torch.device) -> Outco
 
 
 def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> Outcome:
-    """Through `wrap` itself. Where the plain step fits, the savings that a smaller card would need are checked."""
+    """Plan a call of a `--model` network, and take the three steps that are compared. Ours goes through `wrap`.
+
+    If the plain step fits, the savings that a smaller card would need are checked.
+    """
     assert isinstance(setup.task, NetworkTask)
     config, network, plan = setup.config, setup.task.network, plan_call(setup, precision, device)
     log.info(describe(plan, for_a_task=False))
@@ -79,7 +87,7 @@ def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> O
     strategy = plan.savings.scaled_down(samples, 0, FP64.width / precision.width).schedule_for(0)
     log.info(f"Checking in float64 on {replicas * samples} random samples, for which the plan is made again.")
     if strategy is None:
-        log.info("The plain step fits, so the check is of chunks, recomputing and offloading, as on a smaller card.")
+        log.info("The plain step fits. The check uses chunks, recomputing and offloading, as a smaller card would.")
     guest = Guest(config.memory, replicas, forced=strategy or EVERY_SAVING)
     plain, ours, accumulating = (perturb_weights(network.build()).to(device) for _ in range(3))
     return (

@@ -1,4 +1,4 @@
-"""Buffers with `persistent=False`. A state dict leaves them out, but those that training changes are state too."""
+"""Saving and loading buffers with `persistent=False`. A state dict leaves them out, but training may change them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ def remember_buffers(model: nn.Module) -> None:
 
 
 def changed_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Return the non-persistent buffers that building the model again would not give. The others follow the config."""
+    """Return the non-persistent buffers that have changed since the model was built."""
     built = _as_built[model]
     return {
         name: value

@@ -1,4 +1,4 @@
-"""Dropout whose mask is a pure function of the sample and the site, so that no saving can change it."""
+"""Dropout whose mask depends only on the sample's seed and the layer, so that no memory saving can change it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,10 @@ _CHANNEL_DROPOUT = nn.Dropout1d | nn.Dropout2d | nn.Dropout3d
 
 @torch.library.custom_op("onecard::keep_mask", mutates_args=())
 def keep_mask(seeds: Tensor, site: str, shape: list[int], rate: float, device: torch.device) -> Tensor:
-    """[len(seeds), *shape], true with probability 1 - rate. An operator of its own, so that it is recorded."""
+    """Return a boolean mask of [len(seeds), *shape], in which each value is true with probability 1 - rate.
+
+    It is a custom operator, so that it is recorded and can be run again for any chunk.
+    """
     generator = torch.Generator(device)
     mask = torch.empty(len(seeds), *shape, dtype=torch.bool, device=device)
     for row, seed in zip(mask, seeds.tolist(), strict=True):
@@ -30,10 +33,13 @@ def _(seeds: Tensor, site: str, shape: list[int], rate: float, device: torch.dev
 
 
 class KeyedDropout:
-    """Takes over a model's dropout modules for one pass. A site is a module and how often it has been called."""
+    """Replaces a model's dropout modules for one pass. Each call of each module, a *site*, gets its own masks.
+
+    Args:
+        seeds: An integer for each sample, on the host.
+    """
 
     def __init__(self, model: nn.Module, seeds: Tensor) -> None:
-        """`seeds` is on the host, and has an integer for each sample."""
         self.seeds = seeds
         self.calls: Counter[str] = Counter()
         self.layers = {
@@ -43,6 +49,7 @@ class KeyedDropout:
         }
 
     def active(self) -> AbstractContextManager[None]:
+        """Return a context in which the dropout modules use these masks."""
         return replaced_forwards({layer: partial(self._drop, name) for name, layer in self.layers.items()})
 
     def _drop(self, name: str, x: Tensor) -> Tensor:
@@ -57,7 +64,10 @@ class KeyedDropout:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """For any randomness that is neither dropout nor part of the batch. The generators are put back afterwards."""
+    """Seed the global generators of the host and of `device`, and restore them afterwards.
+
+    This covers any randomness that is neither dropout nor part of the batch.
+    """
     cards = [device] if device.type == "cuda" else []
     with seeded_generators(seed), torch.random.fork_rng(devices=cards):
         if cards:

@@ -22,6 +22,7 @@ _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "opencv-python-h
 
 
 def environment(device: torch.device) -> dict[str, Any]:
+    """Return the time, the command, the packages' versions and the hardware, as plain values."""
     entry = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": sys.argv,
@@ -39,6 +40,7 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 def record_environment(folder: Path, step: int, device: torch.device, world: World, plan: RunPlan) -> None:
+    """Add a line to the run's environment.jsonl, with its plan and the step that it starts from."""
     entry = environment(device) | {"step": step, "processes": world.size, "plan": as_json(plan)}
     with (folder / "environment.jsonl").open("a", encoding="utf-8") as file:
         file.write(json.dumps(entry) + "\n")

@@ -22,7 +22,10 @@ _LETTER = 8  # pixels
 
 
 def write_findings(evaluator: Evaluator, review: Review[Any], metrics: Mapping[str, float], out: Path) -> list[Path]:
-    """Return the files that were written. Those of an earlier `eval` in `out` are replaced, and no others."""
+    """Write the scores, the task's charts and pictures of the worst samples to `out`, and return their paths.
+
+    The files of an earlier `eval` are replaced, and no others.
+    """
     samples, has_pictures = review.samples, type(review.task).pictures is not Task.pictures
     with Results(out, "<eval>") as results:
         results.write("metrics.csv", csv_bytes([("metric", "value"), *metrics.items()]))
@@ -42,7 +45,7 @@ def write_findings(evaluator: Evaluator, review: Review[Any], metrics: Mapping[s
 
 
 def _titled(picture: Array, score: str, name: str) -> Array:
-    """The end of a long path is kept, since that tells the samples apart."""
+    """Return a picture under a caption. A long name keeps its end, which tells the samples apart."""
     picture = shrunk(np.ascontiguousarray(picture), _LONGEST_SIDE)
     picture = np.pad(picture, ((0, 0), (0, max(0, _LEAST_WIDTH - picture.shape[1])), (0, 0)), constant_values=255)
     return captioned(picture, score + name[-max(1, picture.shape[1] // _LETTER - len(score)) :])

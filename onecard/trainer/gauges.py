@@ -19,6 +19,8 @@ _LONG_WAIT = 0.2  # of a step's time
 
 
 class Gauges:
+    """Measures each step's time and memory, and prints them beside the plan's after the first few steps."""
+
     def __init__(self, plan: RunPlan, device: torch.device, processes: int) -> None:
         self.plan, self.device, self.processes = plan, device, processes
         self._seconds: dict[str, float] = {}
@@ -26,6 +28,7 @@ class Gauges:
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
+        """Time the code in this context, until the device has finished it, as the metric `name`."""
         began = time.perf_counter()
         try:
             yield
@@ -34,7 +37,7 @@ class Gauges:
             self._seconds[name] = time.perf_counter() - began
 
     def read(self, is_last: bool) -> dict[str, float]:
-        """The latest step's. After the first few, they are also logged beside the plan's."""
+        """Return the latest step's times and the peak memory. `is_last` says that the run ends with this step."""
         reading = self._seconds | {"peak_memory_bytes": peak_memory(self.device)}
         if len(self._first) < _COMPARED_AFTER:
             self._first.append(reading)

@@ -19,7 +19,7 @@ _LEAST_FALL, _CLEAR_FALL, _CLEAR_RISE = 0.001, 0.1, 0.5  # as shares of the firs
 
 
 def score_warnings(review: Review[Any], metrics: Mapping[str, float], rare_classes: bool = True) -> Iterator[str]:
-    """Yield what is wrong with a split's scores."""
+    """Yield a warning if the score is no better than a constant guess, and if some classes are never predicted."""
     if (guess := review.constant_guess()) and (score := metrics.get(guess.metric)) is not None:
         gain = score - guess.value if guess.direction == "max" else guess.value - score
         is_perfect = math.isclose(guess.value, 100 if guess.direction == "max" else 0)  # so nothing could beat it
@@ -36,7 +36,8 @@ def score_warnings(review: Review[Any], metrics: Mapping[str, float], rare_class
 
 
 def loss_warning(losses: Sequence[float], is_fine_tuning: bool) -> str | None:
-    """Return what is wrong with a run's losses so far. Where the noise leaves it open, nothing is.
+    """Return a warning if the loss has clearly risen or clearly not fallen. If the noise leaves that open, return
+    None.
 
     Trained weights may have little left to gain, so for them only a clear rise counts.
     """
@@ -65,7 +66,7 @@ def loss_warning(losses: Sequence[float], is_fine_tuning: bool) -> str | None:
 
 
 class Watch:
-    """Follows a run's loss and its validations.
+    """Follows a run's training loss, and warns once if it does not fall.
 
     Args:
         term: The logged loss that should fall, if there is one.
@@ -90,7 +91,7 @@ class Watch:
 
 
 def watch_run(state: RunState) -> Watch:
-    """Return the watch for a run that starts or resumes. It is idle in all but the main process."""
+    """Return the `Watch` for a run that starts or resumes. It does nothing outside the main process."""
     term = state.step.task.watched_loss
     if not state.logbook or (term == "loss" and len(state.step.updates) > 1):  # a GAN's losses need not fall
         return Watch(state.step.task, None, {})
@@ -98,7 +99,7 @@ def watch_run(state: RunState) -> Watch:
 
 
 def judge_validation(review: Review[Any], metrics: Mapping[str, float], step: int, total_steps: int) -> None:
-    """Give notice of a validation's faults, once the run is old enough to be judged."""
+    """Print the warnings about a validation's scores, if the run has taken enough steps to be judged."""
     if step - review.task.config.optim.warmup_steps >= FIRST_CHECK:
         rare_classes = step >= min(_RARE_CLASSES_SHARE * total_steps, _RARE_CLASSES_STEPS)
         for warning in score_warnings(review, metrics, rare_classes):

@@ -18,8 +18,14 @@ Log = dict[str, dict[int, dict[str, float]]]  # metrics by split and by step
 
 
 class Logbook:
+    """Writes a run's metrics and pictures to its folder.
+
+    Args:
+        start: The step that the run starts after. What an earlier attempt logged beyond it is dropped.
+        owes_validation: Whether the validation of step `start` is still to be done, so that it is dropped too.
+    """
+
     def __init__(self, folder: Path, start: int, owes_validation: bool) -> None:
-        """Whatever an earlier attempt logged after step `start` is dropped, since it will be done again."""
         self.folder = folder
         self.path = folder / LOG_NAME
         if not start:
@@ -36,6 +42,7 @@ class Logbook:
                 self.board.add_scalar(f"train/{name}", math.nan if value is None else value, start)
 
     def write(self, step: int, split: str, epoch: int, metrics: Mapping[str, float]) -> None:
+        """Add the metrics of a step or a validation to metrics.jsonl and to TensorBoard."""
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, "split": split, "epoch": epoch, **finite}) + "\n")
@@ -43,18 +50,20 @@ class Logbook:
             self.board.add_scalar(f"{split}/{name}", value, step)
 
     def show(self, step: int, pictures: Mapping[str, Array]) -> None:
-        """TensorBoard keeps every validation's pictures, and the PNG files the latest."""
+        """Add a validation's pictures to TensorBoard, and write them as PNG files over the last ones."""
         for name, picture in pictures.items():
             self.board.add_image(f"val/{name}", picture, step, dataformats="HWC")
             write_image(self.folder / f"val_{name}.png", picture)
         self.board.flush()
 
     def flush(self) -> None:
+        """Make sure that everything logged so far is on the disk."""
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
         self.board.flush()
 
     def close(self) -> None:
+        """Close TensorBoard's file."""
         self.board.close()
 
 
@@ -80,8 +89,9 @@ def read_log(folder: Path) -> Log:
 
 
 def _place_of(line: bytes) -> tuple[float, str]:
-    """(step, split), which sorts as the lines were written. A line that a kill cut short comes after all others,
-    and one of the user's own before them.
+    """Return a line's (step, split), which sorts in the order that the lines were written.
+
+    A line that a kill cut short sorts last, and one that the user added sorts first.
     """
     try:
         entry = json.loads(line if line.endswith(b"\n") else b"")

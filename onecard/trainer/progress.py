@@ -23,11 +23,12 @@ def _on_terminal() -> bool:
 
 
 def counted(items: Iterable[T], total: int, title: str) -> Iterable[T]:
-    """`items`, with a passing bar if they take a while."""
+    """Return `items` with a progress bar, which appears after two seconds and only on a terminal."""
     return tqdm(items, title, total, leave=False, delay=2, disable=not _on_terminal())
 
 
 def metrics_in_words(metrics: Mapping[str, float]) -> str:
+    """Return metrics as one line, such as `loss 0.25  epe 1.5`."""
     return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
@@ -42,6 +43,7 @@ class Progress:
         self.bar = tqdm(total=total, initial=start, bar_format=layout, dynamic_ncols=True, disable=not _on_terminal())
 
     def show(self, step: int, epoch: int, loss: float) -> None:
+        """Show that a step is done: on the bar or, without a terminal, in a line at most every 20 seconds."""
         now = time.monotonic()
         pace = (now - self.began) / (step - self.start)  # validation included, so that the time left is honest
         memory = f"peak {'card' if self.device.type == 'cuda' else 'RAM'} {gib(peak_memory(self.device))}"
@@ -55,4 +57,5 @@ class Progress:
             self.last_line = now
 
     def close(self) -> None:
+        """Close the bar."""
         self.bar.close()

@@ -17,6 +17,7 @@ _NORMS = nn.modules.batchnorm._NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNo
 
 
 def backbone_parameters(task: Task[Any], model: nn.Module) -> set[nn.Parameter]:
+    """Return the parameters that `optim.backbone_lr` applies to. There are none if it is 1."""
     if task.config.optim.backbone_lr == 1:
         return set()
     if found := {each for part in task.backbone(model) for each in part.parameters()}:
@@ -28,12 +29,13 @@ def backbone_parameters(task: Task[Any], model: nn.Module) -> set[nn.Parameter]:
 
 
 def freeze_backbone(task: Task[Any], model: nn.Module) -> None:
+    """Stop the backbone's gradients if `optim.backbone_lr` is 0."""
     for parameter in backbone_parameters(task, model) if task.config.optim.backbone_lr == 0 else ():
         parameter.requires_grad_(False)
 
 
 def updates_of(task: Task[Any], model: nn.Module) -> list[Update]:
-    """The task's, with their parameter groups split as the `optim` keys ask."""
+    """Return the task's updates, with the parameter groups split for `optim.backbone_lr` and for weight decay."""
     optim, updates, slower = task.config.optim, task.updates(model), backbone_parameters(task, model)
     spared = set() if optim.decay_norms_and_biases else _norms_and_biases(model)
     for update in updates if slower or spared else ():
@@ -62,7 +64,8 @@ def _norms_and_biases(model: nn.Module) -> set[nn.Parameter]:
 
 
 class Average:
-    """An exponential moving average of a model's state. It is on the host, so that any plan has room for it.
+    """An exponential moving average of a model's state. It is kept on the host, so that it needs no room on the
+    card.
 
     Args:
         warm_up: Limit the decay of update t to (1 + t) / (10 + t), so that the starting weights are soon forgotten.
@@ -73,6 +76,7 @@ class Average:
         self.state, self.updates = dict(copy_to_host(model.state_dict())), 0
 
     def update(self) -> None:
+        """Move the average towards the model's present state. Values that are not floats are copied."""
         decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warm_up else self.decay
         self.updates += 1
         for name, value in self.model.state_dict().items():
@@ -85,6 +89,7 @@ class Average:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
+        """Load the average into the model for this context, and the model's own state afterwards."""
         own = dict(copy_to_host(self.model.state_dict()))
         self.model.load_state_dict(self.state)
         try:

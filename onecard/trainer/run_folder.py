@@ -1,4 +1,4 @@
-"""Where a run lives. A run never overwrites another's files, or the user's."""
+"""Choosing and locking a run's folder. A run never overwrites another run's files, or the user's."""
 
 import dataclasses
 import glob
@@ -25,9 +25,11 @@ def _can_resume(folder: Path) -> bool:
 
 @contextmanager
 def claimed(out: str | None, name: str, resume: bool) -> Iterator[Path]:
-    """`out`, or else runs/NAME, runs/NAME_2, ...: a new one, or with `resume` the latest that has a checkpoint.
+    """Yield the run's folder, locked against other runs.
 
-    It is held against other runs, and the system lets go however the process ends. If nothing is written, it goes.
+    It is `out`, if that is given. Otherwise it is the first unused name after runs/NAME, runs/NAME_2 and so on or, with
+    `resume`, the latest of those that has a checkpoint. The lock ends with the process. A new folder that is still
+    empty at the end is removed.
     """
     folder = user_path(out) if out else _latest(name) if resume else None
     try:
@@ -70,7 +72,7 @@ def _latest(name: str) -> Path:
 
 
 def _made_anew(name: str) -> Path:
-    """Of two runs that start together, only one can make a folder."""
+    """Make the next numbered folder. Two runs that start together get different ones, since `mkdir` fails for one."""
     Path("runs").mkdir(exist_ok=True)
     while True:
         folder = Path("runs", f"{name}_{max(taken) + 1}" if (taken := _numbered(name)) else name)
@@ -80,7 +82,7 @@ def _made_anew(name: str) -> Path:
 
 
 def write_config(folder: Path, config: Config, is_resumed: bool) -> None:
-    """Call it before anything else is written."""
+    """Write the run's config to its folder. Call this before anything else is written there."""
     path, text = stored_config(folder), OmegaConf.to_yaml(literally(dataclasses.asdict(config)))
     if path is None:
         path = folder / (RESOLVED_CONFIG_NAME if (folder / CONFIG_NAME).exists() else CONFIG_NAME)
@@ -91,13 +93,14 @@ def write_config(folder: Path, config: Config, is_resumed: bool) -> None:
 
 
 def set_aside(path: Path) -> None:
+    """Rename a file to NAME.1.EXT, or to the next free number, unless it is missing or empty."""
     if path.exists() and path.stat().st_size:
         names = (path.with_suffix(f".{number}{path.suffix}") for number in count(1))
         notice(f"The earlier {path.name} is kept as {path.rename(next(each for each in names if not each.exists()))}.")
 
 
 def output_folder(name: str) -> Path:
-    """For a command's results, which may replace earlier ones."""
+    """Make the folder for a command's results if it is missing, and return it."""
     folder = user_path(name)
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -41,11 +41,12 @@ class RunState:
 
     @property
     def epoch(self) -> int:
-        """Of the latest step, counted from 1."""
+        """Return the epoch of the latest step, counted from 1."""
         return math.ceil(self.steps_done / self.schedule.per_epoch)
 
     @property
     def finished(self) -> bool:
+        """Return whether no step and no validation is left to do."""
         return (self.steps_done >= self.total_steps or self.schedule.gave_up) and not self.owes_validation
 
     def usable_weights(self) -> Path:
@@ -98,6 +99,7 @@ class RunState:
         load_buffers(self.step.model, checkpoint.get("buffers", {}))
 
     def restore(self, checkpoint: State) -> None:
+        """Take the weights, the optimisers and the run's progress from a checkpoint."""
         self.restore_weights(checkpoint)
         self.skips, self.skips_in_a_row = checkpoint.get("skips", 0), checkpoint.get("skips_in_a_row", 0)
         self.had_a_gradient = checkpoint.get("had_a_gradient", True)
@@ -107,7 +109,7 @@ class RunState:
 
 
 def _not_finite(model: nn.Module) -> set[str]:
-    """Return the names of broken tensors. In a buffer, -inf may be a mask."""
+    """Return the names of the parameters and buffers that are not finite. A buffer may hold -inf, as a mask does."""
     parameters = {name for name, value in model.named_parameters() if not value.isfinite().all()}
     saved = model.state_dict().keys()
     buffers = ((name, value) for name, value in model.named_buffers() if value.is_floating_point())

@@ -9,18 +9,24 @@ from onecard.config.schema import OptimConfig
 
 @dataclass
 class History:
+    """The validation scores so far, as far as best.pt and the `rollback` schedule need them."""
+
     best: float | None = None  # lower is better: a score that should rise is negated
     misses: int = 0  # validations since the best one
     factor: float = 1.0  # the rollback schedule's, now and at the best validation
     best_factor: float = 1.0
 
     def improves(self, score: float) -> bool:
+        """Return whether `score` is finite and lower than the best so far."""
         return math.isfinite(score) and (self.best is None or score < self.best)
 
 
 @dataclass
 class LRSchedule:
-    """docs/configuration.md describes each. `own` is the task's, which replaces them."""
+    """The learning-rate schedule that `optim.schedule` names. docs/configuration.md describes each.
+
+    `own` is the task's own schedule. It takes the step and the number of steps, and is used unless it returns None.
+    """
 
     optim: OptimConfig
     epochs: int
@@ -30,14 +36,16 @@ class LRSchedule:
 
     @property
     def follows_validation(self) -> bool:
+        """Return whether the validation scores steer the rate."""
         return self.optim.schedule == "rollback"
 
     @property
     def gave_up(self) -> bool:
+        """Return whether the run should stop, after `optim.patience` validations without improvement."""
         return self.follows_validation and self.history.misses >= self.optim.patience
 
     def factor(self, step: int) -> float:
-        """What the rates are multiplied by in a step, counted from 0."""
+        """Return the factor for the learning rates in a step, which is counted from 0."""
         optim, epoch, steps = self.optim, step // self.per_epoch, self.epochs * self.per_epoch
         warm = min(1, (step + 1) / max(1, optim.warmup_steps))
         progress = min(1, max(0, step - optim.warmup_steps) / max(1, steps - optim.warmup_steps))

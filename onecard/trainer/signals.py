@@ -1,4 +1,7 @@
-"""Ctrl-C, SIGTERM and SIGHUP. Each is raised only where the work in hand may be thrown away, and waits elsewhere."""
+"""Handling Ctrl-C, SIGTERM and SIGHUP, so that a run never stops in the middle of an update or a save.
+
+Inside `deferred`, a signal is only noted. It is raised as `Interrupted` in the next `abandonable` context.
+"""
 
 import os
 import signal
@@ -13,6 +16,8 @@ _STOPS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 class Interrupted(KeyboardInterrupt):
+    """A signal that asks the run to stop. `status` is the exit status to end with."""
+
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.status = 128 + number  # as a shell reports it
@@ -29,7 +34,7 @@ _state = _State()
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Hold those signals back, except inside `abandonable`."""
+    """Hold the stop signals back in this context, except inside `abandonable`."""
     if threading.current_thread() is not threading.main_thread():  # which alone receives them
         yield
         return
@@ -51,6 +56,7 @@ def deferred() -> Iterator[None]:
 
 @contextmanager
 def abandonable() -> Iterator[None]:
+    """Mark work that may be thrown away. A signal that is waiting or arrives raises `Interrupted` here."""
     with errors_as_interruption():
         try:
             _state.may_raise = True
@@ -63,7 +69,10 @@ def abandonable() -> Iterator[None]:
 
 @contextmanager
 def errors_as_interruption() -> Iterator[None]:
-    """The signal reaches the other processes too, and waiting for one that has left is an error."""
+    """Turn any error into `Interrupted` while a signal is waiting.
+
+    The signal reaches the other processes too, and waiting for one that has left raises an error.
+    """
     try:
         yield
     except Exception as error:
@@ -80,13 +89,16 @@ def _receive(number: int, frame: Any) -> None:
 
 
 def leave_workers_to_the_loader() -> None:
-    """torch would report a dead one by raising wherever we are: in the middle of an update or a save, say."""
+    """Remove PyTorch's SIGCHLD handler, so that a dead worker is reported only when the next batch is asked for.
+
+    That handler raises wherever the program is, which may be in the middle of an update or a save.
+    """
     if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
 def leave_quietly() -> None:
-    """For a loader worker, which may get the signal before its parent does. A clean exit raises nothing there."""
+    """Make a loader worker exit with status 0 on a stop signal, so that its parent sees no error."""
     for number in _STOPS:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda *_: os._exit(0))

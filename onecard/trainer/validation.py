@@ -24,7 +24,7 @@ _OTHER_WEIGHTS = 8  # random ones that are tried before a score is blamed on the
 
 
 class Validation:
-    """Scores the validation split. With `average`, that is scored in place of the weights."""
+    """Scores the validation split. If there is an `average` of the weights, it is scored in their place."""
 
     def __init__(self, evaluator: Evaluator, samples: Samples, average: Average | None) -> None:
         self.evaluator, self.samples, self.average = evaluator, samples, average
@@ -36,7 +36,7 @@ class Validation:
     def score(
         self, indices: Sequence[int] | None = None, review: Review[Any] | None = None
     ) -> tuple[dict[str, float], dict[str, Array]]:
-        """Return the metrics and the pictures."""
+        """Score the samples at `indices`, or the whole split, and return the metrics and the pictures."""
         with self.average.in_place() if self.average else nullcontext(), signals.abandonable():
             return self.evaluator.score(self.samples, indices, review)
 
@@ -78,7 +78,7 @@ class Validation:
             )
 
     def _first_not_finite(self) -> int | None:
-        """Search as many samples as a few seconds allow."""
+        """Return the first sample whose score is not finite, or None if a few seconds' search finds none."""
         indices = range(len(self.samples))[: self.task.config.data.val_limit]
         deadline, start, size = time.monotonic() + _SEARCH_SECONDS, 0, 8
         while (block := indices[start : start + size]) and self._is_finite(block):
@@ -97,7 +97,10 @@ class Validation:
 
     @torch.no_grad()
     def _is_finite_with_other_weights(self, indices: Sequence[int]) -> bool:
-        """An untrained network may overflow, or leave a metric such as precision without a denominator."""
+        """Return whether any of a few random sets of weights gives these samples a finite score.
+
+        An untrained network may overflow, or leave a metric such as precision without a denominator.
+        """
         parameters = [parameter for parameter in self.evaluator.model.parameters() if parameter.requires_grad]
         saved, generator = copy_to_host(parameters), torch.Generator()
         try:

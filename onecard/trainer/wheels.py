@@ -21,13 +21,15 @@ _AMD_COMPUTE_DEVICE = Path("/dev/kfd")
 
 @dataclass(frozen=True)
 class InstalledCard:
+    """A GPU in this machine, as its driver or torch describes it."""
+
     name: str
     capability: tuple[int, int] | None  # old drivers do not report it
     driver: int | None = None
 
 
 def require_no_idle_card() -> None:
-    """Call when torch sees no CUDA device: raise if the machine does have a card."""
+    """Raise a UserError if the machine has an NVIDIA card. Call this when torch sees no CUDA device."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (card := _ask_driver()):
         return
     if torch.version.cuda is None:
@@ -38,7 +40,10 @@ def require_no_idle_card() -> None:
 
 
 def notice_idle_amd_card() -> None:
-    """Call when torch sees no GPU. It is no error, since the graphics inside a Ryzen processor look the same."""
+    """Print a notice if the machine has an AMD GPU that torch cannot use.
+
+    That is no error, since the graphics inside a Ryzen processor look the same.
+    """
     if torch.version.hip is None and _AMD_COMPUTE_DEVICE.exists():
         notice(
             f"This machine has an AMD GPU, which torch {torch.__version__} cannot use, so this runs on the CPU. "
@@ -47,7 +52,9 @@ def notice_idle_amd_card() -> None:
 
 
 def require_kernels_for(device: torch.device) -> None:
-    """Raise if torch sees the card but has no code for it, as the default build has none for Pascal and Volta."""
+    """Raise a UserError if torch sees the card but has no code for it, as with the default build on Pascal and
+    Volta.
+    """
     if torch.version.cuda is None:  # a ROCm build, whose architectures have other names
         return
     capability = torch.cuda.get_device_capability(device)
@@ -57,7 +64,10 @@ def require_kernels_for(device: torch.device) -> None:
 
 
 def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
-    """Binary code (sm_) serves later cards of its generation; PTX (compute_) serves every later card."""
+    """Return whether code that was built for `architecture` runs on a card.
+
+    Binary code (sm_) serves later cards of its generation, and PTX (compute_) serves every later card.
+    """
     match = re.match(r"(sm|compute)_(\d+)(\d)", architecture)
     if not match:
         return False

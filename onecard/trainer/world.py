@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among those of a run. The `local_` fields count only this machine's processes."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -28,7 +30,7 @@ class World:
 
     @classmethod
     def from_environment(cls) -> "World":
-        """As torchrun describes it."""
+        """Return the world that torchrun's environment variables describe, or a single process without them."""
         if "RANK" not in os.environ:
             return cls()
         defaults = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
@@ -36,10 +38,12 @@ class World:
 
     @property
     def is_main(self) -> bool:
+        """Return whether this is the process that writes the run's files."""
         return self.rank == 0
 
     @contextmanager
     def connected(self, device: torch.device) -> Iterator[None]:
+        """Join the process group for this context, if there are several processes."""
         if self.size == 1:
             yield
             return
@@ -49,7 +53,7 @@ class World:
         dist.destroy_process_group()  # not after an error, where it could wait for ever on the other ranks
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, by rank."""
+        """Return every process's value, in the order of their ranks. Every process must call this."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -57,7 +61,7 @@ class World:
         return values
 
     def gather_on_main(self, value: T) -> list[T]:
-        """Like `gather`, for large values: the other processes get an empty list."""
+        """Return every process's value in the main process, and an empty list in the others. It suits large values."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size if self.is_main else []
@@ -93,10 +97,13 @@ class World:
         return result
 
     def sum_(self, tensors: Iterable[Tensor]) -> None:
-        """In place and tensor by tensor, so that no bucket adds to the planned peak."""
+        """Sum each tensor over the processes, in place. They go one by one, so that no bucket adds to the planned
+        peak.
+        """
         for tensor in tensors if self.size > 1 else ():
             dist.all_reduce(tensor)
 
     def copy_from_main_(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite each tensor with the main process's."""
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.detach(), src=0)

@@ -15,6 +15,7 @@ _TAKEN = ("out", "device")  # the second changes nothing, but a script may give 
 
 
 def run(args: Namespace) -> list[dict[str, Any]]:
+    """Print a table of the runs, draw their curves, and return a row for each group that differs only in its seeds."""
     settings = {key: value for key, _, value in (word.partition("=") for word in args.overrides)}
     if others := [key for key in settings if key not in _TAKEN]:
         raise UserError(f"compare reads each run's own settings, so {others[0]}= cannot be set. It takes out=DIR.")

@@ -20,7 +20,10 @@ _STYLES = ("-", "--", ":", "-.")  # once the ten colours are used up
 
 
 def curves_of(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:
-    """Return a PNG file with a colour for each group and a line for each run. Without `metrics`, the first few."""
+    """Return a PNG file with a colour for each group and a line for each run.
+
+    It has a panel for the training loss and one for each of `metrics`. If that is empty, the first few are drawn.
+    """
     runs = [run for group in groups for run in group]
     known = list(dict.fromkeys(name for run in runs for line in run.log["val"].values() for name in line))
     if unknown := [name for name in metrics if name not in known]:
@@ -41,7 +44,7 @@ def curves_of(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:
 
 
 def _draw(axes: "Axes", group: Group, number: int, split: str, name: str) -> Any:
-    """Return the last line, which stands for the group in the legend."""
+    """Draw a line for each run of a group. Return the last, which stands for the group in the legend."""
     style: dict[str, Any] = {"color": f"C{number % 10}", "linestyle": _STYLES[number // 10 % len(_STYLES)]}
     for run in group:
         steps, values = _points(run, split, name)

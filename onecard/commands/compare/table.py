@@ -10,6 +10,8 @@ _LONGEST_CELL = 44
 
 
 def table_of(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Return the table: a legend, and then the settings that differ, the metrics and the costs."""
+
     def listed(key: str) -> list[str]:
         return [", ".join("-" if value is None else str(value) for value in dict.fromkeys(row[key])) for row in rows]
 
