@@ -1,64 +1,89 @@
-"""What is done to each row, in a process that may die of it: count it, check it, and time one of its steps."""
+"""Counting, checking and timing one row of the benchmark. This runs in the process that `worker.py` starts."""
 
 import gc
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any
+from functools import cache, cached_property, partial
 
 import torch
 
-from onecard.bench.comparison import FP64, Comparison, Planned
+from onecard.bench.comparison import Comparison, Planned
 from onecard.bench.counting import Counted, count_plan, count_trick
 from onecard.bench.network_task import Source, setup_for
 from onecard.bench.rows import AMP, Row
+from onecard.bench.tables import Metrics
 from onecard.bench.trial import random_batch, random_model, samples_at_once, small_in_float64
 from onecard.bench.trick import Trick, TrickStep
 from onecard.capture.specs import CPU
 from onecard.device.budgets import USABLE, cap_allocator, card_budget, host_budget, host_memory
 from onecard.device.cards import card_for
 from onecard.device.measuring import wait_for
-from onecard.device.out_of_memory import is_out_of_memory
+from onecard.device.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.device.precision import Precision
 from onecard.messages import UserError, gib
 from onecard.step.layout import lay_out
 from onecard.trainer.device import choose_precision, device_name, open_device
-from onecard.trainer.environment import environment
 from onecard.trainer.savings import Savings
 from onecard.trainer.setup import Setup
 from onecard.trainer.world import World
 
-FP32, BF16 = Precision("fp32"), Precision("bf16")
+FP32 = Precision("fp32")
 _SAME = 0.002  # a count that differs from `amp`'s by less has changed nothing
 _SIZES = ("2GB", "4GB", "6GB", "8GB", "12GB")
-Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Job:
+    """What the command line asks to benchmark, in a form that can be sent to another process."""
+
     source: Source
     overrides: tuple[str, ...]
     timed_with: tuple[str, ...]  # further overrides, for a smaller timed step
 
 
 def measure(job: Job, method: str, row: Row) -> Metrics:
-    """`method` is one of `Bench`'s. A row that fails is a result too."""
+    """Return the metrics of `Bench.count`, `check` or `time` for a row. If that fails, return a flag with the
+    reason.
+    """
     bench = _bench(job)
     gc.collect()  # what the row before has left in cycles
     try:
         return getattr(bench, method)(row)
     except Exception as error:
-        reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        reason = "out of memory" if is_out_of_memory(error) else reason.strip().splitlines()[0][:200]
-        return {"flags": {"failed": f"could not {method} it: {reason}"}}
+        return {"flags": {"failed": f"could not {method} it: {reason_for(error)}"}}
 
 
-def environment_of(job: Job) -> Metrics:
-    return environment(_bench(job).device)
+def reason_for(error: Exception) -> str:
+    """Return an error as one short line, for a cell of a table."""
+    if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+        return "out of memory"
+    reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return reason.strip().splitlines()[0][:200]
+
+
+def timed(step: Callable[[], object], device: torch.device) -> float:
+    """Call `step`, and return the seconds until the device has finished it."""
+    began = time.perf_counter()
+    step()
+    wait_for(device)
+    return time.perf_counter() - began
+
+
+def measured_peaks(device: torch.device) -> Metrics:
+    """Return the most that CUDA's allocator has allocated and reserved since its last reset. A CPU gives nothing."""
+    if device.type != "cuda":
+        return {}
+    return {
+        "allocated_bytes": torch.cuda.max_memory_allocated(device),
+        "reserved_bytes": torch.cuda.max_memory_reserved(device),
+    }
 
 
 class Bench:
+    """Counts, checks and times the rows of one job. What several rows need is computed once."""
+
     def __init__(self, job: Job) -> None:
         self.setup = setup_for(job.source, job.overrides)
         self.small = setup_for(job.source, [*job.overrides, *job.timed_with]) if job.timed_with else self.setup
@@ -71,17 +96,22 @@ class Bench:
 
     @cached_property
     def comparison(self) -> Comparison:
+        """Return the comparison on small inputs that checks every row."""
         return Comparison(small_in_float64(self.setup), self.device)
 
     def precisions(self, row: Row) -> tuple[Precision, Precision]:
-        """To count and to time in. Without a GPU, count what the card would run, and time what a CPU runs well."""
-        timed = choose_precision(self.memory.precision, self.device, World())
-        counted = self.card.precision if self.memory.precision == "auto" else timed
-        if not row.half and counted.is_half:
+        """Return the precision that a row is counted in, and the one that it is timed in.
+
+        They differ without a GPU: the count is for the card, and the timing uses what a CPU runs well.
+        """
+        timed_in = choose_precision(self.memory.precision, self.device, World())
+        counted_in = self.card.precision if self.memory.precision == "auto" else timed_in
+        if not row.half and counted_in.is_half:
             return FP32, FP32
-        return (counted, counted) if row == AMP else (counted, timed)
+        return counted_in, counted_in if row == AMP else timed_in
 
     def counted(self, row: Row) -> Counted:
+        """Return a row's count at the config's full size."""
         if row not in self._counts:
             precision = self.precisions(row)[0]
             if row.card:
@@ -91,6 +121,7 @@ class Bench:
         return self._counts[row]
 
     def count(self, row: Row) -> Metrics:
+        """Return a row's counted memory and estimated time as metrics, with the flags that follow from them."""
         count, amp, card, flags = self.counted(row), self.counted(AMP), row.card or row.trick().card, {}
         needs = count.peak, count.reserved
         if card and not card_budget(card, CPU).holds(*needs):
@@ -99,7 +130,7 @@ class Bench:
             flags["over_budget"] = f"needs {gib(count.host)} of RAM, more than memory.host"
         pairs = (count.peak, amp.peak), (count.seconds, amp.seconds)
         if row.source is not Trick and all(math.isclose(*pair, rel_tol=_SAME) for pair in pairs):
-            flags["no_change"] = "changes nothing: its memory and time are amp's"
+            flags["no_change"] = "changes nothing: it has the same memory and time as amp"
         return {
             "precision": self.precisions(row)[0].name,
             "peak_bytes": count.peak,
@@ -114,23 +145,25 @@ class Bench:
         }
 
     def check(self, row: Row) -> Metrics:
+        """Return a row's errors against the plain step, on small inputs in float64."""
         if not row.card:
             trick = row.trick()
             return self.comparison.sizes(trick, with_updates=type(trick).optimizer is not Trick.optimizer)
-        # If the plan offloads anything, all that can be offloaded is.
-        samples, width = samples_at_once(self.comparison.setup.task), self.precisions(row)[0].width
-        savings = self.counted(row).savings.scaled_down(samples, 0, FP64.width / width)
+        savings = self.comparison.scaled_down(self.counted(row).savings, self.precisions(row)[0])
         if savings not in self._errors:
             self._errors[savings] = self.comparison.sizes(Planned(savings))
         return self._errors[savings]
 
     def time(self, row: Row) -> Metrics:
-        """One step, after one that warms up. The row is built anew, since the card cannot hold all rows at once."""
-        count, (counted, timed), device = self.counted(row), self.precisions(row), self.device
+        """Time one step of a row, after one that warms up. On a GPU, measure its memory too.
+
+        The network is built anew for each call, since the card cannot hold all rows at once.
+        """
+        count, (counted_in, timed_in), device = self.counted(row), self.precisions(row), self.device
         cap_allocator(device)
-        width = timed.width / counted.width
+        width = timed_in.width / counted_in.width
         scale = width * _group_pixels(self.small) / _group_pixels(self.setup)
-        if note := _why_not_run(count, scale, device, timed):
+        if note := _why_not_run(count, scale, device, timed_in):
             return {"note": note}
         savings = count.savings
         if scale != 1 or self.small is not self.setup:
@@ -143,27 +176,22 @@ class Bench:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
         cap_allocator(device, card_budget(row.card or trick.card or "min", device).reserved)
-        step, batch = TrickStep(self.small.task, model.to(device), timed, trick), random_batch(self.small.task)
-        for _ in range(2):
-            began = time.perf_counter()
-            step(batch)
-            wait_for(device)
-        metrics = {"seconds": time.perf_counter() - began, "timed_on": device_name(device)}
-        if device.type == "cuda":
-            metrics["allocated_bytes"] = torch.cuda.max_memory_allocated(device)
-            metrics["reserved_bytes"] = torch.cuda.max_memory_reserved(device)
-        return metrics | {"timed_precision": timed.name}
+        step = partial(TrickStep(self.small.task, model.to(device), timed_in, trick), random_batch(self.small.task))
+        timed(step, device)
+        metrics = {"seconds": timed(step, device), "timed_on": device_name(device), "timed_precision": timed_in.name}
+        return metrics | measured_peaks(device)
 
 
 _bench = cache(Bench)
 
 
 def _group_pixels(setup: Setup) -> int:
-    """What the activations are roughly proportional to."""
+    """Return the pixels that the network sees at once. Its activations are roughly proportional to that."""
     return samples_at_once(setup.task) * math.prod(setup.config.data.crop)
 
 
 def _why_not_run(count: Counted, scale: float, device: torch.device, precision: Precision) -> str | None:
+    """Return why this machine cannot time a step of `scale` times the counted size, or None if it can."""
     card, host, free = count.peak * scale, count.host * scale, host_memory().available
     if device.type == "cpu":
         card, host = 0, host + 1.25 * card  # its kernels need workspace

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 
-from onecard.bench.peers import Accumulation, Checkpoint, Compile, GradCache, Rewrites, SaveOnCpu
+from onecard.bench.peers import Accumulation, Checkpoint, Compile, GradCache, Rewrites
 from onecard.bench.trick import Around, Trick
 from onecard.capture.specs import CPU
 from onecard.device.budgets import card_budget
@@ -15,6 +15,8 @@ from onecard.trainer.task.importing import imported
 
 @dataclass(frozen=True)
 class Row:
+    """One row of the benchmark: a trick, or our plan for a card."""
+
     name: str
     series: str  # the rows of one are settings of the same method
     source: Callable[[], Trick] | str = Trick  # or the user's `module:name`
@@ -22,6 +24,7 @@ class Row:
     half: bool = True  # every peer is given half precision, as our rows are
 
     def trick(self) -> Trick:
+        """Return a new instance of the row's trick. A user's trick is imported first."""
         if not isinstance(self.source, str):
             return self.source()
         found = imported(self.source, "--trick")
@@ -40,7 +43,7 @@ ROWS = (
     Row("checkpoint", "checkpoint", partial(Checkpoint, holds_buffers=False)),
     *(Row(f"checkpoint-{share}", "checkpoint", partial(Checkpoint, share / 100)) for share in (25, 50, 75, 100)),
     Row("selective", "selective", partial(Checkpoint, selective=True)),
-    Row("save_on_cpu", "offloading", SaveOnCpu),
+    Row("save_on_cpu", "offloading", partial(Checkpoint, share=0, offload=True)),
     Row("checkpoint+offload", "offloading", partial(Checkpoint, offload=True)),
     Row("compile-100", "compile", partial(Compile, 1.0)),
     Row("compile-75", "compile", partial(Compile, 0.75)),
@@ -51,7 +54,12 @@ ROWS = (
 
 
 def rows_for(only: str | None, tricks: list[str]) -> list[Row]:
-    """`only` names rows, by shell-style patterns too, and plans for other cards, such as onecard-3GB."""
+    """Return the rows to run, followed by the user's own `tricks`.
+
+    Args:
+        only: Names or shell-style patterns, with commas between them. A name such as onecard-3GB adds a plan for
+            that size. None means all rows.
+    """
     own = [Row(trick, trick, trick) for trick in dict.fromkeys(tricks)]
     for row in own:
         row.trick()  # so that a mistake shows before the other rows have run
@@ -66,5 +74,4 @@ def rows_for(only: str | None, tricks: list[str]) -> list[Row]:
         if not found:
             raise UserError(f"--only has no row {name}. The rows are {', '.join(row.name for row in ROWS)}.")
         rows += found
-    ordered = [row for row in ROWS if row in rows] + [row for row in rows if row not in ROWS]
-    return [*dict.fromkeys(ordered), *own]
+    return list(dict.fromkeys([*(row for row in ROWS if row in rows), *rows, *own]))  # in the order of ROWS

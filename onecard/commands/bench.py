@@ -2,18 +2,24 @@
 
 import json
 import statistics
+import sys
 from argparse import Namespace
 from collections import defaultdict
+from contextlib import closing
 from pathlib import Path
 
 from onecard.bench import plots, tables
 from onecard.bench.comparison import TOLERANCES
-from onecard.bench.measuring import Job, Metrics
+from onecard.bench.measuring import Job
 from onecard.bench.network_task import setup_for, source_of
 from onecard.bench.rows import Row, rows_for
+from onecard.bench.tables import Metrics
 from onecard.bench.worker import Worker
 from onecard.messages import UserError, log
+from onecard.trainer.device import open_device
+from onecard.trainer.environment import environment
 from onecard.trainer.run_folder import output_folder
+from onecard.trainer.world import World
 
 # Every row has these keys. What could not be counted or measured is None, and `note` says why.
 _KEYS = (
@@ -24,6 +30,7 @@ _KEYS = (
 
 
 def run(args: Namespace) -> list[Metrics]:
+    """Count, check and time the chosen rows, write the tables and the plot, and return each row's metrics."""
     source = source_of(args)
     setup = setup_for(source, [*args.overrides, *args.timed_with])
     if args.steps < 0:
@@ -33,15 +40,15 @@ def run(args: Namespace) -> list[Metrics]:
     blank = dict.fromkeys(_KEYS) | {"timed_with": args.timed_with, "note": None if args.steps else "counted only"}
     results: dict[Row, Metrics] = {row: {"name": row.name, "series": row.series, **blank, "flags": {}} for row in rows}
 
-    with Worker(Job(source, tuple(args.overrides), tuple(args.timed_with))) as worker:
+    with closing(Worker(Job(source, tuple(args.overrides), tuple(args.timed_with)))) as worker:
         for row, result in results.items():
             log.info(f"Counting and checking {row.name}.")
             _add(result, worker("count", row))
             _add(result, worker("check", row))
             _judge(result)
         _time_in_alternation(worker, results, args.steps)
-        about = worker.environment()
 
+    about = environment(open_device(setup.config.device, World())) | {"command": ["onecard", *sys.argv[1:]]}
     _write(list(results.values()), about, setup.layers.name, out)
     return list(results.values())
 
@@ -51,6 +58,7 @@ def _add(result: Metrics, news: Metrics) -> None:
 
 
 def _judge(result: Metrics) -> None:
+    """Set whether a row is exact, from its errors, and flag it if it is not."""
     errors = {key: result[key] for key in TOLERANCES if result[key] is not None}
     wrong = [key.removesuffix("_error") for key, error in errors.items() if not error <= TOLERANCES[key]]
     result["exact"] = not wrong if errors else None
@@ -59,20 +67,17 @@ def _judge(result: Metrics) -> None:
 
 
 def _time_in_alternation(worker: Worker, results: dict[Row, Metrics], steps: int) -> None:
-    """So that a machine whose speed drifts favours no row."""
+    """Time one step of each row in turn, `steps` times, so that a machine whose speed drifts favours no row."""
     times: dict[Row, list[float]] = defaultdict(list)
     for step in range(steps):
         log.info(f"Timing step {step + 1} of {steps} of each row.")
         for row, result in results.items():
             if result["peak_bytes"] is None or len(times[row]) < step:
                 continue
-            if (seconds := (news := worker("time", row)).pop("seconds", None)) is not None:
-                (own := times[row]).append(seconds)
-                news |= {
-                    "step_seconds": statistics.median(own),
-                    "fastest_seconds": min(own),
-                    "slowest_seconds": max(own),
-                }
+            news, own = worker("time", row), times[row]
+            if "seconds" in news:
+                own.append(news.pop("seconds"))
+                news.update(step_seconds=statistics.median(own), fastest_seconds=min(own), slowest_seconds=max(own))
             _add(result, news)
 
 

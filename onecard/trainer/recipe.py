@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from onecard.messages import UserError
+from onecard.trainer.buffers import copy_to_host
 from onecard.trainer.task.base import Task
-from onecard.trainer.task.types import Update, map_tensors
+from onecard.trainer.task.types import Update
 
 _NORMS = nn.modules.batchnorm._NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm
 
 
 def backbone_parameters(task: Task[Any], model: nn.Module) -> set[nn.Parameter]:
+    """Return the parameters that `optim.backbone_lr` applies to. There are none if it is 1."""
     if task.config.optim.backbone_lr == 1:
         return set()
     if found := {each for part in task.backbone(model) for each in part.parameters()}:
@@ -26,21 +29,27 @@ def backbone_parameters(task: Task[Any], model: nn.Module) -> set[nn.Parameter]:
 
 
 def freeze_backbone(task: Task[Any], model: nn.Module) -> None:
+    """Stop the backbone's gradients if `optim.backbone_lr` is 0."""
     for parameter in backbone_parameters(task, model) if task.config.optim.backbone_lr == 0 else ():
         parameter.requires_grad_(False)
 
 
 def updates_of(task: Task[Any], model: nn.Module) -> list[Update]:
-    """The task's, with their parameter groups split as the `optim` keys ask."""
+    """Return the task's updates, with the parameter groups split for `optim.backbone_lr` and for weight decay."""
     optim, updates, slower = task.config.optim, task.updates(model), backbone_parameters(task, model)
     spared = set() if optim.decay_norms_and_biases else _norms_and_biases(model)
     for update in updates if slower or spared else ():
         groups = []
         for group in update.optimizer.param_groups:
-            for is_slower, is_spared in ((False, False), (False, True), (True, False), (True, True)):
-                own = [each for each in group["params"] if (each in slower, each in spared) == (is_slower, is_spared)]
-                changes = {"lr": group["lr"] * optim.backbone_lr} if is_slower else {}
-                groups += [group | changes | ({"weight_decay": 0.0} if is_spared else {}) | {"params": own}] * bool(own)
+            for is_slower, is_spared in product((False, True), repeat=2):
+                part = dict(group)
+                part["params"] = [x for x in group["params"] if (x in slower, x in spared) == (is_slower, is_spared)]
+                if is_slower:
+                    part["lr"] = group["lr"] * optim.backbone_lr
+                if is_spared:
+                    part["weight_decay"] = 0.0
+                if part["params"]:
+                    groups.append(part)
         update.optimizer.param_groups = groups
     return updates
 
@@ -55,7 +64,8 @@ def _norms_and_biases(model: nn.Module) -> set[nn.Parameter]:
 
 
 class Average:
-    """An exponential moving average of a model's state. It is on the host, so that any plan has room for it.
+    """An exponential moving average of a model's state. It is kept on the host, so that it needs no room on the
+    card.
 
     Args:
         warm_up: Limit the decay of update t to (1 + t) / (10 + t), so that the starting weights are soon forgotten.
@@ -63,9 +73,10 @@ class Average:
 
     def __init__(self, model: nn.Module, decay: float, warm_up: bool) -> None:
         self.model, self.decay, self.warm_up = model, decay, warm_up
-        self.state, self.updates = self._copy(), 0
+        self.state, self.updates = dict(copy_to_host(model.state_dict())), 0
 
     def update(self) -> None:
+        """Move the average towards the model's present state. Values that are not floats are copied."""
         decay = min(self.decay, (1 + self.updates) / (10 + self.updates)) if self.warm_up else self.decay
         self.updates += 1
         for name, value in self.model.state_dict().items():
@@ -74,20 +85,14 @@ class Average:
                 if not mean.sum().isfinite():  # an attention mask's -inf has no average
                     mean.copy_(torch.where(mean.isfinite(), mean, value.cpu()))
             else:
-                self.state[name] = _on_the_host(value)
+                self.state[name] = copy_to_host(value)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        own = self._copy()
+        """Load the average into the model for this context, and the model's own state afterwards."""
+        own = dict(copy_to_host(self.model.state_dict()))
         self.model.load_state_dict(self.state)
         try:
             yield
         finally:
             self.model.load_state_dict(own)
-
-    def _copy(self) -> dict[str, Any]:
-        return dict(_on_the_host(self.model.state_dict()))
-
-
-def _on_the_host(state: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.to("cpu", copy=True), state)

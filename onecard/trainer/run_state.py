@@ -12,7 +12,7 @@ from onecard.trainer.buffers import changed_buffers, load_buffers
 from onecard.trainer.checkpoint import Checkpoints
 from onecard.trainer.logbook import Logbook
 from onecard.trainer.run_folder import BEST, LAST
-from onecard.trainer.schedule import History, Schedule
+from onecard.trainer.schedule import History, LRSchedule
 from onecard.trainer.step import Step
 from onecard.trainer.task.types import State
 
@@ -28,7 +28,7 @@ class RunState:
         self.step, self.checkpoints, self.data_record = step, checkpoints, data_record
         self.world, self.config = step.world, step.task.config
         train = self.config.train
-        self.schedule = Schedule(self.config.optim, train.epochs, steps_per_epoch, History(), step.task.rate_factor)
+        self.schedule = LRSchedule(self.config.optim, train.epochs, steps_per_epoch, History(), step.task.rate_factor)
         length = train.max_steps if train.overfit and train.max_steps else train.epochs * steps_per_epoch
         self.total_steps: int = min(length, train.max_steps or sys.maxsize)
         self.val_every: int = train.val_every_steps or train.val_every * steps_per_epoch
@@ -41,11 +41,12 @@ class RunState:
 
     @property
     def epoch(self) -> int:
-        """Of the latest step, counted from 1."""
+        """Return the epoch of the latest step, counted from 1."""
         return math.ceil(self.steps_done / self.schedule.per_epoch)
 
     @property
     def finished(self) -> bool:
+        """Return whether no step and no validation is left to do."""
         return (self.steps_done >= self.total_steps or self.schedule.gave_up) and not self.owes_validation
 
     def usable_weights(self) -> Path:
@@ -98,6 +99,7 @@ class RunState:
         load_buffers(self.step.model, checkpoint.get("buffers", {}))
 
     def restore(self, checkpoint: State) -> None:
+        """Take the weights, the optimisers and the run's progress from a checkpoint."""
         self.restore_weights(checkpoint)
         self.skips, self.skips_in_a_row = checkpoint.get("skips", 0), checkpoint.get("skips_in_a_row", 0)
         self.had_a_gradient = checkpoint.get("had_a_gradient", True)
@@ -107,7 +109,7 @@ class RunState:
 
 
 def _not_finite(model: nn.Module) -> set[str]:
-    """Return the names of broken tensors. In a buffer, -inf may be a mask."""
+    """Return the names of the parameters and buffers that are not finite. A buffer may hold -inf, as a mask does."""
     parameters = {name for name, value in model.named_parameters() if not value.isfinite().all()}
     saved = model.state_dict().keys()
     buffers = ((name, value) for name, value in model.named_buffers() if value.is_floating_point())

@@ -20,14 +20,16 @@ _AMD_COMPUTE_DEVICE = Path("/dev/kfd")
 
 
 @dataclass(frozen=True)
-class Card:
+class InstalledCard:
+    """A GPU in this machine, as its driver or torch describes it."""
+
     name: str
     capability: tuple[int, int] | None  # old drivers do not report it
     driver: int | None = None
 
 
 def require_no_idle_card() -> None:
-    """Call when torch sees no CUDA device: raise if the machine does have a card."""
+    """Raise a UserError if the machine has an NVIDIA card. Call this when torch sees no CUDA device."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (card := _ask_driver()):
         return
     if torch.version.cuda is None:
@@ -38,7 +40,10 @@ def require_no_idle_card() -> None:
 
 
 def notice_idle_amd_card() -> None:
-    """Call when torch sees no GPU. It is no error, since the graphics inside a Ryzen processor look the same."""
+    """Print a notice if the machine has an AMD GPU that torch cannot use.
+
+    That is no error, since the graphics inside a Ryzen processor look the same.
+    """
     if torch.version.hip is None and _AMD_COMPUTE_DEVICE.exists():
         notice(
             f"This machine has an AMD GPU, which torch {torch.__version__} cannot use, so this runs on the CPU. "
@@ -47,17 +52,22 @@ def notice_idle_amd_card() -> None:
 
 
 def require_kernels_for(device: torch.device) -> None:
-    """Raise if torch sees the card but has no code for it, as the default build has none for Pascal and Volta."""
+    """Raise a UserError if torch sees the card but has no code for it, as with the default build on Pascal and
+    Volta.
+    """
     if torch.version.cuda is None:  # a ROCm build, whose architectures have other names
         return
     capability = torch.cuda.get_device_capability(device)
     if not any(_runs_on(architecture, capability) for architecture in torch.cuda.get_arch_list()):
-        card = Card(torch.cuda.get_device_name(device), capability)
+        card = InstalledCard(torch.cuda.get_device_name(device), capability)
         raise UserError(_advice(card, "has no code for compute capability {}.{}".format(*capability)))
 
 
 def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
-    """Binary code (sm_) serves later cards of its generation; PTX (compute_) serves every later card."""
+    """Return whether code that was built for `architecture` runs on a card.
+
+    Binary code (sm_) serves later cards of its generation, and PTX (compute_) serves every later card.
+    """
     match = re.match(r"(sm|compute)_(\d+)(\d)", architecture)
     if not match:
         return False
@@ -65,7 +75,7 @@ def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
     return built <= capability and (match[1] == "compute" or built[0] == capability[0])
 
 
-def _advice(card: Card, cause: str) -> str:
+def _advice(card: InstalledCard, cause: str) -> str:
     capability, driver = card.capability or _OLDEST_CARD, card.driver or _CU130_DRIVER
     # cu126 has no code for capability 10 and later, so those cards need cu130 whatever their driver.
     modern = capability >= (10, 0) or (capability >= _CU130_CARD and driver >= _CU130_DRIVER)
@@ -82,7 +92,7 @@ def _advice(card: Card, cause: str) -> str:
     )
 
 
-def _ask_driver() -> Card | None:
+def _ask_driver() -> InstalledCard | None:
     for fields in ("name,driver_version,compute_cap", "name,driver_version"):
         try:
             command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
@@ -92,5 +102,5 @@ def _ask_driver() -> Card | None:
         except (OSError, subprocess.SubprocessError):
             continue
         if match := re.match(r"(.+?), (\d+)\.[\d.]+(?:, (\d+)\.(\d+))?", answer):
-            return Card(match[1], (int(match[3]), int(match[4])) if match[3] else None, int(match[2]))
+            return InstalledCard(match[1], (int(match[3]), int(match[4])) if match[3] else None, int(match[2]))
     return None
