@@ -106,6 +106,11 @@ def kernel_flags() -> tuple[Any, ...]:
     )
 
 
+def cpu_has_bf16() -> bool:
+    """Return whether the CPU has instructions for bf16, without which it is very slow."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 # Autograd
 
 backward_pass_id = _C._current_graph_task_id  # -1 outside one
@@ -156,6 +161,12 @@ def never_compiled(function: F) -> F:
 def is_exporting() -> bool:
     """Return whether `torch.export` is running. In torch 2.11, Dynamo takes the public function to be always true."""
     return torch.compiler._is_exporting_flag
+
+
+def boxed(function: F) -> F:
+    """Tell AOTAutograd that a function takes its arguments as one list, which it may empty."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
 
 
 def compiler_module(name: str) -> Any:

@@ -220,6 +220,20 @@ def test_dynamo_stays_out(hide):
     assert ["cos" in graph.code for graph in graphs] == [True]
 
 
+def test_a_boxed_function_gets_one_list():
+    given = []
+
+    def compiler(graph, inputs):
+        return t.boxed(lambda arguments: given.append(type(arguments)) or graph(*arguments))
+
+    backend = t.compiler_module("dynamo.backends.common").aot_autograd(fw_compiler=compiler)
+    assert (torch.compile(torch.neg, backend=backend)(torch.ones(())).item(), given) == (-1, [list])
+
+
+def test_the_cpu_says_whether_it_has_bf16():
+    assert type(t.cpu_has_bf16()) is bool
+
+
 def test_inductor_has_our_settings():
     """tests/runtime/test_fused.py runs the rest of it."""
     with settings():

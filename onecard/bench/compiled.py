@@ -12,11 +12,8 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import partitioners
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
 
+from onecard._torch import boxed, compiler_module, dispatch_modes, schema_of, tree_leaves
 from onecard.capture import norm
 from onecard.capture.operators import Dispatched
 from onecard.capture.specs import spec_of, tensors_in
@@ -24,11 +21,11 @@ from onecard.capture.values import Role
 from onecard.planner.allocator import allocated
 from onecard.planner.counter import Counter
 from onecard.planner.fusion import fuse, inline
-from onecard.planner.program import Action, Step, Var
+from onecard.planner.program import Action, Instruction, Var
 from onecard.planner.segments import Segment, count
 from onecard.planner.work import cost_of
 
-aten = torch.ops.aten
+aten, partitioners = torch.ops.aten, compiler_module("functorch.partitioners")
 
 
 def _batch_norm(x: Tensor, weight: Any, bias: Any, *others: Any) -> tuple[Tensor, ...]:
@@ -72,7 +69,7 @@ def _partition(module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
 def _as_a_segment(graph: fx.Graph, frees_inputs: bool) -> Segment:
     """Turn an FX graph into one of the planner's segments, fused and counted."""
     made: dict[fx.Node, Any] = {}  # a value, or one for each of several results
-    segment, steps = Segment(), []
+    segment, instructions = Segment(), []
 
     def var_for(tensor: Any, viewed: Var | None = None) -> Var | None:
         if not isinstance(tensor, Tensor):
@@ -94,19 +91,21 @@ def _as_a_segment(graph: fx.Graph, frees_inputs: bool) -> Segment:
             made[node] = reads[0][args[1]]
         else:
             op, is_single = node.target, isinstance(result, Tensor)
-            is_alias = op.is_view or op is aten._unsafe_view.default or op._schema.is_mutable
+            is_alias = op.is_view or op is aten._unsafe_view.default or schema_of(op).is_mutable
             makes = [
                 var_for(each, reads[0].base if is_alias else None) for each in ([result] if is_single else result or ())
             ]
-            named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+            named = dict(zip((each.name for each in schema_of(op).arguments), args, strict=False)) | kwargs
             call = Dispatched(op, named, len(args), [var.spec for var in reads], [var and var.spec for var in makes])
             work, workspace = cost_of(op, args, kwargs, result)
             own = tuple(filter(None, makes))
-            steps.append(Step(Action.CALL, reads, own, None, work, Role(), operator=None if is_alias else call))
-            steps[-1].workspace, made[node] = workspace, makes[0] if is_single else makes
+            instructions.append(
+                Instruction(Action.CALL, reads, own, None, work, Role(), operator=None if is_alias else call)
+            )
+            instructions[-1].workspace, made[node] = workspace, makes[0] if is_single else makes
     for var in segment.departures:
         var.is_wanted = True
-    segment.steps = fuse(inline(steps), segment.departures)
+    segment.instructions = fuse(inline(instructions), segment.departures)
     count(segment)
     return segment
 
@@ -115,7 +114,7 @@ def _estimated(module: fx.GraphModule, inputs: Any, frees_inputs: bool) -> Calla
     """Return a function that runs the graph. Under a `Counter`, it is counted as if it were fused."""
 
     def call(arguments: list[Any]) -> Any:
-        counter = next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Counter)), None)
+        counter = next((mode for mode in dispatch_modes() if isinstance(mode, Counter)), None)
         if counter is None:
             return module(*arguments)
         segment = _as_a_segment(module.graph, frees_inputs)
@@ -130,11 +129,10 @@ def _estimated(module: fx.GraphModule, inputs: Any, frees_inputs: bool) -> Calla
             counter.adopt(tensor)
         return results
 
-    call._boxed_call = True  # type: ignore[attr-defined]
-    return call
+    return boxed(call)
 
 
-estimating = aot_autograd(
+estimating = compiler_module("dynamo.backends.common").aot_autograd(
     fw_compiler=partial(_estimated, frees_inputs=False),
     bw_compiler=partial(_estimated, frees_inputs=True),
     partition_fn=_partition,

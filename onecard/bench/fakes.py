@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
+from onecard._torch import FakeTensorMode
 from onecard.capture.signatures import as_on_a_card
 from onecard.device.precision import Precision
 

@@ -9,6 +9,7 @@ from functools import cache, cached_property, partial
 
 import torch
 
+from onecard._torch import cpu_has_bf16
 from onecard.bench.comparison import Comparison, Planned
 from onecard.bench.counting import Counted, count_plan, count_trick
 from onecard.bench.network_task import Source, setup_for
@@ -197,6 +198,6 @@ def _why_not_run(count: Counted, scale: float, device: torch.device, precision: 
         card, host = 0, host + 1.25 * card  # its kernels need workspace
     if host > USABLE * free or card > (card_budget("auto", device).card or 0):
         return "counted only: too large for this machine"
-    if device.type == "cpu" and precision.name == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if device.type == "cpu" and precision.name == "bf16" and not cpu_has_bf16():
         return "counted only: this CPU has no bf16"
     return None

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_map
 
+from onecard._torch import tree_map
 from onecard.bench.comparison import Result, gradients_of
 from onecard.capture.specs import CPU
 from onecard.messages import UserError

@@ -7,14 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch._functorch.config
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.graph import save_on_cpu
-from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import flop_registry
 
+from onecard._torch import compiler_module, is_fake, tree_flatten, tree_map
 from onecard.bench.compiled import estimating
 from onecard.bench.trick import SubBatch, Trick
 from onecard.step.blocks import blocks_in
@@ -109,8 +107,8 @@ class Compile(Trick):
         function = torch.compile(samples.function, backend=backend, dynamic=False)
         joined = torch.compile(samples.joined, backend=backend, dynamic=False)
         with (
-            torch._functorch.config.patch(activation_memory_budget=self.budget),
-            torch._dynamo.config.patch(recompile_limit=256),
+            compiler_module("functorch.config").patch(activation_memory_budget=self.budget),
+            compiler_module("dynamo.config").patch(recompile_limit=256),
         ):
             super().backward(replace(samples, function=function, joined=joined))
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 from torch.optim import Optimizer
 
+from onecard._torch import is_fake
 from onecard.device.precision import Precision
 from onecard.step.buffers import preserve_buffers
 from onecard.trainer.batches import smallest_replica

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onecard._torch import NormBase
 from onecard.messages import UserError
 from onecard.trainer.buffers import copy_to_host
 from onecard.trainer.task.base import Task
 from onecard.trainer.task.types import Update
 
-_NORMS = nn.modules.batchnorm._NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm
+_NORMS = NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm
 
 
 def backbone_parameters(task: Task[Any], model: nn.Module) -> set[nn.Parameter]:

@@ -185,7 +185,7 @@ def test_a_snapshot_that_is_not_free_is_counted(monkeypatch):
 
     free = fixed()
     device_state.cache_clear()
-    monkeypatch.setattr(torch, "_lazy_clone", torch.clone)
+    monkeypatch.setattr("onecard.capture.values.lazy_clone", torch.clone)
     assert fixed() >= free + images(6, 32).nbytes
 
 

@@ -169,7 +169,7 @@ def test_each_fused_operation_is_exact_and_calls_no_kernel_that_the_plan_has_not
 @pytest.mark.parametrize(
     "source",
     [
-        ["--model", "onecard.bench.networks:trial_network", "--input", "16,3,64,64", "memory.chunk=8"],
+        ["--model", "tests.wrap.steps:four_units", "--input", "16,3,64,64", "memory.chunk=8"],
         pytest.param(["--model", "timm:resnet50", "--input", "256,3,224,224"], marks=pytest.mark.full),
         pytest.param(["--config", "psmnet_1gpu"], marks=pytest.mark.full),
         pytest.param(["--config", "dim_1gpu"], marks=pytest.mark.full),

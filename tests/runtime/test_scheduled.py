@@ -18,6 +18,7 @@ from onecard.messages import UserError
 from onecard.models.norm import BiasedBatchNorm2d
 from onecard.planner.budget import UNLIMITED
 from onecard.planner.placement import Strategy
+from onecard.planner.rates import A_CARD
 from onecard.planner.segments import RecomputeRule
 from onecard.step.driver import Driver
 from onecard.step.fusing import Fusing
@@ -76,9 +77,9 @@ def stepped(runner, loss, x, sizes):
     return terms | gradients_of(runner.model) | dict(runner.model.named_buffers())
 
 
-def runner_for(model, strategy, span=JOINED, precision=FP64, blocks=()):
+def runner_for(model, strategy, span=JOINED, precision=FP64, blocks=(), rates=A_CARD):
     """On a copy of the model. Its `plans` are those that it has made."""
-    driver = Driver(next(model.parameters()).device, MemoryConfig(), UNLIMITED, fusing=Fusing())
+    driver = Driver(next(model.parameters()).device, MemoryConfig(), UNLIMITED, rates, Fusing())
     driver.adopt({0: strategy}, is_forced=True)
     runner = Runner(copy.deepcopy(model), precision, driver, blocks, span)
     runner.plans = []

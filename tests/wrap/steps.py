@@ -36,6 +36,11 @@ def small(*middle):
     return perturb_weights(nn.Sequential(*layers))
 
 
+def four_units():
+    units = [(nn.Conv2d(16 if index else 3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.SiLU()) for index in range(4)]
+    return nn.Sequential(*(layer for unit in units for layer in unit))
+
+
 def images(samples=5, side=4):
     return torch.randn(samples, 3, side, side, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
 
