@@ -137,7 +137,9 @@ def in_func_transform() -> bool:
 
 # Modules and optimisers
 
-BatchNorm, NormBase, ConvNd = nn.modules.batchnorm._BatchNorm, nn.modules.batchnorm._NormBase, nn.modules.conv._ConvNd
+BatchNorm = nn.modules.batchnorm._BatchNorm
+NormBase = nn.modules.batchnorm._NormBase
+ConvNd = nn.modules.conv._ConvNd
 buffers_of = attrgetter("_buffers")  # the dict itself
 # Where a module keeps the hooks that `wrap` adds, and all hooks that watch it. PyTorch has global ones of the latter.
 HOOK_STORES = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_always_called"
