@@ -39,7 +39,6 @@ from onecard.trainer.run_folder import BEST, LAST, claimed, write_config
 from onecard.trainer.run_state import RunState
 from onecard.trainer.setup import Setup, read_config, set_up
 from onecard.trainer.step import NotFinite, Step
-from onecard.trainer.task.family import Family
 from onecard.trainer.task.types import Batch, State
 from onecard.trainer.validation import Validation
 from onecard.trainer.verdict import report_run
@@ -254,7 +253,7 @@ def announce(setup: Setup, world: World) -> None:
     """Say how this run differs from what the user may expect."""
     if world.size > (parts := setup.task.replica_count()):
         notice(f"This batch is cut into {parts} part(s), so only that many of the {world.size} processes will work.")
-    if isinstance(setup.task, Family) and setup.uses_built_in_sample:
+    if setup.uses_built_in_sample:
         reason = "No data was found, so this" if setup.missing_data else "This"
         notice(f"{reason} is a short, scaled-down run on the built-in sample. {setup.task.sample_note}")
     if departures := setup.layers.departures():

@@ -11,7 +11,7 @@ from onecard.messages import UserError
 
 @dataclass(frozen=True)
 class DataSet:
-    layout: str
+    layout: str = ""
     source: str = ""  # how to get it
     largest: tuple[int, int] | None = field(default=None, kw_only=True)  # (height, width), where all copies agree
     # For an estimate of the hours without the data: the samples in an epoch, and the images in a validation.
@@ -20,7 +20,7 @@ class DataSet:
 
     @property
     def help(self) -> str:
-        return self.source or f"Arrange your files as {self.layout}."
+        return self.source or (self.layout and f"Arrange your files as {self.layout}.")
 
 
 def not_found(name: str, root: Path, known: Mapping[str, DataSet], holds: Callable[[str], object]) -> UserError:

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,7 +13,6 @@ from typing import Any, BinaryIO
 from onecard.messages import UserError, some
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff"})
-LATER_SUFFIXES = frozenset({".jfif", ".jpe"})  # which runs with data.split_by=position do not read
 _NO_ROW = "#", '"#', "sep=", "```"
 LARGEST_FILE = 2**31  # for what is read whole: lists and JSON
 
@@ -49,6 +48,11 @@ def files_in(folder: Path) -> list[Path]:
 def files_by_stem(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
     """The files in `folder` that have one of `suffixes`, sorted, by their names without it."""
     return by_stem(folder, [entry.name for entry in _entries(folder) if not entry.is_dir()], suffixes) if folder else {}
+
+
+def images_by_stem(folders: Iterable[Path | None]) -> dict[str, Path]:
+    """Return the images of several folders by their stems. Of two with one stem, the later folder's is taken."""
+    return {stem: path for folder in folders for stem, path in files_by_stem(folder).items()}
 
 
 def by_stem(folder: Path, names: Collection[str], suffixes: Collection[str]) -> dict[str, Path]:
@@ -90,6 +94,11 @@ def find_folders(root: Path, wanted: Callable[[Path], bool], depth: int) -> Iter
                 yield from search(child, levels - 1)
 
     return search(root, depth)
+
+
+def find_below(root: Path, look: Callable[[Path], Path | None], depth: int = 3) -> Path | None:
+    """Return the first thing that `look` finds in `root`, or in a folder at most `depth` levels below it."""
+    return next(map(look, find_folders(root, lambda folder: look(folder) is not None, depth)), None)
 
 
 def the_only(folders: list[Path]) -> Path | None:

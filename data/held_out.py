@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from onecard.data.files import read_text
-from onecard.data.pairing import Subset, as_released
-from onecard.data.split_lists import key_of, listed_splits, lists_in
+from onecard.data.migration import as_released, listed_by_name
+from onecard.data.pairing import Subset
+from onecard.data.split_lists import listed_splits, lists_in
 from onecard.data.splits import sources_of, split_named
 from onecard.messages import notice, some
 
@@ -22,7 +22,7 @@ def kept_apart(root: Path, subsets: list[Subset], split_by: str, held: Collectio
     for stem, path in (item for each in subsets if each.split != "train" for item in each.lead.items()):
         files.setdefault(stem, []).append(path)
     subsets = [_without(each, _linked(each, files)) if each.split == "train" else each for each in subsets]
-    listed, parts = _listed(root, subsets) if split_by == "source" else _listed_by_name([] if files else subsets), []
+    listed, parts = _listed(root, subsets) if split_by == "source" else listed_by_name([] if files else subsets), []
     for place, subset in enumerate(subsets):
         splits = {stem: listed.get((place, stem), subset.split) for stem in subset.lead}
         for split in sorted(set(filter(None, splits.values()))):
@@ -72,25 +72,6 @@ def _listed(root: Path, subsets: list[Subset]) -> dict[Item, str | None]:
         found |= dict.fromkeys(left)
         found |= splits
     return found
-
-
-def _listed_by_name(subsets: list[Subset]) -> dict[Item, str | None]:
-    """What runs with `data.split_by=name` began with: a line's first word, or all of it."""
-    named = {
-        (base, key_of(entry)): split_named(file.stem)
-        for base in {each.base for each in subsets}
-        for file in lists_in(base, {".txt"})
-        if split_named(file.stem) in ("val", "test")
-        for line in read_text(file).splitlines()
-        for entry in (line.strip(), *line.split()[:1])
-    }
-    return {
-        (place, stem): named[key]
-        for place, subset in enumerate(subsets if named else ())
-        for stem in subset.lead
-        for folder in ("", *(each.name for each in subset.folders.values()))
-        if (key := (subset.base, (folder, stem))) in named
-    }
 
 
 def _without(subset: Subset, stems: Collection[str]) -> Subset:

@@ -18,6 +18,8 @@ from onecard.data.files import IMAGE_SUFFIXES, written_atomically
 from onecard.messages import UserError, notice_once
 
 Array = NDArray[Any]
+Size = tuple[int, int]  # (height, width)
+Resize = float | list[int] | None  # a value of data.resize
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +90,7 @@ def open_image(path: ImageFile) -> Image.Image:
         return _turned(image, _orientation(image))
 
 
-def image_size(path: ImageFile) -> tuple[int, int]:
+def image_size(path: ImageFile) -> Size:
     """The upright (height, width), from the header alone."""
     with opened(path) as image:
         return image.size if _orientation(image) in _SWAPPING and image.format != "TIFF" else image.size[::-1]
@@ -213,12 +215,12 @@ def denormalise(image: Array) -> Array:
     return np.rint((image.transpose(1, 2, 0) * IMAGENET_STD + IMAGENET_MEAN) * 255).clip(0, 255).astype(np.uint8)
 
 
-def resize(rgb: Array, size: tuple[int, int]) -> Array:
+def resize(rgb: Array, size: Size) -> Array:
     """To (height, width) by Pillow's bilinear filter, which unlike OpenCV's averages when it shrinks."""
     return np.array(Image.fromarray(rgb).resize((size[1], size[0]), Image.Resampling.BILINEAR))
 
 
-def resized_size(size: tuple[int, int], setting: float | list[int] | None) -> tuple[int, int]:
+def resized_size(size: Size, setting: Resize) -> Size:
     """What `data.resize`, a factor or a [height, width], makes of an image's (height, width)."""
     if setting is None:
         return size

@@ -13,20 +13,20 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from onecard.data.files import IMAGE_SUFFIXES, LATER_SUFFIXES, by_stem, walk
+from onecard.data.files import IMAGE_SUFFIXES, by_stem, walk
 from onecard.data.splits import split_below, split_named
 from onecard.data.wording import paired_by_words
 from onecard.messages import UserError, some
 
 
 @dataclass(frozen=True)
-class Role:
+class FileRole:
     folders: tuple[str, ...]  # in lower case, the preferred first. Each may be a path.
     endings: tuple[str, ...] = ()  # that a file's name may have beyond its image's
     suffixes: Collection[str] = IMAGE_SUFFIXES
     words: tuple[str, ...] = ()  # beside its folders' names, those that give a file this role anywhere in its path
 
-    def at(self, folder: str | None) -> "Role":
+    def at(self, folder: str | None) -> "FileRole":
         """In the folder that the user names, if any."""
         return replace(self, folders=(Path(folder.replace("\\", "/")).as_posix().lower(),)) if folder else self
 
@@ -36,8 +36,8 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(name for word in text.split() for name in (f"{word}s", word))
 
 
-IMAGES = Role((*names("image img jpegimage photo picture"), "img_dir", "rgb"))
-LABELS = Role(
+IMAGES = FileRole((*names("image img jpegimage photo picture"), "img_dir", "rgb"))
+LABELS = FileRole(
     (*names("label mask annotation annot segmentation"), "segmentationclass", "ann_dir", "gt", "ground_truth"),
     ("_L", *(mark + word for word in (*names("mask label"), "gt", "seg", "segmentation") for mark in "_-.")),
     words=(*names("seg ann anno lab truth"), "groundtruth"),
@@ -67,7 +67,7 @@ class Subset:
             )
 
 
-def name_below(root: Path, path: Path, role: Role = IMAGES) -> str:
+def name_below(root: Path, path: Path, role: FileRole = IMAGES) -> str:
     """What a file is held out by: its path, without the folders that only say `train` or name its role."""
     return folders_below(root, path.parent, role.folders) + path.stem
 
@@ -89,7 +89,7 @@ class _Folder(NamedTuple):
 
 
 def find_subsets(
-    root: Path, roles: Mapping[str, Role], truth: str, leads: int = 1, are_videos: bool = False
+    root: Path, roles: Mapping[str, FileRole], truth: str, leads: int = 1, are_videos: bool = False
 ) -> list[Subset]:
     """In the order of their paths. Each has files of one of the first `leads` roles. A video's name is no split's."""
     first, groups = next(iter(roles)), dict[tuple[str, ...], dict[str, _Folder]]()
@@ -118,7 +118,7 @@ def find_subsets(
     return _without_repeats(subsets)
 
 
-def _by_words(root: Path, paths: list[Path], roles: Mapping[str, Role], truth: str) -> list[Subset]:
+def _by_words(root: Path, paths: list[Path], roles: Mapping[str, FileRole], truth: str) -> list[Subset]:
     """A subset for each folder of images that have any truth."""
     first, subsets = next(iter(roles)), dict[Path, Subset]()
     marks = {name: ((*role.folders, *role.words), role.suffixes) for name, role in roles.items()}
@@ -132,7 +132,7 @@ def _by_words(root: Path, paths: list[Path], roles: Mapping[str, Role], truth: s
     return [each for each in subsets.values() if each.files[truth]]
 
 
-def _placed(root: Path, parts: tuple[str, ...], file_names: list[str], roles: Mapping[str, Role]) -> _Folder:
+def _placed(root: Path, parts: tuple[str, ...], file_names: list[str], roles: Mapping[str, FileRole]) -> _Folder:
     """The innermost name that gives a role counts."""
     found, key, at = _Folder(None, 2**16, (), parts, (), root.joinpath(*parts), file_names), list[str](), 0
     while at < len(parts):
@@ -158,7 +158,7 @@ def _beside(word: str, name: str) -> str | None:
     return rest if rest != name and (not rest or (split_named(rest) and re.fullmatch(r"[a-z]+\d*", rest))) else None
 
 
-def _joined(root: Path, group: dict[str, _Folder], lead: str, roles: Mapping[str, Role]) -> Subset | None:
+def _joined(root: Path, group: dict[str, _Folder], lead: str, roles: Mapping[str, FileRole]) -> Subset | None:
     """Images in a folder of no known name count only if most have a partner."""
     folders = {lead: group[lead]} | {role: each for role, each in group.items() if each.role}
     listed = {role: each.names for role, each in folders.items()}
@@ -184,7 +184,7 @@ def _joined(root: Path, group: dict[str, _Folder], lead: str, roles: Mapping[str
     return Subset(root.joinpath(*group[lead].base), group[lead].below, paths, files, group[lead].key)
 
 
-def _among_the_images(file_names: list[str], role: Role, same_stem: bool) -> list[str]:
+def _among_the_images(file_names: list[str], role: FileRole, same_stem: bool) -> list[str]:
     """Such as NAME_mask.png or, with `same_stem`, NAME.png beside NAME.jpg."""
     parts = [(stem, f".{suffix.lower()}") for stem, _, suffix in (name.rpartition(".") for name in file_names)]
     stems = {stem for stem, suffix in parts if suffix in IMAGE_SUFFIXES}
@@ -208,24 +208,3 @@ def _without_repeats(subsets: list[Subset]) -> list[Subset]:
         chosen.setdefault(next(iter(subset.folders.values())).resolve(), subset)
     kept = set(map(id, chosen.values()))
     return [each for each in subsets if id(each) in kept]
-
-
-def as_released(subsets: list[Subset], held: Collection[str], depth: int = 0) -> list[Subset]:
-    """What a run with `data.split_by=position` began with, and so must go on with.
-
-    Only the folders named in `held` are held out, and images more than `depth` folders down are not read.
-    """
-    kept = [
-        each
-        for each in subsets
-        if sum(name.lower() not in {*held, "train", "training"} for name in each.below) <= depth
-    ]
-    for subset in kept:
-        role, folder = next(iter(subset.folders.items()))
-        subset.split = split_below(
-            name for name in folder.parts[-4:] if name.lower() in held and subset.split != "train"
-        )
-        subset.files[role] = {
-            stem: path for stem, path in subset.files[role].items() if path.suffix.lower() not in LATER_SUFFIXES
-        }
-    return kept

@@ -1,12 +1,13 @@
 import re
 import runpy
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import pytest
 
 from onecard.config.files import presets
+from onecard.config.schema import Config, OptimConfig
 from onecard.config.typed import key_types
 from onecard.messages import UserError
 from onecard.trainer.setup import prepare, read_config, set_up
@@ -171,3 +172,16 @@ def test_an_edited_copy_of_train_py_runs_its_own_loop(capsys, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path("copy.py", run_name="__main__")
     assert "Mine is done" in capsys.readouterr().out
+
+
+def test_a_key_keeps_its_limits_in_a_subclass_that_declares_it_again():
+    @dataclass
+    class Optim(OptimConfig):
+        lr: float = -1.0
+
+    @dataclass
+    class Mine(Config):
+        optim: Optim = field(default_factory=Optim)
+
+    with pytest.raises(UserError, match=r"optim\.lr=-1\.0 is not valid: it must be above 0"):
+        Mine().check()

@@ -20,7 +20,7 @@ from onecard.models.psmnet.volume import cost_volume
 from onecard.step.buffers import norm_layers
 from onecard.tasks.psmnet.samples import padded_size
 from onecard.trainer.setup import prepare
-from onecard.trainer.task.deployment import Signature, write_onnx
+from onecard.trainer.task.deployment import OnnxSignature, write_onnx
 from tests.dim import files as dim
 from tests.helpers import engine_step
 
@@ -101,7 +101,7 @@ def test_a_graph_that_is_wrong_at_another_size_is_not_written():
             return x + torch.compiler.is_exporting()
 
     with pytest.raises(onecard.UserError, match="differs"):
-        write_onnx(Path("net.onnx"), Stale(), Signature({"x": 1}, ("y",), (8, 8)))
+        write_onnx(Path("net.onnx"), Stale(), OnnxSignature({"x": 1}, ("y",), (8, 8)))
     assert not Path("net.onnx").exists()
 
 
@@ -115,7 +115,7 @@ def test_a_graph_that_fails_at_another_size_is_not_written():
             return F.pad(x, (40, 0)).unfold(3, x.shape[3], 1) + x.unsqueeze(3)
 
     with pytest.raises(onecard.UserError, match="graph fails"):
-        write_onnx(Path("net.onnx"), Fixed(), Signature({"x": 1}, ("y",), (8, 8)))
+        write_onnx(Path("net.onnx"), Fixed(), OnnxSignature({"x": 1}, ("y",), (8, 8)))
     assert not Path("net.onnx").exists()
 
 
@@ -126,7 +126,7 @@ def test_the_cost_volume_exports_with_a_free_width():
         def forward(self, left, right):
             return cost_volume(left, right, 12)
 
-    write_onnx(Path("net.onnx"), Volume(), Signature({"left": 2, "right": 2}, ("volume",), (8, 8)))
+    write_onnx(Path("net.onnx"), Volume(), OnnxSignature({"left": 2, "right": 2}, ("volume",), (8, 8)))
     assert Path("net.onnx").exists()
 
 

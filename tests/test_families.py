@@ -19,6 +19,7 @@ from tests.gscnn import files as gscnn
 from tests.helpers import assert_same_run, checkpoint, task_for
 from tests.psmnet import files as psmnet
 from tests.reid import files as reid
+from tests.released import earlier_run
 
 
 @dataclass
@@ -29,8 +30,10 @@ class Recipe:
     settings: tuple[str, ...] = ()  # that make the step small
     theirs: Callable = lambda state: {"state_dict": {f"module.{key}": value for key, value in state.items()}}
 
-    def words(self, root):
-        return ("--config", self.preset, "data.name=folder", f"data.root={root}", "data.workers=0", *self.settings)
+    def words(self, root, split_by=None):
+        """With `split_by`, of a run that an earlier release began."""
+        config = earlier_run(self.preset, split_by) if split_by else self.preset
+        return ("--config", config, "data.name=folder", f"data.root={root}", "data.workers=0", *self.settings)
 
 
 RECIPES = {

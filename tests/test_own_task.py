@@ -14,10 +14,12 @@ import onecard
 from examples.own_task import DiscOrSquare
 from onecard.data.images import write_image
 from onecard.data.seeds import Seeds
+from onecard.tasks.gscnn.task import GatedSCNNTask
 from onecard.tasks.reid.task import ReIDTask
+from onecard.trainer.replicas import joined_losses
 from onecard.trainer.task.datasets import Items
 from tests import points, standin
-from tests.helpers import ROOT, assert_same_run, assert_same_tensors, checkpoint, logged, torchrun
+from tests.helpers import ROOT, assert_same_run, assert_same_tensors, checkpoint, logged, task_for, torchrun
 from tests.points import Points
 from tests.reid.files import TINY, write_folders
 
@@ -330,3 +332,28 @@ def test_under_global_batchnorm_a_sample_s_loss_sees_its_own_replica_in_any_numb
     cli("train", *words, "out=one")
     torchrun(2, "train", *words, "out=two")
     assert_same_tensors(checkpoint("two")["model"], checkpoint("one")["model"], 1e-7)
+
+
+def test_a_class_that_changes_the_loss_does_not_inherit_a_joined_loss():
+    class LossMixin:
+        def loss(self, model, inputs, totals): ...
+
+    class OtherLoss(GatedSCNNTask):
+        def loss(self, model, inputs, totals): ...
+
+    class OtherUpdates(GatedSCNNTask):
+        def updates(self, model): ...
+
+    class Same(GatedSCNNTask): ...
+
+    class Both(OtherLoss):
+        def joined_loss(self, model, inputs, totals, sizes): ...
+
+    config = task_for("gscnn_1gpu", "data.name=sample").config
+    for bases in ((GatedSCNNTask,), (Same,), (Both,), (Same, Both)):
+        assert joined_losses(type("Variant", bases, {})(config))
+    for bases in ((OtherLoss,), (OtherUpdates,), (LossMixin, GatedSCNNTask), (Same, OtherLoss), (OtherUpdates, Both)):
+        task = type("Variant", bases, {})(config)
+        assert joined_losses(task) is None
+        with pytest.raises(onecard.UserError, match="no plain step"):
+            task.joined_loss(None, {}, {}, [1, 1])

@@ -20,8 +20,8 @@ from tests.helpers import assert_same_tensors, checkpoint, logged, task_for
 from tests.standin import CONFIG
 
 FROZEN = Path(released.__file__).parent
-FIRST, SECOND = FROZEN, FROZEN / "2ea5614"
-RELEASES = pytest.mark.parametrize("release", [FIRST, SECOND], ids=["3a6333d", "2ea5614"])
+FIRST, SECOND, THIRD = FROZEN, FROZEN / "2ea5614", FROZEN / "902bc46"
+RELEASES = pytest.mark.parametrize("release", [FIRST, SECOND, THIRD], ids=["3a6333d", "2ea5614", "902bc46"])
 
 
 def unpack(release):
@@ -62,6 +62,9 @@ def with_today_s_keys(path):
             "shapes",
             ["shapes", "task=examples.own_task:DiscOrSquare"],
         ),  # whose items draw from torch's generator
+        (THIRD, "reid", ["reid"]),
+        (THIRD, "eager", ["eager"]),  # typed with memory.step=eager, recompute=all, seed_setup and data.split_by
+        (THIRD, "eager", [CONFIG]),
     ],
 )
 def test_a_run_evaluates_exports_and_resumes_on_its_own_split_and_order(cli, release, name, config):
@@ -78,6 +81,9 @@ def test_a_run_evaluates_exports_and_resumes_on_its_own_split_and_order(cli, rel
     for steps in (3, 4):  # the second time from a checkpoint of today's
         cli("train", *words, "--resume", f"out={name}", f"train.max_steps={steps}")
     assert_as_released(name, expected["log"])
+    then, now = stored["config"], checkpoint(name)["config"]
+    assert now["data"]["split_by"] == then["data"].get("split_by", "position")
+    assert now["seed_setup"] == then.get("seed_setup", False)
 
 
 @RELEASES
@@ -106,7 +112,7 @@ def test_a_typed_key_of_the_past_names_today_s_and_that_trains_as_it_did(cli):
     expected = unpack(FIRST)["reid"]["log"]
     assert "mine.yaml is now called model.backbone" in cli("train", "--config", "mine.yaml", status=2).err
     with_today_s_keys("mine.yaml")
-    cli("train", "--config", "mine.yaml", "data.split_by=position", "train.max_steps=4", "out=new")
+    cli("train", "--config", released.earlier_run("../mine.yaml", "position"), "train.max_steps=4", "out=new")
     assert_as_released("new", expected)
 
 
@@ -116,6 +122,45 @@ def test_a_renamed_key_is_migrated_where_it_is_stored_and_refused_where_it_is_ty
     assert migrate({old: 1}, {old, new}) == {old: 1}  # a key of the user's own schema
     with pytest.raises(onecard.UserError, match=f"{old} in the command line is now called {new}"):
         task_for("dmmnet_1gpu", f"{old}=1")
+
+
+@pytest.mark.parametrize("word", ["data.split_by=name", "data.split_by=position", "seed_setup=false"])
+def test_a_key_of_stored_runs_cannot_be_typed(word):
+    key = word.partition("=")[0]
+    with pytest.raises(onecard.UserError, match=f"{key} in the command line can no longer be set. Remove it"):
+        task_for("reid_1gpu", word)
+    Path("mine.yaml").write_text(f"base: reid_1gpu\n{word.replace('=', ': ')}\n")
+    with pytest.raises(onecard.UserError, match=f"{key} in .*mine.yaml can no longer be set"):
+        task_for("mine.yaml")
+
+
+def test_a_copy_of_a_new_run_s_config_is_a_config_and_a_base_hands_its_split_on():
+    unpack(THIRD)
+    shutil.copy("reid/config.yaml", "copy.yaml")
+    assert task_for("copy.yaml").config.data.split_by == "source"
+    Path("next.yaml").write_text(f"base: {SECOND / 'reid'}\n")
+    assert task_for("next.yaml").config.data.split_by == "name"
+
+
+@pytest.mark.parametrize(
+    ("other", "step"),
+    [
+        ("recompute: all", "auto"),
+        ("recompute: [dres*]", "auto"),
+        ("recompute_ops: 0", "auto"),
+        ("redo: 8", "auto"),
+        ("compile: true", "auto"),
+        ("compile: false", "eager"),
+        ("recompute: none", "eager"),
+    ],
+)
+def test_a_stored_eager_step_that_recorded_becomes_auto(other, step):
+    Path(run := released.earlier_run("psmnet_1gpu", "name"), "config.yaml").write_text(
+        f"base: psmnet_1gpu\nmemory:\n  step: eager\n  {other}\n"
+    )
+    memory = task_for(run).config.memory
+    assert memory.step == step
+    memory.search_options()  # which refuses what an eager step cannot do
 
 
 def test_wrap_names_the_new_key_too():

@@ -7,14 +7,15 @@ from pathlib import Path
 
 from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet, not_found
-from onecard.data.matting.composed import PARTS, Benchmark
+from onecard.data.matting.composed import PARTS, CompositeFolder
 from onecard.data.matting.plain import MOST_SCORED_BACKGROUNDS, ROLES, find_alphamatting, find_plain
-from onecard.data.matting.sample import SIDE, furballs
-from onecard.data.matting.scene import Files, Source
+from onecard.data.matting.sample import SIDE, Furball, furballs
+from onecard.data.matting.scene import Files
 from onecard.data.pairing import name_below
 from onecard.data.splits import HoldOut
 from onecard.messages import UserError, log, notice
 
+MatteSource = Files | Furball  # where a scene comes from
 Finish = Callable[[list[Files]], list[Files]]  # applied to each part when it is found
 
 _PLAIN = "image/NAME.jpg with alpha/NAME.png, or fg/NAME.png with alpha/NAME.png and any photographs in bg/"
@@ -59,7 +60,7 @@ DATA_SETS = {
         downloads=_ALPHAMATTING,
     ),
     "folder": DataSet(_PLAIN),
-    "sample": DataSet("nothing", "It is drawn from scikit-image's pictures.", largest=(SIDE, SIDE)),
+    "sample": DataSet(largest=(SIDE, SIDE)),
 }
 
 
@@ -73,14 +74,14 @@ class Splits:
     def __init__(self, name: str, root: Path, hold_out: HoldOut, *folders: str | None, finish: Finish = list) -> None:
         self.name, self.root, self.hold_out, self.folders = name, root, hold_out, folders
         self.finish = finish
-        self._benchmark = Benchmark(root)
+        self._benchmark = CompositeFolder(root)
         self._parts: dict[str, list[Files]] = {}
 
     @property
     def holds_out_pairs(self) -> bool:
         return self.name in PARTS and bool(self.hold_out.fraction)
 
-    def __getitem__(self, split: str) -> Sequence[Source]:
+    def __getitem__(self, split: str) -> Sequence[MatteSource]:
         found = self._find(split)
         if not found and split == "test" and self.name not in PARTS:
             log.info("There is no test/ folder, so the val split stands in. data.split=all scores everything.")
@@ -93,13 +94,13 @@ class Splits:
             )
         return found
 
-    def present(self) -> dict[str, Sequence[Source]]:
-        found: dict[str, Sequence[Source]] = {split: self._find(split) for split in ("train", "val", "test")}
+    def present(self) -> dict[str, Sequence[MatteSource]]:
+        found: dict[str, Sequence[MatteSource]] = {split: self._find(split) for split in ("train", "val", "test")}
         if not any(found.values()):
             raise self._not_found()
         return {split: samples for split, samples in found.items() if samples}
 
-    def _find(self, split: str) -> Sequence[Source]:
+    def _find(self, split: str) -> Sequence[MatteSource]:
         if self.name == "sample":
             return [] if split == "test" else furballs("train" if split == "train" else "val")
         if split == "all":
@@ -154,7 +155,7 @@ def _name_of_pair(pair: Files) -> str:
     return f"{pair.alpha.stem}/{(pair.background or pair.image or pair.alpha).stem}"
 
 
-def warn_of_made_trimaps(samples: Sequence[Source]) -> None:
+def warn_of_made_trimaps(samples: Sequence[MatteSource]) -> None:
     if count := sum(isinstance(each, Files) and each.trimap is None for each in samples):
         notice(
             f"{count:,} of {len(samples):,} scored sample(s) have no trimap, so theirs are made from the true mattes "

@@ -3,12 +3,11 @@
 They are found as they are distributed, and as other matting repositories prepare them.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from onecard.data.files import files_by_stem, read_json, read_text, subfolders
+from onecard.data.files import images_by_stem, read_json, read_text, subfolders
 from onecard.data.matting.plain import ROLES, find_plain
 from onecard.data.matting.scene import Files
 from onecard.messages import UserError, notice, some
@@ -19,7 +18,7 @@ _LEAVES = {*_PHOTO_FOLDERS, *(name for role in ROLES.values() for name in role.f
 
 
 @dataclass(frozen=True)
-class Part:
+class ListedSplit:
     """The names that belong to a benchmark's training or test set."""
 
     folder: str
@@ -34,19 +33,19 @@ _COCO = "COCO's train2014 (or train2017) images from cocodataset.org"
 _VOC = "PASCAL VOC 2012's trainval archive (VOCdevkit)"
 PARTS = {
     "composition1k": {
-        "train": Part(
+        "train": ListedSplit(
             "training_set", "training_fg_names.txt", "training_bg_names.txt", "training_list.json", "", _COCO
         ),
-        "test": Part("test_set", "test_fg_names.txt", "test_bg_names.txt", "test_list.json", "_test", _VOC),
+        "test": ListedSplit("test_set", "test_fg_names.txt", "test_bg_names.txt", "test_list.json", "_test", _VOC),
     },
     "distinctions646": {
-        "train": Part("train", "fg_train.txt", "bg_train.txt", "training_list.json", "", _COCO),
-        "test": Part("test", "fg_test.txt", "bg_test.txt", "test_list.json", "_test", _VOC),
+        "train": ListedSplit("train", "fg_train.txt", "bg_train.txt", "training_list.json", "", _COCO),
+        "test": ListedSplit("test", "fg_test.txt", "bg_test.txt", "test_list.json", "_test", _VOC),
     },
 }
 
 
-class Benchmark:
+class CompositeFolder:
     """A folder, searched once. Each part is read on its own, since many people have only the test set."""
 
     def __init__(self, root: Path) -> None:
@@ -60,7 +59,7 @@ class Benchmark:
             found += level
         return found
 
-    def find(self, part: Part) -> list[Files]:
+    def find(self, part: ListedSplit) -> list[Files]:
         if records := self._file(part.records):
             return _from_records(records)
         if listing := self._file(part.background_list):
@@ -70,16 +69,16 @@ class Benchmark:
             stored = [folder.parent for folder in self._named("alpha_copy")]
         return find_plain(stored[0]).get("train", []) if stored else []
 
-    def _from_lists(self, part: Part, listing: Path) -> list[Files]:
+    def _from_lists(self, part: ListedSplit, listing: Path) -> list[Files]:
         def files(inside: tuple[str, ...], prepared: str) -> dict[str, Path]:
             outside = [folder for folder in self._named(prepared + part.suffix) if not self._in_a_part(folder)]
-            return _files_in([*self._inside(part, *inside), *outside])
+            return images_by_stem([*self._inside(part, *inside), *outside])
 
         foregrounds, mattes = files(("fg",), "fg"), files(("alpha", "gt"), "mask")
         merged, trimaps = files(("merged",), "merged"), files(("trimaps", "trimap"), "trimaps")
         if not foregrounds and not mattes:
             return []  # the lists are often copied without the pictures
-        photos = _files_in(self._named(*_PHOTO_FOLDERS)) | files(("bg",), "bg")
+        photos = images_by_stem(self._named(*_PHOTO_FOLDERS)) | files(("bg",), "bg")
 
         order = self._file(part.foreground_list)
         stems, backgrounds = _stems(order) if order else sorted(foregrounds), _stems(listing)
@@ -119,7 +118,7 @@ class Benchmark:
     def _named(self, *names: str) -> list[Path]:
         return [folder for folder in self.folders if folder.name.lower() in names]
 
-    def _inside(self, part: Part, *names: str) -> list[Path]:
+    def _inside(self, part: ListedSplit, *names: str) -> list[Path]:
         return [folder for folder in self._named(*names) if part.folder in self._above(folder)]
 
     def _in_a_part(self, folder: Path) -> bool:
@@ -128,10 +127,6 @@ class Benchmark:
     def _above(self, folder: Path) -> list[str]:
         """The names of the folders from the root, itself included, down to `folder`."""
         return [name.lower() for name in (self.root.resolve().name, *folder.relative_to(self.root).parts)]
-
-
-def _files_in(folders: Iterable[Path]) -> dict[str, Path]:
-    return {stem: path for folder in folders for stem, path in files_by_stem(folder).items()}
 
 
 def _stems(listing: Path) -> list[str]:

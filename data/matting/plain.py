@@ -6,19 +6,19 @@ from onecard.data import pairing
 from onecard.data.files import files_by_stem, find_folders, subfolder, subfolders
 from onecard.data.held_out import kept_apart
 from onecard.data.matting.scene import Files
-from onecard.data.pairing import Role, Subset, find_subsets, names
+from onecard.data.pairing import FileRole, Subset, find_subsets, names
 from onecard.messages import UserError, notice, some
 
 ROLES = {
-    "image": Role((*pairing.IMAGES.folders, "merged", "original", "original_image", "blurred_image")),
-    "fg": Role(("fg", *names("foreground"))),
-    "alpha": Role(
+    "image": FileRole((*pairing.IMAGES.folders, "merged", "original", "original_image", "blurred_image")),
+    "fg": FileRole(("fg", *names("foreground"))),
+    "alpha": FileRole(
         ("alpha_copy", *names("alpha matte"), "gt", *pairing.LABELS.folders),
         ("_alpha", "_matte", *pairing.LABELS.endings),
         words=("matting", "pha", *pairing.LABELS.words),
     ),
-    "bg": Role(("bg", *names("background"))),
-    "trimap": Role(names("trimap"), ("_trimap",)),
+    "bg": FileRole(("bg", *names("background"))),
+    "trimap": FileRole(names("trimap"), ("_trimap",)),
 }
 MOST_BACKGROUNDS = 100  # for each foreground in an epoch, as in Composition-1k
 MOST_SCORED_BACKGROUNDS = 20

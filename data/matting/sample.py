@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import skimage.data
 
-from onecard.data.images import Array
+from onecard.data.images import Array, Size
 from onecard.data.matting.scene import Scene, fit_background
 from onecard.data.seeds import Seeds
 
@@ -23,7 +23,7 @@ class Furball:
     name: str  # all that it is drawn from
     is_photograph = False
 
-    def size(self) -> tuple[int, int]:
+    def size(self) -> Size:
         return SIDE, SIDE
 
     def read(self, rng: np.random.Generator | None = None) -> Scene:

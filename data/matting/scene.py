@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array, Reading, image_size, open_image, read_rgb, require_same_size, turned_like
+from onecard.data.images import Array, Reading, Size, image_size, open_image, read_rgb, require_same_size, turned_like
 from onecard.data.matting.trimaps import read_matte, read_trimap, transparency
 from onecard.messages import UserError
 
@@ -44,28 +43,11 @@ class Scene:
         )
         return Scene(change(self.alpha), foreground, background, image)
 
-    def resized(self, size: tuple[int, int], interpolation: int) -> "Scene":
+    def resized(self, size: Size, interpolation: int) -> "Scene":
         if self.alpha.shape == size:
             return self
         # Blending does not commute with compositing, so the image is made first.
         return self.composited().map(lambda layer: cv2.resize(layer, size[::-1], interpolation=interpolation))
-
-
-class Source(Protocol):
-    """Where a scene comes from: files, or the built-in sample."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def is_photograph(self) -> bool: ...
-
-    def size(self) -> tuple[int, int]: ...
-
-    def read(self, rng: np.random.Generator | None = None) -> Scene:
-        """With `rng`, a random part of the background is used; without, the official one."""
-
-    def given_trimap(self) -> Array | None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,10 +73,11 @@ class Files:
     def _picture(self) -> Path:
         return self.image or self.foreground or self.alpha
 
-    def size(self) -> tuple[int, int]:
+    def size(self) -> Size:
         return image_size(self._picture)
 
     def read(self, rng: np.random.Generator | None = None) -> Scene:
+        """With `rng`, a random part of the background is used; without, the official one."""
         alpha = transparency(open_image(self.alpha)) if self.alpha == self.foreground else read_matte(self.alpha)
         if alpha is None:
             raise UserError(f"{self.alpha} has no transparency. Save it as RGBA, or put its matte in alpha/.")

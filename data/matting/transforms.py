@@ -5,7 +5,7 @@ import math
 import cv2
 import numpy as np
 
-from onecard.data.images import Array
+from onecard.data.images import Array, Size
 from onecard.data.matting.scene import Scene
 from onecard.data.matting.trimaps import UNKNOWN, default_trimap, mmagic_trimap
 
@@ -13,7 +13,7 @@ WINDOW_SCALES = (1, 1.5, 2)  # 320, 480 and 640 pixels at the published crop
 JITTER = 0.125
 
 
-def default_crop(scene: Scene, crop: tuple[int, int], rng: np.random.Generator, passes: int) -> tuple[Scene, Array]:
+def default_crop(scene: Scene, crop: Size, rng: np.random.Generator, passes: int) -> tuple[Scene, Array]:
     """A window round an unknown pixel, padded with zeros where it overhangs, and resized without blending."""
     height, width = _window_size(crop, rng)
     row, column = _any_pixel(default_trimap(scene.alpha, rng, passes) == UNKNOWN, rng) or (0, 0)
@@ -30,7 +30,7 @@ def default_crop(scene: Scene, crop: tuple[int, int], rng: np.random.Generator, 
     return (scene.map(_flipped), _flipped(trimap)) if rng.random() < 0.5 else (scene, trimap)
 
 
-def mmagic_crop(scene: Scene, crop: tuple[int, int], rng: np.random.Generator) -> tuple[Scene, Array]:
+def mmagic_crop(scene: Scene, crop: Size, rng: np.random.Generator) -> tuple[Scene, Array]:
     """A window that lies inside the image, round a partly transparent pixel, and resized bilinearly."""
     height, width = _window_size(crop, rng)
     rows, columns = scene.alpha.shape
@@ -53,7 +53,7 @@ def mmagic_crop(scene: Scene, crop: tuple[int, int], rng: np.random.Generator) -
     return scene, mmagic_trimap(scene.alpha, rng)
 
 
-def _window_size(crop: tuple[int, int], rng: np.random.Generator) -> tuple[int, int]:
+def _window_size(crop: Size, rng: np.random.Generator) -> Size:
     scale = WINDOW_SCALES[rng.integers(len(WINDOW_SCALES))]
     return round(scale * crop[0]), round(scale * crop[1])
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet, not_found
-from onecard.data.files import LATER_SUFFIXES, find_folders, the_only
+from onecard.data.files import find_folders, the_only
+from onecard.data.migration import LATER_SUFFIXES
 from onecard.data.reid import layouts, listed
 from onecard.data.reid.people import JUNK, People, Shot, identities_of
 from onecard.data.reid.synthetic import drawn_people
@@ -71,7 +72,7 @@ DATA_SETS = {
         ((2228, 17661),),
     ),
     "folder": PeopleSet(_FOLDER),
-    "sample": PeopleSet("nothing", "It is drawn on the fly."),
+    "sample": PeopleSet(),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from onecard.data.files import IMAGE_SUFFIXES, describe, files_below, find_folders, read_json, read_rows
+from onecard.data.files import IMAGE_SUFFIXES, describe, files_below, find_below, read_json, read_rows
 from onecard.data.images import Array
 from onecard.data.reid.people import Shot
 from onecard.messages import UserError, notice, some
@@ -159,8 +159,8 @@ def _default_source(root: Path) -> Path:
     def own(folder: Path) -> Path | None:
         return next((path for name in ("poses", "poses.json") if (path := folder / name).exists()), None)
 
-    for folder in find_folders(root, lambda folder: own(folder) is not None, 3):
-        return own(folder) or folder
+    if found := find_below(root, own):
+        return found
     raise UserError(
         f"{root} has no poses, which the raw downloads lack.\n  Expected: poses/NAME.txt, with {FORMAT}; or "
         f"poses/NAME_keypoints.json, as OpenPose writes them; or "

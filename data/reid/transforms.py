@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from onecard.data.images import Array, resize
+from onecard.data.images import Array, Size, resize
 
 Erasing = Literal["released", "uniform", "none"]
 _ERASING_CHANCE = {"released": 0.75, "uniform": 0.5, "none": 0.0}
@@ -13,7 +13,7 @@ _CROP_TRIES = 10
 _PATCH_TRIES = 100  # at 256x128 nearly every patch fits; in a very long image none may
 
 
-def augment(rgb: Array, size: tuple[int, int], erasing: Erasing, rng: np.random.Generator) -> Array:
+def augment(rgb: Array, size: Size, erasing: Erasing, rng: np.random.Generator) -> Array:
     rgb = erase(resize(random_crop(rgb, rng), size), erasing, rng)
     return rgb[:, ::-1] if rng.random() < 0.5 else rgb
 

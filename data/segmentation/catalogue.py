@@ -56,7 +56,7 @@ DATA_SETS = {
         ),
     ),
     "folder": SegmentationSet(_PLAIN),
-    "sample": SegmentationSet("nothing", "It is drawn as it is needed.", CITYSCAPES, largest=STREET_SIZE),
+    "sample": SegmentationSet(classes=CITYSCAPES, largest=STREET_SIZE),
 }
 
 _FEW = 32  # classes

@@ -5,12 +5,12 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from onecard.data.files import find_folders, read_rows
+from onecard.data.files import find_below, read_rows
+from onecard.data.migration import EARLIER_CLASS_LISTS
 from onecard.data.segmentation.classes import MOST_CLASSES, metric_name
 from onecard.data.wording import words_in
 from onecard.messages import UserError
 
-_FIRST_NAMES = r"(classes|class_names|labelmap)\.txt"  # all that runs with an earlier data.split_by have read
 _NAMES = r"_?(label_)?(classes|(class|label)[-_]?(names|map|dict|list|colou?rs))\.(txt|csv|tsv|names)"
 _CHANNELS = {"r": 1, "red": 1, "g": 2, "green": 2, "b": 3, "blue": 3, "rgb": 1, "hex": 1, "color": 1, "colour": 1}
 _NAMING = {"name", "names", "class", "classes", "label", "labels", "category"}
@@ -30,11 +30,11 @@ class ClassList(NamedTuple):
 
 def find_class_list(root: Path, split_by: str) -> Path | None:
     def own(folder: Path) -> Path | None:
-        pattern = _NAMES if split_by == "source" else _FIRST_NAMES
+        pattern = _NAMES if split_by == "source" else EARLIER_CLASS_LISTS
         files = (file for file in folder.glob("*.*") if re.fullmatch(pattern, file.name.lower()))
         return min(files, key=lambda file: (file.suffix.lower() != ".txt", file), default=None)
 
-    return next(map(own, find_folders(root, lambda folder: own(folder) is not None, depth=3)), None)
+    return find_below(root, own)
 
 
 def read_class_list(path: Path) -> ClassList:

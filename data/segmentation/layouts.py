@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from onecard.data.files import files_by_stem, find_folders, subfolder, subfolders, the_only
+from onecard.data.files import files_by_stem, find_folders, images_by_stem, subfolder, subfolders, the_only
 from onecard.data.held_out import kept_apart
 from onecard.data.pairing import IMAGES, LABELS, find_subsets
 from onecard.data.split_lists import listed_splits
@@ -44,8 +44,7 @@ def _folder_named(root: Path, name: str) -> Path | None:
 
 
 def _by_city(split: Path | None) -> dict[str, Path]:
-    folders = [split, *subfolders(split)] if split else []
-    return {stem: file for folder in folders for stem, file in files_by_stem(folder).items()}
+    return images_by_stem([split, *subfolders(split)]) if split else {}
 
 
 def find_plain(root: Path, images: str | None = None, labels: str | None = None, *, split_by: str = "name") -> Found:

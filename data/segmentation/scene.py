@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
@@ -15,14 +14,6 @@ from onecard.messages import UserError, notice_once, some
 _VOID = {0x000000, 0xFFFFFF, 0xE0E0C0}  # black, white and the outline of Pascal VOC are ignored unless they are listed
 _LIST_STRAYS = "List them in classes.txt or, if they lie along edges, save the labels without smoothing."
 _LIST_COLOURS = "Save the numbers; or, with data.name=folder, list each class as NAME R G B in classes.txt."
-
-
-class Scene(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def read(self) -> tuple[Array, Array]:
-        """The 8-bit RGB image and its label map."""
 
 
 @dataclass(frozen=True)

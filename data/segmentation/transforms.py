@@ -4,10 +4,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array
+from onecard.data.images import Array, Size
 from onecard.data.segmentation.classes import IGNORE
-
-Size = tuple[int, int]  # (height, width)
 
 BLUR_SIGMAS = (0.15, 1.3)
 EDGE_RADIUS = 2

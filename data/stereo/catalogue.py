@@ -78,7 +78,7 @@ DATA_SETS = {
         ),
     ),
     "folder": StereoSet(_PLAIN),
-    "sample": StereoSet("nothing", "It comes with scikit-image.", largest=(500, 741)),
+    "sample": StereoSet(largest=(500, 741)),
 }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onecard.data.files import IMAGE_SUFFIXES, files_by_stem, find_folders, read_text, subfolder, the_only
 from onecard.data.held_out import kept_apart
-from onecard.data.pairing import Role, find_subsets, folders_below, names
+from onecard.data.pairing import FileRole, find_subsets, folders_below, names
 from onecard.data.stereo.pair import Pair
 from onecard.messages import UserError, notice, some
 
@@ -16,9 +16,11 @@ KITTI_FOLDERS = {
     "kitti2015": ("image_2", "image_3", "disp_occ_0", "disp_noc_0"),
     "kitti2012": ("colored_0", "colored_1", "disp_occ", "disp_noc"),
 }
-_LEFT = Role(("left", "left_images", "images_left"), words=("l",))
-_RIGHT = Role(("right", "right_images", "images_right"), words=("r",))
-_DISPARITY = Role(("disparity", "disparities", *names("disp")), (), IMAGE_SUFFIXES | {".pfm", ".npy", ".npz"}, ("gt",))
+_LEFT = FileRole(("left", "left_images", "images_left"), words=("l",))
+_RIGHT = FileRole(("right", "right_images", "images_right"), words=("r",))
+_DISPARITY = FileRole(
+    ("disparity", "disparities", *names("disp")), (), IMAGE_SUFFIXES | {".pfm", ".npy", ".npz"}, ("gt",)
+)
 Splits = dict[str, list[Pair]]
 
 

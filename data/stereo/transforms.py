@@ -3,16 +3,16 @@
 import cv2
 import numpy as np
 
-from onecard.data.images import Array
+from onecard.data.images import Array, Size
 
 
-def resize_view(rgb: Array, size: tuple[int, int]) -> Array:
+def resize_view(rgb: Array, size: Size) -> Array:
     if rgb.shape[:2] == size:
         return rgb
     return cv2.resize(rgb, size[::-1], interpolation=cv2.INTER_AREA if size[1] < rgb.shape[1] else cv2.INTER_LINEAR)
 
 
-def resize_disparity(disparity: Array, size: tuple[int, int], dense: bool) -> Array:
+def resize_disparity(disparity: Array, size: Size, dense: bool) -> Array:
     """Disparity scales with the width. Truth has holes, which must not spread, so only `dense` maps are blended."""
     if disparity.shape == size:
         return disparity
@@ -20,13 +20,13 @@ def resize_disparity(disparity: Array, size: tuple[int, int], dense: bool) -> Ar
     return resized * np.float32(size[1] / disparity.shape[1])
 
 
-def pad_top_right(array: Array, size: tuple[int, int], value: float = 0) -> Array:
+def pad_top_right(array: Array, size: Size, value: float = 0) -> Array:
     """Pad a [C, H, W] array to at least `size`, on the sides that the authors pad."""
     rows, columns = (max(0, wanted - side) for wanted, side in zip(size, array.shape[1:], strict=True))
     return np.pad(array, [(0, 0), (rows, 0), (0, columns)], constant_values=value)
 
 
-def random_window(size: tuple[int, int], crop: tuple[int, int], rng: np.random.Generator) -> tuple[slice, slice]:
+def random_window(size: Size, crop: Size, rng: np.random.Generator) -> tuple[slice, slice]:
     """A uniformly placed crop; the whole side where the image is smaller."""
     top, left = (int(rng.integers(max(0, side - length) + 1)) for side, length in zip(size, crop, strict=True))
     return slice(top, top + crop[0]), slice(left, left + crop[1])

@@ -9,14 +9,15 @@ from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet, not_found
 from onecard.data.files import files_by_stem, read_json, read_rows, subfolder
 from onecard.data.held_out import without_those_beside_train
-from onecard.data.pairing import IMAGES, LABELS, Role, Subset, as_released, find_subsets, folders_below, names
+from onecard.data.migration import as_released
+from onecard.data.pairing import IMAGES, LABELS, FileRole, Subset, find_subsets, folders_below, names
 from onecard.data.split_lists import key_of, listed_splits, lists_in
 from onecard.data.splits import HoldOut, split_named
 from onecard.data.video.synthetic import drawn_videos
 from onecard.data.video.video import Video, video_of
 from onecard.messages import UserError, notice, some
 
-_FRAMES = Role(("jpegimages", *names("frame"), *IMAGES.folders))
+_FRAMES = FileRole(("jpegimages", *names("frame"), *IMAGES.folders))
 _MASKS = replace(LABELS, folders=("annotations", *names("mask"), *LABELS.folders))
 _RESOLUTIONS = ("480p", "full-resolution", "1080p")
 _PUBLISHED_TRAIN, _PUBLISHED_VAL = 3000, 200  # of YouTube-VOS's sorted training videos
@@ -49,7 +50,7 @@ DATA_SETS = {
         ),
     ),
     "folder": DataSet(_FOLDER),
-    "sample": DataSet("nothing", "It is drawn as it is needed."),
+    "sample": DataSet(),
 }
 
 

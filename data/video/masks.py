@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array, ImageFile, open_image
+from onecard.data.images import Array, ImageFile, Size, open_image
 from onecard.data.labels import read_numbers, require_hard_edges, values_in
 from onecard.messages import UserError, notice_once
 
@@ -46,12 +46,12 @@ def with_palette(ids: Array) -> Image.Image:
     return image
 
 
-def resize_ids(ids: Array, size: tuple[int, int]) -> Array:
+def resize_ids(ids: Array, size: Size) -> Array:
     return np.array(Image.fromarray(ids).resize(size[::-1], Image.Resampling.NEAREST))
 
 
 def objects_in(ids: Array) -> list[int]:
-    return (np.flatnonzero(np.bincount(ids.ravel())[1:]) + 1).tolist()
+    return [id_ for id_ in values_in(ids) if id_]
 
 
 def overlay(photo: Array, ids: Array) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from onecard.data.images import Array
+from onecard.data.images import Array, Size
 from onecard.data.video.masks import tight_boxes
 
 MOST_PROPOSALS = 50
@@ -49,7 +49,7 @@ class Proposals:
         return replace(self, masks=masks, boxes=tight_boxes(masks > 0.5, self.boxes))
 
 
-def pasted(found: Detections, size: tuple[int, int]) -> Proposals:
+def pasted(found: Detections, size: Size) -> Proposals:
     """As maskrcnn-benchmark pastes: each mask gets a border of zeros, and its box grows to match."""
     height, width = size
     boxes = found.boxes * np.tile(np.divide((width, height), found.size), 2).astype(found.boxes.dtype)

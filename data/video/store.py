@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -18,13 +18,6 @@ from onecard.messages import UserError, notice_once
 
 IMPORTED = "one of the authors' files"
 _PARTS = [field.name for field in fields(Detections)]
-
-
-class Source(Protocol):
-    def read(self, video: Video, frame: str) -> Detections: ...
-
-    def counts(self, video: Video) -> Mapping[str, int]:
-        """How many proposals each frame has."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +77,7 @@ class Store:
                 return Detections(*(file.get_tensor(f"{frame}/{part}") for part in _PARTS))
 
     def counts(self, video: Video) -> Mapping[str, int]:
+        """Return how many proposals each frame has."""
         with _reading(path := self._require(video), "proposals"):
             if path.suffix.lower() == ".pth":
                 listed = _their_counts(path.parent).get(video.name)
@@ -101,7 +95,7 @@ class Store:
         )
 
 
-class Archive:
+class ProposalArchive:
     """One of the authors' files for a whole split: `pred_DICT.pth`, or the flat `predictions.pth` with its index."""
 
     def __init__(self, path: Path, index: Path | None) -> None:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onecard.data.images import Array
+from onecard.data.images import Array, Size
 
 
-def random_warp(size: tuple[int, int], rng: np.random.Generator) -> Array:
+def random_warp(size: Size, rng: np.random.Generator) -> Array:
     """[H, W]: for each pixel of the result, the flat index of the pixel that it is taken from."""
     turn, slant = np.radians(rng.uniform(-10, 10)), np.radians(rng.uniform(-0.1, 0.1))
     shift, zoom = rng.uniform(-0.1, 0.1, 2) * size, rng.uniform(0.7, 1.4, 2)

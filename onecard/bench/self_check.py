@@ -9,9 +9,9 @@ from onecard.bench.trial import samples_at_once, scaled_down
 from onecard.device.precision import Precision
 from onecard.messages import UserError
 from onecard.step.self_check import Changes, checked_kernels
+from onecard.trainer.replicas import joined_losses
 from onecard.trainer.savings import Savings
 from onecard.trainer.setup import Setup
-from onecard.trainer.step import joined_losses
 
 
 def checked(savings: Savings, setup: Setup, precision: Precision, device: torch.device) -> Savings:

@@ -15,7 +15,6 @@ from onecard.trainer.data_checks import account_for_files, faults_in, problems_i
 from onecard.trainer.run_folder import output_folder
 from onecard.trainer.setup import prepare
 from onecard.trainer.task.base import Task
-from onecard.trainer.task.family import Family
 
 _ON_THE_SHEET = 12
 _SHEET_WIDTH = 1800
@@ -49,8 +48,7 @@ def run(args: Namespace) -> dict[str, Any]:
     sheet = None
     if splits.get("train") and (picture := _contact_sheet(setup.task)) is not None:
         sheet = output_folder(setup.config.out or f"runs/data_{setup.layers.name}") / "samples.png"
-        legend = setup.task.class_colours() if isinstance(setup.task, Family) else {}
-        colours = {f"{name} {shares.get(name, 0):.1%}": rgb for name, rgb in legend.items()}
+        colours = {f"{name} {shares.get(name, 0):.1%}": rgb for name, rgb in setup.task.class_colours().items()}
         write_image(sheet, with_legend(picture, colours))
         log.info(f"{sheet} shows samples as training sees them.")
     counts = {name: len(samples) for name, samples in splits.items()}

@@ -4,7 +4,7 @@ What is done is not done again.
 """
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ from onecard.config.layers import load_layers
 from onecard.config.schema import Config
 from onecard.data.archives.downloads import Download, missing_downloads, place_archives
 from onecard.data.archives.unpacking import unfinished, unpack
+from onecard.data.catalogue import DataSet
 from onecard.messages import UserError, log, notice, user_path
 from onecard.trainer.device import open_device
 from onecard.trainer.progress import counted
 from onecard.trainer.setup import Setup, prepare
-from onecard.trainer.task.family import Family
 from onecard.trainer.task.finding import find_task
 from onecard.trainer.world import World
 
@@ -26,13 +26,14 @@ def run(args: Namespace) -> dict[str, Any]:
     config = load_layers(args.config, args.overrides, lambda task: find_task(task).schema).config()
     config.check()
     task_type = find_task(config.task)
-    family = task_type if issubclass(task_type, Family) else None
-    downloads = family.downloads(config) if family else ()
+    downloads = task_type.data_set_of(config).downloads
     if not args.files and not downloads:
         return {"prepared": _run_jobs(prepare(args.config, args.overrides, "data"))}
 
     root = config.data.folder
-    unpacked = _unpack([user_path(name) for name in args.files], config, family) if args.files else {}
+    unpacked = (
+        _unpack([user_path(name) for name in args.files], config, task_type.data_sets, downloads) if args.files else {}
+    )
     setup, problems = _try_the_data(args, root)
     missing = missing_downloads(root, downloads)
     if missing and not problems and not any(each.is_below(root) for each in downloads):
@@ -47,14 +48,14 @@ def run(args: Namespace) -> dict[str, Any]:
     }
 
 
-def _unpack(files: Sequence[Path], config: Config, family: type[Family[Any]] | None) -> dict[str, int]:
-    if config.data.is_sample and (family or config.data.root is None):
-        remedy = "Name the data set with data.name=" if family else "Give data.root=FOLDER"
+def _unpack(
+    files: Sequence[Path], config: Config, known: Mapping[str, DataSet], downloads: Sequence[Download]
+) -> dict[str, int]:
+    if config.data.is_sample and (known or config.data.root is None):
+        remedy = "Name the data set with data.name=" if known else "Give data.root=FOLDER"
         raise UserError(f"This config reads no folder, so there is nowhere to unpack to. {remedy}.")
-    others = {f"data.name={name}": each.downloads for name, each in family.data_sets.items()} if family else {}
-    others.pop(f"data.name={config.data.name}", None)
-    archives = place_archives(files, family.downloads(config) if family else (), others)
-    return unpack(archives, config.data.folder, counted)
+    others = {f"data.name={name}": each.downloads for name, each in known.items() if name != config.data.name}
+    return unpack(place_archives(files, downloads, others), config.data.folder, counted)
 
 
 def _try_the_data(args: Namespace, root: Path) -> tuple[Setup | None, list[str]]:

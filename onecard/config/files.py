@@ -32,7 +32,14 @@ class Typed(NamedTuple):
         return str(self.text)
 
 
+def plain(value: Any) -> Any:
+    """Return a value from `read_settings` as YAML reads it, without the text that was typed."""
+    return value.value if isinstance(value, Typed) else value
+
+
 def parsed(text: str) -> Any:
+    """Parse YAML. Each value that is not text becomes a `Typed`, which remembers how it was written."""
+
     def paired(value: Any, own: Any) -> Any:
         if isinstance(value, dict):
             return {key: paired(each, own.get(key, each)) for key, each in value.items()}
@@ -42,27 +49,29 @@ def parsed(text: str) -> Any:
 
 
 def literally(value: Any) -> Any:
-    """For values that have been resolved, in which `${` is no longer an interpolation."""
+    """Escape `${` in a value that has been resolved already, so that it is not taken for an interpolation."""
     return tree_map_only(str, lambda text: text.replace("${", "\\${"), value)
 
 
 def presets() -> dict[str, Path]:
+    """Return the built-in config files by name."""
     return {path.stem: path for path in sorted(Path(configs.__file__).resolve().parent.glob("*.yaml"))}
 
 
 def is_preset(path: Path) -> bool:
+    """Return whether `path` is one of the built-in config files."""
     return path.resolve() in presets().values()
 
 
 def stored_config(folder: Path) -> Path | None:
-    """The config that a run wrote into this folder."""
+    """Return the config that a run wrote into `folder`, or None if that is not a run's folder."""
     is_a_run = any((folder / name).is_file() for name in ("environment.jsonl", "metrics.jsonl", "last.pt"))
     paths = (folder / RESOLVED_CONFIG_NAME, folder / CONFIG_NAME)
     return next((path for path in paths if is_a_run and path.is_file()), None)
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:
-    """The file that `name` stands for: a path relative to `beside`, or else a preset. `.yaml` may be left out."""
+    """Return the file for `name`: a path relative to `beside`, a run's folder or a preset. `.yaml` is optional."""
     path = beside / user_path(name)
     for candidate in (path, Path(f"{path}.yaml"), stored_config(path) or path / CONFIG_NAME):
         if candidate.is_file():
@@ -90,6 +99,7 @@ def run_folder_of(name: str, beside: Path = Path()) -> Path | None:
 
 
 def read_settings(path: Path) -> Settings:
+    """Read a YAML file as flat settings. They are not checked against a schema yet."""
     if path.suffix.lower() in (".pt", ".pth", ".safetensors"):
         raise UserError(f"{path} is not a config. Give it as weights=; if it is onecard's, leave the config out.")
     if path.stat().st_size > _LARGEST_FILE:
@@ -109,6 +119,7 @@ def read_settings(path: Path) -> Settings:
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    """Turn nested mappings into one with dotted keys."""
     flat: Settings = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}

@@ -14,7 +14,7 @@ from onecard.config.files import (
     run_folder_of,
     stored_config,
 )
-from onecard.config.migration import migrate, rename_keys
+from onecard.config.migration import migrate, refuse_stored_keys, with_todays_keys
 from onecard.config.schema import Config, Kind, kinds_of
 from onecard.config.trust import not_named_by_the_user, require_own_run
 from onecard.config.typed import build, checked, key_types, parse_overrides, settings_of
@@ -23,6 +23,8 @@ from onecard.messages import UserError, user_path
 
 @dataclass(frozen=True)
 class Layers:
+    """A config's settings by where they come from. `explicit` wins over `implied`, and that over `published`."""
+
     name: str  # names the run's folder
     schema: type[Config]
     published: Settings  # every key
@@ -32,13 +34,15 @@ class Layers:
     given: frozenset[str] = frozenset()  # the keys on the command line
 
     def config(self) -> Config:
+        """Merge the layers into a new typed config."""
         return build(self.schema, self.published | self.implied | self.explicit)
 
     def implying(self, settings: Settings, source: str) -> "Layers":
+        """Return a copy with `settings` added to the implied layer. `source` names them in error messages."""
         return replace(self, implied=self.implied | checked(self.schema, literally(settings), source))
 
     def departures(self) -> list[str]:
-        """The ways in which the computation differs from the published one."""
+        """Return, in words, the ways in which the computation differs from the published one."""
         kinds = kinds_of(self.schema)
         return [
             f"{key}={value} (published: {self.published[key]})"
@@ -55,28 +59,34 @@ def load_layers(name: str, overrides: Sequence[str], schema_of: Callable[[str], 
     path = find_config(name)
     files = _with_bases(path)
     task = _typed_task(overrides) or _task_named_in(files, name)
-    layers = _layers_of(files, path, task, overrides, schema_of)
+    schema = schema_of(task)
+    for file, settings in files.items():
+        if file == stored_config(file.parent):  # a new run that only builds on it behaves as today's do
+            files[file] = (migrate if file == path.resolve() else with_todays_keys)(settings, key_types(schema))
+        else:
+            refuse_stored_keys(settings, str(file), in_a_file=True)
+    layers = _layers_of(files, path, task, overrides, schema)
     return replace(layers, run=path.parent) if path == stored_config(path.parent) else replace(layers, name=path.stem)
 
 
 def stored_layers(
     path: Path, stored: Settings, overrides: Sequence[str], schema_of: Callable[[str], type[Config]]
 ) -> Layers:
-    """From the config inside the weights at `path`: what was computed, but not where, or with how much memory."""
+    """Read the config inside the weights at `path`: what was computed, but not where, or with how much memory."""
     task = _typed_task(overrides) or stored.get("task")
     if not isinstance(task, str) or (":" in task and not _typed_task(overrides)):
         raise not_named_by_the_user(path, task)
     local = ("memory.", "device", "out", "weights", "base", "data.val_limit", "train.smoke", "train.overfit")
-    files = {
-        path: {
-            key: literally(value)
-            for key, value in migrate(stored, key_types(schema_of(task))).items()
-            if not key.startswith(local)
-        }
-    }
+    migrated = migrate(stored, key_types(schema := schema_of(task)))
+    files = {path: {key: literally(value) for key, value in migrated.items() if not key.startswith(local)}}
     if stored.get("base") in presets():
         files = _with_bases(presets()[stored["base"]]) | files
-    return _layers_of(files, path, task, overrides, schema_of)
+    return _layers_of(files, path, task, overrides, schema)
+
+
+def stored_settings(schema: type[Config], stored: Settings) -> Settings:
+    """Return every key of today's `schema` with the value that it had in a stored run. A newer key had its default."""
+    return settings_of(schema()) | migrate(stored, key_types(schema))
 
 
 def _typed_task(overrides: Sequence[str]) -> str | None:
@@ -107,19 +117,11 @@ def _located(task: str, folder: Path) -> str:
 
 
 def _layers_of(
-    files: dict[Path, Settings],
-    path: Path,
-    task: str,
-    overrides: Sequence[str],
-    schema_of: Callable[[str], type[Config]],
+    files: dict[Path, Settings], path: Path, task: str, overrides: Sequence[str], schema: type[Config]
 ) -> Layers:
-    schema = schema_of(task)
-
     preset = next((file for file in reversed(files) if is_preset(file)), None)
     explicit: Settings = {}
     for file, settings in files.items():
-        if file == stored_config(file.parent):  # a new run that only builds on it behaves as today's do
-            settings = (migrate if file == path.resolve() else rename_keys)(settings, key_types(schema))
         if not is_preset(file):
             explicit |= checked(schema, settings, str(file))
     explicit.pop("base", None)

@@ -2,7 +2,8 @@
 
 from collections.abc import Container
 
-from onecard.config.files import Settings
+from onecard.config.files import Settings, plain
+from onecard.messages import UserError
 
 RENAMED_KEYS = {
     "model.trunk": "model.backbone",
@@ -17,6 +18,11 @@ EARLIER_BEHAVIOUR: Settings = {
     "train.ema_warmup": False,
     "seed_setup": False,
 }
+# Those of them that only a stored run may set: the value that every new run has, and what to do in place of typing one.
+STORED_ONLY = {
+    "data.split_by": ("source", "To split as an earlier run did, start your config with `base: THAT_RUN`."),
+    "seed_setup": (True, "A task that draws its own split or network can seed a generator of its own."),
+}
 
 
 def migrate(stored: Settings, known_keys: Container[str]) -> Settings:
@@ -28,11 +34,29 @@ def migrate(stored: Settings, known_keys: Container[str]) -> Settings:
     earlier = {key: value for key, value in EARLIER_BEHAVIOUR.items() if key in known_keys}
     if stored.get("train.ema") is None:  # it had no average, so it departs from nothing
         earlier.pop("train.ema_warmup", None)
-    return earlier | rename_keys(stored, known_keys)
+    return earlier | with_todays_keys(stored, known_keys)
 
 
-def rename_keys(stored: Settings, known_keys: Container[str]) -> Settings:
-    return {new_name(key, known_keys) or key: value for key, value in stored.items()}
+def with_todays_keys(stored: Settings, known_keys: Container[str]) -> Settings:
+    """Return `stored` with its keys renamed, and with memory settings that are still allowed together."""
+    renamed = {new_name(key, known_keys) or key: value for key, value in stored.items()}
+    # memory.step=eager once recorded the step where another key needed that.
+    recomputes = any(
+        renamed.get(key, "auto") not in ("auto", "none") for key in ("memory.recompute", "memory.recompute_ops")
+    )
+    if renamed.get("memory.step") == "eager" and (recomputes or plain(renamed.get("memory.compile")) is True):
+        renamed["memory.step"] = "auto"
+    return renamed
+
+
+def refuse_stored_keys(typed: Settings, source: str, in_a_file: bool = False) -> None:
+    """Raise a UserError if the user has set a key that only stored runs have.
+
+    A file may be a copy of a new run's config, so there the key is accepted with the value that it has in any new run.
+    """
+    for key, (usual, remedy) in STORED_ONLY.items():
+        if key in typed and not (in_a_file and plain(typed[key]) == usual):
+            raise UserError(f"{key} in {source} can no longer be set. Remove it: a stored run keeps its own. {remedy}")
 
 
 def new_name(key: str, known_keys: Container[str]) -> str | None:

@@ -3,12 +3,15 @@
 `model`, `data`, `batch`, `optim` and `train` say what is computed. `memory` says how it is made to fit.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
 from math import inf, prod
 from pathlib import Path
-from typing import Any, Literal, get_type_hints
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_type_hints
 
+from onecard.data.images import Size, resized_size
 from onecard.messages import require, user_path
 from onecard.step.settings import MemoryConfig
 
@@ -28,12 +31,13 @@ class Kind(Enum):
 
 
 def key_of(kind: Kind, default: Any = None) -> Any:
-    """A field. A section's kind holds for all its keys, and a key's for every subclass."""
+    """Return a dataclass field of this kind. A section's kind holds for its keys, and a key's in all subclasses."""
     made = {"default_factory" if callable(default) else "default": default}
     return field(metadata={"kind": kind}, **made)
 
 
 def kinds_of(schema: type, prefix: str = "", inherited: Kind = Kind.RESULT) -> dict[str, Kind]:
+    """Return the kind of every key of `schema`."""
     kinds: dict[str, Kind] = {}
     for name, hint in get_type_hints(schema).items():
         declared = (vars(each).get("__dataclass_fields__", {}).get(name) for each in schema.__mro__)
@@ -43,71 +47,117 @@ def kinds_of(schema: type, prefix: str = "", inherited: Kind = Kind.RESULT) -> d
     return kinds
 
 
-def require_counts(section: object, prefix: str, *keys: str) -> None:
-    for key in keys:
-        require((value := getattr(section, key)) is None or value > 0, f"{prefix}.{key}", value, "1 or more")
+@dataclass(frozen=True)
+class Rule:
+    """What a key's value must be beyond its type, as in `Annotated[int, Rule(...)]`. It holds in every subclass too."""
+
+    holds: Callable[[Any], bool]
+    wanted: str  # finishes the sentence "it must be"
 
 
-def require_weights(section: object, prefix: str, *keys: str) -> None:
-    for key in keys:
-        require(0 <= getattr(section, key) < inf, f"{prefix}.{key}", getattr(section, key), "0 or more")
+def between(least: float, most: float) -> Rule:
+    """Return a rule for a number in a range, with both ends inside."""
+    return Rule(lambda value: least <= value <= most, f"{least} or more, and at most {most:,}")
+
+
+Count = Annotated[int, Rule(lambda value: value > 0, "1 or more")]
+Positive = Annotated[float, Rule(lambda value: value > 0, "above 0")]
+Factor = Annotated[float, Rule(lambda value: 0 < value < inf, "above 0")]
+Fraction = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
+_NOT_NEGATIVE = Rule(lambda value: 0 <= value < inf, "0 or more")
+Whole = Annotated[int, _NOT_NEGATIVE]
+Weight = Annotated[float, _NOT_NEGATIVE]
+TwoFractions = Annotated[
+    list[float],
+    Rule(lambda pair: len(pair) == 2 and all(0 <= each < 1 for each in pair), "two numbers, at least 0 and below 1"),
+]
+
+
+def check_rules(section: Any, prefix: str = "") -> None:
+    """Raise a UserError for the first key of a config, or of a section, that breaks a `Rule`."""
+    for schema in reversed(type(section).__mro__):
+        for name, hint in get_type_hints(schema, include_extras=True).items():
+            if (value := getattr(section, name, None)) is not None:
+                for rule in _rules_in(hint):
+                    require(
+                        rule.holds(value),
+                        prefix + name,
+                        value,
+                        rule.wanted + ", or null" * (NoneType in get_args(hint)),
+                    )
+    for name, value in vars(section).items():
+        if is_dataclass(value):
+            check_rules(value, f"{prefix}{name}.")
+
+
+def _rules_in(hint: Any) -> list[Rule]:
+    return [hint] if isinstance(hint, Rule) else [rule for each in get_args(hint) for rule in _rules_in(each)]
 
 
 def is_size(value: object) -> bool:
-    """Whether `value` is a [height, width] in pixels."""
+    """Return whether `value` is a [height, width] in pixels."""
     sides = value if isinstance(value, list) and len(value) == 2 else [0]
     return all(isinstance(side, int) and 0 < side <= LONGEST_SIDE for side in sides) and prod(sides) <= MOST_PIXELS
 
 
-@dataclass
-class ModelConfig:
+_SIZE = f"[height,width], each at most {LONGEST_SIDE}, and 2^24 pixels in all"
+_RESIZE = Rule(
+    lambda value: is_size(value) if isinstance(value, list) else 0 < value <= 8,
+    f"a factor of at most 8, such as 0.5, or {_SIZE}",
+)
+
+
+class Section:
+    """A group of keys."""
+
     def check(self) -> None:
-        """Raise a UserError for values of the right type that make no sense."""
+        """Raise a UserError for values that make no sense together. Each has passed its type and its rules."""
+
+
+@dataclass
+class ModelConfig(Section):
+    """The keys of the network and its loss."""
 
 
 @dataclass
 class BackboneModel(ModelConfig):
+    """The keys of a network that is built on one of timm's."""
+
     backbone: str = "resnet50.tv_in1k"
     pretrained: bool | str = key_of(Kind.EXTENT, True)
     normalisation: Literal["backbone", "imagenet"] = "backbone"
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Section):
+    """The keys that say which samples are read, and at what size."""
+
     name: str = SAMPLE
     root: str | None = key_of(Kind.FREE)
-    crop: list[int] = field(default_factory=lambda: [256, 256])
-    resize: int | float | list[int] | None = None
-    workers: int = key_of(Kind.FREE, 2)
-    val_fraction: float | None = None
+    crop: Annotated[list[int], Rule(is_size, _SIZE)] = field(default_factory=lambda: [256, 256])
+    resize: Annotated[int | float | list[int] | None, _RESIZE] = None
+    workers: Whole = key_of(Kind.FREE, 2)
+    val_fraction: Fraction | None = None
     split: str = key_of(Kind.FREE, "val")
-    split_by: Literal["source", "name", "position"] = "source"
-    limit: int | None = None
-    val_limit: int | None = None
-    bits: int | None = None
+    split_by: Literal["source", "name", "position"] = "source"  # only a stored run sets it: see migration.py
+    limit: Count | None = None
+    val_limit: Count | None = None
+    bits: Annotated[int, between(1, 16)] | None = None
 
     @property
     def is_sample(self) -> bool:
+        """Return whether `name` stands for the built-in sample."""
         return self.name == SAMPLE
 
     @property
     def folder(self) -> Path:
+        """Return the data's folder: `root`, or else datasets/NAME."""
         return Path("datasets", self.name) if self.root is None else user_path(self.root)
 
-    def check(self) -> None:
-        require(
-            is_size(self.crop),
-            "data.crop",
-            self.crop,
-            size := f"[height,width], each at most {LONGEST_SIDE}, and 2^24 pixels in all",
-        )
-        is_factor = isinstance(self.resize, int | float) and 0 < self.resize <= 8
-        wanted = "a factor of at most 8, such as 0.5, or " + size
-        require(self.resize is None or is_factor or is_size(self.resize), "data.resize", self.resize, wanted)
-        require_counts(self, "data", "limit", "val_limit")
-        require(self.bits is None or 1 <= self.bits <= 16, "data.bits", self.bits, "from 1 to 16, or null")
-        require(self.workers >= 0, "data.workers", self.workers, "0 or more")
-        require(0 <= (self.val_fraction or 0) < 1, "data.val_fraction", self.val_fraction, "at least 0 and below 1")
+    @property
+    def crop_size(self) -> Size:
+        """Return `crop` as a tuple."""
+        return self.crop[0], self.crop[1]
 
 
 @dataclass
@@ -120,77 +170,74 @@ class PairedData(DataConfig):
 
 
 @dataclass
-class BatchConfig:
-    size: int = 1
-    replicas: int = 1
+class StretchedData(DataConfig):
+    """For a task that stretches every image to one size."""
+
+    @property
+    def size(self) -> Size:
+        """Return that size, which holds in training and in evaluation."""
+        return resized_size(self.crop_size, self.resize)
+
+    def require_size(self, holds: bool, wanted: str) -> None:
+        """Raise a UserError, for the key that has decided `size`, unless `holds`."""
+        key, value = ("data.crop", self.crop) if self.resize is None else ("data.resize", self.resize)
+        require(holds, key, value, wanted)
+
+
+@dataclass
+class BatchConfig(Section):
+    """The keys that say how a batch was spread over the published run's GPUs."""
+
+    size: Annotated[int, between(1, MOST_SAMPLES)] = 1
+    replicas: Annotated[int, between(1, MOST_REPLICAS)] = 1
     norm: Literal["replica", "global", "frozen"] = "replica"
     drop_last: bool = False
 
-    def check(self) -> None:
-        require(0 < self.size <= MOST_SAMPLES, "batch.size", self.size, f"1 or more, and at most {MOST_SAMPLES:,}")
-        require(
-            0 < self.replicas <= MOST_REPLICAS,
-            "batch.replicas",
-            self.replicas,
-            f"1 or more, and at most {MOST_REPLICAS:,}",
-        )
-
 
 @dataclass
-class OptimConfig:
+class OptimConfig(Section):
+    """The keys of the optimiser and its schedule."""
+
     name: Literal["adam", "adamw", "sgd"] = "adam"
-    lr: float = 1e-3
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    momentum: float = 0.9
-    weight_decay: float = 0.0
-    clip_value: float | None = None
+    lr: Factor = 1e-3
+    betas: TwoFractions = field(default_factory=lambda: [0.9, 0.999])
+    momentum: Fraction = 0.9
+    weight_decay: Weight = 0.0
+    clip_value: Positive | None = None
     schedule: Schedule = "step"
     milestones: list[int] = field(default_factory=list)
-    gamma: float = 0.1
-    patience: int = 10
-    warmup_steps: int = 0
-    power: float = 0.9
-    clip_norm: float | None = None
+    gamma: Positive = 0.1
+    patience: Count = 10
+    warmup_steps: Whole = 0
+    power: Weight = 0.9
+    clip_norm: Positive | None = None
     decay_norms_and_biases: bool = True
-    backbone_lr: float = 1.0
+    backbone_lr: Weight = 1.0
     restore: bool = key_of(Kind.EXTENT, False)
-
-    def check(self) -> None:
-        require(0 < self.lr < inf, "optim.lr", self.lr, "above 0")
-        two_rates = len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas)
-        require(two_rates, "optim.betas", self.betas, "two numbers, at least 0 and below 1")
-        require(0 <= self.momentum < 1, "optim.momentum", self.momentum, "at least 0 and below 1")
-        require_weights(self, "optim", "weight_decay", "backbone_lr", "warmup_steps", "power")
-        require(self.clip_norm is None or self.clip_norm > 0, "optim.clip_norm", self.clip_norm, "above 0, or null")
-        require(self.clip_value is None or self.clip_value > 0, "optim.clip_value", self.clip_value, "above 0, or null")
-        require(self.gamma > 0, "optim.gamma", self.gamma, "above 0")
-        require(self.patience > 0, "optim.patience", self.patience, "1 or more")
 
 
 @dataclass
-class TrainConfig:
-    epochs: int = key_of(Kind.EXTENT, 1)
-    max_steps: int | None = key_of(Kind.EXTENT)
-    val_every: int = key_of(Kind.FREE, 1)  # epochs
-    val_every_steps: int | None = key_of(Kind.FREE)  # replaces val_every
-    save_every: int = key_of(Kind.FREE, 200)  # steps
-    save_minutes: float = key_of(Kind.FREE, 15.0)
-    max_hours: float | None = key_of(Kind.FREE)
+class TrainConfig(Section):
+    """The keys that say how long a run is, and when it validates and saves."""
+
+    epochs: Count = key_of(Kind.EXTENT, 1)
+    max_steps: Count | None = key_of(Kind.EXTENT)
+    val_every: Count = key_of(Kind.FREE, 1)  # epochs
+    val_every_steps: Count | None = key_of(Kind.FREE)  # replaces val_every
+    save_every: Count = key_of(Kind.FREE, 200)  # steps
+    save_minutes: Positive = key_of(Kind.FREE, 15.0)
+    max_hours: Positive | None = key_of(Kind.FREE)
     validate: bool = key_of(Kind.FREE, True)
-    ema: float | None = None
+    ema: Fraction | None = None
     ema_warmup: bool = True
     smoke: bool = False
     overfit: bool = False
 
-    def check(self) -> None:
-        require_counts(self, "train", "epochs", "max_steps", "val_every", "val_every_steps", "save_every")
-        require(self.save_minutes > 0, "train.save_minutes", self.save_minutes, "above 0")
-        require(self.max_hours is None or self.max_hours > 0, "train.max_hours", self.max_hours, "above 0, or null")
-        require(self.ema is None or 0 <= self.ema < 1, "train.ema", self.ema, "at least 0 and below 1, or null")
-
 
 @dataclass
 class Config:
+    """All keys of a run. A task with keys of its own subclasses this, and names that class as its `schema`."""
+
     task: str = ""
     base: str | None = key_of(Kind.FREE)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -201,13 +248,14 @@ class Config:
     memory: MemoryConfig = key_of(Kind.FREE, MemoryConfig)
     weights: str | None = key_of(Kind.FREE)
     out: str | None = key_of(Kind.FREE)
-    seed: int = 0
-    seed_setup: bool = True
+    seed: Annotated[int, between(0, 2**63 - 1)] = 0
+    seed_setup: bool = True  # only a stored run sets it: see migration.py
     device: str = key_of(Kind.FREE, "auto")
 
     def check(self) -> None:
+        """Raise a UserError for values of the right type that make no sense."""
+        check_rules(self)
         for section in (self.model, self.data, self.batch, self.optim, self.train, self.memory):
             section.check()
-        require(0 <= self.seed < 2**63, "seed", self.seed, "0 or more, and below 2^63")
         can_roll_back = self.train.validate or self.optim.schedule != "rollback"
         require(can_roll_back, "train.validate", False, "true with optim.schedule=rollback, which follows the scores")

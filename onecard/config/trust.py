@@ -24,6 +24,7 @@ def require_own_run(folder: Path, task: str) -> None:
 
 
 def not_named_by_the_user(source: Path, task: object) -> UserError:
+    """Return the error for a task that only `source` has named."""
     return UserError(
         f"{source} is for the task {task}, which is not onecard's, and importing it would run its Python. "
         "If you wrote that file, or have read it and trust it, name it yourself: add task=FILE.py:CLASS."

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from onecard.config.files import Settings, Typed, flatten, parsed
-from onecard.config.migration import new_name
+from onecard.config.migration import STORED_ONLY, new_name, refuse_stored_keys
 from onecard.config.schema import Config
 from onecard.messages import UserError
 from onecard.step.settings import describe_type
@@ -23,6 +23,7 @@ C = TypeVar("C", bound=Config)
 
 
 def key_types(schema: type) -> dict[str, Any]:
+    """Return the type of every key of `schema`."""
     return _key_types(schema, "")
 
 
@@ -45,6 +46,7 @@ def _defaults(schema: type) -> Any:
 
 
 def settings_of(config: Config) -> Settings:
+    """Return a config as flat settings."""
     return flatten(dataclasses.asdict(config))
 
 
@@ -54,6 +56,7 @@ def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
         raise UserError(f"'{wrong[0]}' is not a setting. Write key=value without spaces, as in batch.size=12.")
     types = key_types(schema)
     settings: Settings = {key: text for key, _, text in (word.partition("=") for word in overrides)}
+    refuse_stored_keys(settings, "the command line")
     for key, text in settings.items():
         if types.get(key) in (str, str | None):
             settings[key] = None if text in ("", "null") else text
@@ -74,7 +77,7 @@ def checked(schema: type[Config], settings: Settings, source: str) -> Settings:
                 continue  # a section whose lines are all commented out
             if new := new_name(key, types):
                 raise UserError(f"{key} in {source} is now called {new}. Write that instead.")
-            raise UserError(f"Unknown key {key} in {source}. {_suggestion(key, list(types))}")
+            raise UserError(f"Unknown key {key} in {source}. {_suggestion(key, types)}")
         value = _as_meant(given, types[key]) if isinstance(given, Typed) else given
         try:
             if isinstance(value, list) and any(isinstance(item, list | dict) for item in value):
@@ -115,7 +118,7 @@ def _as_decimal(value: Any, text: Any, wants_whole: bool) -> Any:
 
 
 def build(schema: type[C], settings: Settings) -> C:
-    """The schema's defaults with `settings` on top, and `${key}` resolved."""
+    """Build a config from the schema's defaults with `settings` on top, and resolve each `${key}`."""
     tree = _tree_of(schema)
     try:
         for key, value in settings.items():
@@ -126,7 +129,8 @@ def build(schema: type[C], settings: Settings) -> C:
         raise UserError(f"Give {error.full_key} a plain value, or write \\${{ for a literal ${{: {reason}") from error
 
 
-def _suggestion(key: str, known: list[str]) -> str:
+def _suggestion(key: str, types: Settings) -> str:
+    known = [name for name in types if name not in STORED_ONLY]
     if inside := [name for name in known if name.startswith(f"{key}.")]:
         return f"It is a section: set one of {', '.join(inside)}. In a file, a plain space follows each colon."
     leaf = key.rpartition(".")[2]

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 
 from onecard.config.files import flatten
-from onecard.config.migration import migrate
+from onecard.config.layers import stored_settings
 from onecard.config.schema import Config, Kind, kinds_of
-from onecard.config.typed import key_types, settings_of
+from onecard.config.typed import settings_of
 from onecard.data.files import written_atomically
 from onecard.data.weights import CHECKPOINT_FORMAT, DamagedFile, is_checkpoint, load_file
 from onecard.messages import UserError, notice, user_path
 from onecard.trainer.run_folder import BEST, LAST, PREVIOUS
 from onecard.trainer.task.base import Samples, Task
-from onecard.trainer.task.family import Family
 from onecard.trainer.task.types import State, map_tensors
 
 DATA_FACTS = ("train_samples", "val_samples", "names_digest")
@@ -78,13 +77,14 @@ def record_of_data(task: Task[Any], train: Samples, val: Samples | None) -> Stat
     both = [each for each in (train, val) if each is not None]
     names = (each.name(index) for each in both for index in range(0, len(each), 1 + len(each) // _MOST_NAMES))
     digest = hashlib.sha256("\n".join(PurePath(name).name for name in names).encode(errors="replace")).hexdigest()
-    record = {"train_samples": len(train), "held_out": task.hold_out.names if isinstance(task, Family) else None}
+    held_out = getattr(task.hold_out, "names", None)  # a task of one's own may use that name for something else
+    record = {"train_samples": len(train), "held_out": held_out}
     return record if val is None else record | {"val_samples": len(val), "names_digest": digest[:16]}
 
 
 def require_same_run(checkpoint: State, config: Config, folder: Path) -> None:
     """Refuse if the config would compute, or score, something else."""
-    then = settings_of(type(config)()) | migrate(flatten(checkpoint["config"]), key_types(type(config)))
+    then = stored_settings(type(config), flatten(checkpoint["config"]))
     changes, kinds = [], kinds_of(type(config))
     for key, value in settings_of(config).items():
         if value == then[key] or (key == "task" and value.rpartition(":")[2] == then[key].rpartition(":")[2]):

@@ -15,7 +15,6 @@ from onecard.messages import UserError, notice
 from onecard.trainer.evaluation import EVALUATION_SEEDS
 from onecard.trainer.progress import counted
 from onecard.trainer.task.base import Samples, Task
-from onecard.trainer.task.family import Family
 
 _MOST_SECONDS = 3  # for each split
 
@@ -23,7 +22,7 @@ _MOST_SECONDS = 3  # for each split
 def account_for_files(task: Task[Any]) -> None:
     if problems := unfinished(task.config.data.folder):
         raise UserError("\n".join(problems))
-    if isinstance(task, Family) and not task.config.data.is_sample:
+    if task.has_files_to_check():
         report_unused(task.config.data.folder, task.used_files(), task.config.data.name)
 
 
@@ -43,7 +42,7 @@ def problems_in(task: Task[Any], name: str, samples: Samples, pixels: Counter[st
 
 def faults_in(task: Task[Any], splits: Mapping[str, Samples]) -> Iterator[str]:
     """Those of the data set as a whole. A run that began before these checks is told of them, and goes on."""
-    if not isinstance(task, Family) or task.config.data.is_sample:
+    if not task.has_files_to_check():
         return
     used = ["train", *["val"] * task.config.train.validate]
     empty = (
@@ -62,7 +61,7 @@ def faults_in(task: Task[Any], splits: Mapping[str, Samples]) -> Iterator[str]:
 def check_some(task: Task[Any]) -> None:
     """A fault that a whole data set has shows in a few of its files."""
     account_for_files(task)
-    if not isinstance(task, Family) or task.config.data.is_sample:
+    if not task.has_files_to_check():
         return
     if faults := list(faults_in(task, splits := task.splits())):
         raise UserError("\n".join(faults))
@@ -79,13 +78,13 @@ def question_data(task: Task[Any]) -> None:
     """Before scoring. Faults are notices, so that stored weights give the numbers that they always gave."""
     for problem in unfinished(task.config.data.folder):
         notice(problem)
-    if isinstance(task, Family) and not task.config.data.is_sample:
+    if task.has_files_to_check():
         with suppress(UserError):  # the training split need not be there
             for fault in task.faults():
                 notice(fault)
 
 
-def _may_have_truth(task: Family[Any], samples: Samples, index: int) -> bool:
+def _may_have_truth(task: Task[Any], samples: Samples, index: int) -> bool:
     try:
         return task.has_truth(samples.sample(index, EVALUATION_SEEDS))
     except UserError:  # which is reported as that
@@ -94,7 +93,6 @@ def _may_have_truth(task: Family[Any], samples: Samples, index: int) -> bool:
 
 def _read(task: Task[Any], samples: Samples, index: int) -> str | dict[str, int]:
     try:
-        sample = samples.sample(index, EVALUATION_SEEDS)
-        return task.class_pixels(sample) if isinstance(task, Family) else {}
+        return task.class_pixels(samples.sample(index, EVALUATION_SEEDS))
     except UserError as error:
         return str(error)

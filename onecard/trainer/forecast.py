@@ -10,7 +10,6 @@ from onecard.messages import UserError
 from onecard.trainer.batches import cutter_for
 from onecard.trainer.plan import RunPlan
 from onecard.trainer.task.base import Task
-from onecard.trainer.task.family import Family
 from onecard.trainer.task.types import tensors_in
 
 _PROCESS, _WORKER = 2 * GIB, GIB // 4  # Python with torch and CUDA's libraries; what a forked loader adds
@@ -45,11 +44,10 @@ class Forecast:
 def length_of(task: Task[Any]) -> Length | None:
     """The most that the run takes: on the data at hand, or else on the benchmark's, if that is known."""
     config, train = task.config, task.config.train
-    family = task if isinstance(task, Family) else None
-    samples, images = (family and family.published_counts()) or (0, None)
+    samples, images = task.published_counts() or (0, None)
     if config.data.is_sample or task.has_a_dataset() or config.data.folder.is_dir():
         with suppress(UserError):  # which training will report. A plan needs no data.
-            samples, images = len(task.train_set()), family.validated_images() if family else len(task.eval_set("val"))
+            samples, images = len(task.train_set()), task.validated_images()
     if not samples:
         return Length(train.max_steps, None) if train.max_steps else None
     per_epoch = len(cutter_for(task).batch_sizes(int(min(samples, config.data.limit or samples))))

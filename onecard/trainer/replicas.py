@@ -1,9 +1,14 @@
-"""Cutting epochs into batches, and batches into the published run's replicas."""
+"""Cutting epochs into batches, and batches into the published run's replicas; and joining those for BatchNorm."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from onecard.config.schema import BatchConfig
 from onecard.messages import UserError, notice
+from onecard.trainer.runners import GlobalNorm
+from onecard.trainer.task.base import Task
+from onecard.trainer.task.types import Joined
 
 
 @dataclass(frozen=True)
@@ -67,3 +72,22 @@ class Cutter:
                     f"A batch of {size} runs as replicas of {joined}, since BatchNorm needs {self.smallest} in each."
                 )
         return sizes
+
+
+def joined_losses(task: Task[Any]) -> Joined | None:
+    """Return how several replicas' loss is taken in one forward pass, or None if the task has no such way."""
+    if task.loss_adds_over_samples:
+        return lambda loss, sizes: loss
+    if type(task).joined_loss is Task.joined_loss:  # which only raises an error
+        return None
+    return lambda loss, sizes: loss if len(sizes) == 1 else partial(task.joined_loss, sizes=sizes)
+
+
+def global_norm_of(task: Task[Any], processes: int = 1) -> GlobalNorm | None:
+    """Return how BatchNorm is to see all replicas, or None if each replica is normalised alone."""
+    if task.config.batch.norm != "global" or task.replica_count() == 1:
+        return None
+    # Unless its class says that they add up, `sample_losses` may couple the samples, and must see one replica's.
+    is_assumed = task.loss_adds_over_samples and not type(task).loss_adds_over_samples
+    example = task.collate([task.example()]) if processes > 1 else None
+    return GlobalNorm(None if is_assumed else joined_losses(task), processes, example)

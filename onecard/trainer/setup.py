@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from onecard.config.files import Settings, flatten
-from onecard.config.layers import Layers, load_layers, stored_layers
-from onecard.config.migration import EARLIER_BEHAVIOUR, migrate, rename_keys
+from onecard.config.layers import Layers, load_layers, stored_layers, stored_settings
+from onecard.config.migration import EARLIER_BEHAVIOUR, migrate, with_todays_keys
 from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
 from onecard.config.typed import key_types, settings_of
 from onecard.data.weights import Weights, load_into, read_weights
@@ -20,7 +20,6 @@ from onecard.trainer.buffers import load_buffers, remember_buffers
 from onecard.trainer.recipe import freeze_backbone
 from onecard.trainer.task.base import Task
 from onecard.trainer.task.datasets import seeded_setup
-from onecard.trainer.task.family import Family
 from onecard.trainer.task.finding import families, find_task, is_kind_of
 from onecard.trainer.task.types import State
 
@@ -53,7 +52,7 @@ class Setup:
 
     @property
     def uses_built_in_sample(self) -> bool:
-        return isinstance(self.task, Family) and self.config.data.is_sample
+        return self.config.data.is_sample and SAMPLE in type(self.task).data_sets
 
     def changed(self, settings: Settings) -> "Setup":
         """With these settings on top of all others."""
@@ -100,13 +99,13 @@ def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpos
     task_type, data = find_task(config.task), config.data
     config.check()
 
-    reads_its_own_folder = data.is_sample and data.root is not None and not issubclass(task_type, Family)
+    reads_its_own_folder = data.is_sample and data.root is not None and not task_type.data_sets
     if task_type.has_a_dataset() or reads_its_own_folder:  # it has no built-in sample
         layers = replace(layers, published=layers.published | {"data.name": "own"})
     elif data.is_sample and data.root is not None:
         raise UserError("data.name=sample reads no folder. Leave data.root out, or name the data set that it holds.")
     elif not data.is_sample and purpose != "predict" and not data.folder.is_dir():
-        source = task_type(config).data_help() if issubclass(task_type, Family) else ""
+        source = task_type.data_set_of(config).help
         how = f"{source} Give the archives to `onecard prepare`, or an unpacked copy as data.root=FOLDER.".strip()
         if data.root is not None:
             raise UserError(
@@ -118,9 +117,7 @@ def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpos
             raise UserError(missing_data)
     if missing_data or layers.config().data.is_sample:
         layers = replace(layers, name=f"{layers.name}_{SAMPLE}")
-        layers = layers.implying(
-            {"data.name": SAMPLE, **_family_of(task_type).sample_settings}, "the sample's settings"
-        )
+        layers = layers.implying({"data.name": SAMPLE, **task_type.sample_settings}, "the sample's settings")
     for habit, settings in _HABITS.items():
         if getattr(config.train, habit) and purpose in ("train", "plan"):
             own = {} if layers.run else {key: settings[key] for key in settings.keys() - layers.given}
@@ -138,38 +135,33 @@ def set_up(
     """A run that resumes from `checkpoint` no longer needs the weights that it started from."""
     config, held_out = layers.config(), None
     task_type, training = find_task(config.task), purpose in ("train", "plan")
-    family = _family_of(task_type)
     if checkpoint:
-        stored = rename_keys(flatten(checkpoint["config"]), key_types(layers.schema))
-        then = settings_of(layers.schema()) | migrate(stored, key_types(layers.schema))  # a newer key had its default
+        stored = with_todays_keys(flatten(checkpoint["config"]), key_types(layers.schema))
+        then = stored_settings(layers.schema, stored)
         kept = (then.keys() & EARLIER_BEHAVIOUR) | (then.keys() - stored.keys())
-        kept |= set(family.weight_keys) if then["weights"] else set()
-        kept |= family.sample_settings.keys() if config.data.is_sample else set()  # a release may change them
+        kept |= set(task_type.weight_keys) if then["weights"] else set()
+        kept |= task_type.sample_settings.keys() if config.data.is_sample else set()  # a release may change them
         layers = layers.implying({key: then[key] for key in kept}, "the checkpoint")
         held_out = checkpoint.get("held_out")
     elif config.weights:
-        weights = weights or read_weights(config.weights, family.weights_in)
+        weights = weights or read_weights(config.weights, task_type.weights_in)
         weights = replace(weights, settings=weights.settings and migrate(weights.settings, key_types(layers.schema)))
         log.info(f"Weights: {weights.path}")
         layers = _with_settings_of(weights, layers, task_type, training)
         held_out = None if training else _held_out_by(weights, layers, purpose)
     task = _build_task(task_type, layers.config())
     task.config.check()
-    if isinstance(task, Family):
+    if held_out is not None:
         task.hold_out.names = held_out
-        if training:
-            task.check_training()
+    if training:
+        task.check_training()
     return Setup(task, layers, weights, purpose, missing_data)
 
 
 def _build_task(task_type: type[Task[Any]], config: Config) -> Task[Any]:
+    task_type.data_set_of(config)  # which checks data.name and data.split
     with seeded_setup(config, 0):  # not with `seed`: it may draw a split, which runs of any seed must share
         return task_type(config)
-
-
-def _family_of(task_type: type[Task[Any]]) -> type[Family[Any]]:
-    """Return the class to ask about a built-in sample and other people's weights. `Family` itself has neither."""
-    return task_type if issubclass(task_type, Family) else Family
 
 
 def _schema_of(task: str) -> type[Config]:
@@ -204,18 +196,18 @@ def _for_its_run(layers: Layers, run: Path, purpose: Purpose) -> Layers:
 
 def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any]], training: bool) -> Layers:
     """A network is scored as it was trained. Fine-tuning keeps only what the weights depend on."""
-    present, family = settings_of(layers.config()), _family_of(task_type)
+    present = settings_of(layers.config())
     settings: Settings
     if weights.settings is None:
-        settings = family.settings_for(weights, layers.explicit)
+        settings = task_type.settings_for(weights, layers.explicit)
     elif not (
-        is_kind_of(task_type, other := weights.settings.get("task")) or (training and other in family.earlier_tasks)
+        is_kind_of(task_type, other := weights.settings.get("task")) or (training and other in task_type.earlier_tasks)
     ):
         raise UserError(f"{weights.path} was trained for {other}, but the config is for {present['task']}. Change one.")
     else:
         seen = [key for key in present if key.startswith("model.")] + ["data.resize", "data.crop", "seed", "seed_setup"]
         is_its_data = weights.settings.get("data.name") == present["data.name"]
-        keys = family.weight_keys if training else seen + (_SPLIT_KEYS if is_its_data else [])
+        keys = task_type.weight_keys if training else seen + (_SPLIT_KEYS if is_its_data else [])
         settings = {key: weights.settings[key] for key in keys if key in weights.settings and key in present}
     taken = {key: new for key, new in settings.items() if new != present[key] and key not in layers.explicit}
     if listed := [f"{key}={new}" for key, new in taken.items() if key != "seed_setup"]:

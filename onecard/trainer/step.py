@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,11 +19,12 @@ from onecard.step.buffers import norm_layers
 from onecard.step.layout import lay_out
 from onecard.step.optimizers import move, pack, state_tensors
 from onecard.trainer.recipe import Average, updates_of
-from onecard.trainer.runners import GlobalNorm, Runner
+from onecard.trainer.replicas import global_norm_of
+from onecard.trainer.runners import Runner
 from onecard.trainer.savings import Savings
 from onecard.trainer.signals import abandonable
 from onecard.trainer.task.base import Task
-from onecard.trainer.task.types import Batch, Joined, State, Totals, Update, freeze_other_params, map_tensors
+from onecard.trainer.task.types import Batch, State, Totals, Update, freeze_other_params, map_tensors
 from onecard.trainer.world import World
 
 _MOST_UNSETTLED = 3
@@ -43,31 +43,6 @@ def enter_training(task: Task[Any], model: nn.Module) -> None:
 
 def spans_replicas(task: Task[Any]) -> bool:
     return task.config.batch.norm == "global" and task.replica_count() > 1
-
-
-def joined_losses(task: Task[Any]) -> Joined | None:
-    """`joined_loss` stands for `loss` alone, so a task that has its own updates, or changes only `loss`, has none."""
-    if task.loss_adds_over_samples:
-        return lambda loss, sizes: loss
-
-    def depth(method: str) -> int:
-        return next(index for index, each in enumerate(type(task).__mro__) if method in vars(each))
-
-    if depth("joined_loss") > min(depth("loss"), depth("updates")):
-        return None
-    return lambda loss, sizes: loss if len(sizes) == 1 else partial(task.joined_loss, sizes=sizes)
-
-
-def global_norm_of(task: Task[Any], processes: int = 1) -> GlobalNorm | None:
-    if not spans_replicas(task):
-        return None
-    # Unless its class says that they add up, `sample_losses` may couple the samples, and must see one replica's.
-    is_assumed = task.loss_adds_over_samples and not type(task).loss_adds_over_samples
-    return GlobalNorm(
-        None if is_assumed else joined_losses(task),
-        processes,
-        task.collate([task.example()]) if processes > 1 else None,
-    )
 
 
 def runner_for(

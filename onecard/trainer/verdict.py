@@ -11,8 +11,10 @@ from onecard.messages import UserError, log
 from onecard.trainer.checkpoint import read_facts
 from onecard.trainer.logbook import read_log
 from onecard.trainer.task.base import Samples, Task
-from onecard.trainer.task.family import Family
 from onecard.trainer.task.published import Benchmark, Figures
+
+# A subclass that replaces one of these may no longer score as the paper does.
+_SCORING_METHODS = ("eval_set", "collate", "infer", "outputs", "score", "summarise")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Verdict:
 
 
 def verdict_on(task: Task[Any], split: str, samples: Samples) -> Verdict:
-    if not (isinstance(task, Family) and task.benchmarks):
+    if not type(task).benchmarks:
         return Verdict()
     data, settings = task.config.data, settings_of(task.config)
     benchmark = task.benchmarks.get(data.name)
@@ -61,9 +63,9 @@ def verdict_on(task: Task[Any], split: str, samples: Samples) -> Verdict:
     return Verdict(tuple(benchmark.figures_for(settings)))
 
 
-def _differences(task: Family[Any], benchmark: Benchmark, samples: Samples) -> Iterator[str]:
+def _differences(task: Task[Any], benchmark: Benchmark, samples: Samples) -> Iterator[str]:
     data = task.config.data
-    if changed := task.overridden(*task.scoring_methods):
+    if changed := task.overridden(*_SCORING_METHODS, *task.data_methods):
         yield f"{type(task).__name__}'s own {', '.join(changed)}"
         return  # its samples may be of any kind
     if data.val_limit and data.val_limit < len(samples):

@@ -18,9 +18,10 @@ from onecard.step.driver import Driver
 from onecard.step.rehearsal import Rehearsal
 from onecard.trainer.batches import cutter_for, make_batch
 from onecard.trainer.recipe import updates_of
+from onecard.trainer.replicas import global_norm_of
 from onecard.trainer.runners import GlobalNorm, Runner, runs_ahead
 from onecard.trainer.setup import Setup
-from onecard.trainer.step import enter_training, global_norm_of
+from onecard.trainer.step import enter_training
 from onecard.trainer.task.base import Task
 from onecard.trainer.task.types import Inputs, Replica, Update, freeze_other_params, tensors_in
 from onecard.trainer.world import World

@@ -21,8 +21,8 @@ from tests.reid.files import write_person
 from tests.test_families import RECIPES, every_family
 
 
-def faults(name, *words):
-    task = task_of(name, "d", "data.val_fraction=0", *words)
+def faults(name, *words, split_by=None):
+    task = task_of(name, "d", "data.val_fraction=0", *words, split_by=split_by)
     return "\n".join(faults_in(task, task.splits()))
 
 
@@ -59,7 +59,7 @@ def test_swapped_views_stop_a_new_run_and_are_told_to_an_earlier_one(motorcycle,
     left, right, truth = motorcycle
     write_rig(right, left, truth, "pfm")
     assert "swapped" in faults("psmnet")
-    assert not faults("psmnet", "data.split_by=name")
+    assert not faults("psmnet", split_by="name")
     assert "swapped" in caplog.text
 
 
@@ -207,7 +207,7 @@ def test_masks_beside_photographs_are_known_by_their_content(name, place):
     for path in photos:
         write_image(Path("d", place.format(path.parent.name, path.stem)), 255 * np.tri(32, 16, dtype=np.uint8))
     assert [shot.path for shot in task_of(name, "d", "data.val_fraction=0").people.train] == photos
-    assert len(task_of(name, "d", "data.val_fraction=0", "data.split_by=name").people.train) == 2 * len(photos)
+    assert len(task_of(name, "d", "data.val_fraction=0", split_by="name").people.train) == 2 * len(photos)
 
 
 @pytest.mark.parametrize("folders", ["image_train image_query image_test", "Train Probe Gallery"])

@@ -49,7 +49,7 @@ def test_every_family_keeps_copies_together_and_an_earlier_run_keeps_its_split(n
     for stem in (f"yard{photo}_aug{copy}" for photo in range(12) for copy in range(3)):
         touch(name, f"{{}}/{stem}" if name == "dmmnet" else "{}", stem)
     assert len(val := splits_of(name)["val"]) == 3 * len({Path(each).stem[:-1] for each in val})
-    earlier = task_of(name, "d", "data.split_by=name", *["model.classes=2"] * (name == "gscnn"))
+    earlier = task_of(name, "d", *["model.classes=2"] * (name == "gscnn"), split_by="name")
     assert {Path(each).stem for each in files_by_split(earlier)["val"]} == EARLIER[name == "dmmnet"]
 
 
@@ -66,7 +66,7 @@ def test_a_folder_beside_train_is_not_trained_on(name, caplog):
     words = "data.val_fraction=0", *["model.classes=2"] * (name == "gscnn")
     assert not any("Faces" in each for each in files_by_split(task_of(name, "d", *words))["train"])
     assert "Faces-50" in caplog.text
-    assert len(files_by_split(task_of(name, "d", *words, "data.split_by=name"))["train"]) == 8
+    assert len(files_by_split(task_of(name, "d", *words, split_by="name"))["train"]) == 8
 
 
 @pytest.mark.parametrize(
@@ -100,8 +100,8 @@ def test_a_list_as_people_save_it(name, file, text):
 @pytest.mark.parametrize("name", ["reid", "fdgan"])
 def test_identities_that_are_trained_on_do_not_choose_the_best_weights(name):
     write_market("d")
-    choices = (), ("data.val_fraction=0.5",), ("data.split_by=name",)
-    assert [task_of(name, "d", *words).best[0] for words in choices] == ["step", "cascade_map", "cascade_map"]
+    tasks = task_of(name), task_of(name, "d", "data.val_fraction=0.5"), task_of(name, split_by="name")
+    assert [task.best[0] for task in tasks] == ["step", "cascade_map", "cascade_map"]
 
 
 def test_lists_leave_out_copies_and_what_they_do_not_name():

@@ -111,12 +111,12 @@ def test_class_lists_as_tools_write_them(text):
     assert read_class_list(Path("classes.txt"))[0] == ["sky", "cat"]
 
 
-def shares(cli, labels, text, *words, file="classes.txt"):
+def shares(cli, labels, text, *words, file="classes.txt", split_by=None):
     for index in range(2):
         saved(np.zeros((48, 48, 3), np.uint8), f"d/images/{index}.png")
         saved(labels, f"d/labels/{index}.png")
     Path("d", file).write_text(text)
-    result = cli("data", *RECIPES["gscnn"].words("d"), *words, "--json")
+    result = cli("data", *RECIPES["gscnn"].words("d", split_by), *words, "--json")
     return {name: share for name, share in result.json["class_shares"].items() if share}, result.err
 
 
@@ -139,7 +139,7 @@ def test_each_name_goes_to_its_own_label(cli, labels, text, ignored):
 
 
 def test_an_earlier_run_keeps_its_names_and_is_told(cli):
-    found, said = shares(cli, stripes(0, 1, 2, 2), "wall\nsky\nflag", "data.ignore_label=0", "data.split_by=name")
+    found, said = shares(cli, stripes(0, 1, 2, 2), "wall\nsky\nflag", "data.ignore_label=0", split_by="name")
     assert found == {"sky": 0.25, "flag": 0.5, "(ignored)": 0.25}
     assert "wall is taken for label 0" in said
 

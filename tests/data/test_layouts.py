@@ -23,8 +23,8 @@ from tests.test_families import RECIPES, every_family
 PHOTO, MASK = np.zeros((8, 8, 3), np.uint8), np.eye(8, dtype=np.uint8)
 
 
-def task_of(name, root="d", *more):
-    return task_for(*RECIPES[name].words(root)[1:], *more)
+def task_of(name, root="d", *more, split_by=None):
+    return task_for(*RECIPES[name].words(root, split_by)[1:], *more)
 
 
 def files_by_split(task):
@@ -205,7 +205,7 @@ def test_identities_that_may_be_a_level_deeper_get_a_notice(cli):
 def test_a_run_that_splits_by_position_reads_the_folders_as_it_did():
     for folder in ("train", "valid"):
         RECIPES["psmnet"].write(f"d/{folder}", 5)
-    assert len(task_of("psmnet", "d", "data.split_by=position").pairs["train"]) == 9
+    assert len(task_of("psmnet", "d", split_by="position").pairs["train"]) == 9
 
 
 FOLDERS = {

@@ -11,7 +11,7 @@ from onecard.data.reid.metrics import Labels, evaluate, match_ranks, query_score
 from onecard.data.reid.ranking import rank
 from onecard.models.reid.network import VerificationHead
 from onecard.planner.counter import Counter
-from onecard.tasks.reid.samples import Role
+from onecard.tasks.reid.samples import SearchRole
 from onecard.tasks.reid.scoring import summarise
 
 
@@ -60,6 +60,6 @@ def test_the_cascade_still_orders_pairs_whose_softmax_has_saturated():
 
 
 def test_features_that_are_not_finite_get_no_score(caplog):
-    records = [(Role(i, 0, i, True, True), np.array([value], np.float32)) for i, value in enumerate([1, np.nan])]
+    records = [(SearchRole(i, 0, i, True, True), np.array([value], np.float32)) for i, value in enumerate([1, np.nan])]
     assert math.isnan(summarise(records, VerificationHead(1), 0, single_shot=False)["map"])
     assert "not finite" in caplog.text

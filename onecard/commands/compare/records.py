@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from onecard.config.files import Settings, Typed, read_settings, stored_config
-from onecard.config.migration import migrate
+from onecard.config.files import Settings, plain, read_settings, stored_config
+from onecard.config.layers import stored_settings
 from onecard.config.schema import Config
-from onecard.config.typed import key_types, settings_of
 from onecard.data.files import describe, subfolders
 from onecard.data.results import MANIFEST
 from onecard.messages import UserError, notice, user_path
@@ -81,11 +80,11 @@ def _settings_in(folder: Path) -> Settings:
     """Return every key by today's name, so that runs of two releases differ only where they computed otherwise."""
     if (path := stored_config(folder)) is None:
         raise UserError(f"{folder} has no config.yaml, so its settings are unknown. Copy the run's whole folder.")
-    stored = {key: value.value if isinstance(value, Typed) else value for key, value in read_settings(path).items()}
+    stored = {key: plain(value) for key, value in read_settings(path).items()}
     if not stored.get("task"):
         raise UserError(f"{path} names no task, so it is not the config that the run wrote. Copy that one again.")
     schema = find_task(stored["task"]).schema if stored["task"] in families() else Config
-    settings = settings_of(schema()) | migrate(stored, key_types(schema))
+    settings = stored_settings(schema, stored)
     if isinstance(root := settings["data.root"], str):
         settings["data.root"] = str(user_path(root))  # without a closing slash
     return settings

@@ -1,6 +1,6 @@
 """Each matte's sum of absolute differences, and that of the best constant alpha."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,26 +10,21 @@ from onecard.tasks.dim.samples import restore
 from onecard.trainer.task.review import Guess, Ranked, Review
 from onecard.trainer.task.types import Inputs
 
-if TYPE_CHECKING:
-    from onecard.tasks.dim.task import DIMTask  # noqa: F401 (the base class names it)
-
 _LEVELS = np.arange(256)
 _UNIT = 255 * 1000  # SAD counts thousands of whole pixels
 
 
-class Note(NamedTuple):
+class MatteNote(NamedTuple):
     sad: float
     histogram: Array  # of the true alpha in the unknown region
 
 
-class MattingReview(Review["DIMTask"]):
-    notes: list[Note]
-
-    def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[Note]:
+class MattingReview(Review[MatteNote]):
+    def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[MatteNote]:
         trimap = inputs["trimap"][0]
         alpha, truth = (each[trimap == UNKNOWN] for each in (restore(outputs[0], trimap), inputs["truth"][0]))
         sad = float(np.abs(np.rint(255 * alpha) - truth).sum(dtype=np.float64)) / _UNIT
-        return [Note(sad, np.bincount(truth, minlength=len(_LEVELS)))]
+        return [MatteNote(sad, np.bincount(truth, minlength=len(_LEVELS)))]
 
     def constant_guess(self) -> Guess:
         sads = np.abs(_LEVELS[:, None] - _LEVELS) @ np.mean([note.histogram for note in self.notes], 0) / _UNIT

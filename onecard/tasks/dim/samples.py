@@ -8,24 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.data.images import Array, jitter_colours, normalise, resized_size
-from onecard.data.matting.scene import Scene, Source
+from onecard.data.images import Array, Resize, Size, jitter_colours, normalise, resized_size
+from onecard.data.matting.catalogue import MatteSource
+from onecard.data.matting.scene import Scene
 from onecard.data.matting.transforms import JITTER, default_crop, mmagic_crop
 from onecard.data.matting.trimaps import UNKNOWN, mmagic_trimap
 from onecard.data.seeds import Seeds
 from onecard.models.dim.pooling import SMALLEST_SIDE
 from onecard.tasks.dim.config import MattingData
-from onecard.trainer.task.base import Sample
-from onecard.trainer.task.family import Listed
-
-Resize = float | list[int] | None
+from onecard.trainer.task.samples import Listed, Sample
 
 
 @dataclass(frozen=True)
-class Scenes(Listed):
+class WholeMattes(Listed):
     """Whole images, composited the official way, with their truth."""
 
-    items: Sequence[Source]
+    items: Sequence[MatteSource]
     data: MattingData
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
@@ -38,12 +36,12 @@ class Scenes(Listed):
         data, is_default = self.data, self.data.recipe == "default"
         scene = self.items[index].read(rng if is_default else None)
         scene = scene.resized(resized_size(scene.alpha.shape[:2], data.resize), cv2.INTER_AREA)
-        crop = data.crop[0], data.crop[1]
+        crop = data.crop_size
         return default_crop(scene, crop, rng, data.trimap_passes) if is_default else mmagic_crop(scene, crop, rng)
 
 
 @dataclass(frozen=True)
-class ValidationCrops(Scenes):
+class ValidationCrops(WholeMattes):
     """The default network's validation: training's crops without jitter, and here the same ones every time."""
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
@@ -52,7 +50,7 @@ class ValidationCrops(Scenes):
 
 
 @dataclass(frozen=True)
-class Crops(Scenes):
+class MatteCrops(WholeMattes):
     with_layers: bool  # for the compositional loss
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
@@ -84,7 +82,7 @@ def network_input(rgb: Array, trimap: Array) -> Tensor:
     return torch.from_numpy(np.concatenate([normalise(rgb), trimap[None] / np.float32(255)]))
 
 
-def input_size(size: tuple[int, int], resize: Resize) -> tuple[int, int]:
+def input_size(size: Size, resize: Resize) -> Size:
     """The size at which the network sees a whole image."""
     height, width = resized_size(size, resize)
     return max(SMALLEST_SIDE, height), max(SMALLEST_SIDE, width)

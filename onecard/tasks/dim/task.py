@@ -1,4 +1,4 @@
-"""Deep Image Matting on the engine."""
+"""Deep Image Matting as a task."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -31,13 +31,20 @@ from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes, read_guide
 from onecard.tasks.dim.published import BENCHMARKS
 from onecard.tasks.dim.review import MattingReview
 from onecard.tasks.dim.rewrites import REWRITES
-from onecard.tasks.dim.samples import Crops, Scenes, ValidationCrops, input_size, restore, training_sample, whole_image
-from onecard.trainer.task.base import Best, Infer, Sample, Samples
+from onecard.tasks.dim.samples import (
+    MatteCrops,
+    ValidationCrops,
+    WholeMattes,
+    input_size,
+    restore,
+    training_sample,
+    whole_image,
+)
+from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.checks import Labelled
-from onecard.trainer.task.deployment import Signature
-from onecard.trainer.task.family import Family
+from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.optimizers import build_optimizer
-from onecard.trainer.task.types import Inputs, Totals, Update
+from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
 
 HELD_OUT_PAIRS = 0.2  # of a benchmark's training pairs, in the default recipe
 
@@ -48,19 +55,19 @@ class Record(NamedTuple):
     pixels: int
 
 
-class DIMTask(Family[DIMConfig]):
+class DIMTask(Task[DIMConfig]):
     schema = DIMConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = MattingReview
-    scoring_methods = (*Family.scoring_methods, "data")
+    data_methods = ("data",)
     split_names = ("train", "val", "test", "all")
     loss_adds_over_samples = True
     images_in_a_prediction = 2
     weight_keys = ("model.variant",)
-    verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [32, 48], "batch.size": 7, "batch.replicas": 2}
-    sample_settings: ClassVar[Mapping[str, Any]] = {
+    verify_settings: ClassVar[Settings] = {"data.crop": [32, 48], "batch.size": 7, "batch.replicas": 2}
+    sample_settings: ClassVar[Settings] = {
         "model.pretrained": False,
         "data.crop": [64, 64],
         "data.recipe": "mmagic",
@@ -86,8 +93,8 @@ class DIMTask(Family[DIMConfig]):
     def starts_from_trained_weights(self) -> bool:
         return self.config.model.stage > 1 or super().starts_from_trained_weights()
 
-    @classmethod
-    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
+    @staticmethod
+    def settings_for(weights: Weights, explicit: Settings) -> Settings:
         if any(key.startswith("backbone.encoder.") for key in weights.tensors):
             return {"model.variant": "mmagic"}
         return {"model.variant": "default"} if any(key.startswith("down1.") for key in weights.tensors) else {}
@@ -125,7 +132,7 @@ class DIMTask(Family[DIMConfig]):
         return {"background": (0, 0, 0), "soft": (128, 128, 128), "foreground": (245, 245, 245)}
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: Scenes(sources, self.config.data) for name, sources in self.data.present().items()}
+        return {name: WholeMattes(sources, self.config.data) for name, sources in self.data.present().items()}
 
     def train_set(self) -> Samples:
         sources = self.data["train"]
@@ -134,14 +141,14 @@ class DIMTask(Family[DIMConfig]):
                 f"{count:,} of {len(sources):,} training image(s) come without their foreground and background, "
                 "so the compositional loss teaches nothing on them."
             )
-        return Crops(sources, self.config.data, self.has_compositional_loss)
+        return MatteCrops(sources, self.config.data, self.has_compositional_loss)
 
     def eval_set(self, split: str) -> Samples:
         sources = self.data[split]
         if split == "val" and self.data.holds_out_pairs:
             return ValidationCrops(sources, self.config.data)
         warn_of_made_trimaps(sources)
-        return Scenes(sources, self.config.data)
+        return WholeMattes(sources, self.config.data)
 
     def split_behind(self, split: str) -> str:
         return "test" if split == "val" and not self.data.holds_out_pairs else split
@@ -155,7 +162,7 @@ class DIMTask(Family[DIMConfig]):
             "composites made elsewhere": sum(each.image is not None for each in files),
         }
 
-    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+    def sample_panels(self, sample: Sample) -> Pictures:
         seen = sample["input"].numpy()
         trimap, alpha = (as_rgb(np.rint(255 * each).astype(np.uint8)) for each in (seen[3], sample["alpha"].numpy()))
         return {"image": denormalise(seen[:3]), "trimap": trimap, "alpha": alpha}
@@ -164,7 +171,7 @@ class DIMTask(Family[DIMConfig]):
         learner = model.get_submodule("refiner") if self.config.model.stage == 2 else model
         return [Update(build_optimizer(self.config.optim, learner.parameters()), self.loss)]
 
-    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         alpha, region = inputs["alpha"], (inputs["unknown"], totals["unknown_pixels"])
         options = self.config.model
         if self.config.model.variant == "default":
@@ -184,8 +191,8 @@ class DIMTask(Family[DIMConfig]):
             each for name, each in model.named_modules() if re.fullmatch(r"down\d|backbone\.encoder\.layer\d", name)
         ]
 
-    def signature(self) -> Signature:
-        return Signature({"input": 4}, ("alpha",), (64, 64))
+    def signature(self) -> OnnxSignature:
+        return OnnxSignature({"input": 4}, ("alpha",), (64, 64))
 
     def counts(self, inputs: Inputs) -> dict[str, float]:
         return {"unknown_pixels": int(inputs["unknown"].sum())}
@@ -209,7 +216,7 @@ class DIMTask(Family[DIMConfig]):
 
     def eval_inputs(self) -> Inputs:
         data, in_crops = self.config.data, self.data.holds_out_pairs
-        crop = data.crop[0], data.crop[1]
+        crop = data.crop_size
         size = self.largest_val_size(lambda: [crop] if in_crops else (each.size() for each in self.data["val"]))
         return {"input": torch.zeros(1, 4, *max([input_size(size, data.resize), *[crop] * in_crops], key=math.prod))}
 
@@ -232,7 +239,7 @@ class DIMTask(Family[DIMConfig]):
     def best(self) -> Best:  # type: ignore[override]
         return "loss" if self.data.holds_out_pairs else "sad", "min"
 
-    def pictures(self, inputs: Inputs, outputs: Tensor) -> dict[str, Array]:
+    def pictures(self, inputs: Inputs, outputs: Tensor) -> Pictures:
         truth, trimap = inputs["truth"][0], inputs["trimap"][0]
         alpha = _matte(outputs, trimap)
         image, guide, prediction, cutout = panels(inputs["photo"][0], trimap, alpha)

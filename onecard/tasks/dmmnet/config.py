@@ -9,11 +9,12 @@ from onecard.config.schema import (
     Kind,
     OptimConfig,
     PairedData,
+    StretchedData,
     TrainConfig,
+    Weight,
+    Whole,
     key_of,
-    require_weights,
 )
-from onecard.data.images import resized_size
 from onecard.data.video.store import IMPORTED
 from onecard.messages import require, user_path
 from onecard.models.dmmnet.encoder import BACKBONES
@@ -24,34 +25,26 @@ STRIDE = 32
 @dataclass
 class DMMNetModel(BackboneModel):
     backbone: str = "resnet101.tv_in1k"
-    raw_weight: float = 1.0
-    match_weight: float = 1.0
-    refined_weight: float = 1.0
-    feedback_epoch: int = 3  # counted from 0
+    raw_weight: Weight = 1.0
+    match_weight: Weight = 1.0
+    refined_weight: Weight = 1.0
+    feedback_epoch: Whole = 3  # counted from 0
 
     def check(self) -> None:
         wanted = f"one of {', '.join(BACKBONES)}, with or without a tag of timm's, such as .tv_in1k"
         require(self.backbone.partition(".")[0] in BACKBONES, "model.backbone", self.backbone, wanted)
-        require_weights(self, "model", "raw_weight", "match_weight", "refined_weight", "feedback_epoch")
 
 
 @dataclass
-class VideoData(PairedData):
+class VideoData(PairedData, StretchedData):
     name: str = "youtubevos"
     crop: list[int] = field(default_factory=lambda: [255, 448])
     workers: int = 4
     flip_proposals: bool = True
     online: bool = False
 
-    @property
-    def size(self) -> tuple[int, int]:
-        """What every frame is stretched to, in training and in evaluation."""
-        return resized_size((self.crop[0], self.crop[1]), self.resize)
-
     def check(self) -> None:
-        super().check()
-        key, value = ("data.crop", self.crop) if self.resize is None else ("data.resize", self.resize)
-        require(min(self.size) > STRIDE, key, value, f"large enough for sides of more than {STRIDE} pixels")
+        self.require_size(min(self.size) > STRIDE, f"large enough for sides of more than {STRIDE} pixels")
 
 
 @dataclass
@@ -59,12 +52,8 @@ class DMMNetOptim(OptimConfig):
     """`lr` is the decoder's."""
 
     weight_decay: float = 1e-6
-    resnet_lr: float = 1e-5
-    heads_lr: float = 1e-4
-
-    def check(self) -> None:
-        super().check()
-        require_weights(self, "optim", "resnet_lr", "heads_lr")
+    resnet_lr: Weight = 1e-5
+    heads_lr: Weight = 1e-4
 
 
 @dataclass

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from onecard.data.video.proposals import Detections
-from onecard.data.video.store import Archive, Store
+from onecard.data.video.store import ProposalArchive, Store
 from onecard.data.video.video import Video
 from onecard.data.weights import read_weights
 from onecard.messages import UserError, log, notice, some, user_path
@@ -62,7 +62,7 @@ def jobs_for(
     log.info(f"{store.folder} has proposals for {len(videos) - len(waiting):,} of {len(videos):,} video(s).")
     archive, detect = None, Detecting(config, device)
     if waiting and config.source:
-        archive = Archive(user_path(config.source), user_path(config.index) if config.index else None)
+        archive = ProposalArchive(user_path(config.source), user_path(config.index) if config.index else None)
         if absent := [video.name for video in waiting if video.name not in archive.videos]:
             notice(f"{config.source} lacks {some(absent)}. Run this again with their file, or without one.")
         waiting = [video for video in waiting if video.name in archive.videos]

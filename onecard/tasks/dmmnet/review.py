@@ -1,7 +1,7 @@
 """Each video's J&F, and the J of masks that never move."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,9 +9,6 @@ from onecard.data.charts import csv_bytes
 from onecard.tasks.dmmnet.tracking import Scored
 from onecard.trainer.task.review import Guess, Ranked, Review
 from onecard.trainer.task.types import Inputs
-
-if TYPE_CHECKING:
-    from onecard.tasks.dmmnet.task import DMMNetTask  # noqa: F401 (the base class names it)
 
 
 class Means(NamedTuple):
@@ -22,9 +19,7 @@ class Means(NamedTuple):
     unmoved_j: float
 
 
-class VideoReview(Review["DMMNetTask"]):
-    notes: list[dict[int, Means]]  # by object
-
+class VideoReview(Review[dict[int, Means]]):  # by object
     def observe(self, inputs: Inputs, outputs: Scored, records: list[Any]) -> list[dict[int, Means]]:
         tables = {id_: np.column_stack([scores, outputs.unmoved[id_]]) for id_, scores in outputs.objects.items()}
         return [{id_: Means(*(100 * table.mean(0)).tolist()) for id_, table in tables.items()}]

@@ -10,14 +10,15 @@ from onecard.data.images import Array, normalise, resize
 from onecard.data.seeds import Seeds
 from onecard.data.video.masks import resize_ids, tight_boxes
 from onecard.data.video.proposals import Proposals, from_truth, pasted
-from onecard.data.video.store import Source
+from onecard.data.video.store import Store
+from onecard.data.video.synthetic import FromTruth
 from onecard.data.video.transforms import random_warp, warped
 from onecard.data.video.video import Video
 from onecard.messages import UserError, notice, some
 from onecard.tasks.dmmnet.config import VideoData
-from onecard.trainer.task.base import Sample, Samples
-from onecard.trainer.task.family import Listed
+from onecard.trainer.task.samples import Listed, Sample, Samples
 
+ProposalSource = Store | FromTruth
 CLIP_LENGTH, SLOTS = 3, 5
 _ONLINE_LENGTH = 10  # the frames that a video's given ones are repeated to
 _SMALLEST_BOX = 3
@@ -39,7 +40,7 @@ class Videos(Listed):
 
 
 class Frames(Samples):
-    def __init__(self, videos: Sequence[Video], source: Source) -> None:
+    def __init__(self, videos: Sequence[Video], source: ProposalSource) -> None:
         self.frames, self.source = [(video, frame) for video in videos for frame in video.frames], source
 
     def __len__(self) -> int:
@@ -68,7 +69,7 @@ class _Reel:
         return replace(self, frames=(self.frames * least)[: max(least, len(self.frames))])
 
 
-def _reel_of(video: Video, source: Source) -> _Reel:
+def _reel_of(video: Video, source: ProposalSource) -> _Reel:
     counts, appearances = source.counts(video), video.appearances()
     frames = [frame for frame in video.frames if frame in video.annotations and counts.get(frame)]
     objects = sorted(appearances)[:SLOTS]
@@ -77,7 +78,7 @@ def _reel_of(video: Video, source: Source) -> _Reel:
 
 
 class ClipSamples(Samples):
-    def __init__(self, videos: Sequence[Video], source: Source, data: VideoData) -> None:
+    def __init__(self, videos: Sequence[Video], source: ProposalSource, data: VideoData) -> None:
         self.source, self.data = source, data
         reels = [reel for video in videos if (reel := _reel_of(video, source)).frames]
         if crowded := [reel.video.name for reel in reels if reel.is_crowded]:

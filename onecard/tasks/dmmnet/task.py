@@ -1,9 +1,9 @@
-"""DMM-Net on the engine."""
+"""DMM-Net as a task."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from onecard.data.video import metrics
 from onecard.data.video.catalogue import DATA_SETS, find_splits
 from onecard.data.video.masks import overlay
 from onecard.data.video.proposals import MOST_PROPOSALS
-from onecard.data.video.store import Source, Store
+from onecard.data.video.store import Store
 from onecard.data.video.synthetic import FromTruth
 from onecard.data.video.video import Video
 from onecard.data.weights import Weights
@@ -32,34 +32,34 @@ from onecard.tasks.dmmnet.predict import predict_videos, videos_in
 from onecard.tasks.dmmnet.published import BENCHMARKS
 from onecard.tasks.dmmnet.review import VideoReview
 from onecard.tasks.dmmnet.rewrites import REWRITES
-from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, Videos
+from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, ProposalSource, Videos
 from onecard.tasks.dmmnet.tracking import Scored, scored, track
-from onecard.trainer.task.base import Infer, Sample, Samples
+from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.checks import Labelled
-from onecard.trainer.task.family import Family
 from onecard.trainer.task.optimizers import build_optimizer
-from onecard.trainer.task.types import Inputs, Totals, Update
+from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals, Update
 
 MOST_OBJECTS = 10  # in a video of either benchmark, for planning
 
 
-class DMMNetTask(Family[DMMNetConfig]):
+class DMMNetTask(Task[DMMNetConfig]):
     schema = DMMNetConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = VideoReview
-    scoring_methods = (*Family.scoring_methods, "videos")
+    data_methods = ("videos",)
     best = "j_and_f", "max"
     images_in_a_prediction = 2
+    weights_in = staticmethod(checkpoints.file_in)
     weight_keys = ("model.backbone", "model.normalisation")
-    verify_settings: ClassVar[Mapping[str, Any]] = {
+    verify_settings: ClassVar[Settings] = {
         "data.crop": [48, 72],
         "data.resize": None,
         "batch.size": 3,
         "batch.replicas": 2,
     }
-    sample_settings: ClassVar[Mapping[str, Any]] = {
+    sample_settings: ClassVar[Settings] = {
         "model.backbone": "resnet18",
         "model.pretrained": False,
         "data.crop": [64, 112],
@@ -84,12 +84,8 @@ class DMMNetTask(Family[DMMNetConfig]):
             )
         load_backbone(cast(DMMNet, model).encoder.base, self.config.model.backbone, self.config.model.pretrained)
 
-    @classmethod
-    def weights_in(cls, folder: Path) -> Path | None:
-        return checkpoints.file_in(folder)
-
-    @classmethod
-    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
+    @staticmethod
+    def settings_for(weights: Weights, explicit: Settings) -> Settings:
         return checkpoints.backbone_of(weights)
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
@@ -120,7 +116,7 @@ class DMMNetTask(Family[DMMNetConfig]):
         return Store(user_path(options.folder) if options.folder else Store.below(root), options.maker, insists)
 
     @cached_property
-    def source(self) -> Source:
+    def source(self) -> ProposalSource:
         return FromTruth() if self.config.data.is_sample else self.store(self.config.data.folder)
 
     def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
@@ -161,7 +157,7 @@ class DMMNetTask(Family[DMMNetConfig]):
     def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
         return super().split_facts(split, samples) | {"last video": samples.name(len(samples) - 1)}
 
-    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+    def sample_panels(self, sample: Sample) -> Pictures:
         ids = (sample["truth"] * torch.arange(1, SLOTS + 1)[:, None, None]).sum(1).numpy()
         frames = {f"frame {time}": overlay(denormalise(sample["images"][time].numpy()), ids[time]) for time in (0, 1)}
         return frames | {"its proposals": heat_map(sample["proposals"][1].sum(0).numpy(), 3)}
@@ -176,7 +172,7 @@ class DMMNetTask(Family[DMMNetConfig]):
         ]
         return [Update(build_optimizer(optim, groups), self.loss)]
 
-    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         options = self.config.model
         # From that epoch on, half of the replicas see their own prediction as the previous mask.
         own_previous = inputs["coin"][0] & (totals["epoch"] >= options.feedback_epoch)
@@ -194,6 +190,9 @@ class DMMNetTask(Family[DMMNetConfig]):
 
     def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
         return [model.get_submodule("encoder.base")]
+
+    def signature(self) -> NoReturn:
+        raise UserError(f"{type(self).__name__} has no ONNX export. Name a .safetensors file as out=.")
 
     def example(self) -> Sample:
         size, counts = self.config.data.size, (SLOTS, *[MOST_PROPOSALS] * (CLIP_LENGTH - 1))
@@ -234,7 +233,7 @@ class DMMNetTask(Family[DMMNetConfig]):
         seen = {category for video in self.videos["train"] for category in video.categories.values()}
         return metrics.combine([scores for _, scores in objects]) | metrics.by_category(objects, seen)
 
-    def pictures(self, inputs: Inputs, outputs: Scored) -> dict[str, Array]:
+    def pictures(self, inputs: Inputs, outputs: Scored) -> Pictures:
         frames = outputs.pictured
         panels = [(each, f"frame {each.frame}", each.ids) for each in frames]
         panels += [(each, "truth", np.zeros_like(each.ids) if each.truth is None else each.truth) for each in frames]

@@ -8,14 +8,13 @@ import cv2
 import numpy as np
 import torch
 
-from onecard.data.images import Array, normalise, resize
+from onecard.data.images import Array, Size, normalise, resize
 from onecard.data.video.masks import objects_in, resize_ids
 from onecard.data.video.metrics import Scores, frame_scores, region_similarity
 from onecard.data.video.proposals import Detections, from_truth, pasted
 from onecard.data.video.video import Video
 from onecard.messages import UserError
-from onecard.trainer.task.base import Infer
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task.types import Infer, Inputs
 
 Propose = Callable[[Video, str], Detections]
 _PICTURED = 4  # frames
@@ -30,7 +29,7 @@ class Tracked:
     followed: list[int]  # the objects that were predicted, not given
 
 
-def track(video: Video, propose: Propose, infer: Infer, size: tuple[int, int]) -> Iterator[Tracked]:
+def track(video: Video, propose: Propose, infer: Infer, size: Size) -> Iterator[Tracked]:
     """An object starts where an annotation first shows it. No other use is made of the annotations."""
     if not video.annotations:
         raise UserError(f"The video {video.name} has no mask to start from. Add a PNG with its first frame's name.")

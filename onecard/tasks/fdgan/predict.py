@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from torch import Tensor
 
-from onecard.data.files import files_by_stem, subfolder
+from onecard.data.files import images_by_stem, subfolder
 from onecard.data.images import Array, image_size, read_rgb, resize
 from onecard.data.pictures import grid, heat_map
 from onecard.data.reid.poses import Pose, read_keypoints
@@ -48,7 +48,7 @@ def draw_people(
 def _poses_in(file: Path, person: Path) -> list[tuple[str, dict[str, Tensor]]]:
     """Landmarks are in the pixels of their own image, which is looked for beside them and in images/."""
     folders = file.parent, subfolder(file.parent, "images"), subfolder(file.resolve().parent.parent, "images")
-    images = {stem: path for folder in folders for stem, path in files_by_stem(folder).items()}
+    images = images_by_stem(folders)
     found = read_keypoints(file) if file.suffix.lower() == ".json" else {file.name: Pose(file)}
     poses = []
     for name, pose in found.items():

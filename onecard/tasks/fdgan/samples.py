@@ -17,8 +17,8 @@ from onecard.data.seeds import Seeds
 from onecard.messages import notice, some
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.tasks.fdgan.config import PosedData
-from onecard.tasks.reid.samples import Pairs, Photos
-from onecard.trainer.task.base import Sample
+from onecard.tasks.reid.samples import PersonPairs, Photos, as_input
+from onecard.trainer.task.samples import Sample
 
 SIGMA = 5
 
@@ -44,7 +44,7 @@ class PosedPhotos(Photos):
         return sample
 
 
-class PosedPairs(Pairs):
+class PosedPairs(PersonPairs):
     def __init__(self, shots: Sequence[Shot], poses: Mapping[Shot, Pose], data: PosedData) -> None:
         self.poses, self.augmentation = poses, data.pose_augmentation
         self.targets: dict[str, list[Shot]] = defaultdict(list)
@@ -78,7 +78,7 @@ class PosedPairs(Pairs):
         if augmentation == "erase":
             landmarks[rng.integers(POINTS)] = -1
         target = pose_inputs(landmarks, int(rng.integers(SIGMA - 1, SIGMA + 2)) if augmentation == "gauss" else SIGMA)
-        target["targets"] = torch.from_numpy(normalise(resize(rgb, SIZE)))
+        target["targets"] = as_input(rgb, SIZE)
         if rng.random() < 0.5:  # left and right landmarks are not swapped, as in the authors' code
             target |= {key: target[key].flip(-1) for key in ("targets", "pose_columns")}
         return target

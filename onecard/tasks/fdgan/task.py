@@ -1,4 +1,4 @@
-"""FD-GAN on the engine: three updates a step, each on the whole batch. The data and the scores are ReID's."""
+"""FD-GAN as a task: three updates a step, each on the whole batch. The data and the scores are ReID's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onecard.config.files import Settings
+from onecard.data.catalogue import DataSet
 from onecard.data.images import Array, denormalise, normalise
 from onecard.data.pictures import captioned, grid
 from onecard.data.reid.people import People, Shot
@@ -31,11 +33,12 @@ from onecard.tasks.fdgan.published import BENCHMARKS
 from onecard.tasks.fdgan.rewrites import REWRITES
 from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
 from onecard.tasks.reid.task import ReIDTask
-from onecard.trainer.task.base import Best, Infer, Sample, Samples
+from onecard.trainer.task.base import Sample, Samples
 from onecard.trainer.task.checks import Labelled
 from onecard.trainer.task.optimizers import build_optimizer
-from onecard.trainer.task.types import Inputs, Totals, Update
+from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
 
+_POSES_TOO = "It needs poses too: github.com/yxgeee/FD-GAN links to archives that have them."
 SWAP_CHANCE = 1 / 10_001  # that a discriminator's labels change places in a step
 PICTURED = 4  # people that validation draws, in one standing pose
 STANDING = 2 * Drawn(Path("standing"), "anyone").landmarks()
@@ -48,9 +51,10 @@ class FDGANTask(ReIDTask):
     benchmarks = BENCHMARKS
     watched_loss = "reconstruction"  # the adversarial terms rise and fall in a healthy run
     earlier_tasks = ("reid",)
+    weights_in = staticmethod(latest_of_the_authors)
     weight_keys = ("model.backbone", "model.normalisation", "model.width", "model.skip_connections", "model.fusion")
-    verify_settings: ClassVar[Mapping[str, Any]] = {"batch.size": 4, "batch.replicas": 2}
-    sample_settings: ClassVar[Mapping[str, Any]] = {
+    verify_settings: ClassVar[Settings] = {"batch.size": 4, "batch.replicas": 2}
+    sample_settings: ClassVar[Settings] = {
         "model.backbone": "resnet10t",
         "model.pretrained": False,
         "model.width": 16,
@@ -85,10 +89,6 @@ class FDGANTask(ReIDTask):
         super().initialise(model)
         model.load_state_dict(with_encoder(model, self.siamese(model).state_dict()))
 
-    @classmethod
-    def weights_in(cls, folder: Path) -> Path | None:
-        return latest_of_the_authors(folder)
-
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
         return state_for(model, weights, self.config.model.stage, training)
 
@@ -112,8 +112,10 @@ class FDGANTask(ReIDTask):
         poses = {shot.path: pose.source for shot, pose in self.poses.items()}
         return [(image, poses.get(image)) for image, _ in super().labelled(split)]
 
-    def data_help(self) -> str:
-        return f"{super().data_help()} It needs poses too: github.com/yxgeee/FD-GAN links to archives that have them."
+    @classmethod
+    def data_set_of(cls, config: FDGANConfig) -> DataSet:
+        known = super().data_set_of(config)
+        return replace(known, source=f"{known.help} {_POSES_TOO}")
 
     def splits(self) -> Mapping[str, Samples]:
         return {**super().splits(), "train": PosedPhotos(self.people.train, self.poses)}
@@ -121,7 +123,7 @@ class FDGANTask(ReIDTask):
     def train_set(self) -> Samples:
         return PosedPairs(self.people.train, self.poses, self.config.data)
 
-    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+    def sample_panels(self, sample: Sample) -> Pictures:
         origin, target = (denormalise(sample[key][0].numpy()) for key in ("origins", "targets"))
         pose = pose_picture({key: sample[key][0] for key in ("pose_rows", "pose_columns")})
         return {"origin": origin, "pose": pose, "target": target}
@@ -136,18 +138,18 @@ class FDGANTask(ReIDTask):
             Update(build_optimizer(optim, learners), self.loss),
         ]
 
-    def id_loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+    def id_loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         gan = cast(FDGAN, model)
         _, drawn = gan.redraw(inputs["origins"], pose_maps(inputs), inputs["noise"], counted=False)
         on_real, on_drawn = gan.judge_identity(inputs["origins"], inputs["targets"], drawn)
         return _discriminator_loss("id", on_real, on_drawn, totals)
 
-    def pd_loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+    def pd_loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         gan, poses = cast(FDGAN, model), pose_maps(inputs)
         _, drawn = gan.redraw(inputs["origins"], poses, inputs["noise"], counted=False)
         return _discriminator_loss("pd", gan.judge_pose(poses, inputs["targets"]), gan.judge_pose(poses, drawn), totals)
 
-    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         gan, poses, pairs, weights = cast(FDGAN, model), pose_maps(inputs), totals["samples"], self.config.model
         features, drawn = gan.redraw(inputs["origins"], poses, inputs["noise"], counted=True)
         logits = gan.net_E.embed_model(features[:, 0], features[:, 1])
@@ -213,7 +215,7 @@ class FDGANTask(ReIDTask):
         """Stage II leaves E, and so every score, as it is."""
         return ("step", "max") if self.config.model.stage == 2 else super().best
 
-    def pictures(self, inputs: Inputs, outputs: Any) -> dict[str, Array]:
+    def pictures(self, inputs: Inputs, outputs: Any) -> Pictures:
         _, drawn = outputs
         pose = pose_picture(pose_inputs(STANDING))
         cells = [
@@ -235,6 +237,6 @@ class FDGANTask(ReIDTask):
         return draw_people(draw, files, out, self.reading.bits)
 
 
-def _discriminator_loss(judge: str, real: Tensor, drawn: Tensor, totals: Totals) -> dict[str, Tensor]:
+def _discriminator_loss(judge: str, real: Tensor, drawn: Tensor, totals: Totals) -> Terms:
     on_real = adversarial_loss(real, totals[f"{judge}_real"], totals["samples"])
     return {"loss": (on_real + adversarial_loss(drawn, totals[f"{judge}_drawn"], totals["samples"])) / 2}

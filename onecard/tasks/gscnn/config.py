@@ -2,16 +2,19 @@
 
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal
+from typing import Annotated, Literal
 
 from onecard.config.schema import (
     BackboneModel,
     BatchConfig,
     Config,
+    Factor,
     OptimConfig,
     PairedData,
     TrainConfig,
-    require_weights,
+    TwoFractions,
+    Weight,
+    between,
 )
 from onecard.data.segmentation.classes import MOST_CLASSES, metric_name
 from onecard.messages import require
@@ -24,27 +27,23 @@ SMALLEST_CROP = 16
 class GatedSCNNModel(BackboneModel):
     backbone: str = WIDER_RESNET
     classes: int | list[str] | None = None
-    dropout: list[float] = field(default_factory=lambda: [0.3, 0.5])
+    dropout: TwoFractions = field(default_factory=lambda: [0.3, 0.5])
     canny: Literal["released", "plain"] = "released"
     running_variance: Literal["biased", "unbiased"] = "biased"
     edge_loss: Literal["released", "logits"] = "released"
     dual_loss: Literal["released", "spatial"] = "released"
-    gumbel_temperature: float = 0.5
-    seg_weight: float = 1.0
-    edge_weight: float = 20.0
-    attention_weight: float = 1.0
-    dual_weight: float = 1.0
+    gumbel_temperature: Factor = 0.5
+    seg_weight: Weight = 1.0
+    edge_weight: Weight = 20.0
+    attention_weight: Weight = 1.0
+    dual_weight: Weight = 1.0
 
     def check(self) -> None:
-        require_weights(self, "model", "seg_weight", "edge_weight", "attention_weight", "dual_weight")
         if isinstance(self.classes, list):
             distinct = 2 <= len(self.classes) == len(set(map(metric_name, self.classes)))
             require(distinct, "model.classes", self.classes, "two or more different names")
         elif self.classes is not None:
             require(2 <= self.classes <= MOST_CLASSES, "model.classes", self.classes, f"from 2 to {MOST_CLASSES}")
-        two_rates = len(self.dropout) == 2 and all(0 <= rate < 1 for rate in self.dropout)
-        require(two_rates, "model.dropout", self.dropout, "two rates, at least 0 and below 1")
-        require(0 < self.gumbel_temperature < inf, "model.gumbel_temperature", self.gumbel_temperature, "above 0")
 
 
 @dataclass
@@ -52,17 +51,14 @@ class SegmentationData(PairedData):
     name: str = "cityscapes"
     crop: list[int] = field(default_factory=lambda: [720, 720])
     scale_range: list[float] = field(default_factory=lambda: [0.5, 2.0])
-    jitter: float = 0.25
+    jitter: Annotated[float, between(0, 0.5)] = 0.25
     edge_targets: Literal["auto", "released", "all"] = "auto"
-    ignore_label: int | None = 255
+    ignore_label: Annotated[int, between(0, 65535)] | None = 255
 
     def check(self) -> None:
-        super().check()
         require(min(self.crop) >= SMALLEST_CROP, "data.crop", self.crop, f"at least {SMALLEST_CROP} on each side")
         ordered = len(self.scale_range) == 2 and 0 < self.scale_range[0] <= self.scale_range[1] <= 8
         require(ordered, "data.scale_range", self.scale_range, "[smallest,largest], above 0 and at most 8")
-        require(0 <= self.jitter <= 0.5, "data.jitter", self.jitter, "from 0 to 0.5")
-        require(0 <= (self.ignore_label or 0) < 2**16, "data.ignore_label", self.ignore_label, "0 to 65535, or null")
 
 
 @dataclass

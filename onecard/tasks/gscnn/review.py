@@ -1,7 +1,7 @@
 """Segmentation's confusion matrix, and what follows from it."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,6 @@ from onecard.data.images import Array
 from onecard.data.segmentation.classes import IGNORE, metric_name
 from onecard.trainer.task.review import Guess, Ranked, Review
 from onecard.trainer.task.types import Inputs
-
-if TYPE_CHECKING:
-    from onecard.tasks.gscnn.task import GatedSCNNTask  # noqa: F401 (the base class names it)
 
 _MOST_DRAWN = 40  # classes in a chart; the tables have all
 
@@ -25,9 +22,7 @@ class Confusion(NamedTuple):
     pixels: Array
 
 
-class SegmentationReview(Review["GatedSCNNTask"]):
-    notes: list[Confusion]
-
+class SegmentationReview(Review[Confusion]):
     def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[Confusion]:
         truth, count = inputs["truth"][0], len(self.task.classes)
         valid = truth != IGNORE

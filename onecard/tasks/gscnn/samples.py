@@ -10,12 +10,12 @@ from torch import Tensor
 from onecard.data.images import Array, jitter_colours, normalise, resized_size
 from onecard.data.seeds import Seeds
 from onecard.data.segmentation import transforms
-from onecard.data.segmentation.scene import Scene
+from onecard.data.segmentation.scene import SceneFiles
+from onecard.data.segmentation.streets import Street
 from onecard.models.gscnn.canny import canny_map
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.views import whole_image
-from onecard.trainer.task.base import Sample
-from onecard.trainer.task.family import Listed
+from onecard.trainer.task.samples import Listed, Sample
 
 NOISE_LEVELS = 2**16  # there is a draw for each class at each pixel, so they travel as int16
 
@@ -26,10 +26,10 @@ def as_uniform(noise: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Scenes(Listed):
+class WholeScenes(Listed):
     """Whole images with their truth."""
 
-    items: Sequence[Scene]
+    items: Sequence[SceneFiles | Street]
     config: GatedSCNNConfig
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
@@ -38,7 +38,7 @@ class Scenes(Listed):
 
 
 @dataclass(frozen=True)
-class Crops(Scenes):
+class SceneCrops(WholeScenes):
     """The published augmentation: scale, pad, crop, flip, colour jitter and blur."""
 
     classes: int
@@ -46,7 +46,7 @@ class Crops(Scenes):
     def sample(self, index: int, seeds: Seeds) -> Sample:
         data, rng = self.config.data, seeds.at(index).rng()
         rgb, labels = self.items[index].read()
-        scale, crop = rng.uniform(data.scale_range[0], data.scale_range[1]), (data.crop[0], data.crop[1])
+        scale, crop = rng.uniform(data.scale_range[0], data.scale_range[1]), data.crop_size
         height, width = (max(1, int(side * scale)) for side in resized_size(labels.shape, data.resize))
         corner = transforms.random_corner((height, width), crop, rng)
         rgb, labels = transforms.scaled_crop(rgb, labels, (height, width), corner, crop)

@@ -1,10 +1,10 @@
-"""Gated-SCNN on the engine."""
+"""Gated-SCNN as a task."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from onecard.data.pictures import captioned, grid, with_legend
 from onecard.data.segmentation import metrics
 from onecard.data.segmentation.catalogue import DATA_SETS, SegmentationSet, find_splits, own_classes
 from onecard.data.segmentation.classes import CITYSCAPES, IGNORE, Classes, classes_of
-from onecard.data.segmentation.scene import Scene, SceneFiles
-from onecard.data.segmentation.streets import street_splits
+from onecard.data.segmentation.scene import SceneFiles
+from onecard.data.segmentation.streets import Street, street_splits
 from onecard.data.segmentation.transforms import resize_image
 from onecard.data.weights import Weights
 from onecard.messages import UserError
@@ -32,28 +32,28 @@ from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
 from onecard.tasks.gscnn.published import BENCHMARKS
 from onecard.tasks.gscnn.review import SegmentationReview
 from onecard.tasks.gscnn.rewrites import REWRITES
-from onecard.tasks.gscnn.samples import Crops, Scenes, as_uniform, training_sample
+from onecard.tasks.gscnn.samples import SceneCrops, WholeScenes, as_uniform, training_sample
 from onecard.tasks.gscnn.views import segment, whole_image
-from onecard.trainer.task.base import Infer, Sample, Samples
+from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.checks import Labelled
-from onecard.trainer.task.deployment import Signature
-from onecard.trainer.task.family import Family
-from onecard.trainer.task.types import Inputs, Totals
+from onecard.trainer.task.deployment import OnnxSignature
+from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals
 
 PANEL_WIDTH = 480
 
 
-class GatedSCNNTask(Family[GatedSCNNConfig]):
+class GatedSCNNTask(Task[GatedSCNNConfig]):
     schema = GatedSCNNConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = SegmentationReview
-    scoring_methods = (*Family.scoring_methods, "files", "scenes", "classes")
+    data_methods = ("files", "scenes", "classes")
     best = "miou", "max"
+    images_in_a_prediction = 1
     weight_keys = ("model.backbone", "model.normalisation", "model.canny")
-    verify_settings: ClassVar[Mapping[str, Any]] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}
-    sample_settings: ClassVar[Mapping[str, Any]] = {
+    verify_settings: ClassVar[Settings] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}
+    sample_settings: ClassVar[Settings] = {
         "model.pretrained": False,
         # Whole images, as in validation: on maps this small, the share of padding changes the statistics.
         "data.resize": 0.5,
@@ -103,8 +103,8 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
     def initialise(self, model: nn.Module) -> None:
         load_backbone(cast(GatedSCNN, model), self.config.model.backbone, self.config.model.pretrained)
 
-    @classmethod
-    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
+    @staticmethod
+    def settings_for(weights: Weights, explicit: Settings) -> Settings:
         return {"model.backbone": WIDER_RESNET} if is_wider_resnet(weights) else {}
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
@@ -131,7 +131,7 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
         return bool((sample["truth"] != IGNORE).any())
 
     @cached_property
-    def scenes(self) -> Mapping[str, Sequence[Scene]]:
+    def scenes(self) -> Mapping[str, Sequence[SceneFiles | Street]]:
         name, own = self.config.data.name, self.data_set.classes
         if own and len(own) != len(self.classes):
             raise UserError(
@@ -154,10 +154,10 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
         return dict(zip((*self.classes.names, "(ignored)"), colours, strict=True))
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: Scenes(scenes, self.config) for name, scenes in self.scenes.items()}
+        return {name: WholeScenes(scenes, self.config) for name, scenes in self.scenes.items()}
 
     def train_set(self) -> Samples:
-        return Crops(self.scenes["train"], self.config, len(self.classes))
+        return SceneCrops(self.scenes["train"], self.config, len(self.classes))
 
     def eval_set(self, split: str) -> Samples:
         scenes = self.scenes.get(split, [])
@@ -165,26 +165,26 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
             raise UserError(
                 f"The {split} split lacks labels, so it cannot be scored here. Run `onecard predict` on it."
             )
-        return Scenes(scenes, self.config)
+        return WholeScenes(scenes, self.config)
 
-    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+    def sample_panels(self, sample: Sample) -> Pictures:
         return {
             "image": denormalise(sample["image"].numpy()),
             "labels": self.classes.paint(sample["labels"].numpy()),
             "edges": np.dstack([edge_picture(sample["edges"][0].float().numpy())] * 3),
         }
 
-    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         logits, edge_logits = model(inputs["image"], inputs["canny"], as_logits=True)
         return self._share(logits, edge_logits, inputs, totals)
 
-    def joined_loss(self, model: nn.Module, inputs: Inputs, totals: Totals, sizes: Sequence[int]) -> dict[str, Tensor]:
+    def joined_loss(self, model: nn.Module, inputs: Inputs, totals: Totals, sizes: Sequence[int]) -> Terms:
         outputs = model(inputs["image"], inputs["canny"], as_logits=True)
         replicas = zip(*(each.split(list(sizes)) for each in (*outputs, *inputs.values())), strict=True)
         shares = [self._share(z, e, dict(zip(inputs, own, strict=True)), totals) for z, e, *own in replicas]
         return {name: torch.stack([share[name] for share in shares]).sum() for name in shares[0]}
 
-    def _share(self, logits: Tensor, edge_logits: Tensor, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+    def _share(self, logits: Tensor, edge_logits: Tensor, inputs: Inputs, totals: Totals) -> Terms:
         options, labels = self.config.model, inputs["labels"]
         edges = edge_logits.sigmoid()
         seg, att = segmentation_losses(logits, labels, edges)
@@ -207,8 +207,8 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
     def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
         return [model.get_submodule(name) for name in cast(GatedSCNN, model).stages]
 
-    def signature(self) -> Signature:
-        return Signature({"image": 3, "canny": 1}, ("logits", "edges"), (64, 64))
+    def signature(self) -> OnnxSignature:
+        return OnnxSignature({"image": 3, "canny": 1}, ("logits", "edges"), (64, 64))
 
     def smallest_replica(self) -> int:
         return 2  # ASPP normalises one pooled value of each image
@@ -238,7 +238,7 @@ class GatedSCNNTask(Family[GatedSCNNConfig]):
                     record.classes[:, index] = 0
         return metrics.combine(records, self.classes, self.config.eval.boundary_tolerances)
 
-    def pictures(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> dict[str, Array]:
+    def pictures(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> Pictures:
         (labels, edges), photo = _maps(outputs), inputs["photo"][0]
         panels = {
             "prediction over the image": overlay(photo, labels, self.classes),

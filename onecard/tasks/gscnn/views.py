@@ -5,12 +5,12 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from onecard.data.images import Array, normalise, resized_size
+from onecard.data.images import Array, Size, normalise, resized_size
 from onecard.data.segmentation.transforms import resize_image
 from onecard.models.gscnn.canny import canny_map
 from onecard.models.numerics import bilinear
 from onecard.tasks.gscnn.config import GatedSCNNConfig
-from onecard.trainer.task.base import Sample
+from onecard.trainer.task.samples import Sample
 from onecard.trainer.task.types import Inputs
 
 
@@ -49,7 +49,7 @@ def segment(model: nn.Module, inputs: Inputs, config: GatedSCNNConfig) -> tuple[
     return _most_likely(total[:, :-1], photo_size), _resized(total[:, -1:], photo_size)[:, 0] / len(views)
 
 
-def _most_likely(scores: Tensor, size: tuple[int, int]) -> Tensor:
+def _most_likely(scores: Tensor, size: Size) -> Tensor:
     """Resized a class at a time, so that a photo that was scaled down to fit does not fill the card here."""
     if scores.shape[-2:] == size:
         return scores.argmax(1).to(torch.int16)
@@ -61,5 +61,5 @@ def _most_likely(scores: Tensor, size: tuple[int, int]) -> Tensor:
     return labels[:, 0]
 
 
-def _resized(x: Tensor, size: tuple[int, int]) -> Tensor:
+def _resized(x: Tensor, size: Size) -> Tensor:
     return x if x.shape[-2:] == size else bilinear(x, size, align_corners=False)

@@ -2,9 +2,20 @@
 
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal
+from typing import Annotated, Literal
 
-from onecard.config.schema import BatchConfig, Config, Kind, ModelConfig, PairedData, TrainConfig, key_of
+from onecard.config.schema import (
+    BatchConfig,
+    Config,
+    Factor,
+    Kind,
+    ModelConfig,
+    PairedData,
+    Positive,
+    TrainConfig,
+    between,
+    key_of,
+)
 from onecard.messages import require
 from onecard.models.psmnet.loss import HEAD_WEIGHTS
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
@@ -15,8 +26,8 @@ class PSMNetModel(ModelConfig):
     variant: Literal["stackhourglass", "basic"] = "stackhourglass"
     max_disparity: int = 192
     align_corners: bool = False
-    spp_padding: int = 0
-    disparity_scale: float = 1.0
+    spp_padding: Annotated[int, between(0, 1)] = 0
+    disparity_scale: Positive = 1.0
     head_weights: list[float] = field(default_factory=lambda: list(HEAD_WEIGHTS))
 
     def check(self) -> None:
@@ -25,8 +36,6 @@ class PSMNetModel(ModelConfig):
         require(fits, "model.max_disparity", self.max_disparity, f"a positive multiple of {multiple}, up to 4096")
         three = len(self.head_weights) == 3 and all(0 <= each < inf for each in self.head_weights)
         require(three, "model.head_weights", self.head_weights, "three numbers, each 0 or more")
-        require(self.spp_padding in (0, 1), "model.spp_padding", self.spp_padding, "0 or 1")
-        require(self.disparity_scale > 0, "model.disparity_scale", self.disparity_scale, "above 0")
 
 
 @dataclass
@@ -35,14 +44,11 @@ class StereoData(PairedData):
     crop: list[int] = field(default_factory=lambda: [256, 512])
     render_pass: Literal["clean", "final"] = "clean"
     right_images: str | None = None
-    disparity_scale: float | None = None
+    disparity_scale: Factor | None = None
 
     def check(self) -> None:
-        super().check()
         fits = all(side >= SMALLEST_SIDE and side % SIZE_MULTIPLE == 0 for side in self.crop)
         require(fits, "data.crop", self.crop, f"multiples of {SIZE_MULTIPLE}, each at least {SMALLEST_SIDE}")
-        scale = self.disparity_scale
-        require(scale is None or 0 < scale < inf, "data.disparity_scale", scale, "above 0, or null")
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Each pair's end-point error, and the error of the best constant disparity."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,21 +10,16 @@ from onecard.tasks.psmnet.samples import restore
 from onecard.trainer.task.review import Guess, Ranked, Review
 from onecard.trainer.task.types import Inputs
 
-if TYPE_CHECKING:
-    from onecard.tasks.psmnet.task import PSMNetTask  # noqa: F401 (the base class names it)
-
 _QUANTILES = (np.arange(128) + 0.5) / 128  # which stand for an image's true disparities
 
 
-class Note(NamedTuple):
+class PairNote(NamedTuple):
     epe: float
     disparities: Array
 
 
-class StereoReview(Review["PSMNetTask"]):
-    notes: list[Note | None]  # None for a pair without a scored pixel
-
-    def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[Note | None]:
+class StereoReview(Review[PairNote | None]):  # None for a pair without a scored pixel
+    def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[PairNote | None]:
         truth = inputs["truth"][0].disparity
         scored = np.isfinite(truth) & (
             truth < (SCENEFLOW_LIMIT if self.task.config.data.name == "sceneflow" else np.inf)
@@ -33,7 +28,7 @@ class StereoReview(Review["PSMNetTask"]):
             return [None]
         prediction, true = restore(outputs[0], inputs["size"][0], inputs["photo"][0])[scored], truth[scored]
         epe = float(np.abs(prediction - true).mean(dtype=np.float64))
-        return [Note(epe, np.sort(true)[(_QUANTILES * len(true)).astype(int)])]
+        return [PairNote(epe, np.sort(true)[(_QUANTILES * len(true)).astype(int)])]
 
     def constant_guess(self) -> Guess | None:
         if not (rows := [note.disparities for note in self.notes if note]):

@@ -6,19 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.data.images import Array, normalise, resized_size
+from onecard.data.images import Array, Resize, Size, normalise, resized_size
 from onecard.data.seeds import Seeds
 from onecard.data.stereo.pair import Pair, read_pair
 from onecard.data.stereo.transforms import pad_top_right, random_window, resize_disparity, resize_view
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
-from onecard.trainer.task.base import Sample
-from onecard.trainer.task.family import Listed
-
-Resize = float | list[int] | None
+from onecard.trainer.task.samples import Listed, Sample
 
 
 @dataclass(frozen=True)
-class Pairs(Listed):
+class WholePairs(Listed):
     """Whole pairs with their truth."""
 
     items: list[Pair]
@@ -33,10 +30,10 @@ class Pairs(Listed):
 
 
 @dataclass(frozen=True)
-class Crops(Pairs):
+class StereoCrops(WholePairs):
     """The published augmentation: one random crop, shared by both views and the truth."""
 
-    crop: tuple[int, int]
+    crop: Size
     limit: float  # truth at or above it is not valid
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
@@ -52,7 +49,7 @@ class Crops(Pairs):
         return {"left": view(left), "right": view(right), "disparity": disparity, "valid": disparity < self.limit}
 
 
-def padded_size(size: tuple[int, int]) -> tuple[int, int]:
+def padded_size(size: Size) -> Size:
     height, width = (max(SMALLEST_SIDE, side + -side % SIZE_MULTIPLE) for side in size)
     return height, width
 
@@ -67,7 +64,7 @@ def whole_views(left: Array, right: Array, resize: Resize) -> Sample:
     return views | {"size": size, "photo": left}
 
 
-def restore(disparity: Tensor, size: tuple[int, int], photo: Array) -> Array:
+def restore(disparity: Tensor, size: Size, photo: Array) -> Array:
     """The network's [1, H, W] output -> disparity at the size of the original left view."""
     unpadded = disparity[0, -size[0] :, : size[1]].float().numpy()
     return resize_disparity(unpadded, photo.shape[:2], dense=True)

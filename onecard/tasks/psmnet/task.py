@@ -1,19 +1,20 @@
-"""PSMNet on the engine."""
+"""PSMNet as a task."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.data.archives.downloads import Download
+from onecard.data.catalogue import DataSet
 from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb, require_same_size, resized_size
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.stereo import metrics
@@ -31,32 +32,31 @@ from onecard.tasks.psmnet.predict import predict_pairs
 from onecard.tasks.psmnet.published import BENCHMARKS
 from onecard.tasks.psmnet.review import StereoReview
 from onecard.tasks.psmnet.rewrites import REWRITES
-from onecard.tasks.psmnet.samples import Crops, Pairs, padded_size, restore, whole_views
-from onecard.trainer.task.base import Best, Infer, Sample, Samples
+from onecard.tasks.psmnet.samples import StereoCrops, WholePairs, padded_size, restore, whole_views
+from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.checks import Labelled
-from onecard.trainer.task.deployment import Signature
-from onecard.trainer.task.family import Family
-from onecard.trainer.task.types import Inputs, Totals
+from onecard.trainer.task.deployment import OnnxSignature
+from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals
 
 
-class PSMNetTask(Family[PSMNetConfig]):
+class PSMNetTask(Task[PSMNetConfig]):
     schema = PSMNetConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = StereoReview
-    scoring_methods = (*Family.scoring_methods, "pairs", "data_set")
+    data_methods = ("pairs", "data_set")
     split_names = ("train", "val", "test", "all")
     loss_adds_over_samples = True
     images_in_a_prediction = 2
     weight_keys = ("model.variant", "model.align_corners", "model.spp_padding")
-    verify_settings: ClassVar[Mapping[str, Any]] = {
+    verify_settings: ClassVar[Settings] = {
         "model.max_disparity": 16,
         "data.crop": [256, 512],
         "batch.size": 3,
         "batch.replicas": 2,
     }
-    sample_settings: ClassVar[Mapping[str, Any]] = {
+    sample_settings: ClassVar[Settings] = {
         "model.max_disparity": 48,
         # The whole pair is the crop, so BatchNorm's running statistics are those of the picture that is scored.
         "data.resize": [256, 512],
@@ -84,8 +84,8 @@ class PSMNetTask(Family[PSMNetConfig]):
                 "starts from scratch. Give weights=runs/psmnet_1gpu, or the authors' Scene Flow file."
             )
 
-    @classmethod
-    def settings_for(cls, weights: Weights, explicit: Settings) -> Settings:
+    @staticmethod
+    def settings_for(weights: Weights, explicit: Settings) -> Settings:
         return checkpoints.settings_for(weights, "model.align_corners" in explicit)
 
     @property
@@ -93,9 +93,9 @@ class PSMNetTask(Family[PSMNetConfig]):
         return DATA_SETS[self.config.data.name]
 
     @classmethod
-    def downloads(cls, config: PSMNetConfig) -> Sequence[Download]:
-        data = config.data
-        return sceneflow_downloads(data.render_pass) if data.name == "sceneflow" else super().downloads(config)
+    def data_set_of(cls, config: PSMNetConfig) -> DataSet:
+        known, data = super().data_set_of(config), config.data
+        return replace(known, downloads=sceneflow_downloads(data.render_pass)) if data.name == "sceneflow" else known
 
     @cached_property
     def pairs(self) -> dict[str, list[Pair]]:
@@ -125,22 +125,23 @@ class PSMNetTask(Family[PSMNetConfig]):
         return (file for pairs in self.pairs.values() for pair in pairs for file in files(pair) if file)
 
     def splits(self) -> Mapping[str, Samples]:
-        known = {name: [pair for pair in pairs if pair.disparity] for name, pairs in self.pairs.items()}
-        return {name: Pairs(pairs, None) for name, pairs in known.items()}
+        return {
+            name: WholePairs([each for each in pairs if each.disparity], None) for name, pairs in self.pairs.items()
+        }
 
     def train_set(self) -> Samples:
         data = self.config.data
         limit = math.inf if self.data_set.beyond_range else self.config.model.max_disparity
-        return Crops(self.pairs["train"], data.resize, (data.crop[0], data.crop[1]), limit)
+        return StereoCrops(self.pairs["train"], data.resize, data.crop_size, limit)
 
     def eval_set(self, split: str) -> Samples:
         everything = list(dict.fromkeys(self.pairs["train"] + self.pairs["val"]))
         pairs = everything if split == "all" else self.pairs.get(split, [])
         if len(pairs) < len(everything):
             log.info(f"The {split} split has {len(pairs)} of the {len(everything)} pairs.")
-        return Pairs(pairs, self.config.data.resize)
+        return WholePairs(pairs, self.config.data.resize)
 
-    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+    def sample_panels(self, sample: Sample) -> Pictures:
         truth = np.where(sample["valid"][0], sample["disparity"][0], np.inf)
         top = float(truth.max(initial=1, where=np.isfinite(truth)))
         views = {name: denormalise(sample[name].numpy()) for name in ("left", "right")}
@@ -150,7 +151,7 @@ class PSMNetTask(Family[PSMNetConfig]):
         if self.config.model.disparity_scale != 1:
             raise UserError("model.disparity_scale corrects one released file in eval and predict. Train without it.")
 
-    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         heads = model(inputs["left"], inputs["right"])
         return disparity_loss(
             heads, inputs["disparity"], inputs["valid"], totals["valid_pixels"], self.config.model.head_weights
@@ -162,8 +163,8 @@ class PSMNetTask(Family[PSMNetConfig]):
     def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
         return [model.get_submodule("feature_extraction")]
 
-    def signature(self) -> Signature:
-        return Signature({"left": 3, "right": 3}, ("disparity",), (SMALLEST_SIDE, SMALLEST_SIDE), SIZE_MULTIPLE)
+    def signature(self) -> OnnxSignature:
+        return OnnxSignature({"left": 3, "right": 3}, ("disparity",), (SMALLEST_SIDE, SMALLEST_SIDE), SIZE_MULTIPLE)
 
     def smallest_replica(self) -> int:
         cells = math.prod(side // SMALLEST_SIDE + 2 * self.config.model.spp_padding for side in self.config.data.crop)
@@ -191,7 +192,7 @@ class PSMNetTask(Family[PSMNetConfig]):
     def best(self) -> Best:  # type: ignore[override]
         return self.data_set.best, "min"
 
-    def pictures(self, inputs: Inputs, outputs: Tensor) -> dict[str, Array]:
+    def pictures(self, inputs: Inputs, outputs: Tensor) -> Pictures:
         prediction, truth = _disparity(inputs, outputs), inputs["truth"][0].disparity
         reach = self.config.model.max_disparity * truth.shape[1] / inputs["size"][0][1]  # before data.resize
         top = min(float(truth.max(initial=1, where=np.isfinite(truth))), reach)

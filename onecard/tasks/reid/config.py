@@ -3,16 +3,25 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from onecard.config.schema import BackboneModel, BatchConfig, Config, DataConfig, Kind, OptimConfig, TrainConfig, key_of
-from onecard.data.images import resized_size
+from onecard.config.schema import (
+    BackboneModel,
+    BatchConfig,
+    Config,
+    Count,
+    Kind,
+    OptimConfig,
+    StretchedData,
+    TrainConfig,
+    Whole,
+    key_of,
+)
 from onecard.data.reid.transforms import Erasing
-from onecard.messages import require
 
 SMALLEST_SIDE = 32  # the backbone's stride
 
 
 @dataclass
-class PeopleData(DataConfig):
+class PeopleData(StretchedData):
     name: str = "market1501"
     crop: list[int] = field(default_factory=lambda: [256, 128])
     workers: int = 4
@@ -20,27 +29,20 @@ class PeopleData(DataConfig):
     erasing: Erasing = "released"
     boxes: Literal["detected", "labeled"] = "detected"
 
-    @property
-    def size(self) -> tuple[int, int]:
-        """What every image is resized to, in training and in evaluation."""
-        return resized_size((self.crop[0], self.crop[1]), self.resize)
-
     def check(self) -> None:
-        super().check()
-        key, value = ("data.crop", self.crop) if self.resize is None else ("data.resize", self.resize)
-        require(min(self.size) >= SMALLEST_SIDE, key, value, f"large enough for sides of {SMALLEST_SIDE} pixels")
+        self.require_size(min(self.size) >= SMALLEST_SIDE, f"large enough for sides of {SMALLEST_SIDE} pixels")
 
 
 @dataclass
 class ReIDEval:
     protocol: Literal["auto", "official", "open_reid"] = "auto"
     camera_filter: bool = True
-    cascade: int = 100
+    cascade: Whole = 100  # 0 for none
 
 
 @dataclass
 class ReIDPredict:
-    top: int = 10
+    top: Count = 10
 
 
 @dataclass
@@ -54,8 +56,3 @@ class ReIDConfig(Config):
     train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=100, val_every=5))
     eval: ReIDEval = field(default_factory=ReIDEval)
     predict: ReIDPredict = key_of(Kind.FREE, ReIDPredict)
-
-    def check(self) -> None:
-        super().check()
-        require(self.eval.cascade >= 0, "eval.cascade", self.eval.cascade, "0, for no cascade, or more")
-        require(self.predict.top > 0, "predict.top", self.predict.top, "1 or more")

@@ -1,6 +1,5 @@
 """`onecard predict` for ReID: which images the arguments mean, their embeddings, and each query's ranked gallery."""
 
-import csv
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
+from onecard.data.charts import csv_bytes
 from onecard.data.images import Reading
 from onecard.data.reid.catalogue import look_for_people, without_junk
 from onecard.data.reid.layouts import market_shot
@@ -42,18 +42,17 @@ def predict_rankings(
     )
 
     top, rankings = config.predict.top, rank(query_features, gallery_features, verify, config.eval.cascade)
-    table = csv.writer(text := io.StringIO())
-    table.writerow(["query", "rank", "gallery", "squared_distance"])
+    rows: list[Sequence[object]] = [("query", "rank", "gallery", "squared_distance")]
     with Results(out) as results:
         results.write("embeddings.npz", embeddings.getvalue())
         for shot, name, ranking in zip(query, distinct([shot.path.stem for shot in query]), rankings, strict=True):
             best = [index for index in ranking.by_cascade[: top + 1] if not shot.path.samefile(gallery[index].path)]
             found = []
             for place, index in enumerate(best[:top], 1):
-                table.writerow([_cell(shot), place, _cell(gallery[index]), f"{ranking.distances[index]:.6g}"])
+                rows.append([_cell(shot), place, _cell(gallery[index]), f"{ranking.distances[index]:.6g}"])
                 found.append((gallery[index].read(), _verdict(shot, gallery[index], config.eval.camera_filter)))
             results.write(f"ranked/{name}.png", ranked_row(shot.read(), found))
-        results.write("ranking.csv", text.getvalue().encode(errors="surrogateescape"))
+        results.write("ranking.csv", csv_bytes(rows))
     return results.written
 
 

@@ -1,7 +1,5 @@
 """The published figures of FD-GAN's first stage, and the splits that all its stages are scored on."""
 
-from collections.abc import Sequence
-
 from onecard.trainer.task.published import Benchmark, Figures
 
 # The authors' code takes every image of a test identity for a query. That is not the benchmarks' official protocol.
@@ -19,10 +17,6 @@ def paper_row(data: str, method: str, mean_precision: float, rank1: float, sourc
     return Figures(method, {"cascade_map": mean_precision, first: rank1}, source, second_hand=True, note=note)
 
 
-def benchmark(data: str, figures: Sequence[Figures]) -> Benchmark:
-    return Benchmark("test", {"eval.protocol": "open_reid"} | _SPLITS[data], _PROTOCOL, figures)
-
-
 _PAPER = {"market1501": (72.5, 88.2), "dukemtmc": (61.3, 78.2), "cuhk03": (88.5, 90.1)}
 _RELEASED = Figures(
     "the authors' released baseline",
@@ -38,8 +32,10 @@ _RELEASED = Figures(
     second_hand=True,
 )
 BENCHMARKS: dict[str, Benchmark | str] = {
-    data: benchmark(
-        data,
+    data: Benchmark(
+        "test",
+        {"eval.protocol": "open_reid"} | _SPLITS[data],
+        _PROTOCOL,
         [
             paper_row(data, "FD-GAN's ResNet-50 baseline", *values, "Ge et al., NeurIPS 2018, from summaries of it"),
             *([_RELEASED] if data == "market1501" else []),

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.special import digamma
@@ -17,15 +17,11 @@ from onecard.tasks.reid.samples import Candidates
 from onecard.trainer.task.review import Guess, Ranked, Review
 from onecard.trainer.task.types import Inputs
 
-if TYPE_CHECKING:
-    from onecard.tasks.reid.task import ReIDTask  # noqa: F401 (the base class names it)
-
 _LONGEST_CURVE = 50  # ranks
 
 
-class RankingReview(Review["ReIDTask"]):
+class RankingReview(Review[scoring.Record]):
     samples: Candidates
-    notes: list[scoring.Record]
 
     def constant_guess(self) -> Guess | None:
         gallery = [role for role, _ in self.notes if role.in_gallery]

@@ -9,20 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.data.images import Array, normalise, resize
+from onecard.data.images import Array, Size, normalise, resize
 from onecard.data.reid.people import Shot
 from onecard.data.reid.protocols import Search
 from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.transforms import Erasing, augment
 from onecard.data.seeds import Seeds
-from onecard.trainer.task.base import Sample, Samples
-from onecard.trainer.task.family import Listed
+from onecard.trainer.task.samples import Listed, Sample, Samples
 
 PREVIEW_QUERIES, PREVIEW_MATCHES = 6, 3
 _FEW = 160  # images, all of which the trial validation ranks
 
 
-def as_input(rgb: Array, size: tuple[int, int]) -> Tensor:
+def as_input(rgb: Array, size: Size) -> Tensor:
     return torch.from_numpy(normalise(resize(rgb, size)))
 
 
@@ -37,11 +36,11 @@ class Photos(Listed):
 
 
 @dataclass
-class Pairs(Samples):
+class PersonPairs(Samples):
     """Each appearance of an image is augmented afresh."""
 
     sampler: PairSampler
-    size: tuple[int, int]
+    size: Size
     erasing: Erasing
 
     def __len__(self) -> int:
@@ -64,7 +63,7 @@ class Pairs(Samples):
 
 
 @dataclass(frozen=True, slots=True)
-class Role:
+class SearchRole:
     """An image's part in a search."""
 
     place: int  # in the data set's order, which settles ties
@@ -80,13 +79,13 @@ class Candidates(Samples):
     A few queries and their matches come first, so that the trial validation has a small search of its own.
     """
 
-    def __init__(self, search: Search, size: tuple[int, int]) -> None:
+    def __init__(self, search: Search, size: Size) -> None:
         self.size = size
         queries, gallery = set(search.query), set(search.gallery)
         identities: dict[str, int] = {}
         views: dict[Hashable, int] = {}
         roles = {
-            shot: Role(
+            shot: SearchRole(
                 place,
                 identities.setdefault(shot.identity, len(identities)),
                 views.setdefault(search.view(shot), len(views)),

@@ -16,9 +16,9 @@ from onecard.data.reid.pictures import Verdict, ranked_row
 from onecard.data.reid.ranking import Verify, rank
 from onecard.messages import notice
 from onecard.models.reid.network import VerificationHead
-from onecard.tasks.reid.samples import PREVIEW_QUERIES, Candidates, Role
+from onecard.tasks.reid.samples import PREVIEW_QUERIES, Candidates, SearchRole
 
-Record = tuple[Role, Array]  # an image's part in the search, and its features
+Record = tuple[SearchRole, Array]  # an image's part in the search, and its features
 _PICTURED = 8
 
 
@@ -33,7 +33,7 @@ def summarise(records: Sequence[Record], head: VerificationHead, depth: int, sin
         notice("Some features are not finite, so nothing was ranked. Check the weights, or try memory.precision=fp32.")
         return {"map": math.nan}
     query, query_labels = stacked([record for record in records if record[0].is_query])
-    gallery, gallery_labels = stacked([record for record in records if record[0].in_gallery])
+    gallery, gallery_labels = stacked(gallery_of(records))
     rankings = rank(query, gallery, verifier(head), depth)
     return evaluate(rankings, query_labels, gallery_labels, cascade=depth > 0, single_shot=single_shot)
 

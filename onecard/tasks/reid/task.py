@@ -1,4 +1,4 @@
-"""The Siamese ReID network on the engine."""
+"""The Siamese ReID network as a task."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
+from onecard.config.files import Settings
 from onecard.data.images import Array, ImageFile, denormalise, read_rgb, resized_size
 from onecard.data.reid.catalogue import DATA_SETS, find_people
 from onecard.data.reid.layouts import market_shot
@@ -28,31 +29,30 @@ from onecard.tasks.reid.config import ReIDConfig
 from onecard.tasks.reid.predict import predict_rankings
 from onecard.tasks.reid.published import BENCHMARKS
 from onecard.tasks.reid.review import RankingReview
-from onecard.tasks.reid.samples import Candidates, Pairs, Photos, as_input
-from onecard.trainer.task.base import Best, Infer, Sample, Samples
+from onecard.tasks.reid.samples import Candidates, PersonPairs, Photos, as_input
+from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.checks import Labelled
-from onecard.trainer.task.deployment import Signature
-from onecard.trainer.task.family import Family
-from onecard.trainer.task.types import Inputs, Totals
+from onecard.trainer.task.deployment import OnnxSignature
+from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals
 
 
-class ReIDTask(Family[ReIDConfig]):
+class ReIDTask(Task[ReIDConfig]):
     schema: ClassVar[type[ReIDConfig]] = ReIDConfig
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = RankingReview
     reviewed_methods = ("eval_set", "score")
-    scoring_methods = (*Family.scoring_methods, "people", "search")
+    data_methods = ("people", "search")
     loss_adds_over_samples = True
     images_in_a_prediction = None
     weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone", "model.normalisation")
-    verify_settings: ClassVar[Mapping[str, Any]] = {
+    verify_settings: ClassVar[Settings] = {
         "data.crop": [64, 32],
         "data.resize": None,
         "batch.size": 15,
         "batch.replicas": 2,
     }
-    sample_settings: ClassVar[Mapping[str, Any]] = {
+    sample_settings: ClassVar[Settings] = {
         "model.pretrained": False,
         "data.crop": [64, 32],
         "data.workers": 0,
@@ -143,7 +143,7 @@ class ReIDTask(Family[ReIDConfig]):
         return {name: Photos(shots) for name, shots in parts.items()}
 
     def train_set(self) -> Samples:
-        return Pairs(PairSampler(self.people.train), self.config.data.size, self.config.data.erasing)
+        return PersonPairs(PairSampler(self.people.train), self.config.data.size, self.config.data.erasing)
 
     def eval_set(self, split: str) -> Samples:
         search = self.search(split)
@@ -169,20 +169,20 @@ class ReIDTask(Family[ReIDConfig]):
             "training identities": len(identities_of(self.people.train)),
         }
 
-    def sample_panels(self, sample: Sample) -> dict[str, Array]:
+    def sample_panels(self, sample: Sample) -> Pictures:
         captions = {"first": "anchor", "second": "same" if sample["same"] else "other"}
         return {caption: denormalise(sample[key].numpy()) for key, caption in captions.items()}
 
-    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
+    def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         _, _, logits = model(inputs["first"], inputs["second"])
         return verification_loss(logits, inputs["same"], totals["samples"])
 
     def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
         return [each.base_model for each in model.modules() if isinstance(each, SiameseNet)]
 
-    def signature(self) -> Signature:
+    def signature(self) -> OnnxSignature:
         is_fixed = timm_fixes_the_size(self.config.model.backbone)
-        return Signature({"image": 3}, ("features",), self.config.data.size, None if is_fixed else 1, "embed")
+        return OnnxSignature({"image": 3}, ("features",), self.config.data.size, None if is_fixed else 1, "embed")
 
     def smallest_replica(self) -> int:
         return 2  # the head's BatchNorm sees one value of each pair
@@ -216,7 +216,7 @@ class ReIDTask(Family[ReIDConfig]):
             return "step", "max"
         return "cascade_map" if self.config.eval.cascade else "map", "max"
 
-    def split_pictures(self, samples: Any, records: list[scoring.Record]) -> dict[str, Array]:
+    def split_pictures(self, samples: Any, records: list[scoring.Record]) -> Pictures:
         return scoring.ranking_picture(samples, records)
 
     def predict_one(self, model: nn.Module, infer: Infer, *images: ImageFile) -> Array:

@@ -21,13 +21,13 @@ _ALIKE = 0.9  # the correlation of a video's consecutive frames. Copies have 0.9
 
 
 def sample_of(files: Sequence[Path], most: int = 24) -> Iterator[Path]:
-    """So many, or as many as there is time for."""
+    """Yield `most` files from all over `files`, or as many as there is time for."""
     end = time.monotonic() + _SECONDS
     return (file for at, file in enumerate(spread(files, most)) if at < 4 or time.monotonic() < end)
 
 
 def depth_faults(files: Sequence[Path], bits: int | None) -> Iterator[str]:
-    """Bands that are not read, and 16-bit images that use other bits than `bits`."""
+    """Yield a fault for bands that are not read, and for 16-bit images that use other bits than `bits`."""
     tops = {}
     for file in sample_of(files):
         if file.suffix.lower() in (".tif", ".tiff") and (fault := images.unread_bands(file)):
@@ -46,7 +46,7 @@ def depth_faults(files: Sequence[Path], bits: int | None) -> Iterator[str]:
 
 
 def orientation_faults(files: Sequence[Labelled], reading: Reading) -> Iterator[str]:
-    """Where an EXIF turn is on the image alone, the labels' outlines may show which way up they are."""
+    """Yield a fault if images have an EXIF turn that their labels lack, and the labels fit the other way up."""
     labels, turned, fits = dict(files), [], np.zeros(2)
     for image in sample_of([image for image in labels if labels[image]], 500):
         with suppress(UserError):
@@ -78,7 +78,7 @@ def _slopes(values: Array) -> Array:
 
 
 def report_copies(train: Sequence[Path], held: Sequence[Path], bits: int | None) -> None:
-    """Of held-out images among the training images: by their names, or turned, mirrored or in another brightness."""
+    """Give a notice if held-out images have copies in training: by name, or turned, mirrored or brightened."""
     held = sorted(set(held).difference(train))
     sources = sources_of({file.stem for file in (*train, *held)})
     # Splits often number their files alike, so a name counts only if it is a copy's whose original is not beside it.

@@ -1,4 +1,4 @@
-"""A `torch.utils.data.Dataset` as the engine's samples."""
+"""A `torch.utils.data.Dataset` as the trainer's samples."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -25,7 +25,7 @@ def seeded_setup(config: Config, seed: int) -> AbstractContextManager[None]:
 
 @dataclass
 class Items(Samples):
-    """Whatever an item draws from torch's, NumPy's or Python's generator follows from the seed, epoch and index."""
+    """A `Dataset` as samples. What an item draws from a global generator follows from the seed, epoch and index."""
 
     dataset: Any
     split: str
@@ -52,7 +52,7 @@ class Items(Samples):
         return {key: each[0] if isinstance(each := leaves[key], Tensor) else each for key in self._keys}
 
     def as_batch(self, inputs: Inputs) -> Any:
-        """Collated samples, as a DataLoader would give them."""
+        """Return collated samples in the structure that a DataLoader would give them."""
         if missing := [key for key in self._keys if key not in inputs]:
             raise UserError(f"The {self.split} split's items have {some(missing)}. Give the other splits' that too.")
         return self._spec.unflatten([inputs[key] for key in self._keys])

@@ -18,7 +18,7 @@ _TOLERANCE = 1e-3  # of the outputs' largest value. A frozen shape or value is o
 
 
 @dataclass(frozen=True)
-class Signature:
+class OnnxSignature:
     """A network's inputs and outputs by name. Each input is [N, channels, H, W], or like its example."""
 
     channels: Mapping[str, int]
@@ -29,8 +29,8 @@ class Signature:
     examples: tuple[Tensor, ...] = ()  # a batch for each input, in place of noise. Only the batch size is then free.
 
 
-def signature_of(model: nn.Module, batch: Sequence[Tensor]) -> Signature:
-    """For a task of one's own, whose network is taken to be given the first tensors of a validation batch."""
+def signature_of(model: nn.Module, batch: Sequence[Tensor]) -> OnnxSignature:
+    """Work out a signature, taking the network's inputs to be the first tensors of a validation batch."""
     names = required_arguments(model.forward)
     if len(names) < 2:
         names = ["image" if batch and batch[0].ndim == 4 else "input"]
@@ -44,10 +44,10 @@ def signature_of(model: nn.Module, batch: Sequence[Tensor]) -> Signature:
             f"them ({error}). Put its inputs first, or give the task a method signature(self)."
         ) from error
     outputs = ("output", *(f"output{index}" for index in range(2, count + 1)))
-    return Signature(dict.fromkeys(names, 0), outputs, (0, 0), multiple=None, examples=examples)
+    return OnnxSignature(dict.fromkeys(names, 0), outputs, (0, 0), multiple=None, examples=examples)
 
 
-class _Call(nn.Module):
+class _ExportedMethod(nn.Module):
     def __init__(self, network: nn.Module, method: str) -> None:
         super().__init__()
         self.network, self.method = network, method
@@ -56,7 +56,8 @@ class _Call(nn.Module):
         return (self.network if self.method == "forward" else getattr(self.network, self.method))(*inputs)
 
 
-def write_onnx(path: Path, model: nn.Module, signature: Signature) -> None:
+def write_onnx(path: Path, model: nn.Module, signature: OnnxSignature) -> None:
+    """Export `model` to `path`. Raise a UserError, and write nothing, if onnxruntime then disagrees with it."""
     try:
         import onnxruntime
         from onnxscript import ir
@@ -64,7 +65,7 @@ def write_onnx(path: Path, model: nn.Module, signature: Signature) -> None:
         raise UserError(
             f'Export to ONNX needs {error.name}. In your clone of onecard, run: pip install ".[onnx]"'
         ) from error
-    call, free = _Call(model.float(), signature.method).eval(), torch.export.Dim.DYNAMIC
+    call, free = _ExportedMethod(model.float(), signature.method).eval(), torch.export.Dim.DYNAMIC
     axes = {0: free} | ({2: free, 3: free} if signature.multiple else {})
     try:
         program: Any = torch.onnx.export(
@@ -95,7 +96,7 @@ def write_onnx(path: Path, model: nn.Module, signature: Signature) -> None:
         file.write(content)
 
 
-def _inputs(signature: Signature, samples: int, growth: tuple[int, int]) -> list[Tensor]:
+def _inputs(signature: OnnxSignature, samples: int, growth: tuple[int, int]) -> list[Tensor]:
     if signature.examples:
         return [torch.cat([example[:1]] * samples) for example in signature.examples]
     step = signature.multiple and (signature.multiple if signature.multiple > 1 else 37)

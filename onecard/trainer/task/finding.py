@@ -12,13 +12,14 @@ _PACKAGE = "onecard.tasks"
 
 
 def families() -> list[str]:
+    """Return the names of the built-in tasks."""
     return sorted(
         found.name for found in pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__) if found.ispkg
     )
 
 
 def find_task(name: str) -> type[Task[Any]]:
-    """A family by name, or a task of the user's own as `module:Class`."""
+    """Import a built-in task by its name, or the user's own as `module:Class` or `file.py:Class`."""
     if ":" not in name:
         if name not in families():
             raise UserError(f"task: {name} is unknown. The tasks are {', '.join(families())}.")
@@ -32,7 +33,7 @@ def find_task(name: str) -> type[Task[Any]]:
 
 
 def is_kind_of(task: type[Task[Any]], name: object) -> bool:
-    """Whether a checkpoint's `task` is this one or a parent. A class is known by its own name, since files move."""
+    """Return whether a checkpoint's task, `name`, is `task` or a parent. Files move, so only class names count."""
     if isinstance(name, str) and ":" in name:
         return name.rpartition(":")[2] in {each.__name__ for each in task.__mro__}
     built_in = [

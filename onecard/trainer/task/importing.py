@@ -12,7 +12,7 @@ from onecard.messages import UserError, user_path
 
 
 def imported(spec: str, what: str) -> Any:
-    """`what` is how the user gave it, such as `--trick`."""
+    """Import the object that `spec` names. `what` is how the user gave it, such as `--trick`, for messages."""
     module, _, name = spec.rpartition(":")
     folder = Path(os.curdir)  # as under `python -m`, which the `onecard` script does not give us
     if module.endswith(".py"):

@@ -12,7 +12,7 @@ from onecard.config.schema import OptimConfig
 def build_optimizer(
     config: OptimConfig, parameters: Iterable[nn.Parameter] | Iterable[dict[str, Any]]
 ) -> torch.optim.Optimizer:
-    """`parameters` may be parameter groups with rates of their own; the schedule scales them all alike."""
+    """Build a fused optimiser. `parameters` may be groups with rates of their own; the schedule scales all alike."""
     shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": True}
     optimizer: torch.optim.Optimizer
     if config.name != "sgd":

@@ -31,8 +31,8 @@ class Figures:
     when: Settings = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
-        keys = ("method", "metrics", "source", "second_hand", "note")
-        return {key: getattr(self, key) for key in keys}
+        """Return the row as `eval --json` prints it."""
+        return {key: value for key, value in vars(self).items() if key != "when"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Benchmark:
     """The split and the protocol of some published figures.
 
     Args:
-        facts: What `Family.split_facts` gives for the whole split.
+        facts: What `Task.split_facts` gives for the whole split.
         protocol: The settings under which our score is taken as theirs was.
         figures: The paper's row first.
         is_held_out: Whether the authors took the split from the benchmark's training data.
@@ -53,6 +53,7 @@ class Benchmark:
     is_held_out: bool = False
 
     def differences(self, settings: Settings, facts: Mapping[str, object]) -> Iterator[str]:
+        """Yield, in words, each way in which `settings` and a split's `facts` differ from the paper's."""
         for key, wanted in (_AS_DISTRIBUTED | self.protocol).items():
             if settings.get(key, wanted) != wanted:
                 yield f"{key}={_typed(settings[key])} (published: {_typed(wanted)})"
@@ -61,6 +62,7 @@ class Benchmark:
                 yield f"{name}: {_counted(facts[name])} (published: {_counted(wanted)})"
 
     def figures_for(self, settings: Settings) -> list[Figures]:
+        """Return the rows that belong to the network that `settings` describe."""
         return [row for row in self.figures if all(settings[key] == value for key, value in row.when.items())]
 
 

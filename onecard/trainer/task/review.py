@@ -2,19 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import nn
 
 from onecard.data.images import Array
 from onecard.trainer.task.samples import Samples
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task.types import Best, Direction, Inputs
 
-if TYPE_CHECKING:
-    from onecard.trainer.task.base import Task
-
-T = TypeVar("T", bound="Task[Any]")
-Direction = Literal["min", "max"]  # in which a metric is better
+N = TypeVar("N")  # a note on one sample
 
 
 class Guess(NamedTuple):
@@ -34,17 +30,17 @@ class Ranked(NamedTuple):
     values: Mapping[int, float]  # by the sample's index; one that cannot be scored is left out
 
 
-class Review(Generic[T]):
+class Review(Generic[N]):
     """Collects a note on each sample while a split is scored, and draws conclusions from the notes.
 
     This one serves a task whose records are dicts of numbers. A task returns its own from `Task.start_review`.
     """
 
-    def __init__(self, task: T, model: nn.Module, samples: Samples) -> None:
+    def __init__(self, task: Any, model: nn.Module, samples: Samples) -> None:
         self.task, self.model, self.samples = task, model, samples
-        self.notes: list[Any] = []  # in the split's order; only the main process gets them
+        self.notes: list[N] = []  # in the split's order; only the main process gets them
 
-    def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[Any]:
+    def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[N]:
         """Return a small note for each sample of a batch. `records` are those of `Task.score`."""
         return records
 
@@ -58,12 +54,13 @@ class Review(Generic[T]):
 
     def by_sample(self) -> Ranked | None:
         """Return each sample's score, which picks the worst ones. A loss is preferred, since it has fewer ties."""
-        if len(self.notes) != min(len(self.samples), self.task.config.data.val_limit or len(self.samples)):
+        notes: list[Any] = self.notes
+        if len(notes) != min(len(self.samples), self.task.config.data.val_limit or len(self.samples)):
             return None  # the task's records are not one for each sample
-        candidates: tuple[tuple[str, Direction], ...] = ("loss", "min"), self.task.best
+        candidates: tuple[Best, ...] = ("loss", "min"), self.task.best
         for name, direction in candidates:
-            if all(isinstance(note, Mapping) and isinstance(note.get(name), Real) for note in self.notes):
-                return Ranked(name, direction, {index: float(note[name]) for index, note in enumerate(self.notes)})
+            if all(isinstance(note, Mapping) and isinstance(note.get(name), Real) for note in notes):
+                return Ranked(name, direction, {index: float(note[name]) for index, note in enumerate(notes)})
         return None
 
     def picture(self, index: int, run: Callable[[int], tuple[Inputs, Any]]) -> Array | None:

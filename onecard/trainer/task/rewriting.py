@@ -40,6 +40,7 @@ class Rewrite:
     replays: bool = False
 
     def digest(self, layer: nn.Module) -> str:
+        """Hash the code and the parts of `layer` that this rewrite stands in for."""
         facts: list[Any] = [type(layer).__qualname__, *_code_of(type(layer), self.method)]
         for part in self.bypassed(layer):
             facts += [type(part).__qualname__, *_code_of(type(part), "forward"), has_hooks(part)]
@@ -49,6 +50,7 @@ class Rewrite:
 
     @torch._disable_dynamo
     def holds_for(self, layer: nn.Module) -> bool:
+        """Return whether `layer` is still one that this rewrite was proved for."""
         try:
             return self.digest(layer) in self.proved_for
         except (AttributeError, LookupError, TypeError, OSError):  # it lacks a part, or its source cannot be read
@@ -81,6 +83,7 @@ class Applied:
 
 
 def matches(model: nn.Module, rewrites: Iterable[Rewrite]) -> list[tuple[Any, nn.Module]]:
+    """Return each rewrite with each layer of `model` that has its class."""
     return [(each, layer) for each in rewrites for layer in model.modules() if isinstance(layer, each.layer)]
 
 
@@ -95,6 +98,7 @@ def set_rewrites(model: nn.Module, rewrites: Iterable[Rewrite]) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Return whether a hook that is not onecard's would run when `module` does."""
     stores = [
         store for kind in _HOOKS for store in (getattr(module, kind), getattr(nn.modules.module, f"_global{kind}"))
     ]
@@ -102,7 +106,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_repeatable(network: nn.Module) -> bool:
-    """Whether its layers are stock ones that draw no random numbers, and nothing watches how often they run."""
+    """Return whether its layers are stock ones that draw no random numbers, and no hook counts their calls."""
     return all(
         type(each).__module__.startswith(("torch.nn.modules", "timm.", "onecard.models"))
         and not (each.training and "drop" in type(each).__name__.lower())

@@ -1,7 +1,8 @@
-"""A split of a data set, as the engine reads it."""
+"""A split of a data set, as the trainer reads it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Samples(ABC):
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """How messages refer to a sample: usually its file."""
+        """Return what messages call a sample: usually its file."""
 
     @abstractmethod
     def sample(self, index: int, seeds: Seeds) -> Sample:
@@ -31,12 +32,29 @@ class Samples(ABC):
         """
 
     def order(self, rng: np.random.Generator) -> Sequence[int]:
-        """One training epoch's order."""
+        """Return the indices of one training epoch, in order."""
         return rng.permutation(len(self)).tolist()
 
     def trial(self) -> Sequence[int]:
-        """The few samples that the short validation before training scores."""
+        """Return the few samples that the short validation before training scores."""
         return range(min(2, len(self)))
+
+
+@dataclass(frozen=True)
+class Listed(Samples):
+    """Samples that each have a `name`."""
+
+    items: Sequence[Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def name(self, index: int) -> str:
+        return self.items[index].name
+
+    def trial(self) -> Sequence[int]:
+        """Return all of a tiny split, so that its curve starts before the first step."""
+        return range(len(self)) if len(self) <= 8 else super().trial()
 
 
 class Limited(Samples):
