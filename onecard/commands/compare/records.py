@@ -50,14 +50,14 @@ def find_runs(names: Sequence[str]) -> list[Path]:
     for path in map(user_path, names):
         if not path.is_dir():
             fault = "is a file" if path.exists() else "does not exist"
-            raise UserError(f"{path} {fault}. Give the folders of runs, such as runs/psmnet_1gpu.")
+            raise UserError(f"{path} {fault}. Give the folders of runs, such as those in runs/.")
         runs = [path] if _is_a_run(path) else [folder for folder in subfolders(path) if _is_a_run(folder)]
         if not runs and not ((path / MANIFEST).exists() or (path / "samples.png").exists()):
             raise UserError(f"{path} is not a run's folder: it has no {LOG_NAME}. It holds {describe(path)}.")
         for run in runs:
             found.setdefault(run.resolve(), run)
     if not found:
-        raise UserError("compare needs the folders of one or more runs, such as runs/psmnet_1gpu.")
+        raise UserError("compare needs the folders of one or more runs, such as those in runs/.")
     return list(found.values())
 
 

@@ -1,7 +1,7 @@
 """ReID's keys. The defaults are the published Market-1501 run."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from onecard.config.schema import (
     BackboneModel,
@@ -10,9 +10,9 @@ from onecard.config.schema import (
     Count,
     Kind,
     OptimConfig,
+    Rule,
     StretchedData,
     TrainConfig,
-    Whole,
     key_of,
 )
 from onecard.data.reid.transforms import Erasing
@@ -37,7 +37,7 @@ class PeopleData(StretchedData):
 class ReIDEval:
     protocol: Literal["auto", "official", "open_reid"] = "auto"
     camera_filter: bool = True
-    cascade: Whole = 100  # 0 for none
+    cascade: Annotated[int, Rule(lambda depth: depth >= 0, "0, for no cascade, or more")] = 100
 
 
 @dataclass
