@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
-import torch
 
 import onecard
 from onecard.config.migration import RENAMED_KEYS, migrate
@@ -161,11 +160,6 @@ def test_a_stored_eager_step_that_recorded_becomes_auto(other, step):
     memory = task_for(run).config.memory
     assert memory.step == step
     memory.search_options()  # which refuses what an eager step cannot do
-
-
-def test_wrap_names_the_new_key_too():
-    with pytest.raises(onecard.UserError, match=r"now called memory\.offload"):
-        onecard.wrap(torch.nn.Linear(2, 2), park="all")
 
 
 def test_a_file_may_build_on_a_stored_run():

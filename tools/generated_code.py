@@ -59,7 +59,7 @@ def fused_functions(words: Sequence[str] | None = None) -> Counter[FusedFunction
 
 def of_plan(functions: Counter[FusedFunction]) -> tuple[float, float]:
     """Return the kernels and the bytes."""
-    works = [function.step.work * times for function, times in functions.items()]
+    works = [function.instruction.work * times for function, times in functions.items()]
     return sum(work.launches for work in works), sum(work.traffic for work in works)
 
 

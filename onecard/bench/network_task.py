@@ -35,23 +35,28 @@ _KEYS = ("memory.", "batch.size", "batch.replicas", "device", "out")
 
 @dataclass
 class NetworkModel(ModelConfig):
+    """The network's name, and one sample's shapes."""
+
     spec: str = ""
     inputs: list[list[int]] = field(default_factory=list)  # one sample's shapes
 
 
 @dataclass
 class NetworkConfig(Config):
+    """The config that `--model` and `--input` stand for."""
+
     model: NetworkModel = field(default_factory=NetworkModel)
 
 
 class NetworkTask(Task[NetworkConfig]):
-    """With Adam, and the outputs' mean square for a loss."""
+    """Trains any network with Adam, on the mean square of its outputs."""
 
     schema = NetworkConfig
     loss_adds_over_samples = True
 
     @property
     def network(self) -> Network:
+        """The network, with the shapes of a whole batch."""
         model = self.config.model
         return Network(model.spec, tuple((self.config.batch.size, *each) for each in model.inputs))
 
@@ -81,12 +86,14 @@ def _mean_square(result: Any, totals: Totals) -> dict[str, Tensor]:
 
 
 def source_of(args: Namespace) -> Source:
+    """Return what `--config` or `--model` names."""
     if args.model is None and args.input:
         raise UserError("--input goes with --model. A config's shapes are batch.size and data.crop.")
     return args.config if args.model is None else Network.parse(args.model, args.input)
 
 
 def setup_for(source: Source, overrides: Sequence[str]) -> Setup:
+    """Return the task of a config or of a network, set up for planning."""
     if isinstance(source, str):
         return prepare(source, overrides, "plan")
     given = parse_overrides(NetworkConfig, overrides)

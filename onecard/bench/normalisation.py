@@ -9,8 +9,8 @@ from onecard.bench.trick import KeyedPlain, TrickStep
 from onecard.data.seeds import Seeds
 from onecard.device.precision import Precision
 from onecard.trainer.batches import make_batch, smallest_replica
+from onecard.trainer.replicas import spans_replicas
 from onecard.trainer.setup import Setup
-from onecard.trainer.step import spans_replicas
 from onecard.trainer.task.types import Batch, merged
 from onecard.trainer.world import World
 

@@ -39,7 +39,7 @@ def checked(savings: Savings, setup: Setup, precision: Precision, device: torch.
 
 
 class CardCheck:
-    """In the run's precision, which tries its kernels, and in float32 too, which is fine enough to show a fault."""
+    """Compares a task's small step with the plain one: in the run's precision, and in float32, which is finer."""
 
     def __init__(self, setup: Setup, precision: Precision, device: torch.device) -> None:
         small = scaled_down(setup)
@@ -50,6 +50,7 @@ class CardCheck:
         self.has_compared_gradients = False
 
     def errors(self, savings: Savings, precision: Precision) -> dict[str, Error]:
+        """Return each error of a step with these savings, with its tolerance."""
         samples = samples_at_once(self.comparison.setup.task)
         small = savings.scaled_down(samples, 0, precision.width / self.precisions[-1].width)
         errors = self.comparison.errors(Planned(small), precision)
@@ -57,7 +58,7 @@ class CardCheck:
         return errors
 
     def fault(self, savings: Savings) -> str | None:
-        """In words, if there is one."""
+        """Say what is wrong with a step with these savings, if anything."""
         for precision in self.precisions:
             for name, (size, tolerance) in self.errors(savings, precision).items():
                 if not size <= tolerance:

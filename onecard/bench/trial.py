@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from onecard.data.seeds import Seeds
 from onecard.step.buffers import norm_layers
 from onecard.trainer.batches import cutter_for, make_batch, smallest_replica
+from onecard.trainer.replicas import spans_replicas
 from onecard.trainer.setup import Setup
-from onecard.trainer.step import spans_replicas
 from onecard.trainer.task.base import Task
 from onecard.trainer.task.types import Batch, map_tensors
 from onecard.trainer.world import World

@@ -16,7 +16,8 @@ from onecard.step.buffers import preserve_buffers
 from onecard.trainer.batches import smallest_replica
 from onecard.trainer.dropout import KeyedDropout, seeded
 from onecard.trainer.recipe import updates_of
-from onecard.trainer.step import enter_training, spans_replicas
+from onecard.trainer.replicas import spans_replicas
+from onecard.trainer.step import enter_training
 from onecard.trainer.task.base import Task
 from onecard.trainer.task.types import Batch, Loss, Replica, Totals, freeze_other_params, merged
 

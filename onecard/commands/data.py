@@ -21,6 +21,7 @@ _SHEET_WIDTH = 1800
 
 
 def run(args: Namespace) -> dict[str, Any]:
+    """Read every file, report the faulty ones, and draw some samples."""
     try:
         setup = prepare(args.config, args.overrides, "data")
         splits = setup.task.splits()

@@ -19,6 +19,7 @@ from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, Any]:
+    """Score the weights, and return the metrics."""
     setup = prepare(args.config, args.overrides, "eval")
     config, world = setup.config, World.from_environment()
     device = open_device(config.device, world, config.memory.cudnn_benchmark)

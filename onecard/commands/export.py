@@ -9,8 +9,7 @@ from functools import reduce
 from pathlib import Path, PurePath
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
+from onecard._torch import tree_leaves
 from onecard.config.files import flatten
 from onecard.config.schema import Config, Kind, kinds_of
 from onecard.data.weights import write_export
@@ -28,6 +27,7 @@ _ROOTED_PATH = re.compile(r"(^|[:=,])(/[^/\s]|~\w*[/\\]|\.\.[/\\]|[A-Za-z]:[/\\]
 
 
 def run(args: Namespace) -> dict[str, str]:
+    """Write the export, and return where it is."""
     setup = prepare(args.config, args.overrides, "predict")
     if setup.weights is None:
         raise UserError("export needs weights=FILE: a run's folder, a checkpoint, or the authors' file.")

@@ -19,6 +19,7 @@ from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, Any]:
+    """Print the plan, and return it for `--json`."""
     setup = setup_for(source_of(args), args.overrides)
     config = setup.config
     is_given = config.memory.card.strip().lower() != "auto"

@@ -11,6 +11,7 @@ from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, list[str]]:
+    """Write the results, and return their files."""
     files = [user_path(name) for name in args.files]
     if not files:
         raise UserError("predict needs the files or folders to work on, after the settings.")

@@ -22,6 +22,7 @@ from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, Any]:
+    """Unpack the archives, and do what the task needs before training."""
     # The folder need not exist yet, which setting the task up would refuse.
     config = load_layers(args.config, args.overrides, lambda task: find_task(task).schema).config()
     config.check()

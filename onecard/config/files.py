@@ -3,15 +3,16 @@
 import difflib
 from collections import Counter
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from torch.utils._pytree import tree_map_only
 
 from onecard import configs
+from onecard._torch import tree_map_only
 from onecard.data.files import read_text
 from onecard.messages import UserError, user_path
 
@@ -37,6 +38,7 @@ def plain(value: Any) -> Any:
     return value.value if isinstance(value, Typed) else value
 
 
+@lru_cache(256)  # a command reads each of its files several times, and parsing is slow
 def parsed(text: str) -> Any:
     """Parse YAML. Each value that is not text becomes a `Typed`, which remembers how it was written."""
 

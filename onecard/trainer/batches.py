@@ -24,12 +24,13 @@ from onecard.trainer.world import World
 
 
 def cutter_for(task: Task[Any]) -> Cutter:
+    """Return what cuts a task's epochs into batches, and its batches into replicas."""
     batch = replace(task.config.batch, replicas=task.replica_count())
     return Cutter(batch, 1 if batch.norm == "frozen" else smallest_replica(task))
 
 
 def smallest_replica(task: Task[Any]) -> int:
-    """What the task says, or else whether its loss runs on a single sample."""
+    """Return the fewest samples in a replica: what the task says, or else 2 if its loss refuses a single one."""
     if (smallest := task.smallest_replica() or vars(task).get("_smallest")) is None:
         twin, inputs = type(task)(task.config), task.collate([task.example()])  # whose state may be changed
         with seeded_generators(0):
@@ -75,6 +76,8 @@ class _Layout:
 
 
 class TrainingBatches:
+    """A run's batches, each of which follows from the seed and its step."""
+
     def __init__(self, task: Task[Any], world: World, pin: bool) -> None:
         self.task = task
         self.world = world
@@ -102,6 +105,7 @@ class TrainingBatches:
             yield make_batch(self.task, own, sizes, seeds, self.world, layout.step // self.per_epoch)
 
     def names(self, step: int) -> list[str]:
+        """Return the names of a step's samples."""
         layout = next(self._layouts(step, step + 1))
         return [self.samples.name(index) for replica in layout.replicas for index in replica]
 

@@ -31,9 +31,11 @@ class Checkpoints:
         self._retired = PREVIOUS  # what the present last.pt will be called
 
     def is_overdue(self, minutes: float) -> bool:
+        """Return whether the last save is more than `minutes` ago."""
         return time.monotonic() - self.saved_at >= 60 * minutes
 
     def save(self, name: str, config: Config, state: State) -> None:
+        """Write a checkpoint. A reader sees the whole file or the one before."""
         content = {"format": CHECKPOINT_FORMAT, "config": dataclasses.asdict(config)}
         with written_atomically(self.folder / name, keep_as=self._retired if name == LAST else None) as file:
             torch.save(content | map_tensors(torch.Tensor.cpu, state), file)  # so that it loads on any machine
@@ -57,6 +59,7 @@ class Checkpoints:
         return None
 
     def read(self, name: str) -> State:
+        """Return the checkpoint of this name."""
         content = load_file(path := self.folder / name)
         if not is_checkpoint(content, path):
             raise UserError(f"{path} is not one of onecard's checkpoints. To start from it, give it as weights=.")

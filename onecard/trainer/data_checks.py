@@ -20,6 +20,7 @@ _MOST_SECONDS = 3  # for each split
 
 
 def account_for_files(task: Task[Any]) -> None:
+    """Tell the user of files under `data.root` that no split uses."""
     if problems := unfinished(task.config.data.folder):
         raise UserError("\n".join(problems))
     if task.has_files_to_check():

@@ -19,12 +19,16 @@ _CHECKPOINTS = 4  # last, previous, best, and the one that is being written
 
 @dataclass(frozen=True)
 class Length:
+    """How long a run is at most."""
+
     steps: int
     validated: float | None  # images in all validations together
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """What a whole run is estimated to take. Sizes are in bytes."""
+
     length: Length | None
     train_hours: float | None
     val_hours: float | None
@@ -32,6 +36,7 @@ class Forecast:
     disk: int
 
     def as_json(self) -> dict[str, Any]:
+        """Return its keys of `plan --json`."""
         return {
             "steps": self.length and self.length.steps,
             "estimated_hours": self.train_hours and self.train_hours + (self.val_hours or 0),

@@ -44,6 +44,7 @@ class _Groups(Dataset[Any]):
 def load_groups(
     samples: Samples, collate: Callable[[Sequence[Sample]], Inputs], jobs: Iterable[Job], workers: int, pin: bool
 ) -> Iterator[Inputs]:
+    """Yield the collated samples of each job in order, from loader workers if there are any."""
     loader = DataLoader(
         _Groups(samples, collate),
         batch_size=None,

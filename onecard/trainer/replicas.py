@@ -13,6 +13,8 @@ from onecard.trainer.task.types import Joined
 
 @dataclass(frozen=True)
 class Cutter:
+    """Gives the sizes of an epoch's batches, and of a batch's replicas."""
+
     batch: BatchConfig
     smallest: int = 1  # the fewest samples that BatchNorm can work with
 
@@ -74,6 +76,11 @@ class Cutter:
         return sizes
 
 
+def spans_replicas(task: Task[Any]) -> bool:
+    """Return whether BatchNorm sees more than one replica."""
+    return task.config.batch.norm == "global" and task.replica_count() > 1
+
+
 def joined_losses(task: Task[Any]) -> Joined | None:
     """Return how several replicas' loss is taken in one forward pass, or None if the task has no such way."""
     if task.loss_adds_over_samples:
@@ -85,7 +92,7 @@ def joined_losses(task: Task[Any]) -> Joined | None:
 
 def global_norm_of(task: Task[Any], processes: int = 1) -> GlobalNorm | None:
     """Return how BatchNorm is to see all replicas, or None if each replica is normalised alone."""
-    if task.config.batch.norm != "global" or task.replica_count() == 1:
+    if not spans_replicas(task):
         return None
     # Unless its class says that they add up, `sample_losses` may couple the samples, and must see one replica's.
     is_assumed = task.loss_adds_over_samples and not type(task).loss_adds_over_samples

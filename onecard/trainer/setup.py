@@ -40,6 +40,8 @@ _HABITS: dict[str, Settings] = {
 
 @dataclass(frozen=True)
 class Setup:
+    """A task, with the layers of settings and the weights that it was made from."""
+
     task: Task[Any]
     layers: Layers
     weights: Weights | None
@@ -48,10 +50,12 @@ class Setup:
 
     @property
     def config(self) -> Config:
+        """The task's config."""
         return self.task.config
 
     @property
     def uses_built_in_sample(self) -> bool:
+        """Whether the data is a family's built-in sample."""
         return self.config.data.is_sample and SAMPLE in type(self.task).data_sets
 
     def changed(self, settings: Settings) -> "Setup":

@@ -19,7 +19,7 @@ from onecard.step.buffers import norm_layers
 from onecard.step.layout import lay_out
 from onecard.step.optimizers import move, pack, state_tensors
 from onecard.trainer.recipe import Average, updates_of
-from onecard.trainer.replicas import global_norm_of
+from onecard.trainer.replicas import global_norm_of, spans_replicas
 from onecard.trainer.runners import Runner
 from onecard.trainer.savings import Savings
 from onecard.trainer.signals import abandonable
@@ -35,14 +35,11 @@ class NotFinite(Exception):
 
 
 def enter_training(task: Task[Any], model: nn.Module) -> None:
+    """Put the network into the task's training mode, with BatchNorm frozen if the config says so."""
     task.train_mode(model)
     if task.config.batch.norm == "frozen":
         for layer in norm_layers(model):
             layer.eval()
-
-
-def spans_replicas(task: Task[Any]) -> bool:
-    return task.config.batch.norm == "global" and task.replica_count() > 1
 
 
 def runner_for(
@@ -58,7 +55,7 @@ def runner_for(
 
 
 class Step:
-    """Owns the optimisers and loss scalers. `model` is already on its device."""
+    """Takes the training steps. It owns the optimisers and loss scalers. `model` is already on its device."""
 
     def __init__(self, task: Task[Any], model: nn.Module, precision: Precision, savings: Savings, world: World) -> None:
         self.task = task
@@ -208,6 +205,7 @@ class Step:
         return {name: sum(terms.get(name, 0.0) for terms, _ in reports) for name in reports[0][0]}
 
     def state_dict(self) -> State:
+        """Return the weights and all that the optimisers, the scalers and the average hold."""
         wait_for(self.device)  # offloaded optimiser state may be on its way
         return {
             "model": self.model.state_dict(),
@@ -216,7 +214,7 @@ class Step:
         } | ({"ema": self.average.state, "ema_updates": self.average.updates} if self.average else {})
 
     def restore_optimizers(self, weights: Weights) -> None:
-        """Their moments and counts, for a stage that goes on from another. The rates stay this run's."""
+        """Load the optimisers' moments and counts, for a stage that goes on from another. The rates are not loaded."""
         shapes = [[each.shape for each in update.parameters] for update in self.updates]
         states = [each["state"] for each in weights.optimizers or ()]
         fits = len(states) == len(shapes) and all(
@@ -235,6 +233,7 @@ class Step:
             update.optimizer.load_state_dict(update.optimizer.state_dict() | {"state": state})
 
     def load_state_dict(self, state: State) -> None:
+        """Go on from what `state_dict` returned."""
         self.model.load_state_dict(state["model"])
         if self.average:
             self.average.state = map_tensors(torch.clone, state["ema"])

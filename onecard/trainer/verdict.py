@@ -25,6 +25,7 @@ class Verdict:
     reason: str = ""  # empty for a task that has no paper
 
     def as_json(self) -> dict[str, Any] | None:
+        """Return the `published` entry of `eval --json`."""
         rows = [row.as_json() for row in self.rows]
         return rows[0] | {"others": rows[1:]} if rows else None
 
@@ -45,6 +46,7 @@ class Verdict:
 
 
 def verdict_on(task: Task[Any], split: str, samples: Samples) -> Verdict:
+    """Find the published figures that a split's scores can be held against, or why there are none."""
     if not type(task).benchmarks:
         return Verdict()
     data, settings = task.config.data, settings_of(task.config)

@@ -16,6 +16,7 @@ _METHOD = ("model.", "batch.", "optim.", "train.", "memory.", "data.workers", "w
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
+    """Put the runs that differ only in their seeds together."""
     groups: list[Group] = []
     for run in runs:
         same = (group for group in groups if not differing_keys([group[0], run]) and not _data_differ([*group, run]))
@@ -27,6 +28,7 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
+    """Return the settings that are not the same in all."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     compared = (key for key in keys if key not in _IGNORED and not key.startswith("predict."))
     return [key for key in compared if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]

@@ -24,6 +24,8 @@ At = Literal["last", "best"]
 
 @dataclass(frozen=True)
 class Run:
+    """What a run's folder says of it."""
+
     folder: Path
     settings: Settings
     log: Log
@@ -33,10 +35,12 @@ class Run:
 
     @property
     def steps(self) -> int:
+        """How many steps it has taken."""
         return max(self.log["train"], default=0)
 
     @property
     def metrics(self) -> dict[str, float]:
+        """Those of the validation that is compared."""
         return {} if self.scored_step is None else self.log["val"][self.scored_step]
 
     def column(self, name: str) -> list[float]:
@@ -62,6 +66,7 @@ def find_runs(names: Sequence[str]) -> list[Path]:
 
 
 def read_run(folder: Path, at: At) -> Run:
+    """Read a run's folder. `at` says which validation counts: `last` or `best`."""
     log, facts = read_log(folder), read_facts(folder / LAST)
     if not log["train"]:
         notice(f"{folder / LOG_NAME} has no training step yet.")

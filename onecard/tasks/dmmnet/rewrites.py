@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from onecard._torch import BatchNorm
 from onecard.models.dmmnet.decoder import Cell
 from onecard.models.dmmnet.encoder import Encoder
 from onecard.models.dmmnet.network import DMMNet, Maps
@@ -29,7 +30,7 @@ def _sharing_all_but_the_mask(cell: Cell, x: Tensor, masks: Tensor, hidden: Tens
 def _once(network: DMMNet, images: Tensor) -> tuple[Maps, Maps]:
     """A clip's first frame is encoded once, and counted twice in the running statistics."""
     encoder = network.encoder
-    norms = {type(each) for each in encoder.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)}
+    norms = {type(each) for each in encoder.modules() if isinstance(each, BatchNorm)}
     if norms != {CountedBatchNorm2d} or not is_repeatable(encoder):
         return DMMNet.encode_first(network, images)
     with counted_as(encoder, 2):

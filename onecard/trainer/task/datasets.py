@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path
 from torch.utils.data import default_collate
 
+from onecard._torch import TreeSpec, keystr, tree_flatten_with_path
 from onecard.config.schema import Config
 from onecard.data.seeds import Seeds, seeded_generators
 from onecard.messages import UserError, some

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from onecard._torch import tree_leaves
 from onecard.config.files import Settings
 from onecard.config.schema import Config
 from onecard.data.images import Array, read_rgb

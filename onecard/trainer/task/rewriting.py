@@ -14,15 +14,14 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import nn
 
+from onecard._torch import WATCHER_STORES, disable_dynamo
 from onecard.messages import notice
 from onecard.step.hooks import Hook
 from onecard.step.patching import own_forward
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode", "align_corners")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Rewrite:
             facts.append(isinstance(own_forward(part), Applied | None))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def holds_for(self, layer: nn.Module) -> bool:
         """Return whether `layer` is still one that this rewrite was proved for."""
         try:
@@ -100,7 +99,9 @@ def set_rewrites(model: nn.Module, rewrites: Iterable[Rewrite]) -> bool:
 def has_hooks(module: nn.Module) -> bool:
     """Return whether a hook that is not onecard's would run when `module` does."""
     stores = [
-        store for kind in _HOOKS for store in (getattr(module, kind), getattr(nn.modules.module, f"_global{kind}"))
+        store
+        for kind in WATCHER_STORES
+        for store in (getattr(module, kind), getattr(nn.modules.module, f"_global{kind}"))
     ]
     return any(not isinstance(hook, Hook) for store in stores for hook in store.values())
 
