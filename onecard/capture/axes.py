@@ -180,7 +180,7 @@ def convolution(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axe
     return Axes([maps, weights, weights], [maps])
 
 
-def by_first_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
+def by_sample(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
     """Label only the first axis, for a layer that treats each sample by itself."""
     return Axes([["n"]] * len(inputs), [["n"]] * len(outputs))
 
@@ -191,11 +191,11 @@ def pixel_shuffle(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> A
     return Axes([labels], [labels])
 
 
-def by_leading_axis(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
+def by_sample_if_batched(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
     """Label the first axis, if the inputs have one before those that are worked on."""
     worked_on = 3 if arguments["<name>"] == "im2col" else 2
     is_batched = all((each.ndim, each.shape[0]) == (inputs[0].ndim, outputs[0].shape[0]) for each in inputs)
-    return by_first_axis(arguments, inputs, outputs) if is_batched and inputs[0].ndim > worked_on else None
+    return by_sample(arguments, inputs, outputs) if is_batched and inputs[0].ndim > worked_on else None
 
 
 def pad(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:

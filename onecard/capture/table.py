@@ -4,8 +4,8 @@
     'pointwise'
 
 An operator that is not listed is still exact. It is cut like any pointwise one if PyTorch tags it so, and otherwise it
-runs on the whole batch and is never fused. To teach onecard an operator, add its name to the row that is true of it,
-or add a row. `docs/code.md` goes through an example.
+runs on the whole batch and is never fused. To teach onecard an operator, give it a row of its own, or add its name to
+a row that is true of it. `docs/code.md` goes through an example.
 
 A few operators are recorded as several others, such as BatchNorm as its parts. Those are in `decompositions.py`.
 """
@@ -48,7 +48,6 @@ class Facts(NamedTuple):
 _POINTWISE = Facts(axes.pointwise)
 _FUSED = _POINTWISE._replace(fuses_as="pointwise")
 _NORM_PART = Facts(axes.batch_norm_part, is_norm=True, fuses_as="pointwise")
-_BY_SAMPLE = Facts(axes.by_first_axis)
 
 # Each word is a regular expression for whole names, without the `_` that marks a change in place. The first row counts.
 TABLE: dict[str, Facts] = {
@@ -99,12 +98,12 @@ TABLE: dict[str, Facts] = {
     "slice_backward": Facts(axes.along_dims, "slice_backward"),
     "repeat": Facts(axes.repeat),
     "pixel_(un)?shuffle": Facts(axes.pixel_shuffle),
-    "channel_shuffle": Facts(layout_of=0),
-    "im2col col2im tri[lu]": Facts(axes.by_leading_axis),
+    "channel_shuffle": Facts(axes.by_sample, layout_of=0),
+    "im2col col2im tri[lu]": Facts(axes.by_sample_if_batched),
     "constant_pad_nd": Facts(axes.pad, "padding"),
-    "(reflection|replication)_pad1d(_backward)?": Facts(axes.by_first_axis, "resampling"),
-    "(reflection|replication)_pad[23]d": Facts(axes.by_first_axis, "resampling", layout_of=0),
-    "(reflection|replication)_pad[23]d_backward": Facts(axes.by_first_axis, "resampling", layout_of=1),
+    "(reflection|replication)_pad1d(_backward)?": Facts(axes.by_sample, "resampling"),
+    "(reflection|replication)_pad[23]d": Facts(axes.by_sample, "resampling", layout_of=0),
+    "(reflection|replication)_pad[23]d_backward": Facts(axes.by_sample, "resampling", layout_of=1),
     # Products
     "mm bmm": Facts(axes.product, samples_in=0),
     "mv dot": Facts(axes.product),
@@ -115,15 +114,15 @@ TABLE: dict[str, Facts] = {
         axes.attention, samples_in=0, trusts_strides=True
     ),
     "_scaled_dot_product_.*": Facts(samples_in=0, trusts_strides=True),
-    "_cdist_forward": Facts(axes.by_leading_axis, trusts_strides=True),
+    "_cdist_forward": Facts(axes.by_sample_if_batched, trusts_strides=True),
     "_cdist_backward": Facts(trusts_strides=True),
     # Pooling and resizing
-    "max_pool[23]d_with_indices": Facts(axes.by_first_axis, "max_pool"),
-    "max_pool[23]d_with_indices_backward": Facts(axes.by_first_axis, "max_pool_backward"),
-    r"_?upsample_\w+ (_adaptive_)?avg_pool[23]d(_backward)?": Facts(axes.by_first_axis, "resampling"),
+    "max_pool[23]d_with_indices": Facts(axes.by_sample, "max_pool"),
+    "max_pool[23]d_with_indices_backward": Facts(axes.by_sample, "max_pool_backward"),
+    r"_?upsample_\w+ (_adaptive_)?avg_pool[23]d(_backward)?": Facts(axes.by_sample, "resampling"),
     """
     (adaptive_)?(avg|max)_(un)?pool[23]d(_backward)? grid_sampler_[23]d(_backward)? cudnn_grid_sampler(_backward)?
-    """: _BY_SAMPLE,
+    """: Facts(axes.by_sample),
     # Normalisation. The parts of BatchNorm are ours, in `norm.py`, and the eager step's kernels are only counted.
     "chunk_moments": _NORM_PART._replace(fuses_as="reduction", samples_in=0, saves_nothing=True),
     "statistics": _FUSED._replace(saves_nothing=True, launches=5),
@@ -140,7 +139,7 @@ TABLE: dict[str, Facts] = {
     ),
     "native_group_norm_backward": Facts(axes.group_norm, layout_of=1, trusts_strides=True, launches=4, passes=(2, 2)),
     # The trainer's dropout mask
-    "keep_mask": _BY_SAMPLE._replace(starts_recording=True),
+    "keep_mask": Facts(axes.by_sample, starts_recording=True),
     # What cannot wait
     """
     .*batch_norm.* .*rnn.* .*ctc_loss.* .*embedding_bag.* .*linalg_.* lift_fresh.* .*_foreach.* .*pin_m.* .*nms.*

@@ -31,7 +31,7 @@ _SHORT, _MANY_RESULTS = {True: 8192, False: 128}, {True: 56, False: 1792}  # by 
 
 
 @lru_cache(2**16)
-def shape_of(operator: Operator | None) -> tuple[int, ...] | None:
+def fused_shape(operator: Operator | None) -> tuple[int, ...] | None:
     """Return the shape that an operator's kernel loops over, or None if it is not fused."""
     if not isinstance(operator, Dispatched) or not operator.inputs or operator.arguments.get("rounding_mode"):
         return None
@@ -49,7 +49,9 @@ def shape_of(operator: Operator | None) -> tuple[int, ...] | None:
 
 
 def _shape(instruction: Instruction) -> tuple[int, ...] | None:
-    return shape_of(instruction.operator) if instruction.action is Action.CALL and not instruction.role.varies else None
+    return (
+        fused_shape(instruction.operator) if instruction.action is Action.CALL and not instruction.role.varies else None
+    )
 
 
 def _reduces(instruction: Instruction) -> bool:

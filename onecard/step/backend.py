@@ -40,7 +40,8 @@ class ScheduledBackend(Backend):
             and for their passes that wait for backward, and it leaves the user's tensors as they came.
 
     Attributes:
-        card: The setting that the budget comes from, for messages. With None the nearest plan runs if none fits.
+        must_fit: If no plan fits, raise `DoesNotFit`. Otherwise the one that comes nearest runs.
+        card_name: The setting that the budget comes from, for that message.
         hint: A strategy to try before searching.
         later: What the calls that follow the running one will hold, over what it holds.
         peak: The highest of all plans so far, in bytes.
@@ -53,7 +54,7 @@ class ScheduledBackend(Backend):
         self.device, self.options, self.budget, self.fusing, self.is_guest = device, options, budget, fusing, is_guest
         self.state, self.plans = device_state(device), Plans(device)
         self.pending = self.state.pending
-        self.card: str | None = None
+        self.must_fit, self.card_name = False, ""
         self.hint: Strategy | None = None
         self.later, self.peak = 0.0, 0
         self.on_new_plan: Callable[[Trace], None] = lambda trace: None
@@ -141,14 +142,14 @@ class ScheduledBackend(Backend):
         idle, on_card, on_host = self.state.idle(set(recording.values))
         budget, plans = self.budget_for(session, on_card, on_host), self.plans.of(recording.graph)
         find = partial(plans.find, self.options, self.hint, lambda plan: self.on_new_plan(Trace.of(recording, plan)))
-        find = partial(find, self.fusing.pays_for(plans, partial(find, budget=budget), recording))
-        executable = find(budget)
+        is_fused = self.fusing.pays_for(plans, lambda fused: find(fused, budget), recording)
+        executable = find(is_fused, budget)
         plan, movable = executable.plan, min(on_card, budget.host) * (self.options.offload != "none")
         if movable > SMALL and (
             plan.excess() > (0, 0) or plan.strategy.rule.max_read_ratio or plan.placement.predicted.moved
         ):
             roomier = self.budget_for(session, on_card - movable, on_host + movable)
-            other = find(roomier)
+            other = find(is_fused, roomier)
             needed = (
                 movable if budget.card is None else other.plan.placement.predicted.card + budget.fixed - budget.card
             )
@@ -166,7 +167,7 @@ class ScheduledBackend(Backend):
         return self._executable_for(session, recording)
 
     def _require_fit(self, plan: Plan, budget: Budget, recording: Recording) -> None:
-        if self.card is None:
+        if not self.must_fit:
             return
         if plan.placement.now.host > max(0, budget.host):
             raise DoesNotFit(f"memory.offload=all needs more than the {gib(self.budget.host)} that memory.host allows.")
@@ -176,9 +177,9 @@ class ScheduledBackend(Backend):
                 other = "the defaults of memory.offload and memory.recompute, which allow offloading"
             why = why_it_does_not_fit(Trace.of(recording, plan), Planner(recording.graph, self.options).plan)
             raise DoesNotFit(
-                f"This call does not fit memory.card={self.card}: it needs {gib(needed)}, of which {gib(budget.fixed)} "
-                f"are weights, inputs, the reserve and other passes, and {gib(budget.card)} are allowed. "
-                f"{why} Try a larger card, half precision, or {other}."
+                f"This call does not fit memory.card={self.card_name}: it needs {gib(needed)}, of which "
+                f"{gib(budget.fixed)} are weights, inputs, the reserve and other passes, and {gib(budget.card)} "
+                f"are allowed. {why} Try a larger card, half precision, or {other}."
             )
 
     def may_tile(self, tensor: torch.Tensor) -> bool:

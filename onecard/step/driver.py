@@ -1,4 +1,4 @@
-"""The one place that decides how a call runs, and what to do when memory runs out.
+"""Deciding how a call runs, and what to do when memory runs out.
 
 Presets, tasks, `wrap`, `Backward`, inference and the benchmark all run their calls like this:
 
@@ -7,8 +7,9 @@ Presets, tasks, `wrap`, `Backward`, inference and the benchmark all run their ca
         outputs = model(*inputs)
     outputs = driver.finish(session, outputs)
 
-A call runs eagerly if that is known to fit, and is otherwise recorded and run as the scheduled step. The driver knows
-either from earlier calls of the same kind, which `remember` notes, or from a rehearsal, which `choose` weighs.
+A call runs eagerly if the settings allow that and it is known to fit. Otherwise it is recorded, and run as the
+scheduled step. The driver knows either from earlier calls of the same kind, which `remember` notes, or from a
+rehearsal, which `choose` weighs. After a rehearsal, a fused step that is clearly quicker also wins.
 """
 
 import gc
@@ -70,13 +71,13 @@ class Driver:
         options = replace(memory.search_options(spans_replicas), rates=rates, fused=fusing.is_on, forced=forced)
         self.device, self.memory = device, memory
         self.backend = ScheduledBackend(device, options, budget, fusing, is_guest)
-        self.backend.card = memory.card
+        self.backend.card_name, self.backend.must_fit = memory.card, True
         self._allows_eager = memory.allows_eager and not (spans_replicas or forced)
         self._is_always_eager = self._allows_eager and (memory.step == "eager" or memory.recompute == "none")
         self._needs_check = memory.self_check and device.type == "cuda"
         self._chosen: dict[Hashable, Strategy | None] = {}
         self._sizes: dict[Hashable, list[KnownSize]] = defaultdict(list)
-        self._is_forced = self._is_tightened = False
+        self._forces_chosen = self._is_tightened = False
         self.eager_size: KnownSize | None = None  # which showed that the latest call fits eagerly
 
     # While the program runs
@@ -90,7 +91,8 @@ class Driver:
             fixed: The bytes on the card that are this call's own, such as its inputs.
         """
         backend = self.backend
-        if self._is_always_eager or (kind in self._chosen and self._chosen[kind] is None):
+        was_chosen_eager = kind in self._chosen and self._chosen[kind] is None
+        if self._is_always_eager or was_chosen_eager:
             return None
         self.eager_size = self._find_eager_size(kind, inputs, fixed)
         if self.eager_size:
@@ -98,9 +100,10 @@ class Driver:
         if self._needs_check:
             self._needs_check, backend.options = False, replace(backend.options, **checked_kernels(self.device))
         backend.hint = self._chosen.get(kind)
-        if self._is_forced:
+        if self._forces_chosen:
             backend.options = replace(backend.options, forced=backend.hint)
-        return Session(backend, fixed=fixed - backend.budget.idle.card * self.offloads_optimizer(kind))
+        offloaded = backend.budget.idle.card if self.offloads_optimizer(kind) else 0
+        return Session(backend, fixed=fixed - offloaded)
 
     def finish(self, session: Session | None, results: T) -> T:
         """Compute all that a call has recorded, and return its results as real tensors."""
@@ -141,19 +144,22 @@ class Driver:
 
     def rehearsal(self, repeats: float = 1, runs_ahead: bool = False) -> tuple[Rehearsal, Session]:
         """Begin a call that is recorded only to be counted. This driver then serves for nothing but `choose`."""
-        self.backend.card, self.backend.fusing = None, replace(self.backend.fusing, granted=None)
+        self.backend.must_fit, self.backend.fusing = False, replace(self.backend.fusing, granted=None)
         return Rehearsal(self.backend, repeats, runs_ahead), Session(self.backend)
 
     def choose(self, rehearsal: Rehearsal) -> Estimate:
         """Return the eager step if it fits, unless a fused one is clearly quicker. Otherwise return the best plan."""
         backend, eager = self.backend, self.eager_if_it_fits(rehearsal)
-        if self._is_always_eager or not (eager or rehearsal.left.graph.entries):
+        has_nothing_to_plan = not rehearsal.pending.graph.entries
+        if self._is_always_eager or has_nothing_to_plan:
             return eager_estimate(rehearsal, backend.options.rates)
         if eager and (backend.is_guest or not backend.options.fused):
             return eager
         scheduled = scheduled_estimate(rehearsal, backend.options, backend.budget, backend.is_guest)
+        if eager is None:
+            return scheduled
         fits = backend.budget.holds(scheduled.peak, scheduled.reserved.total)
-        return eager if eager and not (fits and _CLEARLY * scheduled.seconds < eager.seconds) else scheduled
+        return scheduled if fits and _CLEARLY * scheduled.seconds < eager.seconds else eager
 
     def eager_if_it_fits(self, rehearsal: Rehearsal) -> Estimate | None:
         """Return the estimate of the eager step, if the settings allow it and it is within the budget."""
@@ -170,7 +176,7 @@ class Driver:
             chosen: For each kind its strategy, or None for the eager step.
             is_forced: Follow a strategy even if it does not fit, or if the call needs no saving.
         """
-        self._chosen, self._is_forced, self.backend.peak = dict(chosen), is_forced, self.backend.budget.floor
+        self._chosen, self._forces_chosen, self.backend.peak = dict(chosen), is_forced, self.backend.budget.floor
         for strategy in filter(None, chosen.values()):
             self.backend.options = replace(self.backend.options, overlap=strategy.overlap, cuda_norm=strategy.cuda_norm)
             self._needs_check = False
@@ -211,7 +217,7 @@ class Driver:
         peak = backend.peak or card
         card = max(int(_TIGHTER * peak), min(peak - 1, (peak + backend.fixed(None)) // 2))  # the weights cannot shrink
         backend.budget = backend.budget._replace(card=card)
-        backend.card, backend.peak, backend.plans = None, 0, Plans(self.device)
+        backend.must_fit, backend.peak, backend.plans = False, 0, Plans(self.device)
         self._chosen, self._is_tightened = {}, True
         notice(f"{news} within {gib(card)}, in smaller batches or in tiles if need be.")
         return True

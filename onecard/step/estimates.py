@@ -41,8 +41,8 @@ def eager_estimate(rehearsal: Rehearsal, rates: Rates) -> Estimate:
 
 def scheduled_estimate(rehearsal: Rehearsal, options: Options, budget: Budget, is_guest: bool) -> Estimate:
     """Search for the quickest plan within `budget`, and add the host's time for recording and launching to it."""
-    plan_within, repeats = partial(planned, Planner(rehearsal.left.graph, options)), rehearsal.repeats
-    last = Trace.of(rehearsal.left, plan := plan_within(budget._replace(fixed=rehearsal.fixed)))
+    plan_within, repeats = partial(planned, Planner(rehearsal.pending.graph, options)), rehearsal.repeats
+    last = Trace.of(rehearsal.pending, plan := plan_within(budget._replace(fixed=rehearsal.fixed)))
     plans = [*rehearsal.earlier_plans, plan]
     usages = [each.placement.now for each in plans]
     work, computing = total([each.work for each in usages]), sum(each.seconds for each in usages)

@@ -14,7 +14,7 @@ import torch
 from onecard.capture.graph import Call, Graph, Recording
 from onecard.device.cards import Card
 from onecard.messages import notice_once
-from onecard.planner.fusion import shape_of
+from onecard.planner.fusion import fused_shape
 from onecard.planner.rates import COMPILE_SECONDS
 from onecard.runtime.compilation import CannotCompile
 from onecard.runtime.executor import Executable
@@ -43,6 +43,7 @@ class Fusing:
         """Follow the settings, for a run on `device`, or for one that will be `elsewhere`."""
         if memory.compile != "auto":
             return cls(memory.compile)
+        # Triton needs the same generation of cards as bf16 does.
         has_triton = elsewhere.precision.name == "bf16" if elsewhere else device.type == "cuda"
         return cls(has_triton and memory.step != "eager" and memory.recompute == "auto", 0)
 
@@ -54,10 +55,10 @@ class Fusing:
         """
         if self.is_on and device and (reason := why_not(device)):
             self._give_up(CannotCompile(reason))
-        if self.is_on and not self.granted:
+        if self.is_on and self.granted == 0:  # under `auto`
             operators = {entry.operator for graph in graphs for entry in graph.entries if isinstance(entry, Call)}
-            needed = COMPILE_SECONDS * sum(1 for each in operators if shape_of(each))
-            self.is_on, self.granted = _USUAL_GAIN * run_seconds > needed > 0, 2 * needed
+            needed = COMPILE_SECONDS * sum(1 for each in operators if fused_shape(each))
+            self.is_on, self.granted = needed > 0 and _USUAL_GAIN * run_seconds > needed, 2 * needed
 
     def pays_for(self, plans: GraphPlans, find: Callable[[bool], Executable], recording: Recording) -> bool:
         """Return whether a graph is fused this time. `find(fused)` returns its fused or its unfused plan.
@@ -78,6 +79,7 @@ class Fusing:
         else:
             unfused = find(False).plan
             plans.saved += unfused.seconds - fused.plan.seconds
+            # Fuse if that comes nearer to fitting or, if both fit, once it has earned its time.
             plans.is_fused = (fused.plan.excess(), seconds) < (unfused.excess(), plans.saved)
         return plans.is_fused
 

@@ -79,7 +79,7 @@ class Guest:
         if first is not None:
             _require_supported(first)
         overrides = by_replica(self.replicas, len(tensors[0]) if tensors and tensors[0].ndim else 0)
-        if first is None or _is_traced(first) or in_backward():
+        if first is None or _is_traced(first) or in_backward():  # no call of its own, so not the driver's
             contexts.enter_context(recording(None, None if running_session() else overrides))
             return None, None
         device = first.device
@@ -88,8 +88,9 @@ class Guest:
         )
         driver = self.drivers.get(device) or self.driver_for(device, module, inputs)
         waiting = len(driver.backend.state.passes)
-        place, later = (id(module), waiting), self.calls - 1 - waiting
-        driver.backend.later = min(_MOST_CALLS - 1, max(later, self._later.get(place, 0))) * torch.is_grad_enabled()
+        place, stated = (id(module), waiting), self.calls - 1 - waiting
+        later = min(_MOST_CALLS - 1, max(stated, self._later.get(place, 0)))
+        driver.backend.later = later if torch.is_grad_enabled() else 0
         kind = id(module), module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
         if session := driver.start(kind, tensors, inputs):
             if is_the_model:

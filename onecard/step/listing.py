@@ -3,8 +3,7 @@
     # model.py:12 in stem.0: return self.stem(x)
     v2: float32[8, 16, 32, 32] = convolution(x0, w1, stride=[1, 1], ...)
 
-A value goes by its number in the graph. It begins with `w` for a weight, `x` for another tensor that had data, and
-`v` for a result. `docs/code.md` follows a small network through the stages.
+`docs/code.md` follows a small network through the stages.
 """
 
 import linecache
@@ -13,30 +12,34 @@ from collections.abc import Iterator, Sequence
 from itertools import count, groupby
 from pathlib import Path
 
-from onecard.capture.graph import Source
+from onecard.capture.graph import Call
 from onecard.capture.operators import Dispatched, Slot
+from onecard.capture.origins import Origin
 from onecard.capture.specs import SMALL
-from onecard.planner.program import Action, Instruction, Var
+from onecard.planner.program import Instruction, Var
 from onecard.planner.report import savings_of
 from onecard.step.explanations import Trace
+
+_LEGEND = """\
+# w is a weight, x another tensor that had data, v a result, and t a chunk's own part of something. Each graph has
+# numbers of its own. Each loop is a phase. A segment runs without a break, and empty ones are not shown.
+"""
 
 
 def listing_of(traces: Sequence[Trace]) -> str:
     """Return the text for some graphs, one after the other."""
-    lines = []
+    lines = [_LEGEND]
     for number, trace in enumerate(traces, 1):
-        listing, title = _Listing(trace), f"# Graph {number} of {len(traces)}"
-        lines += [f"{title}, stage 1: as recorded", *listing.recorded(), ""]
-        if not trace.plan:
-            lines += [f"{title} is not planned: the step runs eagerly", ""]
-            continue
-        lines += [f"{title}, stage 2: cut into phases and segments", *listing.segments(is_final=False), ""]
-        lines += [
-            f"{title}, stage 3: {', '.join(savings_of(trace.plan.strategy))}",
-            *listing.segments(is_final=True),
-            "",
-        ]
-        lines += [f"{title}, stage 4: the large values that wait between segments, and where", *listing.waits(), ""]
+        is_backward = any(isinstance(entry, Call) and entry.role.is_backward for entry in trace.graph.entries)
+        listing, title = _Listing(trace), f"# Graph {number} ({'with backward' if is_backward else 'forward'})"
+        stages = {"as recorded": listing.recorded()}
+        if trace.plan:
+            stages["cut into phases and segments"] = listing.segments(is_final=False)
+            stages[", ".join(savings_of(trace.plan.strategy))] = listing.segments(is_final=True)
+            stages["the large values that wait between segments"] = listing.waits()
+        for stage, (words, body) in enumerate(stages.items(), 1):
+            lines += [f"{title}, stage {stage}: {words}", *body, ""]
+        lines += [] if trace.plan else [f"{title} is not planned: the step runs eagerly", ""]
     return "\n".join(lines)
 
 
@@ -45,29 +48,34 @@ class _Listing:
         self.trace = trace
         self.names: list[str] = []  # of the graph's values
         for entry in trace.graph.entries:
-            letters = (
-                ["x" if entry.weight is None else "w"]
-                if isinstance(entry, Source)
-                else "v" * len(entry.operator.outputs)
-            )
+            letters = "v" * len(entry.operator.outputs) if isinstance(entry, Call) else "xw"[entry.weight is not None]
             self.names += [f"{letter}{number}" for number, letter in enumerate(letters, len(self.names))]
-        self.temporaries: dict[Var, int] = defaultdict(count().__next__)  # such as a chunk's part of a sum
+        self.temporaries: dict[Var, int] = defaultdict(count().__next__)
         self.latest = ""  # comment
 
     def recorded(self) -> Iterator[str]:
-        names = iter(self.names)
-        for index, entry in enumerate(self.trace.graph.entries):
-            if isinstance(entry, Source):
-                yield f"{next(names)}: {entry.spec}"
+        graph, numbers = self.trace.graph, count()
+        for index, entry in enumerate(graph.entries):
+            if not isinstance(entry, Call):
+                origin = self.trace.origins[number := next(numbers)]
+                yield f"{self.names[number]}: {entry.spec}" + (f"  # kept from {_place(origin)}" if origin else "")
                 continue
-            made = [f"{name}: {like}" for like, name in zip(entry.operator.outputs, names, strict=False) if like]
+            made = [
+                f"{self.names[n]}: {like}" for like, n in zip(entry.operator.outputs, numbers, strict=False) if like
+            ]
             operands = [*(self.names[each] for each in entry.inputs), *map(repr, self.trace.numbers[index])]
             if isinstance(entry.operator, Dispatched):
                 arguments = entry.operator.arguments.items()
                 operands += [f"{name}={each}" for name, each in arguments if each and Slot.__name__ not in repr(each)]
             yield from self._comment(index, entry.role.is_backward, "")
-            yield f"{', '.join(made)} = {entry.operator.name}({', '.join(operands)})"
-        yield f"return {', '.join(self.names[each] for each in self.trace.graph.wanted)}".strip()
+            note = "  # an earlier graph made this, and did not keep it" if entry.role.is_replayed else ""
+            yield f"{', '.join(made)} = {entry.operator.name}({', '.join(operands)}){note}"
+        for words, own in (
+            ("wanted now, such as gradients and buffers", graph.wanted),
+            ("may be read later", graph.held),
+        ):
+            if own:
+                yield f"# {words}: {', '.join(self.names[each] for each in own)}"
 
     def segments(self, is_final: bool) -> Iterator[str]:
         """List each segment's own instructions or, if `is_final`, all that run: the recomputed and fused ones too."""
@@ -76,44 +84,40 @@ class _Listing:
         for instruction in program.instructions:
             own[instruction.segment].append(instruction)
         for (chunks, _), indices in groupby(range(program.end), program.slots.__getitem__):
-            indent = "    " * bool(chunks)
+            indent = "    " if chunks else ""
             if chunks:
                 yield f"for {'tile' if chunks.directions else 'chunk'} in range({len(chunks)}):"
             for index in indices:
-                instructions, self.latest = schedule.segments[index].instructions if is_final else own[index], ""
-                if instructions:
-                    yield (
-                        f"{indent}# segment {index}" + f", {_mib(schedule.segments[index].peak)} at its peak" * is_final
-                    )
-                for instruction in instructions:
-                    yield from self._comment(instruction.entry, instruction.role.is_backward, indent)
-                    is_again = instruction.role.is_replayed or any(
-                        part.segment < index and part.work.launches for part in instruction.parts or [instruction]
-                    )
-                    yield indent + self._statement(instruction) + "  # recomputed" * is_again
+                segment, self.latest = schedule.segments[index], ""
+                if instructions := segment.instructions if is_final else own[index]:
+                    peak = f", {_mib(segment.peak)} at its peak" if is_final and segment.peak > SMALL else ""
+                    yield f"{indent}# segment {index}{peak}"
+                for each in instructions:
+                    parts = (part for part in each.parts or [each] if part.work.launches)
+                    is_again = is_final and any(part.role.is_replayed or part.segment < index for part in parts)
+                    yield from self._comment(each.entry, each.role.is_backward, indent)
+                    yield indent + self._statement(each) + ("  # recomputed" if is_again else "")
 
     def waits(self) -> Iterator[str]:
         placement = self.trace.plan.placement
-        offloaded = [var for pieces in placement.transfers.offloaded.values() for var, _ in pieces]
-        for var, start, end, _ in sorted(placement.schedule.waits, key=lambda wait: wait.start):
-            if var.size > SMALL and start < placement.schedule.program.end:
-                pieces, away = len(var.chunks) if var.chunks else 1, offloaded.count(var)
-                until = f"segment {end}" if end < placement.schedule.program.end else "later"
-                where = f"{away} in RAM" if away else "on the card"
-                yield f"{self._name(var)}: {pieces} x {_mib(var.size)}, from segment {start} until {until}, {where}"
+        turns, end = placement.turns, placement.schedule.program.end
+        for var, start, stop, _ in sorted(placement.schedule.waits, key=lambda wait: wait.start):
+            if var.size > SMALL and start < end:
+                due = turns.when[stop] if var.chunks else [turns.first[stop]]
+                away = sum((var, chunk) in placement.transfers.needed.get(turn, ()) for chunk, turn in enumerate(due))
+                since = f"segment {start}" if start else "an earlier graph"
+                until = f"segment {stop}" if stop < end else "a later graph"
+                where = f"{away} in RAM and {len(due) - away} on the card"
+                yield f"{self._name(var)}: {len(due)} x {_mib(var.size)} from {since} to {until}, {where}"
 
     def _statement(self, instruction: Instruction) -> str:
-        reads, makes = (
-            ", ".join(map(self._name, side)) for side in (instruction.reads, instruction.makes or instruction.totals)
+        reads, makes, totals = (
+            ", ".join(map(self._name, side)) for side in (instruction.reads, instruction.makes, instruction.totals)
         )
         if instruction.merge:
-            return f"{makes} = merge_{instruction.merge.name.lower()}({reads})"
-        name = (
-            f"fused[{', '.join(part.name for part in instruction.parts)}]"
-            if instruction.action is Action.FUSED
-            else instruction.name
-        )
-        return f"{makes} = {name}({reads})"
+            return f"merge_{instruction.merge.name.lower()}({reads}, into=[{totals}])"
+        fused = ", ".join(part.name for part in instruction.parts)
+        return f"{makes} = {f'fused[{fused}]' if fused else instruction.name}({reads})"
 
     def _name(self, var: Var) -> str:
         name = f"t{self.temporaries[var]}" if var.number is None else self.names[var.number]
@@ -122,12 +126,15 @@ class _Listing:
     def _comment(self, entry: int, is_backward: bool, indent: str) -> Iterator[str]:
         """Give the user's line, unless it is the one that was given last."""
         if entry >= 0 and (origin := self.trace.entry_origins[entry]):
-            file, line = origin.code.co_filename, origin.line
-            where = f"{Path(file).name}:{line}" + f" in {origin.module}" * bool(origin.module)
-            text = f"{indent}# {'backward of ' * is_backward}{where}: {linecache.getline(file, line).strip()}"
+            code = linecache.getline(origin.code.co_filename, origin.line).strip()
+            text = f"{indent}# {'backward of ' if is_backward else ''}{_place(origin)}: {code}"
             if text != self.latest:
                 yield text
             self.latest = text
+
+
+def _place(origin: Origin) -> str:
+    return f"{Path(origin.code.co_filename).name}:{origin.line}" + (f" in {origin.module}" if origin.module else "")
 
 
 def _mib(size: int) -> str:

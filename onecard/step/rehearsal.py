@@ -34,7 +34,7 @@ class Rehearsal:
         runs_ahead: Whether the card may start on the last step's plan while the call is recorded.
         by_block: The bytes of activations that each block of the model holds in the eager step.
         earlier_plans: Those that had to run, because the code needed a value.
-        left: The work that was pending at the end.
+        pending: The work that was left undone at the end.
         fixed: The bytes that were on the card before.
     """
 
@@ -65,7 +65,7 @@ class Rehearsal:
 
     def end(self, session: Session, results: Any, sent: int = 0) -> None:
         """Note what is left to compute for `results`. The eager step would first send `sent` bytes to the card."""
-        self.left = _pending(session, results) or extract([], [], [], None)
+        self.pending = _pending(session, results) or extract([], [], [], None)
         peak, work, events = self.counter.count()
         self.eager = Count(peak + sent, work + Work(copied=sent), [("inputs", max(1, sent)), *events])
         self.earlier_plans, self.operations, self.fixed = session.plans, session.recorded, self.backend.fixed(session)

@@ -128,7 +128,9 @@ def _on_the_host(output: Tensor) -> Tensor:
 
 def validator_for(step: Step, budget: Budget) -> Evaluator:
     """Return a run's evaluator. The training state stays on the card, and is among the budget's fixed bytes."""
-    inference = Inference(step.model, step.task.infer, step.precision, step.task.config.memory, budget)
+    inference = Inference(
+        step.model, step.task.infer, step.precision, step.task.config.memory, budget, step.savings.rates
+    )
     return Evaluator(step.task, step.model, step.precision, step.world, inference)
 
 

@@ -25,7 +25,8 @@ class Inference:
 
     Args:
         memory: Of these, only `tile` and `step=eager` apply.
-        budget: With the weights among its fixed bytes. Without a limit, nothing is cut until memory runs out.
+        budget: With the weights among its fixed bytes. If it asks for the least memory, that holds for training only,
+            and nothing is cut here until memory runs out.
         reserves: Whether it prepares the allocator. In a run, the training step has done that.
     """
 
@@ -45,7 +46,7 @@ class Inference:
         )
         budget = budget._replace(card=UNLIMITED.card) if budget.card is None else budget
         self.driver = Driver(next(model.parameters()).device, own, budget, rates)
-        self.driver.backend.card = None  # a result matters more than a named size
+        self.driver.backend.must_fit = False  # a result matters more than a named size
 
     @torch.no_grad()
     def __call__(self, inputs: Inputs) -> Any:

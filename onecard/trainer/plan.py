@@ -143,7 +143,7 @@ class _RunPlanner:
         was_fused, step_seconds = self.fusing.is_on, sum(rates.seconds(each.eager.work) for each in rehearsals)
         here = None if self.is_elsewhere else self.device
         self.fusing.grant(
-            (each.left.graph for each in rehearsals), step_seconds * workload.groups * workload.steps, here
+            (each.pending.graph for each in rehearsals), step_seconds * workload.groups * workload.steps, here
         )
         if was_fused != self.fusing.is_on and any(each.earlier_plans for each in rehearsals):
             rehearsals = self._rehearse(memory.rewrites)
@@ -203,7 +203,7 @@ class _RunPlanner:
             },
             bottleneck=max(chosen, key=lambda each: each.peak).bottleneck,
             tiled=tuple(tiled_layers(*traces)),
-            listing=listing_of(traces or [Trace.of(each.left, None) for each in rehearsals]) if explain else "",
+            listing=listing_of(traces or [Trace.of(each.pending, None) for each in rehearsals]) if explain else "",
         )
 
     def _driver(self, budget: Budget | None = None) -> Driver:

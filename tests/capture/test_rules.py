@@ -1,6 +1,7 @@
 """An operator with a rule runs in chunks, forward and backward, and gives what it gives on the whole batch."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 import onecard
 from tests.wrap.steps import Apply, assert_same_step, images, small
 
-# Each takes and returns maps of [N, 4, H, W].
+# Each takes and returns maps of [N, 4, H, W], whose H and W may change. Add a smaller result to x, as `amax` does.
 LAYERS = {
     "cumsum": lambda x: x.cumsum(2),
     "flip": lambda x: x.flip(3),
@@ -18,23 +19,25 @@ LAYERS = {
     "pixel_shuffle": lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2).sin(), 2),
     "softmax": lambda x: x.softmax(1),
     "reflection_pad": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+    "channel_shuffle": lambda x: F.channel_shuffle(x, 2),
+    "amax": lambda x: x + x.amax(1, keepdim=True),
     "in place": lambda x: x.clone().abs_(),
 }
 
 
-def joins(layer):
-    """Take an exact step in chunks of 2, and return its joins. The input's gradient always has one."""
+def run_whole(layer):
+    """Take an exact step in chunks of 2, and return the operators that ran outside the loops over the chunks."""
     plain = small(Apply(layer))
     ours = onecard.wrap(copy.deepcopy(plain), chunk=2)
     assert_same_step(ours, plain, images(side=6), lambda model, x: model(x).sin().sum())
-    text = onecard.explain(ours, quiet=True)
-    return [line for line in text.splitlines() if "merge_gather" in line]
+    outside = re.findall(r"^v[v\d, ]+ = (\w+)\(", onecard.explain(ours, quiet=True), re.MULTILINE)
+    return set(outside) - {"statistics", "fill", "view"}
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_chunks_do_not_join(name):
-    assert len(joins(LAYERS[name])) == len(joins(torch.sin))
+    assert run_whole(LAYERS[name]) == set()
 
 
 def test_they_do_where_samples_mix():
-    assert len(joins(lambda x: x.flip(0))) > len(joins(torch.sin))
+    assert "flip" in run_whole(lambda x: x.flip(0))

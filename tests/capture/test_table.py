@@ -46,8 +46,10 @@ def test_every_stencil_exists_and_is_used():
 def test_no_operator_that_may_be_cut_has_changed_its_arguments():
     if f"torch=={torch.__version__.partition('+')[0]}" not in (ROOT / "requirements-lock.txt").read_text():
         pytest.skip("the list is of the locked version of torch")
-    assert schemas() == KNOWN.read_text(encoding="utf-8").splitlines()
+    changed = set(schemas()) ^ set(KNOWN.read_text(encoding="utf-8").splitlines())
+    assert not changed, "If their rules are right for these, run `python -m tests.capture.test_table`."
 
 
 if __name__ == "__main__":
     KNOWN.write_text("\n".join(schemas()) + "\n", encoding="utf-8")
+    print(f"Wrote {KNOWN}.")

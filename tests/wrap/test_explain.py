@@ -27,7 +27,7 @@ def test_each_operation_stands_under_the_user_s_line_forward_and_backward():
     assert re.search(
         r"# backward of explain.py:\d+ in conv: x = self.conv\(x\)\n(.*\n){0,2}.* = convolution_backward", text
     )
-    assert len(re.findall(r"# Graph [12] of 2, stage [1-4]", text)) == 8
+    assert len(re.findall(r"# Graph (?:1 \(forward|2 \(with backward)\), stage [1-4]", text)) == 8
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,8 @@ def test_each_operation_stands_under_the_user_s_line_forward_and_backward():
     [
         ({"chunk": 2}, "for chunk in range(4):"),
         ({"tile": 32}, "for tile in range(4):"),
-        ({"offload": "all", "chunk": 4}, "in RAM"),
-        ({"recompute_ops": 0, "chunk": 2}, "# recomputed"),
+        ({"offload": "all", "chunk": 4}, "1 in RAM"),
+        ({"recompute_ops": 0, "chunk": 2, "offload": "all"}, "# recomputed"),
     ],
 )
 def test_each_saving_shows_and_only_if_it_is_used(settings, words):
@@ -70,3 +70,9 @@ def test_the_tour_quotes_what_its_example_prints():
     quoted = {line.strip() for block in blocks for line in block.splitlines()} - {"..."}
     assert len(quoted) > 20
     assert quoted - printed == set()
+
+
+def test_what_one_graph_leaves_in_ram_is_what_the_next_finds_there():
+    text = explained(chunk=2, recompute_ops=0, offload="all")
+    (left,) = re.findall(r"4 x 0.5 MiB from segment \d+ to a later graph, (.*)", text)
+    assert re.findall(r"4 x 0.5 MiB from an earlier graph to segment \d+, (.*)", text) == [left]
