@@ -168,6 +168,12 @@ def test_a_file_may_build_on_a_stored_run():
     assert task_for("next.yaml").config.model.backbone == "tiny_for_tests"
 
 
+def test_a_new_run_from_a_stored_one_s_config_splits_as_that_did(cli):
+    unpack(FIRST)
+    cli("train", "--config", "reid", "out=next", "train.max_steps=1", "optim.lr=0.5")
+    assert checkpoint("next")["config"]["data"]["split_by"] == "position"
+
+
 def test_a_run_that_kept_no_names_does_not_draw_its_split_from_other_files(cli):
     unpack(FIRST)
     shutil.rmtree("people/3")

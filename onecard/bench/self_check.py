@@ -24,6 +24,7 @@ def checked(savings: Savings, setup: Setup, precision: Precision, device: torch.
         return savings
 
     def find_fault(changes: Changes) -> str | None:
+        check = CardCheck(setup, precision, device)
         fault = check.fault(replace(savings, compile_seconds=None).with_schedules(**changes))
         if not (fault or check.has_compared_gradients):
             raise UserError(
@@ -32,7 +33,6 @@ def checked(savings: Savings, setup: Setup, precision: Precision, device: torch.
             )
         return fault
 
-    check = CardCheck(setup, precision, device)
     general = savings.scaled_down(2**30, 0, 1).with_schedules(for_copies=0)  # whatever is free on the card
     key = precision, general, config.task, config.model, config.batch.norm
     return savings.with_schedules(**checked_kernels(device, find_fault, key))

@@ -20,7 +20,7 @@ EARLIER_BEHAVIOUR: Settings = {
 }
 # Those of them that only a stored run may set: the value that every new run has, and what to do in place of typing one.
 STORED_ONLY = {
-    "data.split_by": ("source", "To split as an earlier run did, start your config with `base: THAT_RUN`."),
+    "data.split_by": ("source", "To split as an earlier run did, give `--config THAT_RUN out=NEW_FOLDER`."),
     "seed_setup": (True, "A task that draws its own split or network can seed a generator of its own."),
 }
 

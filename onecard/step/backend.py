@@ -44,7 +44,7 @@ class ScheduledBackend(Backend):
         card_name: The setting that the budget comes from, for that message.
         hint: A strategy to try before searching.
         later: What the calls that follow the running one will hold, over what it holds.
-        peak: The highest of all plans so far, in bytes.
+        peak: The highest of all plans since the driver last reset it, in bytes.
         on_new_plan: Is called with each plan before it first runs.
     """
 

@@ -74,10 +74,10 @@ class Driver:
         self.backend.card_name, self.backend.must_fit = memory.card, True
         self._allows_eager = memory.allows_eager and not (spans_replicas or forced)
         self._is_always_eager = self._allows_eager and (memory.step == "eager" or memory.recompute == "none")
-        self._needs_check = memory.self_check and device.type == "cuda"
+        self._needs_check = memory.self_check
         self._chosen: dict[Hashable, Strategy | None] = {}
         self._sizes: dict[Hashable, list[KnownSize]] = defaultdict(list)
-        self._forces_chosen = self._is_tightened = False
+        self._forces_chosen = self._is_tightened = self._always_offloads_optimizer = False
         self.eager_size: KnownSize | None = None  # which showed that the latest call fits eagerly
 
     # While the program runs
@@ -91,13 +91,16 @@ class Driver:
             fixed: The bytes on the card that are this call's own, such as its inputs.
         """
         backend = self.backend
-        was_chosen_eager = kind in self._chosen and self._chosen[kind] is None
-        if self._is_always_eager or was_chosen_eager:
+        if self._is_always_eager:
             return None
+        if kind in self._chosen:
+            backend.peak = max(backend.peak, backend.budget.floor)
+            if self._chosen[kind] is None:
+                return None
         self.eager_size = self._find_eager_size(kind, inputs, fixed)
         if self.eager_size:
             return None
-        if self._needs_check:
+        if self._needs_check and self.device.type == "cuda":
             self._needs_check, backend.options = False, replace(backend.options, **checked_kernels(self.device))
         backend.hint = self._chosen.get(kind)
         if self._forces_chosen:
@@ -136,9 +139,7 @@ class Driver:
 
     def offloads_optimizer(self, kind: Hashable) -> bool:
         """Return whether the optimiser's state must wait in RAM during such a call."""
-        if self._is_tightened:
-            return self.memory.offload != "none" and 0 < self.backend.budget.idle.host <= self.backend.budget.host
-        return bool((strategy := self._chosen.get(kind)) and strategy.offload_idle)
+        return self._always_offloads_optimizer or bool((strategy := self._chosen.get(kind)) and strategy.offload_idle)
 
     # Ahead of time
 
@@ -176,26 +177,31 @@ class Driver:
             chosen: For each kind its strategy, or None for the eager step.
             is_forced: Follow a strategy even if it does not fit, or if the call needs no saving.
         """
-        self._chosen, self._forces_chosen, self.backend.peak = dict(chosen), is_forced, self.backend.budget.floor
+        self._chosen, self._forces_chosen = dict(chosen), is_forced
         for strategy in filter(None, chosen.values()):
             self.backend.options = replace(self.backend.options, overlap=strategy.overlap, cuda_norm=strategy.cuda_norm)
             self._needs_check = False
 
     # When memory runs out
 
-    def retried(self, attempt: Callable[[], T], undo: Callable[[], Any] | None) -> T:
+    def retried(
+        self, attempt: Callable[[], T], undo: Callable[[], Any] | None, last_resort: Callable[[], Any] | None = None
+    ) -> T:
         """Call `attempt`, and again under an ever tighter plan for as long as the card runs out of memory.
 
         When no tighter plan is left there is one more try, since another program may have left the card meanwhile.
 
         Args:
             undo: Takes back what a failed attempt did. With None that is impossible, and the first failure stands.
+            last_resort: Is called before that last try.
 
         Raises:
             OutOfMemory: Nothing helped.
         """
-        is_last = undo is None
+        is_last = False
         while True:
+            if undo and self.backend.budget.card is not None:
+                self.backend.peak = 0  # so that `tighten` starts from the peak of the attempt that has failed
             try:
                 return attempt()
             except RuntimeError as error:
@@ -207,17 +213,22 @@ class Driver:
                 raise OutOfMemory(message)
             undo()
             is_last = not self.tighten("The card ran out of memory, so this is taken again")
+            if is_last and last_resort:
+                last_resort()
             torch.cuda.empty_cache()  # libraries that allocate by themselves cannot take from it
 
     def tighten(self, news: str) -> bool:
-        """Plan for a fifth less than the highest peak so far, and tell the user. Return False if that cannot help."""
-        backend, card = self.backend, self.backend.budget.card
-        if self._is_always_eager or not card or backend.peak > card:  # then it was the least already
+        """Plan for a fifth less than the latest peak, and tell the user. Return False if that cannot help."""
+        backend, budget = self.backend, self.backend.budget
+        # Without a peak, memory ran out before any plan had run. Only the first such failure may be the budget's fault.
+        peak = backend.peak or (0 if self._is_tightened else budget.card)
+        if self._is_always_eager or not peak or peak > (budget.card or 0):  # then its plan was the least already
             return False
-        peak = backend.peak or card
-        card = max(int(_TIGHTER * peak), min(peak - 1, (peak + backend.fixed(None)) // 2))  # the weights cannot shrink
-        backend.budget = backend.budget._replace(card=card)
-        backend.must_fit, backend.peak, backend.plans = False, 0, Plans(self.device)
-        self._chosen, self._is_tightened = {}, True
+        if not self._is_tightened and self.memory.offload != "none" and 0 < budget.idle.host <= budget.host:
+            self._always_offloads_optimizer, budget = True, budget._replace(host=budget.host - budget.idle.host)
+        fixed = backend.fixed(None) - (budget.idle.card if self._always_offloads_optimizer else 0)
+        card = max(int(_TIGHTER * peak), min(peak - 1, (peak + fixed) // 2))  # the weights cannot shrink
+        backend.budget, backend.must_fit, backend.plans = budget._replace(card=card), False, Plans(self.device)
+        self._chosen, self._is_tightened, self._needs_check = {}, True, self.memory.self_check
         notice(f"{news} within {gib(card)}, in smaller batches or in tiles if need be.")
         return True

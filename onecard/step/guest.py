@@ -34,6 +34,7 @@ from onecard.step.settings import MemoryConfig
 from onecard.step.sizes import KnownSize
 
 FOR_THE_OPTIMISER = 3  # times the trainable parameters: Adam's two moments, and gradients that are being accumulated
+_MOST_TRACES = 1000  # of one call
 _MOST_CALLS = 8  # before one backward. A loop with more is keeping graphs that it will never run.
 NOT_SHARDED = (
     "wrap does not work with FSDP or DTensor weights, since a deferred operation needs the whole weight later. "
@@ -47,8 +48,8 @@ class Guest:
     The arguments are those of `wrap`, with `reserve` in bytes, and `forced` is the driver's.
 
     Attributes:
-        traces: The forward pass that has needed the most so far, and the largest backward pass after it.
-        text: That forward pass's plan, in words.
+        traces: The graphs that were planned in the latest call that needed any new plan, and in its backward pass.
+        text: The latest plan of a large forward pass, in words.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Guest:
         self.memory, self.replicas, self.reserve, self.calls, self.forced = memory, replicas, reserve, calls, forced
         self.drivers: dict[torch.device, Driver] = {}
         self.traces: list[Trace] = []
-        self.text = ""
+        self.text, self._largest, self._is_new_call = "", 0, False
         self._inputs = 0  # the bytes of the latest recorded call's
         self._devices: set[torch.device] = set()  # on which the model has had weights
         self._later: dict[Hashable, float] = {}  # by a call's place in the step: `ScheduledBackend.later` last time
@@ -96,7 +97,7 @@ class Guest:
             if is_the_model:
                 self.count_weights(module)
             leave_last_place_free()
-            self._inputs = inputs
+            self._inputs, self._is_new_call = inputs, True
             end = partial(self._close, driver, place, kind, KnownSize([each.shape for each in tensors], session))
         else:
             held = driver.eager_size.held if driver.eager_size else 0
@@ -166,13 +167,10 @@ class Guest:
         return driver
 
     def _on_new_plan(self, module: weakref.ref[nn.Module], device: torch.device, trace: Trace) -> None:
-        """Reserve for and describe the forward pass that needs the most. A call may have hundreds of small plans."""
-        if in_backward():
-            self.traces[1:] = [max([*self.traces[1:], trace], key=lambda each: len(each.graph.entries))]
-        elif (
-            not self.traces or trace.plan.placement.predicted.card >= self.traces[0].plan.placement.predicted.card // 2
-        ):
-            self.traces, self.text = [trace], describe_call(trace.plan, tiled_layers(trace))
+        """Keep a plan for `explain`. Reserve for and describe only a large forward pass: a call may have many plans."""
+        self.traces, self._is_new_call = [*([] if self._is_new_call else self.traces[-_MOST_TRACES:]), trace], False
+        if not in_backward() and (peak := trace.plan.placement.predicted.card) >= self._largest // 2:
+            self._largest, self.text = peak, describe_call(trace.plan, tiled_layers(trace))
             log.info(self.text)
             if device.type == "cuda" and (model := module()):
                 # The block serves one stream, and the loop may load its next batches on another.

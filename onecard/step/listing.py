@@ -16,7 +16,7 @@ from onecard.capture.graph import Call
 from onecard.capture.operators import Dispatched, Slot
 from onecard.capture.origins import Origin
 from onecard.capture.specs import SMALL
-from onecard.planner.program import Instruction, Var
+from onecard.planner.program import Action, Instruction, Var
 from onecard.planner.report import savings_of
 from onecard.step.explanations import Trace
 
@@ -66,7 +66,8 @@ class _Listing:
             operands = [*(self.names[each] for each in entry.inputs), *map(repr, self.trace.numbers[index])]
             if isinstance(entry.operator, Dispatched):
                 arguments = entry.operator.arguments.items()
-                operands += [f"{name}={each}" for name, each in arguments if each and Slot.__name__ not in repr(each)]
+                shown = ((name, each) for name, each in arguments if each is not None and each is not False)
+                operands += [f"{name}={each}" for name, each in shown if Slot.__name__ not in repr(each)]
             yield from self._comment(index, entry.role.is_backward, "")
             note = "  # an earlier graph made this, and did not keep it" if entry.role.is_replayed else ""
             yield f"{', '.join(made)} = {entry.operator.name}({', '.join(operands)}){note}"
@@ -93,10 +94,10 @@ class _Listing:
                     peak = f", {_mib(segment.peak)} at its peak" if is_final and segment.peak > SMALL else ""
                     yield f"{indent}# segment {index}{peak}"
                 for each in instructions:
-                    parts = (part for part in each.parts or [each] if part.work.launches)
-                    is_again = is_final and any(part.role.is_replayed or part.segment < index for part in parts)
+                    parts = [part for part in each.parts or [each] if is_final and part.work.launches]
+                    again = [part.name for part in parts if part.role.is_replayed or part.segment < index]
                     yield from self._comment(each.entry, each.role.is_backward, indent)
-                    yield indent + self._statement(each) + ("  # recomputed" if is_again else "")
+                    yield indent + self._statement(each) + (f"  # recomputed: {', '.join(again)}" if again else "")
 
     def waits(self) -> Iterator[str]:
         placement = self.trace.plan.placement
@@ -117,7 +118,9 @@ class _Listing:
         if instruction.merge:
             return f"merge_{instruction.merge.name.lower()}({reads}, into=[{totals}])"
         fused = ", ".join(part.name for part in instruction.parts)
-        return f"{makes} = {f'fused[{fused}]' if fused else instruction.name}({reads})"
+        numbers = self.trace.numbers[instruction.entry] if instruction.action is Action.CALL else ()
+        operands = ", ".join(filter(None, [reads, *map(repr, numbers)]))
+        return f"{makes} = {f'fused[{fused}]' if fused else instruction.name}({operands})"
 
     def _name(self, var: Var) -> str:
         name = f"t{self.temporaries[var]}" if var.number is None else self.names[var.number]

@@ -59,8 +59,7 @@ def checked_kernels(
     """
     record = Entry("checks", (torch.cuda.get_device_name(device), torch.backends.cudnn.version(), key))
     if (given_up := (record.read() or b"").decode()) not in _FALLBACKS:
-        with unseen_by_the_caller():
-            given_up = _first_that_agrees(find_fault or partial(_fault_in_our_network, device))
+        given_up = _first_that_agrees(find_fault or partial(_fault_in_our_network, device))
         log.info("A small step with these savings agrees with the plain step on this device.")
         record.write(given_up.encode())
         gc.collect()
@@ -98,8 +97,12 @@ def _first_that_agrees(find_fault: Callable[[Changes], str | None]) -> str:
     )
 
 
+@unseen_by_the_caller()
 def _fault_in_our_network(device: torch.device, changes: Changes) -> str | None:
-    """Compare in the card's own precision, which tries its kernels, and in float32, which shows a small fault too."""
+    """Compare in the card's own precision, which tries its kernels, and in float32, which shows a small fault too.
+
+    Each tensor is compared by itself, since some are thousands of times smaller than others.
+    """
     options = Options(forced=replace(EVERY_SAVING, **changes))
     for precision in dict.fromkeys([Precision("fp32"), native_precision(device)]):
         session = Session(ScheduledBackend(device, options, UNLIMITED, Fusing()))
@@ -114,7 +117,7 @@ def _step(session: Session | None, device: torch.device, precision: Precision) -
     noise = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     x, target = noise(2, 5, 16, 64, 64).to(device)
     layers = [[noise(shape).to(device).requires_grad_() for shape in ([16, 16, 3, 3], 16, 16)] for _ in range(4)]
-    statistics = [[x.new_ones(16) for _ in range(2)] for _ in layers]
+    statistics = [[x.new_zeros(16) for _ in range(2)] for _ in layers]
     with recording(session):
         with precision.autocast(device):
             for (kernel, gain, bias), (mean, variance) in zip(layers, statistics, strict=True):
@@ -123,4 +126,4 @@ def _step(session: Session | None, device: torch.device, precision: Precision) -
     if session:
         session.finish(gradients)
         gradients = map(session.read, gradients)
-    return [torch.cat([each.flatten() for each in gradients]), torch.cat([each for own in statistics for each in own])]
+    return [*gradients, *(each for own in statistics for each in own)]

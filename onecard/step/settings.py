@@ -44,8 +44,9 @@ class MemoryConfig:
             if hints[key] is str:
                 value = str(value)
             elif isinstance(value, str):
-                with suppress(yaml.YAMLError):
-                    value = yaml.safe_load(value)
+                value = _read(value)
+            elif value in (0, 1) and _is_a(True, hints[key]):
+                value = bool(value)
             values[key] = list(value) if isinstance(value, tuple) else value
             require(_is_a(values[key], hints[key]), f"memory.{key}", value, describe_type(hints[key]))
         (memory := cls(**values)).check()
@@ -83,6 +84,18 @@ class MemoryConfig:
         if self.recompute != "auto" and not (spans_replicas or self.needs_schedule):
             return Options(may_cut=False, recompute_ops="none", offload="none")
         return Options(self.chunk, tile=self.tile, recompute_ops=self.recompute_ops, offload=self.offload)
+
+
+def _read(text: str) -> Any:
+    """Read YAML, but keep a list's items as text and take numbers as decimal. What cannot be read stays text."""
+    with suppress(yaml.YAMLError, ValueError, OverflowError):
+        if isinstance(value := yaml.safe_load(text), list):
+            return yaml.load(text, yaml.BaseLoader)
+        if value is None or isinstance(value, bool):
+            return value
+        if float(text).is_integer():
+            return int(float(text))
+    return text
 
 
 def _is_a(value: Any, hint: Any) -> bool:

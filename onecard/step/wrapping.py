@@ -63,7 +63,8 @@ def unwrap(model: M) -> M:
 def explain(model: nn.Module, quiet: bool = False) -> str:
     """Print what a wrapped model has recorded, and what each stage of planning has made of it. Return that text too.
 
-    It shows the call that has needed the most memory so far, and its backward pass if that has run.
+    It shows the latest call that needed a new plan, with its backward pass if that has run. A graph that an earlier
+    call had planned already is not shown again.
 
     Args:
         quiet: Only return the text.

@@ -54,7 +54,8 @@ class Evaluator:
         is_untried, self.layout_is_untried = self.layout_is_untried, False
         lift_cap = partial(cap_allocator, self.device, choose=max)  # a result matters more than a named size
         try:
-            return map_tensors(_on_the_host, self.inference.driver.retried(partial(self.inference, inputs), lift_cap))
+            outputs = self.inference.driver.retried(partial(self.inference, inputs), lambda: None, lift_cap)
+            return map_tensors(_on_the_host, outputs)
         except (RuntimeError, ValueError):  # any other fault recurs
             if not is_untried:
                 raise

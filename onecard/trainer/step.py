@@ -66,6 +66,7 @@ class Step:
         self.updates = updates_of(task, model)
         train = task.config.train
         self.average = None if train.ema is None else Average(model, train.ema, train.ema_warmup)
+        self._has_offloaded = False
         self._packed = 0  # tensors of the optimisers' state
         self.savings, self.runner = savings, runner_for(task, model, precision, savings, len(self.updates), world.size)
         self.driver = self.runner.driver
@@ -102,10 +103,15 @@ class Step:
         self._put_state_away()
         return metrics
 
+    def _offloads_state(self) -> bool:
+        """Return whether the optimisers' state may be in RAM. Once it has been, it always may."""
+        self._has_offloaded |= any(map(self.driver.offloads_optimizer, range(len(self.updates))))
+        return self._has_offloaded
+
     def _put_state_away(self) -> None:
         """The optimisers' state arises in the gaps between the gradients, where it would split the free memory."""
         state = [each for update in self.updates for each in state_tensors(update.optimizer)]
-        if any(map(self.driver.offloads_optimizer, range(len(self.updates)))):
+        if self._offloads_state():
             move(state, CPU)
         elif self.device.type == "cuda" and len(state) > self._packed:
             pack(state)
@@ -118,8 +124,10 @@ class Step:
         if self._unsettled == _MOST_UNSETTLED and may_replan:
             self.driver.tighten("The card's allocator keeps emptying its cache, which is slow, so the run goes on")
             self._unsettled = 0
-        if self._retries != retries and self.savings.budget:
-            reserve(self.device, self.savings.reserved, (each for update in self.updates for each in update.parameters))
+        if self._retries != retries and (planned := self.savings.budget):
+            share = min(1, (self.driver.backend.budget.card or 0) / planned.floor)  # below 1 under a tighter plan
+            need = self.savings.reserved._replace(total=int(share * self.savings.reserved.total))
+            reserve(self.device, need, (each for update in self.updates for each in update.parameters))
         self._retries = allocator_retries(self.device)
 
     def _apply(self, update: Update, rate_factor: float, norm: float) -> float:
@@ -130,8 +138,8 @@ class Step:
             nn.utils.clip_grads_with_norm_(update.parameters, limit, self._scalar(norm))
         if (limit := self.task.config.optim.clip_value) is not None:
             nn.utils.clip_grad_value_(update.parameters, limit)
-        if self.driver.backend.latest:  # only a scheduled step offloads the state
-            self.driver.retried(lambda: move(state_tensors(update.optimizer), self.device), lambda: None)
+        if self._offloads_state():
+            self.driver.retried(lambda: move(state_tensors(update.optimizer), self.device), None)
         update.optimizer.step()
         return update.optimizer.param_groups[0]["lr"]
 
@@ -169,8 +177,8 @@ class Step:
 
         def attempt() -> dict[str, Tensor]:
             update.optimizer.zero_grad()
-            if index == 0 or self._retries is None:
-                self._keep_allocator_settled(may_retry)
+            if self._retries is None:
+                self._keep_allocator_settled(may_replan=False)
             if self.driver.offloads_optimizer(index):
                 move((each for other in self.updates for each in state_tensors(other.optimizer)), CPU)
             with freeze_other_params(self.model, update):
@@ -181,6 +189,8 @@ class Step:
             self._restore(buffers)
             self._retries = None
 
+        if index == 0:
+            self._keep_allocator_settled(may_retry)
         return self.driver.retried(attempt, undo if may_retry else None)
 
     def _restore(self, buffers: list[Tensor]) -> None:

@@ -1,5 +1,6 @@
 """The check on the user's card, which is made to act as a sound or a faulty one."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -7,11 +8,14 @@ import torch
 
 from onecard.bench import self_check
 from onecard.capture import norm, norm_kernels
+from onecard.capture.recorder import Session
 from onecard.device import cache
 from onecard.device.precision import Precision
+from onecard.messages import UserError
 from onecard.planner.placement import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.offloading import Transfer
+from onecard.step.self_check import checked_kernels
 from onecard.trainer.savings import Savings
 from onecard.trainer.setup import prepare
 from tests.helpers import assert_same_tensors, checkpoint
@@ -94,3 +98,11 @@ def test_rounding_raises_no_false_alarm_and_leaves_the_check_sharp(preset):
     )
     assert comparison.fault(savings) is None
     assert max(error.tolerance for error in comparison.errors(savings, Precision("fp32")).values()) < 0.5
+
+
+@pytest.mark.parametrize("factor", [1, 0.9])
+def test_the_library_s_own_check_sees_a_fault_in_the_convolutions_gradients_alone(monkeypatch, factor):
+    read = Session.read
+    monkeypatch.setattr(Session, "read", lambda own, x: read(own, x) * (factor if x.ndim == 4 else 1))
+    with nullcontext() if factor == 1 else pytest.raises(UserError, match="disagrees"):
+        assert checked_kernels(torch.device("cuda", 0)) == {}

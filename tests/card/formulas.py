@@ -102,6 +102,7 @@ ON_THE_CPU = {
         precise(dy), precise(x), w, *rest[:4], True, rest[4], [True] * 3
     ),
     "native_batch_norm_backward": in_fp32(aten.native_batch_norm_backward),
+    "batch_norm_update_stats": lambda x, *rest: aten.batch_norm_update_stats(precise(x), *rest),
     "batch_norm_stats": stats,
     "batch_norm_elemt": elemt,
     "batch_norm_backward_reduce": backward_reduce,

@@ -12,6 +12,8 @@ from onecard.device.reserving import allocator_retries, reserve
 from onecard.planner.allocator import MIB, Reserved
 from onecard.trainer import step
 from onecard.trainer.device import open_device
+from onecard.trainer.evaluation import evaluator_for
+from onecard.trainer.setup import prepare
 from onecard.trainer.world import World
 from tests.helpers import assert_same_tensors, checkpoint, quick_only, start
 from tests.standin import CONFIG
@@ -121,3 +123,20 @@ def test_gpu_check_sets_the_stand_in_s_figures_beside_the_counts():
     assert first["allocated_bytes"] == pytest.approx(first["counted_bytes"], rel=0.05)
     assert min(first[key] for key in ("reserved_bytes", "pinned_bytes", "step_seconds", "estimated_step_seconds")) > 0
     assert "Nothing here has run on a GPU" in Path("runs/gpu-check/report.md").read_text()
+
+
+@pytest.mark.parametrize(("failures", "is_lifted"), [(1, False), (None, True)])
+def test_inference_goes_beyond_a_named_size_only_as_its_last_resort(cli, failures, is_lifted):
+    cli(*TRAIN, "out=run", "train.max_steps=1")
+    evaluator = evaluator_for(prepare("run", ["memory.card=rtx3060-4GB"], "eval"), CUDA, World())
+    infer, calls, named = evaluator.inference.infer, [], cap()
+
+    def failing(*arguments):
+        calls.append(cap())
+        if len(calls) <= (failures or 99) and calls[-1] == named:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return infer(*arguments)
+
+    evaluator.inference.infer = failing
+    evaluator.infer(evaluator.task.eval_inputs())
+    assert (cap() > named) == is_lifted

@@ -8,6 +8,10 @@ from torch import nn
 
 import onecard
 from onecard.capture.recorder import Session
+from onecard.capture.specs import CPU
+from onecard.device.out_of_memory import OutOfMemory
+from onecard.planner.budget import Budget, Idle
+from onecard.step.driver import Driver
 from onecard.step.settings import MemoryConfig
 from onecard.trainer.task.rewriting import Applied
 from tests.helpers import task_for
@@ -72,13 +76,50 @@ def test_wrap_applies_no_rewrite_whatever_has_been_imported():
         ({"card": 8, "chunk": "16"}, {"card": "8", "chunk": 16}),
         ({"recompute": ("a.*",), "compile": "false"}, {"recompute": ["a.*"], "compile": False}),
         ({"recompute": "[a,b]", "chunk": "null", "offload": "none"}, {"recompute": ["a", "b"], "offload": "none"}),
+        ({"recompute": "[0,1]", "chunk": "010", "tile": "1e3"}, {"recompute": ["0", "1"], "chunk": 10, "tile": 1000}),
+        ({"self_check": 0, "compile": 1, "chunk": 1}, {"self_check": False, "compile": True, "chunk": 1}),
     ],
 )
 def test_settings_are_read_from_values_and_from_text(given, expected):
     assert MemoryConfig.from_keywords(given, "wrap") == MemoryConfig(**expected)
 
 
-@pytest.mark.parametrize("given", [{"chunk": True}, {"chunk": 2.5}, {"tile": "big"}, {"recompute": [1]}, {"step": "["}])
+@pytest.mark.parametrize(
+    "given", [{"chunk": True}, {"chunk": 2.5}, {"tile": "big"}, {"recompute": [1]}, {"step": "["}, {"chunk": "1:30"}]
+)
 def test_a_setting_of_the_wrong_type_is_named(given):
     with pytest.raises(onecard.UserError, match=rf"memory\.{next(iter(given))}=.* must be"):
         onecard.wrap(nn.Linear(1, 1), **given)
+
+
+def failing(driver, peaks):
+    """Retry a call that runs out of memory with each of these peaks in turn. Return the budgets that it has had."""
+    budgets = []
+
+    def attempt():
+        budgets.append(driver.backend.budget.card)
+        if len(budgets) <= len(peaks):
+            driver.backend.peak = max(driver.backend.peak, peaks[len(budgets) - 1])
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    driver.retried(attempt, lambda: None)
+    return budgets
+
+
+def test_running_out_before_any_plan_ends_after_three_tries():
+    assert failing(Driver(CPU, MemoryConfig(), Budget(1000, fixed=100)), [0, 0]) == [1000, 800, 800]
+    with pytest.raises(OutOfMemory):
+        failing(Driver(CPU, MemoryConfig(), Budget(1000, fixed=100)), [0, 0, 0])
+
+
+@pytest.mark.parametrize(("host", "card", "host_left"), [(0, 950, 0), (700, 800, 100)])
+def test_the_weights_cannot_shrink_but_the_optimiser_s_state_can_leave(host, card, host_left):
+    driver = Driver(CPU, MemoryConfig(), Budget(1000, host, fixed=900, idle=Idle(600, 600)))
+    assert failing(driver, [1000]) == [1000, card]
+    assert (driver.offloads_optimizer(0), driver.backend.budget.host) == (bool(host), host_left)
+
+
+def test_an_earlier_call_that_was_too_large_does_not_keep_a_later_one_from_being_cut():
+    driver = Driver(CPU, MemoryConfig(), Budget(1000))
+    driver.backend.peak = 5000
+    assert failing(driver, [500]) == [1000, 400]

@@ -10,7 +10,7 @@ import onecard
 from examples.explain import Net
 from tests.helpers import ROOT, finish, start
 from tests.standin import CONFIG
-from tests.wrap.steps import images, small
+from tests.wrap.steps import Apply, images, small
 
 
 def explained(**settings):
@@ -76,3 +76,11 @@ def test_what_one_graph_leaves_in_ram_is_what_the_next_finds_there():
     text = explained(chunk=2, recompute_ops=0, offload="all")
     (left,) = re.findall(r"4 x 0.5 MiB from segment \d+ to a later graph, (.*)", text)
     assert re.findall(r"4 x 0.5 MiB from an earlier graph to segment \d+, (.*)", text) == [left]
+
+
+def test_a_call_that_reads_a_value_shows_all_its_graphs():
+    model = onecard.wrap(small(Apply(lambda x: x.softmax(0) * x.max().item())), chunk=2)
+    model(images())
+    text = onecard.explain(model, quiet=True)
+    assert "# Graph 2 (forward)" in text
+    assert re.search(r"\[5, 4, 4, 4\] = convolution\(x0.*_softmax\(x0, dim=0\)", text, re.DOTALL)
