@@ -93,7 +93,7 @@ def _cudnn_batch_norm_backward(session: Any, x: Tensor, dy: Tensor, *others: Any
 
 
 def _sync_statistics(session: Any, x: Tensor, eps: float) -> Results:
-    """This and the next three are the kernels of SyncBatchNorm, whose own Python talks to the other processes."""
+    """Record SyncBatchNorm's first kernel. The next three are its others. Its Python talks to the processes."""
     mean, variance = session.apply(CHUNK_MOMENTS, x)
     return mean, *session.apply(STATISTICS, mean, variance, [], 0, 0.0, eps)
 
@@ -117,7 +117,7 @@ def _sync_input_gradient(session: Any, *arguments: Any) -> Results:
 
 
 def _fused_dropout(session: Any, x: Tensor, rate: float, training: bool | None) -> Results:
-    """CUDA's dropout. Its mask is drawn now, by the same kernel, and applied when the input is there."""
+    """Record CUDA's dropout. Its mask is drawn now, by the same kernel, and applied when the input is there."""
     if training is False or not 0 < rate < 1:
         return None
     mask = session.draw(x, lambda like: torch.native_dropout(like, rate, True)[1])

@@ -16,7 +16,7 @@ class Source(NamedTuple):
 
     spec: TensorSpec
     stored: Stored
-    weight: bool | None  # for a parameter, whether it learns
+    weight: bool | None  # for a parameter, whether it is trainable
 
 
 class Call(NamedTuple):
@@ -90,7 +90,7 @@ class NotRecordedYet(RuntimeError):
 
 
 def _ancestors(roots: list[Value]) -> list[Node]:
-    """In the order in which they were recorded, except that a node comes after those that it reads."""
+    """Return the nodes that the roots depend on, in the order of recording, but each after those that it reads."""
     found: set[Node] = set()
     is_in_order = True
     while roots:
@@ -105,7 +105,10 @@ def _ancestors(roots: list[Value]) -> list[Node]:
 
 
 def _topological(nodes: set[Node]) -> list[Node]:
-    """Replicas that share a BatchNorm layer are recorded in turn, so the first reads what the last one makes."""
+    """Sort nodes so that each comes after those that it reads.
+
+    Replicas that share a BatchNorm layer are recorded in turn, so the first reads what the last one makes.
+    """
     makers = {node: {each.node for each in node.inputs if each.pieces is None} for node in nodes}
     readers: dict[Node | None, list[Node]] = {node: [] for node in nodes}
     for node, own in makers.items():

@@ -24,7 +24,7 @@ _READS_MEMORY = (
 
 
 def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
-    """Under a mode `torch.cond` would not find the weights that its branches use."""
+    """Run `torch.cond` as a Python `if`. Under a mode it would not find the weights that its branches use."""
     return (if_true if predicate else if_false)(*operands)
 
 

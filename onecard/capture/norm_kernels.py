@@ -24,7 +24,10 @@ def map_for(x: Tensor) -> Tensor:
 
 
 def _laid_out_as(x: Tensor, tensor: Tensor) -> Tensor:
-    """The kernels are quick only on dense tensors, and some read `dy` and `x` by the layout of one of them."""
+    """Return `tensor` in the dense layout of `x`.
+
+    The kernels are quick only on dense tensors, and some read `dy` and `x` by the layout of one of them.
+    """
     return tensor.contiguous(memory_format=torch.contiguous_format if x.is_contiguous() else suggest_memory_format(x))
 
 
@@ -99,7 +102,7 @@ def _like(vector: Tensor, other: Tensor | None) -> Tensor | None:
 
 
 def _for_cuda(x: Tensor, tensor: Tensor) -> Tensor:
-    """Laid out as `x`, and with four axes at most, since not all of the kernels know a channels-last volume."""
+    """Lay `tensor` out as `x`, with four axes at most: not all of CUDA's kernels know a channels-last volume."""
     return _laid_out_as(x, tensor).flatten(2, 3) if x.ndim == 5 else _laid_out_as(x, tensor)
 
 

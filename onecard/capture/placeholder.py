@@ -77,7 +77,7 @@ class Placeholder(Tensor):
         return alias
 
     def as_subclass(self, cls: Any) -> Any:
-        """Another class's tensor cannot be a placeholder too, so it gets this one's memory."""
+        """Return this tensor as another class. That cannot be a placeholder too, so it is computed first."""
         return _InItsMemory.apply(self).as_subclass(cls)
 
     def become(self, real: Tensor) -> None:

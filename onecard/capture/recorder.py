@@ -354,7 +354,7 @@ class Session:
         return tree_map_only(Tensor, lambda each: self._deferred_again(each, reals.values()), result)
 
     def _deferred_again(self, result: Tensor, inputs: Any) -> Tensor:
-        """As a placeholder, so that what follows from it is recorded and it can be offloaded."""
+        """Turn a result into a placeholder, so that what follows is recorded and it can be offloaded."""
         is_plain = type(result) is Tensor and result.layout is torch.strided and result.device == self.device
         if not is_plain or result.is_conj() or not (result.is_floating_point() or result.nbytes > SMALL):
             return result

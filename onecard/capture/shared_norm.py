@@ -39,7 +39,7 @@ def gather_rows(row: Tensor, after: Tensor | None, are_moments: bool) -> Tensor:
 
 
 def share_row(row: Tensor, layer: int, are_moments: bool) -> Tensor:
-    """Stands for both of those until every replica has been recorded."""
+    """Stand in for `pool_rows` and `gather_rows` until every replica has been recorded."""
     raise RuntimeError("This can be recorded but not called.")
 
 

@@ -144,7 +144,7 @@ def _key_of_list(items: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
 
 
 def _spec_if_plain(tensor: Any) -> TensorSpec | type:
-    """For a sparse tensor, a subclass and the like, this returns a type, which no operator can take."""
+    """Return a tensor's spec. For a sparse tensor or a subclass, return its type, which no operator can take."""
     kind = type(tensor)
     if kind is Placeholder or kind is Value:
         return tensor.spec if kind is Value else tensor.tensor_spec
@@ -159,7 +159,7 @@ def is_strided(tensor: Tensor) -> bool:
 
 
 def _plain_keys() -> set[int]:
-    """The dispatch keys of strided tensors on the CPU and on CUDA, made in inference mode or not."""
+    """Return the dispatch keys of ordinary tensors on the CPU and on CUDA, made in inference mode or not."""
     keys, found = DispatchKey, set()
     for name in ("CPU", "CUDA"):
         own = DispatchKeySet(getattr(keys, name)) | DispatchKeySet(getattr(keys, f"Autocast{name}"))
@@ -248,7 +248,7 @@ _fake_mode = cache(FakeTensorMode)  # meta tensors would get some strides wrong,
 
 
 def _fake(like: TensorSpec) -> Tensor:
-    """Over a storage of ample size, which `as_strided` may read beyond the view."""
+    """Make a fake tensor. Its storage is huge, since `as_strided` may read beyond the view."""
     memory = torch.empty(2**40, dtype=like.dtype, device=like.device)
     return memory.as_strided(like.shape, like.stride, like.offset)
 

@@ -33,7 +33,7 @@ def overrides(may_tile: Callable[[Tensor], bool]) -> dict[Any, Callable[..., Any
 def _group_norm(
     x: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn_enabled: bool = True
 ) -> Tensor | None:
-    """As a BatchNorm whose channels are the samples' groups, in the dtype and the layout of the stock kernel."""
+    """Compute GroupNorm as a BatchNorm whose channels are the samples' groups, in the stock dtype and layout."""
     if (
         num_groups < 1
         or x.shape[1] % num_groups
@@ -52,7 +52,10 @@ def _group_norm(
 
 
 def _global_max_pool(rank: int, x: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
-    """The first of equal maxima gets all of the gradient, as in the stock kernel and unlike in `amax`."""
+    """Take each map's maximum.
+
+    The first of equal maxima gets all of the gradient, as in the stock kernel and unlike in `amax`.
+    """
     sides = {output_size} if isinstance(output_size, int) else set(output_size)
     if sides != {1} or return_indices or x.ndim != rank + 2:
         return None

@@ -50,7 +50,7 @@ class Value:
     ) -> None:
         self.spec, self.pieces, self.stored, self.node, self.origin = spec, pieces, stored, node, origin
         self.holders = self.readers = 0  # the storages that have it, and the nodes that read it
-        self.weight: bool | None = None  # for a parameter, whether it learns
+        self.weight: bool | None = None  # for a parameter, whether it is trainable
 
 
 class Node:

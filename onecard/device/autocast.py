@@ -43,7 +43,7 @@ _lock, _users, _installed = threading.Lock(), [0], ExitStack()
 
 
 def registered_for(device: str) -> list[str]:
-    """The operators that PyTorch autocasts on `CUDA` or `CPU`, as in `sum.dim_IntList`. Every build has both lists."""
+    """Return the operators that PyTorch autocasts on `CUDA` or `CPU`, as in `sum.dim_IntList`."""
     names = ops_registered_for(f"Autocast{device}")
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
 

@@ -77,7 +77,7 @@ def host_memory() -> HostMemory:
 
 
 def _cgroup_limits() -> Iterator[HostMemory]:
-    """Those of this process's control group and of all above it, under cgroups v2 and v1."""
+    """Yield the limits of this process's control group and of all above it, under cgroups v2 and v1."""
     for line in _OWN_CGROUPS.read_text(encoding="utf-8").splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers:

@@ -19,7 +19,7 @@ def folder() -> Path:
 
 @cache
 def _own_source() -> bytes:
-    """Between two releases the version stays the same while the code changes."""
+    """Return a digest of our code. Between two releases the version stays the same while the code changes."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
@@ -43,7 +43,10 @@ class Entry:
         return stored[_DIGEST:] if stored[:_DIGEST] == self._digest(stored[_DIGEST:]) else None
 
     def write(self, content: bytes) -> None:
-        """Other processes see the whole file or none. On a full or read-only disk nothing is kept."""
+        """Store the content.
+
+        Other processes see the whole file or none. On a full or read-only disk nothing is kept.
+        """
         with suppress(OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:

@@ -149,7 +149,7 @@ def named_card(setting: str) -> Card | None:
 
 
 def native_precision(device: torch.device) -> Precision:
-    """What `memory.precision=auto` means on a device: half precision only where tensor cores make it quick and sound.
+    """Return what `memory.precision=auto` means on a device: half only where it is quick and sound.
 
     `torch.cuda.is_bf16_supported()` is no guide, since it counts emulation. Nor is the capability alone: GTX 16, MX
     and T400 to T2000 cards report 7.5 without tensor cores, and their owners see NaNs in fp16.

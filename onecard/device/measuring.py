@@ -32,7 +32,7 @@ def measured_rates(device: torch.device, half: torch.dtype | None, side: int = 4
 
 
 def _seconds(call: Callable[[], object], device: torch.device, calls: int = 3, rounds: int = 3) -> float:
-    """The best round's, since the first loads the kernel and wakes the card."""
+    """Time a call. The best round counts, since the first loads the kernel and wakes the card."""
     times = []
     for _ in range(rounds):
         began = time.perf_counter()

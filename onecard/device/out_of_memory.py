@@ -15,7 +15,10 @@ _SPELLINGS = re.compile(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """This module does without torch, so that the command line need not wait for it."""
+    """Return whether an error says that the card ran out of memory.
+
+    This module does without torch, so that the command line need not wait for it.
+    """
     is_named_so = type(error).__name__ == "OutOfMemoryError"
     return isinstance(error, RuntimeError) and (is_named_so or _SPELLINGS.search(str(error)) is not None)
 

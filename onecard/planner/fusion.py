@@ -81,7 +81,7 @@ def _cut(instruction: Instruction) -> object:
 
 
 def _bytes(var: Var) -> int:
-    """Of one chunk. An expanded tensor is read from the cache."""
+    """Return the bytes of one chunk. An expanded tensor is read from the cache, so its repeats do not count."""
     like = piece_spec(var.spec, var.cuts, var.chunks.largest) if var.chunks and var.cuts else var.spec
     return _elements(like) * like.dtype.itemsize
 
@@ -191,7 +191,10 @@ def fuse(instructions: Sequence[Instruction], departures: Sequence[Var]) -> list
 
 
 def _may_join(instruction: Instruction, group: list[Instruction], is_stored: bool) -> bool:
-    """In channels last, Inductor would give a stored value a kernel of its own beside a reduction."""
+    """Return whether an instruction may join a kernel.
+
+    In channels last, Inductor would give a stored value a kernel of its own beside a reduction.
+    """
     return (
         _share_a_loop(instruction, group[0])
         and len(group) < _MOST_INSTRUCTIONS

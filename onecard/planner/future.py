@@ -1,7 +1,7 @@
 """Predicting the backward pass, which a forward pass must leave room for before it has been recorded.
 
-The values that are still held show what autograd has saved. Each instruction that learns is mirrored by one that reads
-those and makes gradients of its inputs' sizes. A wrong prediction costs time and never the result, since the real
+The values that are still held show what autograd has saved. Each differentiable instruction is mirrored by one that
+reads those and makes gradients of its inputs' sizes. A wrong prediction costs time and never the result, since the real
 backward pass gets a plan of its own.
 """
 
@@ -110,14 +110,14 @@ class _Future:
             self._added_up(part, total)
 
     def _gradient_of(self, var: Var) -> Var:
-        """One that no mirrored instruction has made comes from the loss."""
+        """Return a value's gradient. If no mirrored instruction has made one, it comes from the loss."""
         if var not in self.gradients:
             self.gradients[var] = Var(var.spec, var.size, var.chunks, var.cuts)
             self.add([var] if var in self.held else [], [self.gradients[var]], var.chunks)
         return self.gradients.pop(var)
 
     def _with_its_halo(self, gradient: Var, size: int) -> Var:
-        """Another sync point, with seams of about this size."""
+        """Return a gradient's tile with its halo. That is a sync point, with seams of about `size` bytes."""
         seams, window = Var(gradient.spec, size), replace(gradient, maker=None)
         gather = Instruction(
             Action.MERGE, (gradient,), (), gradient.chunks, Work(launches=2), _BACKWARD, totals=(seams,)
@@ -143,7 +143,7 @@ def _seams_behind(var: Var) -> tuple[Var, ...]:
 
 
 def _weight_behind(var: Var) -> Var | None:
-    """Return the real tensor that a value is, or is a cast of, if that is a weight that learns."""
+    """Return the real tensor that a value is, or is a cast of, if that is a trainable parameter."""
     while var.maker and var.maker.is_constant and var.maker.reads:
         var = var.maker.reads[0].base
     return var if var.learns else None

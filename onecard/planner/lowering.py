@@ -31,12 +31,15 @@ def lower(flow: Flow, order: list[int], chunk: int | None, tiled: dict[int, Piec
 
 
 def _bytes(like: TensorSpec, form: Form = WHOLE) -> int:
-    """Of a copy of the largest piece."""
+    """Return the bytes of a copy of the largest piece."""
     return allocated((piece_spec(dense(like), form.cuts, form.chunks.largest) if form.chunks else dense(like)).nbytes)
 
 
 def _chunks_by_samples(flow: Flow, chunk: int | None) -> dict[int, Chunks]:
-    """Another cut than the batch's gets as many chunks, unless its tensors are small anyway."""
+    """Return the chunks for each number of samples that a cut has.
+
+    Another cut than the batch's gets as many chunks, unless its tensors are small anyway.
+    """
     batch = flow.samples
     if chunk is None or chunk >= batch:
         return {}
@@ -108,7 +111,7 @@ class _Lowering:
         return Program(instructions, slots, end, self.sources, self.unmoved, self.in_place, wanted, chunks)
 
     def _add_source(self, number: int, source: Source) -> None:
-        """One that is stored as it will be read is fetched ahead and freed like any other value."""
+        """Add a value that has data. If it is stored as it will be read, it is fetched and freed like any other."""
         like, stored = source.spec, source.stored
         cuts, chunks = stored.form
         is_sliced = any(index in self.piecewise for index, _ in self.flow.readers[number])

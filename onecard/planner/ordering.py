@@ -13,7 +13,7 @@ def ordered(flow: Flow) -> list[int]:
     calls, ends = flow.calls, _ends_of_terms(flow)
     has_a_seed = any(isinstance(call.operator, Fill) and call.operator.is_seed for call in calls.values())
     is_gradient: dict[int, bool] = {}
-    ready: dict[int, int] = {}  # after which forward call, or -1 if it needs none that learns
+    ready: dict[int, int] = {}  # after which forward call, or -1 if it needs no differentiable one
     keys = []
     for index, call in calls.items():
         makers, role = [maker for each in call.inputs if (maker := flow.makers[each]) in calls], call.role
@@ -40,7 +40,11 @@ def ordered(flow: Flow) -> list[int]:
 
 
 def _ends_of_terms(flow: Flow) -> dict[int, int]:
-    """For each forward call, the next that learns and gives a single number; or the last, after the last such term."""
+    """Find where each forward call's loss term ends.
+
+    That is at the next call that gives a single number with a gradient. The calls after the last term end with the
+    graph.
+    """
     forward = [index for index, call in flow.calls.items() if not (call.role.is_backward or call.role.is_replayed)]
     ends, end, is_in_the_tail = {}, max(forward, default=0), True
     for index in reversed(forward):

@@ -199,7 +199,7 @@ class Planner:
         return stored_grid(self.flow) if self._may_choose_tiles else ()
 
     def _over_grids(self, budget: Budget, best: Plan) -> Plan:
-        """In ever more tiles, if the best plan so far does not fit or is held back by the size of one sample."""
+        """Try ever more tiles, if the best plan so far does not fit or is held back by the size of one sample."""
         room = max(budget.card or 0, budget.floor) - budget.fixed + budget.idle.card
         sample = self.flow.largest_sample
         if best.excess() == (0, 0) or budget.card is None:
@@ -226,7 +226,7 @@ class Planner:
         return chunk if chunk and chunk < self.flow.samples else None
 
     def _stored_chunk(self) -> int | None:
-        """What an earlier run has left in chunks is best read in the same ones."""
+        """Return the size of the chunks that an earlier run has left, since they are best read in the same."""
         stored = (getattr(entry, "stored", None) for entry in self.flow.graph.entries)
         kept = (chunks for each in stored if each and each.is_owned and (chunks := each.form.chunks))
         sizes = (
@@ -235,7 +235,7 @@ class Planner:
         return next(sizes, None) if self.options.may_cut else None
 
     def _chunk_sizes(self, budget: Budget) -> Iterator[int | None]:
-        """From the whole batch down by halves, without the sizes that have no chance."""
+        """Yield the sizes to try: from the whole batch down by halves, without those that cannot fit."""
         samples, options = self.flow.samples, self.options
         if options.chunk or not options.may_cut or samples == 1 or self._start.grid:
             yield options.chunk
@@ -255,7 +255,7 @@ class Planner:
             yield None if size == samples else size
 
     def _over_chunk_sizes(self, budget: Budget, down_to: int | None = None) -> Plan:
-        """In ever smaller chunks, until they fit and smaller ones are not clearly quicker."""
+        """Try ever smaller chunks, until they fit and smaller ones are not clearly quicker."""
         best = None
         for chunk in self._chunk_sizes(budget):
             if best and chunk and down_to and chunk < down_to:

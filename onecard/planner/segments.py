@@ -203,7 +203,7 @@ def _recipes(program: Program, rule: RecomputeRule) -> dict[Instruction, _Recipe
 
 
 def _facts(program: Program) -> tuple[set[Var], set[Var], set[Var], int]:
-    """The values that backward reads, that leave their block, and that it compares; and the forward segments."""
+    """Find the values that backward reads, that leave their block, and that it compares. Count the forward segments."""
     if "facts" not in vars(program):
         forward = [
             instruction

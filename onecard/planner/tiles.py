@@ -130,7 +130,10 @@ def _follow(flow: Flow, index: int, position: int, cut: Cut, rows: int) -> tuple
 
 
 def _are_independent(found: list[tuple[int, Split]]) -> bool:
-    """Two directions may share a flattened axis, if one lies inside a row of the other."""
+    """Return whether these directions can be cut at once.
+
+    Two directions may share a flattened axis, if one lies inside a row of the other.
+    """
     for cuts in zip(*((*split.inputs, *split.outputs) for _, split in found), strict=True):
         own = sorted((*cut, rows) for cut, (rows, _) in zip(cuts, found, strict=True) if isinstance(cut, Cut))
         for (axis, inner, rows), (next_axis, next_inner, _) in pairwise(own):

@@ -71,14 +71,16 @@ def cost_of(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> tuple[Wo
 
 
 def _bytes(tensor: Tensor) -> int:
-    """An expanded tensor is read from the cache."""
+    """Return the bytes that reading a tensor moves. An expanded one is read from the cache."""
     return tensor.itemsize * math.prod(side for side, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
 
 
 def _convolution(
     x: Tensor, weight: Tensor, y: Tensor, transposed: bool, groups: int, passes: int, bias_passes: int
 ) -> tuple[Work, int]:
-    """`passes` counts the output and the two gradients, each of which is a kernel on all three tensors.
+    """Return a convolution's work and workspace.
+
+    `passes` counts the output and the two gradients, each of which is a kernel on all three tensors.
 
     cuDNN's tensor-core kernels want channels last, in multiples of 8, and its float32 kernels channels first.
     It copies any other operand into workspace, and a result back out of it.

@@ -73,7 +73,10 @@ class Compilation:
             function.built = _built[key]
 
     def _build(self, stored: dict[str, bytes | None]) -> None:
-        """This thread writes the code, since Inductor is not made for several, while others wait for the compilers."""
+        """Make the missing kernels.
+
+        This thread writes the code, since Inductor is not made for several, while others wait for the compilers.
+        """
         began, new = time.monotonic(), [key for key in self._missing if not stored.get(key)]
         if new:
             log.info(f"Compiling {len(new)} fused kernel(s), which are then kept in {cache.folder()}.")
@@ -114,7 +117,10 @@ def _reason(error: Exception) -> str:
 
 @contextmanager
 def _without_automatic_collection() -> Iterator[None]:
-    """Python 3.11's `ast.parse`, which Triton calls, fails if a collection lets another thread parse meanwhile."""
+    """Turn the garbage collector off meanwhile.
+
+    Python 3.11's `ast.parse`, which Triton calls, fails if a collection lets another thread parse meanwhile.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -192,7 +192,7 @@ class Execution:
             self.on_card[var, chunk] = results[var]
 
     def _shared(self, var: Var) -> Any:
-        """A whole value, or the pieces of a source that the plan leaves where it is."""
+        """Return a whole value, or the pieces of a source that the plan leaves where it is."""
         if (tensor := self.on_card.get((var, 0))) is not None:
             return tensor
         value = self._value(var.number)
@@ -240,5 +240,5 @@ class Execution:
 
 @lru_cache(256)
 def _shares(shares: tuple[float, ...], device: torch.device) -> Tensor | None:
-    """Kept on the card, since sending them would wait for it."""
+    """Return the chunks' shares of the batch, or None if they are equal. They are cached, since sending them waits."""
     return None if len(set(shares)) == 1 else torch.tensor(shares, dtype=torch.float64, device=device)[:, None]

@@ -88,7 +88,7 @@ class FusedFunction:
 
 
 def _spec_of(var: Var, piece: int) -> TensorSpec:
-    """With an offset of 1 if it may not be aligned, and otherwise of 0."""
+    """Return a piece's spec, with an offset of 1 if it may not be aligned, and otherwise of 0."""
     like = piece_spec(var.spec, var.cuts, var.chunks.boxes[piece]) if var.cuts and var.chunks else var.spec
     starts = [like.offset]
     if var.viewed and var.chunks and var.viewed.chunks is None:  # each chunk is a slice of one tensor

@@ -51,7 +51,10 @@ def _load(instruction: Instruction, pieces: list[Tensor], piece: int) -> Tensor:
 
 
 def _fetch(target: Tensor, part: Tensor, may_be_in_flight: bool) -> Tensor:
-    """Unless one plain copy does it, the host itself rearranges `part`, so its offloading must be over."""
+    """Copy `part` to the card.
+
+    Unless one plain copy does it, the host itself rearranges `part`, so its offloading must be over.
+    """
     is_strided = may_be_in_flight and part.is_cpu and not part.is_contiguous()
     if is_strided and not (is_dense(part) and same_strides(part.shape, part.stride(), target.stride())):
         wait_for(target.device)

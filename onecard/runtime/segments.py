@@ -80,7 +80,7 @@ class SegmentFunction:
 
 
 def _unfused(instruction: Instruction, piece: int) -> Callable[[Kernels], SegmentFunction]:
-    """A fused instruction's parts are a small segment themselves. It takes the instruction's inputs in their order."""
+    """Return what runs a fused instruction's parts one by one, as a small segment with the same inputs."""
     return partial(
         SegmentFunction, Segment(list(instruction.reads), list(instruction.makes), list(instruction.parts)), piece
     )

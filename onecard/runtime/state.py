@@ -33,7 +33,10 @@ class Pass:
 
 @cache
 def _watch_optimizers() -> None:
-    """An optimiser may step while a pass that would recompute from the old weights waits for backward."""
+    """End copy-on-write before any optimiser steps.
+
+    An optimiser may step while a pass that would recompute from the old weights waits for backward.
+    """
 
     @torch.compiler.disable
     def before_a_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -24,7 +24,7 @@ def blocks_in(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _units(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost parts with a few layers, such as a ResNet's residual blocks."""
+    """Yield the outermost parts that have a few layers, such as a ResNet's residual blocks."""
     for name, child in module.named_children():
         inner = list(_units(child, f"{prefix}{name}."))
         layers = [each for each in child.modules() if next(each.parameters(recurse=False), None) is not None]

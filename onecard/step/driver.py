@@ -119,9 +119,8 @@ class Driver:
     def remember(self, kind: Hashable, size: KnownSize) -> None:
         """Note what a recorded call has shown, so that later ones may run eagerly."""
         if self._allows_eager and size.peak is not None:
-            self._sizes[kind] = [size, *(each for each in self._sizes[kind] if each.shapes != size.shapes)][
-                :_MOST_SIZES
-            ]
+            others = [each for each in self._sizes[kind] if each.shapes != size.shapes]
+            self._sizes[kind] = [size, *others][:_MOST_SIZES]
 
     def _find_eager_size(self, kind: Hashable, inputs: Sequence[Tensor], fixed: int) -> KnownSize | None:
         """Return an earlier call which shows that this one fits eagerly, beside all that is waiting on the card."""

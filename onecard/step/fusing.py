@@ -41,11 +41,11 @@ class Fusing:
     @classmethod
     def allowed_by(cls, memory: MemoryConfig, device: torch.device, elsewhere: Card | None = None) -> "Fusing":
         """Follow the settings, for a run on `device`, or for one that will be `elsewhere`."""
-        if memory.compile != "auto":
-            return cls(memory.compile)
+        if memory.compile != "auto" or memory.step == "eager":
+            return cls(memory.compile is True and memory.step != "eager")
         # Triton needs the same generation of cards as bf16 does.
         has_triton = elsewhere.precision.name == "bf16" if elsewhere else device.type == "cuda"
-        return cls(has_triton and memory.step != "eager" and memory.recompute == "auto", 0)
+        return cls(has_triton and memory.recompute == "auto", 0)
 
     def grant(self, graphs: Iterable[Graph], run_seconds: float, device: torch.device | None) -> None:
         """Decide for a whole run of these graphs. It compiles on `device`, which is None for another machine.

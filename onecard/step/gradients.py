@@ -36,7 +36,10 @@ def await_gradients(session: Session) -> None:
 
 
 def _as_real(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
-    """Under `create_graph` a gradient must keep its history, so it stays a placeholder."""
+    """Compute the placeholders among a node's gradients.
+
+    Under `create_graph` a gradient must keep its history, so it stays a placeholder.
+    """
     if not any(type(each) is Placeholder for each in gradients) or torch.is_grad_enabled() or running_session():
         return None
     return tuple(_real(each) if type(each) is Placeholder else each for each in gradients)

@@ -179,7 +179,7 @@ class Guest:
 
 
 def _tensors_of(tree: Any) -> list[Tensor]:
-    """Also those that are attributes of an object, such as a padded batch."""
+    """Return the tensors in a call's arguments or results, also those in an object such as a padded batch."""
     leaves = tree_leaves(tree)
     objects = [vars(each) for each in leaves if hasattr(each, "__dict__") and not isinstance(each, Tensor | nn.Module)]
     return [each for each in leaves if isinstance(each, Tensor)] + (

@@ -118,13 +118,13 @@ def planned(planner: Planner, budget: Budget, hint: Strategy | None = None) -> P
 
 
 def _are_alike(then: Budget, now: Budget) -> bool:
-    """What is free on the card and in RAM differs a little at each start."""
+    """Return whether two budgets are nearly equal. What is free differs a little at each start."""
     pairs: Any = zip(then[:-1], now[:-1], strict=True)  # without `idle`
     return all(a == b or (a and b and max(a, b) <= _ALIKE * min(a, b)) for a, b in pairs)
 
 
 def _digest(graph: Graph) -> str:
-    """Each operator is described once, and then goes by its number."""
+    """Return a hash of a graph that is the same in another process."""
     numbers: dict[object, int] = {}
     entries = [
         (numbers.setdefault(entry.operator, len(numbers)), *entry[1:])

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import yaml
 
-from onecard.messages import UserError, require
+from onecard.messages import UserError, notice_once, require
 from onecard.planner.search import Options
 
 
@@ -68,7 +68,12 @@ class MemoryConfig:
     @property
     def allows_eager(self) -> bool:
         """Whether a call may run under ordinary autograd, where that fits."""
-        return not self.needs_schedule and self.recompute in ("auto", "none") and self.compile is not True
+        return not self.needs_schedule and (self.step == "eager" or not self._asks_for_recording)
+
+    @property
+    def _asks_for_recording(self) -> bool:
+        """Blocks are recomputed by replaying what was recorded, since their Python must not run a second time."""
+        return self.recompute not in ("auto", "none") or self.compile is True
 
     def search_options(self, spans_replicas: bool = False) -> Options:
         """Return what the planner may choose. `recompute` alone asks for that and for no other saving.
@@ -76,10 +81,15 @@ class MemoryConfig:
         Args:
             spans_replicas: Whether BatchNorm must see several replicas, which only the scheduled step can do.
         """
-        if self.step == "eager" and (spans_replicas or not self.allows_eager):
+        if self.step == "eager" and (spans_replicas or self.needs_schedule):
             raise UserError(
-                "memory.step=eager is ordinary autograd, but batch.norm=global, memory.chunk, tile, recompute, "
-                "recompute_ops, offload=all and compile=true need the scheduled step. Leave memory.step at auto."
+                "batch.norm=global, memory.chunk, memory.tile, memory.recompute_ops and memory.offload=all need the "
+                "scheduled step. Leave memory.step at auto."
+            )
+        if self.step == "eager" and self._asks_for_recording:
+            notice_once(
+                "memory.step=eager is ordinary autograd, so no block is recomputed and nothing is fused. Leave it at "
+                "auto for memory.recompute and memory.compile to take effect."
             )
         if self.recompute != "auto" and not (spans_replicas or self.needs_schedule):
             return Options(may_cut=False, recompute_ops="none", offload="none")

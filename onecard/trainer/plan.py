@@ -118,7 +118,8 @@ class _RunPlanner:
         workload, model = self.workload, self.workload.model
         model.zero_grad()
         self.fusing = Fusing.allowed_by(self.memory, self.device, self.card if self.is_elsewhere else None)
-        self.blocks, self.updates = tuple(named_blocks(model, self.memory.recompute)), workload.updates(model)
+        blocks, self.updates = named_blocks(model, self.memory.recompute), workload.updates(model)
+        self.blocks = () if self.memory.step == "eager" else tuple(blocks)
         self.weights, (state, self.stepping) = (
             weight_bytes(model),
             count_optimizers([u.optimizer for u in self.updates]),
@@ -230,7 +231,7 @@ class _RunPlanner:
         """Try the rewrites that recompute. They serve a step of so many operations that recording them takes longer."""
         memory, eager = self.memory, self._driver().eager_if_it_fits
         has_replays = memory.rewrites and any(each.replays for each in self.workload.task.rewrites)
-        if not (has_replays and memory.allows_eager and memory.recompute == "auto") or all(map(eager, rehearsals)):
+        if not (has_replays and memory.allows_eager and memory.recompute != "none") or all(map(eager, rehearsals)):
             return []
         fitting = list(filter(None, map(eager, self._rehearse(rewrites=True, replays=True))))
         recording = sum(each.operations for each in rehearsals) * self.card.rates.recording * self.workload.groups

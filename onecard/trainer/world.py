@@ -97,9 +97,7 @@ class World:
         return result
 
     def sum_(self, tensors: Iterable[Tensor]) -> None:
-        """Sum each tensor over the processes, in place. They go one by one, so that no bucket adds to the planned
-        peak.
-        """
+        """Sum each tensor over the processes, in place. No bucket is used, which would add to the planned peak."""
         for tensor in tensors if self.size > 1 else ():
             dist.all_reduce(tensor)
 

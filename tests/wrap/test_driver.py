@@ -10,6 +10,7 @@ import onecard
 from onecard.capture.recorder import Session
 from onecard.capture.specs import CPU
 from onecard.device.out_of_memory import OutOfMemory
+from onecard.messages import notice_once
 from onecard.planner.budget import Budget, Idle
 from onecard.step.driver import Driver
 from onecard.step.settings import MemoryConfig
@@ -54,10 +55,21 @@ def test_nor_in_a_run_s_steps_its_validation_or_eval(cli, sessions):
     assert sessions == []
 
 
-@pytest.mark.parametrize("other", [{"chunk": 2}, {"recompute": "all"}, {"compile": True}, {"offload": "all"}])
+@pytest.mark.parametrize("other", [{"chunk": 2}, {"recompute_ops": 0}, {"offload": "all"}])
 def test_it_is_refused_with_a_saving_that_needs_recording(other):
     with pytest.raises(onecard.UserError, match=r"Leave memory\.step at auto"):
         onecard.wrap(small(), step="eager", **other)
+
+
+@pytest.mark.parametrize(("key", "value"), [("recompute", "all"), ("compile", True)])
+def test_it_says_that_it_neither_recomputes_nor_fuses(cli, sessions, caplog, key, value):
+    plain = small()
+    notice_once.cache_clear()
+    assert_same_step(onecard.wrap(copy.deepcopy(plain), step="eager", **{key: value}), plain, images())
+    assert (sessions, "no block is recomputed" in caplog.text) == ([], True)
+    assert (
+        cli("plan", "--config", CONFIG, "memory.step=eager", f"memory.{key}={value}", "--json").json["step"] == "eager"
+    )
 
 
 def test_wrap_applies_no_rewrite_whatever_has_been_imported():

@@ -105,7 +105,9 @@ class Resampling(Stencil):
         return self._taps(axis - self.result.ndim, self.source.shape[axis], self.result.shape[axis])
 
     def _probed(self, axis: int, length: int, result_length: int) -> _Taps | None:
-        """Signal k is 1 in every `period`-th row from k on. Once no result reads two of those, it shows their weights.
+        """Find the taps along one axis by running the op on test signals.
+
+        Signal k is 1 in every `period`-th row from k on. Once no result reads two of those, it shows their weights.
 
         The same signals times their rows' numbers then show which rows those are. `axis` counts from the end.
         """
@@ -164,7 +166,7 @@ class Resampling(Stencil):
         return self._local(axis, part).window
 
     def run(self, tile: Tile, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
-        """The op itself does the axes that have no taps, and the taps are applied while the map is at its smaller."""
+        """Compute a tile. The op itself does the axes without taps, and taps are applied where the map is smaller."""
         (x,), rows = tensors, {axis: self._local(axis, part).rows for axis, part in tile.items()}
         by_taps, shape = (
             [axis for axis in tile if self._local(axis, tile[axis]).taps],
