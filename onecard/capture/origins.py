@@ -11,10 +11,8 @@ import torch
 
 from onecard._torch import next_sequence_number, running_node, sequence_number
 
-_FOLDERS = (
-    Path(torch.__file__).parent,
-    *map(Path(__file__).parent.with_name, ("capture", "planner", "runtime", "step")),
-)
+_LIBRARY = "capture", "planner", "device", "runtime", "step"
+_FOLDERS = Path(torch.__file__).parent, *map(Path(__file__).parent.with_name, _LIBRARY)
 _MACHINERY = tuple(f"{folder}{os.sep}" for folder in _FOLDERS)
 _REMEMBERED = 2**17  # forward operations
 

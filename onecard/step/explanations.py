@@ -8,10 +8,11 @@ from onecard.capture.graph import Graph, Recording
 from onecard.capture.origins import Origin
 from onecard.messages import gib
 from onecard.planner.budget import Budget
-from onecard.planner.program import Action
+from onecard.planner.program import Action, Instruction
 from onecard.planner.search import Plan
 
 _ANY_RAM = 2**50
+_MOST_SEARCHED = 100  # instructions
 
 
 class Trace(NamedTuple):
@@ -65,7 +66,7 @@ def _bottleneck(trace: Trace) -> str:
     if instruction is None or instruction.entry < 0:
         return ""
     where = ""
-    if origin := trace.entry_origins[instruction.entry]:
+    if origin := _in_the_model(trace, instruction) or trace.entry_origins[instruction.entry]:
         where = f" in {origin.module}" * bool(origin.module) + f" ({origin.code.co_filename}, line {origin.line})"
     name = (
         f"the backward pass of the operation{where}, {instruction.name},"
@@ -76,3 +77,15 @@ def _bottleneck(trace: Trace) -> str:
     if chunks := instruction.chunks:
         how = f"for one of {len(chunks)} tiles" if chunks.directions else f"for {chunks.largest[0].count} sample(s)"
     return f"At the peak {name} takes {gib(size)} {how}, with its inputs and its result {instruction.makes[0].spec}."
+
+
+def _in_the_model(trace: Trace, instruction: Instruction) -> Origin | None:
+    """Return the nearest origin inside a module. A loss runs whole because of the layer whose result it reads."""
+    queue = [instruction]
+    for each in queue:
+        variables = [*each.makes, *each.reads]
+        origins = (trace.origins[var.number] for var in variables if var.number is not None)
+        if found := next((origin for origin in origins if origin and origin.module), None):
+            return found
+        queue += (var.maker for var in each.reads if var.maker and len(queue) < _MOST_SEARCHED)
+    return None

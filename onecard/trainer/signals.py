@@ -102,3 +102,6 @@ def leave_quietly() -> None:
     for number in _STOPS:
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda *_: os._exit(0))
+    # A parent that is stopped while it takes a batch breaks the connection, which the worker would report here.
+    report = sys.excepthook
+    sys.excepthook = lambda kind, *rest: None if issubclass(kind, ConnectionError | EOFError) else report(kind, *rest)

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -246,3 +247,13 @@ def test_each_start_records_its_versions_and_hardware(cli):
     first, second = map(json.loads, Path("run/environment.jsonl").read_text().splitlines())
     assert (first["step"], second["step"], second["device"]) == (0, 1, "the CPU")
     assert torch.__version__.startswith(second["versions"]["torch"])
+
+
+@pytest.mark.parametrize(("error", "is_reported"), [(BrokenPipeError(), False), (KeyError(), True)])
+def test_a_worker_does_not_report_that_its_parent_has_hung_up(monkeypatch, error, is_reported):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    reported = []
+    monkeypatch.setattr(sys, "excepthook", lambda *arguments: reported.append(arguments))
+    signals.leave_quietly()
+    sys.excepthook(type(error), error, None)
+    assert bool(reported) == is_reported
