@@ -75,7 +75,16 @@ def frozen_norm(
 def gradient_sums(dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the sums of dy, of dy * (x - mean), and of dy * x_hat, which is the weight's gradient."""
     _, sum_dy_x_hat, sum_dy = torch.ops.aten.native_batch_norm_backward(
-        dy, x, invstd, None, None, mean.to(invstd.dtype), invstd, True, 0.0, [False, True, True]
+        _laid_out_as(x, dy),
+        _laid_out_as(x, x),
+        invstd,
+        None,
+        None,
+        mean.to(invstd.dtype),
+        invstd,
+        True,
+        0.0,
+        [False, True, True],
     )
     return sum_dy, sum_dy_x_hat / invstd, sum_dy_x_hat
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -30,6 +30,7 @@ class Origin(NamedTuple):
         return next(line or 0 for start, end, line in self.code.co_lines() if start <= self.offset < end)
 
 
+_origin = lru_cache(_REMEMBERED)(Origin)  # one object for each, so that the ring takes no more RAM as it fills
 _by_autograd_node: list[Origin | None] = [None] * _REMEMBERED  # a ring, by the nodes' sequence numbers
 
 
@@ -38,7 +39,7 @@ def forward_origin(module: str, has_autograd_node: bool) -> Origin | None:
     frame: FrameType | None = sys._getframe(3)
     while frame is not None and _is_machinery(frame.f_code.co_filename):
         frame = frame.f_back
-    origin = Origin(module, frame.f_code, frame.f_lasti) if frame else None
+    origin = _origin(module, frame.f_code, frame.f_lasti) if frame else None
     if has_autograd_node:  # which autograd has just made
         _by_autograd_node[(next_sequence_number() - 1) % _REMEMBERED] = origin
     return origin

@@ -157,6 +157,8 @@ def _recipes(program: Program, rule: RecomputeRule) -> dict[Instruction, _Recipe
             continue
         if any(var.is_wanted or (var.chunks and not var.cuts) for var in instruction.makes):
             continue
+        if (how := instruction.piecewise) and len(dict(how.reads)) < len(how.operator.inputs):
+            continue  # a stencil does without an input, which a later graph's plan might need to make its result again
         if instruction.new_bytes and instruction.action is Action.CALL and not compared.isdisjoint(instruction.makes):
             continue
         is_trivial = (

@@ -23,7 +23,7 @@ def results_of(model, loops, x):
     return found | gradients_of(model) | dict(model.named_buffers()) | {"next draw": torch.rand(1, device=x.device)}
 
 
-@pytest.mark.parametrize("seed", quick_only(range(1500), *range(100)))
+@pytest.mark.parametrize("seed", quick_only(range(1500), *range(100), 562, 763, 1465))
 def test_a_random_program_under_random_plans(seed, monkeypatch):
     """A fused step runs as its parts, which tries the planner's side of fusing at no cost."""
     monkeypatch.setattr(Executable, "compilation", lambda *_: Compilation([], []))
