@@ -52,6 +52,7 @@ dispatch_modes = _get_current_dispatch_mode_stack
 no_dispatch_modes, no_dispatch = _disable_current_modes, _C._DisableTorchDispatch
 no_function_modes, DISABLED_TORCH_FUNCTION = _C.DisableTorchFunction, _C._disabled_torch_function_impl
 no_autocast = _C._DisableAutocast
+_FOR_GOOD = torch.library.Library("aten", "IMPL")
 FAKE_LOGGER = "torch._subclasses.fake_tensor"
 
 
@@ -73,6 +74,15 @@ def is_composite(op: Any) -> bool:
 def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Run a composite op as the ops that it calls."""
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def on_setting_data(watcher: Callable[[Tensor, Tensor], object]) -> None:
+    """Have `watcher(x, y)` called before `x.data = y`, if one of the two has a `__torch_dispatch__`.
+
+    No mode sees that statement, but it first asks the dispatcher whether the two tensors are compatible.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+    _FOR_GOOD.impl(op, lambda x, y: (watcher(x, y), call_composite(op, x, y))[1], "PythonTLSSnapshot")
 
 
 @contextmanager
@@ -123,6 +133,11 @@ when_backward_ends = torch.autograd.Variable._execution_engine.queue_callback
 def in_backward() -> bool:
     """Return whether autograd is running a backward pass on this thread."""
     return backward_pass_id() != -1
+
+
+def is_accumulating() -> bool:
+    """Return whether autograd is adding to a leaf's `.grad`."""
+    return hasattr(running_node(), "variable")
 
 
 def has_saved_tensors_hooks() -> bool:

@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from onecard._torch import DATA, TorchDispatchMode, never_compiled
+from onecard._torch import TorchDispatchMode, never_compiled
 from onecard.capture import tileable
-from onecard.capture.placeholder import Placeholder
 from onecard.capture.recorder import Session
 
 Overrides = Mapping[Any, Callable[..., Any]]  # what is called in place of some of torch's functions
-_SET_DATA = DATA.__set__
 # These read a real tensor's memory without the dispatcher.
 _READS_MEMORY = (
     *(Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.apply_),
@@ -48,17 +46,14 @@ class Functions(TorchFunctionMode):
     def __init__(self, session: Session | None, overrides: Overrides) -> None:
         super().__init__()
         self.recorder, self.overrides = session, overrides
-        self.special = {*overrides, *((_SET_DATA, *_READS_MEMORY) if session else ())}
+        self.special = {*overrides, *(_READS_MEMORY if session else ())}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in self.special:
             if function in self.overrides:
                 function = self.overrides[function]
-            elif function == _SET_DATA:
-                if type(new := args[1]) is Placeholder:
-                    args = args[0], new.lazy_storage.session.materialize(new)
             elif self.recorder and self.recorder.writes:
-                self.recorder.commit(args[0])
+                self.recorder.commit((args, kwargs))
         return function(*args, **kwargs) if kwargs else function(*args)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from onecard._torch import next_sequence_number, running_node, sequence_number
+from onecard._torch import is_accumulating, next_sequence_number, running_node, sequence_number
 
 _LIBRARY = "capture", "planner", "device", "runtime", "step"
 _FOLDERS = Path(torch.__file__).parent, *map(Path(__file__).parent.with_name, _LIBRARY)
@@ -48,7 +48,7 @@ def forward_origin(module: str, has_autograd_node: bool) -> Origin | None:
 def backward_origin() -> Origin | None:
     """Return the origin of the forward operation whose gradient autograd is computing."""
     node = running_node()
-    return _by_autograd_node[sequence_number(node)() % _REMEMBERED] if node and not hasattr(node, "variable") else None
+    return _by_autograd_node[sequence_number(node)() % _REMEMBERED] if node and not is_accumulating() else None
 
 
 @cache

@@ -14,6 +14,7 @@ from onecard._torch import (
     make_wrapper_subclass,
     never_compiled,
     no_function_modes,
+    on_setting_data,
     tree_leaves,
 )
 from onecard.capture.specs import TensorSpec, spec_of
@@ -71,9 +72,11 @@ class Placeholder(Tensor):
         return self._detached(super().detach())
 
     def _detached(self, alias: Tensor) -> Tensor:
-        """Outside a call nothing would see `real.data = alias`, so the alias must have memory."""
+        """Give a result that the loop keeps its memory, so that it lets go of all that it was made from."""
         if type(alias) is Placeholder and not in_backward() and not running_session():
-            alias.lazy_storage.session.materialize(alias)
+            storage = alias.lazy_storage
+            if not storage.session.backend.is_large(storage.nbytes):
+                storage.session.materialize(alias)
         return alias
 
     def as_subclass(self, cls: Any) -> Any:
@@ -125,6 +128,15 @@ class _InItsMemory(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+def _before_setting_data(tensor: Tensor, data: Tensor) -> None:
+    """Give a placeholder its memory before a real tensor takes that for its own."""
+    if type(data) is Placeholder and type(tensor) is not Placeholder:
+        data.lazy_storage.session.materialize(data)
+
+
+on_setting_data(_before_setting_data)
 
 
 def placeholder(like: TensorSpec, storage: Storage) -> Placeholder:

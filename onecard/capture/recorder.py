@@ -2,6 +2,10 @@
 
 The recorder works below autograd. So hooks, custom functions, `retain_graph` and second derivatives need no code here:
 autograd saves placeholders for backward, and its formulas are recorded when they run, like any other operations.
+
+Only a placeholder may be out of date. A write to a real tensor is made at the line that asks for it, and so is all that
+it depends on. Two kinds of write would break the graph at every layer, and so they do wait: BatchNorm's running
+statistics, and autograd's sums in `.grad`. An operation that reads those gets the new values.
 """
 
 import weakref
@@ -19,6 +23,7 @@ from onecard._torch import (
     base_of,
     call_composite,
     has_storage,
+    is_accumulating,
     is_alias,
     kernel_flags,
     no_dispatch,
@@ -69,6 +74,10 @@ class Backend:
         """Return whether a plan might cut this map into tiles."""
         return False
 
+    def is_large(self, size: int) -> bool:
+        """Return whether a tensor of so many bytes should stay in pieces for as long as it can."""
+        return False
+
     def keep(self, value: Value, is_idle: bool = False) -> Value:
         """Count a value that was made outside a plan, and return it. An idle one may go to the host."""
         return value
@@ -107,8 +116,10 @@ class Session:
         self.labels: list[tuple[str, int]] = []  # those of the calls around them
         self.blocks = 0  # calls of blocks so far
         self.writes: dict[int, PendingWrite] = {}  # by the address of a real tensor's storage
+        self.defers_writes = False  # all of them, which only a shared BatchNorm needs
         self.learning: dict[int, weakref.ref[Tensor]] = {}  # the real tensors that will get gradients, by id
         self.shared_norm: Any = None  # if BatchNorm spans more than this call's samples
+        self._copies = weakref.WeakValueDictionary[tuple[int, TensorSpec], Tensor]()  # the snapshots that were not free
         self._role = _role()
         self._origin: Origin | None = None
         self._flags = kernel_flags()
@@ -136,23 +147,25 @@ class Session:
             signature = signature_of(op, args, kwargs, tensors, numbers)
             decomposition = decomposition if decomposition and all(map(is_strided, tensors)) else None
         kind = signature.kind
-        is_lazy = learns = False
+        is_lazy = learns = stays_lazy = False
         for tensor in tensors:
             if type(tensor) is Placeholder:
                 if tensor.lazy_storage.value is None and kind is not RESTRIDE and kind is not NOW:
                     args, kwargs = tree_map_only(Placeholder, _real_if_it_is, (args, kwargs))
                     return self.record(op, args, kwargs, mode)
                 is_lazy = True
+                stays_lazy = stays_lazy or is_inside or self.backend.is_large(tensor.lazy_storage.nbytes)
             elif not is_lazy and self.writes:
                 is_lazy = self._is_stale(tensor)
             learns = learns or tensor.requires_grad
         learns, is_backward = learns and torch.is_grad_enabled(), backward_pass_id() != -1
         may_wait = is_inside or is_backward or learns
+        stays_lazy = stays_lazy or may_wait or any(each.requires_grad for each in tensors)
 
         if kind is VIEW or kind is RESTRIDE:
             if type(base := tensors[0]) is not Placeholder:
                 return op(*args, **kwargs)
-            if may_wait or base.requires_grad or kind is RESTRIDE:
+            if stays_lazy or kind is RESTRIDE:
                 return _viewed(base, signature)
         elif kind is OpKind.COMPOSITE:
             with mode or nullcontext():
@@ -173,8 +186,10 @@ class Session:
             self._origin = backward_origin() if is_backward else forward_origin(self.module, learns)
             if is_backward and not is_inside:
                 self.backend.join_backward(self)
-            if not may_wait and not any(each.requires_grad for each in tensors):
+            if not stays_lazy:
                 return self._run_now(op, args, kwargs, may_wait, shares_memory=True)
+            if info_of(op).written and tensors and not self._may_write_later(tensors[0]):
+                return self._run_now(op, args, kwargs, may_wait)
             if is_inside and signature.starts_recording and kernel_flags() != self._flags:  # which hold only for now
                 return self._run_now(op, args, kwargs, may_wait)
             results = decomposition(self, *args) if decomposition and tensors[0].device == self.device else None
@@ -193,6 +208,9 @@ class Session:
             if not is_inside and self.writes:  # nothing would see a read of the stale tensor
                 self.commit()
             return result
+
+    def _may_write_later(self, tensor: Tensor) -> bool:
+        return type(tensor) is Placeholder or self.defers_writes or is_accumulating()
 
     # Making nodes
 
@@ -248,17 +266,30 @@ class Session:
                 and type(viewed) is Tensor
             ):
                 self.samples = len(viewed)  # a linear layer gets the samples and their tokens as one axis
-            if not (write := self.writes.get(storage_address(tensor))):
+            if not (write := self._write_to(tensor)):
                 value = Value(like or spec_of(tensor), None, BORROWED)
                 self.backend.borrow(tensor, value)
-                value.pieces = [copy := snapshot(tensor)]
-                if address_of(copy) != address_of(tensor) and copy.device == self.device:  # it was not free
-                    self.fixed += copy.untyped_storage().nbytes()
+                value.pieces = [self._snapshot(tensor, value.spec)]
                 if type(tensor if viewed is None else viewed) is nn.Parameter:
                     value.weight = learns
                 return value
             base, like = write.storage.value, spec_of(tensor, tensor.storage_offset())
         return base if like is base.spec else self.emit(operators.view(base.spec, like), [base])[0]
+
+    def _snapshot(self, tensor: Tensor, like: TensorSpec) -> Tensor:
+        """Return a copy of a real tensor. One that is not free, as of a mapped file, serves until the values change."""
+        key = address_of(tensor), like
+        if (copy := self._copies.get(key)) is not None and torch.equal(copy, tensor):
+            return copy
+        if address_of(copy := snapshot(tensor)) != key[0]:
+            self._copies[key] = copy
+            self.fixed += copy.untyped_storage().nbytes() * (copy.device == self.device)
+        return copy
+
+    def _write_to(self, tensor: Tensor) -> PendingWrite | None:
+        """Return the write that waits for a real tensor's memory. One of another dtype is made now."""
+        write = self.writes.get(storage_address(tensor))
+        return self.commit() if write and write.storage.real.dtype != tensor.dtype else write  # type: ignore[union-attr, func-returns-value]
 
     def assign(self, tensor: Tensor, value: Value) -> None:
         """Give a tensor, and so its views, a new value. The old one stays for the nodes that read it."""
@@ -267,11 +298,12 @@ class Session:
             storage, like, is_shared = tensor.lazy_storage, tensor.tensor_spec, False
         else:
             like, memory = spec_of(tensor, tensor.storage_offset()), tensor.untyped_storage()  # type: ignore[arg-type]
-            write = self.writes.get(storage_address(tensor)) or self._new_write(tensor, like, memory, value)
+            write = self._write_to(tensor) or self._new_write(tensor, like, memory, value)
             storage, is_shared = write.storage, not memory.resizable()
         base = storage.value
         assert base is not None
-        if value.spec is not like or not (like.is_dense and like.span == base.spec.span):
+        is_all = like is base.spec or (storage.real is None and like.is_dense and like.span == base.spec.span)
+        if value.spec is not like or not is_all:
             (value,) = self.emit(operators.write_view(base.spec, like, value.spec), [base, value])
         storage.assign(value)
         if is_shared:  # NumPy may read it unseen
@@ -292,7 +324,7 @@ class Session:
 
     def _handed_out(self, results: Sequence[Any], is_single: bool, may_wait: bool) -> Any:
         """Wrap values as placeholders; or compute them, where no backward pass would gain from waiting."""
-        if may_wait:
+        if may_wait or any(type(each) is Value and self.backend.is_large(each.spec.nbytes) for each in results):
             tensors = [placeholder(x.spec, Storage(self, x)) if type(x) is Value else x for x in results]
             if self.live > self.peak:
                 self.peak = self.live
@@ -331,13 +363,14 @@ class Session:
         named = dict(zip(info.names, args, strict=False)) | kwargs
         written = tree_leaves([named.get(info.names[index]) for index in info.written])
         lazy = [each for each in leaves if type(each) is Placeholder]
-        wanted = [each.lazy_storage.value for each in lazy if each.lazy_storage.value is not None]
-        self.backend.compute(self, wanted, self._take_writes() if any(map(self._is_stale, leaves)) else ())
         shared = {id(each) for each in (lazy if shares_memory else written)}
+        needed = {id(each): each if id(each) in shared else self._no_more_than(each) for each in lazy}
+        wanted = [each.lazy_storage.value for each in needed.values() if each.lazy_storage.value is not None]
+        self.backend.compute(self, wanted, self._take_writes() if any(map(self._is_stale, leaves)) else ())
         for each in lazy:
             if id(each) in shared:
                 self.materialize(each)
-        reals = {id(each): self.read(each) for each in lazy}
+        reals = {key: self.read(each) for key, each in needed.items()}
         for leaf in leaves if may_wait else ():
             if type(leaf) is not Placeholder and leaf.requires_grad:
                 root = leaf if base_of(leaf) is None else base_of(leaf)
@@ -352,6 +385,13 @@ class Session:
         if info.written or op.is_view or not may_wait:
             return result
         return tree_map_only(Tensor, lambda each: self._deferred_again(each, reals.values()), result)
+
+    def _no_more_than(self, tensor: Placeholder) -> Placeholder:
+        """Return a small view of a large value as a copy, so that reading it leaves the rest in pieces."""
+        base, like = tensor.lazy_storage.value, tensor.tensor_spec
+        if base and self.backend.is_large(base.spec.nbytes) and 2 * like.numel < base.spec.numel:
+            return self.holding(*self.apply(aten.clone.default, tensor))
+        return tensor
 
     def _deferred_again(self, result: Tensor, inputs: Any) -> Tensor:
         """Turn a result into a placeholder, so that what follows is recorded and it can be offloaded."""
@@ -383,7 +423,7 @@ class Session:
         """Return a placeholder's values as a real tensor, which must not be written to."""
         running = running_session()
         with LOCK, unrecorded():
-            if (value := tensor.lazy_storage.value) is None:
+            if (value := (tensor := self._no_more_than(tensor)).lazy_storage.value) is None:
                 (running or self).commit(real := _real_if_it_is(tensor))
                 return real
             self.backend.compute(self, [value])

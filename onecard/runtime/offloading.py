@@ -103,7 +103,7 @@ class OffloadBufferPool:
 
     def _grow(self, size: int) -> None:
         pages = mmap.mmap(-1, size)
-        if hasattr(mmap, "MADV_DONTFORK"):  # forking a loader's worker may copy pinned pages at once
+        if self.device.type == "cuda" and hasattr(mmap, "MADV_DONTFORK"):  # a fork may copy pinned pages at once
             pages.madvise(mmap.MADV_DONTFORK)
         with torch.inference_mode(False):
             self.buffers.append(buffer := torch.frombuffer(pages, dtype=torch.uint8))

@@ -25,6 +25,7 @@ from onecard.step.fusing import Fusing
 from onecard.step.gradients import make_gradients_real
 from onecard.step.plans import Plans
 
+_LARGE = 1 / 4  # of the card
 _LARGE_SAMPLE = 1 / 32  # of the card. A map with less than this for each sample can run whole.
 
 
@@ -189,6 +190,9 @@ class ScheduledBackend(Backend):
         if options.tile != "auto":
             return options.tile != "none"
         return options.may_cut and tensor.nbytes > len(tensor) * (_LARGE_SAMPLE * card if card else 2**20)
+
+    def is_large(self, size: int) -> bool:
+        return self.budget.card is not None and size > _LARGE * self.budget.card
 
     def keep(self, value: Value, is_idle: bool = False) -> Value:
         self.state.values[value] = None
