@@ -5,8 +5,10 @@ Most are plain aliases, since the recorder calls them for every operation.
 """
 
 import importlib
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -82,7 +84,33 @@ def on_setting_data(watcher: Callable[[Tensor, Tensor], object]) -> None:
     No mode sees that statement, but it first asks the dispatcher whether the two tensors are compatible.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
-    _FOR_GOOD.impl(op, lambda x, y: (watcher(x, y), call_composite(op, x, y))[1], "PythonTLSSnapshot")
+    kernel = never_compiled(lambda x, y: (watcher(x, y), call_composite(op, x, y))[1])
+    _FOR_GOOD.impl(op, kernel, "PythonTLSSnapshot")
+
+
+def before_writing(names: str, watcher: Callable[[list[Tensor]], object]) -> torch.library.Library:
+    """Have `watcher` called with the lists of tensors that ATen's ops of these names are about to change.
+
+    Args:
+        names: A regular expression.
+
+    Returns:
+        The registration, which ends when nothing refers to it.
+    """
+    library, below = torch.library.Library("aten", "IMPL"), _C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+    @never_compiled
+    def kernel(op: Any, written: list[Any], keys: Any, *args: Any, **kwargs: Any) -> Any:
+        watcher(tree_leaves([args[place] if place < len(args) else kwargs[name] for place, name in written]))
+        return op.redispatch(keys & below, *args, **kwargs)
+
+    for found in filter(
+        None, map(re.compile(rf"aten::({names})(?:\.(\w+))?").fullmatch, _C._dispatch_get_all_op_names())
+    ):
+        op = getattr(getattr(torch.ops.aten, found[1]), found.groups()[-1] or "default")
+        if written := [(place, x.name) for place, x in enumerate(op._schema.arguments) if x.is_write]:
+            library.impl(op, partial(kernel, op, written), "BackendSelect", with_keyset=True)
+    return library
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import ast
 import logging
 import re
+import subprocess
 import sys
 
 import pytest
@@ -76,6 +77,35 @@ def test_a_wrapper_subclass_has_no_memory_and_gets_every_operation():
 
     x = t.make_wrapper_subclass(Wrapper, (2, 3), (1, 2), 0, None, torch.float16, torch.strided, torch.device("cpu"))
     assert (x.stride(), x.dtype, x.relu().item()) == ((1, 2), torch.float16, len("aten::relu"))
+
+
+def test_setting_data_is_seen_if_a_subclass_takes_part():
+    code = """
+import torch, onecard._torch as t
+class Wrapper(torch.Tensor):
+    __torch_function__, __torch_dispatch__ = t.DISABLED_TORCH_FUNCTION, classmethod(print)
+t.on_setting_data(lambda x, y: print(type(y).__name__))
+torch.ones(1).data = torch.ones(1)
+torch.ones(1).data = t.make_wrapper_subclass(Wrapper, (2,))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split() == ["Wrapper"]
+
+
+def test_writes_to_lists_are_seen_until_the_registration_is_dropped():
+    seen, written, read = [], [torch.ones(2)], [torch.ones(2)]
+    registration = t.before_writing("_foreach_add_", seen.extend)
+    torch._foreach_add_(written, read)
+    del registration
+    torch._foreach_add_(written, read)
+    assert ([each is written[0] for each in seen], written[0].tolist()) == ([True], [3, 3])
+
+
+def test_accumulating_is_told_from_the_rest_of_backward():
+    seen, leaf = [], torch.ones(2, requires_grad=True)
+    (inner := leaf * 2).register_hook(lambda _: seen.append(t.is_accumulating()))
+    leaf.register_post_accumulate_grad_hook(lambda _: seen.append(t.is_accumulating()))
+    inner.sum().backward()
+    assert seen == [False, True]
 
 
 class Seen(t.TorchDispatchMode):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from onecard.capture.operators import Operator
 from onecard.capture.specs import TensorSpec
@@ -83,6 +83,14 @@ def extract(
         if old.pieces and old in numbers and numbers[old] not in held
     )
     return Recording(Graph(tuple(entries), goals, held, pairs, samples), nodes, values)
+
+
+def extract_again(recording: Recording) -> Recording | None:
+    """Describe the same work after a failed run, which may have moved its sources. Return None if one is used up."""
+    graph, values = recording.graph, cast(list[Value], recording.values)
+    if graph.in_place or any(each and not (each.pieces or each.node) for each in values):
+        return None
+    return extract([values[each] for each in graph.held], [values[each] for each in graph.wanted], (), graph.samples)
 
 
 class NotRecordedYet(RuntimeError):

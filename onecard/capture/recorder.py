@@ -11,7 +11,8 @@ statistics, and autograd's sums in `.grad`. An operation that reads those gets t
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
+from operator import call
 from typing import Any
 
 import torch
@@ -87,6 +88,9 @@ class Backend:
 
     def make_room(self, session: "Session", size: int) -> None:
         """Offload waiting values until `size` bytes of the card are free."""
+
+    # Calls a function on the arguments that follow. A backend may free memory and call it again.
+    with_room: Any = call
 
     def run_ahead(self) -> None:
         """Run the segments of the last step's plan that are ready. This is called every 32 operations."""
@@ -309,6 +313,11 @@ class Session:
         if is_shared:  # NumPy may read it unseen
             self.commit()
 
+    def write_later(self, tensor: Tensor, new: Tensor) -> None:
+        """Record `tensor.copy_(new)` for running statistics."""
+        with LOCK, unrecorded():
+            self.assign(tensor, self.value_of(new))
+
     def _new_write(self, tensor: Tensor, like: TensorSpec, memory: torch.UntypedStorage, new: Value) -> PendingWrite:
         real = tensor.detach()  # which stays with this memory, even if the tensor's `.data` is replaced
         if not (like.is_dense and like.nbytes == memory.nbytes()):
@@ -338,7 +347,7 @@ class Session:
     def draw(self, like: Tensor, function: Callable[[Tensor], Tensor]) -> Value:
         """Return the value of a random function of a tensor's shape and strides."""
         self.backend.make_room(self, 2 * like.nbytes)
-        drawn = function(spec_of(like).empty())
+        drawn = function(self.backend.with_room(spec_of(like).empty))
         return self.backend.keep(Value(spec_of(drawn), [drawn]), is_idle=True)
 
     def _record_draw(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], may_wait: bool) -> Any:
@@ -376,7 +385,9 @@ class Session:
                 root = leaf if base_of(leaf) is None else base_of(leaf)
                 self.learning[id(root)] = weakref.ref(root)
         args, kwargs = tree_map_only(Placeholder, lambda each: reals[id(each)], (args, kwargs))
-        result = op(*args, **kwargs)
+        # Kernels allocate before they write, but they may have drawn by then, and other people's may do anything.
+        is_repeatable = op.namespace == "aten" and not info.is_random
+        result = self.backend.with_room(partial(op, *args, **kwargs)) if is_repeatable else op(*args, **kwargs)
         for each in written:
             if type(each) is Placeholder and info.name.startswith(("resize", "set_")) | (
                 "out" in op.name().partition(".")[2]

@@ -34,6 +34,17 @@ def allocator_retries(device: torch.device) -> int:
     return torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"] if device.type == "cuda" else 0
 
 
+def in_use(device: torch.device, when: str = "current") -> int:
+    """Return the bytes that the allocator has handed out, now or at their `"peak"`."""
+    return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"][when]
+
+
+def within_cap(device: torch.device) -> int:
+    """Return the most that the allocator can have, under its cap and beside other programs."""
+    cap = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.mem_get_info(device)[1]
+    return min(int(cap), within_reach(device))
+
+
 def reserve(
     device: torch.device, need: Reserved, parameters: Iterable[Tensor] = (), for_other_streams: int = 0
 ) -> None:
@@ -46,8 +57,7 @@ def reserve(
     if device.type != "cuda":
         return
     small_weights = sum(allocated(each.nbytes) for each in parameters if each.nbytes <= SMALL_REQUEST)
-    cap = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.mem_get_info(device)[1]
-    cap, large = min(cap, within_reach(device)) - for_other_streams, need.total - need.small
+    cap, large = within_cap(device) - for_other_streams, need.total - need.small
     small = max(need.small + _COPIES_OF_A_WEIGHT * small_weights, _held(device, "small_pool"))
     wanted = int(min(large * (1 + _MOST_SPARE), cap - small - max(0, cap - small - large) / 4))
     torch.cuda.empty_cache()

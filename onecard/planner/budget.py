@@ -22,6 +22,10 @@ class Budget(NamedTuple):
     floor: int = 0  # a peak that the run reaches anyway, so that asking for less would gain nothing
     idle: Idle = Idle()  # the part of `fixed` that a plan may offload
 
+    def less(self, on_card: int, on_host: int) -> "Budget":
+        """Return the budget that is left when so many more bytes are taken."""
+        return self._replace(fixed=self.fixed + on_card, host=self.host - on_host)
+
     def holds(self, tensors: int, reserved: int) -> bool:
         """Return whether these peaks of tensors and of reserved memory are both within the budget."""
         return self.card is None or (tensors <= self.card and (self.reserved is None or reserved <= self.reserved))

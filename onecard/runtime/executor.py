@@ -1,7 +1,8 @@
 """Running a plan: each phase for every chunk in turn, with the copies and the totals between the turns."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +15,7 @@ from onecard.capture.axes import Merge
 from onecard.capture.graph import Graph, Recording
 from onecard.capture.norm_kernels import pooled_moments
 from onecard.capture.pieces import Chunks, paste
-from onecard.capture.specs import HALVES
+from onecard.capture.specs import HALVES, SMALL
 from onecard.capture.values import Stored, Value, break_copy_on_write
 from onecard.planner.placement import Piece
 from onecard.planner.program import Instruction, Var
@@ -42,6 +43,7 @@ class Executable:
         self._by_size: dict[tuple[int, ...], SegmentFunction] = {}
         self._chunks: dict[int, list[Chunks]] = {}  # on which each segment's calls run
         self._compilation: Compilation | None = None
+        self.unsettled = 0  # runs in a row in which the allocator had to empty its cache
         self.is_compiled = not plan.strategy.fused
 
     def function(self, index: int, piece: int) -> SegmentFunction:
@@ -83,14 +85,15 @@ class Executable:
         return self._compilation
 
 
-def store(plan: Plan, recording: Recording, tensor_of: Any) -> list[Value]:
+def store(plan: Plan, recording: Recording, find: Callable[[Piece, bool], tuple[Any, bool]]) -> list[Value]:
     """Give the values that a plan keeps their data, and mark the nodes of the others as ones to replay."""
     kept = plan.placement.kept
     stored: dict[Value, None] = {}
     for var in sorted(dict.fromkeys(var for var, _ in kept), key=lambda var: var.chunks is None):  # a whole one wins
         if var.number is not None and (value := recording.values[var.number]) is not None:
-            places = tuple(kept[var, chunk] for chunk in range(len(var.chunks) if var.chunks else 1))
-            value.pieces = [tensor_of((var, chunk), on_host) for chunk, on_host in enumerate(places)]
+            own = [(var, chunk) for chunk in range(len(var.chunks) if var.chunks else 1)]
+            pieces, places = zip(*(find(each, kept[each]) for each in own), strict=True)
+            value.pieces = list(pieces)
             value.stored, value.node, stored[value] = Stored(places, var.form), None, None
     for node in filter(None, recording.nodes):
         node.role = _replayed(node.role)
@@ -103,17 +106,29 @@ def _replayed(role: Any) -> Any:
 
 
 class Execution:
-    """Computes a recording. `targets` has the real tensor for each of `Graph.in_place`."""
+    """Computes a recording.
+
+    Args:
+        targets: The real tensor for each of `Graph.in_place`.
+        call: Calls all that allocates. If memory runs out, it may `spill` and call that again.
+    """
 
     def __init__(
-        self, executable: Executable, recording: Recording, offloader: Offloader, targets: Sequence[Tensor]
+        self,
+        executable: Executable,
+        recording: Recording,
+        offloader: Offloader,
+        targets: Sequence[Tensor],
+        call: Callable[..., Any] = operator.call,
     ) -> None:
         self.executable, self.placement, self.offloader = executable, executable.plan.placement, offloader
-        self.recording, self.turn = recording, 0
+        self.recording, self.turn, self.call = recording, 0, call
         self.numbers: list[Sequence[Any]] = []  # each entry's Python operands
         self.on_card: dict[Piece, Tensor] = {}
         self.on_host: dict[Piece, Tensor] = {}
         self.moving: dict[Piece, Transfer] = {}  # either way
+        self.spilled: dict[Piece, Tensor] = {}  # in RAM, although the plan has them on the card
+        self.in_use: Sequence[Var] = ()  # by all turns of the open phase
         self.moments: dict[Instruction, dict[int, list[Tensor]]] = defaultdict(dict)  # of the open phase, by chunk
         self.widened: list[Var] = []  # its totals that are being summed in float32
         program = self.placement.schedule.program
@@ -130,8 +145,39 @@ class Execution:
     def finish(self) -> list[Value]:
         """Return the values that now have data; the others can be made again from those."""
         self.advance(self.placement.turns.end + 1)
-        tensors = self.on_card, self.on_host
-        return store(self.executable.plan, self.recording, lambda piece, on_host: tensors[on_host][piece])
+        return store(self.executable.plan, self.recording, self._find)
+
+    def _find(self, piece: Piece, on_host: bool = True) -> tuple[Tensor | None, bool]:
+        """Return a piece, if it still exists, and whether it is in RAM. `on_host` says which of two copies."""
+        away = self.spilled.get(piece, self.on_host.get(piece) if on_host else None)
+        if away is not None:
+            return away, True
+        return (self.moving[piece].source if piece in self.moving else self.on_card.get(piece)), False
+
+    def spill(self, room: int) -> None:
+        """Move what waits for a later turn to RAM, up to `room` bytes. The run then goes on, more slowly."""
+        for piece in list(self.on_card):
+            var = piece[0]
+            if SMALL < var.size <= room and not (var.is_wanted or var in self.in_use):
+                self.spilled[piece] = self.offloader.offload(self.on_card[piece], overlap=False).finish()
+                del self.on_card[piece]
+                room -= var.size
+        self.offloader.drain()
+
+    def _take(self, piece: Piece) -> Tensor:
+        """Hand over a piece that the plan has on the card."""
+        if piece in self.spilled:
+            self.on_card[piece] = self.call(self.offloader.fetch, self.spilled[piece], False).finish()
+            del self.spilled[piece]
+        return self.on_card.pop(piece)
+
+    def _put_sources_back(self) -> None:
+        """After an error, return to each source the data that has not been used up."""
+        for var in self.placement.schedule.program.sources:
+            value = self._value(var.number)
+            pieces, places = zip(*(self._find((var, each)) for each in range(len(value.stored.on_host))), strict=True)
+            if all(each is not None for each in pieces):
+                value.pieces, value.stored = list(pieces), value.stored._replace(on_host=places)
 
     def advance(self, stop: int) -> None:
         """Take the turns before `stop`."""
@@ -142,6 +188,7 @@ class Execution:
                 self._take_turns(start, stop)
         except BaseException:
             self.offloader.drain()  # copies may be in flight to memory that is about to be freed
+            self._put_sources_back()
             raise
 
     def _value(self, number: Any) -> Any:
@@ -156,29 +203,32 @@ class Execution:
             for piece in transfers.written.get(turn, ()):
                 self.on_host[piece] = self.moving.pop(piece).finish()
             for piece in transfers.fetched.get(turn, ()):
-                self.moving[piece] = self.offloader.fetch(self.on_host[piece], overlap)
+                self.moving[piece] = self.call(self.offloader.fetch, self.on_host[piece], overlap)
             for piece in transfers.needed.get(turn, ()):
                 self.on_card[piece] = self.moving.pop(piece).finish()
             for piece in transfers.released.get(turn, ()):
                 del self.on_host[piece]
             if turn == turns.end:
                 return
+            self.in_use = schedule.shared.get(first := schedule.program.slots[index].first, ())
+            if self.spilled:
+                self.on_card |= {(var, 0): self._take((var, 0)) for var in self.in_use if (var, 0) in self.spilled}
             if schedule.segments[index].instructions:
                 self._take_turn(chunk, index)
-            if turn == turns.last[first := schedule.program.slots[index].first]:
-                self._finish_totals()
+            if turn == turns.last[first]:
+                self.call(self._finish_totals)
                 for var in schedule.released.get(first, ()):
                     del self.on_card[var, 0]
             for piece in transfers.offloaded.get(turn, ()):
-                self.moving[piece] = self.offloader.offload(self.on_card.pop(piece), overlap)
+                self.moving[piece] = self.offloader.offload(self._take(piece), overlap)
             for piece in transfers.dropped.get(turn, ()):
-                del self.on_card[piece]
+                self._take(piece)
 
     def _take_turn(self, chunk: int, index: int) -> None:
         segment, function = self.placement.schedule.segments[index], self.executable.function(index, chunk)
-        inputs = [self.on_card.pop((var, chunk)) for var in segment.arrivals]
+        inputs = [self._take((var, chunk)) for var in segment.arrivals]
         inputs += [self._shared(var) for var in function.inputs[len(inputs) :]]
-        results = dict(zip(function.outputs, function(inputs, self.numbers, chunk), strict=True))
+        results = dict(zip(function.outputs, function(inputs, self.numbers, chunk, self.call), strict=True))
         vectors: dict[Tensor, Tensor] = {}
         for instruction in function.merges:
             total = self.on_card.get((instruction.totals[0], 0))
@@ -208,7 +258,7 @@ class Execution:
             return
         if is_first := (var, 0) not in self.on_card:
             is_widened = instruction.merge is not Merge.GATHER and var.spec.dtype in HALVES
-            self.on_card[var, 0] = (var.spec.with_dtype(torch.float32) if is_widened else var.spec).empty()
+            self.on_card[var, 0] = self.call((var.spec.with_dtype(torch.float32) if is_widened else var.spec).empty)
             self.widened += [var] if is_widened else []
         total = self.on_card[var, 0]
         if instruction.merge is Merge.GATHER:

@@ -4,6 +4,7 @@ A recorded operation reads a snapshot, which makes the real tensor copy-on-write
 such a tensor, cannot grow it, and copies it on the default stream. So the sharing ends when a call returns.
 """
 
+import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,11 +12,32 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from onecard._torch import address_of, is_copy_on_write
+from onecard._torch import address_of, before_writing, is_copy_on_write
 from onecard.capture.specs import SMALL
-from onecard.capture.values import ON_CARD, Value
+from onecard.capture.values import ON_CARD, Value, break_copy_on_write
 
 _ALIGNED = 16  # elements, so that a copy suits the same kernels
+
+
+_borrowers = weakref.WeakSet[object]()
+_guards: list[torch.library.Library] = []
+
+
+def guard_snapshots(borrower: object, device: torch.device) -> None:
+    """Make CUDA's kernels for lists of tensors end copy-on-write before they write, as all others do.
+
+    An optimiser may step while a pass that will recompute from the old weights waits for backward.
+    """
+    if device.type == "cuda":
+        _borrowers.add(borrower)
+        _guards[:] = _guards or [before_writing(r"_(foreach|fused|amp)_\w+", break_copy_on_write)]
+
+
+def release_guard() -> None:
+    """Undo `guard_snapshots`, if none of its borrowers is left."""
+    gc.collect()
+    if not _borrowers:
+        _guards.clear()
 
 
 class Loans:

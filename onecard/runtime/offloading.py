@@ -64,6 +64,11 @@ class OffloadBufferPool:
         self._merge_gaps()
         return sum(stop - start for _, start, stop in self._gaps)
 
+    @property
+    def used(self) -> int:
+        """The other bytes."""
+        return self.size - self.free
+
     def reserve(self, size: int) -> None:
         """Have at least this many bytes free."""
         if size <= (free := self.free):

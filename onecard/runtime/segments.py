@@ -1,5 +1,6 @@
 """A segment as a pure function from tensors to tensors, which frees each value after its last use."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -57,17 +58,21 @@ class SegmentFunction:
             for instruction in instructions
         ]
 
-    def __call__(self, inputs: list[Any], numbers: Sequence[Sequence[Any]], piece: int) -> list[Tensor]:
-        """`numbers` has each entry's Python operands."""
+    def __call__(
+        self, inputs: list[Any], numbers: Sequence[Sequence[Any]], piece: int, call: Callable[..., Any] = operator.call
+    ) -> list[Tensor]:
+        """`numbers` has each entry's Python operands, and `call` calls each instruction's function."""
         values = inputs + self._blank
         inputs.clear()
         for function, reads, entry, is_stencil, writes, freed in self._code:
             if entry is None:
-                result = function([values[slot] for slot in reads], numbers)
+                result = call(function, [values[slot] for slot in reads], numbers)
             elif is_stencil:
-                result = function(*[values[slot] for slot in reads], *numbers[entry], piece)
+                result = call(function, *[values[slot] for slot in reads], *numbers[entry], piece)
             else:
-                result = function(*[values[slot] for slot in reads], *(numbers[entry] if entry >= 0 else (piece,)))
+                result = call(
+                    function, *[values[slot] for slot in reads], *(numbers[entry] if entry >= 0 else (piece,))
+                )
             if isinstance(result, Tensor):
                 values[writes[0][1]] = result
             else:

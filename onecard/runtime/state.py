@@ -7,10 +7,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from onecard._torch import kernels_only
-from onecard.capture.values import Node, Value, break_copy_on_write
+from onecard.capture.values import LOCK, Node, Value
 from onecard.planner.allocator import allocated
 from onecard.runtime.loans import Loans
 from onecard.runtime.offloading import Offloader
@@ -31,20 +30,6 @@ class Pass:
         self.on_later(self.later)
 
 
-@cache
-def _watch_optimizers() -> None:
-    """End copy-on-write before any optimiser steps.
-
-    An optimiser may step while a pass that would recompute from the old weights waits for backward.
-    """
-
-    @torch.compiler.disable
-    def before_a_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        break_copy_on_write(each for group in optimizer.param_groups for each in group["params"])
-
-    register_optimizer_step_pre_hook(before_a_step)
-
-
 class DeviceState:
     """One device's. Get it from `device_state`."""
 
@@ -56,14 +41,14 @@ class DeviceState:
         self.loans = Loans()
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.backward_passes: set[int] = set()  # that will compute what is pending when they end
-        _watch_optimizers()
 
     def idle(self, busy: Collection[Value | None] = ()) -> tuple[list[Value], int, int]:
         """Return the values with data that are not among `busy`, and their bytes on the card and on the host."""
-        values, sizes = [value for value in self.values if value.pieces and value not in busy], [0, 0]
-        for value in values:
-            for piece, on_host in zip(value.pieces or (), value.stored.on_host, strict=True):
-                sizes[on_host] += allocated(piece.nbytes)
+        with LOCK:
+            values, sizes = [value for value in self.values if value.pieces and value not in busy], [0, 0]
+            for value in values:
+                for piece, on_host in zip(value.pieces or (), value.stored.on_host, strict=True):
+                    sizes[on_host] += allocated(piece.nbytes)
         return values, sizes[False], sizes[True]
 
     def evict(self, values: list[Value], size: int) -> None:

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
-from onecard._torch import backward_pass_id, foreach_copy_, in_backward, kernels_only, when_backward_ends
+from onecard._torch import backward_pass_id, foreach_copy_, kernels_only, when_backward_ends
 from onecard.capture.graph import Recording, extract
 from onecard.capture.recorder import Backend, PendingWrite, Session, unrecorded
 from onecard.capture.specs import SMALL
 from onecard.capture.values import LOCK, Value, break_copy_on_write
 from onecard.messages import UserError, gib
-from onecard.planner.budget import Budget
+from onecard.planner.budget import Budget, Idle
 from onecard.planner.placement import Strategy
 from onecard.planner.search import Options, Plan, Planner
 from onecard.runtime.ahead import RunAhead
 from onecard.runtime.executor import Executable, Execution
+from onecard.runtime.loans import guard_snapshots
 from onecard.runtime.state import device_state
 from onecard.step.explanations import Trace, why_it_does_not_fit
 from onecard.step.fusing import Fusing
@@ -36,45 +37,39 @@ class DoesNotFit(UserError):
 class ScheduledBackend(Backend):
     """Runs one model's sessions on one device, as the scheduled step.
 
-    Args:
-        is_guest: The model is wrapped, in somebody else's loop. So it leaves room for all wrapped models on the device
-            and for their passes that wait for backward, and it leaves the user's tensors as they came.
-
     Attributes:
         must_fit: If no plan fits, raise `DoesNotFit`. Otherwise the one that comes nearest runs.
         card_name: The setting that the budget comes from, for that message.
         hint: A strategy to try before searching.
-        later: What the calls that follow the running one will hold, over what it holds.
         peak: The highest of all plans since the driver last reset it, in bytes.
         on_new_plan: Is called with each plan before it first runs.
     """
 
-    def __init__(
-        self, device: torch.device, options: Options, budget: Budget, fusing: Fusing, is_guest: bool = False
-    ) -> None:
-        self.device, self.options, self.budget, self.fusing, self.is_guest = device, options, budget, fusing, is_guest
+    def __init__(self, device: torch.device, options: Options, budget: Budget, fusing: Fusing) -> None:
+        self.device, self.options, self.budget, self.fusing = device, options, budget, fusing
         self.state, self.plans = device_state(device), Plans(device)
         self.pending = self.state.pending
         self.must_fit, self.card_name = False, ""
         self.hint: Strategy | None = None
-        self.later, self.peak = 0.0, 0
+        self.peak = 0
         self.on_new_plan: Callable[[Trace], None] = lambda trace: None
         self.latest: Executable | None = None
+        self.running: Execution | None = None
         self._ahead: RunAhead | None = None
+        guard_snapshots(self, device)
 
     def fixed(self, session: Session | None) -> int:
         """Return the bytes on the card that no plan can move, with the session's own."""
-        passes = (each.real for each in self.state.passes if each.session is not session or session is None)
-        others = sum(self.state.models.values()) + sum(passes) if self.is_guest else 0
-        return self.budget.fixed + others + (session.fixed if session else 0)
+        return self.budget.fixed + (session.fixed if session else 0)
 
-    def budget_for(self, session: Session, on_card: int = 0, on_host: int = 0) -> Budget:
-        """Return the budget of a session's next graph, while other values take `on_card` and `on_host` bytes."""
-        budget, fixed = self.budget, self.fixed(session)
-        later = self.later if not in_backward() else 0
-        between = int(max(0, (budget.card or 0) - fixed) * later / (1 + later))
-        floor = self.peak if budget.card is None else 0
-        return Budget(budget.card, budget.host - on_host, budget.reserved, fixed + on_card, between, floor)
+    def budget_for(self, session: Session | None) -> Budget:
+        """Return the budget of a session's next graph, without what other graphs' values take."""
+        budget = self.budget
+        return budget._replace(fixed=self.fixed(session), floor=self.peak if budget.card is None else 0, idle=Idle())
+
+    def after(self, held: int) -> int:
+        """Return the bytes that others will need between a call that holds so many and its backward pass."""
+        return 0
 
     def compute(
         self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite] = (), everything: bool = False
@@ -119,8 +114,11 @@ class ScheduledBackend(Backend):
         session.plans.append(plan)
         session.samples = session.samples or (plan.samples if plan.samples > 1 else None)
         self.peak = max(self.peak, plan.peak)
-        for value in (run or Execution(executable, recording, self.state.offloader, targets)).finish():
-            self.state.values[value] = None
+        self.running = run or Execution(executable, recording, self.state.offloader, targets, self.with_room)
+        try:
+            self.state.values.update(dict.fromkeys(self.running.finish()))
+        finally:
+            self.running = None
 
     @contextmanager
     def expecting(self, executable: Executable | None) -> Iterator[None]:
@@ -141,7 +139,7 @@ class ScheduledBackend(Backend):
     def _executable_for(self, session: Session, recording: Recording) -> Executable:
         """Return the plan to run. What other passes keep on the card goes to the host, if this gains enough by that."""
         idle, on_card, on_host = self.state.idle(set(recording.values))
-        budget, plans = self.budget_for(session, on_card, on_host), self.plans.of(recording.graph)
+        budget, plans = self.budget_for(session).less(on_card, on_host), self.plans.of(recording.graph)
         find = partial(plans.find, self.options, self.hint, lambda plan: self.on_new_plan(Trace.of(recording, plan)))
         is_fused = self.fusing.pays_for(plans, lambda fused: find(fused, budget), recording)
         executable = find(is_fused, budget)
@@ -149,7 +147,7 @@ class ScheduledBackend(Backend):
         if movable > SMALL and (
             plan.excess() > (0, 0) or plan.strategy.rule.max_read_ratio or plan.placement.predicted.moved
         ):
-            roomier = self.budget_for(session, on_card - movable, on_host + movable)
+            roomier = budget.less(-movable, movable)
             other = find(is_fused, roomier)
             needed = (
                 movable if budget.card is None else other.plan.placement.predicted.card + budget.fixed - budget.card
@@ -176,12 +174,18 @@ class ScheduledBackend(Backend):
             other = f"more RAM for offloading than the {gib(self.budget.host)} that memory.host allows"
             if self.options.offload == "none":
                 other = "the defaults of memory.offload and memory.recompute, which allow offloading"
-            why = why_it_does_not_fit(Trace.of(recording, plan), Planner(recording.graph, self.options).plan)
+            why = ""
+            if budget.fixed < budget.card:  # or no search could help
+                why = why_it_does_not_fit(Trace.of(recording, plan), Planner(recording.graph, self.options).plan)
             raise DoesNotFit(
                 f"This call does not fit memory.card={self.card_name}: it needs {gib(needed)}, of which "
                 f"{gib(budget.fixed)} are weights, inputs, the reserve and other passes, and {gib(budget.card)} "
-                f"are allowed. {why} Try a larger card, half precision, or {other}."
+                f"are allowed. {why}{self.holders()} Try a larger card, half precision, or {other}."
             )
+
+    def holders(self) -> str:
+        """Say who else holds the card's memory, as a sentence of a message."""
+        return ""
 
     def may_tile(self, tensor: torch.Tensor) -> bool:
         options, card = self.options, self.budget.card
@@ -201,15 +205,6 @@ class ScheduledBackend(Backend):
             self.state.evict([value], value.spec.nbytes)
         return value
 
-    def borrow(self, tensor: torch.Tensor, value: Value) -> None:
-        if self.is_guest:  # a task's tensors are the trainer's own, and may stay copy-on-write
-            self.state.loans.note(tensor, value)
-
-    def give_back(self, session: Session) -> None:
-        """Leave the tensors that were borrowed as they came."""
-        with LOCK, unrecorded(), kernels_only():
-            session.fixed += self.state.loans.give_back(partial(self.keep, is_idle=True))
-
     def make_room(self, session: Session, size: int) -> None:
         if size > SMALL and self.budget.card is not None and self.options.offload != "none":
             idle, on_card, on_host = self.state.idle()
@@ -227,4 +222,3 @@ class ScheduledBackend(Backend):
     def _end_backward(self, session: Session) -> None:
         session.finish()
         make_gradients_real(session)
-        self.give_back(session)

@@ -33,6 +33,7 @@ from onecard.step.backend import ScheduledBackend
 from onecard.step.estimates import Estimate, eager_estimate, scheduled_estimate
 from onecard.step.fusing import Fusing
 from onecard.step.gradients import make_gradients_real
+from onecard.step.guest_backend import GuestBackend
 from onecard.step.plans import Plans
 from onecard.step.rehearsal import Rehearsal
 from onecard.step.self_check import checked_kernels
@@ -70,7 +71,9 @@ class Driver:
         fusing = fusing or Fusing.allowed_by(memory, device)
         options = replace(memory.search_options(spans_replicas), rates=rates, fused=fusing.is_on, forced=forced)
         self.device, self.memory = device, memory
-        self.backend = ScheduledBackend(device, options, budget, fusing, is_guest)
+        self.is_guest = is_guest
+        backend: Any = (GuestBackend if is_guest else ScheduledBackend)(device, options, budget, fusing)
+        self.backend, backend.tighten = backend, self.tighten
         self.backend.card_name, self.backend.must_fit = memory.card, True
         self._allows_eager = memory.allows_eager and not (spans_replicas or forced)
         self._is_always_eager = self._allows_eager and (memory.step == "eager" or memory.recompute == "none")
@@ -127,11 +130,12 @@ class Driver:
         backend, sizes = self.backend, self._sizes[kind]
         if not sizes or backend.budget.card is None:
             return None
-        taken = backend.fixed(None) + backend.state.idle()[1] + fixed
+        budget = backend.budget_for(None)
+        taken = budget.fixed + backend.state.idle()[1] + fixed
         for size in sizes:
             if (growth := size.growth_to(inputs)) and (peak := size.peak) is not None:
-                tensors = taken + int(growth * (peak + backend.later * size.held))
-                if backend.budget.holds(tensors, taken + int(growth * size.reserved)):
+                tensors = taken + int(growth * peak) + backend.after(int(growth * size.held))
+                if budget.holds(tensors, taken + int(growth * size.reserved)):
                     backend.peak = max(backend.peak, tensors)
                     return size
         return None
@@ -153,9 +157,9 @@ class Driver:
         has_nothing_to_plan = not rehearsal.pending.graph.entries
         if self._is_always_eager or has_nothing_to_plan:
             return eager_estimate(rehearsal, backend.options.rates)
-        if eager and (backend.is_guest or not backend.options.fused):
+        if eager and (self.is_guest or not backend.options.fused):
             return eager
-        scheduled = scheduled_estimate(rehearsal, backend.options, backend.budget, backend.is_guest)
+        scheduled = scheduled_estimate(rehearsal, backend.options, backend.budget, self.is_guest)
         if eager is None:
             return scheduled
         fits = backend.budget.holds(scheduled.peak, scheduled.reserved.total)

@@ -16,6 +16,7 @@ from onecard.capture.modes import recording
 from onecard.capture.placeholder import Placeholder, placeholders_in, running_session
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
+from onecard.capture.values import LOCK
 from onecard.device.budgets import cap_allocator, card_budget, host_budget
 from onecard.device.cards import card_for
 from onecard.device.reserving import reserve, start_cublas
@@ -66,7 +67,7 @@ class Guest:
         self.text, self._largest, self._is_new_call = "", 0, False
         self._inputs = 0  # the bytes of the latest recorded call's
         self._devices: set[torch.device] = set()  # on which the model has had weights
-        self._later: dict[Hashable, float] = {}  # by a call's place in the step: `ScheduledBackend.later` last time
+        self._later: dict[Hashable, float] = {}  # by a call's place in the step: `GuestBackend.later` last time
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.memory, self.replicas, self.reserve, self.calls, self.forced)
@@ -129,9 +130,10 @@ class Guest:
         nodes, passes = {each.grad_fn for each in _tensors_of(result) if each.grad_fn}, driver.backend.state.passes
         if not nodes:
             return
-        for earlier in passes:
-            earlier.followed_by(held)
-        passes.add(own := Pass(session, real, partial(self._note_later, place, held)))
+        with LOCK:
+            for earlier in passes:
+                earlier.followed_by(held)
+            passes.add(own := Pass(session, real, partial(self._note_later, place, held)))
         self._later[place] = 0
         for node in nodes:
             node.register_prehook(partial(_end_with_backward, passes, own))
@@ -163,6 +165,7 @@ class Guest:
         resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
         budget = card_budget(memory.card, device, resident=resident)._replace(host=host_budget(memory.host))
         driver = self.drivers[device] = Driver(device, memory, budget, rates, is_guest=True, forced=self.forced)
+        driver.backend.look_at_the_card()
         driver.backend.on_new_plan = partial(Guest._on_new_plan, weakref.proxy(self), weakref.ref(module), device)
         return driver
 
@@ -214,4 +217,9 @@ def _make_real(tensor: Placeholder) -> None:
 
 def _end_with_backward(passes: weakref.WeakSet[Pass], own: Pass, _: Any) -> None:
     if not torch.is_grad_enabled():  # under create_graph another backward pass is to come
-        when_backward_ends(partial(passes.discard, own))
+        when_backward_ends(partial(_discard, passes, own))
+
+
+def _discard(passes: weakref.WeakSet[Pass], own: Pass) -> None:
+    with LOCK:
+        passes.discard(own)

@@ -80,7 +80,7 @@ def end_forward_pass(session: Session) -> None:
                 plan := planned(Planner(recording.graph, backend.options), backend.budget_for(session))
             )
             backend.on_new_plan(Trace.of(recording, plan))
-            store(plan, recording, lambda piece, on_host: piece[0].spec.meta)
+            store(plan, recording, lambda piece, on_host: (piece[0].spec.meta, on_host))
 
 
 def _pending(session: Session, results: Any) -> Recording | None:

@@ -55,7 +55,7 @@ def _batch_norm(
     for buffer, moment, factor in zip((running_mean, running_var), moments[0], (1, count / (count - 1)), strict=True):
         if buffer is not None:
             moved = buffer.data.lerp((moment[0].detach().flatten() * factor).to(buffer.dtype), momentum)
-            session.assign(buffer, session.value_of(moved)) if session else buffer.data.copy_(moved)
+            (session.write_later if session else Tensor.copy_)(buffer.data, moved)
     mean, variance = map(torch.cat, zip(*moments, strict=True))
     gain = (variance + eps).rsqrt() * (1 if weight is None else weight.view(mean.shape[1:]))
     y = (x - mean) * gain

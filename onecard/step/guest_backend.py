@@ -1,0 +1,154 @@
+"""The scheduled step in somebody else's loop, where the allocator has the last word.
+
+A plan is made for what is really free: the card, less the wrapped models, their passes that wait for backward, and
+whatever else the allocator has handed out. If memory runs out all the same, none of the user's Python is run again:
+
+1. All that waits on the card goes to RAM, the operation is called again, and the run goes on.
+2. If that was not enough, the graph is planned for less and starts again.
+
+Later calls then have the smaller budget.
+"""
+
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from onecard._torch import in_backward, kernels_only
+from onecard.capture.graph import Recording, extract_again
+from onecard.capture.recorder import PendingWrite, Session, unrecorded
+from onecard.capture.values import LOCK, Value
+from onecard.device.budgets import USABLE
+from onecard.device.out_of_memory import is_out_of_memory
+from onecard.device.reserving import allocator_retries, in_use, within_cap
+from onecard.messages import UserError, gib
+from onecard.planner.budget import Budget
+from onecard.step.backend import ScheduledBackend
+
+_STEPS = 64  # in which other people's memory is counted, as parts of the card, so that a plan serves again
+_MOST_UNSETTLED = 3  # runs in a row of one plan, in which the allocator had to empty its cache
+
+
+class GuestBackend(ScheduledBackend):
+    """Runs a wrapped model's sessions on one device, and leaves the user's tensors as they came.
+
+    Attributes:
+        later: What the calls that follow the running one will hold, over what it holds.
+        for_the_loop: The bytes that the loop itself has needed after a call, before its backward pass.
+        reach: The most that the allocator can have. None on a CPU, which only stands in for a card.
+        tighten: Lowers the budget, given the news for the user. It returns False if that cannot help.
+    """
+
+    later, for_the_loop, _was_short = 0.0, 0, False
+    reach: int | None = None
+    tighten: Callable[[str], bool]
+
+    def look_at_the_card(self) -> None:
+        """Note how much the allocator can have, under its cap and beside other programs."""
+        if self.device.type == "cuda":
+            self.reach = within_cap(self.device)
+
+    def fixed(self, session: Session | None) -> int:
+        with LOCK:
+            passes = (each.real for each in self.state.passes if each.session is not session or session is None)
+            return super().fixed(session) + sum(self.state.models.values()) + sum(passes)
+
+    def unseen(self, session: Session | None) -> int:
+        """Return the bytes that the allocator has handed out beyond all that we count."""
+        if not self.reach:
+            return 0
+        beyond, step = in_use(self.device) - self.fixed(session) - self.state.idle()[1], 1 + self.reach // _STEPS
+        return max(0, round(beyond / step)) * step
+
+    def budget_for(self, session: Session | None) -> Budget:
+        budget = super().budget_for(session)
+        if self.reach and budget.card is not None:
+            unseen = self.unseen(session)
+            card, reserved = int(USABLE * self.reach) - unseen, self.reach - unseen
+            budget = budget._replace(card=min(budget.card, card), reserved=min(budget.reserved or reserved, reserved))
+        if in_backward() or budget.card is None:
+            return budget
+        for_later = int(max(0, budget.card - budget.fixed) * self.later / (1 + self.later))
+        return budget._replace(between=for_later + self.for_the_loop)
+
+    def after(self, held: int) -> int:
+        return int(self.later * held) + self.for_the_loop
+
+    def holders(self) -> str:
+        models, unseen = sum(self.state.models.values()), self.unseen(None)
+        others = f", and other tensors of this program hold {gib(unseen)} of {gib(self.reach or 0)}" * bool(unseen)
+        return f" Wrapped models take {gib(models)} with the room for their optimisers{others}."
+
+    def compute(
+        self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite] = (), everything: bool = False
+    ) -> None:
+        try:
+            super().compute(session, wanted, writes, everything)
+        except Exception as error:
+            if not (isinstance(error, UserError) or is_out_of_memory(error)):
+                with suppress(Exception):  # the plain step would have made the writes before the line that fails
+                    for write in writes:
+                        super().compute(session, (), [write])
+            raise
+
+    def run(self, session: Session, recording: Recording, targets: list[torch.Tensor]) -> None:
+        retries = allocator_retries(self.device)
+        while True:
+            try:
+                super().run(session, recording, targets)
+                break
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                is_least = bool(self.latest and self.latest.plan.excess()[1])
+                if is_least or not (self._plan_for_less() and (again := extract_again(recording))):
+                    error.add_note(f"onecard has no smaller plan to go on with.{self.holders()}")
+                    raise
+            recording = again
+            gc.collect()  # the failed run's tensors
+        assert self.latest is not None
+        self.latest.unsettled = self.latest.unsettled + 1 if allocator_retries(self.device) > retries else 0
+        if self._was_short:
+            self._plan_for_less()
+        elif self.latest.unsettled == _MOST_UNSETTLED:
+            self._plan_for_less("The card's allocator keeps emptying its cache, which is slow, so the run goes on")
+
+    def _plan_for_less(self, news: str = "The card ran out of memory, so the run goes on") -> bool:
+        self.look_at_the_card()
+        self._was_short, self.peak = False, min(self.peak, self.budget.card or 0)
+        return self.tighten(news)
+
+    def with_room(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function. If memory runs out, move all that waits to RAM and call it again."""
+        try:
+            return function(*args)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        self._was_short = True
+        if self.options.offload != "none":
+            self.vacate()
+            if self.running:
+                self.running.spill(self.budget.host - self.state.offloader.pool.used)
+        return function(*args)
+
+    def vacate(self) -> None:
+        """Move the values that no running graph needs to RAM, as far as there is room."""
+        with LOCK, unrecorded():
+            idle, _, on_host = self.state.idle(set(self.running.recording.values) if self.running else ())
+            self.state.evict(idle, self.budget.host - on_host)
+
+    def borrow(self, tensor: torch.Tensor, value: Value) -> None:
+        self.state.loans.note(tensor, value)
+
+    def give_back(self, session: Session) -> None:
+        """Leave the tensors that were borrowed as they came."""
+        with LOCK, unrecorded(), kernels_only():
+            session.fixed += self.state.loans.give_back(partial(self.keep, is_idle=True))
+
+    def _end_backward(self, session: Session) -> None:
+        super()._end_backward(session)
+        self.give_back(session)
