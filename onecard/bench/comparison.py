@@ -16,11 +16,9 @@ from torch.optim import Optimizer
 
 from onecard.bench.trial import random_batch, random_model, samples_at_once
 from onecard.bench.trick import KeyedPlain, SubBatch, Trick, TrickStep
-from onecard.capture.specs import CPU
 from onecard.device.precision import Precision
 from onecard.device.reserving import reserve
 from onecard.step.buffers import norm_layers
-from onecard.step.optimizers import move, state_tensors
 from onecard.step.self_check import LEAST_TOLERANCE
 from onecard.trainer.buffers import copy_to_host
 from onecard.trainer.dropout import KeyedDropout
@@ -194,19 +192,15 @@ class Planned(Trick):
         self.losses: dict[Loss, int] = {}
 
     def optimizer(self, optimizer: Optimizer) -> Optimizer:
-        """Remember the optimiser, and bring its state back to the card before each of its steps."""
+        """Remember the optimiser, whose state a plan may offload."""
         self.optimizers.append(optimizer)
-        device = optimizer.param_groups[0]["params"][0].device
-        optimizer.register_step_pre_hook(lambda *_: move(state_tensors(optimizer), device))
         return optimizer
 
     def step(self, batch: SubBatch) -> None:
         """Leave the batch's gradient in `.grad`. The first call makes the runner."""
         if not self.runner:
-            self.runner = runner_for(batch.task, batch.model, batch.precision, self.savings, len(self.optimizers))
+            self.runner = runner_for(batch.task, batch.model, batch.precision, self.savings, self.optimizers)
             if self.savings.budget:
                 reserve(batch.device, self.savings.reserved, batch.model.parameters())
         update, one = self.losses.setdefault(batch.function, len(self.losses)), torch.ones_like(batch.totals["samples"])
-        if self.runner.driver.offloads_optimizer(update):
-            move((each for optimizer in self.optimizers for each in state_tensors(optimizer)), CPU)
         batch.losses.append(self.runner(batch.function, batch.replicas, batch.totals, one, update)["loss"])

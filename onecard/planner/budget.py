@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 
 class Idle(NamedTuple):
-    """What offloading the optimiser's state frees on the card, and what it costs in RAM and time."""
+    """The bytes of the optimisers' state that could wait in RAM, and the time that this would add to a call."""
 
-    card: int = 0
-    host: int = 0
+    size: int = 0
     seconds: float = 0
 
 

@@ -43,8 +43,8 @@ def layers_in_words(names: Sequence[str]) -> str:
     return some(shortened, _MOST_LAYERS)
 
 
-def describe_call(plan: Plan, tiled: Sequence[str]) -> str:
-    """Describe a forward pass, with the backward pass that is predicted for it."""
+def describe_call(plan: Plan, tiled: Sequence[str], state: int = 0) -> str:
+    """Describe a forward pass, with its predicted backward pass. `state` is the optimisers' bytes in RAM."""
     card, figures = plan.budget.card, plan.placement.predicted
     has_blocks = any(each.role.block for each in plan.placement.schedule.program.instructions)
     savings = [*savings_of(plan.strategy), *(["recomputing the named blocks"] if has_blocks else [])]
@@ -52,7 +52,7 @@ def describe_call(plan: Plan, tiled: Sequence[str]) -> str:
     lines = [
         f"Plan for {'the least memory' if card is None else f'a tensor budget of {gib(card)}'} (counted, not measured)",
         row("peak", f"{gib(plan.peak)}, of which {gib(plan.fixed)} are weights, inputs, the reserve and other passes"),
-        row("offloaded in RAM", gib(figures.host)),
+        row("offloaded in RAM", gib(figures.host) + f", and {gib(state)} of the optimiser's state" * (state > 0)),
         row("savings", "none are needed" if is_plain else ", ".join(savings)),
     ]
     return "\n".join([*lines, row("in tiles", layers_in_words(tiled))] if tiled else lines)

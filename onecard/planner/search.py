@@ -73,7 +73,7 @@ class Plan:
     @property
     def fixed(self) -> int:
         """The bytes on the card that are not in the graph."""
-        return self.budget.fixed - self.idle.card
+        return self.budget.fixed - self.idle.size
 
     @property
     def peak(self) -> int:
@@ -83,7 +83,7 @@ class Plan:
     @property
     def host(self) -> int:
         """The peak in RAM, in bytes."""
-        return self.placement.predicted.host + self.idle.host
+        return self.placement.predicted.host + self.idle.size
 
     @property
     def seconds(self) -> float:
@@ -200,7 +200,7 @@ class Planner:
 
     def _over_grids(self, budget: Budget, best: Plan) -> Plan:
         """Try ever more tiles, if the best plan so far does not fit or is held back by the size of one sample."""
-        room = max(budget.card or 0, budget.floor) - budget.fixed + budget.idle.card
+        room = max(budget.card or 0, budget.floor) - budget.fixed + budget.idle.size
         sample = self.flow.largest_sample
         if best.excess() == (0, 0) or budget.card is None:
             is_worth_it = not best.strategy.grid and sample > _WORTH_TILING * room
@@ -248,7 +248,7 @@ class Planner:
             return
         # Any operation on the largest value has at least that and a result on the card.
         room, per_sample = (
-            max(budget.card, budget.floor) - budget.fixed + budget.idle.card,
+            max(budget.card, budget.floor) - budget.fixed + budget.idle.size,
             2 * self.flow.largest[samples] / samples,
         )
         for size in [size for size in sizes if size * per_sample <= room] or sizes[-1:]:
@@ -315,7 +315,9 @@ class Planner:
 
     def _within(self, strategy: Strategy, budget: Budget, limit: int | None) -> Plan:
         """Offload what is beyond `limit`, or nothing if that is None, unless the user has said otherwise."""
-        room = None if limit is None else max(0, limit - budget.fixed + budget.idle.card * strategy.offload_idle)
+        if self.options.offload == "all":
+            strategy = replace(strategy, offload_idle=budget.idle.size > 0)
+        room = None if limit is None else max(0, limit - budget.fixed + budget.idle.size * strategy.offload_idle)
         return self.placed(replace(strategy, room={"auto": room, "none": None, "all": 0}[self.options.offload]), budget)
 
     def placed(self, strategy: Strategy, budget: Budget) -> Plan:
@@ -334,7 +336,7 @@ def _matters(name: str, best: Plan, is_short: bool) -> bool:
     if name in ("flops", "hold_near", "depth"):
         return best.strategy.rule.max_read_ratio > 0 or (name == "hold_near" and is_short)
     return {
-        "offload_idle": best.budget.idle.card > 0,
+        "offload_idle": best.budget.idle.size > 0,
         "for_copies": best.placement.predicted.host > 0,
         "longest_first": best.host > best.budget.host,
         "hoist": is_short and best.placement.schedule.program.chunks is not None,

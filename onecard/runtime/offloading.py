@@ -13,6 +13,7 @@ memory is needed and the same code is tested.
 """
 
 import mmap
+import sys
 import weakref
 from collections import deque
 from contextlib import suppress
@@ -49,6 +50,7 @@ class OffloadBufferPool:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.limit = sys.maxsize  # beyond which it grows by no more than it must
         self.buffers: list[Tensor] = []
         self._gaps: list[tuple[int, int, int]] = []  # (buffer, start, stop), in order
         self._returned: deque[tuple[int, int, int]] = deque()  # by the garbage collector, at any time
@@ -88,7 +90,7 @@ class OffloadBufferPool:
         size = allocated(tensor.nbytes)
         self._merge_gaps()
         if not any(stop - start >= size for _, start, stop in self._gaps):
-            self._grow(max(size, allocated(self.size // _GROWTH)))
+            self._grow(max(size, allocated(min(self.size // _GROWTH, self.limit - self.size))))
         place = next(place for place, (_, start, stop) in enumerate(self._gaps) if stop - start >= size)
         buffer, start, stop = self._gaps[place]
         self._gaps[place] = buffer, start + size, stop

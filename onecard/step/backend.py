@@ -24,6 +24,7 @@ from onecard.runtime.state import device_state
 from onecard.step.explanations import Trace, why_it_does_not_fit
 from onecard.step.fusing import Fusing
 from onecard.step.gradients import make_gradients_real
+from onecard.step.optimizers import OptimizerState
 from onecard.step.plans import Plans
 
 _LARGE = 1 / 4  # of the card
@@ -38,6 +39,7 @@ class ScheduledBackend(Backend):
     """Runs one model's sessions on one device, as the scheduled step.
 
     Attributes:
+        optimizers: Those whose state is counted as it is, and may be offloaded.
         must_fit: If no plan fits, raise `DoesNotFit`. Otherwise the one that comes nearest runs.
         card_name: The setting that the budget comes from, for that message.
         hint: A strategy to try before searching.
@@ -49,6 +51,7 @@ class ScheduledBackend(Backend):
         self.device, self.options, self.budget, self.fusing = device, options, budget, fusing
         self.state, self.plans = device_state(device), Plans(device)
         self.pending = self.state.pending
+        self.optimizers = weakref.WeakSet[OptimizerState]()
         self.must_fit, self.card_name = False, ""
         self.hint: Strategy | None = None
         self.peak = 0
@@ -60,12 +63,29 @@ class ScheduledBackend(Backend):
 
     def fixed(self, session: Session | None) -> int:
         """Return the bytes on the card that no plan can move, with the session's own."""
-        return self.budget.fixed + (session.fixed if session else 0)
+        state = sum(each.on_card(self.device) for each in self.optimizers)
+        return self.budget.fixed + state + (session.fixed if session else 0)
 
     def budget_for(self, session: Session | None) -> Budget:
         """Return the budget of a session's next graph, without what other graphs' values take."""
-        budget = self.budget
-        return budget._replace(fixed=self.fixed(session), floor=self.peak if budget.card is None else 0, idle=Idle())
+        floor = self.peak if self.budget.card is None else 0
+        return self.budget._replace(host=self.host, fixed=self.fixed(session), floor=floor, idle=self.idle())
+
+    @property
+    def host(self) -> int:
+        """The bytes of RAM that the optimisers' state leaves for offloading."""
+        return self.budget.host - sum(each.in_ram for each in self.optimizers)
+
+    def idle(self) -> Idle:
+        """Return the optimisers' state that is on the card, and that the settings allow to wait in RAM."""
+        size = sum(each.movable(self.device) for each in self.optimizers)
+        may_leave = self.options.offload == "all" or (self.options.offload == "auto" and size <= self.host)
+        return Idle(size, 2 * size / self.options.rates.link) if may_leave else Idle()
+
+    def offload_optimizers(self) -> None:
+        """Keep the optimisers' state in RAM from now on."""
+        for each in self.optimizers:
+            each.offload(self.device)
 
     def after(self, held: int) -> int:
         """Return the bytes that others will need between a call that holds so many and its backward pass."""
@@ -113,7 +133,7 @@ class ScheduledBackend(Backend):
         del ahead
         session.plans.append(plan)
         session.samples = session.samples or (plan.samples if plan.samples > 1 else None)
-        self.peak = max(self.peak, plan.peak)
+        self.peak, self.state.offloader.pool.limit = max(self.peak, plan.peak), self.host
         self.running = run or Execution(executable, recording, self.state.offloader, targets, self.with_room)
         try:
             self.state.values.update(dict.fromkeys(self.running.finish()))
@@ -160,7 +180,10 @@ class ScheduledBackend(Backend):
         if varying := executable.varying_entries(recording):
             plans.leave_unfused(varying)
         else:
-            self._require_fit(executable.plan, budget, recording)
+            size = budget.idle.size * executable.plan.strategy.offload_idle
+            self._require_fit(executable.plan, budget.less(-size, size), recording)
+            if size:
+                self.offload_optimizers()
             if self.fusing.compile(executable, recording):
                 return executable
         return self._executable_for(session, recording)
@@ -200,17 +223,15 @@ class ScheduledBackend(Backend):
 
     def keep(self, value: Value, is_idle: bool = False) -> Value:
         self.state.values[value] = None
-        _, _, on_host = self.state.idle() if is_idle and value.spec.nbytes > SMALL else (0, 0, self.budget.host)
-        if self.options.offload != "none" and on_host + value.spec.nbytes <= self.budget.host:
+        _, _, on_host = self.state.idle() if is_idle and value.spec.nbytes > SMALL else (0, 0, self.host)
+        if self.options.offload != "none" and on_host + value.spec.nbytes <= self.host:
             self.state.evict([value], value.spec.nbytes)
         return value
 
     def make_room(self, session: Session, size: int) -> None:
         if size > SMALL and self.budget.card is not None and self.options.offload != "none":
             idle, on_card, on_host = self.state.idle()
-            self.state.evict(
-                idle, min(self.fixed(session) + on_card + size - self.budget.card, self.budget.host - on_host)
-            )
+            self.state.evict(idle, min(self.fixed(session) + on_card + size - self.budget.card, self.host - on_host))
 
     def join_backward(self, session: Session) -> None:
         if (task := backward_pass_id()) not in self.state.backward_passes:

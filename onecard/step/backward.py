@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from onecard.capture.placeholder import running_session
 from onecard.capture.specs import map_tensors, tensors_in
-from onecard.device.budgets import card_budget
+from onecard.device.budgets import card_budget, host_budget
 from onecard.device.cards import native_precision, precision_for
 from onecard.device.out_of_memory import OutOfMemory
 from onecard.device.precision import Precision
@@ -18,7 +18,7 @@ from onecard.step.backend import DoesNotFit
 from onecard.step.blocks import labelled
 from onecard.step.guest import Guest
 from onecard.step.hooks import add_hooks
-from onecard.step.optimizers import count_optimizers, weight_bytes
+from onecard.step.optimizers import state_of, weight_bytes
 from onecard.step.settings import MemoryConfig
 from onecard.step.wrapping import apply_settings
 
@@ -33,6 +33,7 @@ class _BothPasses(nn.Module):
     def forward(self, batch: Sequence[Any], scale: float | Tensor) -> Tensor:
         session, device, precision = running_session(), next(self.parameters()).device, self.precision
         if session:
+            session.fixed += sum(each.nbytes for each in self.parameters() if each.grad is not None)
             batch = map_tensors(lambda each: deferred_copy(session, [each]), batch)
         with labelled(session, self.model, self.blocks), precision.autocast(device):
             losses = self.loss(self.model, *precision.send(batch, device))
@@ -53,7 +54,7 @@ class Backward:
         model: On its device, and with each module in the mode in which it will train.
         loss: `loss(model, *batch)` gives each sample's loss, with shape [N], or the batch's as one number.
         example: A batch of the largest shapes. Only its size is looked at, to refuse early what cannot fit.
-        optimizer: Only looked at, to count its state. You step it yourself.
+        optimizer: Its state is counted, and waits in RAM where the card has no room for it. You step it yourself.
         settings: The `memory` keys, as on the command line: `["memory.card=4GB"]`.
 
     Raises:
@@ -77,13 +78,14 @@ class Backward:
         wanted = "fp64" if first.dtype == torch.float64 else memory.precision
         self._precision = precision_for(wanted, self._device, native_precision(self._device))
 
-        # foreach is what a card does by default, and needs the most memory.
-        state_sizes, stepping = count_optimizers([optimizer], foreach=True, fused=None, capturable=False)
-        gradients = sum(each.nbytes for each in model.parameters() if each.requires_grad)
-        reserve = max(stepping.peak - gradients, sum(state_sizes) + gradients)  # for accumulation too
+        state = state_of(optimizer)
+        movable = state.movable(self._device)
+        if memory.offload != "none" and movable <= host_budget(memory.host):
+            movable = state.in_flight
         least = (
             weight_bytes(model)
-            + reserve
+            + sum(each.nbytes for each in model.parameters() if each.requires_grad)
+            + movable
             + sum(each.nbytes // max(1, len(each)) for each in tensors_in(example) if each.ndim)
         )
         if not card_budget(memory.card, self._device, resident=least).holds(least, least):
@@ -92,7 +94,8 @@ class Backward:
                 f"take {gib(least)}. Name a larger card."
             )
         self._step = _BothPasses(model, loss, self._precision, apply_settings(model, memory))
-        self._guest = Guest(memory, reserve=reserve)
+        self._guest = Guest(memory, reserve=0)
+        self._guest.take([optimizer])
         self._driver = self._guest.driver_for(self._device, model, 0)
         add_hooks(self._guest, {"": self._step})
 

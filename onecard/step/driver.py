@@ -80,7 +80,7 @@ class Driver:
         self._needs_check = memory.self_check
         self._chosen: dict[Hashable, Strategy | None] = {}
         self._sizes: dict[Hashable, list[KnownSize]] = defaultdict(list)
-        self._forces_chosen = self._is_tightened = self._always_offloads_optimizer = False
+        self._forces_chosen = self._is_tightened = False
         self.eager_size: KnownSize | None = None  # which showed that the latest call fits eagerly
 
     # While the program runs
@@ -108,8 +108,7 @@ class Driver:
         backend.hint = self._chosen.get(kind)
         if self._forces_chosen:
             backend.options = replace(backend.options, forced=backend.hint)
-        offloaded = backend.budget.idle.card if self.offloads_optimizer(kind) else 0
-        return Session(backend, fixed=fixed - offloaded)
+        return Session(backend, fixed=fixed)
 
     def finish(self, session: Session | None, results: T) -> T:
         """Compute all that a call has recorded, and return its results as real tensors."""
@@ -139,10 +138,6 @@ class Driver:
                     backend.peak = max(backend.peak, tensors)
                     return size
         return None
-
-    def offloads_optimizer(self, kind: Hashable) -> bool:
-        """Return whether the optimiser's state must wait in RAM during such a call."""
-        return self._always_offloads_optimizer or bool((strategy := self._chosen.get(kind)) and strategy.offload_idle)
 
     # Ahead of time
 
@@ -227,9 +222,7 @@ class Driver:
         peak = backend.peak or (0 if self._is_tightened else budget.card)
         if self._is_always_eager or not peak or peak > (budget.card or 0):  # then its plan was the least already
             return False
-        if not self._is_tightened and self.memory.offload != "none" and 0 < budget.idle.host <= budget.host:
-            self._always_offloads_optimizer, budget = True, budget._replace(host=budget.host - budget.idle.host)
-        fixed = backend.fixed(None) - (budget.idle.card if self._always_offloads_optimizer else 0)
+        fixed = backend.fixed(None) - backend.idle().size
         card = max(int(_TIGHTER * peak), min(peak - 1, (peak + fixed) // 2))  # the weights cannot shrink
         backend.budget, backend.must_fit, backend.plans = budget._replace(card=card), False, Plans(self.device)
         self._chosen, self._is_tightened, self._needs_check = {}, True, self.memory.self_check

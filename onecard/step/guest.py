@@ -3,13 +3,14 @@
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from onecard._torch import in_backward, in_func_transform, tree_leaves, when_backward_ends
 from onecard.capture.modes import recording
@@ -29,6 +30,7 @@ from onecard.runtime.state import Pass, device_state
 from onecard.step.driver import Driver
 from onecard.step.explanations import Trace, tiled_layers
 from onecard.step.gradients import await_gradients, leave_last_place_free, make_gradients_real
+from onecard.step.optimizers import OptimizerState, state_of
 from onecard.step.replicas import by_replica
 from onecard.step.self_check import unseen_by_the_caller
 from onecard.step.settings import MemoryConfig
@@ -66,7 +68,10 @@ class Guest:
         self.traces: list[Trace] = []
         self.text, self._largest, self._is_new_call = "", 0, False
         self._inputs = 0  # the bytes of the latest recorded call's
-        self._devices: set[torch.device] = set()  # on which the model has had weights
+        self._weights: dict[torch.device, int] = {}  # in bytes, for each device on which the model has had any
+        self._trainable: dict[torch.device, int] = {}
+        self._learns = False  # whether it has been called with gradients. A moving average never is.
+        self.optimizers = weakref.WeakSet[OptimizerState]()
         self._later: dict[Hashable, float] = {}  # by a call's place in the step: `GuestBackend.later` last time
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -94,6 +99,9 @@ class Guest:
         later = min(_MOST_CALLS - 1, max(stated, self._later.get(place, 0)))
         driver.backend.later = later if torch.is_grad_enabled() else 0
         kind = id(module), module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
+        if torch.is_grad_enabled() and not self._learns:
+            self._learns = True
+            self._claim_room()
         if session := driver.start(kind, tensors, inputs):
             if is_the_model:
                 self.count_weights(module)
@@ -141,17 +149,30 @@ class Guest:
     def _note_later(self, place: Hashable, held: int, later: int) -> None:
         self._later[place] = round(later / max(1, held), 1)
 
+    def take(self, optimizers: Iterable[Optimizer]) -> None:
+        """Count these optimisers' state as it is, and let plans offload it."""
+        for state in map(state_of, optimizers):
+            state.users.add(self)
+            self.optimizers.add(state)
+
     def count_weights(self, model: nn.Module) -> None:
-        """Tell each device what the model takes of it, with the room that is left for its optimiser."""
-        sizes: dict[torch.device, int] = defaultdict(int)
+        """Note what the model takes of each device."""
+        self._weights = defaultdict(int, dict.fromkeys(self._weights, 0))
+        self._trainable = defaultdict(int)
         for tensor in (*model.parameters(), *model.buffers()):
             _require_supported(tensor)
             if not nn.parameter.is_lazy(tensor):
-                has_state = tensor.requires_grad and self.reserve is None
-                sizes[tensor.device] += allocated(tensor.nbytes) * (1 + FOR_THE_OPTIMISER * has_state)
-        self._devices.update(sizes)
-        for device in self._devices:
-            device_state(device).models[self] = sizes[device] + (self.reserve or 0) if device in sizes else 0
+                self._weights[tensor.device] += (size := allocated(tensor.nbytes))
+                self._trainable[tensor.device] += size * tensor.requires_grad
+        self._claim_room()
+
+    def _claim_room(self) -> None:
+        """Tell each device of the weights and the optimisers. Without those, guess at one if the model learns."""
+        guessed = FOR_THE_OPTIMISER * (self._learns and not self.optimizers)
+        for device, size in self._weights.items():
+            room = guessed * self._trainable[device] if self.reserve is None else self.reserve
+            device_state(device).models[self] = size and size + room
+            device_state(device).optimizers.update(self.optimizers)
 
     def driver_for(self, device: torch.device, module: nn.Module, inputs: int) -> Driver:
         """Make a device's driver. The budget `auto` is what was free before the module and its inputs came."""
@@ -165,6 +186,7 @@ class Guest:
         resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
         budget = card_budget(memory.card, device, resident=resident)._replace(host=host_budget(memory.host))
         driver = self.drivers[device] = Driver(device, memory, budget, rates, is_guest=True, forced=self.forced)
+        driver.backend.optimizers = device_state(device).optimizers
         driver.backend.look_at_the_card()
         driver.backend.on_new_plan = partial(Guest._on_new_plan, weakref.proxy(self), weakref.ref(module), device)
         return driver
@@ -173,7 +195,8 @@ class Guest:
         """Keep a plan for `explain`. Reserve for and describe only a large forward pass: a call may have many plans."""
         self.traces, self._is_new_call = [*([] if self._is_new_call else self.traces[-_MOST_TRACES:]), trace], False
         if not in_backward() and (peak := trace.plan.placement.predicted.card) >= self._largest // 2:
-            self._largest, self.text = peak, describe_call(trace.plan, tiled_layers(trace))
+            in_ram = trace.plan.idle.size + sum(each.in_ram for each in device_state(device).optimizers)
+            self._largest, self.text = peak, describe_call(trace.plan, tiled_layers(trace), in_ram)
             log.info(self.text)
             if device.type == "cuda" and (model := module()):
                 # The block serves one stream, and the loop may load its next batches on another.

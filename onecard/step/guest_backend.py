@@ -54,7 +54,11 @@ class GuestBackend(ScheduledBackend):
     def fixed(self, session: Session | None) -> int:
         with LOCK:
             passes = (each.real for each in self.state.passes if each.session is not session or session is None)
-            return super().fixed(session) + sum(self.state.models.values()) + sum(passes)
+            return super().fixed(session) + sum(self.state.models.values()) + sum(passes) + self._gradients()
+
+    def _gradients(self) -> int:
+        """Return the bytes of the gradients that the optimisers which wrap was given have now."""
+        return sum(each.gradients(self.device) for each in self.optimizers)
 
     def unseen(self, session: Session | None) -> int:
         """Return the bytes that the allocator has handed out beyond all that we count."""
@@ -72,13 +76,16 @@ class GuestBackend(ScheduledBackend):
         if in_backward() or budget.card is None:
             return budget
         for_later = int(max(0, budget.card - budget.fixed) * self.later / (1 + self.later))
-        return budget._replace(between=for_later + self.for_the_loop)
+        # Many loops drop the last step's gradients only just before backward, which then gets a plan of its own.
+        old = self._gradients() * torch.is_grad_enabled()
+        return budget._replace(fixed=budget.fixed - old, between=for_later + self.for_the_loop + old)
 
     def after(self, held: int) -> int:
-        return int(self.later * held) + self.for_the_loop
+        return int(self.later * held) + self.for_the_loop + self._gradients() * torch.is_grad_enabled()
 
     def holders(self) -> str:
-        models, unseen = sum(self.state.models.values()), self.unseen(None)
+        models = sum(self.state.models.values()) + sum(each.on_card(self.device) for each in self.optimizers)
+        unseen = self.unseen(None)
         others = f", and other tensors of this program hold {gib(unseen)} of {gib(self.reach or 0)}" * bool(unseen)
         return f" Wrapped models take {gib(models)} with the room for their optimisers{others}."
 
@@ -132,14 +139,14 @@ class GuestBackend(ScheduledBackend):
         if self.options.offload != "none":
             self.vacate()
             if self.running:
-                self.running.spill(self.budget.host - self.state.offloader.pool.used)
+                self.running.spill(self.host - self.state.offloader.pool.used)
         return function(*args)
 
     def vacate(self) -> None:
         """Move the values that no running graph needs to RAM, as far as there is room."""
         with LOCK, unrecorded():
             idle, _, on_host = self.state.idle(set(self.running.recording.values) if self.running else ())
-            self.state.evict(idle, self.budget.host - on_host)
+            self.state.evict(idle, self.host - on_host)
 
     def borrow(self, tensor: torch.Tensor, value: Value) -> None:
         self.state.loans.note(tensor, value)

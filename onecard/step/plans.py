@@ -81,13 +81,14 @@ class Plans:
 
 def _suits(plan: Plan, budget: Budget) -> bool:
     """Whether a plan that was made for other budget fits these, and is about as quick as one for them would be."""
-    if plan.host > max(0, budget.host) and plan.budget.host != budget.host:
+    idle = budget.idle.size * plan.strategy.offload_idle  # nothing, once the plan has run
+    if plan.placement.predicted.host + idle > max(0, budget.host) and plan.budget.host != budget.host:
         return False
     if budget.card is None or plan.budget.card is None:
         return True
     room, room_then = (
-        budget.card - budget.fixed - budget.between,
-        plan.budget.card - plan.budget.fixed - plan.budget.between,
+        budget.card - budget.fixed + idle - budget.between,
+        plan.budget.card - plan.fixed - plan.budget.between,
     )
     fits = room >= room_then or plan.peak + room_then - room <= budget.card // 2
     is_quickest = plan.excess() == (0, 0) and not (plan.strategy.rule.max_read_ratio or plan.placement.predicted.moved)

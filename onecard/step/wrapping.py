@@ -1,9 +1,11 @@
 """`wrap`, `unwrap` and `explain`: the savings for any network, in the caller's own loop."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from onecard.capture.specs import CPU
 from onecard.device.budgets import card_budget, host_budget
@@ -19,16 +21,26 @@ from onecard.step.settings import MemoryConfig
 M = TypeVar("M", bound=nn.Module)
 
 
-def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, calls: int = 1, **memory: Any) -> M:
+def wrap(
+    model: M,
+    *,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    replicas: int = 1,
+    reserve: str | float | None = None,
+    calls: int = 1,
+    **memory: Any,
+) -> M:
     """Make `model` compute what it does now, within a memory budget. It is changed in place, and returned.
 
     It keeps its class, attributes, parameters and state dict. Its Python runs once for each call, as before, and
     `print(model)` shows the plan. Precision follows the caller's autocast.
 
     Args:
+        optimizer: The optimiser that trains it, or several. Their state is counted as it is, and waits in RAM where
+            the card has no room for it. You step them as before.
         replicas: Give BatchNorm the statistics of so many GPUs under DataParallel.
-        reserve: The room to leave on the card for the optimiser and other code, such as `"1GB"`. By default, enough for
-            Adam and for accumulating gradients.
+        reserve: The room to leave on the card for the optimiser and other code, such as `"1GB"`. By default, and
+            without `optimizer`, enough for Adam and for accumulating gradients.
         calls: How many calls come before one backward. It is learnt in the first step, which may be too late.
         memory: The `memory` keys, such as `card="8GB"`, `host="12GB"`, `chunk=16` and `compile=True`.
 
@@ -45,10 +57,14 @@ def wrap(model: M, *, replicas: int = 1, reserve: str | float | None = None, cal
         raise UserError("wrap takes its precision from the caller. Use torch.autocast, and leave precision= out.")
     for name, value in (("replicas", replicas), ("calls", calls)):
         require(isinstance(value, int) and value > 0, name, value, "a whole number, 1 or more")
+    optimizers: Any = [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    for each in optimizers:
+        require(isinstance(each, Optimizer), "optimizer", type(each).__name__, "a torch optimiser, or a list of them")
     config = MemoryConfig.from_keywords(memory, "wrap")
     card_budget(config.card, CPU), host_budget(config.host), config.search_options()  # so that a mistake shows now
     room = None if reserve is None else int(parse_gigabytes(str(reserve), "reserve", "None") * GIB)
-    return attach(model, Guest(config, replicas, room, calls))
+    (guest := Guest(config, replicas, room, calls)).take(optimizers)
+    return attach(model, guest)
 
 
 def unwrap(model: M) -> M:
@@ -56,7 +72,9 @@ def unwrap(model: M) -> M:
     for module in model.modules():
         remove_hooks(module)
         if isinstance(vars(module).get("extra_repr"), Hook):
-            del vars(module)["extra_repr"]
+            guest = vars(module).pop("extra_repr").args[1]
+            for state in list(guest.optimizers):
+                state.release(guest)
     return model
 
 

@@ -128,10 +128,11 @@ def _on_the_host(output: Tensor) -> Tensor:
 
 
 def validator_for(step: Step, budget: Budget) -> Evaluator:
-    """Return a run's evaluator. The training state stays on the card, and is among the budget's fixed bytes."""
+    """Return a run's evaluator. It leaves room for the optimisers' state, wherever that is."""
     inference = Inference(
         step.model, step.task.infer, step.precision, step.task.config.memory, budget, step.savings.rates
     )
+    inference.driver.backend.optimizers = step.driver.backend.optimizers
     return Evaluator(step.task, step.model, step.precision, step.world, inference)
 
 

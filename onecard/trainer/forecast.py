@@ -73,6 +73,6 @@ def forecast(task: Task[Any], plan: RunPlan, length: Length | None) -> Forecast:
         length,
         train_hours=length.steps * plan.seconds / 3600 if length else None,
         val_hours=length.validated * per_image / 3600 if length and length.validated else None,
-        ram=_PROCESS + workers * _WORKER + waiting * sample + plan.budget.fixed + plan.host + 2 * average,
-        disk=_CHECKPOINTS * (plan.budget.fixed + average),
+        ram=_PROCESS + workers * _WORKER + waiting * sample + plan.weights + plan.state + plan.host + 2 * average,
+        disk=_CHECKPOINTS * (plan.weights + plan.state + average),
     )

@@ -20,7 +20,7 @@ from onecard.step.explanations import Trace, tiled_layers
 from onecard.step.fusing import Fusing
 from onecard.step.layout import lay_out, wants_channels_last
 from onecard.step.listing import listing_of
-from onecard.step.optimizers import count_optimizers, pinned_bytes, weight_bytes
+from onecard.step.optimizers import count_optimizers, state_of, weight_bytes
 from onecard.step.rehearsal import Rehearsal
 from onecard.step.settings import MemoryConfig
 from onecard.trainer.inference import Inference
@@ -35,8 +35,9 @@ class RunPlan:
     precision: Precision
     card: Card
     savings: Savings
-    budget: Budget  # whose fixed bytes are the weights, the buffers and the optimiser's state
+    budget: Budget  # whose fixed bytes are the weights and the buffers
     weights: int
+    state: int  # the optimisers', or the room that a wrapped network leaves
     gradients: int
     train_peak: int
     train_reserved: int
@@ -120,16 +121,18 @@ class _RunPlanner:
         self.fusing = Fusing.allowed_by(self.memory, self.device, self.card if self.is_elsewhere else None)
         blocks, self.updates = named_blocks(model, self.memory.recompute), workload.updates(model)
         self.blocks = () if self.memory.step == "eager" else tuple(blocks)
-        self.weights, (state, self.stepping) = (
-            weight_bytes(model),
-            count_optimizers([u.optimizer for u in self.updates]),
-        )
+        optimizers = [each.optimizer for each in self.updates]
+        self.weights, (self.state, self.stepping) = weight_bytes(model), count_optimizers(optimizers)
         if workload.reserve is not None:  # the optimiser is not ours to count or to move
-            state, self.stepping = [], Count(work=self.stepping.work)
+            self.state, self.stepping, optimizers = workload.reserve, Count(work=self.stepping.work), []
+        states = list(map(state_of, optimizers))
+        movable = sum(each.movable(next(model.parameters()).device) for each in states)
+        # What a step needs if the state is offloaded. Otherwise a plan has room for state and gradients anyway.
+        self.in_pieces = self.stepping.peak - movable + max((each.in_flight for each in states), default=0)
         self.budget = self.budget._replace(
-            fixed=self.weights + sum(state) + (workload.reserve or 0),
-            floor=self.weights + self.stepping.peak,
-            idle=Idle(sum(state), pinned_bytes(state), 2 * sum(state) / self.card.rates.link / workload.groups),
+            fixed=self.weights + self.state,
+            floor=self.weights + self.in_pieces,
+            idle=Idle(movable, 2 * movable / self.card.rates.link / workload.groups),
         )
 
     def plan(self, channels_last: bool, explain: bool) -> RunPlan:
@@ -150,7 +153,9 @@ class _RunPlanner:
             rehearsals = self._rehearse(memory.rewrites)
         replaying = self._eager_with_replays(rehearsals)
         chosen = replaying or self._choose(rehearsals)
-        host = max(each.pool for each in chosen) + max(each.idle for each in chosen)
+        host = max(each.pool for each in chosen) + (offloaded := max(each.idle for each in chosen))
+        if offloaded:
+            stepping = Count(self.in_pieces, stepping.work, [("step", self.in_pieces)])
         if host > budget.host and memory.offload == "all":
             raise UserError(
                 f"memory.offload=all needs more than the {gib(budget.host)} that memory.host allows. Change one."
@@ -158,10 +163,11 @@ class _RunPlanner:
 
         is_rewritten = workload.task.apply_rewrites(workload.model, memory.rewrites, replays=True)
         plain = self._rehearse(rewrites=False) if is_rewritten else rehearsals
-        baseline, validation = total([each.eager.work for each in plain]) * workload.groups, self._validation()
-        peak = max(budget.floor, *(each.peak for each in chosen))
+        baseline, validation = total([each.eager.work for each in plain]) * workload.groups, self._validation(offloaded)
+        peak = max(self.weights + stepping.peak, *(each.peak for each in chosen))
         needs = [stepping.reserved(self.weights), *(each.reserved for each in chosen)]
         reserved, schedules = max(each.total for each in needs), tuple(each.strategy for each in chosen)
+        budget = budget._replace(fixed=self.weights, floor=0, idle=Idle())  # a run counts the state as it is
         savings = Savings(
             is_rewritten,
             bool(replaying),
@@ -182,8 +188,9 @@ class _RunPlanner:
             self.precision,
             self.card,
             savings,
-            budget._replace(floor=0, idle=Idle()),
+            budget,
             weights=self.weights,
+            state=self.state,
             gradients=max(sum(allocated(p.nbytes) for p in u.parameters if p.requires_grad) for u in self.updates),
             train_peak=peak,
             train_reserved=reserved,
@@ -238,8 +245,9 @@ class _RunPlanner:
         is_quicker = memory.step == "eager" or sum(each.seconds for each in fitting) < recording
         return fitting if len(fitting) == len(rehearsals) and is_quicker else []
 
-    def _validation(self) -> Estimate:
-        workload, budget = self.workload, self.budget._replace(floor=0, idle=Idle())
+    def _validation(self, offloaded: int) -> Estimate:
+        workload, budget = self.workload, self.budget
+        budget = Budget(budget.card, budget.host - offloaded, budget.reserved, budget.fixed - offloaded)
         if workload.eval_inputs is None:
             return Estimate(None, budget.fixed, Count().reserved(budget.fixed), Work(), 0)
         workload.task.apply_rewrites(workload.model, self.memory.rewrites)

@@ -59,13 +59,14 @@ def describe(plan: RunPlan, for_a_task: bool = True) -> str:
         cuts += f", with {gib(checked.pool)} offloaded" if checked.pool else ""
     allowed = f" of {gib(plan.budget.reserved)}" if plan.budget.reserved is not None else ""
     pace = f"{plan.seconds:.2g} s a step on {card_in_words(plan)}"
+    rest = plan.train_peak - plan.weights - plan.state - plan.gradients
     rows = {
         "training peak": gib(plan.train_peak),
         "  weights": f"{gib(plan.weights)}, for {plan.parameters:,} parameters",
         "  gradients": gib(plan.gradients),
-        "  optimiser state" if for_a_task else "  left free": gib(plan.budget.fixed - plan.weights)
+        "  optimiser state" if for_a_task else "  left free": gib(plan.state)
         + ", for inputs, outputs, the loss and the optimiser" * (not for_a_task),
-        "  activations": f"{gib(plan.train_peak - plan.budget.fixed - plan.gradients)}, with inputs and temporaries",
+        "  activations": f"{gib(rest)}, with inputs and temporaries",
         "validation peak": gib(checked.peak) + cuts,
         "reserved": f"{gib(plan.reserved)}{allowed}, with workspace and the allocator's waste (simulated)",
         "offloaded in RAM": f"{gib(plan.host)}, with {gib(plan.moved)} copied in a step",

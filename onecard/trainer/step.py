@@ -1,14 +1,14 @@
 """One training step: each update in order, on the whole batch, across all processes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from onecard.capture.specs import CPU
 from onecard.data.weights import Weights
 from onecard.device.budgets import pinned_if_possible
 from onecard.device.measuring import wait_for
@@ -17,7 +17,7 @@ from onecard.device.reserving import allocator_retries, reserve
 from onecard.messages import notice
 from onecard.step.buffers import norm_layers
 from onecard.step.layout import lay_out
-from onecard.step.optimizers import move, pack, state_tensors
+from onecard.step.optimizers import pack, state_of, state_tensors
 from onecard.trainer.recipe import Average, updates_of
 from onecard.trainer.replicas import global_norm_of, spans_replicas
 from onecard.trainer.runners import Runner
@@ -43,14 +43,22 @@ def enter_training(task: Task[Any], model: nn.Module) -> None:
 
 
 def runner_for(
-    task: Task[Any], model: nn.Module, precision: Precision, savings: Savings, updates: int, processes: int = 1
+    task: Task[Any],
+    model: nn.Module,
+    precision: Precision,
+    savings: Savings,
+    optimizers: Sequence[Optimizer],
+    processes: int = 1,
 ) -> Runner:
     """Give the model the rewrites and the layout that were chosen, and return what takes its passes."""
     task.apply_rewrites(model, savings.rewrites, savings.replays)
     if savings.channels_last:
         lay_out(model, channels_last=True)
     span = global_norm_of(task, processes)
-    driver = savings.driver(next(model.parameters()).device, task.config.memory, updates, span is not None)
+    driver = savings.driver(next(model.parameters()).device, task.config.memory, len(optimizers), span is not None)
+    driver.backend.optimizers.update(map(state_of, optimizers))
+    if any(each and each.offload_idle for each in savings.schedules):
+        driver.backend.offload_optimizers()
     return Runner(model, precision, driver, savings.recompute, span)
 
 
@@ -66,9 +74,9 @@ class Step:
         self.updates = updates_of(task, model)
         train = task.config.train
         self.average = None if train.ema is None else Average(model, train.ema, train.ema_warmup)
-        self._has_offloaded = False
         self._packed = 0  # tensors of the optimisers' state
-        self.savings, self.runner = savings, runner_for(task, model, precision, savings, len(self.updates), world.size)
+        optimizers = [update.optimizer for update in self.updates]
+        self.savings, self.runner = savings, runner_for(task, model, precision, savings, optimizers, world.size)
         self.driver = self.runner.driver
         self._retries: int | None = None  # the allocator's, when memory was last reserved
         self._unsettled = 0  # steps in a row in which it had to retry
@@ -100,22 +108,15 @@ class Step:
             undo.pop_all()
         if self.average:
             self.average.update()
-        self._put_state_away()
+        self._pack_state()
         return metrics
 
-    def _offloads_state(self) -> bool:
-        """Return whether the optimisers' state may be in RAM. Once it has been, it always may."""
-        self._has_offloaded |= any(map(self.driver.offloads_optimizer, range(len(self.updates))))
-        return self._has_offloaded
-
-    def _put_state_away(self) -> None:
+    def _pack_state(self) -> None:
         """The optimisers' state arises in the gaps between the gradients, where it would split the free memory."""
-        state = [each for update in self.updates for each in state_tensors(update.optimizer)]
-        if self._offloads_state():
-            move(state, CPU)
-        elif self.device.type == "cuda" and len(state) > self._packed:
+        state = [each for update in self.updates for each in state_tensors(update.optimizer) if each.is_cuda]
+        if len(state) > self._packed:
             pack(state)
-            self._packed = len(state)
+        self._packed = len(state)
 
     def _keep_allocator_settled(self, may_replan: bool) -> None:
         """Reserve the plan's memory again if the allocator has given it back. If that goes on, plan for less."""
@@ -138,9 +139,7 @@ class Step:
             nn.utils.clip_grads_with_norm_(update.parameters, limit, self._scalar(norm))
         if (limit := self.task.config.optim.clip_value) is not None:
             nn.utils.clip_grad_value_(update.parameters, limit)
-        if self._offloads_state():
-            self.driver.retried(lambda: move(state_tensors(update.optimizer), self.device), None)
-        update.optimizer.step()
+        self.driver.retried(update.optimizer.step, None)
         return update.optimizer.param_groups[0]["lr"]
 
     def gradients(self, update: Update, scaler: torch.amp.GradScaler, batch: Batch) -> dict[str, float]:
@@ -179,8 +178,6 @@ class Step:
             update.optimizer.zero_grad()
             if self._retries is None:
                 self._keep_allocator_settled(may_replan=False)
-            if self.driver.offloads_optimizer(index):
-                move((each for other in self.updates for each in state_tensors(other.optimizer)), CPU)
             with freeze_other_params(self.model, update):
                 return self.runner(update.loss, batch.replicas, totals, scale, index)
 
@@ -216,7 +213,6 @@ class Step:
 
     def state_dict(self) -> State:
         """Return the weights and all that the optimisers, the scalers and the average hold."""
-        wait_for(self.device)  # offloaded optimiser state may be on its way
         return {
             "model": self.model.state_dict(),
             "optimizers": [update.optimizer.state_dict() for update in self.updates],

@@ -100,3 +100,10 @@ def test_a_place_in_the_pool_is_free_again_once_nothing_refers_to_it():
     del first, second
     assert pool.empty_like(torch.empty(2048)).fill_(7).sum() == 7 * 2048
     assert (pool.size, third.unique().tolist()) == (3 * like.nbytes, [2])
+
+
+@pytest.mark.parametrize(("limit", "size"), [(2**20, 33 * 4096), (0, 32 * 4096 + 512)])
+def test_a_full_pool_grows_by_no_more_than_it_must_beyond_its_limit(limit, size):
+    pool = offloading.OffloadBufferPool(CPU)
+    pool.limit, full = limit, pool.empty_like(torch.empty(32 * 1024))
+    assert (pool.empty_like(full[:1]).shape, pool.size) == ((1,), size)

@@ -9,11 +9,10 @@ from onecard.device.budgets import card_budget
 from onecard.device.cards import GIB
 from onecard.device.precision import Precision
 from onecard.messages import UserError
-from onecard.planner.allocator import allocated
 from onecard.planner.budget import Budget
 from onecard.planner.counter import Counter
 from onecard.runtime.state import device_state
-from onecard.step.optimizers import pinned_bytes, state_tensors
+from onecard.step.optimizers import state_of
 from onecard.trainer.plan import make_plan
 from onecard.trainer.setup import prepare
 from onecard.trainer.step import Step
@@ -136,11 +135,10 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
     gc.collect()
     with CardCounter() as counter:
         step(batch)
-    # On the CPU, what is idle is on the host already.
-    idle = state_tensors(step.updates[0].optimizer)
-    idle = [allocated(each.nbytes) for each in idle if plan.savings.schedules[0].offload_idle]
-    assert plan.train_peak == pytest.approx(plan.budget.fixed - sum(idle) + counter.peak, rel=0.05)
-    on_host = device_state(CPU).offloader.pool.size + pinned_bytes(idle)
+    state = state_of(step.updates[0].optimizer)
+    assert bool(state.in_ram) == plan.savings.schedules[0].offload_idle
+    assert plan.train_peak == pytest.approx(plan.weights + state.on_card(CPU) + counter.peak, rel=0.05)
+    on_host = device_state(CPU).offloader.pool.size + state.in_ram
     assert 0.999 * plan.host <= on_host <= 1.032 * plan.host  # a pool whose gaps are too small grows by a 32nd
     assert plan.work.flops == counter.work.flops
 

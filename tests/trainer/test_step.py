@@ -101,24 +101,13 @@ def test_a_later_update_sees_the_earlier_one_applied_to_the_whole_batch():
     assert_same_tensors(model.state_dict(), plain.state_dict(), 1e-12)
 
 
-def test_idle_optimiser_state_is_not_touched_while_it_is_away(monkeypatch):
-    """The CPU is its own host, so here what is offloaded turns into NaNs until it is brought back."""
-    host, away, ever = torch.device("meta"), {}, set()
-
-    def move(tensors, device):
-        for tensor in tensors:
-            if device == host and id(tensor) not in away:
-                away[id(tensor)], tensor.data = tensor.data, torch.full_like(tensor, torch.nan)
-                ever.add(tensor)
-            elif device != host and id(tensor) in away:
-                tensor.data = away.pop(id(tensor))
-
+def test_offloaded_optimiser_state_gives_the_same_steps(device):
     class Dense(Adversarial):
         def loss(self, model, inputs, totals):
             return {"loss": model.critic(model(inputs["first"], inputs["second"])).square().sum() / totals["samples"]}
 
     task = Dense(task_for(CONFIG).config)
-    model, batch = task.build_model().double(), batch_of(task, whole_batch(task, 10))
+    model, batch = task.build_model().to(device, torch.float64), batch_of(task, whole_batch(task, 10))
     plain = Step(task, copy.deepcopy(model), Precision("fp64"), Savings(), World())
     ours = Step(
         task,
@@ -127,13 +116,10 @@ def test_idle_optimiser_state_is_not_touched_while_it_is_away(monkeypatch):
         Savings(schedules=(Strategy(offload_idle=True), Strategy(1, offload_idle=True))),
         World(),
     )
-    monkeypatch.setattr("onecard.trainer.step.move", move)
-    monkeypatch.setattr("onecard.trainer.step.CPU", host)
-    monkeypatch.setattr("onecard.trainer.step._undo_for", lambda update: lambda: None)
     for _ in range(3):
         assert ours(batch) == pytest.approx(plain(batch), rel=1e-9)
     assert_same_tensors(model.state_dict(), plain.model.state_dict(), 1e-8)
-    assert ours.updates[1].optimizer.state[model.head.weight]["exp_avg"] in ever
+    assert not ours.updates[1].optimizer.state[model.head.weight]["exp_avg"].untyped_storage().resizable()  # the pool's
 
 
 def test_gradient_elements_are_clipped():

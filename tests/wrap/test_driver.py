@@ -11,8 +11,9 @@ from onecard.capture.recorder import Session
 from onecard.capture.specs import CPU
 from onecard.device.out_of_memory import OutOfMemory
 from onecard.messages import notice_once
-from onecard.planner.budget import Budget, Idle
+from onecard.planner.budget import Budget
 from onecard.step.driver import Driver
+from onecard.step.optimizers import state_of
 from onecard.step.settings import MemoryConfig
 from onecard.trainer.task.rewriting import Applied
 from tests.helpers import task_for
@@ -124,11 +125,12 @@ def test_running_out_before_any_plan_ends_after_three_tries():
         failing(Driver(CPU, MemoryConfig(), Budget(1000, fixed=100)), [0, 0, 0])
 
 
-@pytest.mark.parametrize(("host", "card", "host_left"), [(0, 950, 0), (700, 800, 100)])
-def test_the_weights_cannot_shrink_but_the_optimiser_s_state_can_leave(host, card, host_left):
-    driver = Driver(CPU, MemoryConfig(), Budget(1000, host, fixed=900, idle=Idle(600, 600)))
-    assert failing(driver, [1000]) == [1000, card]
-    assert (driver.offloads_optimizer(0), driver.backend.budget.host) == (bool(host), host_left)
+@pytest.mark.parametrize(("host", "card"), [(0, 9608), (8192, 8000)])
+def test_the_weights_cannot_shrink_but_the_optimiser_s_state_can_leave(host, card):
+    driver = Driver(CPU, MemoryConfig(), Budget(10000, host, fixed=1024))
+    driver.backend.optimizers.add(state_of(optimizer := torch.optim.Adam([nn.Parameter(torch.ones(1024))])))
+    assert failing(driver, [10000]) == [10000, card]
+    assert not optimizer.state  # it is counted before it exists
 
 
 def test_an_earlier_call_that_was_too_large_does_not_keep_a_later_one_from_being_cut():

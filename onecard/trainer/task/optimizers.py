@@ -32,13 +32,14 @@ def _suit_the_fused_kernel(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for parameter in (each for each in group["params"] if each.grad is not None):
             state = optimizer.state[parameter]
             if group.get("momentum") and state.get("momentum_buffer") is None:  # it takes all of them or none
-                state["momentum_buffer"] = torch.zeros_like(parameter)
+                state["momentum_buffer"] = torch.zeros_like(parameter, device="cpu")  # it goes where the rest is
             parameter.grad = _laid_out_as(parameter, parameter.grad)
             state.update({name: _laid_out_as(parameter, each) for name, each in state.items() if name != "step"})
 
 
 def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride() == parameter.stride() else torch.empty_like(parameter).copy_(tensor)
+    is_alike = tensor.stride() == parameter.stride()
+    return tensor if is_alike else torch.empty_like(parameter, device=tensor.device).copy_(tensor)
 
 
 def _stay_fused(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
