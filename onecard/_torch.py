@@ -134,13 +134,14 @@ def kernels_only() -> Iterator[None]:
 
 
 def kernel_flags() -> tuple[Any, ...]:
-    """Return the global settings by which a convolution or a product of matrices is computed."""
+    """Return the global settings by which a kernel computes."""
     precision = _C._get_fp32_precision_getter
     return (
         _C._get_cudnn_enabled(),
         _C._get_cudnn_deterministic(),
         precision("cuda", "conv"),
         precision("cuda", "matmul"),
+        torch.get_default_dtype(),
     )
 
 

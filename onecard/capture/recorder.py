@@ -194,7 +194,7 @@ class Session:
                 return self._run_now(op, args, kwargs, may_wait, shares_memory=True)
             if info_of(op).written and tensors and not self._may_write_later(tensors[0]):
                 return self._run_now(op, args, kwargs, may_wait)
-            if is_inside and signature.starts_recording and kernel_flags() != self._flags:  # which hold only for now
+            if is_inside and signature.reads_flags and kernel_flags() != self._flags:  # which hold only for now
                 return self._run_now(op, args, kwargs, may_wait)
             results = decomposition(self, *args) if decomposition and tensors[0].device == self.device else None
             if results is None and signature is _DECOMPOSED:
@@ -384,7 +384,10 @@ class Session:
             if type(leaf) is not Placeholder and leaf.requires_grad:
                 root = leaf if base_of(leaf) is None else base_of(leaf)
                 self.learning[id(root)] = weakref.ref(root)
-        args, kwargs = tree_map_only(Placeholder, lambda each: reals[id(each)], (args, kwargs))
+        # Some kernels save what backward needs only if an input requires a gradient.
+        args, kwargs = tree_map_only(
+            Placeholder, lambda x: reals[id(x)].requires_grad_(x.requires_grad), (args, kwargs)
+        )
         # Kernels allocate before they write, but they may have drawn by then, and other people's may do anything.
         is_repeatable = op.namespace == "aten" and not info.is_random
         result = self.backend.with_room(partial(op, *args, **kwargs)) if is_repeatable else op(*args, **kwargs)
@@ -406,8 +409,8 @@ class Session:
 
     def _deferred_again(self, result: Tensor, inputs: Any) -> Tensor:
         """Turn a result into a placeholder, so that what follows is recorded and it can be offloaded."""
-        is_plain = type(result) is Tensor and result.layout is torch.strided and result.device == self.device
-        if not is_plain or result.is_conj() or not (result.is_floating_point() or result.nbytes > SMALL):
+        is_plain = type(result) is Tensor and is_strided(result) and result.device == self.device
+        if not is_plain or not (result.is_floating_point() or result.nbytes > SMALL):
             return result
         if result.untyped_storage().nbytes() != result.nbytes or any(is_alias(result, x) for x in inputs):
             return result

@@ -24,16 +24,17 @@ from onecard._torch import (
     schema_of,
     suggest_memory_format,
 )
+from onecard.capture.miniature import real_results
 from onecard.capture.operators import Dispatched, Slot, fill
 from onecard.capture.placeholder import Placeholder
-from onecard.capture.specs import CHANNELS_LAST, HALVES, SMALL, TensorSpec, is_channels_last, spec, spec_of
+from onecard.capture.specs import CHANNELS_LAST, HALVES, SMALL, TensorSpec, dense, is_channels_last, spec, spec_of
 from onecard.capture.table import facts_of
 from onecard.capture.values import LOCK, Value
 
-aten = torch.ops.aten
+aten, _default_dtype = torch.ops.aten, torch.get_default_dtype
 _MOST_SIGNATURES = 2**17  # shapes that depend on the data would otherwise fill the RAM
 _NUMBERS, _PLAIN_TENSORS, _TENSORS = (int, float, bool), (Tensor, nn.Parameter), (Value, Tensor)
-_ATOMS = frozenset([int, float, bool, type(None)])
+_ATOMS = frozenset([int, bool, type(None)])
 
 
 class OpKind(Enum):
@@ -54,11 +55,12 @@ class Signature(NamedTuple):
 
     kind: OpKind
     operator: Any = None
-    results: Sequence[Any] = ()  # a spec for each tensor. Any other result is known without data.
+    results: Sequence[Any] = ()  # a spec for each view. A result that is not a tensor is known without data.
     is_single: bool = True
     starts_recording: bool = False  # whether it is worth deferring although all its arguments are real
     device: torch.device | None = None  # of the results, if they can be deferred
     number: float | None = None  # that a fill is of, unless it is an argument
+    reads_flags: bool = False  # whether `kernel_flags` may change its results
 
 
 class _OpInfo:
@@ -98,7 +100,7 @@ def signature_of(
 ) -> Signature:
     """Return a call's signature. Its tensors and its changeable numbers are appended to `tensors` and `numbers`."""
     info = _infos.get(id(op)) or info_of(op)
-    key: list[Any] = [info, *kwargs]
+    key: list[Any] = [info, _default_dtype(), *kwargs]
     given, is_operand = args, info.is_operand
     if kwargs:
         given, is_operand = (*args, *kwargs.values()), is_operand[: len(args)] + [n in info.operands for n in kwargs]
@@ -120,8 +122,8 @@ def signature_of(
         elif isinstance(each, Tensor):
             tensors.append(each)
             key.append(_spec_if_plain(each))
-        else:
-            key.append(kind if kind is torch.UntypedStorage else each)  # which the key would keep alive
+        else:  # 1.0 equals 1, and a key would keep a storage alive
+            key.append(kind if kind is torch.UntypedStorage else (kind, each))
     try:
         return _signatures[whole := tuple(key)]
     except KeyError:
@@ -182,6 +184,8 @@ def _classify(
     is_known = op.namespace in ("aten", "onecard", "torchvision") and not info.facts.runs_now
     if len(inputs) < len(specs) or not is_known or info.written not in ([], [0]):
         return Signature(OpKind.NOW)
+    if info.written and Tag.inplace_view not in op.tags and inputs[0].may_overlap:  # a copy would not overlap
+        return Signature(OpKind.NOW)
     arguments = _with_slots(dict(zip(info.names, args, strict=False)) | kwargs, info.operands, len(tensors))
     if info.is_random and not ("attention" in name and not arguments.get("dropout_p")):
         is_like = len(inputs) == 1 and (name.endswith(("_", "_like")) or op is aten.bernoulli.p)
@@ -193,9 +197,8 @@ def _classify(
             result = Dispatched(op, arguments, len(args), inputs, ()).function(None, {})(*fakes, *numbers)
             is_single = not isinstance(result, tuple | list)
             results = [result] if is_single else list(result)
-            is_one_volume = "pad3d" in name and results[0].ndim == 4
             source = info.facts.layout_of  # a later dropout would draw in another order if the layout were wrong
-            if source is not None and results[0] is not None and results[0].is_cpu and not is_one_volume:
+            if source is not None and results[0] is not None and results[0].is_cpu:
                 layout = suggest_memory_format(fakes[source])
                 results[0] = torch.empty_like(results[0], memory_format=layout)
             if name == "_scaled_dot_product_flash_attention_for_cpu":  # in torch 2.11 its fake sums are always float32
@@ -204,7 +207,7 @@ def _classify(
     except Exception:  # the result depends on the data, or the arguments are wrong and the real op will say so
         return Signature(OpKind.NOW)
     made = [each for each in results if isinstance(each, Tensor)]
-    if not made or not all(each.layout is torch.strided and not (each.is_conj() or each.is_neg()) for each in made):
+    if not made or any(x.layout is not torch.strided or x.is_conj() or x.is_neg() for x in made):
         return Signature(OpKind.NOW)
     outputs = [spec_of(each, each.storage_offset()) if isinstance(each, Tensor) else each for each in results]  # type: ignore[arg-type]
     if Tag.inplace_view in op.tags:
@@ -216,18 +219,15 @@ def _classify(
     if info.facts.is_fill:
         number = None if "full" in name else int("ones" in name)
         return Signature(OpKind.FILL, fill(outputs[0], name == "ones_like"), outputs, True, is_large, device, number)
-    outputs = [inputs[0]] if info.written else outputs
-    outputs = [_at_the_start(each) if isinstance(each, TensorSpec) else each for each in outputs]
-    own = [each if isinstance(each, TensorSpec) else None for each in outputs]
-    if info.written and not inputs[0].is_dense:  # it will work on a copy
-        own[0] = spec(inputs[0].shape, torch.empty_like(inputs[0].meta).stride(), 0, inputs[0].dtype, device)
+    own: Any = [spec_of(each) if isinstance(each, Tensor) else None for each in results]
+    if not info.is_random and not (own := real_results(Dispatched(op, arguments, len(args), inputs, own), numbers)):
+        return Signature(OpKind.NOW)  # so that the error comes from the user's line
+    own = [dense(inputs[0])] if info.written else own  # it will work on a copy
     starts = not info.written and (is_large or op.overloadpacket in flop_registry or info.facts.starts_recording)
     operator = Dispatched(op, arguments, len(args), inputs, own)
-    return Signature(OpKind.WRITE if info.written else OpKind.COMPUTE, operator, outputs, is_single, starts, device)
-
-
-def _at_the_start(like: TensorSpec) -> TensorSpec:
-    return spec(like.shape, like.stride, 0, like.dtype, like.device)
+    reads_flags = starts or made[0].dtype not in [each.dtype for each in inputs]  # the default dtype is among those
+    kind = OpKind.WRITE if info.written else OpKind.COMPUTE
+    return Signature(kind, operator, outputs, is_single, starts, device, None, reads_flags)
 
 
 def _with_slots(arguments: dict[str, Any], operands: set[str], tensors: int) -> dict[str, Any]:

@@ -31,12 +31,17 @@ class TensorSpec:
     @cached_property
     def is_dense(self) -> bool:
         """Whether it covers its memory from the start, with no gap and no overlap."""
-        expected = 1
+        return self.span == self.numel and not (self.offset or self.may_overlap)
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether two of its elements might have one address, as after `expand` or `unfold`."""
+        reach = 0
         for step, side in sorted(zip(self.stride, self.shape, strict=True)):
-            if side > 1 and step != expected:
-                return False
-            expected *= side
-        return self.offset == 0
+            if side > 1 and step <= reach:
+                return True
+            reach += step * (side - 1)
+        return False
 
     @cached_property
     def meta(self) -> Tensor:

@@ -28,10 +28,10 @@ class Facts(NamedTuple):
     is_norm: bool = False  # a part of BatchNorm, so all axes of its first input after the second are spatial
 
     # Recording it
-    runs_now: bool = False  # its schema hides a write, its sizes depend on the data, or it checks the data
+    runs_now: bool = False  # it hides a write, checks the data or is sized by it, or its result is no plain tensor
     starts_recording: bool = False  # it saves so much for backward that it is recorded even if its result is small
     is_fill: bool = False  # it makes a tensor of one number
-    layout_of: int | None = None  # the input whose layout its result has on the CPU, where fake tensors say otherwise
+    layout_of: int | None = None  # the input whose layout its result has on the CPU, if its miniature cannot show that
     trusts_strides: bool = False  # its kernel would misread any strides but the recorded ones
 
     # Planning it
@@ -143,7 +143,7 @@ TABLE: dict[str, Facts] = {
     # What cannot wait
     """
     .*batch_norm.* .*rnn.* .*ctc_loss.* .*embedding_bag.* .*linalg_.* lift_fresh.* .*_foreach.* .*pin_m.* .*nms.*
-    resize.* set set_.*
+    resize.* set set_.* (_make_per_.*_|_empty_.*)?quantize.* _efficientzerotensor
     """: Facts(runs_now=True),
 }
 

@@ -23,6 +23,7 @@ from onecard._torch import (
     tree_leaves,
     tree_map_only,
 )
+from onecard.capture.miniature import cpu_as_card
 
 IN_HALF = """
     _convolution addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
@@ -39,7 +40,7 @@ REFUSED = "binary_cross_entropy"
 # Every other operator that CUDA's autocast is registered for has its inputs cast to float32.
 
 _CPU_KEY = DispatchKeySet(DispatchKey.AutocastCPU)
-_lock, _users, _installed = threading.Lock(), [0], ExitStack()
+_lock, _installed = threading.Lock(), ExitStack()
 
 
 def registered_for(device: str) -> list[str]:
@@ -58,16 +59,16 @@ def cuda_rules() -> Iterator[None]:
     was_on = torch.is_autocast_enabled("cuda")
     torch.set_autocast_enabled("cuda", True)
     with _lock:
-        if not _users[0]:
+        if not cpu_as_card[0]:
             _install(_installed.enter_context(scoped_library("aten", "IMPL")))
-        _users[0] += 1
+        cpu_as_card[0] += 1
     try:
         yield
     finally:
         torch.set_autocast_enabled("cuda", was_on)
         with _lock:
-            _users[0] -= 1
-            if not _users[0]:
+            cpu_as_card[0] -= 1
+            if not cpu_as_card[0]:
                 _installed.close()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.optim import Optimizer
 
 from onecard._torch import in_backward, in_func_transform, tree_leaves, when_backward_ends
@@ -233,7 +234,7 @@ def _is_traced(tensor: Tensor) -> bool:
 
 def _make_real(tensor: Placeholder) -> None:
     """Turn the very object into an ordinary tensor, wherever the result holds it."""
-    if type(tensor) is Placeholder:
+    if type(tensor) is Placeholder and unpack_dual(tensor).tangent is None:  # a tangent would be lost
         with suppress(RuntimeError):  # autograd refers to it too. It then stays a placeholder that has its memory.
             torch.utils.swap_tensors(tensor, tensor.lazy_storage.session.materialize(tensor))
 
