@@ -78,9 +78,8 @@ class ScheduledBackend(Backend):
 
     def idle(self) -> Idle:
         """Return the optimisers' state that is on the card, and that the settings allow to wait in RAM."""
-        size = sum(each.movable(self.device) for each in self.optimizers)
-        may_leave = self.options.offload == "all" or (self.options.offload == "auto" and size <= self.host)
-        return Idle(size, 2 * size / self.options.rates.link) if may_leave else Idle()
+        size = sum(each.movable(self.device) for each in self.optimizers if self.options.offload != "none")
+        return Idle(size, 2 * size / self.options.rates.link)
 
     def offload_optimizers(self) -> None:
         """Keep the optimisers' state in RAM from now on."""
@@ -198,7 +197,7 @@ class ScheduledBackend(Backend):
             if self.options.offload == "none":
                 other = "the defaults of memory.offload and memory.recompute, which allow offloading"
             why = ""
-            if budget.fixed < budget.card:  # or no search could help
+            if budget.fixed - budget.idle.size < budget.card:  # or no search could help
                 why = why_it_does_not_fit(Trace.of(recording, plan), Planner(recording.graph, self.options).plan)
             raise DoesNotFit(
                 f"This call does not fit memory.card={self.card_name}: it needs {gib(needed)}, of which "

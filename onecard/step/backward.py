@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from onecard.capture.placeholder import running_session
 from onecard.capture.specs import map_tensors, tensors_in
-from onecard.device.budgets import card_budget, host_budget
+from onecard.device.budgets import card_budget
 from onecard.device.cards import native_precision, precision_for
 from onecard.device.out_of_memory import OutOfMemory
 from onecard.device.precision import Precision
@@ -18,7 +18,7 @@ from onecard.step.backend import DoesNotFit
 from onecard.step.blocks import labelled
 from onecard.step.guest import Guest
 from onecard.step.hooks import add_hooks
-from onecard.step.optimizers import state_of, weight_bytes
+from onecard.step.optimizers import weight_bytes
 from onecard.step.settings import MemoryConfig
 from onecard.step.wrapping import apply_settings
 
@@ -78,19 +78,14 @@ class Backward:
         wanted = "fp64" if first.dtype == torch.float64 else memory.precision
         self._precision = precision_for(wanted, self._device, native_precision(self._device))
 
-        state = state_of(optimizer)
-        movable = state.movable(self._device)
-        if memory.offload != "none" and movable <= host_budget(memory.host):
-            movable = state.in_flight
         least = (
             weight_bytes(model)
             + sum(each.nbytes for each in model.parameters() if each.requires_grad)
-            + movable
             + sum(each.nbytes // max(1, len(each)) for each in tensors_in(example) if each.ndim)
         )
         if not card_budget(memory.card, self._device, resident=least).holds(least, least):
             raise DoesNotFit(
-                f"This step does not fit memory.card={memory.card}: the weights, the optimiser and one sample alone "
+                f"This step does not fit memory.card={memory.card}: the weights, their gradients and one sample alone "
                 f"take {gib(least)}. Name a larger card."
             )
         self._step = _BothPasses(model, loss, self._precision, apply_settings(model, memory))

@@ -222,7 +222,7 @@ class Driver:
         peak = backend.peak or (0 if self._is_tightened else budget.card)
         if self._is_always_eager or not peak or peak > (budget.card or 0):  # then its plan was the least already
             return False
-        fixed = backend.fixed(None) - backend.idle().size
+        fixed = backend.fixed(None) - min(backend.idle().size, backend.host)
         card = max(int(_TIGHTER * peak), min(peak - 1, (peak + fixed) // 2))  # the weights cannot shrink
         backend.budget, backend.must_fit, backend.plans = budget._replace(card=card), False, Plans(self.device)
         self._chosen, self._is_tightened, self._needs_check = {}, True, self.memory.self_check

@@ -87,7 +87,8 @@ class GuestBackend(ScheduledBackend):
         models = sum(self.state.models.values()) + sum(each.on_card(self.device) for each in self.optimizers)
         unseen = self.unseen(None)
         others = f", and other tensors of this program hold {gib(unseen)} of {gib(self.reach or 0)}" * bool(unseen)
-        return f" Wrapped models take {gib(models)} with the room for their optimisers{others}."
+        advice = " With wrap(optimizer=), their state can wait in RAM." * (not self.optimizers)
+        return f" Wrapped models take {gib(models)} with the room for their optimisers{others}.{advice}"
 
     def compute(
         self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite] = (), everything: bool = False

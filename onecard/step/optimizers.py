@@ -13,10 +13,10 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from onecard._torch import OPTIMIZER_HOOK_STORES, FakeTensorMode, disable_dynamo, never_compiled, tree_leaves
@@ -24,16 +24,18 @@ from onecard.capture.specs import CPU, map_tensors
 from onecard.messages import notice
 from onecard.planner.allocator import MIB, allocated
 from onecard.planner.counter import Count, Counter
-from onecard.runtime.offloading import Offloader, Transfer
+from onecard.runtime.offloading import OffloadBufferPool, Offloader, Transfer
+from onecard.runtime.state import device_state
 
 # The elementwise optimisers, and how many tensors like a parameter each keeps. Each of the options adds one.
-_ELEMENTWISE: dict[type, int] = {
-    **dict.fromkeys([optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta, optim.Rprop], 2),
-    **dict.fromkeys([optim.Adagrad, optim.ASGD, optim.RMSprop], 1),
-    optim.SGD: 0,
+_COPIES = {
+    getattr(torch.optim, name): copies
+    for copies, names in enumerate(["SGD", "Adagrad ASGD RMSprop", "Adadelta Adam Adamax AdamW NAdam RAdam Rprop"])
+    for name in names.split()
 }
 _OPTIONS = "momentum", "amsgrad", "centered"
 _PIECE = 32 * MIB  # of parameters
+Groups = list[dict[str, Any]]
 _states = weakref.WeakKeyDictionary[Optimizer, "OptimizerState"]()
 
 
@@ -50,75 +52,73 @@ class OptimizerState:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer: Any = weakref.ref(optimizer)  # one that the loop has dropped must free its memory
+        self._optimizer = weakref.ref(optimizer)  # one that the loop has dropped must free its memory
         self.users = weakref.WeakSet[Any]()
-        self._copies = None if optimizer.defaults.get("differentiable") else _ELEMENTWISE.get(type(optimizer))
+        self._copies = _COPIES.get(type(optimizer), 0)
         self._offloader: Offloader | None = None  # with a pool of its own, since these places are never free
         self._hooks = []
-        if self._copies is not None:
+        if type(optimizer) in _COPIES and not optimizer.defaults.get("differentiable"):
             self._hooks = [
                 optimizer.register_step_pre_hook(self._before_step),
-                optimizer.register_state_dict_post_hook(self._with_copies),
+                optimizer.register_state_dict_post_hook(self._with_copies, prepend=True),
                 optimizer.register_load_state_dict_pre_hook(_loaded_into_ram),
             ]
 
     @property
-    def optimizer(self) -> Optimizer:
+    def optimizer(self) -> Any:
         """The optimiser, or an empty one if it has been collected while this was being counted."""
-        return self._optimizer() or cast(Optimizer, SimpleNamespace(param_groups=[], state={}))
-
-    def parameters(self, device: torch.device) -> Iterator[tuple[dict[str, Any], Tensor]]:
-        """Yield the parameters on a device, each with its group."""
-        groups = self.optimizer.param_groups
-        return ((group, each) for group in groups for each in group["params"] if each.device == device)
-
-    def gradients(self, device: torch.device) -> int:
-        """Return the bytes of the gradients that its parameters on a device have now."""
-        gradients = (each.grad for _, each in self.parameters(device))
-        return sum(
-            allocated(each.nbytes) for each in gradients if type(each) is Tensor and each.layout is torch.strided
-        )
+        return self._optimizer() or SimpleNamespace(param_groups=[], state={})
 
     def on_card(self, device: torch.device) -> int:
         """Return the bytes that the state takes of a card. An unknown optimiser's count once they exist."""
-        if self._copies is not None:
-            return self.movable(device)
-        return sum(allocated(each.nbytes) for each in state_tensors(self.optimizer) if each.device == device)
+        if not self._hooks:
+            return _bytes_on(device, state_tensors(self.optimizer))
+        is_away = self._offloader and self._offloader.device == device
+        return 0 if is_away else self._size(self.optimizer.param_groups, device)
+
+    def gradients(self, device: torch.device) -> int:
+        """Return the bytes of the gradients that its parameters have on a card now."""
+        return _bytes_on(device, (each.grad for each in _parameters(self.optimizer.param_groups)))
 
     def movable(self, device: torch.device) -> int:
         """Return the bytes that `offload` would free, with those of the state that the next step will make."""
-        if self._copies is None or (self._offloader and self._offloader.device == device):
-            return 0
-        return sum(self._bytes_for(*each) for each in self.parameters(device))
+        return self.on_card(device) if self._hooks and not self._offloader else 0
+
+    def in_flight(self, device: torch.device) -> int:
+        """Return the most that is on the card once it is offloaded: a piece arrives, one is updated, one leaves."""
+        pieces = _pieces(self.optimizer.param_groups, lambda each: each.requires_grad)
+        return sum(sorted(self._size([piece], device) for piece in pieces)[-3:])
 
     @property
     def in_ram(self) -> int:
-        """The bytes of pinned RAM that it takes, or will take after the next step."""
-        if not (offloader := self._offloader):
-            return 0
-        return max(offloader.pool.size, sum(self._bytes_for(*each) for each in self.parameters(offloader.device)))
+        """The bytes of pinned RAM that it takes."""
+        return self._offloader.pool.size if self._offloader else 0
 
-    @property
-    def in_flight(self) -> int:
-        """The most bytes of an offloaded state that are on the card: a piece arrives, one is updated and one leaves."""
-        pieces = _pieces(self.optimizer.param_groups, lambda each: each.requires_grad)
-        return sum(sorted(sum(self._bytes_for(piece, each) for each in piece["params"]) for piece in pieces)[-3:])
-
-    def _bytes_for(self, group: dict[str, Any], parameter: Tensor) -> int:
-        if nn.parameter.is_lazy(parameter) or not (parameter.requires_grad or self.optimizer.state.get(parameter)):
-            return 0
-        return allocated(parameter.nbytes) * ((self._copies or 0) + sum(bool(group.get(name)) for name in _OPTIONS))
+    def _size(self, groups: Groups, device: torch.device) -> int:
+        """Count the state of the parameters in these groups that learn, or that have done so."""
+        return sum(
+            (self._copies + sum(bool(group.get(name)) for name in _OPTIONS))
+            * _bytes_on(
+                device, (each for each in group["params"] if each.requires_grad or each in self.optimizer.state)
+            )
+            for group in groups
+        )
 
     def offload(self, device: torch.device) -> None:
         """Keep the state of the parameters on `device` in RAM from now on, if the optimiser allows that."""
-        if size := self.movable(device):
+        if self.movable(device):
             self._offloader = offloader = Offloader(device)
-            offloader.pool.limit = 0
-            offloader.pool.reserve(size)
+            self._reserve(offloader.pool)
             for state, name in self._entries(self.optimizer.param_groups, device):
-                if state[name].device == device:  # one that has just been loaded is in RAM already
-                    state[name] = offloader.offload(state[name], overlap=False).finish()
+                state[name] = offloader.offload(state[name], overlap=False).finish()
             offloader.drain()
+
+    def _reserve(self, pool: OffloadBufferPool) -> None:
+        """Pin just the RAM that the state needs. The pool for activations was sized without that, and starts anew."""
+        if (more := self._size(self.optimizer.param_groups, pool.device) - pool.size) > 0:
+            device_state(pool.device).offloader.pool.release()
+            pool.limit = 0
+            pool.reserve(pool.free + more)
 
     def release(self, user: object) -> None:
         """Take our hooks off the optimiser and put its state back on the card, unless another user is left."""
@@ -134,10 +134,9 @@ class OptimizerState:
             self._send(lambda each: CPU, copy=True)
             notice("The card has no room for the optimiser's state, so it stays in RAM. Wrap again to train on.")
 
-    def _entries(self, groups: Iterable[dict[str, Any]], device: torch.device) -> list[tuple[dict[str, Any], str]]:
+    def _entries(self, groups: Groups, device: torch.device) -> list[tuple[dict[str, Any], str]]:
         """Return each tensor of these groups' state that may move, as the dict that holds it and its name there."""
-        parameters = dict.fromkeys(each for group in groups for each in group["params"] if each.device == device)
-        states = (self.optimizer.state.get(each, {}) for each in parameters)
+        states = (self.optimizer.state.get(each, {}) for each in _parameters(groups) if each.device == device)
         return [(state, name) for state in states for name, value in state.items() if _may_move(value)]
 
     @disable_dynamo
@@ -153,7 +152,7 @@ class OptimizerState:
         return args[:1], kwargs | {"closure": closure}
 
     @never_compiled
-    def _in_pieces(self, groups: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    def _in_pieces(self, groups: Groups) -> Iterator[dict[str, Any]]:
         """Yield small groups, each while its state is on the card. That also keeps a step's temporaries small."""
         self.optimizer.param_groups = groups
         pieces, offloader = _pieces(groups, lambda each: each.grad is not None), self._offloader
@@ -161,9 +160,10 @@ class OptimizerState:
         if not offloader:
             yield from pieces
             return
+        self._reserve(offloader.pool)  # for parameters that have begun to learn
         leaving: list[Transfer] = []
 
-        def fetch(groups: list[dict[str, Any]]) -> list[Transfer]:
+        def fetch(groups: Groups) -> list[Transfer]:
             return [offloader.fetch(state[name], True) for state, name in self._entries(groups, offloader.device)]
 
         try:
@@ -189,9 +189,7 @@ class OptimizerState:
 
     def _with_copies(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """Copy the state out of the pool. `.cpu()` would not, and `torch.save` would write the whole pool."""
-        if not self._offloader:
-            return saved
-        return saved | {"state": map_tensors(lambda x: x.clone() if x.is_cpu else x, saved["state"])}
+        return saved | {"state": map_tensors(torch.clone, saved["state"])} if self._offloader else saved
 
 
 class _StaysInRam(Tensor):
@@ -207,7 +205,7 @@ def _loaded_into_ram(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {"state": marked}
 
 
-def _pieces(groups: Iterable[dict[str, Any]], is_wanted: Callable[[Tensor], bool]) -> list[dict[str, Any]]:
+def _pieces(groups: Groups, is_wanted: Callable[[Tensor], bool]) -> Groups:
     """Cut parameter groups into small ones with the same settings. A parameter that is listed twice stays in one."""
     pieces = []
     for group in groups:
@@ -217,6 +215,16 @@ def _pieces(groups: Iterable[dict[str, Any]], is_wanted: Callable[[Tensor], bool
             parts[places.setdefault(parameter, size // _PIECE)].append(parameter)
         pieces += [group | {"params": part} for part in parts.values()]
     return pieces
+
+
+def _parameters(groups: Groups) -> Iterable[Tensor]:
+    return dict.fromkeys(each for group in groups for each in group["params"])
+
+
+def _bytes_on(device: torch.device, tensors: Iterable[Any]) -> int:
+    """Count ordinary tensors only. A placeholder, a lazy parameter or None has no memory yet."""
+    plain = (each for each in tensors if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided)
+    return sum(allocated(each.nbytes) for each in plain if each.device == device)
 
 
 def _may_move(value: Any) -> bool:
@@ -229,13 +237,11 @@ def state_tensors(optimizer: Optimizer) -> list[Tensor]:
     return list(filter(_may_move, tree_leaves(list(optimizer.state.values()))))
 
 
-def pack(tensors: Sequence[Tensor]) -> None:
+def pack(tensors: Sequence[Tensor], device: torch.device) -> None:
     """Take tensors off the card and put them back, so that they lie side by side."""
-    devices = [each.device for each in tensors]
-    for tensor in tensors:
-        tensor.data = tensor.data.cpu()
-    for tensor, device in zip(tensors, devices, strict=True):
-        tensor.data = tensor.data.to(device)
+    for place in CPU, device:
+        for tensor in tensors:
+            tensor.data = tensor.data.to(place)
 
 
 def count_optimizers(optimizers: Sequence[Optimizer]) -> tuple[int, Count]:
@@ -250,7 +256,7 @@ def count_optimizers(optimizers: Sequence[Optimizer]) -> tuple[int, Count]:
             for _ in range(2):  # the first step makes the state
                 counter.restart()
                 for twin in twins:
-                    for parameter in (each for group in twin.param_groups for each in group["params"]):
+                    for parameter in _parameters(twin.param_groups):
                         parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
                     twin.step()
                     twin.zero_grad()

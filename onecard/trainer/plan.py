@@ -125,10 +125,10 @@ class _RunPlanner:
         self.weights, (self.state, self.stepping) = weight_bytes(model), count_optimizers(optimizers)
         if workload.reserve is not None:  # the optimiser is not ours to count or to move
             self.state, self.stepping, optimizers = workload.reserve, Count(work=self.stepping.work), []
-        states = list(map(state_of, optimizers))
-        movable = sum(each.movable(next(model.parameters()).device) for each in states)
+        states, device = list(map(state_of, optimizers)), next(model.parameters()).device
+        movable = sum(each.movable(device) for each in states)
         # What a step needs if the state is offloaded. Otherwise a plan has room for state and gradients anyway.
-        self.in_pieces = self.stepping.peak - movable + max((each.in_flight for each in states), default=0)
+        self.in_pieces = self.stepping.peak - movable + max((each.in_flight(device) for each in states), default=0)
         self.budget = self.budget._replace(
             fixed=self.weights + self.state,
             floor=self.weights + self.in_pieces,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -115,7 +116,7 @@ class Step:
         """The optimisers' state arises in the gaps between the gradients, where it would split the free memory."""
         state = [each for update in self.updates for each in state_tensors(update.optimizer) if each.is_cuda]
         if len(state) > self._packed:
-            pack(state)
+            pack(state, self.device)
         self._packed = len(state)
 
     def _keep_allocator_settled(self, may_replan: bool) -> None:
@@ -259,8 +260,10 @@ def _load_scaler(scaler: torch.amp.GradScaler, state: State) -> None:
 
 def _undo_for(update: Update) -> Callable[[], None]:
     """A function that takes back the update which is about to be applied."""
-    now = [parameter.detach() for parameter in update.parameters], update.optimizer.state_dict()
-    values, state = map_tensors(lambda tensor: pinned_if_possible(tensor) if tensor.is_cuda else tensor.clone(), now)
+    copied = partial(map_tensors, lambda tensor: pinned_if_possible(tensor) if tensor.is_cuda else tensor.clone())
+    values, state = copied([parameter.detach() for parameter in update.parameters]), update.optimizer.state_dict()
+    if not state_of(update.optimizer).in_ram:  # or it is a copy already
+        state = copied(state)
 
     def put_back() -> None:
         wait_for(update.parameters[0].device)

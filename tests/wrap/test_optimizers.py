@@ -148,7 +148,20 @@ def test_groups_that_are_added_and_parameters_that_are_idle_or_listed_twice(devi
         loop.step(2)
     assert_same(ours, plain)
     assert ours.is_in_ram
-    assert state_of(ours.optimizer).in_ram == 5 * 2 * allocated(1)  # the pool has not grown beyond the count
+    assert state_of(ours.optimizer).in_ram == 5 * 2 * allocated(1)  # as counted, with the first weight twice
+
+
+def test_the_pool_for_activations_gives_way_whenever_the_state_grows():
+    loop, pool = (
+        Loop(network("cpu"), lambda given: optim.Adam([next(given)]), offload="all"),
+        device_state(CPU).offloader.pool,
+    )
+    sizes = []
+    for added in ([], [], [loop.model[0].bias]):
+        loop.optimizer.add_param_group({"params": added})
+        pool.reserve(MIB)
+        sizes.append(loop.step() and pool.size >= MIB)
+    assert sizes == [False, True, False]
 
 
 def test_several_optimisers_and_one_that_two_models_share(device):
@@ -252,12 +265,20 @@ def test_the_state_leaves_only_where_the_card_has_no_room(times, momentum, is_in
     assert (loop.is_in_ram, "optimiser's state" in str(loop.model)) == (is_in_ram, is_in_ram)
 
 
-@pytest.mark.parametrize("settings", [{"host": "0"}, {"offload": "none"}])
-def test_the_state_leaves_only_where_the_settings_allow_it(settings, monkeypatch):
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [({"host": "0"}, "It would fit with 0.1 GiB of RAM"), ({"offload": "none"}, "memory.offload")],
+)
+def test_the_state_leaves_only_where_the_settings_allow_it(settings, advice, monkeypatch):
     loop = Loop(budgeted(monkeypatch, 3.5), **settings)
-    with pytest.raises(onecard.UserError, match="does not fit"):
+    with pytest.raises(onecard.UserError, match=f"does not fit.*{advice}"):
         loop.step()
     assert not state_of(loop.optimizer).in_ram
+
+
+def test_a_model_that_is_refused_without_its_optimiser_is_told_of_the_keyword(monkeypatch):
+    with pytest.raises(onecard.UserError, match=r"wrap\(optimizer=\)"):
+        Loop(onecard.wrap(budgeted(monkeypatch, 3.5))).step()
 
 
 def test_gradients_that_are_dropped_just_before_backward_need_no_second_place(monkeypatch):
