@@ -87,7 +87,9 @@ class GuestBackend(ScheduledBackend):
         models = sum(self.state.models.values()) + sum(each.on_card(self.device) for each in self.optimizers)
         unseen = self.unseen(None)
         others = f", and other tensors of this program hold {gib(unseen)} of {gib(self.reach or 0)}" * bool(unseen)
-        advice = " With wrap(optimizer=), their state can wait in RAM." * (not self.optimizers)
+        advice = "" if self.optimizers else " With wrap(optimizer=), their state can wait in RAM."
+        if gradients := self._gradients():
+            advice = f" Gradients that were not set to None take {gib(gradients)}."
         return f" Wrapped models take {gib(models)} with the room for their optimisers{others}.{advice}"
 
     def compute(

@@ -289,7 +289,7 @@ def test_gradients_that_are_dropped_just_before_backward_need_no_second_place(mo
         loss.backward()
         loop.optimizer.step()
     assert all(trace.plan.excess() == (0, 0) for trace in guest_of(loop.model).traces)
-    with pytest.raises(onecard.UserError, match="does not fit"):  # those that are added to do
+    with pytest.raises(onecard.UserError, match="Gradients that were not set to None"):
         loop.loss().backward()
 
 
