@@ -43,6 +43,12 @@ make_wrapper_subclass = Tensor._make_wrapper_subclass
 DATA = vars(_C.TensorBase)["data"]  # the property, which a subclass may override
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
 
+
+def refuse_address(tensor: Tensor, message: str) -> None:
+    """Make C++ code raise if it asks for the address of a tensor that has no memory, in place of crashing on null."""
+    _C._set_storage_data_ptr_access_error_msg(storage_address(tensor), message)
+
+
 # The dispatcher
 
 schema_of = attrgetter("_schema")
@@ -53,6 +59,8 @@ scoped_library = torch.library._scoped_library
 dispatch_modes = _get_current_dispatch_mode_stack
 no_dispatch_modes, no_dispatch = _disable_current_modes, _C._DisableTorchDispatch
 no_function_modes, DISABLED_TORCH_FUNCTION = _C.DisableTorchFunction, _C._disabled_torch_function_impl
+no_subclass_functions = _C.DisableTorchFunctionSubclass
+HigherOrderOperator = torch._ops.HigherOrderOperator  # such as `cond`: an op that is given functions
 no_autocast = _C._DisableAutocast
 _FOR_GOOD = torch.library.Library("aten", "IMPL")
 FAKE_LOGGER = "torch._subclasses.fake_tensor"

@@ -1,16 +1,27 @@
 """The two PyTorch modes that send a running call's operations to its session."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from onecard._torch import TorchDispatchMode, never_compiled
+from onecard._torch import (
+    HigherOrderOperator,
+    TorchDispatchMode,
+    disable_dynamo,
+    never_compiled,
+    no_modes,
+    no_subclass_functions,
+    tree_leaves,
+    tree_map_only,
+)
 from onecard.capture import tileable
+from onecard.capture.placeholder import NO_MEMORY, Placeholder, in_its_memory, placeholders_in
 from onecard.capture.recorder import Session
+from onecard.capture.specs import tensors_in
 
 Overrides = Mapping[Any, Callable[..., Any]]  # what is called in place of some of torch's functions
 # These read a real tensor's memory without the dispatcher.
@@ -26,7 +37,26 @@ def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
     return (if_true if predicate else if_false)(*operands)
 
 
+@disable_dynamo
+def _as_a_join(session: Session, op: Any, args: Any, kwargs: Any) -> Any:
+    """Run a higher-order op on real tensors. As in PyTorch, Dynamo finds the tensors that its functions close over."""
+    session.commit()
+    args, kwargs = tree_map_only(Placeholder, in_its_memory, (args, kwargs))
+    for cell in (cell for each in tree_leaves(args) for cell in getattr(each, "__closure__", None) or ()):
+        with suppress(ValueError):  # it is empty
+            if isinstance(cell.cell_contents, Placeholder):
+                cell.cell_contents = in_its_memory(cell.cell_contents)
+    args = args[:7] if op.name() == "flex_attention" else args  # the others are those tensors, and Dynamo adds them
+    with no_modes():
+        results = torch.compile(lambda: op(*args, **kwargs), backend="eager", fullgraph=True)()
+    for result in (each for each in tensors_in(results) if each.requires_grad):
+        result.register_hook(lambda each: in_its_memory(each) if isinstance(each, Placeholder) else None)
+    return results
+
+
 class _Dispatches(TorchDispatchMode):
+    supports_higher_order_operators = True  # in a backward pass, to which `_as_a_join` gives real tensors
+
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.onecard_session = session
@@ -37,7 +67,10 @@ class _Dispatches(TorchDispatchMode):
 
     @never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.onecard_session.record(op, args, kwargs or {}, self)
+        if isinstance(op, HigherOrderOperator):
+            return op(*args, **kwargs or {})
+        with no_subclass_functions():
+            return self.onecard_session.record(op, args, kwargs or {}, self)
 
 
 class Functions(TorchFunctionMode):
@@ -54,7 +87,17 @@ class Functions(TorchFunctionMode):
                 function = self.overrides[function]
             elif self.recorder and self.recorder.writes:
                 self.recorder.commit((args, kwargs))
-        return function(*args, **kwargs) if kwargs else function(*args)
+        elif self.recorder and isinstance(function, HigherOrderOperator):
+            return _as_a_join(self.recorder, function, args, kwargs or {})
+        try:
+            return function(*args, **kwargs) if kwargs else function(*args)
+        except RuntimeError as error:  # some read an argument before they dispatch, as `tensor_split` does its indices
+            lazy = [each for each in placeholders_in((args, kwargs)) if each.lazy_storage.value]
+            if NO_MEMORY not in str(error) or not lazy:
+                raise
+        smallest = min(lazy, key=lambda each: each.lazy_storage.nbytes)
+        smallest.lazy_storage.session.materialize(smallest)
+        return self.__torch_function__(function, types, args, kwargs)
 
 
 @contextmanager

@@ -14,11 +14,19 @@ from onecard._torch import (
     make_wrapper_subclass,
     never_compiled,
     no_function_modes,
+    no_subclass_functions,
     on_setting_data,
+    refuse_address,
     tree_leaves,
 )
 from onecard.capture.specs import TensorSpec, spec_of
+from onecard.capture.subclasses import OWN_ATTRIBUTES, as_both
 from onecard.capture.values import Storage
+
+NO_MEMORY = (
+    "Compiled code has asked for the address of a tensor that onecard has not computed yet. Call `data_ptr()` on each "
+    "tensor before handing it to that code, or register the kernel with torch.library."
+)
 
 
 def _on_its_values(name: str) -> Callable[..., Any]:
@@ -52,8 +60,9 @@ class Placeholder(Tensor):
     @classmethod
     @never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first = args[0] if args and type(args[0]) is Placeholder else placeholders_in((args, kwargs))[0]
-        return first.lazy_storage.session.record(op, args, kwargs or {})
+        first = args[0] if args and isinstance(args[0], Placeholder) else placeholders_in((args, kwargs))[0]
+        with no_subclass_functions():
+            return first.lazy_storage.session.record(op, args, kwargs or {})
 
     @property
     def data(self) -> Tensor:
@@ -61,7 +70,7 @@ class Placeholder(Tensor):
 
     @data.setter
     def data(self, other: Tensor) -> None:
-        if type(other) is not Placeholder:
+        if not isinstance(other, Placeholder):
             return self.become(other)
         with no_function_modes():
             DATA.__set__(self, other)
@@ -73,15 +82,22 @@ class Placeholder(Tensor):
 
     def _detached(self, alias: Tensor) -> Tensor:
         """Give a result that the loop keeps its memory, so that it lets go of all that it was made from."""
-        if type(alias) is Placeholder and not in_backward() and not running_session():
+        if isinstance(alias, Placeholder) and not in_backward() and not running_session():
             storage = alias.lazy_storage
             if not storage.session.backend.is_large(storage.nbytes):
                 storage.session.materialize(alias)
         return alias
 
     def as_subclass(self, cls: Any) -> Any:
-        """Return this tensor as another class. That cannot be a placeholder too, so it is computed first."""
-        return _InItsMemory.apply(self).as_subclass(cls)
+        """Return this tensor as another class. One that has a `__torch_dispatch__` of its own needs the data."""
+        cls = getattr(cls, "user_class", cls)
+        if cls.__torch_dispatch__ not in (Tensor.__torch_dispatch__, Placeholder.__torch_dispatch__):
+            return in_its_memory(self).as_subclass(cls)
+        with no_subclass_functions():
+            alias = torch.ops.aten.alias.default(self)
+        if not isinstance(alias, Placeholder):
+            return alias.as_subclass(Tensor if cls is Placeholder else cls)
+        return alias if cls in (Tensor, Placeholder) else as_both(alias, cls)
 
     def become(self, real: Tensor) -> None:
         """Stand for a real tensor from now on."""
@@ -104,7 +120,9 @@ class Placeholder(Tensor):
     const_data_ptr = _on_its_memory("const_data_ptr")
 
     def _as_leaf(self) -> Tensor:
-        return self.lazy_storage.session.read(self).clone().requires_grad_(self.requires_grad)
+        leaf = self.lazy_storage.session.read(self).clone().as_subclass(getattr(self, "user_class", Tensor))
+        vars(leaf).update({key: each for key, each in vars(self).items() if key not in OWN_ATTRIBUTES})
+        return leaf.requires_grad_(self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         if self.grad_fn is None:
@@ -130,9 +148,14 @@ class _InItsMemory(torch.autograd.Function):
         return gradient
 
 
+def in_its_memory(tensor: Placeholder) -> Tensor:
+    """Return an ordinary tensor with a placeholder's memory and history."""
+    return _InItsMemory.apply(tensor)
+
+
 def _before_setting_data(tensor: Tensor, data: Tensor) -> None:
     """Give a placeholder its memory before a real tensor takes that for its own."""
-    if type(data) is Placeholder and type(tensor) is not Placeholder:
+    if isinstance(data, Placeholder) and not isinstance(tensor, Placeholder):
         data.lazy_storage.session.materialize(data)
 
 
@@ -145,12 +168,13 @@ def placeholder(like: TensorSpec, storage: Storage) -> Placeholder:
         Placeholder, like.shape, like.stride, like.offset, None, like.dtype, torch.strided, like.device
     )
     tensor.tensor_spec, tensor.lazy_storage = like, storage
+    refuse_address(tensor, NO_MEMORY)
     return tensor
 
 
 def placeholders_in(tree: Any) -> list[Placeholder]:
     """Return the placeholders in nested lists, tuples and dicts."""
-    return [each for each in tree_leaves(tree) if type(each) is Placeholder]
+    return [each for each in tree_leaves(tree) if isinstance(each, Placeholder)]
 
 
 def running_session() -> Any:

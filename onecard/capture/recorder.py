@@ -139,7 +139,7 @@ class Session:
             self.backend.run_ahead()
         is_inside = mode is not None
         if op is _DETACH and (is_inside or args[0].requires_grad) and not torch.is_inference_mode_enabled():
-            if type(base := args[0]) is not Placeholder:
+            if not isinstance(base := args[0], Placeholder):
                 return op(base)
             return placeholder(base.tensor_spec, base.lazy_storage)  # a third of all operations, so worth a shortcut
         tensors: list[Any] = []
@@ -153,7 +153,7 @@ class Session:
         kind = signature.kind
         is_lazy = learns = stays_lazy = False
         for tensor in tensors:
-            if type(tensor) is Placeholder:
+            if isinstance(tensor, Placeholder):
                 if tensor.lazy_storage.value is None and kind is not RESTRIDE and kind is not NOW:
                     args, kwargs = tree_map_only(Placeholder, _real_if_it_is, (args, kwargs))
                     return self.record(op, args, kwargs, mode)
@@ -167,7 +167,7 @@ class Session:
         stays_lazy = stays_lazy or may_wait or any(each.requires_grad for each in tensors)
 
         if kind is VIEW or kind is RESTRIDE:
-            if type(base := tensors[0]) is not Placeholder:
+            if not isinstance(base := tensors[0], Placeholder):
                 return op(*args, **kwargs)
             if stays_lazy or kind is RESTRIDE:
                 return _viewed(base, signature)
@@ -214,7 +214,7 @@ class Session:
             return result
 
     def _may_write_later(self, tensor: Tensor) -> bool:
-        return type(tensor) is Placeholder or self.defers_writes or is_accumulating()
+        return isinstance(tensor, Placeholder) or self.defers_writes or is_accumulating()
 
     # Making nodes
 
@@ -255,7 +255,7 @@ class Session:
         kind = type(tensor)
         if kind is Value:
             return tensor
-        if kind is Placeholder:
+        if issubclass(kind, Placeholder):
             base, like = tensor.lazy_storage.value, tensor.tensor_spec
             if base is None:
                 return self.value_of(_real_if_it_is(tensor))
@@ -267,7 +267,7 @@ class Session:
                 viewed is not None
                 and self.samples is None
                 and tensor.ndim == 2 < viewed.ndim
-                and type(viewed) is Tensor
+                and not isinstance(viewed, nn.Parameter)
             ):
                 self.samples = len(viewed)  # a linear layer gets the samples and their tokens as one axis
             if not (write := self._write_to(tensor)):
@@ -298,7 +298,7 @@ class Session:
     def assign(self, tensor: Tensor, value: Value) -> None:
         """Give a tensor, and so its views, a new value. The old one stays for the nodes that read it."""
         tensor = _real_if_it_is(tensor)
-        if type(tensor) is Placeholder:
+        if isinstance(tensor, Placeholder):
             storage, like, is_shared = tensor.lazy_storage, tensor.tensor_spec, False
         else:
             like, memory = spec_of(tensor, tensor.storage_offset()), tensor.untyped_storage()  # type: ignore[arg-type]
@@ -371,7 +371,7 @@ class Session:
         shares_memory |= op.is_view or op.namespace not in ("aten", "torchvision") or "batch_norm" in info.name
         named = dict(zip(info.names, args, strict=False)) | kwargs
         written = tree_leaves([named.get(info.names[index]) for index in info.written])
-        lazy = [each for each in leaves if type(each) is Placeholder]
+        lazy = [each for each in leaves if isinstance(each, Placeholder)]
         shared = {id(each) for each in (lazy if shares_memory else written)}
         needed = {id(each): each if id(each) in shared else self._no_more_than(each) for each in lazy}
         wanted = [each.lazy_storage.value for each in needed.values() if each.lazy_storage.value is not None]
@@ -381,7 +381,7 @@ class Session:
                 self.materialize(each)
         reals = {key: self.read(each) for key, each in needed.items()}
         for leaf in leaves if may_wait else ():
-            if type(leaf) is not Placeholder and leaf.requires_grad:
+            if not isinstance(leaf, Placeholder) and leaf.requires_grad:
                 root = leaf if base_of(leaf) is None else base_of(leaf)
                 self.learning[id(root)] = weakref.ref(root)
         # Some kernels save what backward needs only if an input requires a gradient.
@@ -392,7 +392,7 @@ class Session:
         is_repeatable = op.namespace == "aten" and not info.is_random
         result = self.backend.with_room(partial(op, *args, **kwargs)) if is_repeatable else op(*args, **kwargs)
         for each in written:
-            if type(each) is Placeholder and info.name.startswith(("resize", "set_")) | (
+            if isinstance(each, Placeholder) and info.name.startswith(("resize", "set_")) | (
                 "out" in op.name().partition(".")[2]
             ):
                 each.become(reals[id(each)])
@@ -476,7 +476,7 @@ def _strided(base: Tensor, like: TensorSpec) -> Tensor:
 
 
 def _real_if_it_is(tensor: Any) -> Tensor:
-    if type(tensor) is not Placeholder or tensor.lazy_storage.value is not None:
+    if not isinstance(tensor, Placeholder) or tensor.lazy_storage.value is not None:
         return tensor
     return _strided(tensor.lazy_storage.real, tensor.tensor_spec)  # type: ignore[arg-type]
 

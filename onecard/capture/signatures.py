@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tag, Tensor, nn
+from torch import Tag, Tensor
 from torch.utils.flop_counter import flop_registry
 
 from onecard._torch import (
@@ -33,7 +33,7 @@ from onecard.capture.values import LOCK, Value
 
 aten, _default_dtype = torch.ops.aten, torch.get_default_dtype
 _MOST_SIGNATURES = 2**17  # shapes that depend on the data would otherwise fill the RAM
-_NUMBERS, _PLAIN_TENSORS, _TENSORS = (int, float, bool), (Tensor, nn.Parameter), (Value, Tensor)
+_NUMBERS, _TENSORS = (int, float, bool), (Value, Tensor)
 _ATOMS = frozenset([int, bool, type(None)])
 
 
@@ -146,11 +146,11 @@ def _key_of_list(items: Sequence[Any], tensors: list[Any]) -> tuple[Any, ...]:
 
 
 def _spec_if_plain(tensor: Any) -> TensorSpec | type:
-    """Return a tensor's spec. For a sparse tensor or a subclass, return its type, which no operator can take."""
+    """Return a tensor's spec. For one that is sparse or has its own dispatch, return its type, which no op takes."""
     kind = type(tensor)
-    if kind is Placeholder or kind is Value:
+    if kind is Value or issubclass(kind, Placeholder):
         return tensor.spec if kind is Value else tensor.tensor_spec
-    if kind not in _PLAIN_TENSORS or dispatch_keys(tensor).raw_repr() not in _PLAIN_KEYS:
+    if dispatch_keys(tensor).raw_repr() not in _PLAIN_KEYS:
         return kind
     return spec(tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device)
 

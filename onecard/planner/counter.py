@@ -105,7 +105,7 @@ class Counter(TorchDispatchMode):
 
 
 def _storage_of(tensor: Tensor) -> Any:
-    return tensor.lazy_storage if type(tensor) is Placeholder else tensor.untyped_storage()
+    return tensor.lazy_storage if isinstance(tensor, Placeholder) else tensor.untyped_storage()
 
 
 def _bytes_of(storage: Any) -> int:

@@ -116,7 +116,7 @@ class Driver:
             return results
         session.finish(placeholders_in(results))
         make_gradients_real(session)
-        return map_tensors(lambda each: session.read(each) if type(each) is Placeholder else each, results)
+        return map_tensors(lambda each: session.read(each) if isinstance(each, Placeholder) else each, results)
 
     def remember(self, kind: Hashable, size: KnownSize) -> None:
         """Note what a recorded call has shown, so that later ones may run eagerly."""

@@ -40,9 +40,9 @@ def _as_real(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | 
 
     Under `create_graph` a gradient must keep its history, so it stays a placeholder.
     """
-    if not any(type(each) is Placeholder for each in gradients) or torch.is_grad_enabled() or running_session():
+    if not any(isinstance(each, Placeholder) for each in gradients) or torch.is_grad_enabled() or running_session():
         return None
-    return tuple(_real(each) if type(each) is Placeholder else each for each in gradients)
+    return tuple(_real(each) if isinstance(each, Placeholder) else each for each in gradients)
 
 
 def _real(gradient: Placeholder) -> Tensor:
@@ -55,5 +55,5 @@ def _real(gradient: Placeholder) -> Tensor:
 def make_gradients_real(session: Session) -> None:
     """Replace the placeholders that have reached a `.grad`."""
     for tensor in _learning(session):
-        if tensor.is_leaf and type(gradient := tensor.grad) is Placeholder and not gradient.requires_grad:
+        if tensor.is_leaf and isinstance(gradient := tensor.grad, Placeholder) and not gradient.requires_grad:
             tensor.grad = _real(gradient)

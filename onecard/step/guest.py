@@ -92,7 +92,9 @@ class Guest:
             return None, None
         device = first.device
         inputs = sum(
-            x.nbytes for x in tensors if type(x) is not Placeholder and (x.layout, x.device) == (torch.strided, device)
+            x.nbytes
+            for x in tensors
+            if not isinstance(x, Placeholder) and (x.layout, x.device) == (torch.strided, device)
         )
         driver = self.drivers.get(device) or self.driver_for(device, module, inputs)
         waiting = len(driver.backend.state.passes)
@@ -116,12 +118,13 @@ class Guest:
         return session, end
 
     def _close(self, driver: Driver, place: Hashable, kind: Hashable, size: KnownSize, result: Any) -> None:
-        """Compute a recorded forward pass. Results that need no gradient become real, and the others may wait."""
+        """Compute a recorded forward pass. Small results that need no gradient become real. The others may wait."""
         session = size.session
         if result is None and sys.exc_info()[0] is not None:  # only the changes to real tensors are still wanted
             session.commit()
             return driver.backend.give_back(session)
         finished = [each for each in placeholders_in(result) if not each.requires_grad]
+        finished = [each for each in finished if not driver.backend.is_large(each.lazy_storage.nbytes)]
         session.finish(finished)
         for tensor in finished:
             _make_real(tensor)
@@ -234,9 +237,10 @@ def _is_traced(tensor: Tensor) -> bool:
 
 def _make_real(tensor: Placeholder) -> None:
     """Turn the very object into an ordinary tensor, wherever the result holds it."""
-    if type(tensor) is Placeholder and unpack_dual(tensor).tangent is None:  # a tangent would be lost
+    real = tensor.lazy_storage.session.materialize(tensor) if isinstance(tensor, Placeholder) else None
+    if type(tensor) is Placeholder and unpack_dual(tensor).tangent is None:  # a subclass or a tangent would be lost
         with suppress(RuntimeError):  # autograd refers to it too. It then stays a placeholder that has its memory.
-            torch.utils.swap_tensors(tensor, tensor.lazy_storage.session.materialize(tensor))
+            torch.utils.swap_tensors(tensor, real)
 
 
 def _end_with_backward(passes: weakref.WeakSet[Pass], own: Pass, _: Any) -> None:

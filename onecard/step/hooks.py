@@ -20,6 +20,7 @@ from onecard._torch import (
     MODULE_CALL_VARIABLE,
     is_exporting,
     never_compiled,
+    no_function_modes,
 )
 from onecard.capture.recorder import Session
 from onecard.messages import UserError
@@ -43,6 +44,7 @@ class _OutermostCall:
     frame: FrameType
     modules: list[nn.Module]  # that are running
     contexts: ExitStack = field(default_factory=ExitStack)
+    unwatched: dict[nn.Module, Any] = field(default_factory=dict)  # the modules that run without function modes
     session: Session | None = None
     end: Callable[[Any], None] | None = None
 
@@ -97,6 +99,16 @@ def _enter(guest: Guest, name: str, is_block: bool, module: nn.Module, args: Any
         call = _thread.call = _OutermostCall(frame, [module])
         call.session, call.end = guest.open(module, (args, kwargs), call.contexts, is_the_model=not name)
     enter_module(call.session, name, is_block)
+    if call.session and _skips_padding(module, args, kwargs):
+        call.unwatched[module] = hidden = no_function_modes()
+        hidden.__enter__()
+
+
+def _skips_padding(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """Whether PyTorch may give zeros at the padded places. It takes that path only if no function mode is on."""
+    if not isinstance(module, nn.TransformerEncoder) or module.training:
+        return False
+    return kwargs.get("src_key_padding_mask", args[2] if len(args) > 2 else None) is not None
 
 
 @never_compiled
@@ -105,6 +117,8 @@ def _leave(module: nn.Module, args: Any, result: Any) -> None:
     if call and call.modules[-1] is module:
         call.modules.pop()
         leave_module(call.session)
+        if hidden := call.unwatched.pop(module, None):
+            hidden.__exit__(None, None, None)
         if not call.modules:
             _thread.call = None
             call.contexts.close()
