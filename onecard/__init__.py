@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from onecard.bench.trick import Trick
     from onecard.predictor import Predictor
     from onecard.step.backward import Backward
-    from onecard.step.wrapping import explain, unwrap, wrap
+    from onecard.step.wrapping import explain, report, unwrap, wrap
     from onecard.trainer.task.base import Task
 
-__all__ = ["Backward", "Predictor", "Task", "Trick", "UserError", "explain", "load_model", "unwrap", "wrap"]
+__all__ = ["Backward", "Predictor", "Task", "Trick", "UserError", "explain", "load_model", "report", "unwrap", "wrap"]
 __version__ = "0.1.0"
 _MODULES = {
     "Backward": "step.backward",
@@ -31,6 +31,7 @@ _MODULES = {
     "Task": "trainer.task.base",
     "Trick": "bench.trick",
     "explain": "step.wrapping",
+    "report": "step.wrapping",
     "wrap": "step.wrapping",
     "unwrap": "step.wrapping",
 }

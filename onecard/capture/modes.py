@@ -13,7 +13,7 @@ from onecard._torch import (
     TorchDispatchMode,
     disable_dynamo,
     never_compiled,
-    no_modes,
+    no_dispatch_modes,
     no_subclass_functions,
     tree_leaves,
     tree_map_only,
@@ -47,7 +47,7 @@ def _as_a_join(session: Session, op: Any, args: Any, kwargs: Any) -> Any:
             if isinstance(cell.cell_contents, Placeholder):
                 cell.cell_contents = in_its_memory(cell.cell_contents)
     args = args[:7] if op.name() == "flex_attention" else args  # the others are those tensors, and Dynamo adds them
-    with no_modes():
+    with no_dispatch_modes():
         results = torch.compile(lambda: op(*args, **kwargs), backend="eager", fullgraph=True)()
     for result in (each for each in tensors_in(results) if each.requires_grad):
         result.register_hook(lambda each: in_its_memory(each) if isinstance(each, Placeholder) else None)

@@ -22,7 +22,7 @@ def as_both(placeholder: Tensor, cls: type[Tensor]) -> Tensor:
 
 @cache
 def _derived(cls: Any, placeholder_class: Any) -> Any:
-    class Both(cls, placeholder_class):
+    class Both(cls, placeholder_class):  # type: ignore[misc]
         user_class = cls
         tensor_spec, lazy_storage = map(_kept_outside, OWN_ATTRIBUTES)
 

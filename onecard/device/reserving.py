@@ -36,7 +36,9 @@ def allocator_retries(device: torch.device) -> int:
 
 def in_use(device: torch.device, when: str = "current") -> int:
     """Return the bytes that the allocator has handed out, now or at their `"peak"`."""
-    return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"][when]
+    return (
+        torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"][when] if device.type == "cuda" else 0
+    )
 
 
 def within_cap(device: torch.device) -> int:
@@ -63,12 +65,34 @@ def reserve(
     torch.cuda.empty_cache()
     if wanted <= _held(device, "large_pool") + 2 * _PAGE:
         return
-    peak = torch.cuda.max_memory_allocated(device)
+    peak = in_use(device, "peak")
     with suppress(torch.OutOfMemoryError):  # another program was quicker. The step will show if that matters.
         torch.empty((wanted - _held(device, "large_pool")) // _PAGE * _PAGE, dtype=torch.uint8, device=device)
-        if torch.cuda.max_memory_allocated(device) > peak:  # the block is no tensor of the run's, so put the peak back
-            torch.cuda.reset_peak_memory_stats(device)
-            torch.empty(peak - torch.cuda.memory_allocated(device), dtype=torch.uint8, device=device)
+    if in_use(device, "peak") > peak:  # the block is no tensor of the run's
+        torch.cuda.reset_peak_memory_stats(device)
+        _raise_peak(device, peak)
+
+
+class PeakMeter:
+    """Measures how far the allocator's bytes rise from now on. The user's own peak is put back afterwards."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.peak, self.start = device, in_use(device, "peak"), in_use(device)
+        torch.cuda.reset_peak_memory_stats(device)
+
+    def stop(self) -> int:
+        """Return the rise."""
+        rise = in_use(self.device, "peak") - self.start
+        _raise_peak(self.device, self.peak)
+        return rise
+
+
+def _raise_peak(device: torch.device, peak: int) -> None:
+    """Make the allocator's statistics show this peak, by taking that much for a moment, in pieces that fit its gaps."""
+    pieces = []
+    with suppress(torch.OutOfMemoryError):
+        while in_use(device, "peak") < peak:
+            pieces.append(torch.empty(min(peak - in_use(device), _PAGE), dtype=torch.uint8, device=device))
 
 
 def start_cublas(device: torch.device) -> None:

@@ -43,16 +43,21 @@ def layers_in_words(names: Sequence[str]) -> str:
     return some(shortened, _MOST_LAYERS)
 
 
-def describe_call(plan: Plan, tiled: Sequence[str], state: int = 0) -> str:
-    """Describe a forward pass, with its predicted backward pass. `state` is the optimisers' bytes in RAM."""
-    card, figures = plan.budget.card, plan.placement.predicted
+def savings_in_words(plan: Plan) -> str:
+    """Name all of a plan's savings, on one line."""
     has_blocks = any(each.role.block for each in plan.placement.schedule.program.instructions)
     savings = [*savings_of(plan.strategy), *(["recomputing the named blocks"] if has_blocks else [])]
     is_plain = plan.saves_nothing and not (has_blocks or plan.strategy.fused) and plan.strategy.chunk is None
+    return "none are needed" if is_plain else ", ".join(savings)
+
+
+def describe_call(plan: Plan, tiled: Sequence[str], state: int = 0) -> str:
+    """Describe a forward pass, with its predicted backward pass. `state` is the optimisers' bytes in RAM."""
+    card, figures = plan.budget.card, plan.placement.predicted
     lines = [
         f"Plan for {'the least memory' if card is None else f'a tensor budget of {gib(card)}'} (counted, not measured)",
         row("peak", f"{gib(plan.peak)}, of which {gib(plan.fixed)} are weights, inputs, the reserve and other passes"),
         row("offloaded in RAM", gib(figures.host) + f", and {gib(state)} of the optimiser's state" * (state > 0)),
-        row("savings", "none are needed" if is_plain else ", ".join(savings)),
+        row("savings", savings_in_words(plan)),
     ]
     return "\n".join([*lines, row("in tiles", layers_in_words(tiled))] if tiled else lines)

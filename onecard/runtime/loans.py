@@ -35,7 +35,8 @@ def guard_snapshots(borrower: object, device: torch.device) -> None:
 
 def release_guard() -> None:
     """Undo `guard_snapshots`, if none of its borrowers is left."""
-    gc.collect()
+    if _guards:
+        gc.collect()
     if not _borrowers:
         _guards.clear()
 

@@ -39,6 +39,7 @@ class DeviceState:
         self.values: weakref.WeakKeyDictionary[Value, None] = weakref.WeakKeyDictionary()  # with data, oldest first
         self.models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # each one's weights and reserve
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # the state of those that wrap was given
+        self.watched: Any = None  # a backend, and the meter with which it measures the loop
         self.loans = Loans()
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.backward_passes: set[int] = set()  # that will compute what is pending when they end

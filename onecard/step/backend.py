@@ -125,7 +125,7 @@ class ScheduledBackend(Backend):
     def run(self, session: Session, recording: Recording, targets: list[torch.Tensor]) -> None:
         """Compute a recording by its plan. `targets` are the real tensors that it may add to."""
         ahead, self._ahead = self._ahead, None
-        executable = self.latest = self._executable_for(session, recording)
+        executable = self.latest = self._planned(session, recording)
         plan, run = executable.plan, ahead and ahead.confirmed(executable, recording)
         if ahead and not run:
             self.state.offloader.drain()  # before the memory of its copies is freed
@@ -155,8 +155,17 @@ class ScheduledBackend(Backend):
             with LOCK, unrecorded():
                 self._ahead.advance()
 
-    def _executable_for(self, session: Session, recording: Recording) -> Executable:
-        """Return the plan to run. What other passes keep on the card goes to the host, if this gains enough by that."""
+    def _planned(self, session: Session, recording: Recording) -> Executable:
+        """Return the plan to run, with its kernels compiled."""
+        while not (executable := self._executable_for(session, recording)):
+            pass
+        return executable
+
+    def _executable_for(self, session: Session, recording: Recording) -> Executable | None:
+        """Choose a plan. What other passes keep on the card goes to the host, if this gains enough by that.
+
+        Return None if its fused kernels cannot be used, and it must be chosen again.
+        """
         idle, on_card, on_host = self.state.idle(set(recording.values))
         budget, plans = self.budget_for(session).less(on_card, on_host), self.plans.of(recording.graph)
         find = partial(plans.find, self.options, self.hint, lambda plan: self.on_new_plan(Trace.of(recording, plan)))
@@ -185,7 +194,7 @@ class ScheduledBackend(Backend):
                 self.offload_optimizers()
             if self.fusing.compile(executable, recording):
                 return executable
-        return self._executable_for(session, recording)
+        return None
 
     def _require_fit(self, plan: Plan, budget: Budget, recording: Recording) -> None:
         if not self.must_fit:

@@ -97,7 +97,7 @@ class Backward:
     @property
     def plan(self) -> str:
         """The latest, in words. Each size of batch is planned at its first call."""
-        return self._guest.text or "The first call will be planned when it is made."
+        return self._guest.texts[True] or "The first call will be planned when it is made."
 
     def __call__(self, *batch: Tensor, scale: float | Tensor = 1.0) -> Tensor:
         """Add the gradient of `scale` times the mean loss to `.grad`, and return that mean.

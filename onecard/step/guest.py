@@ -14,6 +14,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.optim import Optimizer
 
 from onecard._torch import in_backward, in_func_transform, tree_leaves, when_backward_ends
+from onecard.capture.graph import Call
 from onecard.capture.modes import recording
 from onecard.capture.placeholder import Placeholder, placeholders_in, running_session
 from onecard.capture.recorder import Session
@@ -33,6 +34,7 @@ from onecard.step.explanations import Trace, tiled_layers
 from onecard.step.gradients import await_gradients, leave_last_place_free, make_gradients_real
 from onecard.step.optimizers import OptimizerState, state_of
 from onecard.step.replicas import by_replica
+from onecard.step.reports import CallReport
 from onecard.step.self_check import unseen_by_the_caller
 from onecard.step.settings import MemoryConfig
 from onecard.step.sizes import KnownSize
@@ -53,7 +55,8 @@ class Guest:
 
     Attributes:
         traces: The graphs that were planned in the latest call that needed any new plan, and in its backward pass.
-        text: The latest plan of a large forward pass, in words.
+        reports: By kind of call.
+        texts: The latest plan of a large forward pass in words, without gradients and with them.
     """
 
     def __init__(
@@ -67,7 +70,9 @@ class Guest:
         self.memory, self.replicas, self.reserve, self.calls, self.forced = memory, replicas, reserve, calls, forced
         self.drivers: dict[torch.device, Driver] = {}
         self.traces: list[Trace] = []
-        self.text, self._largest, self._is_new_call = "", 0, False
+        self.reports: dict[Hashable, CallReport] = {}
+        self.texts, self._largest, self._is_new_call = ["", ""], [0, 0], False
+        self.undo = ExitStack()  # what `unwrap` must take back, beside the hooks
         self._inputs = 0  # the bytes of the latest recorded call's
         self._weights: dict[torch.device, int] = {}  # in bytes, for each device on which the model has had any
         self._trainable: dict[torch.device, int] = {}
@@ -105,13 +110,18 @@ class Guest:
         if torch.is_grad_enabled() and not self._learns:
             self._learns = True
             self._claim_room()
+        report = self.reports.get(kind) or self.reports.setdefault(kind, CallReport(_in_words(module, *kind[1:])))
+        driver.backend.measure_the_loop()
         if session := driver.start(kind, tensors, inputs):
+            driver.backend.reports[session] = report
+            report.scheduled += 1
             if is_the_model:
                 self.count_weights(module)
             leave_last_place_free()
             self._inputs, self._is_new_call = inputs, True
             end = partial(self._close, driver, place, kind, KnownSize([each.shape for each in tensors], session))
         else:
+            report.eager += 1
             held = driver.eager_size.held if driver.eager_size else 0
             end = partial(self._await_backward, driver, place, None, inputs + held, held)
         contexts.enter_context(recording(session, overrides))
@@ -132,6 +142,8 @@ class Guest:
         driver.backend.give_back(session)
         if torch.is_grad_enabled():
             await_gradients(session)
+            if self.reports[kind].scheduled == 1:
+                driver.backend.watch_the_loop()
         driver.remember(kind, size._replace(held=session.live))
         return self._await_backward(driver, place, session, session.fixed, session.live, result)
 
@@ -186,6 +198,8 @@ class Guest:
         if device.type == "cuda":
             with unseen_by_the_caller():
                 start_cublas(device)
+            cap = torch.cuda.get_per_process_memory_fraction(device)
+            self.undo.callback(torch.cuda.set_per_process_memory_fraction, cap, device)
         cap_allocator(device, choose=min)  # not at a named size: the process may hold more than wrapped models
         resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
         budget = card_budget(memory.card, device, resident=resident)._replace(host=host_budget(memory.host))
@@ -198,14 +212,20 @@ class Guest:
     def _on_new_plan(self, module: weakref.ref[nn.Module], device: torch.device, trace: Trace) -> None:
         """Keep a plan for `explain`. Reserve for and describe only a large forward pass: a call may have many plans."""
         self.traces, self._is_new_call = [*([] if self._is_new_call else self.traces[-_MOST_TRACES:]), trace], False
-        if not in_backward() and (peak := trace.plan.placement.predicted.card) >= self._largest // 2:
+        learns = any(each.role.learns for each in trace.graph.entries if isinstance(each, Call))
+        if not in_backward() and (peak := trace.plan.placement.predicted.card) >= self._largest[learns] // 2:
             in_ram = trace.plan.idle.size + sum(each.in_ram for each in device_state(device).optimizers)
-            self._largest, self.text = peak, describe_call(trace.plan, tiled_layers(trace), in_ram)
-            log.info(self.text)
+            self._largest[learns], self.texts[learns] = peak, describe_call(trace.plan, tiled_layers(trace), in_ram)
+            log.info(self.texts[learns])
             if device.type == "cuda" and (model := module()):
                 # The block serves one stream, and the loop may load its next batches on another.
                 trained = (each for each in model.parameters() if each.requires_grad)
                 reserve(device, trace.plan.reserved, trained, for_other_streams=2 * self._inputs)
+
+
+def _in_words(module: nn.Module, is_training: bool, learns: bool, is_cast: bool) -> str:
+    mode, gradients = "training" if is_training else "eval mode", "with" if learns else "without"
+    return f"{type(module).__name__} in {mode}, {gradients} gradients{', under autocast' * is_cast}"
 
 
 def _tensors_of(tree: Any) -> list[Tensor]:

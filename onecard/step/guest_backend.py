@@ -10,6 +10,8 @@ Later calls then have the smaller budget.
 """
 
 import gc
+import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -23,10 +25,13 @@ from onecard.capture.recorder import PendingWrite, Session, unrecorded
 from onecard.capture.values import LOCK, Value
 from onecard.device.budgets import USABLE
 from onecard.device.out_of_memory import is_out_of_memory
-from onecard.device.reserving import allocator_retries, in_use, within_cap
+from onecard.device.reserving import PeakMeter, allocator_retries, in_use, within_cap
 from onecard.messages import UserError, gib
 from onecard.planner.budget import Budget
+from onecard.planner.report import savings_in_words
+from onecard.runtime.executor import Executable
 from onecard.step.backend import ScheduledBackend
+from onecard.step.reports import CallReport
 
 _STEPS = 64  # in which other people's memory is counted, as parts of the card, so that a plan serves again
 _MOST_UNSETTLED = 3  # runs in a row of one plan, in which the allocator had to empty its cache
@@ -38,6 +43,7 @@ class GuestBackend(ScheduledBackend):
     Attributes:
         later: What the calls that follow the running one will hold, over what it holds.
         for_the_loop: The bytes that the loop itself has needed after a call, before its backward pass.
+        reports: Where each session's figures go.
         reach: The most that the allocator can have. None on a CPU, which only stands in for a card.
         tighten: Lowers the budget, given the news for the user. It returns False if that cannot help.
     """
@@ -46,10 +52,30 @@ class GuestBackend(ScheduledBackend):
     reach: int | None = None
     tighten: Callable[[str], bool]
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.reports = weakref.WeakKeyDictionary[Session, CallReport]()
+        self._report = CallReport("")  # of the latest run
+
     def look_at_the_card(self) -> None:
         """Note how much the allocator can have, under its cap and beside other programs."""
         if self.device.type == "cuda":
             self.reach = within_cap(self.device)
+
+    def watch_the_loop(self) -> None:
+        """Leave the card to the loop after a first call, and measure what that needs until the next plan runs.
+
+        The loop's own code, such as a teacher's forward pass, could not go on if it ran out of memory.
+        """
+        if self.reach and self.options.offload != "none" and self.is_large(self.state.idle()[1]):
+            self.vacate()
+            self.state.watched = self, PeakMeter(self.device)
+
+    def measure_the_loop(self) -> None:
+        """End what `watch_the_loop` began, for whichever model that was."""
+        watched, self.state.watched = self.state.watched, None
+        if watched and (needed := watched[1].stop()) > (self.reach or 0) // _STEPS:
+            watched[0].for_the_loop = max(watched[0].for_the_loop, needed)
 
     def fixed(self, session: Session | None) -> int:
         with LOCK:
@@ -105,7 +131,9 @@ class GuestBackend(ScheduledBackend):
             raise
 
     def run(self, session: Session, recording: Recording, targets: list[torch.Tensor]) -> None:
-        retries = allocator_retries(self.device)
+        self.measure_the_loop()
+        self._report = report = self.reports.get(session, self._report)
+        retries, peak, unseen = allocator_retries(self.device), in_use(self.device, "peak"), self.unseen(session)
         while True:
             try:
                 super().run(session, recording, targets)
@@ -120,11 +148,24 @@ class GuestBackend(ScheduledBackend):
             recording = again
             gc.collect()  # the failed run's tensors
         assert self.latest is not None
+        plan = self.latest.plan
+        report.counted = max(report.counted, plan.fixed + plan.placement.now.card)
+        if self.reach:
+            report.note_peak(peak, in_use(self.device, "peak"), unseen)
         self.latest.unsettled = self.latest.unsettled + 1 if allocator_retries(self.device) > retries else 0
         if self._was_short:
             self._plan_for_less()
         elif self.latest.unsettled == _MOST_UNSETTLED:
             self._plan_for_less("The card's allocator keeps emptying its cache, which is slow, so the run goes on")
+
+    def _planned(self, session: Session, recording: Recording) -> Executable:
+        started, known = time.perf_counter(), self.plans.of(recording.graph).executables.copy()
+        if (executable := super()._planned(session, recording)) not in known:
+            if not in_backward() and executable.plan.peak >= self._report.counted / 2:
+                self._report.savings = savings_in_words(executable.plan)
+            self._report.plans += 1
+            self._report.planning_seconds += time.perf_counter() - started
+        return executable
 
     def _plan_for_less(self, news: str = "The card ran out of memory, so the run goes on") -> bool:
         self.look_at_the_card()
@@ -139,6 +180,7 @@ class GuestBackend(ScheduledBackend):
             if not is_out_of_memory(error):
                 raise
         self._was_short = True
+        self._report.shortages += 1
         if self.options.offload != "none":
             self.vacate()
             if self.running:

@@ -1,8 +1,10 @@
 """The hooks of a wrapped model. They find the outermost call of any of its modules, and hand that to `guest.py`."""
 
+import copy
 import sys
 import threading
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -49,7 +51,24 @@ class _OutermostCall:
     end: Callable[[Any], None] | None = None
 
 
-def add_hooks(guest: Guest, modules: Mapping[str, nn.Module], blocks: Sequence[str] = ()) -> None:
+class PartHooks:
+    """Puts hooks on a model's parts, when it is made and when it is unpickled with the model.
+
+    The parts are pickled without them, since one may also belong to a model that is not wrapped.
+    """
+
+    def __init__(self, hooks: dict[nn.Module, Hook]) -> None:
+        self.hooks = hooks
+        for module, hook in hooks.items():
+            _add_hook(module, hook)
+            for store in (getattr(module, name) for name in HOOK_STORES):
+                vars(store).update(__reduce_ex__=Hook(_without_ours, store), __deepcopy__=Hook(_with_ours, store))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.hooks,)
+
+
+def add_hooks(guest: Guest, modules: Mapping[str, nn.Module], blocks: Sequence[str] = ()) -> PartHooks:
     """Hook every module, so that any method of the model is recorded, and its class and `forward` stay.
 
     Args:
@@ -57,18 +76,30 @@ def add_hooks(guest: Guest, modules: Mapping[str, nn.Module], blocks: Sequence[s
         blocks: The names of those that are to be recomputed.
     """
     guest.count_weights(modules[""])
-    for name, module in modules.items():
-        if not isinstance(module, torch.jit.ScriptModule):
-            hooks = Hook(_enter if name else _enter_model, guest, name, name in blocks), True, Hook(_leave), True
-            for store, hook in zip(HOOK_STORES, hooks, strict=True):
-                getattr(module, store)[_KEY] = hook
-            getattr(module, HOOK_STORES[0]).move_to_end(_KEY, last=False)
+    _add_hook(modules[""], Hook(_enter_model, guest, "", "" in blocks))
+    return PartHooks({each: Hook(_enter, guest, name, name in blocks) for name, each in modules.items() if name})
+
+
+def _add_hook(module: nn.Module, enter: Hook) -> None:
+    if not isinstance(module, torch.jit.ScriptModule):
+        for store, hook in zip(HOOK_STORES, (enter, True, Hook(_leave), True), strict=True):
+            getattr(module, store)[_KEY] = hook
+        getattr(module, HOOK_STORES[0]).move_to_end(_KEY, last=False)
+
+
+def _without_ours(store: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, (each for each in store.items() if each[0] != _KEY)
+
+
+def _with_ours(store: dict[int, Any], memo: dict[int, Any]) -> dict[int, Any]:
+    return OrderedDict(copy.deepcopy(list(store.items()), memo))
 
 
 def remove_hooks(module: nn.Module) -> None:
     """Take our hooks off one module."""
-    for store in HOOK_STORES:
-        getattr(module, store).pop(_KEY, None)
+    for store in (getattr(module, name) for name in HOOK_STORES):
+        store.pop(_KEY, None)
+        vars(store).clear()
 
 
 def _enter_model(*args: Any) -> None:

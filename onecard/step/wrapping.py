@@ -1,4 +1,4 @@
-"""`wrap`, `unwrap` and `explain`: the savings for any network, in the caller's own loop."""
+"""`wrap`, `unwrap`, `report` and `explain`: the savings for any network, in the caller's own loop."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -11,11 +11,13 @@ from onecard.capture.specs import CPU
 from onecard.device.budgets import card_budget, host_budget
 from onecard.device.cards import GIB, parse_gigabytes
 from onecard.messages import UserError, require
+from onecard.runtime.loans import release_guard
 from onecard.step.blocks import named_blocks
 from onecard.step.guest import Guest
-from onecard.step.hooks import NOT_DATA_PARALLEL, Hook, add_hooks, remove_hooks
+from onecard.step.hooks import NOT_DATA_PARALLEL, Hook, PartHooks, add_hooks, remove_hooks
 from onecard.step.layout import lay_out
 from onecard.step.listing import listing_of
+from onecard.step.reports import Report
 from onecard.step.settings import MemoryConfig
 
 M = TypeVar("M", bound=nn.Module)
@@ -69,13 +71,36 @@ def wrap(
 
 def unwrap(model: M) -> M:
     """Undo `wrap`, in place. A model that is not wrapped is returned as it is."""
+    _detach(model)
+    release_guard()
+    return model
+
+
+def _detach(model: nn.Module) -> None:
+    for guest in _guests_of(model):
+        guest.undo.close()
+        for state in list(guest.optimizers):
+            state.release(guest)
     for module in model.modules():
         remove_hooks(module)
         if isinstance(vars(module).get("extra_repr"), Hook):
-            guest = vars(module).pop("extra_repr").args[1]
-            for state in list(guest.optimizers):
-                state.release(guest)
-    return model
+            del vars(module)["extra_repr"]
+
+
+def _guests_of(model: nn.Module) -> list[Guest]:
+    hooks = (vars(each).get("extra_repr") for each in model.modules())  # it may be inside DDP or `torch.compile`
+    return [hook.args[1] for hook in hooks if isinstance(hook, Hook)]
+
+
+def report(model: nn.Module) -> Report:
+    """Return, for each kind of call of a wrapped model, how it ran, its counted and measured memory, and its plans.
+
+    Raises:
+        UserError: The model is not wrapped.
+    """
+    if not (guests := _guests_of(model)):
+        raise UserError("report needs a wrapped model. Call onecard.wrap on it first.")
+    return Report(each for guest in guests for each in guest.reports.values())
 
 
 def explain(model: nn.Module, quiet: bool = False) -> str:
@@ -90,9 +115,7 @@ def explain(model: nn.Module, quiet: bool = False) -> str:
     Raises:
         UserError: The model is not wrapped, or none of its calls has been recorded yet.
     """
-    hooks = (vars(each).get("extra_repr") for each in model.modules())  # it may be inside DDP or `torch.compile`
-    guests = [hook.args[1] for hook in hooks if isinstance(hook, Hook)]
-    if not (traces := [trace for guest in guests for trace in guest.traces]):
+    if not (traces := [trace for guest in _guests_of(model) for trace in guest.traces]):
         raise UserError(
             "explain shows a recorded call, and this model has had none. Wrap it with onecard.wrap, without "
             "step='eager' or recompute='none', and call it once."
@@ -105,8 +128,11 @@ def explain(model: nn.Module, quiet: bool = False) -> str:
 
 def attach(model: M, guest: Guest) -> M:
     """Hook a model's modules for `guest`, and have `print(model)` show its plan."""
-    add_hooks(guest, dict(model.named_modules()), apply_settings(unwrap(model), guest.memory))
-    vars(model)["extra_repr"] = Hook(_with_the_plan, model, guest)
+    _detach(model)
+    if guest.memory.cudnn_benchmark:
+        guest.undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+    hooks = add_hooks(guest, dict(model.named_modules()), apply_settings(model, guest.memory))
+    vars(model)["extra_repr"] = Hook(_with_the_plan, model, guest, hooks)
     return model
 
 
@@ -119,5 +145,5 @@ def apply_settings(model: nn.Module, memory: MemoryConfig) -> list[str]:
     return named_blocks(model, memory.recompute)
 
 
-def _with_the_plan(model: nn.Module, guest: Guest) -> str:
-    return "\n".join(filter(None, [type(model).extra_repr(model), guest.text]))
+def _with_the_plan(model: nn.Module, guest: Guest, _: PartHooks) -> str:
+    return "\n".join(filter(None, [type(model).extra_repr(model), *reversed(guest.texts)]))
