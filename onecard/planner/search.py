@@ -304,8 +304,12 @@ class Planner:
             for name, values in choices.items():
                 is_short = cost(best)[:2] > (0, 0)
                 starts = [best] if _matters(name, found[best], is_short) else []
-                if starts and name == "flops":  # convolutions may pay only where little else is recomputed
-                    starts.append(_with(best, "max_read_ratio", min(filter(None, choices["max_read_ratio"]))))
+                # Convolutions may pay only where little else is recomputed, and a value that is needed again soon is
+                # recomputed only if two fields change at once.
+                if starts and (name == "flops" or (name == "hold_near" and is_short)):
+                    starts.append(
+                        _with(best, "max_read_ratio", min(filter(None, choices["max_read_ratio"]), default=0))
+                    )
                 best = min([best, *(_with(each, name, value) for each in starts for value in values)], key=cost)
             if best == before:
                 break

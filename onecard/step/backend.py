@@ -175,8 +175,7 @@ class ScheduledBackend(Backend):
         if movable > SMALL and (
             plan.excess() > (0, 0) or plan.strategy.rule.max_read_ratio or plan.placement.predicted.moved
         ):
-            roomier = budget.less(-movable, movable)
-            other = find(is_fused, roomier)
+            other = find(is_fused, roomier := budget.less(-movable, movable))
             needed = (
                 movable if budget.card is None else other.plan.placement.predicted.card + budget.fixed - budget.card
             )
