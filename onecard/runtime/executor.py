@@ -227,6 +227,8 @@ class Execution:
     def _take_turn(self, chunk: int, index: int) -> None:
         segment, function = self.placement.schedule.segments[index], self.executable.function(index, chunk)
         inputs = [self._take((var, chunk)) for var in segment.arrivals]
+        for place in function.passing:  # so that an error does not lose them
+            self.on_card[function.inputs[place], chunk] = inputs[place]
         inputs += [self._shared(var) for var in function.inputs[len(inputs) :]]
         results = dict(zip(function.outputs, function(inputs, self.numbers, chunk, self.call), strict=True))
         vectors: dict[Tensor, Tensor] = {}
@@ -240,6 +242,7 @@ class Execution:
             foreach_add_(list(vectors), list(vectors.values()))
         for var in segment.departures:
             self.on_card[var, chunk] = results[var]
+            self.spilled.pop((var, chunk), None)
 
     def _shared(self, var: Var) -> Any:
         """Return a whole value, or the pieces of a source that the plan leaves where it is."""

@@ -28,6 +28,7 @@ class SegmentFunction:
         made = {var for instruction in instructions for var in instruction.makes}
         read = [var for instruction in segment.instructions for var in instruction.reads]
         self.inputs = list(dict.fromkeys([*segment.arrivals, *(var for var in read if var not in made)]))
+        self.passing = [place for place, var in enumerate(segment.arrivals) if var in segment.departures]
         self.merges = [instruction for instruction in segment.instructions if instruction.action is Action.MERGE]
         self.outputs = list(
             dict.fromkeys([*segment.departures, *(var for instruction in self.merges for var in instruction.reads)])

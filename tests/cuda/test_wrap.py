@@ -71,11 +71,18 @@ def stepping_before_backward(model):
     loss.backward()
 
 
+def changing_a_list_before_backward(model):
+    loss = any_loss(model, images())
+    torch._foreach_mul_([model[3].one.data], 2)
+    loss.backward()
+
+
 @pytest.mark.parametrize(
     ("action", "loop"),
     [
         (None, clipping),
         (None, stepping_before_backward),
+        (None, changing_a_list_before_backward),
         (lambda self: torch._foreach_mul_([self.average], 0.5), clipping),
     ],
 )

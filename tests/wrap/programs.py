@@ -1,6 +1,9 @@
 """Random programs: layers, views, changes in place, draws, Python state, joins, several calls and backward passes."""
 
+import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -84,6 +87,48 @@ def through_numpy(own, x, y):
     return x * scale[:2].sum().tanh()
 
 
+def some_view(tensor):
+    """Of a [4, 4] tensor. `random` is seeded alike for both models."""
+    views = lambda t: t, lambda t: t.T, lambda t: t.view(-1)[3:11].view(2, 4), lambda t: t[::2], lambda t: t.T[1:]
+    return random.choice([*views, lambda t: t.diagonal()[None], lambda t: t.data.flatten().view(4, 4)[2:]])(tensor)
+
+
+def some_read(tensor):
+    reads = (
+        lambda t: t.sum(),
+        lambda t: t.flatten().tolist()[-1],
+        lambda t: t.flatten()[0].item(),
+        lambda t: t.cpu().numpy().sum().item(),
+        lambda t: copy.deepcopy(t).mean(),
+        lambda t: float(f"{t.flatten()[-1]:.4f}"),
+        lambda t: (t.view(torch.int64) < 0).sum(),
+        lambda t: ThreadPoolExecutor(1).submit(lambda: t.flatten().tolist()[0]).result(),
+    )
+    return random.choice(reads)(tensor)
+
+
+def write_through_views(own, x, y):
+    real = random.choice([own.square, torch.zeros_like(own.square), own.norm.running_mean])
+    for _ in range(3):
+        view = some_view(real) if real.ndim == 2 else real[random.randrange(3) :]
+        new = own.norm(x).detach().mean((0, 3))[0].sin()[: view.shape[-1]]
+        random.choice([view.copy_, view.add_, view.mul_, lambda new, view=view: torch.sub(view, new, out=view)])(new)
+        x = x + 0.1 * some_read(some_view(real) if real.ndim == 2 else real)
+    return x
+
+
+def go_on_after_an_error(own, x, y):
+    mistakes = (
+        lambda: x + y[..., :3],
+        lambda: x.view(7),
+        lambda: own.norm(x).sum().item() / 0,
+        lambda: own.conv(x[:, 1:]),
+    )
+    with suppress(RuntimeError, ZeroDivisionError):
+        return random.choice(mistakes)()
+    return own.conv(x)
+
+
 def tokens(x):
     return x.flatten(2).mT
 
@@ -147,6 +192,9 @@ STATEMENTS = {
     "complex": lambda own, x, y: x + torch.fft.irfft2(torch.fft.rfft2(y).conj(), y.shape[2:]),
 }
 
+# Without these the programs are those that the pinned seeds have found faults with.
+UNRULY = {"write through views": write_through_views, "go on after an error": go_on_after_an_error}
+
 
 class Statement(nn.Module):
     def __init__(self, name, earlier):
@@ -158,16 +206,17 @@ class Statement(nn.Module):
             nn.InstanceNorm2d(WIDTH, affine=True, track_running_stats=True),
         )
         self.register_buffer("mean", torch.rand(WIDTH))
+        self.register_buffer("square", torch.linspace(-1, 1, WIDTH**2).view(WIDTH, WIDTH).clone())
 
     def forward(self, values):
-        return STATEMENTS[self.name](self, values[-1], values[self.earlier % len(values)])
+        return (STATEMENTS | UNRULY)[self.name](self, values[-1], values[self.earlier % len(values)])
 
 
 class Program(nn.Module):
-    def __init__(self, rng, without=()):
+    def __init__(self, rng, without=(), is_unruly=False):
         super().__init__()
         self.stem = nn.Conv2d(3, WIDTH, 1)
-        names = [rng.choice([*STATEMENTS, *["unit"] * 8]) for _ in range(rng.randint(1, 7))]
+        names = [rng.choice([*STATEMENTS, *["unit"] * 8, *[*UNRULY] * 8 * is_unruly]) for _ in range(rng.randint(1, 7))]
         names = ["unit" if name in without else name for name in names]
         self.body = nn.ModuleList(Statement(name, rng.randrange(99)) for name in names)
 

@@ -9,7 +9,10 @@ import torch
 import onecard
 from onecard.planner.search import Planner
 from onecard.runtime.compilation import Compilation
-from onecard.runtime.executor import Executable
+from onecard.runtime.executor import Executable, Execution
+from onecard.step.driver import Driver
+from onecard.step.guest_backend import GuestBackend
+from onecard.step.plans import Plans
 from tests.helpers import gradients_of, quick_only
 from tests.wrap.programs import LOOPS, SIDE, Program, random_strategy
 
@@ -50,11 +53,49 @@ def test_a_random_program_with_triton_s_kernels(seed, monkeypatch):
     assert_exact(seed, monkeypatch, "cuda")
 
 
-def assert_exact(seed, monkeypatch, device="cpu"):
+@pytest.mark.parametrize("seed", quick_only(range(3000, 3500), *range(3000, 3030)))
+def test_a_random_program_that_writes_raises_and_runs_out_of_memory(seed, monkeypatch):
+    assert_exact_in_trouble(seed, monkeypatch, "cpu")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", quick_only(range(4000, 4150), *range(4000, 4006)))
+def test_such_a_program_on_a_card(seed, monkeypatch):
+    assert_exact_in_trouble(seed, monkeypatch, "cuda")
+
+
+def assert_exact_in_trouble(seed, monkeypatch, device):
+    """One allocation in thirty fails. So does a graph's first turn, at times, which only a new plan gets past."""
+    rng, with_room, take_turn = random.Random(seed), GuestBackend.with_room, Execution._take_turn
+
+    def fail(chance):
+        if rng.random() < chance:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def unreliable(self, function, *args):
+        chances = [0, 1 / 30]
+        return with_room(self, lambda: (fail(chances.pop()), function(*args))[1])
+
+    def may_not_start(self, chunk, index):
+        fail(0.2 * (not vars(self).get("has_begun")))
+        self.has_begun = True
+        take_turn(self, chunk, index)
+
+    monkeypatch.setattr(Executable, "compilation", lambda *_: Compilation([], []))
+    monkeypatch.setattr(GuestBackend, "with_room", unreliable)
+    monkeypatch.setattr(Execution, "_take_turn", may_not_start)
+    monkeypatch.setattr(
+        Driver, "tighten", lambda self, news: vars(self.backend).update(plans=Plans(self.device)) or True
+    )
+    monkeypatch.setattr("onecard.runtime.executor.SMALL", 0)
+    assert_exact(seed, monkeypatch, device, is_unruly=True)
+
+
+def assert_exact(seed, monkeypatch, device="cpu", is_unruly=False):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     without = ("through numpy", "complex") if device == "cuda" else ()  # the stand-in has no Fourier transform
-    plain, loops = Program(rng, without).to(device, torch.float64), rng.choices(LOOPS, k=2)
+    plain, loops = Program(rng, without, is_unruly).to(device, torch.float64), rng.choices(LOOPS, k=2)
     x = torch.randn(rng.choice([3, 4, 5]), 3, SIDE, SIDE, dtype=torch.float64).to(device)
     recompute = rng.choice(["auto", "auto", "all"])
     ours = onecard.wrap(copy.deepcopy(plain), step="scheduled", recompute=recompute, self_check=False)

@@ -1,0 +1,96 @@
+"""`wrap` in other people's programs: what it tells, what it leaves behind, and what it does when memory runs out."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import onecard
+from onecard.runtime.executor import Execution
+from onecard.step.reports import CallReport
+from tests.helpers import assert_same_tensors, gradients_of
+from tests.wrap.steps import LargestConvolution, any_loss, four_units, images, pair, small
+
+
+def test_a_layer_that_another_model_shares_is_pickled_without_onecard():
+    seen = (shared := nn.SiLU()).register_forward_hook(print)
+    wrapped, other = onecard.wrap(small(shared), chunk=2), small(shared)
+    assert b"onecard" not in (saved := pickle.dumps(other))
+    assert list(pickle.loads(saved)[3]._forward_hooks.values()) == [print]
+    seen.remove()
+    for part in (pickle.loads(pickle.dumps(wrapped))[0], copy.deepcopy(wrapped[0])):
+        with LargestConvolution() as largest:
+            part(images())
+        assert largest.samples == 2
+
+
+def test_the_plan_of_training_is_still_shown_after_validation():
+    model = pair(small())[0]
+    any_loss(model, images()).backward()
+    training = model.extra_repr()
+    with torch.no_grad():
+        model.eval()(images(5, 32))
+    assert model.extra_repr().startswith(training + "\nPlan for")
+
+
+def test_unwrap_puts_the_settings_back(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    model = onecard.wrap(small(), cudnn_benchmark=True)
+    assert torch.backends.cudnn.benchmark
+    assert b"onecard" not in pickle.dumps(onecard.unwrap(model))
+    assert not torch.backends.cudnn.benchmark
+
+
+def test_the_report_has_each_kind_of_call():
+    model = onecard.wrap(small(), card="4GB")
+    assert "not been called" in str(onecard.report(model))
+    for _ in range(3):
+        any_loss(model, images()).backward()
+    with torch.no_grad():
+        model.eval()(images())
+    training, validation = onecard.report(model)
+    assert (training.eager, training.scheduled, training.plans, training.measured) == (2, 1, 2, None)
+    assert min(training.counted, training.planning_seconds) > 0
+    assert str(validation).startswith("Sequential in eval mode, without gradients\n  calls")
+    with pytest.raises(onecard.UserError, match="wrapped"):
+        onecard.report(small())
+
+
+def test_a_count_that_is_far_too_low_gets_one_notice(caplog):
+    report = CallReport("Net", counted=2**30)
+    report.note_peak(0, 2**30, 0), report.note_peak(2**30, 2**31, 2**30)
+    assert not caplog.text
+    report.note_peak(2**31, 2**32, 0), report.note_peak(2**32, 2**33, 0), report.note_peak(2**34, 2**34, 0)
+    assert (report.measured, report.is_exact) == (2**33, True)
+    assert caplog.text.count("Net was counted at 1.00 GiB") == 1
+
+
+def failing(monkeypatch, is_too_large):
+    take_turn = Execution._take_turn
+
+    def or_fail(self, chunk, index):
+        if is_too_large(self.executable.plan):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        take_turn(self, chunk, index)
+
+    monkeypatch.setattr(Execution, "_take_turn", or_fail)
+
+
+def test_a_graph_that_runs_out_of_memory_is_planned_for_less_without_the_user_s_python(monkeypatch, caplog):
+    ours, plain = pair(four_units().double(), chunk=None, card="4GB")
+    calls, x = [], images(16, 32)
+    ours.register_forward_pre_hook(lambda *_: calls.append(1))
+    failing(monkeypatch, lambda plan: plan.peak > 12 * 2**20)
+    for model in (ours, plain):
+        any_loss(model, x).backward()
+    assert_same_tensors(gradients_of(ours) | ours.state_dict(), gradients_of(plain) | plain.state_dict(), 1e-7)
+    assert (len(calls), "ran out of memory" in caplog.text) == (1, True)
+
+
+def test_when_no_plan_helps_the_loop_gets_the_error_and_is_told_what_holds_the_memory(monkeypatch):
+    failing(monkeypatch, lambda plan: True)
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        onecard.wrap(small(), card="4GB")(images())
+    assert "Wrapped models take" in raised.value.__notes__[0]
