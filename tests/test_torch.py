@@ -91,6 +91,19 @@ torch.ones(1).data = t.make_wrapper_subclass(Wrapper, (2,))
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split() == ["Wrapper"]
 
 
+def test_an_address_can_be_refused():
+    t.refuse_address(x := torch.ones(2), "Ask later")
+    with pytest.raises(RuntimeError, match="Ask later"):
+        torch.utils.dlpack.to_dlpack(x)
+
+
+def test_subclasses_can_be_silenced_and_higher_order_operators_are_known():
+    x = torch.ones(2).as_subclass(type("Own", (torch.Tensor,), {}))
+    with t.no_subclass_functions():
+        assert type(x + 1) is torch.Tensor
+    assert (type(x + 1), isinstance(torch.ops.higher_order.cond, t.HigherOrderOperator)) == (type(x), True)
+
+
 def test_writes_to_lists_are_seen_until_the_registration_is_dropped():
     seen, written, read = [], [torch.ones(2)], [torch.ones(2)]
     registration = t.before_writing("_foreach_add_", seen.extend)

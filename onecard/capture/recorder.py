@@ -171,7 +171,7 @@ class Session:
                 return op(*args, **kwargs)
             if stays_lazy or kind is RESTRIDE:
                 return _viewed(base, signature)
-        elif kind is OpKind.COMPOSITE:
+        elif kind is OpKind.COMPOSITE and not any(each.is_nested for each in tensors):  # which have kernels
             with mode or nullcontext():
                 return call_composite(op, *args, **kwargs)
         elif op is _IS_SAME_SIZE:

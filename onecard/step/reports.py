@@ -21,6 +21,7 @@ class CallReport:
     Attributes:
         measured: By CUDA's allocator, for the whole process, while a plan ran. None on a CPU.
         is_exact: If not, the process had been higher before, and `measured` is only an upper bound.
+        is_far_off: Whether far more was measured than counted.
         shortages: How often memory ran out, and the run went on.
     """
 
@@ -31,14 +32,15 @@ class CallReport:
     counted: int = 0
     measured: int | None = None
     is_exact: bool = False
+    is_far_off: bool = False
     plans: int = 0
     planning_seconds: float = 0
     shortages: int = 0
 
     def note_peak(self, before: int, after: int, unseen: int) -> None:
         """Take the allocator's peak before and after a run, in which other tensors held `unseen` bytes."""
-        limit = _FAR_BEYOND * self.counted + unseen + _FOR_WORKSPACE
-        if after > max(before, limit) and not (self.is_exact and (self.measured or 0) > limit):
+        if after > max(before, _FAR_BEYOND * self.counted + unseen + _FOR_WORKSPACE) and not self.is_far_off:
+            self.is_far_off = True
             notice(
                 f"{self.name} was counted at {gib(self.counted)}, and the card's allocator measured {gib(after)}. "
                 "If memory runs out, the plan is made smaller. onecard.report(model) has the figures."
