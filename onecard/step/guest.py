@@ -115,8 +115,6 @@ class Guest:
         if session := driver.start(kind, tensors, inputs):
             driver.backend.reports[session] = report
             report.scheduled += 1
-            if report.scheduled == 2:  # the first step has put more into RAM than later ones will
-                driver.backend.state.offloader.pool.release()
             if is_the_model:
                 self.count_weights(module)
             leave_last_place_free()

@@ -48,7 +48,7 @@ class GuestBackend(ScheduledBackend):
         tighten: Lowers the budget, given the news for the user. It returns False if that cannot help.
     """
 
-    later, for_the_loop, _was_short = 0.0, 0, False
+    later, for_the_loop, _was_short, _has_vacated = 0.0, 0, False, False
     reach: int | None = None
     tighten: Callable[[str], bool]
 
@@ -189,6 +189,7 @@ class GuestBackend(ScheduledBackend):
 
     def vacate(self) -> None:
         """Move the values that no running graph needs to RAM, as far as there is room."""
+        self._has_vacated = True
         with LOCK, unrecorded():
             idle, _, on_host = self.state.idle(set(self.running.recording.values) if self.running else ())
             self.state.evict(idle, self.host - on_host)
@@ -204,3 +205,6 @@ class GuestBackend(ScheduledBackend):
     def _end_backward(self, session: Session) -> None:
         super()._end_backward(session)
         self.give_back(session)
+        if self._has_vacated:  # which took more RAM than the plans need
+            self._has_vacated = False
+            self.state.offloader.pool.release()
