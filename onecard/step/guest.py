@@ -183,12 +183,11 @@ class Guest:
         self._claim_room()
 
     def _claim_room(self) -> None:
-        """Tell each device of the weights and the optimisers. Without those, guess at one if the model learns."""
+        """Tell each device of the weights. If the model learns and no optimiser was given, leave room for Adam."""
         guessed = FOR_THE_OPTIMISER * (self._learns and not self.optimizers)
         for device, size in self._weights.items():
             room = guessed * self._trainable[device] if self.reserve is None else self.reserve
             device_state(device).models[self] = size and size + room
-            device_state(device).optimizers.update(self.optimizers)
 
     def driver_for(self, device: torch.device, module: nn.Module, inputs: int) -> Driver:
         """Make a device's driver. The budget `auto` is what was free before the module and its inputs came."""
@@ -205,6 +204,7 @@ class Guest:
         budget = card_budget(memory.card, device, resident=resident)._replace(host=host_budget(memory.host))
         driver = self.drivers[device] = Driver(device, memory, budget, rates, is_guest=True, forced=self.forced)
         driver.backend.optimizers = device_state(device).optimizers
+        driver.backend.optimizers.update(self.optimizers)
         driver.backend.look_at_the_card()
         driver.backend.on_new_plan = partial(Guest._on_new_plan, weakref.proxy(self), weakref.ref(module), device)
         return driver

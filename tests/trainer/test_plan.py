@@ -12,7 +12,7 @@ from onecard.messages import UserError
 from onecard.planner.budget import Budget
 from onecard.planner.counter import Counter
 from onecard.runtime.state import device_state
-from onecard.step.optimizers import state_of
+from onecard.step.optimizers import state_of, weight_bytes
 from onecard.trainer.plan import make_plan
 from onecard.trainer.setup import prepare
 from onecard.trainer.step import Step
@@ -141,6 +141,17 @@ def test_a_scheduled_count_is_the_peak_of_real_tensors(name, card):
     on_host = device_state(CPU).offloader.pool.size + state.in_ram
     assert 0.999 * plan.host <= on_host <= 1.032 * plan.host  # a pool whose gaps are too small grows by a 32nd
     assert plan.work.flops == counter.work.flops
+
+
+def test_a_run_fits_a_card_that_has_no_room_for_its_optimiser_s_state(monkeypatch):
+    monkeypatch.setattr("onecard.step.optimizers._PIECE", 1)
+    setup = prepare(str(CONFIG), ["batch.size=2", "batch.replicas=1", "data.crop=[8,8]"], "plan")
+    workload = workload_of(setup)
+    workload.model.spare = torch.nn.ParameterList(torch.zeros(2**14) for _ in range(64))
+    card = int(2.5 * weight_bytes(workload.model))
+    plans = [make_plan(workload, setup.config.memory, Precision("fp32"), Budget(card, host)) for host in (GIB, 0)]
+    assert [(each.fits, each.host) for each in plans] == [(True, plans[0].state), (False, 0)]
+    assert plans[0].weights < plans[0].validation.peak < plans[0].state
 
 
 @pytest.mark.full

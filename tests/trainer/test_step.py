@@ -101,6 +101,7 @@ def test_a_later_update_sees_the_earlier_one_applied_to_the_whole_batch():
     assert_same_tensors(model.state_dict(), plain.state_dict(), 1e-12)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.full])])
 def test_offloaded_optimiser_state_gives_the_same_steps(device):
     class Dense(Adversarial):
         def loss(self, model, inputs, totals):

@@ -330,6 +330,15 @@ def test_the_card_never_holds_the_whole_state(fused, monkeypatch, stand_in):
 
 
 @pytest.mark.cuda
+def test_a_model_that_moves_to_the_card_and_back_takes_its_state_along():
+    ours, plain = pair("cpu")
+    ours.model.cuda()[0](torch.ones(6, dtype=torch.float64, device="cuda"))  # the model itself may never be called
+    assert state_of(ours.optimizer).in_ram
+    ours.step(2).model.cpu()
+    assert_same(ours.step(), plain.step(3))
+
+
+@pytest.mark.cuda
 def test_a_state_without_room_stays_in_ram_after_unwrap(capsys, caplog):
     loop = Loop(network("cuda", 1, 1), offload="all")
     loop.optimizer.add_param_group({"params": [large := torch.zeros(3 * MIB, device="cuda", requires_grad=True)]})
