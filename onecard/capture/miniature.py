@@ -28,12 +28,12 @@ def real_results(call: Dispatched, numbers: Sequence[Any]) -> Sequence[Any] | No
     """
     dtypes = {each.dtype for each in call.inputs}
     is_tuned = call.op.overloadpacket in flop_registry and all(each.is_floating_point for each in dtypes)  # by size
-    # A failed assertion on a card ends the process. So a kernel without a rule must take no indices, and check sizes.
-    is_safe = call.axes or (call.op.namespace == "aten" and len(dtypes) < 2 and "backward" not in call.name)
+    given = {each for each in tree_leaves(call.arguments) if type(each) is int and each > 3}
+    # A fault on a card ends the process, and a kernel that has no rule might trust its indices or its sizes.
+    is_safe = call.axes or not (given or len(dtypes) > 1 or "backward" in call.name or call.op.namespace != "aten")
     if is_tuned or not is_safe or not all(each.numel for each in call.inputs):
         return call.outputs
-    given = tree_leaves([call.arguments, *(each.shape for each in call.inputs)])
-    sizes = sorted({each for each in given if type(each) is int and each > 3})
+    sizes = sorted(given | {side for each in call.inputs for side in each.shape if side > 3})
 
     def shrunk(each: Any) -> Any:
         """Make a size small and even, in the same order. A resizing takes a scale of 0 from the sizes."""
@@ -46,7 +46,9 @@ def real_results(call: Dispatched, numbers: Sequence[Any]) -> Sequence[Any] | No
         stride = [step and own for step, own in zip(like.stride, small.stride, strict=True)]
         return small.empty().zero_().as_strided(small.shape, stride)
 
-    arguments = {name: each if "dim" in name else tree_map(shrunk, each) for name, each in call.arguments.items()}
+    arguments = {
+        name: each if name.startswith("dim") else tree_map(shrunk, each) for name, each in call.arguments.items()
+    }
     function = Dispatched(call.op, arguments, call.positional, (), ()).function(None, {})
     try:
         with kernels_only():
@@ -55,7 +57,8 @@ def real_results(call: Dispatched, numbers: Sequence[Any]) -> Sequence[Any] | No
         raise
     except Exception as error:  # most often the small sizes do not agree with one another
         return None if re.search("NotImplemented|type|support", repr(error)) and not cpu_as_card[0] else call.outputs
-    return list(map(_enlarged, made if isinstance(made, tuple | list) else [made], call.outputs))
+    made = made if isinstance(made, tuple | list) else [made]
+    return list(map(_enlarged, made, call.outputs)) if len(made) == len(call.outputs) else call.outputs
 
 
 def _enlarged(small: Any, like: TensorSpec | None) -> TensorSpec | None:

@@ -86,6 +86,10 @@ def test_an_error_that_the_zeros_cause_does_not_end_the_chunks():
     assert signature_of(aten.remainder.Tensor, x, x).operator
 
 
+def test_a_miniature_may_have_fewer_results():
+    assert_exact(lambda x: torch.stack(torch.unbind_copy(x, 2), 3))
+
+
 def noisy_gradient(x):
     x.register_hook(lambda gradient: F.dropout(gradient))
     return x
