@@ -56,7 +56,7 @@ class Trial(nn.Module):
     def __init__(self, function, way, seed):
         super().__init__()
         self.function = copy.deepcopy(function) if isinstance(function, nn.Module) else function
-        self.way, self.seed = way, seed
+        self.way, self.random = way, random.Random(seed)
 
     def cut(self, x):
         """Chunks follow the outermost axis in memory, so a permuted input is also cut along another axis."""
@@ -66,8 +66,8 @@ class Trial(nn.Module):
             ones = x.new_ones(x.shape[1], *[1] * (x.ndim - 1))
             return getattr(F, f"conv{x.ndim - 2}d")(x, ones, groups=len(ones))
         order = list(range(x.ndim))
-        if self.way == "permuted":
-            random.Random(self.seed).shuffle(order)
+        while self.way == "permuted" and x.ndim > 1 and order == sorted(order):
+            self.random.shuffle(order)
         x = x.permute(order).contiguous()
         x = x.view(len(x), -1, 1).bmm(x.new_ones(len(x), 1, 1)).view(x.shape)
         return x.permute([order.index(axis) for axis in range(x.ndim)])
@@ -120,7 +120,10 @@ def compare(samples, way):
 def operator_samples(name):
     info = infos()["operator"][name]
     torch.manual_seed(0)
-    samples = info.sample_inputs("cpu", torch.float64, requires_grad=info.supports_autograd)
+    samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=info.supports_autograd))
+    if type(info).__name__ == "UnaryUfuncInfo":  # many have only a vector, which has neither a layout nor tiles
+        for each in (each for each in samples if each.input.shape == (20,)):
+            each.input = each.input.view(5, 1, 4).repeat(1, 3, 1)
     variants = [info.op, *filter(None, [info.inplace_variant])]
     return [(op, ((x.input, *x.args), x.kwargs)) for x in samples for op in variants[: 1 if x.broadcasts_input else 2]]
 
