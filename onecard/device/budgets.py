@@ -3,7 +3,7 @@
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -125,6 +125,17 @@ def cap_allocator(
         share = max(0, min(within_reach(device), limit or sys.maxsize)) / torch.cuda.mem_get_info(device)[1]
         present = torch.cuda.get_per_process_memory_fraction(device)
         torch.cuda.set_per_process_memory_fraction(min(1.0, choose(share, present)), device)
+
+
+@contextmanager
+def capped(device: torch.device) -> Iterator[None]:
+    """Cap the allocator at what the card has free, unless it is lower. Put it back, unless it has been set since."""
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    cap_allocator(device, choose=min)
+    ours = torch.cuda.get_per_process_memory_fraction(device)
+    yield
+    if torch.cuda.get_per_process_memory_fraction(device) == ours:
+        torch.cuda.set_per_process_memory_fraction(before, device)
 
 
 def within_reach(device: torch.device) -> int:

@@ -35,7 +35,7 @@ def guard_snapshots(borrower: object, device: torch.device) -> None:
 
 def release_guard() -> None:
     """Undo `guard_snapshots`, if none of its borrowers is left."""
-    if _guards:
+    for _ in range(2 * bool(_borrowers)):  # what one pass frees may hold more from C++, unseen by it
         gc.collect()
     if not _borrowers:
         _guards.clear()

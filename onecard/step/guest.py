@@ -20,7 +20,7 @@ from onecard.capture.placeholder import Placeholder, placeholders_in, running_se
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
 from onecard.capture.values import LOCK
-from onecard.device.budgets import cap_allocator, card_budget, host_budget
+from onecard.device.budgets import capped, card_budget, host_budget
 from onecard.device.cards import card_for
 from onecard.device.reserving import reserve, start_cublas
 from onecard.messages import UserError, log
@@ -197,9 +197,7 @@ class Guest:
         if device.type == "cuda":
             with unseen_by_the_caller():
                 start_cublas(device)
-            cap = torch.cuda.get_per_process_memory_fraction(device)
-            self.undo.callback(torch.cuda.set_per_process_memory_fraction, cap, device)
-        cap_allocator(device, choose=min)  # not at a named size: the process may hold more than wrapped models
+            self.undo.enter_context(capped(device))  # not at a named size: the process may hold more than this model
         resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
         budget = card_budget(memory.card, device, resident=resident)._replace(host=host_budget(memory.host))
         driver = self.drivers[device] = Driver(device, memory, budget, rates, is_guest=True, forced=self.forced)

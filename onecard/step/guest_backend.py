@@ -29,6 +29,7 @@ from onecard.device.reserving import PeakMeter, allocator_retries, in_use, withi
 from onecard.messages import UserError, gib
 from onecard.planner.budget import Budget
 from onecard.planner.report import savings_in_words
+from onecard.planner.search import Plan
 from onecard.runtime.executor import Executable
 from onecard.step.backend import ScheduledBackend
 from onecard.step.reports import CallReport
@@ -149,9 +150,8 @@ class GuestBackend(ScheduledBackend):
             gc.collect()  # the failed run's tensors
         assert self.latest is not None
         plan = self.latest.plan
-        report.counted = max(report.counted, plan.fixed + plan.placement.now.card)
-        if self.reach:
-            report.note_peak(peak, in_use(self.device, "peak"), unseen)
+        counted = plan.fixed + plan.placement.now.card
+        report.note_run(counted, peak if self.reach else None, in_use(self.device, "peak"), unseen)
         self.latest.unsettled = self.latest.unsettled + 1 if allocator_retries(self.device) > retries else 0
         if self._was_short:
             self._plan_for_less()
@@ -166,6 +166,12 @@ class GuestBackend(ScheduledBackend):
             self._report.plans += 1
             self._report.planning_seconds += time.perf_counter() - started
         return executable
+
+    def _require_fit(self, plan: Plan, budget: Budget, recording: Recording) -> None:
+        """Where it is the real card that is short, try even a plan that leaves nothing to spare."""
+        if self.reach and self.budget.card and budget.reserved is not None:
+            budget = budget._replace(card=min(self.budget.card, budget.reserved))
+        super()._require_fit(plan, budget, recording)
 
     def _plan_for_less(self, news: str = "The card ran out of memory, so the run goes on") -> bool:
         self.look_at_the_card()

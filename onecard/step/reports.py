@@ -37,15 +37,18 @@ class CallReport:
     planning_seconds: float = 0
     shortages: int = 0
 
-    def note_peak(self, before: int, after: int, unseen: int) -> None:
-        """Take the allocator's peak before and after a run, in which other tensors held `unseen` bytes."""
+    def note_run(self, counted: int, before: int | None, after: int, unseen: int) -> None:
+        """Take a plan's count, the allocator's peak before and after it ran, and what other tensors held meanwhile."""
+        is_largest, self.counted = counted > self.counted, max(counted, self.counted)
+        if before is None:
+            return
         if after > max(before, _FAR_BEYOND * self.counted + unseen + _FOR_WORKSPACE) and not self.is_far_off:
             self.is_far_off = True
             notice(
                 f"{self.name} was counted at {gib(self.counted)}, and the card's allocator measured {gib(after)}. "
                 "If memory runs out, the plan is made smaller. onecard.report(model) has the figures."
             )
-        if after > before or self.measured is None:
+        if after > before or is_largest:
             self.measured, self.is_exact = after, after > before
 
     def __str__(self) -> str:

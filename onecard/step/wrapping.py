@@ -78,9 +78,9 @@ def unwrap(model: M) -> M:
 
 def _detach(model: nn.Module) -> None:
     for guest in _guests_of(model):
-        guest.undo.close()
         for state in list(guest.optimizers):
             state.release(guest)
+        guest.undo.close()
     for module in model.modules():
         remove_hooks(module)
         if isinstance(vars(module).get("extra_repr"), Hook):

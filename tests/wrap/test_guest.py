@@ -59,10 +59,14 @@ def test_the_report_has_each_kind_of_call():
 
 
 def test_a_count_that_is_far_too_low_gets_one_notice(caplog):
-    report = CallReport("Net", counted=2**30)
-    report.note_peak(0, 2**30, 0), report.note_peak(2**30, 2**31, 2**30)
+    report = CallReport("Net")
+    report.note_run(2**30, 0, 2**30, 0), report.note_run(2**30, 2**30, 2**31, 2**30)
     assert not caplog.text
-    report.note_peak(2**31, 2**32, 0), report.note_peak(2**32, 2**33, 0), report.note_peak(2**34, 2**34, 0)
+    (
+        report.note_run(2**30, 2**31, 2**32, 0),
+        report.note_run(2**30, 2**32, 2**33, 0),
+        report.note_run(2**30, 2**34, 2**34, 0),
+    )
     assert (report.measured, report.is_exact) == (2**33, True)
     assert caplog.text.count("Net was counted at 1.00 GiB") == 1
 

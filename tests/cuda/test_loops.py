@@ -1,0 +1,99 @@
+"""Ordinary loops around a wrapped model, on a card that is nearly full."""
+
+import copy
+import gc
+import weakref
+from contextlib import suppress
+
+import pytest
+import torch
+
+import onecard
+from onecard.device.reserving import allocator_retries, start_cublas
+from onecard.planner.allocator import MIB
+from onecard.runtime import loans
+from onecard.runtime.executor import Execution
+from tests.helpers import gradients_of, relative_error
+from tests.wrap.steps import four_units, images
+
+pytestmark = [pytest.mark.cuda, pytest.mark.stand_in]
+CUDA = torch.device("cuda", 0)
+FREE = 130 * MIB  # and the plain step takes 110
+
+
+def block(mib):
+    return torch.empty(mib * MIB, dtype=torch.uint8, device=CUDA)
+
+
+def allow(size):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
+
+
+def take_all(held, but=0):
+    with suppress(torch.OutOfMemoryError):
+        while True:
+            held.append(block(2))
+    del held[len(held) - but // 2 :]
+
+
+def trained(before=lambda step: None, between=lambda step: None, steps=3, **settings):
+    """Return the report of a loop that has given the plain gradient."""
+    torch.manual_seed(0)
+    plain, x = four_units().double(), images(16, 64)
+    ours = onecard.wrap(copy.deepcopy(plain).cuda(), self_check=False, host="1GB", **settings)
+    gc.collect(), start_cublas(CUDA), allow(FREE), torch.cuda.reset_peak_memory_stats()
+    plain(x).sin().mean().backward()
+    for step in range(steps):
+        before(step), ours.zero_grad()
+        loss = ours(x.cuda()).sin().mean()
+        between(step)
+        loss.backward()
+        assert (
+            relative_error({name: each.cpu() for name, each in gradients_of(ours).items()}, gradients_of(plain)) < 1e-9
+        )
+    return onecard.report(ours)[0]
+
+
+@pytest.mark.parametrize("card", ["auto", "8GB"])
+def test_a_plan_is_made_for_what_the_loop_has_left(card):
+    held, retries = [], allocator_retries(CUDA)
+    report = trained(before=lambda step: step == 1 and held.append(block(60)), card=card, steps=2)
+    assert (report.shortages, allocator_retries(CUDA) - retries, report.savings != "none are needed") == (0, 0, True)
+
+
+def test_the_loop_may_need_much_between_forward_and_backward():
+    report = trained(between=lambda step: block(80))
+    assert report.shortages == 0
+    assert 0.5 * report.counted < report.measured <= torch.cuda.max_memory_allocated()
+
+
+def test_memory_that_goes_in_the_middle_of_a_run_slows_that_step(monkeypatch, caplog):
+    take_turn, held = Execution._take_turn, []
+
+    def robbed(self, chunk, index):
+        if chunk == 7 and not held:
+            take_all(held)
+        take_turn(self, chunk, index)
+
+    def rob(step):
+        monkeypatch.setattr(Execution, "_take_turn", robbed if step == 1 else take_turn)
+
+    report = trained(before=rob, between=lambda step: held.clear(), chunk=2)
+    assert report.shortages > 0
+    assert "ran out of memory, so the run goes on" in caplog.text
+
+
+def test_what_does_not_fit_names_the_tensors_of_the_loop():
+    held = []
+    with pytest.raises(onecard.UserError, match=r"other tensors of this program hold 0\.1"):
+        trained(before=lambda step: step == 1 and take_all(held, but=4), tile="none", offload="none")
+
+
+def test_unwrap_lifts_the_cap_and_takes_its_kernels_out_of_the_dispatcher(monkeypatch):
+    monkeypatch.setattr(loans, "_borrowers", weakref.WeakSet())  # without the models that other tests have left
+    model = onecard.wrap(four_units().double().cuda(), chunk=2, self_check=False)
+    model(images().cuda()).sum().backward()
+    assert (torch.cuda.get_per_process_memory_fraction() < 1, len(loans._guards)) == (True, 1)
+    onecard.unwrap(model)
+    assert (torch.cuda.get_per_process_memory_fraction(), loans._guards) == (1, [])
