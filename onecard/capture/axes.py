@@ -9,6 +9,7 @@ So it can be cut along i or j, or along k if the parts are then added. An operat
 batch, so the chunks join before it.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ Labels = Sequence[Hashable | None]  # of a tensor's first axes
 Specs = Sequence[TensorSpec]
 IN_BLOCKS = GROUPS, _ROWS, _COLUMNS = "groups", "rows", "columns"  # axes of unequal lengths, cut into as many blocks
 _POINTWISE_CONVOLUTION = {"stride": 1, "padding": 0, "output_padding": 0}
+_LITTLE = 4  # a tensor has at least this many times what its indices pick
 _NONE, _MEAN = 0, 1  # in the `reduction` argument of ATen's losses
 
 
@@ -51,11 +53,16 @@ class Axes(NamedTuple):
 Rule = Callable[[dict[str, Any], Specs, Specs], Axes | None]
 
 
-def _broadcast(tensor: TensorSpec, shape: Sequence[int], whole: Sequence[int] = ()) -> Labels:
+def _broadcast(tensor: TensorSpec, shape: Sequence[int], whole: Sequence[int] = ()) -> list[int | None]:
     """Label each axis by its place in `shape`, unless it is broadcast or among `whole`."""
     places = range(len(shape) - tensor.ndim, len(shape))
     pairs = zip(places, tensor.shape, strict=True)
     return [axis if axis >= 0 and axis not in whole and side == shape[axis] else None for axis, side in pairs]
+
+
+def _aligned(tensor: TensorSpec, shape: Sequence[int], labels: Labels) -> Labels:
+    """Give each axis the label of its place in `shape`, unless it is broadcast."""
+    return [None if place is None else labels[place] for place in _broadcast(tensor, shape)]
 
 
 def _all_broadcast(inputs: Specs, outputs: Specs, shape: Sequence[int], whole: Sequence[int] = ()) -> Axes:
@@ -125,17 +132,32 @@ def by_index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes:
     return Axes([labels, [], labels], [labels])
 
 
+def indexed_axes(arguments: dict[str, Any]) -> list[int]:
+    """Return the axes for which advanced indexing has an index."""
+    return [axis for axis, each in enumerate(arguments["indices"]) if each is not None]
+
+
 def index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:
-    """Label the axes before the first index, and only if the indices are adjacent, so that those axes stay first."""
-    given = [axis for axis, each in enumerate(arguments["indices"]) if each is not None]
-    if given != list(range(given[0], given[-1] + 1)) or any(each.dtype == torch.bool for each in inputs[1:]):
+    """Label the axes without an index. Also label the indexed axes if little is picked, and otherwise the indices' own.
+
+    Neither depends on what the indices hold: see `ByIndex` in `piecewise.py`.
+    """
+    given, source, is_write = indexed_axes(arguments), inputs[0], "values" in arguments
+    indices = inputs[1 : 1 + len(given)]
+    if any(each.dtype.itemsize == 1 for each in indices):  # a mask
         return None
-    leading, indices = range(given[0]), inputs[1 : 1 + len(given)]
-    if "values" not in arguments:
-        return Axes([leading, *[[]] * len(given)], [leading])
-    ndim = inputs[0].ndim - len(given) + max(each.ndim for each in indices)
-    values = _broadcast(inputs[-1], [*inputs[0].shape[: given[0]], *[-1] * (ndim - given[0])])
-    return Axes([leading, *[[]] * len(given), values], [leading])
+    picked = torch.broadcast_shapes(*(each.shape for each in indices))
+    is_little = _LITTLE * picked.numel() <= math.prod(source.shape[axis] for axis in given)
+    # Pieces of the indices can add to one element in any order, but they cannot assign to it.
+    own = [None if is_little or (is_write and not arguments["accumulate"]) else ~axis for axis in range(len(picked))]
+    labels: list[Any] = [axis for axis in range(source.ndim) if axis not in given]
+    shape, place = [source.shape[axis] for axis in labels], given[0] * (given[-1] - given[0] < len(given))
+    labels[place:place], shape[place:place] = own, picked
+    read: list[Labels] = [[axis if is_little or axis not in given else None for axis in range(source.ndim)]]
+    read += [_aligned(each, picked, own) for each in indices]
+    if is_write:
+        return Axes([*read, _aligned(inputs[-1], shape, labels)], read[:1], Merge.SUM)
+    return Axes(read, [labels], Merge.SUM)
 
 
 def reduction(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | None:

@@ -1,15 +1,16 @@
 """An operator that runs piece by piece: in which forms it reads and makes its tensors, and its function for a piece."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from onecard.capture.axes import Merge
-from onecard.capture.operators import Chunk, Function, Kernels, Operator, Split
-from onecard.capture.pieces import WHOLE, Chunks, Cut, Form, Part, chunks_of, form_of, piece_spec
+from onecard.capture.axes import Merge, index, indexed_axes
+from onecard.capture.operators import Chunk, Dispatched, Function, Kernels, Operator, Split
+from onecard.capture.pieces import WHOLE, Chunks, Cut, Form, Part, chunks_of, form_of, paste, piece_spec
 from onecard.capture.specs import dense, restrided
 from onecard.capture.stencils.base import Stencil
 
@@ -20,12 +21,14 @@ class Piecewise:
     Attributes:
         reads: The place among the operator's inputs of each tensor that its function takes, and its form.
         makes: For each of the operator's results its form, or how the pieces' parts of it are merged.
+        takes_piece: Whether its function takes the piece's number after all else, since its place matters.
     """
 
     operator: Operator
     chunks: Chunks
     reads: Sequence[tuple[int, Form]]
     makes: Sequence[Form | Merge | None]
+    takes_piece = False
 
     def function(self, piece: int, kernels: Kernels) -> Function:
         """Return what computes that piece, and any other of its size."""
@@ -53,17 +56,50 @@ class BySplits(Piecewise):
         return self.operator.function(Chunk(self.splits, self.chunks.boxes[piece]), kernels)
 
 
+class ByIndex(BySplits):
+    """Runs advanced indexing, as in `x[rows, labels]`, whatever the indices hold.
+
+    A piece of `x` gets one more row, of zeros, and every index that belongs to another piece is sent there. So what the
+    pieces read adds up to the result, and what they write to that row is dropped.
+    """
+
+    operator: Dispatched
+    takes_piece = True
+
+    def function(self, piece: int, kernels: Kernels) -> Function:
+        return partial(self._run, self.operator.function(None, kernels))
+
+    def _run(self, function: Function, x: Tensor, *operands: Any) -> Tensor:
+        *others, piece = operands
+        box, shape, arguments = self.chunks.boxes[piece], x.shape, self.operator.arguments
+        for place, axis in enumerate(indexed_axes(arguments)):
+            cuts = tuple(Cut(0, cut.inner) if cut and cut.axis == axis else None for cut in self.largest.cuts[0][0])
+            if any(cuts):
+                rows = torch.full([self.operator.inputs[0].shape[axis]], -1, device=x.device)
+                paste(rows, self.chunks.whole, torch.arange(shape[axis], device=x.device), box, cuts)
+                others[place] = rows[others[place]]  # which also checks the index against the whole's length
+                x = torch.cat([x, torch.zeros_like(x.narrow(axis, 0, 1))], axis)
+        if "values" not in arguments:
+            return function(x, *others)
+        if piece and self.makes[0] is Merge.SUM:  # the indices are cut, and the total must have `x` only once
+            x = torch.zeros_like(x)
+        x = function(x, *others)
+        return x[tuple(map(slice, shape))].clone()
+
+
 class ByStencil(Piecewise):
-    """Runs an operator that reads neighbouring rows. Its function takes the tile's number after all else.
+    """Runs an operator that reads neighbouring rows.
 
     Args:
         grid: For each direction that is cut: its number, the maps' axis for it, and into how many parts.
     """
 
+    takes_piece = True
+
     def __init__(self, stencil: Stencil, grid: tuple[tuple[int, int, int], ...]) -> None:
         self.operator = stencil.operator
         directions, axes, _ = zip(*grid, strict=True)
-        parts = {axis: [Part(index, count) for index in range(count)] for _, axis, count in grid}
+        parts = {axis: [Part(each, count) for each in range(count)] for _, axis, count in grid}
         self.stencil, self.tiles = stencil, [dict(zip(axes, each, strict=True)) for each in product(*parts.values())]
 
         def form(rows: Any) -> Form:
@@ -102,4 +138,10 @@ class ByStencil(Piecewise):
         return results
 
 
-by_splits, by_stencil = lru_cache(2**16)(BySplits), lru_cache(2**14)(ByStencil)
+@lru_cache(2**16)
+def by_splits(operator: Operator, splits: tuple[Split, ...], chunks: Chunks) -> BySplits:
+    """Return how an operator runs under these splits."""
+    return (ByIndex if operator.facts.axes is index else BySplits)(operator, splits, chunks)
+
+
+by_stencil = lru_cache(2**14)(ByStencil)

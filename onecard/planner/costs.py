@@ -1,14 +1,16 @@
 """What one call costs, for the whole or for its largest piece."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
 from onecard._torch import no_modes
+from onecard.capture.axes import indexed_axes
 from onecard.capture.operators import Dispatched, Operator, WriteView
 from onecard.capture.pieces import Form, piece_spec
-from onecard.capture.piecewise import BySplits, ByStencil, Piecewise
+from onecard.capture.piecewise import ByIndex, BySplits, ByStencil, Piecewise
 from onecard.capture.specs import TensorSpec, dense
 from onecard.planner.counter import Counter
 from onecard.planner.work import Work, cost_of
@@ -30,7 +32,13 @@ def cost(operator: Operator, how: Piecewise | None) -> Cost:
     chunk = how.largest if isinstance(how, BySplits) else None
     inputs, outputs = operator.specs(chunk)
     if isinstance(operator, Dispatched):
-        return _of_an_op(operator, inputs, outputs, operator.arguments_for(chunk))
+        own = _of_an_op(operator, inputs, outputs, operator.arguments_for(chunk))
+        if not isinstance(how, ByIndex):
+            return own
+        padded = inputs[0].nbytes * math.prod(
+            1 + 1 / inputs[0].shape[axis] for axis in indexed_axes(operator.arguments)
+        )
+        return Cost(own.work + Work(traffic=2 * padded, launches=6), int(padded), int(padded))
     if isinstance(operator, WriteView):
         return Cost(Work(traffic=2 * inputs[1].numel * inputs[1].dtype.itemsize, launches=1))
     return Cost(Work() if operator.is_view else Work(traffic=outputs[0].nbytes, launches=1))

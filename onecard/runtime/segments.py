@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from onecard.capture.operators import Function, Kernels
-from onecard.capture.piecewise import ByStencil
 from onecard.planner.program import Action, Instruction
 from onecard.planner.segments import Segment, last_uses
 from onecard.runtime.fused import FusedFunction
@@ -52,7 +51,7 @@ class SegmentFunction:
                 or _function_of(instruction, piece, kernels, instruction in segment.overwriting),
                 [slots[var] for var in instruction.reads],
                 None if instruction.parts else instruction.entry,
-                isinstance(instruction.piecewise, ByStencil),
+                instruction.piecewise and instruction.piecewise.takes_piece,
                 list(zip(_places_of(instruction), (slots[var] for var in instruction.makes), strict=True)),
                 freed[instruction],
             )
@@ -65,10 +64,10 @@ class SegmentFunction:
         """`numbers` has each entry's Python operands, and `call` calls each instruction's function."""
         values = inputs + self._blank
         inputs.clear()
-        for function, reads, entry, is_stencil, writes, freed in self._code:
+        for function, reads, entry, takes_piece, writes, freed in self._code:
             if entry is None:
                 result = call(function, [values[slot] for slot in reads], numbers)
-            elif is_stencil:
+            elif takes_piece:
                 result = call(function, *[values[slot] for slot in reads], *numbers[entry], piece)
             else:
                 result = call(
