@@ -44,6 +44,14 @@ class Recording(NamedTuple):
     nodes: list[Node | None]  # of each entry
     values: list[Value | None]
 
+    def as_stored_now(self) -> "Recording":
+        """Return the same recording after its sources have been moved."""
+        stored = (each.stored for each in self.values if each and each.pieces)
+        entries = (
+            each._replace(stored=next(stored)) if isinstance(each, Source) else each for each in self.graph.entries
+        )
+        return self._replace(graph=self.graph._replace(entries=tuple(entries)))
+
 
 def extract(
     roots: Iterable[Value], wanted: Sequence[Value], in_place: Sequence[tuple[Value, Value]], samples: int | None

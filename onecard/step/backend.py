@@ -172,6 +172,11 @@ class ScheduledBackend(Backend):
         is_fused = self.fusing.pays_for(plans, lambda fused: find(fused, budget), recording)
         executable = find(is_fused, budget)
         plan, movable = executable.plan, min(on_card, budget.host) * (self.options.offload != "none")
+        spare = (budget.host - plan.host) * (self.options.offload != "none")
+        if budget.card and plan.peak > budget.card and 0 < plan.placement.schedule.program.unmoved <= spare:
+            # No plan can move a value that it reads in other pieces than those in which it is stored.
+            self.state.evict([each for each in recording.values if each and each.stored.is_owned], spare)
+            return self._executable_for(session, recording.as_stored_now())
         if movable > SMALL and (
             plan.excess() > (0, 0) or plan.strategy.rule.max_read_ratio or plan.placement.predicted.moved
         ):
