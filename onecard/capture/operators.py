@@ -9,7 +9,7 @@ from torch import Tag, Tensor
 from onecard._torch import schema_of
 from onecard.capture.axes import GROUPS, IN_BLOCKS, Axes, Merge, pointwise
 from onecard.capture.pieces import Box, Cut, cut_in_memory, piece_spec, share_of
-from onecard.capture.specs import TensorSpec, restrided
+from onecard.capture.specs import TensorSpec, restrided, spec
 from onecard.capture.table import Facts, facts_of
 
 Function = Callable[..., Any]  # takes the tensors and then the numbers, and returns a tensor or a sequence of them
@@ -146,6 +146,25 @@ def _viewed(base: Tensor, view: TensorSpec) -> Tensor:
 
 
 fill, view, write_view = (lru_cache(2**16)(each) for each in (Fill, View, WriteView))
+
+
+@lru_cache(2**16)
+def views(base: TensorSpec, like: TensorSpec) -> tuple[Operator, ...]:
+    """Return the views that lead from a tensor's memory to `like`.
+
+    Tiles can follow a view that only reshapes and one that only slices. So `y[:, :-1]` takes two if the memory is
+    [samples x tokens, words]. A view that is one of several equal parts, such as `y[:, 0]`, is no such shift.
+    """
+    shape, size = list(like.shape), base.numel
+    if like.numel and size % like.numel and 0 not in like.stride:
+        for stride, axis in sorted(
+            ((like.stride[axis], axis) for axis, side in enumerate(shape) if side > 1), reverse=True
+        ):
+            shape[axis], size = size // stride, stride
+        whole = spec(tuple(shape), like.stride, 0, like.dtype, like.device)
+        if whole.is_dense and whole.numel == base.span and whole.shape != base.shape:
+            return view(base, whole), view(whole, like)
+    return (view(base, like),)
 
 
 class Slot(int):

@@ -5,10 +5,10 @@ each. A tile has up to three, and its "samples" are rows.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import accumulate, product
-from typing import NamedTuple
+from itertools import accumulate, pairwise, product
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -72,8 +72,9 @@ class Part(NamedTuple):
 
     def of(self, length: int) -> Span:
         """Return its rows on an axis of this length."""
-        start = self.index * length // self.parts
-        return Span(length, start, (self.index + 1) * length // self.parts - start)
+        # Rounding up lets 2,047 tokens have the borders of 2,048, so that the usual shift needs no halo.
+        start, stop = (-(-each * length // self.parts) for each in (self.index, self.index + 1))
+        return Span(length, start, stop - start)
 
 
 class Chunks:
@@ -133,15 +134,42 @@ WHOLE = Form()
 @lru_cache(2**16)
 def form_of(like: TensorSpec, cuts: Cuts, chunks: Chunks) -> Form:
     """Count tiles in the tensor's own rows where that is possible, so that equal pieces have equal forms."""
-    if not any(cuts):
-        return WHOLE
-    if not chunks.directions or not has_plain_rows(like, cuts, chunks):
-        return Form(cuts, chunks)
+    form = Form(cuts, chunks) if any(cuts) else WHOLE
+    return _in_rows(like, form) if chunks.directions else form
+
+
+def _in_rows(like: TensorSpec, form: Form) -> Form:
+    cuts, chunks = form
+    if not (chunks and has_plain_rows(like, cuts, chunks)):
+        return form
     spans = tuple(
         tuple(Span(*(each * (cut.inner if cut else 1) for each in span)) for span in own)
         for cut, own in zip(cuts, chunks.spans, strict=True)
     )
     return Form(tuple(cut and Cut(cut.axis) for cut in cuts), chunks_of(spans, chunks.directions))
+
+
+def are_independent(cuts: Iterable[tuple[Any, int]]) -> bool:
+    """Return whether a tensor can have these cuts at once, each with its samples.
+
+    Two may share a flattened axis, if one lies inside a row of the other.
+    """
+    pairs = pairwise(sorted((*cut, samples) for cut, samples in cuts if isinstance(cut, Cut)))
+    return all(a != b or outer % (inner * samples) == 0 for (a, inner, samples), (b, outer, _) in pairs)
+
+
+@lru_cache(2**16)
+def in_common(like: TensorSpec, one: Form, other: Form) -> tuple[Cuts, Chunks, Chunks] | None:
+    """Describe two forms by the same cuts, if possible, so that one can be pasted into the other."""
+    (cuts, own), (other_cuts, others) = _in_rows(like, one), _in_rows(like, other)
+    if own and others and (cuts, own.whole) == (other_cuts, others.whole):
+        return cuts, own, others
+    a, b = (each.chunks or chunks_of((), ()) for each in (one, other))
+    if not are_independent(
+        zip(cuts := one.cuts + other.cuts, (span.length for span in a.whole + b.whole), strict=True)
+    ):
+        return None
+    return cuts, chunks_of((*a.spans, *zip(b.whole)), ()), chunks_of((*zip(a.whole), *b.spans), ())
 
 
 def has_plain_rows(like: TensorSpec, cuts: Cuts, chunks: Chunks) -> bool:

@@ -278,7 +278,9 @@ class Session:
                     value.weight = learns
                 return value
             base, like = write.storage.value, spec_of(tensor, tensor.storage_offset())
-        return base if like is base.spec else self.emit(operators.view(base.spec, like), [base])[0]
+        for view in () if like is base.spec else operators.views(base.spec, like):
+            (base,) = self.emit(view, [base])
+        return base
 
     def _snapshot(self, tensor: Tensor, like: TensorSpec) -> Tensor:
         """Return a copy of a real tensor. One that is not free, as of a mapped file, serves until the values change."""

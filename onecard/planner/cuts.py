@@ -54,16 +54,23 @@ class Flow:
     @cached_property
     def largest_sample(self) -> int:
         """The bytes of the largest map that chunks of one sample would leave."""
-        maps = (
-            (number, like)
+        # A matrix of the backward pass may be a weight's gradient, which no tile would make smaller.
+        backward = {index for index, call in self.calls.items() if call.role.is_backward}
+        sizes = (
+            like.nbytes // self.batch.reached.get(number, (None, 1))[1]
             for number, like in enumerate(self.specs)
-            if like and like.ndim > 2 and self.has_samples[number]
+            if like and like.ndim > 1 + (self.makers[number] in backward) and self.has_samples[number]
         )
-        return max((like.nbytes // self.batch.reached.get(number, 1) for number, like in maps), default=0)
+        return max(sizes, default=0)
 
     def outputs(self, index: int) -> range:
         """Return the numbers of the values that an entry makes."""
         return range(self.first_output[index], self.first_output[index] + len(self.calls[index].operator.outputs))
+
+    def made_at(self, value: int) -> tuple[int, int]:
+        """Return the call that makes a value, and the value's position among that call's inputs and outputs."""
+        maker = self.makers[value]
+        return maker, len(self.calls[maker].inputs) + value - self.first_output[maker]
 
     def _follow(self, index: int, position: int, cut: Cut, samples: int) -> tuple[int, Split] | None:
         split = self.calls[index].operator.split(position, cut, samples)
@@ -99,7 +106,29 @@ class Flow:
             sizes += [maker.operator.inputs[0].shape[0] if maker and is_folded else None, rows]
         samples = next((each for each in sizes if each and each > 1 and rows % each == 0), None)
         if samples and rows:
-            self.batch.spread([(index, place, Cut(0, rows // samples), samples)])
+            start = index, place, Cut(0, rows // samples), samples
+            self.batch.spread([start if self.largest else self._best_start(start)])
+
+    def _best_start(self, first: _Item) -> _Item:
+        """Return this start, unless a sequence has another axis with fewer joins, as when its tokens come first."""
+        trials = {first: Axis(self, self._follow).spread([first])}
+        for value in (reached := trials[first].reached):
+            like, maker = self.specs[value], self.makers[value]
+            for axis, side in enumerate(like.shape[:2] if like and like.ndim == 3 and maker in self.calls else ()):
+                if side > 1 and all(each.reached.get(value) != (Cut(axis), side) for each in trials.values()):
+                    start = *self.made_at(value), Cut(axis), side
+                    trials[start] = Axis(self, self._follow).spread([start])
+
+        def joined(start: _Item) -> int:
+            splits = trials[start].splits
+            return sum(
+                self.calls[index].operator.inputs[place].nbytes
+                for value in reached
+                for index, place in self.readers[value]
+                if not (index in splits and splits[index][1].inputs[place])
+            )
+
+        return min(trials, key=joined)
 
 
 class Axis:
@@ -113,9 +142,9 @@ class Axis:
         self.flow, self.follow = flow, follow
         self.splits: dict[int, tuple[int, Split]] = {}  # by call
         self.largest: dict[int, int] = {}  # for each number of samples, the bytes of the largest tensor that has them
-        self.reached: dict[int, int] = {}  # the values that have it, with their samples
+        self.reached: dict[int, tuple[Cut, int]] = {}  # the values that have it, with their cuts and samples
 
-    def spread(self, forwards: list[_Item]) -> None:
+    def spread(self, forwards: list[_Item]) -> "Axis":
         """Follow a cut from these calls to all that can keep it: first forwards, in the calls' order, and then back."""
         flow, backwards = self.flow, list[_Item]()
         forwards.sort()
@@ -130,11 +159,11 @@ class Axis:
                     continue
                 if (samples := common or like.shape[cut.axis]) == 1:
                     continue
-                self.reached[value] = samples
+                self.reached[value] = cut, samples
                 self.largest[samples] = max(self.largest.get(samples, 0), like.nbytes)
                 if (maker := flow.makers[value]) != index and maker in flow.calls:
-                    place = len(flow.calls[maker].inputs) + value - flow.first_output[maker]
-                    backwards.append((maker, place, cut, samples))
+                    backwards.append((*flow.made_at(value), cut, samples))
                 if maker == index or flow.has_samples[value]:
                     for reader in flow.readers[value]:
                         heappush(forwards, (*reader, cut, samples))
+        return self

@@ -8,7 +8,7 @@ import torch
 from onecard.capture.axes import Merge
 from onecard.capture.graph import Call, Source
 from onecard.capture.operators import Dispatched, View
-from onecard.capture.pieces import WHOLE, Chunks, Form, has_plain_rows, in_turn, piece_spec, seams_between
+from onecard.capture.pieces import WHOLE, Chunks, Form, has_plain_rows, in_common, in_turn, piece_spec, seams_between
 from onecard.capture.piecewise import ByStencil, Piecewise, by_splits
 from onecard.capture.specs import HALVES, SMALL, TensorSpec, dense, resized, same_strides
 from onecard.capture.values import Role
@@ -46,11 +46,6 @@ def _chunks_by_samples(flow: Flow, chunk: int | None) -> dict[int, Chunks]:
     others = (each for each, size in flow.largest.items() if size * batch > flow.largest[batch] * chunk)
     sizes = {each: -(-each * chunk // batch) for each in others if each * chunk <= (each - 1) * batch}
     return {each: in_turn([min(size, each - start) for start in range(0, each, size)]) for each, size in sizes.items()}
-
-
-def _are_cut_alike(one: Form, other: Form) -> bool:
-    """Whether a piece of one form can be pasted into a piece of the other."""
-    return bool(one.chunks and other.chunks) and (one.cuts, one.chunks.whole) == (other.cuts, other.chunks.whole)  # type: ignore[union-attr]
 
 
 class _Lowering:
@@ -114,8 +109,11 @@ class _Lowering:
         """Add a value that has data. If it is stored as it will be read, it is fetched and freed like any other."""
         like, stored = source.spec, source.stored
         cuts, chunks = stored.form
-        is_sliced = any(index in self.piecewise for index, _ in self.flow.readers[number])
-        is_as_read = chunks.loop in self.loops if chunks else not (stored.on_host[0] and is_sliced)
+        loops = [self.piecewise[index].chunks for index, _ in self.flow.readers[number] if index in self.piecewise]
+        if chunks:  # it would have to join on its way from chunks to tiles
+            is_as_read = chunks.loop in self.loops and all(bool(each.grid) == bool(chunks.grid) for each in loops)
+        else:
+            is_as_read = not (stored.on_host[0] and loops)
         var = self.vars[number] = Var(like, 0, number=number, stored=stored, learns=bool(source.weight))
         if stored.is_owned and is_as_read:
             var.size, var.chunks, var.cuts = _bytes(like, stored.form), chunks, cuts
@@ -133,7 +131,7 @@ class _Lowering:
             return self.forms[number, form]
         made = Var(dense(var.spec), _bytes(var.spec, form), chunks, cuts, None if cuts else number)
         stored, work = var.stored if number in self.loaded else None, Work(traffic=2 * made.size, launches=1)
-        if stored and (WHOLE in (form, stored.form) or _are_cut_alike(stored.form, form)):
+        if stored and in_common(var.spec, stored.form, form):
             copied = made.size * sum(stored.on_host) / len(stored.on_host)
             instruction = Instruction(Action.LOAD, (var,), (made,), chunks, Work(launches=1, copied=copied), role)
         elif chunks and chunks.directions:
@@ -157,7 +155,7 @@ class _Lowering:
     def _tile_and_seams(self, var: Var, form: Form, role: Role) -> tuple[Var, ...]:
         """Return what a value's windows are put together from, unless its tiles must join for that."""
         own, wanted = var.chunks, form.chunks
-        if not (own and wanted and own.loop == wanted.loop and _are_cut_alike(var.form, form)):
+        if not (own and wanted and (own.loop, own.whole, var.cuts) == (wanted.loop, wanted.whole, form.cuts)):
             return ()
         if not has_plain_rows(var.spec, *var.form):  # type: ignore[arg-type]
             return ()

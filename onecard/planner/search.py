@@ -34,8 +34,10 @@ _ROUNDS = 3
 _CLEARLY = 1.03  # a smaller chunk must be this much quicker. Its small kernels are where the estimate is least sure.
 _CLOSE_ENOUGH = 1.03  # when the least memory is asked for, this much more is accepted for a quicker step
 _FEWEST_CHUNKS_FOR_THE_LEAST = 16  # when there is no budget to say which size is small enough
+_MOST_CHUNKS = 256  # that are tried. A long sequence has thousands of samples, and each chunk takes time to plan.
 _WORTH_HALVING = 1.5  # and then chunks get smaller still while the peak is this many times what is fixed
 _WORTH_TILING = 1 / 8  # of the room, that one sample's largest value must take before tiles may be quicker
+_BESIDE_CHUNKS = 1 / 4  # of the largest value, below which a model stays in its chunks while its loss runs in tiles
 _GRIDS = 4  # that are searched at most
 _ATTEMPTS, _LEAST_STEP = 8, 0.01  # to lower the tensors' limit, by a share of it, until the allocator's waste fits too
 
@@ -106,9 +108,11 @@ class Plan:
         return reserved_for(events)
 
     def excess(self) -> tuple[int, int]:
-        """Return the bytes by which it misses the host's budget, and the card's."""
+        """Return by how much it misses the host's budget, and the card's."""
         beyond, limit = self.peak - max(self.budget.card or 0, self.budget.floor), self.budget.reserved
-        if beyond <= 0 and limit is not None and self.peak > limit // 2:  # below that the waste cannot matter
+        if beyond > 0:  # which is worse than any waste, since only this refuses a call
+            beyond += limit or 0
+        elif limit is not None and self.peak > limit // 2:  # below that the waste cannot matter
             beyond = self.reserved.total - limit
         return max(0, self.host - self.budget.host), max(0, beyond)
 
@@ -137,7 +141,9 @@ class Planner:
     def __init__(self, graph: Graph, options: Options) -> None:
         self.options, self.flow = options, Flow(graph)
         order = ordered(self.flow)
-        tiled = cache(lambda grid: self.tiling.calls_on(grid) if grid else {})
+        stored = self._stored_chunk()
+        share = _BESIDE_CHUNKS if stored and self._may_choose_tiles else 0
+        tiled = cache(lambda grid: self.tiling.calls_on(grid, share) if grid else {})
         lowered = cache(lambda chunk, grid, fused: lower(self.flow, order, chunk, tiled(grid), fused))
         self._schedule = cache(lambda chunk, grid, fused, rule: schedule(lowered(chunk, grid, fused), rule))
         self._choices = dict(_CHOICES)
@@ -157,7 +163,7 @@ class Planner:
             "cuda_norm": options.cuda_norm,
             "fused": options.fused,
         }
-        self._start = replace(Strategy(rule=rule, grid=self._given_grid()), **self._kernels)
+        self._start = replace(Strategy(options.chunk or stored, rule, grid=self._given_grid()), **self._kernels)
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -172,7 +178,7 @@ class Planner:
             hint = replace(
                 hint, **self._kernels, grid=self._start.grid or (hint.grid if self._may_choose_tiles else ())
             )
-        keeping_all = self._within(replace(self._start, chunk=self.options.chunk or self._stored_chunk()), budget, None)
+        keeping_all = self._within(self._start, budget, None)
         if keeping_all.excess() == (0, 0) and not keeping_all.placement.predicted.moved:
             return keeping_all
         for share in (1, 0.97, 0.94) if hint else ():  # of the tensors' limit, in case the waste does not fit
@@ -183,7 +189,7 @@ class Planner:
         if budget.card is None:
             relaxed = budget._replace(card=int(_CLOSE_ENOUGH * max(best.peak, budget.floor)))
             if grid := best.strategy.grid:
-                quicker = self._searched(replace(self._start, chunk=self.options.chunk, grid=grid), relaxed)
+                quicker = self._searched(replace(self._start, grid=grid), relaxed)
             else:
                 quicker = self._over_chunk_sizes(relaxed, down_to=best.strategy.chunk)
             best = _best_of([replace(best, budget=relaxed), quicker])
@@ -210,13 +216,13 @@ class Planner:
             return best
 
         def schedule_on(grid: Grid) -> Schedule:
-            return self._schedule(self._chunk_within(self.options.chunk), grid, False, self._start.rule)
+            return self._schedule(self._chunk_within(self._start.chunk), grid, False, self._start.rule)
 
         # A plan needs room beside the turn that is running, for the values that wait and for their copies.
         floor = max(room / 2, _WORTH_TILING * budget.fixed if budget.card is None else 0)
         grids = grids_within(floor, self.tiling, self._start.grid, schedule_on, self.options.rates)
         for grid in islice(grids, 1 if budget.card is None else _GRIDS):
-            plan = self._searched(replace(self._start, chunk=self.options.chunk, grid=grid), budget)
+            plan = self._searched(replace(self._start, grid=grid), budget)
             if (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
                 break
             best = plan
@@ -238,11 +244,12 @@ class Planner:
         """Yield the sizes to try: from the whole batch down by halves, without those that cannot fit."""
         samples, options = self.flow.samples, self.options
         if options.chunk or not options.may_cut or samples == 1 or self._start.grid:
-            yield options.chunk
+            yield self._start.chunk
             return
-        stored = self._stored_chunk()
+        stored = self._start.chunk
         first = stored or (samples if budget.card is not None else -(-samples // _FEWEST_CHUNKS_FOR_THE_LEAST))
-        sizes = sorted({-(-first // 2**times) for times in range(first.bit_length() + 1)}, reverse=True)
+        least = min(first, -(-samples // _MOST_CHUNKS))
+        sizes = sorted({max(least, -(-first // 2**times)) for times in range(first.bit_length() + 1)}, reverse=True)
         if budget.card is None:
             yield from sizes[:1] if stored else sizes
             return
@@ -263,6 +270,9 @@ class Planner:
             plan = self._searched(replace(self._start, chunk=chunk), budget)
             if best and (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
                 break
+            # All further halvings together gain about as much as this one.
+            if best and budget.card and 0 <= 2 * (best.peak - plan.peak) < plan.peak - budget.card:
+                return plan
             best = plan
             if budget.card is None and best.peak <= _WORTH_HALVING * max(budget.fixed, budget.floor):
                 break

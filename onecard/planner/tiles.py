@@ -1,18 +1,19 @@
 """Finding a graph's spatial axes, and which calls run in tiles on a given grid.
 
 A *direction* is one spatial axis, followed from layer to layer as `cuts.py` follows the batch's. Direction 1 starts at
-the last axis of a convolution, direction 2 at the one before, and so on. A *grid* says into how many parts each is
-divided. Every map has as many tiles, whatever its resolution, and a tile holds all samples.
+the last axis of a convolution, direction 2 at the one before, and so on. In a sequence it is the tokens' axis. A
+*grid* says into how many parts each is divided.
+Every map has as many tiles, whatever its resolution, and a tile holds all samples.
 """
 
 import math
 from collections import defaultdict
 from functools import partial
-from itertools import pairwise
+from itertools import product
 
 from onecard.capture.graph import Call, Source
-from onecard.capture.operators import Split
-from onecard.capture.pieces import Cut, Form, Part, chunks_of
+from onecard.capture.operators import Operator, Split, View
+from onecard.capture.pieces import Cut, Form, Part, are_independent, chunks_of
 from onecard.capture.piecewise import Piecewise, by_splits, by_stencil
 from onecard.capture.specs import TensorSpec
 from onecard.capture.stencils import stencil_of
@@ -21,7 +22,6 @@ from onecard.planner.cuts import OWN_LENGTHS, Axis, Flow
 Grid = tuple[int, ...]  # the parts of directions 1, 2 and 3, or nothing
 _Resolution = tuple[tuple[int, int], ...]  # each direction that is cut, and a map's rows in it
 DIRECTIONS = (1, 2, 3)
-_GROUPS_OF_ROWS = (1, 2, 3, 4, 7, 8, 12, 16)  # that a view may make an axis of, as for attention in windows
 _MOST_SLICES = 8  # of one value. Each would wait for all tiles, so with more the tiles join once instead.
 
 
@@ -42,11 +42,23 @@ class Tiling:
                 if index not in axis.splits and direction <= _rank(call) and flow.has_samples[call.inputs[0]]:
                     like = call.operator.inputs[0]
                     axis.spread([(index, 0, Cut(like.ndim - direction), like.shape[-direction])])
+        # What is larger than all maps is taken for a sequence, with its tokens as direction 1. Three axes go first,
+        # since a linear layer's rows are the samples and their tokens as one axis, which no other shape could follow.
+        of_maps = self.largest
+        for ndim, (index, call) in product((3, 2), flow.calls.items()):
+            made, is_data = call.operator.outputs[0], flow.has_samples[flow.first_output[index]]
+            if made and made.ndim == ndim and made.nbytes > of_maps and is_data and not call.role.is_backward:
+                _, rows, place = max(zip((step > 1 for step in made.stride), made.shape, range(ndim), strict=True))
+                self.axes[1].spread([(index, len(call.inputs), Cut(place), rows)])  # the longest but the features'
         self.longest = tuple(max(axis.largest, default=1) for axis in self.axes.values())  # in rows
-        self.largest = max(size for axis in self.axes.values() for size in (0, *axis.largest.values()))  # in bytes
 
-    def calls_on(self, grid: Grid) -> dict[int, Piecewise]:
-        """Return the calls that run in tiles on a grid.
+    @property
+    def largest(self) -> int:
+        """The bytes of the largest tensor that has a direction."""
+        return max(size for axis in self.axes.values() for size in (0, *axis.largest.values()))
+
+    def calls_on(self, grid: Grid, share: float) -> dict[int, Piecewise]:
+        """Return the calls that run in tiles on a grid. Each has a map of more than this share of the largest.
 
         A resolution is left whole if its maps are no longer than a tile, and no larger than the largest tile.
         """
@@ -62,7 +74,12 @@ class Tiling:
             if size > self.largest / math.prod(grid)
             or any(rows > -(-self.longest[direction - 1] // parts[direction]) for direction, rows in resolution)
         }
-        return {index: how for index, how in found.items() if any(each in tiled for each, _ in _maps(how))}
+        least = share * self.largest
+        return {
+            index: how
+            for index, how in found.items()
+            if any(each in tiled and like.nbytes > least for each, like in _maps(how))
+        }
 
     def _piecewise(self, index: int, parts: dict[int, int]) -> Piecewise | None:
         """Along those of the directions that the call can be cut in."""
@@ -76,7 +93,8 @@ class Tiling:
         found = {
             direction: each for (direction, each), kind in zip(found.items(), kinds, strict=True) if kind == kinds[0]
         }
-        if not found or not _are_independent(list(found.values())):
+        cuts = ([(cut, rows) for cut in (*split.inputs, *split.outputs)] for rows, split in found.values())
+        if not found or not all(map(are_independent, zip(*cuts, strict=True))):
             return None
         spans = tuple(
             tuple(Part(at, parts[direction]).of(rows) for at in range(parts[direction]))
@@ -122,24 +140,18 @@ def _follow(flow: Flow, index: int, position: int, cut: Cut, rows: int) -> tuple
     if not (stencil and like and like.shape[cut.axis] == rows * cut.inner):
         stencil = None
     if not (stencil and stencil.moves_along(cut.axis)):
-        for group in _GROUPS_OF_ROWS if operator.is_view or "shuffle" in operator.name else (1,):
+        for group in _groups(operator):
             is_whole = rows % group == 0 and rows > group
             if is_whole and (split := operator.split(position, Cut(cut.axis, cut.inner * group), rows // group)):
                 return rows // group, split
     return (OWN_LENGTHS, stencil.split(cut.axis)) if stencil and stencil.is_a_map(position, cut.axis) else None
 
 
-def _are_independent(found: list[tuple[int, Split]]) -> bool:
-    """Return whether these directions can be cut at once.
-
-    Two directions may share a flattened axis, if one lies inside a row of the other.
-    """
-    for cuts in zip(*((*split.inputs, *split.outputs) for _, split in found), strict=True):
-        own = sorted((*cut, rows) for cut, (rows, _) in zip(cuts, found, strict=True) if isinstance(cut, Cut))
-        for (axis, inner, rows), (next_axis, next_inner, _) in pairwise(own):
-            if axis == next_axis and next_inner % (inner * rows):
-                return False
-    return True
+def _groups(operator: Operator) -> list[int]:
+    """Return the numbers of rows that may have to stay together. A view may make an axis of them, as for windows."""
+    if isinstance(operator, View):
+        return sorted({1, *operator.base.shape, *operator.view.shape} - {0})
+    return list(range(1, 17 if "shuffle" in operator.name else 2))
 
 
 def _maps(how: Piecewise) -> list[tuple[_Resolution, TensorSpec]]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from onecard._torch import is_dense
-from onecard.capture.pieces import blank, overlap, paste
+from onecard.capture.pieces import blank, in_common, overlap, paste
 from onecard.capture.specs import same_strides
 from onecard.device.measuring import wait_for
 from onecard.planner.program import Action, Instruction
@@ -39,13 +39,10 @@ def _load(instruction: Instruction, pieces: list[Tensor], piece: int) -> Tensor:
     """Copy a stored value, or a piece of it, into one new tensor on the card."""
     stored, result = instruction.reads[0].stored, instruction.makes[0]
     assert stored is not None
-    cuts, either = result.cuts or stored.form.cuts, result.chunks or stored.form.chunks
-    if either is None:
-        return _fetch(result.spec.empty(), pieces[0], stored.is_owned)
-    box, kept = result.chunks.boxes[piece] if result.chunks else either.whole, stored.form.chunks
-    target = blank(result.spec, cuts, box)
-    for index in kept.overlapping(box) if kept else [0]:
-        if views := overlap(target, box, pieces[index], kept.boxes[index] if kept else either.whole, cuts):
+    cuts, kept, wanted = in_common(instruction.reads[0].spec, stored.form, result.form)  # type: ignore[misc]
+    target = blank(result.spec, cuts, box := wanted.boxes[piece if result.chunks else 0])
+    for index in kept.overlapping(box):
+        if views := overlap(target, box, pieces[index], kept.boxes[index], cuts):
             _fetch(*views, stored.is_owned)
     return target
 
