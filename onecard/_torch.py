@@ -38,16 +38,11 @@ lazy_clone = torch._lazy_clone
 has_storage, storage_address, is_alias = _C._has_storage, _C._storage_address, _C._is_alias_of
 address_of = _C._data_address  # unlike `data_ptr`, it does not end copy-on-write
 is_copy_on_write = _C._is_cow_tensor
+refuse_address = _C._set_throw_on_mutable_data_ptr  # C++ code that asks for it then raises, and does not crash on null
 storage_at = _C._construct_storage_from_data_pointer
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 DATA = vars(_C.TensorBase)["data"]  # the property, which a subclass may override
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
-
-
-def refuse_address(tensor: Tensor, message: str) -> None:
-    """Make C++ code raise if it asks for the address of a tensor that has no memory, in place of crashing on null."""
-    _C._set_storage_data_ptr_access_error_msg(storage_address(tensor), message)
-
 
 # The dispatcher
 

@@ -92,8 +92,8 @@ torch.ones(1).data = t.make_wrapper_subclass(Wrapper, (2,))
 
 
 def test_an_address_can_be_refused():
-    t.refuse_address(x := torch.ones(2), "Ask later")
-    with pytest.raises(RuntimeError, match="Ask later"):
+    t.refuse_address(x := torch.ones(2))
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
         torch.utils.dlpack.to_dlpack(x)
 
 

@@ -19,7 +19,7 @@ from onecard._torch import (
     tree_map_only,
 )
 from onecard.capture import tileable
-from onecard.capture.placeholder import NO_MEMORY, Placeholder, in_its_memory, placeholders_in
+from onecard.capture.placeholder import Placeholder, in_its_memory, lacked_memory, placeholders_in
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
 
@@ -93,7 +93,7 @@ class Functions(TorchFunctionMode):
             return function(*args, **kwargs) if kwargs else function(*args)
         except RuntimeError as error:  # some read an argument before they dispatch, as `tensor_split` does its indices
             lazy = [each for each in placeholders_in((args, kwargs)) if each.lazy_storage.value]
-            if NO_MEMORY not in str(error) or not lazy:
+            if not lacked_memory(error) or not lazy:
                 raise
         smallest = min(lazy, key=lambda each: each.lazy_storage.nbytes)
         smallest.lazy_storage.session.materialize(smallest)

@@ -23,10 +23,10 @@ from onecard.capture.specs import TensorSpec, spec_of
 from onecard.capture.subclasses import OWN_ATTRIBUTES, as_both
 from onecard.capture.values import Storage
 
-NO_MEMORY = (
-    "Compiled code has asked for the address of a tensor that onecard has not computed yet. Call `data_ptr()` on each "
-    "tensor before handing it to that code, or register the kernel with torch.library."
-)
+
+def lacked_memory(error: BaseException | None) -> bool:
+    """Return whether an error says that compiled code has asked for a placeholder's address."""
+    return any(each in str(error) for each in ("Cannot access data pointer", "data is not allocated yet"))
 
 
 def _on_its_values(name: str) -> Callable[..., Any]:
@@ -168,7 +168,7 @@ def placeholder(like: TensorSpec, storage: Storage) -> Placeholder:
         Placeholder, like.shape, like.stride, like.offset, None, like.dtype, torch.strided, like.device
     )
     tensor.tensor_spec, tensor.lazy_storage = like, storage
-    refuse_address(tensor, NO_MEMORY)
+    refuse_address(tensor)
     return tensor
 
 

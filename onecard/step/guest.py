@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from onecard._torch import in_backward, in_func_transform, tree_leaves, when_backward_ends
 from onecard.capture.graph import Call
 from onecard.capture.modes import recording
-from onecard.capture.placeholder import Placeholder, placeholders_in, running_session
+from onecard.capture.placeholder import Placeholder, lacked_memory, placeholders_in, running_session
 from onecard.capture.recorder import Session
 from onecard.capture.specs import tensors_in
 from onecard.capture.values import LOCK
@@ -130,7 +130,9 @@ class Guest:
     def _close(self, driver: Driver, place: Hashable, kind: Hashable, size: KnownSize, result: Any) -> None:
         """Compute a recorded forward pass. Small results that need no gradient become real. The others may wait."""
         session = size.session
-        if result is None and sys.exc_info()[0] is not None:  # only the changes to real tensors are still wanted
+        if result is None and (error := sys.exception()):  # only the changes to real tensors are still wanted
+            if lacked_memory(error):
+                error.add_note("Under onecard.wrap, call `data_ptr()` on each tensor before a compiled kernel gets it.")
             session.commit()
             return driver.backend.give_back(session)
         finished = [each for each in placeholders_in(result) if not each.requires_grad]

@@ -166,11 +166,21 @@ def test_what_a_failed_operation_has_read_is_still_there():
 
 
 def test_a_kernel_that_asks_for_an_address_is_told_what_to_do():
-    y = pair(small())[0](images())
-    with pytest.raises(RuntimeError, match=r"data_ptr\(\)"):
-        torch.utils.dlpack.to_dlpack(y)
-    y.data_ptr()
-    torch.testing.assert_close(torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)), small()(images()))
+    def through_dlpack(x):
+        return torch.from_dlpack(torch.utils.dlpack.to_dlpack(x))
+
+    with pytest.raises(RuntimeError) as raised:
+        pair(small(Apply(through_dlpack)))[0](images())
+    assert "call `data_ptr()`" in raised.value.__notes__[0]
+    torch.testing.assert_close(
+        *(model(images()) for model in pair(small(Apply(lambda x: (x.data_ptr(), through_dlpack(x))[1]))))
+    )
+
+
+def test_the_profiler_sees_the_shapes_of_placeholders():
+    with torch.profiler.profile(record_shapes=True) as profile:
+        pair(small())[0](images())
+    assert [5, 4, 4, 4] in [each.input_shapes[0] for each in profile.events() if each.name == "aten::relu"]
 
 
 @pytest.mark.parametrize("learns", [True, False])
