@@ -43,7 +43,6 @@ class Executable:
         self._by_size: dict[tuple[int, ...], SegmentFunction] = {}
         self._chunks: dict[int, list[Chunks]] = {}  # on which each segment's calls run
         self._compilation: Compilation | None = None
-        self.unsettled = 0  # runs in a row in which the allocator had to empty its cache
         self.is_compiled = not plan.strategy.fused
 
     def function(self, index: int, piece: int) -> SegmentFunction:

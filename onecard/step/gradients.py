@@ -49,7 +49,8 @@ def _real(gradient: Placeholder) -> Tensor:
     session = gradient.lazy_storage.session
     if session.backend.pending:
         session.finish([gradient])
-    return session.read(gradient).clone()  # two weights may have one gradient, and clipping would scale it twice
+    # Two weights may have one gradient, and clipping would scale it twice.
+    return session.backend.with_room(session.read(gradient).clone)
 
 
 def make_gradients_real(session: Session) -> None:

@@ -22,6 +22,7 @@ from onecard.capture.specs import tensors_in
 from onecard.capture.values import LOCK
 from onecard.device.budgets import capped, card_budget, host_budget
 from onecard.device.cards import card_for
+from onecard.device.out_of_memory import is_out_of_memory
 from onecard.device.reserving import reserve, start_cublas
 from onecard.messages import UserError, log
 from onecard.planner.allocator import allocated
@@ -153,6 +154,8 @@ class Guest:
         self, driver: Driver, place: Hashable, session: Session | None, real: int, held: int, result: Any
     ) -> None:
         """Count this pass until its backward pass has run, and tell those before it how much has followed them."""
+        if result is None and (error := sys.exception()) and is_out_of_memory(error):  # so that the loop may try again
+            driver.backend.plan_for_less("The card ran out of memory in an eager call, so later calls run")
         nodes, passes = {each.grad_fn for each in _tensors_of(result) if each.grad_fn}, driver.backend.state.passes
         if not nodes:
             return

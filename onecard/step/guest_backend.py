@@ -56,6 +56,8 @@ class GuestBackend(ScheduledBackend):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.reports = weakref.WeakKeyDictionary[Session, CallReport]()
+        # For each plan that has run, in how many runs in a row the allocator had to empty its cache.
+        self._unsettled = weakref.WeakKeyDictionary[Executable, int]()
         self._report = CallReport("")  # of the latest run
 
     def look_at_the_card(self) -> None:
@@ -143,7 +145,7 @@ class GuestBackend(ScheduledBackend):
                 if not is_out_of_memory(error):
                     raise
                 is_least = bool(self.latest and self.latest.plan.excess()[1])
-                if is_least or not (self._plan_for_less() and (again := extract_again(recording))):
+                if is_least or not (self.plan_for_less() and (again := extract_again(recording))):
                     error.add_note(f"onecard has no smaller plan to go on with.{self.holders()}")
                     raise
             recording = again
@@ -152,15 +154,16 @@ class GuestBackend(ScheduledBackend):
         plan = self.latest.plan
         counted = plan.fixed + plan.placement.now.card
         report.note_run(counted, peak if self.reach else None, in_use(self.device, "peak"), unseen)
-        self.latest.unsettled = self.latest.unsettled + 1 if allocator_retries(self.device) > retries else 0
+        self._unsettled[self.latest] = (self._unsettled[self.latest] + 1) * (allocator_retries(self.device) > retries)
         if self._was_short:
-            self._plan_for_less()
-        elif self.latest.unsettled == _MOST_UNSETTLED:
-            self._plan_for_less("The card's allocator keeps emptying its cache, which is slow, so the run goes on")
+            self.plan_for_less()
+        elif self._unsettled[self.latest] == _MOST_UNSETTLED:
+            self.plan_for_less("The card's allocator keeps emptying its cache, which is slow, so the run goes on")
 
     def _planned(self, session: Session, recording: Recording) -> Executable:
-        started, known = time.perf_counter(), self.plans.of(recording.graph).executables.copy()
-        if (executable := super()._planned(session, recording)) not in known:
+        started = time.perf_counter()
+        if (executable := super()._planned(session, recording)) not in self._unsettled:
+            self._unsettled[executable] = 0
             if not in_backward() and executable.plan.peak >= self._report.counted / 2:
                 self._report.savings = savings_in_words(executable.plan)
             self._report.plans += 1
@@ -173,7 +176,8 @@ class GuestBackend(ScheduledBackend):
             budget = budget._replace(card=min(self.budget.card, budget.reserved))
         super()._require_fit(plan, budget, recording)
 
-    def _plan_for_less(self, news: str = "The card ran out of memory, so the run goes on") -> bool:
+    def plan_for_less(self, news: str = "The card ran out of memory, so the run goes on") -> bool:
+        """Lower the budget, and tell the user. Return False if that cannot help."""
         self.look_at_the_card()
         self._was_short, self.peak = False, min(self.peak, self.budget.card or 0)
         return self.tighten(news)

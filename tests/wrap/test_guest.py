@@ -1,7 +1,9 @@
 """`wrap` in other people's programs: what it tells, what it leaves behind, and what it does when memory runs out."""
 
 import copy
+import itertools
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -91,6 +93,28 @@ def test_a_graph_that_runs_out_of_memory_is_planned_for_less_without_the_user_s_
         any_loss(model, x).backward()
     assert_same_tensors(gradients_of(ours) | ours.state_dict(), gradients_of(plain) | plain.state_dict(), 1e-7)
     assert (len(calls), "ran out of memory" in caplog.text) == (1, True)
+
+
+def test_after_an_eager_call_has_run_out_of_memory_the_next_is_scheduled():
+    model = onecard.wrap(four_units().double(), card="4GB")
+    any_loss(model, x := images(16, 32)).backward()
+    with (
+        model[4].register_forward_hook(Mock(side_effect=torch.OutOfMemoryError)),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        model(x)
+    any_loss(model, x).backward()
+    (report,) = onecard.report(model)
+    assert (report.eager, report.scheduled, report.savings != "none are needed") == (1, 2, True)
+
+
+def test_an_allocator_that_retries_in_every_step_brings_a_smaller_plan(monkeypatch, caplog):
+    monkeypatch.setattr("onecard.step.guest_backend.allocator_retries", lambda _, count=itertools.count(): next(count))  # noqa: B008
+    model, notices = onecard.wrap(four_units().double(), card="4GB", step="scheduled"), []
+    for _ in range(3):
+        model(images(16, 32))
+        notices.append(caplog.text.count("keeps emptying its cache"))
+    assert notices == [0, 0, 1]
 
 
 def test_when_no_plan_helps_the_loop_gets_the_error_and_is_told_what_holds_the_memory(monkeypatch):
