@@ -90,7 +90,7 @@ class OffloadBufferPool:
         size = allocated(tensor.nbytes)
         self._merge_gaps()
         if not any(stop - start >= size for _, start, stop in self._gaps):
-            self._grow(max(size, allocated(min(self.size // _GROWTH, self.limit - self.size))))
+            self._grow(max(size, allocated(min(self.size // _GROWTH, (self.limit - self.size) // 2))))
         place = next(place for place, (_, start, stop) in enumerate(self._gaps) if stop - start >= size)
         buffer, start, stop = self._gaps[place]
         self._gaps[place] = buffer, start + size, stop

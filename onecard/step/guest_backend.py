@@ -27,6 +27,7 @@ from onecard.device.budgets import USABLE
 from onecard.device.out_of_memory import is_out_of_memory
 from onecard.device.reserving import PeakMeter, allocator_retries, in_use, within_cap
 from onecard.messages import UserError, gib
+from onecard.planner.allocator import allocated
 from onecard.planner.budget import Budget
 from onecard.planner.report import savings_in_words
 from onecard.planner.search import Plan
@@ -202,7 +203,15 @@ class GuestBackend(ScheduledBackend):
         self._has_vacated = True
         with LOCK, unrecorded():
             idle, _, on_host = self.state.idle(set(self.running.recording.values) if self.running else ())
-            self.state.evict(idle, self.host - on_host)
+            chosen, total = [], 0
+            for value in idle:
+                pieces = zip(value.pieces or (), value.stored.on_host, strict=True)
+                size = sum(allocated(piece.nbytes) for piece, is_away in pieces if not is_away)
+                if on_host + total + size <= self.host:
+                    chosen.append(value)
+                    total += size
+            self.state.offloader.pool.reserve(total)  # at once, or its gaps would go beyond memory.host
+            self.state.evict(chosen, total)
 
     def borrow(self, tensor: torch.Tensor, value: Value) -> None:
         self.state.loans.note(tensor, value)

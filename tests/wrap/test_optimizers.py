@@ -164,6 +164,18 @@ def test_the_pool_for_activations_gives_way_whenever_the_state_grows():
     assert sizes == [False, True, False]
 
 
+def test_values_that_make_way_for_the_loop_leave_the_state_its_share_of_the_ram():
+    loop = Loop(network("cpu", 64, 8), step="scheduled")
+    state_of(loop.optimizer).offload(CPU)
+    loss = loop.model(torch.ones(40, 64, dtype=torch.float64)).sum()
+    backend = guest_of(loop.model).drivers[CPU].backend
+    size, pool = 40 * 64 * 8, device_state(CPU).offloader.pool
+    backend.budget = backend.budget._replace(host=state_of(loop.optimizer).in_ram + int(4.5 * size))
+    backend.vacate()
+    assert 3 * size <= pool.used <= pool.size <= 4.5 * size
+    loss.backward()
+
+
 def test_several_optimisers_and_one_that_two_models_share(device):
     def run(**settings):
         loop = Loop(network(device), lambda given: optim.Adam(list(given)[:3]))
