@@ -4,8 +4,8 @@ The recorder works below autograd. So hooks, custom functions, `retain_graph` an
 autograd saves placeholders for backward, and its formulas are recorded when they run, like any other operations.
 
 Only a placeholder may be out of date. A write to a real tensor is made at the line that asks for it, and so is all that
-it depends on. Two kinds of write would break the graph at every layer, and so they do wait: BatchNorm's running
-statistics, and autograd's sums in `.grad`. An operation that reads those gets the new values.
+it depends on. Two kinds of write would break the graph at every layer, and so they do wait: to the buffers that are
+called `running_*`, as BatchNorm's are, and autograd's sums in `.grad`. An operation that reads those gets new values.
 """
 
 import weakref
@@ -120,7 +120,8 @@ class Session:
         self.labels: list[tuple[str, int]] = []  # those of the calls around them
         self.blocks = 0  # calls of blocks so far
         self.writes: dict[int, PendingWrite] = {}  # by the address of a real tensor's storage
-        self.defers_writes = False  # all of them, which only a shared BatchNorm needs
+        self.model: nn.Module | None = None  # while it is running
+        self._statistics = weakref.WeakSet[torch.UntypedStorage]()  # of its buffers that are called `running_*`
         self.learning: dict[int, weakref.ref[Tensor]] = {}  # the real tensors that will get gradients, by id
         self.shared_norm: Any = None  # if BatchNorm spans more than this call's samples
         self._copies = weakref.WeakValueDictionary[tuple[int, TensorSpec], Tensor]()  # the snapshots that were not free
@@ -214,7 +215,17 @@ class Session:
             return result
 
     def _may_write_later(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, Placeholder) or self.defers_writes or is_accumulating()
+        # Under a shared BatchNorm, what is written may depend on replicas that are not recorded yet.
+        if isinstance(tensor, Placeholder) or self.shared_norm or is_accumulating():
+            return True
+        if self.model is None or not is_strided(tensor):
+            return False
+        if tensor.untyped_storage() not in self._statistics:  # a layer may have replaced its buffers
+            named = (
+                each for name, each in self.model.named_buffers() if name.rpartition(".")[2].startswith("running_")
+            )
+            self._statistics.update(each.untyped_storage() for each in named if type(each) is Tensor)
+        return tensor.untyped_storage() in self._statistics
 
     # Making nodes
 
@@ -314,11 +325,6 @@ class Session:
         storage.assign(value)
         if is_shared:  # NumPy may read it unseen
             self.commit()
-
-    def write_later(self, tensor: Tensor, new: Tensor) -> None:
-        """Record `tensor.copy_(new)` for running statistics."""
-        with LOCK, unrecorded():
-            self.assign(tensor, self.value_of(new))
 
     def _new_write(self, tensor: Tensor, like: TensorSpec, memory: torch.UntypedStorage, new: Value) -> PendingWrite:
         real = tensor.detach()  # which stays with this memory, even if the tensor's `.data` is replaced

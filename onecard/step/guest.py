@@ -114,7 +114,7 @@ class Guest:
         report = self.reports.get(kind) or self.reports.setdefault(kind, CallReport(_in_words(module, *kind[1:])))
         driver.backend.measure_the_loop()
         if session := driver.start(kind, tensors, inputs):
-            driver.backend.reports[session] = report
+            session.model, driver.backend.reports[session] = module, report
             report.scheduled += 1
             if is_the_model:
                 self.count_weights(module)
@@ -131,6 +131,7 @@ class Guest:
     def _close(self, driver: Driver, place: Hashable, kind: Hashable, size: KnownSize, result: Any) -> None:
         """Compute a recorded forward pass. Small results that need no gradient become real. The others may wait."""
         session = size.session
+        session.model = None  # a result that the loop keeps must not keep the model
         if result is None and (error := sys.exception()):  # only the changes to real tensors are still wanted
             if lacked_memory(error):
                 error.add_note("Under onecard.wrap, call `data_ptr()` on each tensor before a compiled kernel gets it.")

@@ -54,8 +54,7 @@ def _batch_norm(
         moments.append([each.expand_as(own_means) for each in (mean, variance)])
     for buffer, moment, factor in zip((running_mean, running_var), moments[0], (1, count / (count - 1)), strict=True):
         if buffer is not None:
-            moved = buffer.data.lerp((moment[0].detach().flatten() * factor).to(buffer.dtype), momentum)
-            (session.write_later if session else Tensor.copy_)(buffer.data, moved)
+            buffer.data.lerp_((moment[0].detach().flatten() * factor).to(buffer.dtype), momentum)
     mean, variance = map(torch.cat, zip(*moments, strict=True))
     gain = (variance + eps).rsqrt() * (1 if weight is None else weight.view(mean.shape[1:]))
     y = (x - mean) * gain

@@ -108,7 +108,7 @@ class Runner:
         inputs, shares = [group[0].inputs], []
         if session:
             session.samples, session.shared_norm = sum(len(each.seeds) for each in calls[0]), norm
-            session.defers_writes = bool(norm)  # what is written may depend on replicas that are not recorded yet
+            session.model = model
             session.fixed += sum(allocated(each.nbytes) for each in model.parameters() if each.grad is not None)
             inputs = [_on_the_card(session, [replica.inputs for replica in each]) for each in calls]
         with ExitStack() as stack:

@@ -132,16 +132,20 @@ def test_an_error_outside_a_step_is_a_message_too(cli, monkeypatch, spelling):
     assert "ran out of memory" in cli(*TRAIN, status=2).err
 
 
-def test_backward_takes_the_step_again_unless_it_would_lose_earlier_gradients():
+def test_backward_goes_on_without_losing_earlier_gradients():
     torch.manual_seed(0)
     layers = nn.Conv2d(2, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 3, 14), nn.Flatten()
     model, batch = nn.Sequential(*layers).double(), (torch.randn(8, 2, 16, 16).double(), torch.randint(3, (8,)))
     plain = copy.deepcopy(model)
-    loss(plain, *batch).mean().backward()
     backward = onecard.Backward(model, loss, batch, torch.optim.SGD(model.parameters()))
-    with Failing(aten.convolution_backward, lambda calls, _: calls == 2, OUT_OF_MEMORY["cuBLAS"]):
-        backward(*batch)
-    assert_same_tensors(gradients_of(model) | model.state_dict(), gradients_of(plain) | plain.state_dict())
-    with Failing(aten.convolution_backward, lambda calls, _: calls == 2, OUT_OF_MEMORY["cuBLAS"]):  # noqa: SIM117
-        with pytest.raises(torch.OutOfMemoryError):
+    for _ in range(2):
+        loss(plain, *batch).mean().backward()
+        with Failing(aten.convolution_backward, lambda calls, _: calls == 2, OUT_OF_MEMORY["cuBLAS"]) as card:
             backward(*batch)
+        assert card.failures == 1
+        assert_same_tensors(gradients_of(model) | model.state_dict(), gradients_of(plain) | plain.state_dict())
+    with (
+        Failing(aten.convolution_backward, lambda *_: True, OUT_OF_MEMORY["cuBLAS"]),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        backward(*batch)

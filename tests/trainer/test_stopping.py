@@ -69,8 +69,8 @@ def test_a_signal_waits_for_an_update_that_is_being_applied(cli, monkeypatch):
     cli(*TRAIN, "out=straight")
     real = torch.optim.Adam.step
 
-    def interrupted(self):
-        real(self)
+    def interrupted(self, **options):
+        real(self, **options)
         if not is_fake(self.param_groups[0]["params"][0]):
             signal.raise_signal(signal.SIGINT)
 

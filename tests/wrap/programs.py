@@ -93,7 +93,8 @@ def some_view(tensor):
     return random.choice([*views, lambda t: t.diagonal()[None], lambda t: t.data.flatten().view(4, 4)[2:]])(tensor)
 
 
-def some_read(tensor):
+def some_read(tensor, is_running=False):
+    """Another thread would see the old values of running statistics, as the manual says."""
     reads = (
         lambda t: t.sum(),
         lambda t: t.flatten().tolist()[-1],
@@ -104,7 +105,7 @@ def some_read(tensor):
         lambda t: (t.view(torch.int64) < 0).sum(),
         lambda t: ThreadPoolExecutor(1).submit(lambda: t.flatten().tolist()[0]).result(),
     )
-    return random.choice(reads)(tensor)
+    return random.choice(reads[: len(reads) - is_running])(tensor)
 
 
 def write_through_views(own, x, y):
@@ -113,7 +114,7 @@ def write_through_views(own, x, y):
         view = some_view(real) if real.ndim == 2 else real[random.randrange(3) :]
         new = own.norm(x).detach().mean((0, 3))[0].sin()[: view.shape[-1]]
         random.choice([view.copy_, view.add_, view.mul_, lambda new, view=view: torch.sub(view, new, out=view)])(new)
-        x = x + 0.1 * some_read(some_view(real) if real.ndim == 2 else real)
+        x = x + 0.1 * (some_read(some_view(real)) if real.ndim == 2 else some_read(real, is_running=True))
     return x
 
 

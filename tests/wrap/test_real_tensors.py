@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import onecard
+from models.norm import BiasedBatchNorm2d
 from onecard.capture.placeholder import Placeholder
 from tests.helpers import assert_same_tensors, gradients_of
 from tests.wrap.steps import Apply, any_loss, assert_same_step, images, pair, small
@@ -95,10 +96,26 @@ def test_running_statistics_are_up_to_date_where_they_are_read(read):
     assert_same_step(*pair(small(Apply(forward, nn.BatchNorm2d(4).double()))), images())
 
 
-def test_running_statistics_do_not_break_the_graph():
-    model = pair(small(), replicas=2)[0]
-    model(images(6))
-    assert onecard.report(model)[0].plans == 1
+class OwnNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("running_var", torch.ones(1, 4, 1, 1))
+
+    def forward(self, x):
+        variance = x.square().mean((0, 2, 3), keepdim=True)
+        self.running_var.mul_(0.9).add_(variance.detach(), alpha=0.1)
+        return x * variance.rsqrt()
+
+
+@pytest.mark.parametrize(
+    ("layer", "replicas"),
+    [(nn.Identity(), 2), (OwnNorm(), 1), (BiasedBatchNorm2d(4), 1)],
+    ids=["replicas", "own", "biased"],
+)
+def test_running_statistics_do_not_break_the_graph(layer, replicas):
+    ours, plain = pair(small(layer).double(), replicas=replicas)
+    assert_same_step(ours, onecard.wrap(plain, step="eager", replicas=replicas), images(6))
+    assert onecard.report(ours)[0].plans == 2  # forward and backward
 
 
 def test_a_few_rows_of_a_large_bank_are_written_in_place():
