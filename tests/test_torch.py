@@ -91,6 +91,20 @@ torch.ones(1).data = t.make_wrapper_subclass(Wrapper, (2,))
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split() == ["Wrapper"]
 
 
+def test_two_objects_can_swap_their_tensors():
+    first, second = torch.ones(2, requires_grad=True).exp(), torch.zeros(3)
+    t.swap_impls(first, second)
+    assert (len(first), second.grad_fn.name()) == (3, "ExpBackward0")
+
+
+def test_python_dispatch_can_be_turned_on_again():
+    with Seen() as seen, t.excluding_keys(t.DispatchKeySet(t.DispatchKey.Python)):
+        x = torch.ones(1)
+        with t.with_python_dispatch():
+            x.neg()
+    assert seen.ops == [aten.neg.default]
+
+
 def test_an_address_can_be_refused():
     t.refuse_address(x := torch.ones(2))
     with pytest.raises(RuntimeError, match="Cannot access data pointer"):

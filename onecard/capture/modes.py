@@ -1,7 +1,7 @@
 """The two PyTorch modes that send a running call's operations to its session."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,17 +11,14 @@ from torch.overrides import TorchFunctionMode
 from onecard._torch import (
     HigherOrderOperator,
     TorchDispatchMode,
-    disable_dynamo,
+    in_func_transform,
     never_compiled,
-    no_dispatch_modes,
     no_subclass_functions,
-    tree_leaves,
-    tree_map_only,
 )
 from onecard.capture import tileable
-from onecard.capture.placeholder import Placeholder, in_its_memory, lacked_memory, placeholders_in
+from onecard.capture.higher_order import run_as_a_join
+from onecard.capture.placeholder import lacked_memory, placeholders_in
 from onecard.capture.recorder import Session
-from onecard.capture.specs import tensors_in
 
 Overrides = Mapping[Any, Callable[..., Any]]  # what is called in place of some of torch's functions
 # These read a real tensor's memory without the dispatcher.
@@ -32,30 +29,8 @@ _READS_MEMORY = (
 )
 
 
-def _cond(predicate: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
-    """Run `torch.cond` as a Python `if`. Under a mode it would not find the weights that its branches use."""
-    return (if_true if predicate else if_false)(*operands)
-
-
-@disable_dynamo
-def _as_a_join(session: Session, op: Any, args: Any, kwargs: Any) -> Any:
-    """Run a higher-order op on real tensors. As in PyTorch, Dynamo finds the tensors that its functions close over."""
-    session.commit()
-    args, kwargs = tree_map_only(Placeholder, in_its_memory, (args, kwargs))
-    for cell in (cell for each in tree_leaves(args) for cell in getattr(each, "__closure__", None) or ()):
-        with suppress(ValueError):  # it is empty
-            if isinstance(cell.cell_contents, Placeholder):
-                cell.cell_contents = in_its_memory(cell.cell_contents)
-    args = args[:7] if op.name() == "flex_attention" else args  # the others are those tensors, and Dynamo adds them
-    with no_dispatch_modes():
-        results = torch.compile(lambda: op(*args, **kwargs), backend="eager", fullgraph=True)()
-    for result in (each for each in tensors_in(results) if each.requires_grad):
-        result.register_hook(lambda each: in_its_memory(each) if isinstance(each, Placeholder) else None)
-    return results
-
-
 class _Dispatches(TorchDispatchMode):
-    supports_higher_order_operators = True  # in a backward pass, to which `_as_a_join` gives real tensors
+    supports_higher_order_operators = True  # in a backward pass, to which `run_as_a_join` gives real tensors
 
     def __init__(self, session: Session) -> None:
         super().__init__()
@@ -87,8 +62,8 @@ class Functions(TorchFunctionMode):
                 function = self.overrides[function]
             elif self.recorder and self.recorder.writes:
                 self.recorder.commit((args, kwargs))
-        elif self.recorder and isinstance(function, HigherOrderOperator):
-            return _as_a_join(self.recorder, function, args, kwargs or {})
+        elif self.recorder and isinstance(function, HigherOrderOperator) and not in_func_transform():
+            return run_as_a_join(self.recorder, function, args, kwargs or {})
         try:
             return function(*args, **kwargs) if kwargs else function(*args)
         except RuntimeError as error:  # some read an argument before they dispatch, as `tensor_split` does its indices
@@ -110,6 +85,6 @@ def recording(session: Session | None, overrides: Overrides | None = None) -> It
         with Functions(None, overrides) if overrides else nullcontext():
             yield
         return
-    own = {torch.ops.higher_order.cond: _cond, **tileable.overrides(session.backend.may_tile)}
+    own = tileable.overrides(session.backend.may_tile)
     with Functions(session, {**own, **(overrides or {})}), _Dispatches(session):
         yield

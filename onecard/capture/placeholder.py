@@ -89,9 +89,10 @@ class Placeholder(Tensor):
         return alias
 
     def as_subclass(self, cls: Any) -> Any:
-        """Return this tensor as another class. One that has a `__torch_dispatch__` of its own needs the data."""
+        """Return this tensor as another class. One with slots or its own `__torch_dispatch__` needs the data."""
         cls = getattr(cls, "user_class", cls)
-        if cls.__torch_dispatch__ not in (Tensor.__torch_dispatch__, Placeholder.__torch_dispatch__):
+        is_plain = cls.__torch_dispatch__ in (Tensor.__torch_dispatch__, Placeholder.__torch_dispatch__)
+        if not is_plain or cls.__basicsize__ != Tensor.__basicsize__:
             return in_its_memory(self).as_subclass(cls)
         with no_subclass_functions():
             alias = torch.ops.aten.alias.default(self)
@@ -102,7 +103,7 @@ class Placeholder(Tensor):
     def become(self, real: Tensor) -> None:
         """Stand for a real tensor from now on."""
         self.tensor_spec = spec_of(real, real.storage_offset())  # type: ignore[arg-type]
-        self.lazy_storage = Storage(self.lazy_storage.session, None, real)
+        self.lazy_storage = Storage(self.lazy_storage.session, None, real.detach())
         self.point_at(real)
 
     def point_at(self, real: Tensor) -> None:

@@ -34,6 +34,7 @@ from onecard._torch import (
     storage_address,
     tree_leaves,
     tree_map_only,
+    with_python_dispatch,
 )
 from onecard.capture import operators
 from onecard.capture.decompositions import DECOMPOSITIONS
@@ -85,6 +86,9 @@ class Backend:
 
     def borrow(self, tensor: Tensor, value: Value) -> None:
         """Note that a value is about to get a snapshot of a real tensor."""
+
+    def give_back(self, session: "Session") -> None:
+        """Leave the tensors that were borrowed as they came."""
 
     def make_room(self, session: "Session", size: int) -> None:
         """Offload waiting values until `size` bytes of the card are free."""
@@ -152,20 +156,19 @@ class Session:
             signature = signature_of(op, args, kwargs, tensors, numbers)
             decomposition = decomposition if decomposition and all(map(is_strided, tensors)) else None
         kind = signature.kind
-        is_lazy = learns = stays_lazy = False
+        is_lazy = learns = False
         for tensor in tensors:
             if isinstance(tensor, Placeholder):
                 if tensor.lazy_storage.value is None and kind is not RESTRIDE and kind is not NOW:
                     args, kwargs = tree_map_only(Placeholder, _real_if_it_is, (args, kwargs))
                     return self.record(op, args, kwargs, mode)
                 is_lazy = True
-                stays_lazy = stays_lazy or is_inside or self.backend.is_large(tensor.lazy_storage.nbytes)
             elif not is_lazy and self.writes:
                 is_lazy = self._is_stale(tensor)
             learns = learns or tensor.requires_grad
         learns, is_backward = learns and torch.is_grad_enabled(), backward_pass_id() != -1
         may_wait = is_inside or is_backward or learns
-        stays_lazy = stays_lazy or may_wait or any(each.requires_grad for each in tensors)
+        stays_lazy = may_wait or self._gains_from_waiting(tensors)
 
         if kind is VIEW or kind is RESTRIDE:
             if not isinstance(base := tensors[0], Placeholder):
@@ -212,7 +215,19 @@ class Session:
                 result = self._handed_out(self._emit_call(signature, tensors, numbers), signature.is_single, may_wait)
             if not is_inside and self.writes:  # nothing would see a read of the stale tensor
                 self.commit()
+            if not may_wait:
+                self.backend.give_back(self)
             return result
+
+    def _gains_from_waiting(self, tensors: list[Tensor]) -> bool:
+        """Return whether an operation outside any call and outside autograd should be recorded all the same.
+
+        That keeps this call's large results in pieces. A sum over many calls must not wait, or it would hold them all.
+        """
+        sizes = (x.lazy_storage.nbytes if isinstance(x, Placeholder) else x.numel() * x.itemsize for x in tensors)
+        if large := [each for each, size in zip(tensors, sizes, strict=True) if self.backend.is_large(size)]:
+            return all(isinstance(each, Placeholder) and each.lazy_storage.session is self for each in large)
+        return any(each.requires_grad for each in tensors)
 
     def _may_write_later(self, tensor: Tensor) -> bool:
         # Under a shared BatchNorm, what is written may depend on replicas that are not recorded yet.
@@ -296,7 +311,7 @@ class Session:
     def _snapshot(self, tensor: Tensor, like: TensorSpec) -> Tensor:
         """Return a copy of a real tensor. One that is not free, as of a mapped file, serves until the values change."""
         key = address_of(tensor), like
-        if (copy := self._copies.get(key)) is not None and torch.equal(copy, tensor):
+        if (copy := self._copies.get(key)) is not None and torch.equal(*map(_as_bytes, (copy, tensor))):
             return copy
         if address_of(copy := snapshot(tensor)) != key[0]:
             self._copies[key] = copy
@@ -376,7 +391,8 @@ class Session:
     ) -> Any:
         """Run an op on whole, real tensors, because Python needs its result or it cannot be recorded."""
         info, leaves = info_of(op), [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        shares_memory |= op.is_view or op.namespace not in ("aten", "torchvision") or "batch_norm" in info.name
+        shares_memory |= op.is_view or op.namespace not in ("aten", "torchvision")
+        shares_memory |= info.name == "set_" or "batch_norm" in info.name
         named = dict(zip(info.names, args, strict=False)) | kwargs
         written = tree_leaves([named.get(info.names[index]) for index in info.written])
         lazy = [each for each in leaves if isinstance(each, Placeholder)]
@@ -444,7 +460,7 @@ class Session:
     def read(self, tensor: Placeholder) -> Tensor:
         """Return a placeholder's values as a real tensor, which must not be written to."""
         running = running_session()
-        with LOCK, unrecorded():
+        with LOCK, unrecorded(), with_python_dispatch():
             if (value := (tensor := self._no_more_than(tensor)).lazy_storage.value) is None:
                 (running or self).commit(real := _real_if_it_is(tensor))
                 return real
@@ -477,6 +493,10 @@ def unrecorded() -> Iterator[None]:
 def _whole(value: Value) -> Tensor:
     assert value.pieces is not None
     return restrided(value.pieces[0], value.spec.stride)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach()[..., None].view(torch.uint8)
 
 
 def _strided(base: Tensor, like: TensorSpec) -> Tensor:

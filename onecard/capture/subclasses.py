@@ -22,7 +22,13 @@ def as_both(placeholder: Tensor, cls: type[Tensor]) -> Tensor:
 
 @cache
 def _derived(cls: Any, placeholder_class: Any) -> Any:
-    class Both(cls, placeholder_class):  # type: ignore[misc]
+    class LikeTheUsersClass(type(cls)):  # type: ignore[misc]
+        """Makes `type(x)` equal to the user's class, as the keys of torchvision's transforms need."""
+
+        __eq__, __hash__ = lambda own, other: other is own or other is cls, lambda _: hash(cls)
+        __instancecheck__, __subclasscheck__ = lambda _, x: isinstance(x, cls), lambda _, x: issubclass(x, cls)
+
+    class Both(cls, placeholder_class, metaclass=LikeTheUsersClass):  # type: ignore[misc]
         user_class = cls
         tensor_spec, lazy_storage = map(_kept_outside, OWN_ATTRIBUTES)
 

@@ -53,7 +53,7 @@ class FusedFunction:
                 given.append(_read_only(tensor) if is_copy_on_write(tensor) else tensor)
             else:
                 return self.launch(given)
-        return self.unfused(tensors, numbers)
+        return self.unfused(list(tensors), numbers)  # it empties the list, and may be called again
 
     def launch(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         """Run the compiled kernel. It empties the list."""

@@ -204,6 +204,7 @@ class Guest:
             with unseen_by_the_caller():
                 start_cublas(device)
             self.undo.enter_context(capped(device))  # not at a named size: the process may hold more than this model
+        self.undo.callback(device_state(device).offloader.pool.release)
         resident = inputs + sum(each.nbytes for each in module.parameters() if not nn.parameter.is_lazy(each))
         budget = card_budget(memory.card, device, resident=resident)._replace(host=host_budget(memory.host))
         driver = self.drivers[device] = Driver(device, memory, budget, rates, is_guest=True, forced=self.forced)

@@ -78,7 +78,8 @@ class GuestBackend(ScheduledBackend):
     def measure_the_loop(self) -> None:
         """End what `watch_the_loop` began, for whichever model that was."""
         watched, self.state.watched = self.state.watched, None
-        if watched and (needed := watched[1].stop()) > (self.reach or 0) // _STEPS:
+        # If no pass waits, the call was only a probe, and what the loop has done since is no part of its step.
+        if watched and (needed := watched[1].stop()) > (self.reach or 0) // _STEPS and self.state.passes:
             watched[0].for_the_loop = max(watched[0].for_the_loop, needed)
 
     def fixed(self, session: Session | None) -> int:
@@ -217,7 +218,6 @@ class GuestBackend(ScheduledBackend):
         self.state.loans.note(tensor, value)
 
     def give_back(self, session: Session) -> None:
-        """Leave the tensors that were borrowed as they came."""
         with LOCK, unrecorded(), kernels_only():
             session.fixed += self.state.loans.give_back(partial(self.keep, is_idle=True))
 

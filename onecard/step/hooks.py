@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -31,6 +32,8 @@ from onecard.step.guest import NOT_SHARDED, Guest
 
 _KEY = -1  # of our hooks in every module. With a key for each, `torch.compile` would compile alike blocks one by one.
 _thread = threading.local()
+_stores_of = attrgetter(*HOOK_STORES)
+Stores = Sequence[OrderedDict[int, Any]]  # in which one module keeps its hooks
 NOT_DATA_PARALLEL = (
     "wrap does not work with nn.DataParallel on several cards. Show the process one card (CUDA_VISIBLE_DEVICES=0), "
     "where wrap(model, replicas=N) gives BatchNorm the statistics of N, or use torchrun and DistributedDataParallel."
@@ -54,15 +57,16 @@ class _OutermostCall:
 class PartHooks:
     """Puts hooks on a model's parts, when it is made and when it is unpickled with the model.
 
-    The parts are pickled without them, since one may also belong to a model that is not wrapped.
+    The parts are pickled without them, since one may also belong to a model that is not wrapped. This holds only
+    the dicts in which they keep their hooks, so a part that the model drops is freed.
     """
 
-    def __init__(self, hooks: dict[nn.Module, Hook]) -> None:
+    def __init__(self, hooks: list[tuple[Stores, Hook]]) -> None:
         self.hooks = hooks
-        for module, hook in hooks.items():
-            _add_hook(module, hook)
-            for store in (getattr(module, name) for name in HOOK_STORES):
-                vars(store).update(__reduce_ex__=Hook(_without_ours, store), __deepcopy__=Hook(_with_ours, store))
+        for stores, hook in hooks:
+            _add_hook(stores, hook)
+            for store in stores:
+                _hidden_from_pickle(store)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.hooks,)
@@ -76,15 +80,21 @@ def add_hooks(guest: Guest, modules: Mapping[str, nn.Module], blocks: Sequence[s
         blocks: The names of those that are to be recomputed.
     """
     guest.count_weights(modules[""])
-    _add_hook(modules[""], Hook(_enter_model, guest, "", "" in blocks))
-    return PartHooks({each: Hook(_enter, guest, name, name in blocks) for name, each in modules.items() if name})
+    found = {name: _stores_of(each) for name, each in modules.items() if not isinstance(each, torch.jit.ScriptModule)}
+    if own := found.pop("", None):
+        _add_hook(own, Hook(_enter_model, guest, "", "" in blocks))
+    return PartHooks([(stores, Hook(_enter, guest, name, name in blocks)) for name, stores in found.items()])
 
 
-def _add_hook(module: nn.Module, enter: Hook) -> None:
-    if not isinstance(module, torch.jit.ScriptModule):
-        for store, hook in zip(HOOK_STORES, (enter, True, Hook(_leave), True), strict=True):
-            getattr(module, store)[_KEY] = hook
-        getattr(module, HOOK_STORES[0]).move_to_end(_KEY, last=False)
+def _add_hook(stores: Stores, enter: Hook) -> None:
+    for store, hook in zip(stores, (enter, True, Hook(_leave), True), strict=True):
+        store[_KEY] = hook
+    stores[0].move_to_end(_KEY, last=False)
+
+
+def _hidden_from_pickle(store: OrderedDict[int, Any]) -> OrderedDict[int, Any]:
+    vars(store).update(__reduce_ex__=Hook(_without_ours, store), __deepcopy__=Hook(_with_ours, store))
+    return store
 
 
 def _without_ours(store: dict[int, Any], protocol: int) -> tuple[Any, ...]:
@@ -92,12 +102,14 @@ def _without_ours(store: dict[int, Any], protocol: int) -> tuple[Any, ...]:
 
 
 def _with_ours(store: dict[int, Any], memo: dict[int, Any]) -> dict[int, Any]:
-    return OrderedDict(copy.deepcopy(list(store.items()), memo))
+    new = memo[id(store)] = _hidden_from_pickle(OrderedDict())  # a user's hook may lead back here
+    new.update(copy.deepcopy(list(store.items()), memo))
+    return new
 
 
 def remove_hooks(module: nn.Module) -> None:
     """Take our hooks off one module."""
-    for store in (getattr(module, name) for name in HOOK_STORES):
+    for store in _stores_of(module):
         store.pop(_KEY, None)
         vars(store).clear()
 

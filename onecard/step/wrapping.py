@@ -129,8 +129,8 @@ def explain(model: nn.Module, quiet: bool = False) -> str:
 def attach(model: M, guest: Guest) -> M:
     """Hook a model's modules for `guest`, and have `print(model)` show its plan."""
     _detach(model)
-    if guest.memory.cudnn_benchmark:
-        guest.undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+    if guest.memory.cudnn_benchmark and not torch.backends.cudnn.benchmark:
+        guest.undo.callback(setattr, torch.backends.cudnn, "benchmark", False)
     hooks = add_hooks(guest, dict(model.named_modules()), apply_settings(model, guest.memory))
     vars(model)["extra_repr"] = Hook(_with_the_plan, model, guest, hooks)
     return model

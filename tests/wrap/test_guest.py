@@ -1,8 +1,10 @@
 """`wrap` in other people's programs: what it tells, what it leaves behind, and what it does when memory runs out."""
 
 import copy
+import gc
 import itertools
 import pickle
+import weakref
 from unittest.mock import Mock
 
 import pytest
@@ -21,11 +23,28 @@ def test_a_layer_that_another_model_shares_is_pickled_without_onecard():
     wrapped, other = onecard.wrap(small(shared), chunk=2), small(shared)
     assert b"onecard" not in (saved := pickle.dumps(other))
     assert list(pickle.loads(saved)[3]._forward_hooks.values()) == [print]
+    assert b"onecard" not in pickle.dumps(copy.deepcopy(other))
     seen.remove()
     for part in (pickle.loads(pickle.dumps(wrapped))[0], copy.deepcopy(wrapped[0])):
         with LargestConvolution() as largest:
             part(images())
         assert largest.samples == 2
+
+
+def test_a_part_that_refers_to_its_model_can_be_copied():
+    model = small()
+    vars(model[0])["owner"] = onecard.wrap(model, chunk=2)
+    for part in (copy.deepcopy(model[0]), pickle.loads(pickle.dumps(model[0]))):
+        with LargestConvolution() as largest:
+            part.owner(images())
+        assert largest.samples == 2
+
+
+def test_a_layer_that_is_replaced_is_freed():
+    model = onecard.wrap(small(), chunk=2)
+    old, model[0] = weakref.ref(model[0]), nn.Identity()
+    gc.collect()
+    assert old() is None
 
 
 def test_the_plan_of_training_is_still_shown_after_validation():
@@ -39,9 +58,9 @@ def test_the_plan_of_training_is_still_shown_after_validation():
 
 def test_unwrap_puts_the_settings_back(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-    model = onecard.wrap(small(), cudnn_benchmark=True)
+    models = [onecard.wrap(small(), cudnn_benchmark=True) for _ in range(2)]
     assert torch.backends.cudnn.benchmark
-    assert b"onecard" not in pickle.dumps(onecard.unwrap(model))
+    assert b"onecard" not in pickle.dumps([onecard.unwrap(model) for model in models])
     assert not torch.backends.cudnn.benchmark
 
 

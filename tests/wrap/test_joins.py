@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch._higher_order_ops import scan, while_loop
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import onecard
 from tests.helpers import gradients_of, relative_error
@@ -21,10 +21,34 @@ def cumulative(x, conv):
     return scan(lambda total, row: ((total + row).tanh(), total * row), torch.zeros_like(x[0]), conv(x))[1]
 
 
+def loop_over_an_activation(x, conv):
+    kept = {"map": conv(x).sin()}
+    return while_loop(lambda i, x: i < 2, lambda i, x: (i + 1, (x * kept["map"]).tanh()), (torch.tensor(0), x))[1]
+
+
+def branch_not_taken(x, conv):
+    """Its weights get a gradient of zeros, so that weight decay moves them."""
+    return torch.cond(x.sum() < 0, conv, torch.cos, (x,))
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("function", [loop, cumulative])
+@pytest.mark.parametrize("function", [loop, cumulative, loop_over_an_activation, branch_not_taken])
 def test_control_flow_operators(function):
-    assert_same_step(*pair(small(Apply(function, nn.Conv2d(4, 4, 1).double()))), images())
+    ours, plain = pair(small(Apply(function, nn.Conv2d(4, 4, 1).double())))
+    assert_same_step(ours, plain, images())
+    assert all(each.grad is not None for each in ours.parameters())
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_flex_attention_with_a_mask_and_a_bias_that_come_from_activations():
+    def attend(x, holder):
+        lengths, holder.bias = 2 + (x.mean((1, 2, 3)) > 0.4), x.mean((0, 1, 2))
+        mask = create_block_mask(lambda b, head, query, key: key < lengths[b], len(x), None, 4, 4, device="cpu")
+        return flex_attention(x, x, x, lambda score, b, head, query, key: score + holder.bias[key], mask)
+
+    torch.testing.assert_close(*(model(images().float()) for model in pair(small(Apply(attend, nn.Module())).float())))
 
 
 @pytest.mark.cuda

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import onecard
 from models.norm import BiasedBatchNorm2d
+from onecard._torch import is_copy_on_write
 from onecard.capture.placeholder import Placeholder
 from tests.helpers import assert_same_tensors, gradients_of
 from tests.wrap.steps import Apply, any_loss, assert_same_step, images, pair, small
@@ -61,6 +62,18 @@ def as_places_to_split_at(own, h):
     return h.tensor_split(1 + h.sum(0).argmax()[None])[0]
 
 
+def in_the_memory_of_a_result(own, h):
+    alias = torch.empty(0, dtype=h.dtype).set_(result := h.detach() * 1)
+    result.mul_(2)
+    return h * alias
+
+
+def after_its_owner_has_let_go(own, h):
+    (result := h.detach() * 1).data = owner = torch.ones(h.shape, dtype=h.dtype)
+    owner.data = torch.zeros_like(owner)
+    return h * result
+
+
 def by_keyword(own, h):
     return h * torch.tensor(data=[1.0, 2.0, 1.0, 1.0])
 
@@ -70,7 +83,7 @@ def by_keyword(own, h):
     "function",
     [
         *(through_a_transpose, slices_and_then_the_whole, in_another_dtype, as_a_list_of_indices),
-        *(by_another_thread, as_places_to_split_at, by_keyword),
+        *(by_another_thread, as_places_to_split_at, in_the_memory_of_a_result, after_its_owner_has_let_go, by_keyword),
     ],
 )
 def test_a_write_is_there_however_it_is_read(function, settings):
@@ -210,6 +223,19 @@ def test_a_large_result_that_is_only_looked_at_stays_in_pieces(learns):
     assert (type(best), type(logits)) == (torch.Tensor, Placeholder)
     torch.testing.assert_close([best, torch.tensor(first)], [2 * expected[:, 1:].amax(-1), expected[:, 0, 0]])
     assert onecard.report(ours)[0].counted < expected.nbytes
+
+
+@torch.no_grad()
+def test_large_results_are_used_in_a_loop_like_any_others():
+    plain, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2**13)), torch.randn(16, 128, 4)
+    ours, weights = onecard.wrap(copy.deepcopy(plain), card="0.8GB"), torch.ones(2**13)
+    first, expected = ours(x), plain(x)
+    torch.testing.assert_close(torch.tensor([first[0, 1, 2]]), expected[0, 1, 2:3])
+    scaled = first * weights
+    assert (type(scaled), is_copy_on_write(weights)) == (Placeholder, False)
+    total = scaled + ours(x + 1)
+    assert type(total) is torch.Tensor  # or a sum over many calls would hold them all
+    torch.testing.assert_close(total, expected + plain(x + 1))
 
 
 def test_threads_train_models_of_their_own():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torchvision import tv_tensors
 
-from tests.wrap.steps import Apply, any_loss, assert_exact_in_chunks, images, pair, small
+from tests.wrap.steps import Apply, any_loss, assert_exact_in_chunks, assert_same_step, images, pair, small
 
 
 class Bare(torch.Tensor):
@@ -58,3 +58,15 @@ def test_a_result_has_the_class_and_the_metadata_of_the_plain_one(kind, learns):
     assert (type(loaded), vars(loaded)) == (type(expected), vars(expected))
     assert torch.allclose(loaded, expected)
     assert b"onecard" not in saved
+
+
+class WithSlots(torch.Tensor):
+    __slots__ = ("origin",)
+
+
+@pytest.mark.parametrize("cls", [Bare, WithSlots])
+def test_a_tensor_s_type_equals_the_user_s_class(cls):
+    def by_type(x):
+        return x * {cls: 2}.get(type(x), 3) + isinstance(torch.ones(1).as_subclass(cls), type(x))
+
+    assert_same_step(*pair(small(Apply(by_type))), images(), lambda model, x: any_loss(model, x.as_subclass(cls)))
