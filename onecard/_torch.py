@@ -34,6 +34,7 @@ _C: Any = torch._C
 # Tensors and their memory
 
 base_of = attrgetter("_base")  # of a view
+version_of = attrgetter("_version")  # how often it has been changed in place
 lazy_clone = torch._lazy_clone
 has_storage, storage_address, is_alias = _C._has_storage, _C._storage_address, _C._is_alias_of
 address_of = _C._data_address  # unlike `data_ptr`, it does not end copy-on-write
@@ -44,6 +45,12 @@ swap_impls = _C._swap_tensor_impl  # of two Python objects, whatever else refers
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 DATA = vars(_C.TensorBase)["data"]  # the property, which a subclass may override
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
+
+
+def use_count(storage: torch.UntypedStorage) -> int:
+    """Return how many tensors refer to a storage, and one for the storage's own Python object."""
+    return _C._storage_Use_Count(storage._cdata)
+
 
 # The dispatcher
 

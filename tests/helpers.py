@@ -190,7 +190,7 @@ def quick_only(cases, *quick):
 
 def rewritten(model):
     """Give a model, or a layer, the rewrites of whichever family it is from."""
-    set_rewrites(model, [each for family in families() for each in find_task(family).rewrites if not each.replays])
+    set_rewrites(model, [each for family in families() for each in find_task(family).rewrites])
     return model
 
 

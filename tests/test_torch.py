@@ -105,6 +105,14 @@ def test_python_dispatch_can_be_turned_on_again():
     assert seen.ops == [aten.neg.default]
 
 
+def test_a_storage_counts_its_tensors_and_an_alias_shares_their_version():
+    alias = (x := torch.ones(2)).detach()
+    x.neg_()
+    assert (t.use_count(storage := x.untyped_storage()), t.version_of(alias)) == (3, 1)
+    del x
+    assert t.use_count(storage) == 2
+
+
 def test_an_address_can_be_refused():
     t.refuse_address(x := torch.ones(2))
     with pytest.raises(RuntimeError, match="Cannot access data pointer"):

@@ -20,7 +20,7 @@ def checked(savings: Savings, setup: Setup, precision: Precision, device: torch.
     Fused steps run as their parts here. Each kernel is checked when it is compiled, at the size for which it is.
     """
     config = setup.config
-    if not (device.type == "cuda" and config.memory.self_check and savings.schedules):
+    if not (device.type == "cuda" and config.memory.self_check and (savings.schedules or any(savings.offloading))):
         return savings
 
     def find_fault(changes: Changes) -> str | None:

@@ -57,6 +57,8 @@ class Functions(TorchFunctionMode):
         self.special = {*overrides, *(_READS_MEMORY if session else ())}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.recorder and in_func_transform():
+            self.recorder.has_transforms = True
         if function in self.special:
             if function in self.overrides:
                 function = self.overrides[function]

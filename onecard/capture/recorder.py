@@ -127,6 +127,7 @@ class Session:
         self.model: nn.Module | None = None  # while it is running
         self._statistics = weakref.WeakSet[torch.UntypedStorage]()  # of its buffers that are called `running_*`
         self.learning: dict[int, weakref.ref[Tensor]] = {}  # the real tensors that will get gradients, by id
+        self.has_transforms = False  # of `torch.func`, some of which refuse hooks on saved tensors
         self.shared_norm: Any = None  # if BatchNorm spans more than this call's samples
         self._copies = weakref.WeakValueDictionary[tuple[int, TensorSpec], Tensor]()  # the snapshots that were not free
         self._role = _role()
@@ -241,6 +242,11 @@ class Session:
             )
             self._statistics.update(each.untyped_storage() for each in named if type(each) is Tensor)
         return tensor.untyped_storage() in self._statistics
+
+    def gradient_bytes(self) -> int:
+        """Return the size of the gradients of the leaves that it has read."""
+        tensors = [tensor for each in list(self.learning.values()) if (tensor := each()) is not None]
+        return sum(each.numel() * each.itemsize for each in tensors if each.is_leaf)
 
     # Making nodes
 

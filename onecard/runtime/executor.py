@@ -3,7 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from onecard.capture.norm_kernels import pooled_moments
 from onecard.capture.pieces import Chunks, paste
 from onecard.capture.specs import HALVES, SMALL
 from onecard.capture.values import Stored, Value, break_copy_on_write
+from onecard.planner.eager import Needs, graph_needs
 from onecard.planner.placement import Piece
 from onecard.planner.program import Instruction, Var
 from onecard.planner.search import Plan
@@ -44,6 +45,11 @@ class Executable:
         self._chunks: dict[int, list[Chunks]] = {}  # on which each segment's calls run
         self._compilation: Compilation | None = None
         self.is_compiled = not plan.strategy.fused
+
+    @cached_property
+    def eager_needs(self) -> Needs:
+        """What its graph would need without a plan."""
+        return graph_needs(self.graph)
 
     def function(self, index: int, piece: int) -> SegmentFunction:
         """Return what runs a segment for a piece. Pieces of one size share it."""

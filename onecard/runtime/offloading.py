@@ -130,11 +130,10 @@ class Offloader:
         """Start a copy to the host."""
         return self._start(Transfer(tensor, self.pool.empty_like(tensor)), "out" if overlap else None)
 
-    def fetch(self, offloaded: Tensor, overlap: bool) -> Transfer:
+    def fetch(self, offloaded: Tensor, overlap: bool, target: Tensor | None = None) -> Transfer:
         """Start a copy to the card, into memory of the main stream's."""
-        return self._start(
-            Transfer(offloaded, torch.empty_like(offloaded, device=self.device)), "in" if overlap else None
-        )
+        target = torch.empty_like(offloaded, device=self.device) if target is None else target
+        return self._start(Transfer(offloaded, target), "in" if overlap else None)
 
     def drain(self) -> None:
         """Wait for all copies."""

@@ -13,6 +13,7 @@ from onecard.capture.values import LOCK, Node, Value
 from onecard.planner.allocator import allocated
 from onecard.runtime.loans import Loans
 from onecard.runtime.offloading import Offloader
+from onecard.runtime.saved import SavedTensors
 
 
 @dataclass(eq=False)
@@ -40,7 +41,7 @@ class DeviceState:
         self.models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # each one's weights and reserve
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # the state of those that wrap was given
         self.watched: Any = None  # a backend, and the meter with which it measures the loop
-        self.loans = Loans()
+        self.loans, self.saved = Loans(), SavedTensors(self.offloader)
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.backward_passes: set[int] = set()  # that will compute what is pending when they end
 

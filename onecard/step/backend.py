@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from onecard._torch import backward_pass_id, foreach_copy_, kernels_only, when_backward_ends
+from onecard._torch import backward_pass_id, foreach_copy_, in_backward, kernels_only, when_backward_ends
 from onecard.capture.graph import Recording, extract
 from onecard.capture.recorder import Backend, PendingWrite, Session, unrecorded
 from onecard.capture.specs import SMALL
@@ -26,6 +26,7 @@ from onecard.step.fusing import Fusing
 from onecard.step.gradients import make_gradients_real
 from onecard.step.optimizers import OptimizerState
 from onecard.step.plans import Plans
+from onecard.step.sizes import KnownSize
 
 _LARGE = 1 / 4  # of the card
 _LARGE_SAMPLE = 1 / 32  # of the card. A map with less than this for each sample can run whole.
@@ -42,7 +43,8 @@ class ScheduledBackend(Backend):
         optimizers: Those whose state is counted as it is, and may be offloaded.
         must_fit: If no plan fits, raise `DoesNotFit`. Otherwise the one that comes nearest runs.
         card_name: The setting that the budget comes from, for that message.
-        hint: A strategy to try before searching.
+        hints: The strategies to try before searching, by whether a backward pass is running.
+        sizes: Where each session's figures go, for the calls that follow it.
         peak: The highest of all plans since the driver last reset it, in bytes.
         on_new_plan: Is called with each plan before it first runs.
     """
@@ -53,7 +55,8 @@ class ScheduledBackend(Backend):
         self.pending = self.state.pending
         self.optimizers = weakref.WeakSet[OptimizerState]()
         self.must_fit, self.card_name = False, ""
-        self.hint: Strategy | None = None
+        self.hints: dict[bool, Strategy] = {}
+        self.sizes = weakref.WeakKeyDictionary[Session, KnownSize]()
         self.peak = 0
         self.on_new_plan: Callable[[Trace], None] = lambda trace: None
         self.latest: Executable | None = None
@@ -64,7 +67,7 @@ class ScheduledBackend(Backend):
     def fixed(self, session: Session | None) -> int:
         """Return the bytes on the card that no plan can move, with the session's own."""
         state = sum(each.on_card(self.device) for each in self.optimizers)
-        return self.budget.fixed + state + (session.fixed if session else 0)
+        return self.budget.fixed + state + self.state.saved.on_card + (session.fixed if session else 0)
 
     def budget_for(self, session: Session | None) -> Budget:
         """Return the budget of a session's next graph, without what other graphs' values take."""
@@ -125,6 +128,7 @@ class ScheduledBackend(Backend):
     def run(self, session: Session, recording: Recording, targets: list[torch.Tensor]) -> None:
         """Compute a recording by its plan. `targets` are the real tensors that it may add to."""
         ahead, self._ahead = self._ahead, None
+        graphs = self.plans.made
         executable = self.latest = self._planned(session, recording)
         plan, run = executable.plan, ahead and ahead.confirmed(executable, recording)
         if ahead and not run:
@@ -138,6 +142,8 @@ class ScheduledBackend(Backend):
             self.state.values.update(dict.fromkeys(self.running.finish()))
         finally:
             self.running = None
+        if size := self.sizes.get(session):
+            size.note_run(executable, in_backward(), self.plans.made > graphs)
 
     @contextmanager
     def expecting(self, executable: Executable | None) -> Iterator[None]:
@@ -168,7 +174,8 @@ class ScheduledBackend(Backend):
         """
         idle, on_card, on_host = self.state.idle(set(recording.values))
         budget, plans = self.budget_for(session).less(on_card, on_host), self.plans.of(recording.graph)
-        find = partial(plans.find, self.options, self.hint, lambda plan: self.on_new_plan(Trace.of(recording, plan)))
+        hint = self.hints.get(in_backward())
+        find = partial(plans.find, self.options, hint, lambda plan: self.on_new_plan(Trace.of(recording, plan)))
         is_fused = self.fusing.pays_for(plans, lambda fused: find(fused, budget), recording)
         executable = find(is_fused, budget)
         plan, movable = executable.plan, min(on_card, budget.host) * (self.options.offload != "none")
@@ -255,3 +262,5 @@ class ScheduledBackend(Backend):
     def _end_backward(self, session: Session) -> None:
         session.finish()
         make_gradients_real(session)
+        if size := self.sizes.get(session):
+            size.note_end(session)

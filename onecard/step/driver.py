@@ -2,48 +2,80 @@
 
 Presets, tasks, `wrap`, `Backward`, inference and the benchmark all run their calls like this:
 
-    session = driver.start("forward", inputs)     # None if the call runs eagerly
-    with recording(session):
+    session, hooks, _ = driver.start("forward", inputs)
+    with hooks, recording(session):
         outputs = model(*inputs)
     outputs = driver.finish(session, outputs)
 
-A call runs eagerly if the settings allow that and it is known to fit. Otherwise it is recorded, and run as the
-scheduled step. The driver knows either from earlier calls of the same kind, which `remember` notes, or from a
-rehearsal, which `choose` weighs. After a rehearsal, a fused step that is clearly quicker also wins.
+A call runs in one of three ways:
+
+| Way               | `start` gives | Serves                                               |
+|-------------------|---------------|------------------------------------------------------|
+| Eager             | neither       | what is known to fit                                 |
+| Eager, offloading | hooks         | a moderate excess, and sizes that have not been seen |
+| Scheduled         | a session     | a first call, a large excess, a large operation      |
+
+The driver takes the quickest that fits, with the host's time counted. It knows that either from the earlier calls of
+the same kind, in `sizes.py`, or from a rehearsal, which `choose` weighs. After a rehearsal, a fused step that is
+clearly quicker also wins over an eager one that fits.
 """
 
 import gc
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from onecard._torch import has_saved_tensors_hooks
 from onecard.capture.placeholder import Placeholder, placeholders_in
 from onecard.capture.recorder import Session
 from onecard.capture.specs import map_tensors
+from onecard.capture.values import LOCK
 from onecard.device.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.messages import gib, notice
 from onecard.planner.budget import Budget
+from onecard.planner.eager import Offloading
 from onecard.planner.placement import Strategy
 from onecard.planner.rates import A_CARD, Rates
 from onecard.step.backend import ScheduledBackend
-from onecard.step.estimates import Estimate, eager_estimate, scheduled_estimate
-from onecard.step.fusing import Fusing
+from onecard.step.estimates import Estimate, eager_estimate, offloading_estimate, scheduled_estimate
+from onecard.step.fusing import USUAL_GAIN, Fusing
 from onecard.step.gradients import make_gradients_real
 from onecard.step.guest_backend import GuestBackend
 from onecard.step.plans import Plans
 from onecard.step.rehearsal import Rehearsal
 from onecard.step.self_check import checked_kernels
 from onecard.step.settings import MemoryConfig
-from onecard.step.sizes import KnownSize
+from onecard.step.sizes import KnownSize, KnownSizes, Shapes, shapes_of
 
 T = TypeVar("T")
-_CLEARLY = 1.05  # a fused step must be this much quicker than the eager one, since the host's share is the least sure
+_CLEARLY = 1.05  # a scheduled step must be this much quicker than an eager one, since the host's share is less sure
 _TIGHTER = 0.8  # of the peak that ran out of memory
-_MOST_SIZES = 64  # that are remembered for a kind of call
+_SMALLEST_SAVED = 1 / 4096  # of the card. Moving less would cost the host more than it gains.
+
+
+class Way(NamedTuple):
+    """How a call is to run.
+
+    Attributes:
+        session: Which is to record it, if it is scheduled.
+        hooks: To enter round its forward pass. They do something only if it is to offload.
+        held: The bytes that it is expected to save for backward, if it is not scheduled.
+    """
+
+    session: Session | None = None
+    hooks: AbstractContextManager[Any] = nullcontext()
+    held: int = 0
+
+    @property
+    def offloads(self) -> bool:
+        """Whether it is the eager step with offloading."""
+        return not isinstance(self.hooks, nullcontext)
 
 
 class Driver:
@@ -77,38 +109,43 @@ class Driver:
         self.backend.card_name, self.backend.must_fit = memory.card, True
         self._allows_eager = memory.allows_eager and not (spans_replicas or forced)
         self._is_always_eager = self._allows_eager and (memory.step == "eager" or memory.recompute == "none")
+        self._allows_offloading = self._allows_eager and options.offload == "auto"
         self._needs_check = memory.self_check
-        self._chosen: dict[Hashable, Strategy | None] = {}
-        self._sizes: dict[Hashable, list[KnownSize]] = defaultdict(list)
+        self._chosen: dict[Hashable, Strategy | Offloading | None] = {}
+        self._sizes: dict[Hashable, KnownSizes] = defaultdict(KnownSizes)
         self._forces_chosen = self._is_tightened = False
-        self.eager_size: KnownSize | None = None  # which showed that the latest call fits eagerly
 
     # While the program runs
 
-    def start(self, kind: Hashable, inputs: Sequence[Tensor] = (), fixed: int = 0) -> Session | None:
-        """Choose a call's way. Return the session that is to record it, or None if it is to run eagerly.
+    def start(self, kind: Hashable, inputs: Sequence[Tensor] = (), fixed: int = 0) -> Way:
+        """Choose a call's way.
 
         Args:
             kind: Calls of one kind run the same Python, as far as the caller knows.
             inputs: Only their sizes are looked at. A wrong guess from those costs memory, and never the result.
             fixed: The bytes on the card that are this call's own, such as its inputs.
         """
-        backend = self.backend
-        if self._is_always_eager:
-            return None
+        backend, chosen = self.backend, self._chosen.get(kind)
+        sizes, shapes = self._sizes[kind], shapes_of(inputs)
         if kind in self._chosen:
             backend.peak = max(backend.peak, backend.budget.floor)
-            if self._chosen[kind] is None:
-                return None
-        self.eager_size = self._find_eager_size(kind, inputs, fixed)
-        if self.eager_size:
-            return None
+            if not isinstance(chosen, Strategy):
+                return self._offloading(chosen, 0 if self._forces_chosen else self._room(fixed)) if chosen else Way()
+        if self._is_always_eager:
+            return Way()
+        if way := self._unrecorded(sizes, shapes, fixed):
+            return way
         if self._needs_check and self.device.type == "cuda":
             self._needs_check, backend.options = False, replace(backend.options, **checked_kernels(self.device))
-        backend.hint = self._chosen.get(kind)
+        backend.hints = dict.fromkeys((False, True), chosen) if chosen else sizes.hints(shapes)
         if self._forces_chosen:
-            backend.options = replace(backend.options, forced=backend.hint)
-        return Session(backend, fixed=fixed)
+            backend.options = replace(backend.options, forced=chosen)
+        with LOCK:
+            backend.state.saved.free(backend.state.saved.on_card)  # a plan cannot move those
+        session = Session(backend, fixed=fixed)
+        if self._allows_eager and inputs:
+            backend.sizes[session] = sizes.begin(shapes)
+        return Way(session)
 
     def finish(self, session: Session | None, results: T) -> T:
         """Compute all that a call has recorded, and return its results as real tensors."""
@@ -118,26 +155,56 @@ class Driver:
         make_gradients_real(session)
         return map_tensors(lambda each: session.read(each) if isinstance(each, Placeholder) else each, results)
 
-    def remember(self, kind: Hashable, size: KnownSize) -> None:
-        """Note what a recorded call has shown, so that later ones may run eagerly."""
-        if self._allows_eager and size.peak is not None:
-            others = [each for each in self._sizes[kind] if each.shapes != size.shapes]
-            self._sizes[kind] = [size, *others][:_MOST_SIZES]
+    def remember(self, kind: Hashable, session: Session, learns: bool) -> KnownSize | None:
+        """Note what a recorded call has shown as it returns, so that later ones need not be recorded.
 
-    def _find_eager_size(self, kind: Hashable, inputs: Sequence[Tensor], fixed: int) -> KnownSize | None:
-        """Return an earlier call which shows that this one fits eagerly, beside all that is waiting on the card."""
-        backend, sizes = self.backend, self._sizes[kind]
-        if not sizes or backend.budget.card is None:
+        Args:
+            learns: Whether a backward pass is to follow.
+        """
+        if size := self.backend.sizes.get(session):
+            size.note_return(session, learns)
+            self._sizes[kind].remember(size)
+        return size
+
+    def _room(self, fixed: int) -> int:
+        """Return the bytes of the card that are left for a call, beside its own `fixed` ones."""
+        budget = self.backend.budget_for(None)
+        return (budget.card or 0) - budget.fixed - self.backend.state.idle()[1] - fixed
+
+    def _unrecorded(self, sizes: KnownSizes, shapes: Shapes, fixed: int) -> Way | None:
+        """Return an eager way, if earlier calls show that it fits and that no plan would be quicker."""
+        backend, rates = self.backend, self.backend.options.rates
+        if not sizes.sizes or backend.budget.card is None:
             return None
-        budget = backend.budget_for(None)
-        taken = budget.fixed + backend.state.idle()[1] + fixed
-        for size in sizes:
-            if (growth := size.growth_to(inputs)) and (peak := size.peak) is not None:
-                tensors = taken + int(growth * peak) + backend.after(int(growth * size.held))
-                if budget.holds(tensors, taken + int(growth * size.reserved)):
+        budget, room, likely = backend.budget_for(None), self._room(fixed), sizes.by_likeness(shapes)
+        taken, may_hook = budget.card - room, self._allows_offloading and not has_saved_tensors_hooks()
+        for size, scale, bound in likely:
+            # A guess at a larger size is left to the hooks where they can serve, since they see how much is saved.
+            if size.is_plain and bound < math.inf and (bound == 1 or not (may_hook and size.may_offload and size.held)):
+                tensors = taken + int(bound * size.peak) + backend.after(int(bound * size.held))
+                if budget.holds(tensors, taken + int(bound * size.reserved)):
                     backend.peak = max(backend.peak, tensors)
-                    return size
+                    return Way(held=int(min(scale, bound) * size.held))
+        if not (may_hook and torch.is_grad_enabled() and all(size.may_offload for size, _, _ in likely)):
+            return None
+        room, host = room - backend.after(0), budget.host - backend.state.offloader.pool.used
+        for size, scale, bound in (each for each in likely if each[0].is_complete):
+            held, earlier = int(scale * size.held), backend.state.saved.on_card  # which can make way
+            others = earlier + backend.after(held) - backend.after(0)
+            if offloading := size.offloading(room + earlier, host, rates, scale, bound, others):
+                gain = USUAL_GAIN * (backend.fusing.is_on and not size.is_fused)
+                if sizes.pays_to_plan(
+                    shapes, size, offloading, (1 - gain) * size.scheduled_seconds(rates, scale), rates
+                ):
+                    return None
+                return self._offloading(offloading, room)._replace(held=held)
         return None
+
+    def _offloading(self, offloading: Offloading, room: int) -> Way:
+        backend, card = self.backend, 0 if self._forces_chosen else self.backend.budget.card
+        backend.peak = max(backend.peak, card)
+        limits = room - offloading.headroom, offloading.excess, backend.host, int(_SMALLEST_SAVED * card)
+        return Way(hooks=backend.state.saved.offloading(*limits, backend.options.overlap))
 
     # Ahead of time
 
@@ -147,18 +214,19 @@ class Driver:
         return Rehearsal(self.backend, repeats, runs_ahead), Session(self.backend)
 
     def choose(self, rehearsal: Rehearsal) -> Estimate:
-        """Return the eager step if it fits, unless a fused one is clearly quicker. Otherwise return the best plan."""
-        backend, eager = self.backend, self.eager_if_it_fits(rehearsal)
-        has_nothing_to_plan = not rehearsal.pending.graph.entries
-        if self._is_always_eager or has_nothing_to_plan:
-            return eager_estimate(rehearsal, backend.options.rates)
+        """Return the quickest way that fits, or else the plan that comes nearest."""
+        backend, rates, budget = self.backend, self.backend.options.rates, self.backend.budget
+        eager = self.eager_if_it_fits(rehearsal)
         if eager and (self.is_guest or not backend.options.fused):
             return eager
-        scheduled = scheduled_estimate(rehearsal, backend.options, backend.budget, self.is_guest)
-        if eager is None:
-            return scheduled
-        fits = backend.budget.holds(scheduled.peak, scheduled.reserved.total)
-        return scheduled if fits and _CLEARLY * scheduled.seconds < eager.seconds else eager
+        eager = eager or (offloading_estimate(rehearsal, rates, budget) if self._allows_offloading else None)
+        if self._is_always_eager or not rehearsal.pending.graph.entries:
+            return eager or eager_estimate(rehearsal, rates)
+        if eager and eager.seconds < rehearsal.operations * rates.recording * rehearsal.repeats:  # so spare the search
+            return eager
+        scheduled = scheduled_estimate(rehearsal, backend.options, budget, self.is_guest)
+        fits = budget.holds(scheduled.peak, scheduled.reserved.total)
+        return scheduled if not eager or (fits and _CLEARLY * scheduled.seconds < eager.seconds) else eager
 
     def eager_if_it_fits(self, rehearsal: Rehearsal) -> Estimate | None:
         """Return the estimate of the eager step, if the settings allow it and it is within the budget."""
@@ -168,15 +236,15 @@ class Driver:
         eager = eager_estimate(rehearsal, self.backend.options.rates)
         return eager if budget.holds(eager.peak, eager.reserved.total) else None
 
-    def adopt(self, chosen: Mapping[Hashable, Strategy | None], is_forced: bool = False) -> None:
+    def adopt(self, chosen: Mapping[Hashable, Strategy | Offloading | None], is_forced: bool = False) -> None:
         """Run these kinds of call as was chosen ahead of time. The caller has checked the strategies on the card.
 
         Args:
-            chosen: For each kind its strategy, or None for the eager step.
+            chosen: For each kind its strategy or its offloading, or None for the eager step.
             is_forced: Follow a strategy even if it does not fit, or if the call needs no saving.
         """
         self._chosen, self._forces_chosen = dict(chosen), is_forced
-        for strategy in filter(None, chosen.values()):
+        for strategy in (each for each in chosen.values() if isinstance(each, Strategy)):
             self.backend.options = replace(self.backend.options, overlap=strategy.overlap, cuda_norm=strategy.cuda_norm)
             self._needs_check = False
 

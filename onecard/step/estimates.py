@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onecard.device.budgets import USABLE
 from onecard.planner.allocator import Reserved
 from onecard.planner.budget import Budget
+from onecard.planner.eager import Footprint, Offloading, graph_needs
 from onecard.planner.placement import Strategy, entries_needed
 from onecard.planner.rates import Rates
 from onecard.planner.search import Options, Planner
@@ -31,12 +33,33 @@ class Estimate(NamedTuple):
     moved: float = 0
     bottleneck: str = ""  # why it does not fit, in words
     traces: Sequence[Trace] = ()
+    offloading: Offloading | None = None  # of the eager step
 
 
 def eager_estimate(rehearsal: Rehearsal, rates: Rates) -> Estimate:
     """Price ordinary autograd."""
     count, fixed, work = rehearsal.eager, rehearsal.fixed, rehearsal.eager.work * rehearsal.repeats
     return Estimate(None, fixed + count.peak, count.reserved(fixed), work, rates.seconds(work))
+
+
+def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> Estimate | None:
+    """Price ordinary autograd with the earliest saved tensors in RAM. Return None if that may not fit."""
+    if budget.card is None or not rehearsal.may_offload:
+        return None
+    footprint, plain = Footprint(rehearsal.eager.peak, rehearsal.kept), eager_estimate(rehearsal, rates)
+    for graph in (*(trace.graph for trace in rehearsal.earlier_traces), rehearsal.pending.graph):
+        footprint.add(graph_needs(graph))
+    if not (offloading := footprint.offloading(budget.card - rehearsal.fixed, budget.host, rates)):
+        return None
+    moved, waits = 2 * offloading.excess, offloading.seconds - sum(map(rates.seconds, footprint.needs[2:]))
+    return plain._replace(
+        peak=budget.card,
+        reserved=plain.reserved._replace(total=budget.reserved or int(budget.card / USABLE)),
+        seconds=plain.seconds + waits * rehearsal.repeats,
+        pool=offloading.excess,
+        moved=moved * rehearsal.repeats,
+        offloading=offloading,
+    )
 
 
 def scheduled_estimate(rehearsal: Rehearsal, options: Options, budget: Budget, is_guest: bool) -> Estimate:

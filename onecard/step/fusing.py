@@ -23,7 +23,7 @@ from onecard.step.plans import GraphPlans
 from onecard.step.settings import MemoryConfig
 
 _RUNS_BEFORE_FUSING = 2  # of one graph, before a fused plan is even made for it
-_USUAL_GAIN = 0.15  # the share of a step's time that fusing saves
+USUAL_GAIN = 0.15  # the share of a step's time that fusing saves
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Fusing:
         if self.is_on and self.granted == 0:  # under `auto`
             operators = {entry.operator for graph in graphs for entry in graph.entries if isinstance(entry, Call)}
             needed = COMPILE_SECONDS * sum(1 for each in operators if fused_shape(each))
-            self.is_on, self.granted = needed > 0 and _USUAL_GAIN * run_seconds > needed, 2 * needed
+            self.is_on, self.granted = needed > 0 and USUAL_GAIN * run_seconds > needed, 2 * needed
 
     def pays_for(self, plans: GraphPlans, find: Callable[[bool], Executable], recording: Recording) -> bool:
         """Return whether a graph is fused this time. `find(fused)` returns its fused or its unfused plan.

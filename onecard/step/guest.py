@@ -38,7 +38,6 @@ from onecard.step.replicas import by_replica
 from onecard.step.reports import CallReport
 from onecard.step.self_check import unseen_by_the_caller
 from onecard.step.settings import MemoryConfig
-from onecard.step.sizes import KnownSize
 
 FOR_THE_OPTIMISER = 3  # times the trainable parameters: Adam's two moments, and gradients that are being accumulated
 _MOST_TRACES = 1000  # of one call
@@ -113,24 +112,25 @@ class Guest:
             self._claim_room()
         report = self.reports.get(kind) or self.reports.setdefault(kind, CallReport(_in_words(module, *kind[1:])))
         driver.backend.measure_the_loop()
-        if session := driver.start(kind, tensors, inputs):
+        session, hooks, held = way = driver.start(kind, tensors, inputs)
+        if session:
             session.model, driver.backend.reports[session] = module, report
             report.scheduled += 1
             if is_the_model:
                 self.count_weights(module)
             leave_last_place_free()
             self._inputs, self._is_new_call = inputs, True
-            end = partial(self._close, driver, place, kind, KnownSize([each.shape for each in tensors], session))
+            end = partial(self._close, driver, place, kind, session)
         else:
-            report.eager += 1
-            held = driver.eager_size.held if driver.eager_size else 0
-            end = partial(self._await_backward, driver, place, None, inputs + held, held)
+            report.eager += not way.offloads
+            report.offloading += way.offloads
+            end = partial(self._await_backward, driver, place, None, inputs + held * (not way.offloads), held)
+        contexts.enter_context(hooks)
         contexts.enter_context(recording(session, overrides))
         return session, end
 
-    def _close(self, driver: Driver, place: Hashable, kind: Hashable, size: KnownSize, result: Any) -> None:
+    def _close(self, driver: Driver, place: Hashable, kind: Hashable, session: Session, result: Any) -> None:
         """Compute a recorded forward pass. Small results that need no gradient become real. The others may wait."""
-        session = size.session
         session.model = None  # a result that the loop keeps must not keep the model
         if result is None and (error := sys.exception()):  # only the changes to real tensors are still wanted
             if lacked_memory(error):
@@ -148,7 +148,7 @@ class Guest:
             await_gradients(session)
             if self.reports[kind].scheduled == 1:
                 driver.backend.watch_the_loop()
-        driver.remember(kind, size._replace(held=session.live))
+        driver.remember(kind, session, learns=any(each.grad_fn for each in _tensors_of(result)))
         return self._await_backward(driver, place, session, session.fixed, session.live, result)
 
     def _await_backward(

@@ -203,6 +203,7 @@ class GuestBackend(ScheduledBackend):
         """Move the values that no running graph needs to RAM, as far as there is room."""
         self._has_vacated = True
         with LOCK, unrecorded():
+            self.state.saved.free(self.state.saved.on_card)
             idle, _, on_host = self.state.idle(set(self.running.recording.values) if self.running else ())
             chosen, total = [], 0
             for value in idle:

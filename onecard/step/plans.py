@@ -66,12 +66,14 @@ class Plans:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._by_graph = device, OrderedDict[Graph, GraphPlans]()
+        self.made = 0  # graphs that were new
 
     def of(self, graph: Graph) -> GraphPlans:
         """Return a graph's plans. Those of the oldest graphs are dropped when there are too many."""
         if plans := self._by_graph.get(graph):
             self._by_graph.move_to_end(plans.graph)
             return plans
+        self.made += 1
         entries = sum(len(each.graph.entries) * len(each.executables) for each in self._by_graph.values())
         while entries > _MOST_ENTRIES:
             _, oldest = self._by_graph.popitem(last=False)

@@ -36,6 +36,7 @@ class Rehearsal:
         earlier_plans: Those that had to run, because the code needed a value.
         pending: The work that was left undone at the end.
         fixed: The bytes that were on the card before.
+        kept: Those of its inputs and gradients, which the eager step cannot offload.
     """
 
     def __init__(self, backend: ScheduledBackend, repeats: float = 1, runs_ahead: bool = False) -> None:
@@ -68,6 +69,7 @@ class Rehearsal:
         self.pending = _pending(session, results) or extract([], [], [], None)
         peak, work, events = self.counter.count()
         self.eager = Count(peak + sent, work + Work(copied=sent), [("inputs", max(1, sent)), *events])
+        self.kept, self.may_offload = sent + session.gradient_bytes(), not session.has_transforms
         self.earlier_plans, self.operations, self.fixed = session.plans, session.recorded, self.backend.fixed(session)
 
 

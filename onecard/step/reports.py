@@ -2,7 +2,7 @@
 
 >>> print(onecard.report(model))
 ResNet in training, with gradients, under autocast
-  calls               0 eager, 4 scheduled
+  calls               0 eager, 3 eager with offloading, 1 scheduled
   ...
 """
 
@@ -27,6 +27,7 @@ class CallReport:
 
     name: str
     eager: int = 0
+    offloading: int = 0
     scheduled: int = 0
     savings: str = ""
     counted: int = 0
@@ -53,7 +54,7 @@ class CallReport:
 
     def __str__(self) -> str:
         measured = "not on a CPU" if self.measured is None else "at most " * (not self.is_exact) + gib(self.measured)
-        rows = {"calls": f"{self.eager} eager, {self.scheduled} scheduled"}
+        rows = {"calls": f"{self.eager} eager, {self.offloading} eager with offloading, {self.scheduled} scheduled"}
         if self.plans:
             rows |= {"savings": self.savings, "counted peak": gib(self.counted), "measured peak": measured}
             rows["plans"] = f"{self.plans}, made in {self.planning_seconds:.1f} s"

@@ -1,37 +1,158 @@
-"""What a recorded call shows about later ones: how much they would need if they ran eagerly."""
+"""What the recorded calls of one kind show about later ones, also of other sizes: whether they need be recorded."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from onecard.capture.recorder import Session
+from onecard.planner.eager import Footprint, Offloading
+from onecard.planner.placement import Strategy
+from onecard.planner.rates import Rates
+from onecard.runtime.executor import Executable
 
 _MARGIN = 1 / 0.9  # on an extrapolation
+_MOST_SIZES = 64  # that are remembered
+_PLANNING = 12  # times the recording, for a graph that is new
+_ALWAYS_NEW = 3  # calls in a row on one size that each had a new graph, so that the graph must depend on the values
+_NEAR = 1.5  # times larger or smaller, within which a size starts from another's strategies
+Shapes = tuple[tuple[tuple[int, ...], int], ...]  # of each input, with its bytes
 
 
-class KnownSize(NamedTuple):
-    """A call on inputs of these shapes. Its figures are in bytes, beside what was on the card before."""
+def shapes_of(inputs: Sequence[Tensor]) -> Shapes:
+    """Return the shapes of a call's inputs. A nested tensor has none."""
+    return tuple(((x.numel(),) if x.is_nested else tuple(x.shape), x.numel() * x.itemsize) for x in inputs)
 
-    shapes: list[torch.Size]
-    session: Session
-    held: int = 0  # for its backward pass
-    reserved: int = 0  # of the allocator, if that has been counted
-    input_bytes: int = 0  # given only if a call can be taken again, so that its needs may be extrapolated
+
+@dataclass
+class KnownSize(Footprint):
+    """A recorded call.
+
+    Attributes:
+        held: The bytes that wait for backward when it returns.
+        reserved: Those of the allocator, if they have been counted.
+        can_retry: Whether such a call can be taken again, so that a bolder guess at its needs costs nothing.
+        is_plain: Whether its plans have needed no saving.
+        is_complete: Whether its backward pass has been seen, or it has none.
+        may_offload: Whether its code allows hooks on the saved tensors.
+        new_graphs: How many calls in a row on this size, with this one, have had a graph that was new.
+        strategies: Of its largest graph, and that graph's length, in the forward and in the backward pass.
+    """
+
+    shapes: Shapes = ()
+    held: int = 0
+    reserved: int = 0
+    can_retry: bool = False
+    is_plain: bool = True
+    is_complete: bool = False
+    may_offload: bool = True
+    new_graphs: int = 0
+    earlier_new_graphs: int = 0
+    operations: int = 0
+    launches: float = 0
+    seconds: float = 0
+    strategies: dict[bool, tuple[int, Strategy]] = field(default_factory=dict)
+    _peak_at_return: int = 0
 
     @property
-    def peak(self) -> int | None:
-        """Its peak, with its backward pass once that has run. None if a plan has had to save memory."""
-        plans = self.session.plans
-        if not all(plan.saves_nothing for plan in plans):
-            return None
-        return max([self.session.peak, *(plan.placement.predicted.card - plan.budget.between for plan in plans)])
+    def is_fused(self) -> bool:
+        """Whether any of its plans had fused kernels."""
+        return any(each.fused for _, each in self.strategies.values())
 
-    def growth_to(self, inputs: Sequence[Tensor]) -> float | None:
-        """Return how many times its memory a call on `inputs` needs at most, or None if that is not known."""
-        if [each.ndim for each in inputs] == list(map(len, self.shapes)) != []:
-            pairs = zip(inputs, self.shapes, strict=True)
-            if all(side <= most for each, shape in pairs for side, most in zip(each.shape, shape, strict=True)):
-                return 1
-        return _MARGIN * sum(each.nbytes for each in inputs) / self.input_bytes if self.input_bytes else None
+    def note_run(self, executable: Executable, is_backward: bool, is_new: bool) -> None:
+        """Count a graph that has run."""
+        plan, length = executable.plan, len(executable.graph.entries)
+        self.add(executable.eager_needs)
+        self.is_plain &= plan.saves_nothing
+        if plan.saves_nothing:  # which also covers a backward pass that has not run yet
+            self.peak = max(self.peak, plan.placement.predicted.card - plan.budget.between)
+        self.seconds += plan.placement.now.seconds
+        self.launches += plan.placement.now.work.launches
+        self.new_graphs = self.earlier_new_graphs + 1 if is_new else self.new_graphs
+        if length > self.strategies.get(is_backward, (0,))[0]:
+            self.strategies[is_backward] = length, plan.strategy
+
+    def note_return(self, session: Session, learns: bool) -> None:
+        """Count the call as it returns. `learns` says whether a backward pass is to follow."""
+        self.held, self._peak_at_return, self.may_offload = session.live, session.peak, not session.has_transforms
+        self.note_end(session)
+        self.is_complete = not learns
+
+    def note_end(self, session: Session) -> None:
+        """Count the call again, after a backward pass."""
+        self.peak, self.operations, self.is_complete = max(self.peak, session.peak), session.recorded, True
+        self.rise = session.peak - self.held if session.peak > self._peak_at_return else 0
+        self.kept = session.live + session.gradient_bytes()
+
+    def growth_to(self, shapes: Shapes) -> tuple[float, float]:
+        """Return how many times its memory a call on other inputs is expected to need, and how many at most.
+
+        An axis that is twice as long may take four times the memory, as in attention. A shorter one makes up for none.
+        """
+        if not (own := sum(size for _, size in self.shapes)):
+            return 1, math.inf
+        scale = stretch = sum(size for _, size in shapes) / own
+        if [len(shape) for shape, _ in shapes] == [len(shape) for shape, _ in self.shapes]:
+            longest = (
+                math.prod(map(max, new, old)) * size / max(1, math.prod(old))
+                for (new, _), (old, size) in zip(shapes, self.shapes, strict=True)
+            )
+            if (stretch := sum(longest) / own) == 1:
+                return scale, 1
+        return scale, _MARGIN * (scale if self.can_retry else max(1, stretch) ** 2)
+
+    def scheduled_seconds(self, rates: Rates, scale: float) -> float:
+        """Estimate the scheduled step, in a loop that waits for each loss and so for the next forward pass."""
+        recording = self.operations * rates.recording
+        return max(scale * self.seconds + recording / 3, recording + self.launches * rates.launch)
+
+
+class KnownSizes:
+    """The latest recorded calls of one kind, one for each size."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Shapes, KnownSize] = {}
+        self._lost: dict[Shapes, float] = {}  # the seconds by which offloading has been slower than a plan would be
+
+    def begin(self, shapes: Shapes) -> KnownSize:
+        """Return the record of a call that is about to be recorded."""
+        earlier = self.sizes.get(shapes)
+        return KnownSize(shapes=shapes, earlier_new_graphs=earlier.new_graphs if earlier else 0)
+
+    def remember(self, size: KnownSize) -> None:
+        """Keep the record of a call that has returned."""
+        _put(self.sizes, size.shapes, size)
+
+    def by_likeness(self, shapes: Shapes) -> list[tuple[KnownSize, float, float]]:
+        """Return each record with its `growth_to` these shapes. The nearest comes first."""
+        found = [(size, *size.growth_to(shapes)) for size in reversed(self.sizes.values())]
+        return sorted(found, key=lambda each: (each[0].shapes != shapes, abs(math.log(each[1] or 1))))
+
+    def hints(self, shapes: Shapes) -> dict[bool, Strategy]:
+        """Return the strategies of a size near to this one, for the forward and the backward pass."""
+        near = (size for size, scale, _ in self.by_likeness(shapes) if size.is_complete and 1 / _NEAR < scale < _NEAR)
+        size = next(near, None)
+        return {key: each for key, (_, each) in size.strategies.items()} if size and not size.is_plain else {}
+
+    def pays_to_plan(
+        self, shapes: Shapes, size: KnownSize, offloading: Offloading, scheduled: float, rates: Rates
+    ) -> bool:
+        """Return whether to schedule a call that could offload instead. `size` is the nearest record.
+
+        A size is planned once offloading it has lost as much time as planning takes. So at most that much is wasted.
+        """
+        is_planned = size.shapes == shapes and size.new_graphs < _ALWAYS_NEW
+        lost = self._lost.pop(shapes, 0) + offloading.seconds - scheduled
+        if offloading.excess and lost > (0 if is_planned else _PLANNING * size.operations * rates.recording):
+            return True
+        _put(self._lost, shapes, max(0, lost))
+        return False
+
+
+def _put(recent: dict[Shapes, Any], shapes: Shapes, value: object) -> None:
+    recent.pop(shapes, None)
+    recent[shapes] = value
+    if len(recent) > _MOST_SIZES:
+        del recent[next(iter(recent))]

@@ -16,7 +16,6 @@ from onecard.planner.work import Work
 from onecard.step.driver import Driver
 from onecard.step.estimates import Estimate
 from onecard.step.settings import MemoryConfig
-from onecard.step.sizes import KnownSize
 from onecard.trainer.task.types import Inputs, tensors_in
 
 
@@ -52,7 +51,7 @@ class Inference:
     def __call__(self, inputs: Inputs) -> Any:
         driver, given = self.driver, self.precision.send(inputs, self.driver.device)
         tensors = tensors_in(given)
-        if not (session := driver.start("infer", tensors, sent := sum(each.nbytes for each in tensors))):
+        if not (session := driver.start("infer", tensors, sum(each.nbytes for each in tensors)).session):
             return self._infer(given)
         with recording(session), Counter() as counter:
             outputs = self._infer(given)
@@ -60,7 +59,8 @@ class Inference:
         if self.reserves:
             reserve(driver.device, reserved)
         outputs, session.peak = driver.finish(session, outputs), counter.peak
-        driver.remember("infer", KnownSize([each.shape for each in tensors], session, 0, reserved.total - fixed, sent))
+        if size := driver.remember("infer", session, learns=False):
+            size.reserved, size.can_retry = reserved.total - fixed, True
         return outputs
 
     @torch.no_grad()

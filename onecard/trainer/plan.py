@@ -151,8 +151,7 @@ class _RunPlanner:
         )
         if was_fused != self.fusing.is_on and any(each.earlier_plans for each in rehearsals):
             rehearsals = self._rehearse(memory.rewrites)
-        replaying = self._eager_with_replays(rehearsals)
-        chosen = replaying or self._choose(rehearsals)
+        chosen = self._choose(rehearsals)
         host = max(each.pool for each in chosen) + (offloaded := max(each.idle for each in chosen))
         if offloaded:
             stepping = Count(self.in_pieces, stepping.work, [("step", self.in_pieces)])
@@ -161,7 +160,7 @@ class _RunPlanner:
                 f"memory.offload=all needs more than the {gib(budget.host)} that memory.host allows. Change one."
             )
 
-        is_rewritten = workload.task.apply_rewrites(workload.model, memory.rewrites, replays=True)
+        is_rewritten = workload.task.apply_rewrites(workload.model, memory.rewrites)
         plain = self._rehearse(rewrites=False) if is_rewritten else rehearsals
         baseline, validation = total([each.eager.work for each in plain]) * workload.groups, self._validation(offloaded)
         peak = max(self.weights + stepping.peak, *(each.peak for each in chosen))
@@ -170,7 +169,6 @@ class _RunPlanner:
         budget = budget._replace(fixed=self.weights, floor=0, idle=Idle())  # a run counts the state as it is
         savings = Savings(
             is_rewritten,
-            bool(replaying),
             channels_last,
             self.blocks,
             schedules if any(schedules) else (),
@@ -182,6 +180,7 @@ class _RunPlanner:
             ),
             most_of([*needs, validation.reserved]),
             rates,
+            tuple(each.offloading for each in chosen),
         )
         traces = [trace for each in chosen for trace in each.traces]
         return RunPlan(
@@ -219,8 +218,8 @@ class _RunPlanner:
         kind = {"spans_replicas": workload.span is not None, "is_guest": workload.reserve is not None}
         return Driver(self.device, self.memory, budget, self.card.rates, self.fusing, **kind)  # type: ignore[arg-type]
 
-    def _rehearse(self, rewrites: bool, replays: bool = False) -> list[Rehearsal]:
-        self.workload.task.apply_rewrites(self.workload.model, rewrites, replays)
+    def _rehearse(self, rewrites: bool) -> list[Rehearsal]:
+        self.workload.task.apply_rewrites(self.workload.model, rewrites)
         return [self.workload.rehearse(each, self._driver(), self.precision, self.blocks) for each in self.updates]
 
     def _choose(self, rehearsals: Sequence[Rehearsal]) -> list[Estimate]:
@@ -233,17 +232,6 @@ class _RunPlanner:
         return [
             min(pair, key=lambda each: (each.peak > floor, each.seconds)) for pair in zip(chosen, roomier, strict=True)
         ]
-
-    def _eager_with_replays(self, rehearsals: Sequence[Rehearsal]) -> list[Estimate]:
-        """Try the rewrites that recompute. They serve a step of so many operations that recording them takes longer."""
-        memory, eager = self.memory, self._driver().eager_if_it_fits
-        has_replays = memory.rewrites and any(each.replays for each in self.workload.task.rewrites)
-        if not (has_replays and memory.allows_eager and memory.recompute != "none") or all(map(eager, rehearsals)):
-            return []
-        fitting = list(filter(None, map(eager, self._rehearse(rewrites=True, replays=True))))
-        recording = sum(each.operations for each in rehearsals) * self.card.rates.recording * self.workload.groups
-        is_quicker = memory.step == "eager" or sum(each.seconds for each in fitting) < recording
-        return fitting if len(fitting) == len(rehearsals) and is_quicker else []
 
     def _validation(self, offloaded: int) -> Estimate:
         workload, budget = self.workload, self.budget

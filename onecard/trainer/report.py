@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from onecard.device.cards import CARDS
@@ -128,14 +129,18 @@ def remedy(plan: RunPlan, for_a_task: bool = True) -> str:
 
 def _savings(savings: Savings, for_a_task: bool) -> Iterator[str]:
     if savings.rewrites and for_a_task:
-        yield "the model's exact rewrites" + (", with those that recompute" if savings.replays else "")
+        yield "the model's exact rewrites"
     if savings.channels_last:
         yield "channels last"
     if for_a_task and not savings.schedules:
         yield "replicas in turn"
     if savings.recompute:
         yield f"recomputing {some(list(savings.recompute))}"
-    schedules = [", ".join(savings_of(each)) if each else "eager" for each in savings.schedules]
+    schedules = [
+        ", ".join(savings_of(strategy)) if strategy else "eager" + ", offloading saved tensors" * bool(offloading)
+        for strategy, offloading in zip_longest(savings.schedules, savings.offloading)
+        if savings.schedules or any(savings.offloading)
+    ]
     if len(set(schedules)) > 1:
         yield from (f"update {number} {each}" for number, each in enumerate(schedules, start=1))
     else:

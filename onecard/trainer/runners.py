@@ -71,9 +71,10 @@ class Runner:
         driver, shares = self.driver, list[dict[str, Tensor]]()
         for group in [list(replicas)] if self.span else [[replica] for replica in replicas]:
             # The card has nothing to do while a step's first group is recorded, unless it runs ahead.
-            session, is_ahead = driver.start(update), not shares and runs_ahead(self.span)
+            session, hooks, _ = driver.start(update, fixed=self._gradient_bytes())
+            is_ahead = not shares and runs_ahead(self.span)
             expected = self._last_plans.pop(update, None) if is_ahead and session else None
-            with self.precision.rules(driver.device), driver.backend.expecting(expected):
+            with self.precision.rules(driver.device), driver.backend.expecting(expected), hooks:
                 try:
                     shares.append(driver.finish(session, self.passes(session, loss, group, totals, scale)))
                 except NotRecordedYet as error:
@@ -88,6 +89,9 @@ class Runner:
             self.model.zero_grad()
             return {}
         return _summed(shares)
+
+    def _gradient_bytes(self) -> int:
+        return sum(allocated(each.nbytes) for each in self.model.parameters() if each.grad is not None)
 
     def passes(
         self,
@@ -108,8 +112,7 @@ class Runner:
         inputs, shares = [group[0].inputs], []
         if session:
             session.samples, session.shared_norm = sum(len(each.seeds) for each in calls[0]), norm
-            session.model = model
-            session.fixed += sum(allocated(each.nbytes) for each in model.parameters() if each.grad is not None)
+            session.model, session.fixed = model, self._gradient_bytes()
             inputs = [_on_the_card(session, [replica.inputs for replica in each]) for each in calls]
         with ExitStack() as stack:
             stack.enter_context(seeded(group[0].seeds[0], device))

@@ -8,6 +8,7 @@ import torch
 
 from onecard.planner.allocator import Reserved
 from onecard.planner.budget import UNLIMITED, Budget
+from onecard.planner.eager import Offloading
 from onecard.planner.placement import Strategy
 from onecard.planner.rates import A_CARD, Rates
 from onecard.step.driver import Driver
@@ -20,7 +21,6 @@ class Savings:
     """How a run's steps are taken. None of it changes the result."""
 
     rewrites: bool = True
-    replays: bool = False  # the rewrites that recompute, too
     channels_last: bool = False
     recompute: tuple[str, ...] = ()  # blocks
     schedules: tuple[Strategy | None, ...] = ()  # one for each update, or one for all. None is the eager step.
@@ -29,6 +29,7 @@ class Savings:
     budget: Budget | None = None
     reserved: Reserved = Reserved()  # noqa: RUF009 (it is immutable)
     rates: Rates = A_CARD
+    offloading: tuple[Offloading | None, ...] = ()  # for each update that has no schedule
 
     def schedule_for(self, update: int) -> Strategy | None:
         """Return an update's strategy, or None if it runs eagerly."""
@@ -43,6 +44,7 @@ class Savings:
         unsaved = Strategy() if spans_replicas or self.recompute else None  # the eager step cannot do those
         chosen: dict[Any, Any] = {update: self.schedule_for(update) or unsaved for update in range(updates)}
         fusing = Fusing(any(each and each.fused for each in chosen.values()), self.compile_seconds)
+        chosen |= {update: each for update, each in enumerate(self.offloading) if each}
         memory, budget = (memory, self.budget) if self.budget else (MemoryConfig(), UNLIMITED)
         driver = Driver(device, memory, budget, self.rates, fusing, spans_replicas=spans_replicas)
         driver.adopt(chosen, is_forced=self.budget is None)
@@ -68,4 +70,7 @@ class Savings:
             for each in self.schedules
         )
         seconds = None if self.compile_seconds is None else math.inf
-        return Savings(self.rewrites, self.replays, self.channels_last, self.recompute, tuple(schedules), seconds)
+        offloading = tuple(each and Offloading(0, 0, 0) for each in self.offloading)  # without a budget, all leaves
+        return Savings(
+            self.rewrites, self.channels_last, self.recompute, tuple(schedules), seconds, offloading=offloading
+        )

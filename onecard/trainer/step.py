@@ -52,7 +52,7 @@ def runner_for(
     processes: int = 1,
 ) -> Runner:
     """Give the model the rewrites and the layout that were chosen, and return what takes its passes."""
-    task.apply_rewrites(model, savings.rewrites, savings.replays)
+    task.apply_rewrites(model, savings.rewrites)
     if savings.channels_last:
         lay_out(model, channels_last=True)
     span = global_norm_of(task, processes)

@@ -1,21 +1,14 @@
-"""DMM-Net without its repeated work and, for a small card, without keeping its largest activations."""
+"""DMM-Net without its repeated work."""
 
-from contextlib import nullcontext
-from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from onecard._torch import BatchNorm
 from onecard.models.dmmnet.decoder import Cell
-from onecard.models.dmmnet.encoder import Encoder
 from onecard.models.dmmnet.network import DMMNet, Maps
 from onecard.models.norm import CountedBatchNorm2d, counted_as
-from onecard.step.buffers import preserve_buffers
-from onecard.step.patching import replaced_forwards
 from onecard.trainer.task.rewriting import is_repeatable, rewrite
 
 
@@ -37,27 +30,4 @@ def _once(network: DMMNet, images: Tensor) -> tuple[Maps, Maps]:
         return (encoder(images),) * 2
 
 
-def _recomputed(layer: nn.Module, *inputs: Tensor) -> Any:
-    forward = partial(type(layer).forward, layer)
-
-    def contexts() -> tuple[Any, Any]:
-        return nullcontext(), preserve_buffers(layer)  # the replay must not move the running statistics again
-
-    return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
-
-
-_recomputed_cell = rewrite(Cell, "forward", "2c550d996874", bypassed=lambda cell: [cell.Gates], replays=True)(
-    _recomputed
-)
-
-
-@rewrite(Encoder, "forward", "cbaba14289df", replays=True)
-def _recomputing_the_first_stages(encoder: Any, images: Tensor) -> Maps:
-    """They have the largest maps and the fewest kernels."""
-    base = encoder.base
-    units = [*base.layer1, *base.layer2, base.layer3[0], encoder.prop2] if is_repeatable(encoder) else []
-    with replaced_forwards({unit: partial(_recomputed, unit) for unit in units}):
-        return Encoder.forward(encoder, images)
-
-
-REWRITES = _sharing_all_but_the_mask, _once, _recomputing_the_first_stages, _recomputed_cell
+REWRITES = _sharing_all_but_the_mask, _once

@@ -168,9 +168,9 @@ class TrainingHooks(DataHooks):
         """
         raise UserError("This task has no plain step for batch.norm=global to compare with. Use batch.norm=replica.")
 
-    def apply_rewrites(self, model: nn.Module, on: bool = True, replays: bool = False) -> bool:
+    def apply_rewrites(self, model: nn.Module, on: bool = True) -> bool:
         """Give the model this task's rewrites, or take them away. Return whether it has any now."""
-        return set_rewrites(model, (each for each in self.rewrites if on and (replays or not each.replays)))
+        return set_rewrites(model, self.rewrites if on else ())
 
 
 class ResultHooks:

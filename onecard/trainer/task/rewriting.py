@@ -26,17 +26,13 @@ _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_
 
 @dataclass(frozen=True)
 class Rewrite:
-    """`lean(layer, ...)` stands in for `layer.method(...)`, and so for `bypassed(layer)` too.
-
-    One that `replays` runs the layer again in backward. That costs time, so only a plan that needs it applies it.
-    """
+    """`lean(layer, ...)` stands in for `layer.method(...)`, and so for `bypassed(layer)` too."""
 
     layer: type[nn.Module]
     method: str
     lean: Callable[..., Any]
     proved_for: tuple[str, ...]
     bypassed: Callable[[Any], Iterable[nn.Module]] = lambda layer: ()
-    replays: bool = False
 
     def digest(self, layer: nn.Module) -> str:
         """Hash the code and the parts of `layer` that this rewrite stands in for."""
