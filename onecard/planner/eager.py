@@ -3,12 +3,14 @@
 >>> footprint = Footprint(peak=6 * GIB)
 >>> footprint.add(graph_needs(graph))
 >>> footprint.offloading(room=2 * GIB, host=8 * GIB, rates=A_CARD)
-Offloading(excess=..., headroom=..., seconds=...)
+Offloading(excess=..., headroom=..., ...)
 """
 
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
 from onecard.capture.graph import Graph, Source
@@ -17,6 +19,7 @@ from onecard.planner.rates import COPY_DRAG, Rates
 from onecard.planner.work import Work, total
 
 _PYTHON_HOLDS = 1.5  # times what the graph shows, since a variable often outlives its last use
+_FOR_GAPS = 1 / 8  # of the room. Tensors that leave in the order in which they came make more gaps than usual.
 
 
 class Needs(NamedTuple):
@@ -26,14 +29,17 @@ class Needs(NamedTuple):
     operation: int = 0  # the most that one operation reads, makes and has as workspace
     forward: Work = Work()
     backward: Work = Work()
+    by_size: Counter[int] = Counter()  # the bytes that the forward pass makes, by each tensor's power of two  # noqa: RUF012
 
 
 class Offloading(NamedTuple):
-    """The eager step, with `excess` bytes of its saved tensors in RAM. They leave `headroom` bytes of the card free."""
+    """The eager step with some of its saved tensors in RAM. Sizes are in bytes."""
 
-    excess: int
-    headroom: int
-    seconds: float
+    excess: int = 0  # that are expected to go there
+    headroom: int = 0  # that the others leave free on the card
+    smallest: int = 0  # of the tensors that may go
+    seconds: float = 0
+    waits: float = 0  # those of the seconds that the copies add
 
 
 def graph_needs(graph: Graph) -> Needs:
@@ -41,7 +47,7 @@ def graph_needs(graph: Graph) -> Needs:
     bases: list[int] = []  # for each value, the one whose memory it is in
     sizes: list[int] = []
     spans: dict[Hashable, list[int]] = {}  # the first and the last entry that need a value in a pass, and its size
-    works, largest = ([Work()], [Work()]), 0
+    works, largest, by_size = ([Work()], [Work()]), 0, Counter[int]()
     for place, entry in enumerate(graph.entries):
         if isinstance(entry, Source):
             bases.append(len(bases))
@@ -56,6 +62,7 @@ def graph_needs(graph: Graph) -> Needs:
         used, (work, workspace, _) = {*(bases[each] for each in entry.inputs), *bases[first:]}, cost(operator, None)
         for base in used:  # what a forward pass reads and has not made, Python has held all along
             start = place if base >= first or role.is_backward else 0
+            by_size[2 ** sizes[base].bit_length() // 2] += sizes[base] * (base >= first and role.learns)
             spans.setdefault((base, role.is_backward), [start, place, sizes[base]])[1] = place
         works[role.is_backward].append(work)
         largest = max(largest, workspace + sum(sizes[each] for each in used))
@@ -63,7 +70,7 @@ def graph_needs(graph: Graph) -> Needs:
     for start, stop, size in spans.values():
         changes[start] += size
         changes[stop + 1] -= size
-    return Needs(max(largest, *accumulate(changes)), largest, *map(total, works))
+    return Needs(max(largest, *accumulate(changes)), largest, total(works[False]), total(works[True]), by_size)
 
 
 @dataclass
@@ -83,7 +90,7 @@ class Footprint:
 
     def add(self, more: Needs) -> None:
         """Count another of the call's graphs."""
-        self.needs = Needs(*map(max, self.needs[:2], more), *map(Work.__add__, self.needs[2:], more[2:]))
+        self.needs = Needs(*map(max, self.needs[:2], more), *map(add, self.needs[2:], more[2:]))
 
     def offloading(
         self, room: int, host: int, rates: Rates, scale: float = 1, bound: float = 1, others: int = 0
@@ -95,12 +102,22 @@ class Footprint:
             scale: How many times as large the call is expected to be, and `bound` how many at most.
             others: The bytes that other calls save for the same backward pass, in that room.
         """
-        needs, headroom = self.needs, max(self.needs.operation, self.rise)
+        needs, headroom = self.needs, max(self.needs.operation, self.rise, int(_FOR_GAPS * room))
         if (most := bound * self.peak + others) > room:
             working = max(_PYTHON_HOLDS * needs.working, self.rise) + self.kept
             if bound * working > room or most + headroom - room > host:
                 return None
         headroom, own = int(max(1, scale) * headroom), int(scale * (self.peak - self.rise))
         excess = max(0, own + others + headroom - room) if scale * self.peak + others > room else 0
-        passes, copying = [rates.seconds(work * scale) for work in needs[2:]], min(own, excess) / rates.link
-        return Offloading(excess, headroom, sum(max(each, copying) + COPY_DRAG * copying for each in passes))
+        passes, copying = (
+            [rates.seconds(work * scale) for work in (needs.forward, needs.backward)],
+            min(own, excess) / rates.link,
+        )
+        waits = sum(max(0, copying - each) + COPY_DRAG * copying for each in passes)
+        # Each copy costs the host time, so small tensors stay if the larger ones are more than enough.
+        share, sizes = (1 + min(1, max(0, most + headroom - room) / max(1, most))) / 2, sorted(needs.by_size)
+        below = accumulate(needs.by_size[size] for size in sizes)
+        smallest = next(
+            (size for size, part in zip(sizes, below, strict=True) if part > (1 - share) * needs.by_size.total()), 0
+        )
+        return Offloading(excess, headroom, int(min(1, scale) * smallest), sum(passes) + waits, waits)

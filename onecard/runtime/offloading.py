@@ -41,7 +41,7 @@ class Transfer:
     def finish(self) -> Tensor:
         """Hand over the copy. The caller then lets go of the transfer, and with it of the source."""
         if self.done is not None:
-            torch.cuda.current_stream(self.done.device).wait_event(self.done)
+            torch.accelerator.current_stream(self.done.device).wait_event(self.done)
         return self.copy
 
 
@@ -144,9 +144,9 @@ class Offloader:
         if direction is None or self.device.type != "cuda":
             _copy(transfer)
             return transfer
-        stream = self._streams.get(direction) or self._streams.setdefault(direction, torch.cuda.Stream(self.device))
-        stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(stream):
+        stream = self._streams.get(direction) or self._streams.setdefault(direction, torch.Stream(self.device))
+        stream.wait_stream(torch.accelerator.current_stream(self.device))
+        with stream:
             _copy(transfer)
         transfer.done = stream.record_event()
         return transfer

@@ -1,6 +1,6 @@
 """The eager step with offloading: ordinary autograd, while the earliest saved tensors wait in RAM.
 
-    with saved.offloading(room=2 * GIB, excess=3 * GIB, host=8 * GIB):
+    with saved.offloading(Offloading(excess=3 * GIB), room=2 * GIB, host=8 * GIB):
         loss = model(x).mean()  # takes about 2 GiB more of the card, however much it saves
     loss.backward()             # fetches what has left, ahead of its use
 
@@ -20,7 +20,10 @@ from onecard._torch import base_of, is_copy_on_write, never_compiled, use_count,
 from onecard.capture.signatures import is_strided
 from onecard.capture.values import LOCK
 from onecard.device.reserving import in_use
+from onecard.planner.eager import Offloading
 from onecard.runtime.offloading import Offloader, Transfer
+
+_BETWEEN_LOOKS = 1 / 128  # of the room, in saved bytes. Asking the allocator takes as long as launching a kernel.
 
 
 class _Memory:
@@ -46,19 +49,18 @@ class _Memory:
         self.owner.on_card -= self.size * (self.in_ram is None)
 
 
-class _Saved:
-    """What autograd keeps in place of a tensor."""
+class _User:
+    """Lives as long as autograd keeps one tensor of a `_Memory`."""
 
-    __slots__ = ("memory", "tensor", "version")
-
-    def __init__(self, tensor: Tensor, memory: _Memory | None) -> None:
-        self.tensor, self.version, self.memory = tensor.detach(), version_of(tensor), memory
-        if memory:
-            memory.users += 1
+    def __init__(self, memory: _Memory) -> None:
+        self.memory = memory
+        memory.users += 1
 
     def __del__(self) -> None:
-        if self.memory:
-            self.memory.users -= 1
+        self.memory.users -= 1
+
+
+Saved = tuple[Tensor, int, _User | None]  # what autograd keeps in place of a tensor: an alias, and its version then
 
 
 class SavedTensors:
@@ -73,78 +75,97 @@ class SavedTensors:
         self._known = weakref.WeakValueDictionary[int, _Memory]()  # by the storage's id
         # Each is oldest first.
         self._waiting, self._leaving, self._away = (weakref.WeakKeyDictionary[_Memory, None]() for _ in range(3))
-        self._limit = self._excess = self._smallest = 0
+        self._limit = self._excess = self._smallest = self._between_looks = self._until_a_look = 0
         self._overlap = True
         self._stream: Any = None
 
     @contextmanager
-    def offloading(self, room: int, excess: int, host: int, smallest: int = 0, overlap: bool = True) -> Iterator[None]:
+    def offloading(self, plan: Offloading, room: int, host: int, overlap: bool = True) -> Iterator[None]:
         """Manage what autograd saves meanwhile, until the backward pass has used it.
 
+        The copies of the plan's excess start at once, so that nothing need wait for them. More follow if need be.
+
         Args:
-            room: How many more bytes of the card may be in use whenever a tensor is saved or needed.
-            excess: How many are expected to leave. Their copies start at once, so that nothing need wait for them.
+            room: How many more bytes of the card may be in use.
             host: The most bytes in RAM.
-            smallest: The bytes below which a tensor stays.
         """
         pool = self.offloader.pool
         with LOCK:
-            self._limit, self._excess = self._level() + room, excess - sum(each.size for each in self._leaving)
-            self._smallest, self._overlap, self._stream, pool.limit = smallest, overlap, self._current_stream(), host
+            self._limit, self._smallest = self._level() + room - plan.headroom, plan.smallest
+            self._between_looks, self._until_a_look = int(_BETWEEN_LOOKS * room), 0
+            self._excess = plan.excess - sum(each.size for each in self._leaving)
+            self._overlap, self._stream, pool.limit = overlap, self._current_stream(), host
             pool.reserve(min(self._excess, host - pool.used))
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
             yield
-        with LOCK:
-            self.free(self._level() - self._limit)
+        self._look()
 
     def _level(self) -> int:
         """The allocator also knows what the user's code holds. A CPU only stands in for a card."""
         return in_use(self.device) if self.device.type == "cuda" else self.on_card
 
     def _current_stream(self) -> Any:
-        return torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
+        return torch.accelerator.current_stream(self.device) if self.device.type == "cuda" else None
 
     @never_compiled
-    def _pack(self, tensor: Tensor) -> _Saved:
-        if type(tensor) is not Tensor or tensor.device != self.device or isinstance(base_of(tensor), nn.Parameter):
-            return _Saved(tensor, None)
-        if not is_strided(tensor) or (storage := tensor.untyped_storage()).nbytes() <= self._smallest:
-            return _Saved(tensor, None)
+    def _pack(self, tensor: Tensor) -> Saved:
+        size = tensor.numel() * tensor.itemsize if type(tensor) is Tensor else -1
+        user = self._user_of(tensor) if size >= self._smallest else None
+        self._until_a_look -= size
+        if self._until_a_look < 0:
+            self._look()
+        return tensor.detach(), version_of(tensor), user
+
+    def _look(self) -> None:
+        """Start the copies that are expected, and make room if the card is beyond its limit."""
         with LOCK:
-            memory = self._known.get(id(storage))
-            if not memory and storage.resizable() and self._current_stream() == self._stream:
+            while self._excess > 0 and self._start_to_leave():
+                pass
+            self.free(self._level() - self._limit)
+            self._until_a_look = self._between_looks
+
+    def _user_of(self, tensor: Tensor) -> _User | None:
+        if tensor.device != self.device or isinstance(base_of(tensor), nn.Parameter) or not is_strided(tensor):
+            return None
+        with LOCK:
+            memory = self._known.get(id(storage := tensor.untyped_storage()))
+            if not memory and storage.nbytes() and storage.resizable() and self._current_stream() == self._stream:
                 memory = self._known[id(storage)] = _Memory(storage, self)
                 self._waiting[memory] = None
-                while self._excess > 0 and self._start_to_leave():
-                    pass
-                self.free(self._level() - self._limit)
-            return _Saved(tensor, memory)
+            return memory and _User(memory)
 
     @never_compiled
-    def _unpack(self, saved: _Saved) -> Tensor:
-        if version_of(saved.tensor) != saved.version:  # with hooks, PyTorch leaves this check out
+    def _unpack(self, saved: Saved) -> Tensor:
+        tensor, version, user = saved
+        if version_of(tensor) != version:  # with hooks, PyTorch leaves this check out
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"[{saved.tensor.type()} {list(saved.tensor.shape)}] is at version {version_of(saved.tensor)}; "
-                f"expected version {saved.version} instead."
+                f"[{tensor.type()} {list(tensor.shape)}] is at version {version_of(tensor)}; "
+                f"expected version {version} instead."
             )
-        if not (memory := saved.memory) or not (self._away or memory.transfer):
-            return saved.tensor
+        if user is None or not ((memory := user.memory).transfer or self._away):
+            return tensor
         with LOCK:
-            if memory in self._away:
+            if memory.in_ram is not None:
                 self.free(self._level() + memory.size - self._limit)
                 self._fetch(memory)
             memory.wait()
             if self._leaving.pop(memory, True) is None:  # there was room for it after all
                 self._waiting[memory] = None
-            room, tensor = self._limit - self._level(), saved.tensor.detach()  # which keeps it on the card
-            while self._away:
-                latest, _ = self._away.popitem()
-                self._away[latest] = None
-                if (room := room - latest.size) < 0:
-                    break
-                self._fetch(latest)
-            return tensor
+            self._until_a_look -= memory.size
+            if self._until_a_look < 0:
+                self._fetch_ahead()
+        return tensor
+
+    def _fetch_ahead(self) -> None:
+        """Start the copies back that there is room for. What left last is needed first."""
+        room, self._until_a_look = self._limit - self._level(), self._between_looks
+        while self._away:
+            latest, _ = self._away.popitem()
+            self._away[latest] = None
+            if (room := room - latest.size) < 0:
+                return
+            self._fetch(latest)
 
     def free(self, size: int) -> None:
         """Give the card back so many bytes, as far as there are saved tensors that can go."""
@@ -161,9 +182,9 @@ class SavedTensors:
 
     def _start_to_leave(self) -> bool:
         """Start the copy of the oldest storage that only autograd refers to. Return False if there is none."""
-        pool = self.offloader.pool
+        in_ram = self.offloader.pool.limit - self.offloader.pool.used
         for _ in range(len(self._waiting)):
-            if (memory := next(iter(self._waiting), None)) is None or pool.used + memory.size > pool.limit:
+            if (memory := next(iter(self._waiting), None)) is None or memory.size > in_ram:
                 return False
             del self._waiting[memory]
             memory.wait()

@@ -56,7 +56,6 @@ from onecard.step.sizes import KnownSize, KnownSizes, Shapes, shapes_of
 T = TypeVar("T")
 _CLEARLY = 1.05  # a scheduled step must be this much quicker than an eager one, since the host's share is less sure
 _TIGHTER = 0.8  # of the peak that ran out of memory
-_SMALLEST_SAVED = 1 / 4096  # of the card. Moving less would cost the host more than it gains.
 
 
 class Way(NamedTuple):
@@ -201,10 +200,9 @@ class Driver:
         return None
 
     def _offloading(self, offloading: Offloading, room: int) -> Way:
-        backend, card = self.backend, 0 if self._forces_chosen else self.backend.budget.card
-        backend.peak = max(backend.peak, card)
-        limits = room - offloading.headroom, offloading.excess, backend.host, int(_SMALLEST_SAVED * card)
-        return Way(hooks=backend.state.saved.offloading(*limits, backend.options.overlap))
+        backend = self.backend
+        backend.peak = max(backend.peak, backend.budget.card)
+        return Way(hooks=backend.state.saved.offloading(offloading, room, backend.host, backend.options.overlap))
 
     # Ahead of time
 
@@ -293,6 +291,9 @@ class Driver:
         fixed = backend.fixed(None) - min(backend.idle().size, backend.host)
         card = max(int(_TIGHTER * peak), min(peak - 1, (peak + fixed) // 2))  # the weights cannot shrink
         backend.budget, backend.must_fit, backend.plans = budget._replace(card=card), False, Plans(self.device)
-        self._chosen, self._is_tightened, self._needs_check = {}, True, self.memory.self_check
+        # Offloading gets one more try, since it follows any budget.
+        chosen = () if self._is_tightened else self._chosen.items()
+        self._chosen = {kind: way for kind, way in chosen if isinstance(way, Offloading)}
+        self._is_tightened, self._needs_check = True, self.memory.self_check
         notice(f"{news} within {gib(card)}, in smaller batches or in tiles if need be.")
         return True

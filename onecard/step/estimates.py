@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onecard.device.budgets import USABLE
 from onecard.planner.allocator import Reserved
 from onecard.planner.budget import Budget
 from onecard.planner.eager import Footprint, Offloading, graph_needs
@@ -49,16 +48,17 @@ def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> E
     footprint, plain = Footprint(rehearsal.eager.peak, rehearsal.kept), eager_estimate(rehearsal, rates)
     for graph in (*(trace.graph for trace in rehearsal.earlier_traces), rehearsal.pending.graph):
         footprint.add(graph_needs(graph))
-    if not (offloading := footprint.offloading(budget.card - rehearsal.fixed, budget.host, rates)):
+    waste = plain.reserved.total - plain.peak
+    peak = min(budget.card, budget.reserved - waste) if budget.reserved else budget.card
+    if not (offloading := footprint.offloading(peak - rehearsal.fixed, budget.host, rates)):
         return None
-    moved, waits = 2 * offloading.excess, offloading.seconds - sum(map(rates.seconds, footprint.needs[2:]))
     return plain._replace(
-        peak=budget.card,
-        reserved=plain.reserved._replace(total=budget.reserved or int(budget.card / USABLE)),
-        seconds=plain.seconds + waits * rehearsal.repeats,
+        peak=peak,
+        reserved=plain.reserved._replace(total=peak + waste),
+        seconds=plain.seconds + offloading.waits * rehearsal.repeats,
         pool=offloading.excess,
-        moved=moved * rehearsal.repeats,
-        offloading=offloading,
+        moved=2 * offloading.excess * rehearsal.repeats,
+        offloading=offloading._replace(headroom=offloading.headroom + budget.card - peak),
     )
 
 

@@ -44,6 +44,11 @@ def state_of(optimizer: Optimizer) -> "OptimizerState":
     return _states.get(optimizer) or _states.setdefault(optimizer, OptimizerState(optimizer))
 
 
+def device_for_new_state(optimizer: Optimizer, parameter: Tensor) -> torch.device:
+    """Return where a hook should make a parameter's state. If we manage that, the step sends it where the rest is."""
+    return CPU if optimizer in _states else parameter.device
+
+
 class OptimizerState:
     """Counts one optimiser's state. If the optimiser is elementwise, it can also move that state to RAM.
 

@@ -4,7 +4,7 @@ No tensor is fake: whatever the code asks the value of is computed then. Only wh
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
@@ -64,11 +64,12 @@ class Rehearsal:
         with replaced_forwards(watchers), self.counter:
             yield
 
-    def end(self, session: Session, results: Any, sent: int = 0) -> None:
-        """Note what is left to compute for `results`. The eager step would first send `sent` bytes to the card."""
+    def end(self, session: Session, results: Any, inputs: Sequence[int] = ()) -> None:
+        """Note what is left to compute for `results`. The eager step would first send `inputs` of these sizes."""
         self.pending = _pending(session, results) or extract([], [], [], None)
-        peak, work, events = self.counter.count()
-        self.eager = Count(peak + sent, work + Work(copied=sent), [("inputs", max(1, sent)), *events])
+        (peak, work, events), sent = self.counter.count(), sum(inputs)
+        sending = [(("input", place), size) for place, size in enumerate(inputs) if size]
+        self.eager = Count(peak + sent, work + Work(copied=sent), [*sending, *events])
         self.kept, self.may_offload = sent + session.gradient_bytes(), not session.has_transforms
         self.earlier_plans, self.operations, self.fixed = session.plans, session.recorded, self.backend.fixed(session)
 

@@ -70,7 +70,7 @@ class Savings:
             for each in self.schedules
         )
         seconds = None if self.compile_seconds is None else math.inf
-        offloading = tuple(each and Offloading(0, 0, 0) for each in self.offloading)  # without a budget, all leaves
+        offloading = tuple(each and Offloading() for each in self.offloading)  # without a budget, all leaves
         return Savings(
             self.rewrites, self.channels_last, self.recompute, tuple(schedules), seconds, offloading=offloading
         )

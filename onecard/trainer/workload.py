@@ -62,7 +62,7 @@ class Workload:
         rehearsal, session = driver.rehearsal(self.groups, runs_ahead(self.span))
         with kept_generators(), precision.rules(device), freeze_other_params(model, update):
             terms = runner.passes(session, update.loss, group, totals, one, rehearsal.watching(model))
-        rehearsal.end(session, terms, sum(each.nbytes for replica in group for each in tensors_in(replica.inputs)))
+        rehearsal.end(session, terms, [each.nbytes for replica in group for each in tensors_in(replica.inputs)])
         model.zero_grad()
         return rehearsal
 

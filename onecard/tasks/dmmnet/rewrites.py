@@ -1,6 +1,5 @@
 """DMM-Net without its repeated work."""
 
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.schema import OptimConfig
+from onecard.step.optimizers import device_for_new_state
 
 
 def build_optimizer(
@@ -32,7 +33,9 @@ def _suit_the_fused_kernel(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for parameter in (each for each in group["params"] if each.grad is not None):
             state = optimizer.state[parameter]
             if group.get("momentum") and state.get("momentum_buffer") is None:  # it takes all of them or none
-                state["momentum_buffer"] = torch.zeros_like(parameter, device="cpu")  # it goes where the rest is
+                state["momentum_buffer"] = torch.zeros_like(
+                    parameter, device=device_for_new_state(optimizer, parameter)
+                )
             parameter.grad = _laid_out_as(parameter, parameter.grad)
             state.update({name: _laid_out_as(parameter, each) for name, each in state.items() if name != "step"})
 
