@@ -57,7 +57,6 @@ def use_count(storage: torch.UntypedStorage) -> int:
 schema_of = attrgetter("_schema")
 DispatchKey, DispatchKeySet, dispatch_keys = _C.DispatchKey, _C.DispatchKeySet, _C._dispatch_keys
 excluding_keys = _C._ExcludeDispatchKeyGuard
-with_python_dispatch = partial(_C._SetExcludeDispatchKeyGuard, DispatchKey.Python, False)  # `torch.tensor` turns it off
 ops_registered_for = _C._dispatch_get_registrations_for_dispatch_key
 scoped_library = torch.library._scoped_library
 dispatch_modes = _get_current_dispatch_mode_stack
@@ -129,6 +128,16 @@ def before_writing(names: str, watcher: Callable[[list[Tensor]], object]) -> tor
 def no_modes() -> Iterator[None]:
     """Hide operations from every mode, ours and the user's."""
     with no_dispatch_modes(), no_function_modes():
+        yield
+
+
+@contextmanager
+def whole_dispatcher() -> Iterator[None]:
+    """Turn on again what a `__torch_dispatch__` or `torch.tensor` has turned off while it calls us, but autocast."""
+    with (
+        _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), DispatchKeySet.from_raw_repr(0)),
+        no_autocast(),
+    ):
         yield
 
 

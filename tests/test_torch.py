@@ -100,7 +100,7 @@ def test_two_objects_can_swap_their_tensors():
 def test_python_dispatch_can_be_turned_on_again():
     with Seen() as seen, t.excluding_keys(t.DispatchKeySet(t.DispatchKey.Python)):
         x = torch.ones(1)
-        with t.with_python_dispatch():
+        with t.whole_dispatcher():
             x.neg()
     assert seen.ops == [aten.neg.default]
 

@@ -34,7 +34,7 @@ from onecard._torch import (
     storage_address,
     tree_leaves,
     tree_map_only,
-    with_python_dispatch,
+    whole_dispatcher,
 )
 from onecard.capture import operators
 from onecard.capture.decompositions import DECOMPOSITIONS
@@ -466,7 +466,7 @@ class Session:
     def read(self, tensor: Placeholder) -> Tensor:
         """Return a placeholder's values as a real tensor, which must not be written to."""
         running = running_session()
-        with LOCK, unrecorded(), with_python_dispatch():
+        with LOCK, unrecorded(), whole_dispatcher():
             if (value := (tensor := self._no_more_than(tensor)).lazy_storage.value) is None:
                 (running or self).commit(real := _real_if_it_is(tensor))
                 return real

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from onecard._torch import no_autocast, no_modes
+from onecard._torch import no_modes, whole_dispatcher
 from onecard.device import cache
 from onecard.messages import UserError, log
 from onecard.planner.rates import COMPILE_SECONDS, LOAD_SECONDS
@@ -58,8 +58,8 @@ class Compilation:
         Raises:
             CannotCompile: Inductor failed, or a kernel gave wrong results.
         """
-        # Tracing must not be seen by the user's modes, nor by autocast or autograd.
-        with no_modes(), no_autocast(), torch.inference_mode(False), torch.no_grad():
+        # Tracing must not be seen by the user's modes, nor by autocast or autograd. It may begin inside a join.
+        with no_modes(), whole_dispatcher(), torch.inference_mode(False), torch.no_grad():
             for afresh in (False, True) if self._missing else ():
                 was_there = (cache.folder() / "inductor").exists()
                 try:

@@ -108,7 +108,7 @@ class Driver:
         self.backend.card_name, self.backend.must_fit = memory.card, True
         self._allows_eager = memory.allows_eager and not (spans_replicas or forced)
         self._is_always_eager = self._allows_eager and (memory.step == "eager" or memory.recompute == "none")
-        self._allows_offloading = self._allows_eager and options.offload == "auto"
+        self._allows_offloading = options.offload == "auto" and not (memory.needs_schedule or spans_replicas or forced)
         self._needs_check = memory.self_check
         self._chosen: dict[Hashable, Strategy | Offloading | None] = {}
         self._sizes: dict[Hashable, KnownSizes] = defaultdict(KnownSizes)
@@ -142,7 +142,7 @@ class Driver:
         with LOCK:
             backend.state.saved.free(backend.state.saved.on_card)  # a plan cannot move those
         session = Session(backend, fixed=fixed)
-        if self._allows_eager and inputs:
+        if (self._allows_eager or self._allows_offloading) and inputs:
             backend.sizes[session] = sizes.begin(shapes)
         return Way(session)
 
@@ -179,7 +179,8 @@ class Driver:
         taken, may_hook = budget.card - room, self._allows_offloading and not has_saved_tensors_hooks()
         for size, scale, bound in likely:
             # A guess at a larger size is left to the hooks where they can serve, since they see how much is saved.
-            if size.is_plain and bound < math.inf and (bound == 1 or not (may_hook and size.may_offload and size.held)):
+            is_left = bound > 1 and may_hook and size.may_offload and size.held
+            if self._allows_eager and size.is_plain and bound < math.inf and not is_left:
                 tensors = taken + int(bound * size.peak) + backend.after(int(bound * size.held))
                 if budget.holds(tensors, taken + int(bound * size.reserved)):
                     backend.peak = max(backend.peak, tensors)
@@ -192,9 +193,10 @@ class Driver:
             others = earlier + backend.after(held) - backend.after(0)
             if offloading := size.offloading(room + earlier, host, rates, scale, bound, others):
                 gain = USUAL_GAIN * (backend.fusing.is_on and not size.is_fused)
-                if sizes.pays_to_plan(
-                    shapes, size, offloading, (1 - gain) * size.scheduled_seconds(rates, scale), rates
-                ):
+                scheduled = _CLEARLY * (1 - gain) * size.scheduled_seconds(rates, scale)
+                if not offloading.excess and not self._allows_eager:  # fusing was asked for, and nothing is short
+                    return None
+                if sizes.pays_to_plan(shapes, size, offloading, scheduled, rates):
                     return None
                 return self._offloading(offloading, room)._replace(held=held)
         return None
@@ -217,7 +219,8 @@ class Driver:
         eager = self.eager_if_it_fits(rehearsal)
         if eager and (self.is_guest or not backend.options.fused):
             return eager
-        eager = eager or (offloading_estimate(rehearsal, rates, budget) if self._allows_offloading else None)
+        if not eager and self._allows_offloading:
+            eager = offloading_estimate(rehearsal, rates, budget)
         if self._is_always_eager or not rehearsal.pending.graph.entries:
             return eager or eager_estimate(rehearsal, rates)
         if eager and eager.seconds < rehearsal.operations * rates.recording * rehearsal.repeats:  # so spare the search

@@ -50,7 +50,8 @@ def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> E
         footprint.add(graph_needs(graph))
     waste = plain.reserved.total - plain.peak
     peak = min(budget.card, budget.reserved - waste) if budget.reserved else budget.card
-    if not (offloading := footprint.offloading(peak - rehearsal.fixed, budget.host, rates)):
+    offloading = footprint.offloading(peak - rehearsal.fixed, budget.host, rates)
+    if not (offloading and offloading.excess):
         return None
     return plain._replace(
         peak=peak,

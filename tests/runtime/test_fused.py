@@ -75,6 +75,13 @@ def test_each_layer_in_uneven_chunks(name, calls):
 
 @needs_a_compiler
 @pytest.mark.full
+def test_a_graph_is_compiled_inside_a_join(calls):
+    assert_same_step(
+        forced(copy.deepcopy(plain := small(Apply(lambda x: x + (x.sin() + 3)[x > 0].mean())))), plain, images()
+    )
+    assert calls
+
+
 def test_random_numbers_are_those_of_the_plain_step():
     ours, plain = pair(small(nn.Dropout(0.5), Apply(lambda x: x + torch.randn_like(x).sin())), compile=True)
     assert_same_step(ours, plain, images(4))
