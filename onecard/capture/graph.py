@@ -1,7 +1,7 @@
 """The recorded work that a result depends on, as a description without data. Equal graphs have one plan."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 from typing import NamedTuple, cast
@@ -99,6 +99,30 @@ def extract_again(recording: Recording) -> Recording | None:
     if graph.in_place or any(each and not (each.pieces or each.node) for each in values):
         return None
     return extract([values[each] for each in graph.held], [values[each] for each in graph.wanted], (), graph.samples)
+
+
+def borders(recording: Recording, steady: Container[Operator], least: int) -> list[list[Value]]:
+    """Return the values that cut a graph into three: before its unsteady calls, among them, and after them.
+
+    If those are computed first, list by list, then the first and the last part are the same graphs as last time. So a
+    backbone is not planned again for another number of boxes. A part of fewer than `least` calls is not cut off.
+    """
+    nodes = [node for node in recording.nodes if node and not node.role.is_replayed]
+    after, before = set[Node | None](), set[Node | None]()  # the unsteady calls, with what follows or precedes any
+    for node in nodes:
+        if node.operator not in steady or any(each.node in after for each in node.inputs):
+            after.add(node)
+    for node in reversed(nodes):
+        if node.operator not in steady or node in before:
+            before.update([node], (each.node for each in node.inputs))
+    first, middle, last = set(nodes) - after, after & before, after - before
+    wanted = cast(list[Value], [recording.values[number] for number in recording.graph.wanted])
+
+    def leaving(part: Container[Node | None]) -> list[Value]:
+        read = (each for node in nodes if node in after and node not in part for each in node.inputs)
+        return list(dict.fromkeys(each for each in (*read, *wanted) if each.node in part))
+
+    return [leaving(part) for part, spared in ((first, first), (middle, last)) if middle and len(spared) >= least]
 
 
 class NotRecordedYet(RuntimeError):

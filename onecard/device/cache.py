@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 _DIGEST = 32  # bytes
+_MOST_FILES = 2048  # of one kind
 
 
 def folder() -> Path:
@@ -40,10 +41,12 @@ class Entry:
             stored = self.path.read_bytes()
         except OSError:
             return None
+        with suppress(OSError):
+            os.utime(self.path)  # so that what is in use is dropped last
         return stored[_DIGEST:] if stored[:_DIGEST] == self._digest(stored[_DIGEST:]) else None
 
     def write(self, content: bytes) -> None:
-        """Store the content.
+        """Store the content, and drop the files of this kind that have gone unused for longest, if there are too many.
 
         Other processes see the whole file or none. On a full or read-only disk nothing is kept.
         """
@@ -52,3 +55,6 @@ class Entry:
             with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
                 (draft := Path(scratch, "draft")).write_bytes(self._digest(content) + content)
                 os.replace(draft, self.path)  # noqa: PTH105
+            if len(files := list(self.path.parent.glob("?" * len(self.path.name)))) > _MOST_FILES:
+                for file in sorted(files, key=os.path.getmtime)[: _MOST_FILES // 4]:
+                    file.unlink()

@@ -38,6 +38,7 @@ _MOST_CHUNKS = 256  # that are tried. A long sequence has thousands of samples, 
 _WORTH_HALVING = 1.5  # and then chunks get smaller still while the peak is this many times what is fixed
 _WORTH_TILING = 1 / 8  # of the room, that one sample's largest value must take before tiles may be quicker
 _BESIDE_CHUNKS = 1 / 4  # of the largest value, below which a model stays in its chunks while its loss runs in tiles
+_SHARES = 1, 0.97, 0.94, 0.9, 0.85, 0.8, 0.75  # of the tensors' limit, in case the allocator's waste does not fit
 _GRIDS = 4  # that are searched at most
 _ATTEMPTS, _LEAST_STEP = 8, 0.01  # to lower the tensors' limit, by a share of it, until the allocator's waste fits too
 
@@ -181,10 +182,8 @@ class Planner:
         keeping_all = self._within(self._start, budget, None)
         if keeping_all.excess() == (0, 0) and not keeping_all.placement.predicted.moved:
             return keeping_all
-        for share in (1, 0.97, 0.94) if hint else ():  # of the tensors' limit, in case the waste does not fit
-            limit = int(share * max(budget.card or 0, budget.floor)) if budget.host else None
-            if hint and (hinted := self._within(hint, budget, limit)).excess() == (0, 0):
-                return hinted
+        if hint and (hinted := self._from(hint, budget)).excess() == (0, 0):
+            return hinted
         best = self._over_grids(budget, self._over_chunk_sizes(budget))
         if budget.card is None:
             relaxed = budget._replace(card=int(_CLOSE_ENOUGH * max(best.peak, budget.floor)))
@@ -194,6 +193,16 @@ class Planner:
                 quicker = self._over_chunk_sizes(relaxed, down_to=best.strategy.chunk)
             best = _best_of([replace(best, budget=relaxed), quicker])
         return best
+
+    def _from(self, hint: Strategy, budget: Budget) -> Plan:
+        """Follow a hint, with more offloading if need be. If it does not fit, search from there in the same pieces."""
+        for share in _SHARES:
+            limit = int(share * max(budget.card or 0, budget.floor))
+            if (plan := self._within(hint, budget, limit if budget.host else None)).excess() == (0, 0):
+                return plan
+            if plan.peak > limit:
+                break
+        return plan if budget.card is None else self._searched(hint, budget)
 
     @property
     def _may_choose_tiles(self) -> bool:

@@ -12,8 +12,9 @@ from torch import Tensor
 from onecard._torch import foreach_add_, kernels_only
 from onecard.capture import norm
 from onecard.capture.axes import Merge
-from onecard.capture.graph import Graph, Recording
+from onecard.capture.graph import Call, Graph, Recording
 from onecard.capture.norm_kernels import pooled_moments
+from onecard.capture.operators import Operator
 from onecard.capture.pieces import Chunks, paste
 from onecard.capture.specs import HALVES, SMALL
 from onecard.capture.values import Stored, Value, break_copy_on_write
@@ -50,6 +51,11 @@ class Executable:
     def eager_needs(self) -> Needs:
         """What its graph would need without a plan."""
         return graph_needs(self.graph)
+
+    @cached_property
+    def operators(self) -> set[Operator]:
+        """Those of its graph."""
+        return {entry.operator for entry in self.graph.entries if isinstance(entry, Call)}
 
     def function(self, index: int, piece: int) -> SegmentFunction:
         """Return what runs a segment for a piece. Pieces of one size share it."""

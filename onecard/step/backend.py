@@ -1,7 +1,7 @@
 """Computing what sessions have recorded: the graph's plan is looked up or made, checked against the budget, and run."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from onecard._torch import backward_pass_id, foreach_copy_, in_backward, kernels_only, when_backward_ends
-from onecard.capture.graph import Recording, extract
+from onecard.capture.graph import Recording, borders, extract
 from onecard.capture.recorder import Backend, PendingWrite, Session, unrecorded
 from onecard.capture.specs import SMALL
 from onecard.capture.values import LOCK, Value, break_copy_on_write
@@ -25,7 +25,7 @@ from onecard.step.explanations import Trace, why_it_does_not_fit
 from onecard.step.fusing import Fusing
 from onecard.step.gradients import make_gradients_real
 from onecard.step.optimizers import OptimizerState
-from onecard.step.plans import Plans
+from onecard.step.plans import WORTH_KEEPING, Plans
 from onecard.step.sizes import KnownSize
 
 _LARGE = 1 / 4  # of the card
@@ -62,6 +62,7 @@ class ScheduledBackend(Backend):
         self.latest: Executable | None = None
         self.running: Execution | None = None
         self._ahead: RunAhead | None = None
+        self._last_plans: dict[Hashable, tuple[object, Executable | None]] = {}
         guard_snapshots(self, device)
 
     def fixed(self, session: Session | None) -> int:
@@ -97,6 +98,12 @@ class ScheduledBackend(Backend):
         self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite] = (), everything: bool = False
     ) -> None:
         recording, targets = self.describe(session, wanted, writes, everything)
+        if parts := recording and self._parts_of(session, recording):
+            self.pending += map(weakref.ref, filter(None, recording.nodes if recording else ()))
+            del recording  # whose nodes would count as readers
+            while parts:
+                self.compute(session, parts.pop(0))
+            recording, targets = self.describe(session, wanted, writes, everything)
         if recording is not None:
             self.run(session, recording, targets)
         results = [(each.storage.real, each.storage.value.pieces if each.storage.value else None) for each in writes]
@@ -106,6 +113,14 @@ class ScheduledBackend(Backend):
             with kernels_only():  # the version counters have moved already
                 break_copy_on_write(reals := [real for real, _ in copies])
                 foreach_copy_(reals, [new for _, new in copies])
+
+    def _parts_of(self, session: Session, recording: Recording) -> list[list[Value]]:
+        """Return what to compute first, so that the parts of a new graph that have not changed keep their plans."""
+        size = self.sizes.get(session)
+        if not (size and size.steady) or len(recording.nodes) < WORTH_KEEPING or recording.graph in self.plans:
+            return []
+        parts = borders(recording, size.steady, WORTH_KEEPING)
+        return [part for part in parts if part and not self.is_large(sum(each.spec.nbytes for each in part))]
 
     def describe(
         self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite], everything: bool
@@ -127,9 +142,9 @@ class ScheduledBackend(Backend):
 
     def run(self, session: Session, recording: Recording, targets: list[torch.Tensor]) -> None:
         """Compute a recording by its plan. `targets` are the real tensors that it may add to."""
-        ahead, self._ahead = self._ahead, None
         graphs = self.plans.made
         executable = self.latest = self._planned(session, recording)
+        ahead, self._ahead = self._ahead, None
         plan, run = executable.plan, ahead and ahead.confirmed(executable, recording)
         if ahead and not run:
             self.state.offloader.drain()  # before the memory of its copies is freed
@@ -146,15 +161,23 @@ class ScheduledBackend(Backend):
             size.note_run(executable, in_backward(), self.plans.made > graphs)
 
     @contextmanager
-    def expecting(self, executable: Executable | None) -> Iterator[None]:
-        """Run ahead with this plan, as far as what is recorded meanwhile bears it out."""
-        self._ahead = RunAhead(executable, self.state.offloader, self.pending) if executable else None
+    def running_ahead(self, session: Session, call: Hashable, situation: object = None) -> Iterator[None]:
+        """Start on the plan that this call had last time, as far as what is recorded meanwhile bears it out.
+
+        Args:
+            situation: If it is not what it was then, the card waits for the recording.
+        """
+        then, executable = self._last_plans.pop(call, (None, None))
+        if executable and then == situation:
+            self._ahead = RunAhead(executable, self.state.offloader, self.pending)
         try:
             yield
         finally:
             if self._ahead:
                 self.state.offloader.drain()
             self._ahead = None
+        if len(session.plans) == 1:
+            self._last_plans[call] = situation, self.latest
 
     def run_ahead(self) -> None:
         if self._ahead:

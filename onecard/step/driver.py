@@ -142,7 +142,7 @@ class Driver:
         with LOCK:
             backend.state.saved.free(backend.state.saved.on_card)  # a plan cannot move those
         session = Session(backend, fixed=fixed)
-        if (self._allows_eager or self._allows_offloading) and inputs:
+        if inputs:
             backend.sizes[session] = sizes.begin(shapes)
         return Way(session)
 

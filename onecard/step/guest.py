@@ -38,6 +38,7 @@ from onecard.step.replicas import by_replica
 from onecard.step.reports import CallReport
 from onecard.step.self_check import unseen_by_the_caller
 from onecard.step.settings import MemoryConfig
+from onecard.step.sizes import shapes_of
 
 FOR_THE_OPTIMISER = 3  # times the trainable parameters: Adam's two moments, and gradients that are being accumulated
 _MOST_TRACES = 1000  # of one call
@@ -120,7 +121,8 @@ class Guest:
                 self.count_weights(module)
             leave_last_place_free()
             self._inputs, self._is_new_call = inputs, True
-            end = partial(self._close, driver, place, kind, session)
+            (ahead := ExitStack()).enter_context(driver.backend.ahead_of(session, (kind, place), shapes_of(tensors)))
+            end = partial(self._close, driver, place, kind, session, ahead)
         else:
             report.eager += not way.offloads
             report.offloading += way.offloads
@@ -129,17 +131,21 @@ class Guest:
         contexts.enter_context(recording(session, overrides))
         return session, end
 
-    def _close(self, driver: Driver, place: Hashable, kind: Hashable, session: Session, result: Any) -> None:
+    def _close(
+        self, driver: Driver, place: Hashable, kind: Hashable, session: Session, ahead: ExitStack, result: Any
+    ) -> None:
         """Compute a recorded forward pass. Small results that need no gradient become real. The others may wait."""
         session.model = None  # a result that the loop keeps must not keep the model
         if result is None and (error := sys.exception()):  # only the changes to real tensors are still wanted
             if lacked_memory(error):
                 error.add_note("Under onecard.wrap, call `data_ptr()` on each tensor before a compiled kernel gets it.")
+            ahead.close()
             session.commit()
             return driver.backend.give_back(session)
         finished = [each for each in placeholders_in(result) if not each.requires_grad]
         finished = [each for each in finished if not driver.backend.is_large(each.lazy_storage.nbytes)]
-        session.finish(finished)
+        with ahead:
+            session.finish(finished)
         for tensor in finished:
             _make_real(tensor)
         make_gradients_real(session)  # if the call has run a backward pass itself

@@ -12,14 +12,14 @@ Later calls then have the smaller budget.
 import gc
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 
-from onecard._torch import in_backward, kernels_only
+from onecard._torch import dispatch_modes, in_backward, kernels_only
 from onecard.capture.graph import Recording, extract_again
 from onecard.capture.recorder import PendingWrite, Session, unrecorded
 from onecard.capture.values import LOCK, Value
@@ -36,6 +36,7 @@ from onecard.step.backend import ScheduledBackend
 from onecard.step.reports import CallReport
 
 _STEPS = 64  # in which other people's memory is counted, as parts of the card, so that a plan serves again
+_FINE_STEPS = 512  # likewise for the inputs and the weights
 _MOST_UNSETTLED = 3  # runs in a row of one plan, in which the allocator had to empty its cache
 
 
@@ -50,7 +51,7 @@ class GuestBackend(ScheduledBackend):
         tighten: Lowers the budget, given the news for the user. It returns False if that cannot help.
     """
 
-    later, for_the_loop, _was_short, _has_vacated = 0.0, 0, False, False
+    later, for_the_loop, _unseen, _was_short, _has_vacated = 0.0, 0, 0, False, False
     reach: int | None = None
     tighten: Callable[[str], bool]
 
@@ -93,10 +94,11 @@ class GuestBackend(ScheduledBackend):
 
     def unseen(self, session: Session | None) -> int:
         """Return the bytes that the allocator has handed out beyond all that we count."""
-        if not self.reach:
-            return 0
+        if not self.reach or self._ahead:  # what runs ahead is in no count yet
+            return self._unseen
         beyond, step = in_use(self.device) - self.fixed(session) - self.state.idle()[1], 1 + self.reach // _STEPS
-        return max(0, round(beyond / step)) * step
+        self._unseen = max(0, round(beyond / step)) * step
+        return self._unseen
 
     def budget_for(self, session: Session | None) -> Budget:
         budget = super().budget_for(session)
@@ -104,7 +106,10 @@ class GuestBackend(ScheduledBackend):
             unseen = self.unseen(session)
             card, reserved = int(USABLE * self.reach) - unseen, self.reach - unseen
             budget = budget._replace(card=min(budget.card, card), reserved=min(budget.reserved or reserved, reserved))
-        if in_backward() or budget.card is None:
+        if budget.card is None:
+            return budget
+        budget = budget._replace(fixed=budget.fixed + -budget.fixed % (1 + budget.card // _FINE_STEPS))
+        if in_backward():
             return budget
         for_later = int(max(0, budget.card - budget.fixed) * self.later / (1 + self.later))
         # Many loops drop the last step's gradients only just before backward, which then gets a plan of its own.
@@ -122,6 +127,18 @@ class GuestBackend(ScheduledBackend):
         if gradients := self._gradients():
             advice = f" Gradients that were not set to None take {gib(gradients)}."
         return f" Wrapped models take {gib(models)} with the room for their optimisers{others}.{advice}"
+
+    def ahead_of(self, session: Session, call: Hashable, inputs: object) -> AbstractContextManager[None]:
+        """Keep the card busy while a call is recorded, if it has the room that the same call had last time."""
+        if self.device.type != "cuda" or dispatch_modes():  # somebody else's mode would not see those kernels
+            return nullcontext()
+        self._stream = torch.accelerator.current_stream(self.device)
+        return self.running_ahead(session, call, (inputs, self.budget_for(session), self.state.idle()[1:]))
+
+    def run_ahead(self) -> None:
+        if self._ahead and torch.accelerator.current_stream(self.device) == self._stream:
+            with suppress(RuntimeError, IndexError):  # the real run meets the same error, and knows what to do
+                super().run_ahead()
 
     def compute(
         self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite] = (), everything: bool = False
@@ -166,7 +183,7 @@ class GuestBackend(ScheduledBackend):
         started = time.perf_counter()
         if (executable := super()._planned(session, recording)) not in self._unsettled:
             self._unsettled[executable] = 0
-            if not in_backward() and executable.plan.peak >= self._report.counted / 2:
+            if not (in_backward() or (executable.plan.saves_nothing and self._report.savings)):
                 self._report.savings = savings_in_words(executable.plan)
             self._report.plans += 1
             self._report.planning_seconds += time.perf_counter() - started

@@ -17,10 +17,11 @@ from onecard.planner.search import Options, Plan, Planner
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.executor import Executable
 
-_MOST_ENTRIES = 2**19  # in the graphs whose plans are kept, or shapes that depend on the data would fill the RAM
+_MOST_ENTRIES = 2**17  # in the graphs whose plans are kept, or shapes that depend on the data would fill the RAM
+_FEWEST_GRAPHS = 8  # that are kept however large they are, since one step may have as many
 _SIMILAR = 1.1  # a plan is used again for up to this many times the room that it was made for
 _ALIKE = 1.05  # and a strategy from the disk for budget that are this near to its own
-_WORTH_A_FILE = 200  # entries. A smaller graph is planned in a moment.
+WORTH_KEEPING = 200  # entries. A smaller graph is planned in a moment.
 _MOST_IN_A_FILE = 16  # strategies, for different budget
 
 
@@ -68,6 +69,9 @@ class Plans:
         self.device, self._by_graph = device, OrderedDict[Graph, GraphPlans]()
         self.made = 0  # graphs that were new
 
+    def __contains__(self, graph: Graph) -> bool:
+        return graph in self._by_graph
+
     def of(self, graph: Graph) -> GraphPlans:
         """Return a graph's plans. Those of the oldest graphs are dropped when there are too many."""
         if plans := self._by_graph.get(graph):
@@ -75,7 +79,7 @@ class Plans:
             return plans
         self.made += 1
         entries = sum(len(each.graph.entries) * len(each.executables) for each in self._by_graph.values())
-        while entries > _MOST_ENTRIES:
+        while entries > _MOST_ENTRIES and len(self._by_graph) > _FEWEST_GRAPHS:
             _, oldest = self._by_graph.popitem(last=False)
             entries -= len(oldest.graph.entries) * len(oldest.executables)
         return self._by_graph.setdefault(graph, GraphPlans(graph, self.device))
@@ -104,7 +108,7 @@ def planned(planner: Planner, budget: Budget, hint: Strategy | None = None) -> P
     strategy, from which the plan is counted anew.
     """
     graph, options = planner.flow.graph, planner.options
-    if options.forced or len(graph.entries) < _WORTH_A_FILE:
+    if options.forced or len(graph.entries) < WORTH_KEEPING:
         return planner.plan(budget, hint)
     entry = Entry("plans", (_digest(graph), options, hint))
     stored = json.loads(entry.read() or b"[]")

@@ -1,12 +1,14 @@
 """What the recorded calls of one kind show about later ones, also of other sizes: whether they need be recorded."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from onecard.capture.operators import Operator
 from onecard.capture.recorder import Session
 from onecard.planner.eager import Footprint, Offloading
 from onecard.planner.placement import Strategy
@@ -39,6 +41,7 @@ class KnownSize(Footprint):
         may_offload: Whether its code allows hooks on the saved tensors.
         new_graphs: How many calls in a row on this size, with this one, have had a graph that was new.
         strategies: Of its largest graph, and that graph's length, in the forward and in the backward pass.
+        steady: The `operators` that each of the latest calls before it has had, if its largest input was the same.
     """
 
     shapes: Shapes = ()
@@ -54,6 +57,8 @@ class KnownSize(Footprint):
     launches: float = 0
     seconds: float = 0
     strategies: dict[bool, tuple[int, Strategy]] = field(default_factory=dict)
+    operators: set[Operator] = field(default_factory=set)
+    steady: set[Operator] = field(default_factory=set)
     _peak_at_return: int = 0
 
     @property
@@ -65,6 +70,7 @@ class KnownSize(Footprint):
         """Count a graph that has run."""
         plan, length = executable.plan, len(executable.graph.entries)
         self.add(executable.eager_needs)
+        self.operators |= executable.operators
         self.is_plain &= plan.saves_nothing
         if plan.saves_nothing:  # which also covers a backward pass that has not run yet
             self.peak = max(self.peak, plan.placement.predicted.card - plan.budget.between)
@@ -114,16 +120,20 @@ class KnownSizes:
 
     def __init__(self) -> None:
         self.sizes: dict[Shapes, KnownSize] = {}
+        self._latest = deque[KnownSize](maxlen=_ALWAYS_NEW)
         self._lost: dict[Shapes, float] = {}  # the seconds by which offloading has been slower than a plan would be
 
     def begin(self, shapes: Shapes) -> KnownSize:
         """Return the record of a call that is about to be recorded."""
         earlier = self.sizes.get(shapes)
-        return KnownSize(shapes=shapes, earlier_new_graphs=earlier.new_graphs if earlier else 0)
+        alike = [x.operators for x in self._latest if x.is_complete and _largest(x.shapes) == _largest(shapes)]
+        steady = set.intersection(*alike or [set()])
+        return KnownSize(shapes=shapes, steady=steady, earlier_new_graphs=earlier.new_graphs if earlier else 0)
 
     def remember(self, size: KnownSize) -> None:
         """Keep the record of a call that has returned."""
         _put(self.sizes, size.shapes, size)
+        self._latest.append(size)
 
     def by_likeness(self, shapes: Shapes) -> list[tuple[KnownSize, float, float]]:
         """Return each record with its `growth_to` these shapes. The nearest comes first."""
@@ -149,6 +159,10 @@ class KnownSizes:
             return True
         _put(self._lost, shapes, max(0, lost))
         return False
+
+
+def _largest(shapes: Shapes) -> object:
+    return max(shapes, key=lambda each: each[1])
 
 
 def _put(recent: dict[Shapes, Any], shapes: Shapes, value: object) -> None:

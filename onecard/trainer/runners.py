@@ -15,7 +15,6 @@ from onecard.capture.shared_norm import SharedNorm
 from onecard.device.precision import Precision
 from onecard.messages import UserError
 from onecard.planner.allocator import allocated
-from onecard.runtime.executor import Executable
 from onecard.runtime.inputs import deferred_copy
 from onecard.step.blocks import labelled
 from onecard.step.buffers import preserve_buffers
@@ -61,9 +60,6 @@ class Runner:
     recompute: Sequence[str] = ()
     span: GlobalNorm | None = None
 
-    def __post_init__(self) -> None:
-        self._last_plans: dict[int, Executable | None] = {}  # of each update's first group
-
     def __call__(
         self, loss: Loss, replicas: Sequence[Replica], totals: Totals, scale: Tensor, update: int = 0
     ) -> dict[str, Tensor]:
@@ -72,9 +68,9 @@ class Runner:
         for group in [list(replicas)] if self.span else [[replica] for replica in replicas]:
             # The card has nothing to do while a step's first group is recorded, unless it runs ahead.
             session, hooks, _ = driver.start(update, fixed=self._gradient_bytes())
-            is_ahead = not shares and runs_ahead(self.span)
-            expected = self._last_plans.pop(update, None) if is_ahead and session else None
-            with self.precision.rules(driver.device), driver.backend.expecting(expected), hooks:
+            is_ahead = session and not shares and runs_ahead(self.span)
+            ahead = driver.backend.running_ahead(session, update, driver.backend.budget) if is_ahead else nullcontext()
+            with self.precision.rules(driver.device), ahead, hooks:
                 try:
                     shares.append(driver.finish(session, self.passes(session, loss, group, totals, scale)))
                 except NotRecordedYet as error:
@@ -83,8 +79,6 @@ class Runner:
                         "supported on a value that follows from them. Give the task a joined_loss, or set "
                         "loss_adds_over_samples = True in its class if no sample's loss depends on another sample."
                     ) from error
-            if is_ahead and session and len(session.plans) == 1:
-                self._last_plans[update] = driver.backend.latest
         if not replicas:  # this process has only come to the BatchNorm layers
             self.model.zero_grad()
             return {}
