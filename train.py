@@ -35,7 +35,7 @@ from onecard.trainer.plan import RunPlan
 from onecard.trainer.planning import plan_run, require_room
 from onecard.trainer.progress import Progress, metrics_in_words
 from onecard.trainer.report import describe
-from onecard.trainer.run_folder import BEST, LAST, claimed, write_config
+from onecard.trainer.run_folder import BEST, LAST, claimed, kept_table, write_config, write_table
 from onecard.trainer.run_state import RunState
 from onecard.trainer.setup import Setup, read_config, set_up
 from onecard.trainer.step import NotFinite, Step
@@ -64,7 +64,9 @@ def run(args: Namespace) -> dict[str, Any]:
         checkpoint = world.from_main(checkpoints.latest) if args.resume else None
         if args.resume and not checkpoint:
             log.info(f"{folder} has no checkpoint yet, so the run starts afresh.")
-        setup = set_up(layers, "train", missing_data, checkpoint=checkpoint)
+        # A file of that name in the folder of an earlier release's run is the user's.
+        table = world.from_main(lambda: kept_table(folder)) if checkpoint and checkpoint.get("has_table") else None
+        setup = set_up(layers, "train", missing_data, checkpoint=checkpoint, table=table)
         task, config = setup.task, setup.config
         config.out = str(folder)
         announce(setup, world)
@@ -72,12 +74,12 @@ def run(args: Namespace) -> dict[str, Any]:
             require_same_run(checkpoint, config, folder)
 
         # The data
+        world.from_main(partial(check_some, task))
         batches = TrainingBatches(task, world, pin=device.type == "cuda")
         val_set = task.eval_set("val") if config.train.validate else None
         data_record = record_of_data(task, batches.samples, val_set)
         if checkpoint:
             require_like_data(checkpoint, data_record, folder)
-        world.from_main(partial(check_some, task))
 
         # The network, its optimisers and its step
         model = setup.build_model(initialise=checkpoint is None)
@@ -103,6 +105,8 @@ def run(args: Namespace) -> dict[str, Any]:
         else:
             if world.is_main:
                 write_config(folder, config, is_resumed=start > 0)
+                if task.has_a_table():
+                    write_table(folder, task.table)
                 record_environment(folder, start, device, world, plan)
                 state.logbook = stack.enter_context(closing(Logbook(folder, start, state.owes_validation)))
             with saved_when_stopped(state), old_objects_frozen():

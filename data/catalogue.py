@@ -1,39 +1,49 @@
 """What every family says of a data set that it knows by name."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from itertools import groupby
+from typing import Any
 
 from onecard.data.archives.downloads import Download
-from onecard.data.files import describe
-from onecard.messages import UserError
+from onecard.data.lists import split_by_lists
+from onecard.data.pairing import leave_out_beside_train
+from onecard.data.tree import Row, Tree
+
+Step = Callable[[Tree, list[Row]], None]  # changes the rows that were found
+OWN_SPLITS: tuple[Step, ...] = leave_out_beside_train, split_by_lists  # for folders whose layout is the user's
 
 
 @dataclass(frozen=True)
 class DataSet:
+    """A data set's layout.
+
+    Args:
+        layout: What it looks like on disk, for messages.
+        find: Gives its samples from its files and the config's `data` section, each in the split of its folder.
+        steps: What then settles the splits, in order.
+        extras: A regular expression for the files that come with it and are not read.
+        held: Gives the split that the authors took some of the training groups for, if they can be found.
+        largest: (height, width), where all copies agree.
+        published: The samples in an epoch and the images in a validation, to estimate the hours without the data.
+        downloads: For `onecard prepare`.
+        note: What else one must know to get it.
+    """
+
     layout: str = ""
-    source: str = ""  # how to get it
-    largest: tuple[int, int] | None = field(default=None, kw_only=True)  # (height, width), where all copies agree
-    # For an estimate of the hours without the data: the samples in an epoch, and the images in a validation.
-    published: tuple[int, int] | None = field(default=None, kw_only=True)
-    downloads: tuple[Download, ...] = field(default=(), kw_only=True)  # for `onecard prepare`
+    _: KW_ONLY
+    find: Callable[[Tree, Any], list[Row]] | None = None
+    steps: tuple[Step, ...] = ()
+    extras: str = ""
+    held: Callable[[list[str]], dict[str, str]] | None = None
+    largest: tuple[int, int] | None = None
+    published: tuple[int, int] | None = None
+    downloads: tuple[Download, ...] = ()
+    note: str = ""
 
     @property
     def help(self) -> str:
-        return self.source or (self.layout and f"Arrange your files as {self.layout}.")
-
-
-def not_found(name: str, root: Path, known: Mapping[str, DataSet], holds: Callable[[str], object]) -> UserError:
-    """`holds` looks for another data set of the family."""
-
-    def is_there(other: str) -> bool:
-        try:
-            return other != name and bool(holds(other))
-        except UserError:
-            return False
-
-    others = " or ".join(f"data.name={other}" for other in known if is_there(other))
-    return UserError(
-        f"{root} holds no {name} data.\n  Expected: {known[name].layout}\n  Found: {describe(root)}\n"
-        + (f"It does hold other data: set {others}." if others else known[name].help)
-    )
+        """How to get it."""
+        sites = groupby((each for each in self.downloads if each.mark), lambda each: each.site)
+        steps = "".join(f"Get {', '.join(each.name for each in own)} from {site}. " for site, own in sites)
+        return (steps + self.note).strip() or (self.layout and f"Arrange your files as {self.layout}.")

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
+def csv_bytes(rows: Iterable[Sequence[object]], errors: str = "surrogateescape") -> bytes:
     """Return rows as a CSV file. Text that a spreadsheet would take for a formula gets a leading quote."""
 
     def cell(value: object) -> object:
@@ -19,7 +19,7 @@ def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
         return f"'{value}" if is_formula else value
 
     csv.writer(text := io.StringIO()).writerows(map(cell, row) for row in rows)
-    return text.getvalue().encode(errors="surrogateescape")
+    return text.getvalue().encode(errors=errors)
 
 
 @contextmanager

@@ -4,15 +4,21 @@ import csv
 import io
 import json
 import os
+import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import yaml
+
 from onecard.messages import UserError, some
 
-IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff"})
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".gif"}
+)
 _NO_ROW = "#", '"#', "sep=", "```"
 LARGEST_FILE = 2**31  # for what is read whole: lists and JSON
 
@@ -29,87 +35,16 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return [folder / entry.name for entry in _entries(folder) if entry.is_dir()]
+def walk(root: Path, folder: str = "", above: tuple[Path, ...] = ()) -> Iterator[tuple[str, list[str]]]:
+    """Each folder's path below `root`, with a slash at its end, and its files' names.
 
-
-def subfolder(folder: Path, *names: str) -> Path | None:
-    """The first of `names` that is a folder in `folder`, in any letter case."""
-    present = {path.name.lower(): path for path in subfolders(folder)}
-    return next((present[name.lower()] for name in names if name.lower() in present), None)
-
-
-def files_in(folder: Path) -> list[Path]:
-    """Its images."""
-    files = (folder / entry.name for entry in _entries(folder) if not entry.is_dir())
-    return [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
-
-
-def files_by_stem(folder: Path | None, suffixes: Collection[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
-    """The files in `folder` that have one of `suffixes`, sorted, by their names without it."""
-    return by_stem(folder, [entry.name for entry in _entries(folder) if not entry.is_dir()], suffixes) if folder else {}
-
-
-def images_by_stem(folders: Iterable[Path | None]) -> dict[str, Path]:
-    """Return the images of several folders by their stems. Of two with one stem, the later folder's is taken."""
-    return {stem: path for folder in folders for stem, path in files_by_stem(folder).items()}
-
-
-def by_stem(folder: Path, names: Collection[str], suffixes: Collection[str]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    paths = {each.name: each for each in folder.iterdir()} if names else {}  # much quicker than `folder / name`
-    for name in names:
-        stem, dot, suffix = name.rpartition(".")
-        if (dot + suffix).lower() in suffixes:
-            if stem in found:
-                raise UserError(f"{found[stem]} and {name} differ only in their extension. Remove one of them.")
-            found[stem] = paths.get(name) or folder / name
-    return found
-
-
-def walk(
-    root: Path, parts: tuple[str, ...] = (), above: tuple[Path, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], list[str]]]:
-    """Each folder's path below `root`, and its files' names. Links are followed, but not round in a circle."""
-    folder = root.joinpath(*parts)
-    if (real := folder.resolve()) not in above:
-        entries = _entries(folder)
-        yield parts, [entry.name for entry in entries if not entry.is_dir()]
+    Links are followed, but not round in a circle.
+    """
+    if (real := (root / folder).resolve()) not in above:
+        entries = _entries(root / folder)
+        yield folder, [entry.name for entry in entries if not entry.is_dir()]
         for entry in filter(os.DirEntry.is_dir, entries):
-            yield from walk(root, (*parts, entry.name), (*above, real))
-
-
-def find_folders(root: Path, wanted: Callable[[Path], bool], depth: int) -> Iterator[Path]:
-    """The folders at most `depth` levels below `root`, or `root` itself, that are `wanted`; none inside another."""
-    seen: set[Path] = set()
-
-    def search(folder: Path, levels: int) -> Iterator[Path]:
-        if (real := folder.resolve()) in seen:  # a link that leads to a folder already visited
-            return
-        seen.add(real)
-        if wanted(folder):
-            yield folder
-        elif levels:
-            for child in subfolders(folder):
-                yield from search(child, levels - 1)
-
-    return search(root, depth)
-
-
-def find_below(root: Path, look: Callable[[Path], Path | None], depth: int = 3) -> Path | None:
-    """Return the first thing that `look` finds in `root`, or in a folder at most `depth` levels below it."""
-    return next(map(look, find_folders(root, lambda folder: look(folder) is not None, depth)), None)
-
-
-def the_only(folders: list[Path]) -> Path | None:
-    if len(folders) > 1:
-        raise UserError(f"There are several data sets: {some([*map(str, folders)])}. Give the one that you mean.")
-    return folders[0] if folders else None
-
-
-def files_below(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
-    below = ((folder.joinpath(*parts), names) for parts, names in walk(folder))
-    return [inner / name for inner, names in below for name in names if Path(name).suffix.lower() in suffixes]
+            yield from walk(root, f"{folder}{entry.name}/", (*above, real))
 
 
 def describe(folder: Path) -> str:
@@ -117,28 +52,44 @@ def describe(folder: Path) -> str:
     return some([entry.name + "/" * entry.is_dir() for entry in _entries(folder)], 8) or "nothing"
 
 
-def read_bytes(path: Path, most: int = LARGEST_FILE) -> bytes:
+@contextmanager
+def holding(path: Path, what: str, remedy: str) -> Iterator[None]:
+    """Report any error inside as a fault of the file, since a damaged one can make its reader fail in any way."""
     try:
-        if path.stat().st_size > most:
-            raise UserError(f"{path} is larger than the {most / 2**20:,.0f} MiB that such a file may have. Check it.")
-        return path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{path} does not hold {what} ({error!r}). {remedy}") from error
 
 
 def read_text(path: Path) -> str:
     """UTF-8 or UTF-16, with or without a byte-order mark, and any line endings."""
-    raw = read_bytes(path)
     try:
-        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+        if path.stat().st_size > LARGEST_FILE:
+            raise UserError(f"{path} is larger than the {LARGEST_FILE >> 30} GiB that such a file may have. Check it.")
+        raw = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), "surrogatepass").read()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
 
 
-def read_rows(path: Path) -> list[list[str]]:
-    """The cells of a list or a table, without comments, empty rows and empty columns."""
-    text = unicodedata.normalize("NFC", read_text(path))  # macOS writes accents apart from their letters
-    lines = [line for line in map(str.strip, text.split("\n")) if not line.startswith(_NO_ROW)]
+def read_rows(path: Path, text: str | None = None) -> list[list[str]]:
+    """The cells of a list or a table, without comments, empty rows and empty columns.
+
+    In JSON or YAML, each value or record is a row, after the keys that lead to it. A `text` is taken as it is.
+    """
+    text = text or unicodedata.normalize("NFC", read_text(path))  # macOS writes accents apart from their letters
+    if path.suffix.lower() in (".yaml", ".yml", ".json") or re.match(r'\s*(\{|\[\s*["{\d])', text):
+        try:  # as text, so that 007 stays a name
+            is_yaml = path.suffix.lower() in (".yaml", ".yml")
+            tree = yaml.load(text, yaml.BaseLoader) if is_yaml else json.loads(text, parse_int=str)
+            return list(islice(_records(tree), len(text)))  # aliases can make YAML endless
+        except (ValueError, RecursionError, yaml.YAMLError) as error:
+            raise UserError(f"{path} is not valid JSON or YAML ({error}). Mend it.") from error
+    lines = [line for line in text.split("\n") if not line.strip().startswith(_NO_ROW)]
     delimiter = max("\t;|,", key=lambda mark: sum(mark in line for line in lines))
     try:
         rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
@@ -146,6 +97,18 @@ def read_rows(path: Path) -> list[list[str]]:
         raise UserError(f"{path} is not a list or a table ({error}). Check its quotes.") from error
     used = {at for row in rows for at, cell in enumerate(row) if cell}
     return [[cell for at, cell in enumerate(row) if at in used] for row in rows if any(row)]
+
+
+def _records(node: Any, keys: tuple[str, ...] = (), is_listed: bool = False) -> Iterator[list[str]]:
+    if isinstance(node, list):
+        for each in node:
+            yield from _records(each, keys, is_listed=True)
+    elif isinstance(node, dict) and not is_listed:
+        for key, each in node.items():
+            yield from _records(each, (*keys, key))
+    else:
+        values = node.values() if isinstance(node, dict) else [node]
+        yield [*keys, *(str(each) for each in values if not isinstance(each, dict | list))]
 
 
 def spread(items: Sequence[Any], most: int = 24) -> Sequence[Any]:
@@ -184,3 +147,10 @@ def written_atomically(path: Path, keep_as: str | None = None, durable: bool = T
         ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes, durable: bool = True) -> None:
+    """Write a whole file or nothing, in a folder that is made if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with written_atomically(path, durable=durable) as file:
+        file.write(content)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import tifffile
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from onecard.data.files import IMAGE_SUFFIXES, written_atomically
+from onecard.data.files import IMAGE_SUFFIXES, write_file
 from onecard.messages import UserError, notice_once
 
 Array = NDArray[Any]
@@ -40,6 +41,10 @@ class Reading:
     bits: int | None = None
     label_orientation: str | None = None
     disparity_scale: float | None = None
+
+    def rgb(self, path: "ImageFile") -> Array:
+        """Read a data set's image. One dark frame among many does not stop a run: the set is judged as a whole."""
+        return read_rgb(path, self.bits, is_strict=False)
 
 
 ImageFile = Path | Given
@@ -70,14 +75,18 @@ def opened(path: ImageFile) -> Iterator[Image.Image]:
 
 
 def unread_bands(path: ImageFile) -> str | None:
-    """What to say of a sound TIFF whose bands Pillow refuses, scrambles or takes for pages."""
+    """What to say of an animated GIF, or of a TIFF whose bands or pages Pillow refuses, scrambles or drops."""
+    with suppress(Exception), Image.open(str(path)) as image:
+        if image.format == "GIF" and getattr(image, "is_animated", False):
+            return f"{path} has several pages, of which only the first would be read. Save each as a file."
     with suppress(Exception), tifffile.TiffFile(str(path)) as file:  # any other file fails in its own way
         page, series = file.pages.first, file.series[0]
-        bands, depth = series.size // (page.imagelength * page.imagewidth), page.bitspersample
-        is_usual = page.photometric != tifffile.PHOTOMETRIC.MINISBLACK and depth <= 16 and bands <= 4
+        pages = sum(each.shape == page.shape for each in file.pages)  # a smaller one is a preview
+        bands, depth = pages * page.samplesperpixel, page.bitspersample
+        is_usual = page.photometric != tifffile.PHOTOMETRIC.MINISBLACK and depth <= 16 and bands <= 4 and pages == 1
         if bands > 1 and (not is_usual or (page.planarconfig == tifffile.PLANARCONFIG.SEPARATE and depth > 8)):
             return (
-                f"{path} is a TIFF of {bands} bands of {series.dtype}, in an arrangement that is not read. Save one "
+                f"{path} is a TIFF of {bands} bands of {series.dtype}, on {pages} page(s), which is not read. Save one "
                 "band as grey, or three as interleaved RGB, in 8 or 16 bits."
             )
     return None
@@ -87,6 +96,8 @@ def open_image(path: ImageFile) -> Image.Image:
     """The decoded image in its own mode, turned upright as its EXIF data ask."""
     with opened(path) as image:
         image.load()  # which turns a TIFF, and removes its tag
+        if image.format == "GIF" and not np.ptp(np.asarray(image.convert("RGB")), axis=2).any():
+            return image.convert("LA" if image.has_transparency_data else "L")  # its writer has renumbered the greys
         return _turned(image, _orientation(image))
 
 
@@ -152,9 +163,14 @@ def read_deep(path: ImageFile) -> Array | None:
     return values[..., ::-1] if values is not None and values.dtype == np.uint16 else None
 
 
-def read_rgb(path: ImageFile, bits: int | None = None) -> Array:
-    """Any grey, palette, RGB(A), CMYK or 16-bit image as 8-bit RGB, [H, W, 3]. Of 16 bits, the low `bits` are used."""
+def read_rgb(path: ImageFile, bits: int | None = None, is_strict: bool = True) -> Array:
+    """Any grey, palette, RGB(A), CMYK or 16-bit image as 8-bit RGB, [H, W, 3]. Of 16 bits, the low `bits` are used.
+
+    With `is_strict`, a file is refused if it would come out black, or if some of its pages would be dropped.
+    """
     image = open_image(path)
+    if is_strict and (fault := unread_bands(path)):
+        raise UserError(fault)
     if image.mode == "F":
         raise UserError(f"{path} holds floating-point values, whose range is unknown. Save it with 8 or 16 bits.")
     if (is_16_bit(image) or (bits or 16) < 16) and (deep := read_deep(path)) is not None:
@@ -163,6 +179,11 @@ def read_rgb(path: ImageFile, bits: int | None = None) -> Array:
         image = image.convert("RGBA")  # the one conversion that takes every kind of palette transparency
     rgb = np.array(image.convert("RGB"))
     if bits is None and rgb.max() <= 256 >> DARK_BITS and (deep := read_deep(path)) is not None and deep.any():
+        if is_strict:
+            used = max(8, int(deep.max()).bit_length())
+            raise UserError(
+                f"{path} has 16 bits but reaches only {deep.max():,}, so it would be black. Set data.bits={used}."
+            )
         notice_once(f"A 16-bit image below {Path(str(path)).absolute().parent.parent} is nearly black. Set data.bits.")
     return rgb
 
@@ -190,9 +211,7 @@ def encoded(picture: Array | Image.Image, suffix: str) -> bytes:
 
 
 def write_image(path: Path, picture: Array | Image.Image) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with written_atomically(path, durable=False) as file:
-        file.write(encoded(picture, path.suffix))
+    write_file(path, encoded(picture, path.suffix), durable=False)
 
 
 def jitter_colours(rgb: Array, strength: float, rng: np.random.Generator, hue: bool = True) -> Array:
@@ -215,9 +234,13 @@ def denormalise(image: Array) -> Array:
     return np.rint((image.transpose(1, 2, 0) * IMAGENET_STD + IMAGENET_MEAN) * 255).clip(0, 255).astype(np.uint8)
 
 
-def resize(rgb: Array, size: Size) -> Array:
-    """To (height, width) by Pillow's bilinear filter, which unlike OpenCV's averages when it shrinks."""
-    return np.array(Image.fromarray(rgb).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+def resize(image: Array, size: Size, how: Image.Resampling = Image.Resampling.BILINEAR) -> Array:
+    """To (height, width) by one of Pillow's filters, which unlike OpenCV's average when they shrink."""
+    return np.array(Image.fromarray(image).resize(size[::-1], how))
+
+
+resize_image = partial(resize, how=Image.Resampling.BICUBIC)
+resize_ids = partial(resize, how=Image.Resampling.NEAREST)
 
 
 def resized_size(size: Size, setting: Resize) -> Size:

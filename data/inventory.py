@@ -1,32 +1,56 @@
-"""Accounting for the images below a data set's folder that no split uses."""
+"""The files below a data set's folder that are in no sample: which are harmless, and what to say of the others."""
 
-import os
+import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Collection, Sequence
 
-from onecard.data.files import IMAGE_SUFFIXES, walk
-from onecard.messages import notice
+from onecard.data.files import IMAGE_SUFFIXES
+from onecard.data.labels import is_a_mask
+from onecard.data.tree import Tree, folders_round, parts_of
+from onecard.messages import some
 
-_UNREAD = {".gif", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".exr", ".dng", ".cr2", ".nef", ".arw", ".psd", ".tga"}
-_MOST_NOTICES = 8
+# Litter, notes, code and weights. Names that start with a dot are never listed.
+HARMLESS = (
+    r"(^|/)(thumbs\.db|desktop\.ini|~\$.*|[^/.]*(readme|licen[cs]e|copying|citation|sums)[^/.]*(\.[\w.]*txt)?)$"
+    r"|\.(md|rst|pdf|cff|bib|md5|py|ipynb|m|sh|pt|pth|ckpt|safetensors|onnx)$"
+)
+_OTHER_FORMATS = r"\.(hei[cf]|avif|jxl|jp2|exr|dng|cr2|nef|arw|psd|tga|dcm|nii|mp4|mov|avi|mkv)"
+_MOST_GROUPS = 12
 
 
-def report_unused(root: Path, used: Iterable[object], data_name: str) -> None:
-    """One notice for each reason and each folder two levels down."""
-    known, unused = set(map(str, used)), defaultdict[tuple[str, tuple[str, ...]], list[str]](list)
-    for parts, names in walk(root):
-        prefix = str(root.joinpath(*parts, "_"))[:-1]
-        left = [name for name in names if prefix + name not in known]
-        for name in left:
-            if (suffix := os.path.splitext(name)[1].lower()) in _UNREAD:  # noqa: PTH122 (a Path would be slow)
-                unused[f"{suffix} files are not read, so save them as PNG", parts[:2]].append(prefix + name)
-            elif suffix in IMAGE_SUFFIXES or suffix == ".pfm":
-                elsewhere = f"data.name={data_name} does not read that folder, or not with these settings"
-                reason = "they have no partner, or no place in this layout" if len(left) < len(names) else elsewhere
-                unused[reason, parts[:2]].append(prefix + name)
-    groups = sorted(unused.items(), key=lambda item: -len(item[1]))
-    for (reason, _), files in groups[:_MOST_NOTICES]:
-        notice(f"{len(files):,} image(s), such as {files[0]}, are in no split: {reason}.")
-    if rest := [file for _, files in groups[_MOST_NOTICES:] for file in files]:
-        notice(f"For those reasons, {len(rest):,} more in other folders are in no split, such as {rest[0]}.")
+def describe_strays(tree: Tree, strays: Sequence[str], used: Collection[str]) -> str:
+    """Return one message that names the files, says what they look like, and gives the keys that use or ignore them."""
+    busy = {"", *(folder for file in used for folder in folders_round(file))}
+    groups = defaultdict[tuple[str, str, str], list[str]](list)
+    for file in strays:
+        # The outermost folder that holds nothing of use can be ignored whole.
+        idle = (folder[:-1] for folder in folders_round(file) if folder not in busy)
+        folder, _, suffix = parts_of(file)
+        groups[next(idle, folder), suffix, tree.doubts.get(file, "")].append(file)
+    lines, patterns = [], dict[str, None]()
+    for (place, suffix, doubt), files in list(groups.items())[:_MOST_GROUPS]:
+        lines.append(f"{some(files, 3)}: {doubt or _looks_like(tree, files[0], suffix)}.")
+        shared = f"{place}*{suffix}"
+        is_safe = len(files) > 3 and not any(each.startswith(place) and each.endswith(suffix) for each in used)
+        patterns |= dict.fromkeys([place] if place.rstrip("/") == place != "" else [shared] * is_safe or files[:3])
+    rest = f" So do {len(groups) - len(lines):,} more kinds or folders." * (len(groups) > len(lines))
+    return (
+        f"{len(strays):,} file(s) in {tree.root} belong to no sample. {' '.join(lines)}{rest}\nState the samples with "
+        "data.table=FILE.csv, starting from the one that `onecard data` writes. If these files mean nothing for this "
+        f"run, add: 'data.ignore={json.dumps(list(patterns), ensure_ascii=False, separators=(',', ':'))}'"
+    )
+
+
+def _looks_like(tree: Tree, file: str, suffix: str) -> str:
+    if suffix in IMAGE_SUFFIXES:
+        if is_a_mask(tree.root / file):
+            return "labels, it seems, without an image or of a second kind (data.labels=FOLDER chooses the labels)"
+        return "pictures without a partner, or without a place in this layout"
+    if re.fullmatch(_OTHER_FORMATS, suffix):
+        return f"{suffix} files are not read, so save them as PNG"
+    if re.fullmatch(r"\.(zip|tar|t?gz|bz2|xz|7z|rar)", suffix):
+        return "archives, which `onecard prepare` unpacks"
+    if suffix in (".json", ".xml"):
+        return "annotations, it seems. Only segmentation reads polygons: COCO's or labelme's, where there are no masks"
+    return "of no kind that this layout has"

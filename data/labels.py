@@ -12,15 +12,11 @@ from onecard.messages import UserError
 _LEAST_RAMPS = 0.25  # of the steps between neighbours. With one grey pixel on every edge it would be a half.
 
 
-def require_lossless(path: ImageFile) -> None:
+def read_numbers(path: ImageFile) -> Array | None:
+    """The values in a grey, 16-bit or palette image, or in an RGB one whose channels agree. None if it is in colour."""
     with opened(path) as image:
         if image.format in ("JPEG", "MPO"):
             raise UserError(f"{path} is a JPEG, which invents labels along every edge. Export the masks as PNG.")
-
-
-def read_numbers(path: ImageFile) -> Array | None:
-    """The values in a grey, 16-bit or palette image, or in an RGB one whose channels agree. None if it is in colour."""
-    require_lossless(path)
     stored = np.asarray(open_image(path))
     if stored.ndim == 3:
         if stored.shape[2] in (2, 4) and np.ptp(stored[..., -1]) and not np.ptp(stored[..., :-1]):

@@ -11,8 +11,9 @@ from typing import Self
 
 from PIL import Image
 
-from onecard.data.files import describe, files_below, read_json, written_atomically
+from onecard.data.files import describe, read_json, write_file
 from onecard.data.images import Array, encoded
+from onecard.data.tree import IMAGE, Tree
 from onecard.messages import UserError, notice
 
 MANIFEST = ".onecard-results.json"
@@ -31,12 +32,17 @@ def images_in(files: Sequence[Path], usage: str = "Give images or their folder."
     for file in files:
         found = [file]
         if file.is_dir():
-            ours = {path.parent / name for path in file.rglob(MANIFEST) for name in _manifest(path.parent)}
-            found = [path for path in files_below(file) if path not in ours]
+            ours = results_below(file)
+            found = [path for name, _ in Tree.of(file).find(f".*{IMAGE}") if (path := file / name) not in ours]
         if not found:
             raise UserError(f"There is no image in {file}, which holds {describe(file)}. {usage}")
         images |= {path.resolve(): path for path in found}
     return list(images.values())
+
+
+def results_below(folder: Path) -> set[Path]:
+    """Return the files that earlier commands wrote below a folder."""
+    return {path.parent / name for path in folder.rglob(MANIFEST) for name in _manifest(path.parent)}
 
 
 class Results:
@@ -57,9 +63,7 @@ class Results:
         data = content if isinstance(content, bytes) else encoded(content, path.suffix)
         if path.exists() and _digest(path.read_bytes()) not in (_digest(data), *self._earlier.get(name, ())[:1]):
             raise UserError(f"A result would overwrite {path}, which onecard did not write. Choose another out=.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with written_atomically(path, durable=False) as file:
-            file.write(data)
+        write_file(path, data, durable=False)
         self._own[name] = [_digest(data), of or self.command]
         self.written.append(path)
         return path
@@ -88,8 +92,7 @@ class Results:
                 f"{self.folder} also holds {len(others):,} earlier result(s) for other inputs, such as {min(others)}."
             )
         if self._own:
-            with written_atomically(self.folder / MANIFEST) as file:
-                file.write(json.dumps(others | self._own).encode())
+            write_file(self.folder / MANIFEST, json.dumps(others | self._own).encode())
 
 
 def _digest(data: bytes) -> str:

@@ -2,15 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from os.path import commonprefix
-from typing import TypeVar
 
 from onecard.data.seeds import Seeds
 from onecard.messages import notice
-
-T = TypeVar("T")
 
 USUAL_FRACTION = 0.1
 _WORDS = {
@@ -32,6 +30,7 @@ _COPY = re.compile(
 _SEEDS = Seeds(0).at("split")  # not the run's, so that runs with different seeds share one validation set
 
 
+@lru_cache(1024)
 def split_named(folder: str) -> str | None:
     """`val2017`, `Test_Set`, `val_from_train` and `DUTS-TE` name splits. `train_and_test` and `contest` do not."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder).lower()
@@ -64,65 +63,51 @@ def sources_of(names: Collection[str]) -> dict[str, str]:
 
 @dataclass
 class HoldOut:
-    """Whether a sample is held out follows from its name, so that no other file can change it.
+    """Whether a group of samples is held out follows from its name, so that no other file can change it.
 
     Args:
-        by: `data.split_by`. With `name` or `position`, files are found and split as the runs that have it began.
         names: Those that are held out. A run keeps them, and gives them back.
     """
 
     fraction: float | None = None
-    by: str = "source"
     names: list[str] | None = None
+    sources = staticmethod(sources_of)
 
-    @property
-    def by_position(self) -> bool:
-        return self.by == "position"
+    def choose(self, groups: Mapping[str, Hashable], least: int = 1) -> set[str]:
+        """Return the groups to validate on, with at least `least` on each side, or none.
 
-    def applies(self, train: Collection[T], val: Collection[T]) -> bool:
-        """A data set's own split stands, unless a fraction is given."""
-        return bool(train) and (self.fraction is not None or not val)
-
-    def split(self, items: Sequence[T], name: Callable[[T], str], least: int = 1) -> tuple[list[T], list[T]]:
-        """Into (train, val), each in the given order and with at least `least` names."""
-        names = list(map(name, items))
-        if self.fraction == 0 or len(items) < 2:
+        Args:
+            groups: Each name with its content. Copies stay on one side, whether their name or their content shows it.
+        """
+        if self.fraction == 0 or len(groups) < 2 * least:
             notice("Nothing is held out, so validation uses the training data: it shows fitting, not generalisation.")
-            return list(items), list(items)
-        fraction = self.fraction or USUAL_FRACTION
-        if self.by_position or len(set(names)) < 2 * least:
-            count = min(max(least, round(fraction * len(items))), len(items) - least)
-            held = set(_SEEDS.rng().permutation(len(items))[:count].tolist())
-            names = names if len(set(names)) == len(names) else [f"{each}#{at}" for at, each in enumerate(names)]
-            return self.keep(items, names, [names[at] for at in held])
+            return set()
+        return self.keep(groups, self._draw(groups, self.fraction or USUAL_FRACTION, least))
+
+    def _draw(self, groups: Mapping[str, Hashable], fraction: float, least: int) -> Iterable[str]:
         # Folders round all of the data do not count, so that a root one level higher gives the same split.
-        wrapper = commonprefix([each.rstrip("/") for each in names]).rfind("/") + 1  # noqa: RUF071 (cut at a slash)
-        sources = sources_of([each[wrapper:] for each in names]) if self.by == "source" else {}
-        sources = sources if len(set(sources.values())) >= 2 * least else {}
-        keys = {each: sources.get(each[wrapper:], each[wrapper:]) for each in names}
+        wrapper = commonprefix([each.rstrip("/") for each in groups]).rfind("/") + 1  # noqa: RUF071 (cut at a slash)
+        keys, firsts = {each: each[wrapper:] for each in groups}, dict[Hashable, str]()
+        sources = self.sources(keys.values())
+        by_name = {each: sources[key] for each, key in keys.items()}
+        by_content = {each: firsts.setdefault(groups[each], key) for each, key in by_name.items()}
+        keys = next(each for each in (by_content, by_name, keys) if len(set(each.values())) >= 2 * least)
         draws = {key: _SEEDS.at(key).value / 2**63 for key in keys.values()}
         count = min(max(least, sum(draw < fraction for draw in draws.values())), len(draws) - least)
-        # Copies that are added during a run join what it has held out.
-        own = {keys[each] for each in self.names or () if each in keys}
-        drawn = own or set(sorted(draws, key=draws.__getitem__)[:count])
-        chosen = [each for each in names if keys[each] in drawn]
-        self.names = [*(self.names or ()), *chosen] if own else self.names
-        return self.keep(items, names, chosen)
+        drawn = set(sorted(draws, key=draws.__getitem__)[:count])
+        return (each for each in groups if keys[each] in drawn)
 
-    def keep(self, items: Sequence[T], names: Sequence[str], held: Iterable[str]) -> tuple[list[T], list[T]]:
+    def keep(self, groups: Collection[str], held: Iterable[str]) -> set[str]:
         """Hold out `held`, unless the run has its own list."""
-        chosen = set(self.names or ()).intersection(names) or _under_another_root(self.names or (), names) or set(held)
+        chosen = set(self.names or ()).intersection(groups) or set(held)
         self.names = sorted(chosen.union(self.names or ()))
-        pairs = list(zip(items, names, strict=True))
-        return [item for item, name in pairs if name not in chosen], [item for item, name in pairs if name in chosen]
+        return chosen
 
 
-def _under_another_root(kept: Iterable[str], names: Iterable[str]) -> set[str]:
-    """The `names` that differ from one of `kept` only by the folders in front."""
+class ByPosition(HoldOut):
+    """Holds out an exact share of a list that never changes."""
 
-    def tails(name: str) -> list[str]:
-        return [name.split("/", at)[-1] for at in range(name.count("/") + 1)]
-
-    whole = set(kept)
-    ends = {tail for each in whole for tail in tails(each)}
-    return {name for name in names if name in ends or not whole.isdisjoint(tails(name))} if whole else set()
+    def _draw(self, groups: Mapping[str, Hashable], fraction: float, least: int) -> Iterable[str]:
+        names = list(groups)
+        count = min(max(least, round(fraction * len(names))), len(names) - least)
+        return [names[at] for at in _SEEDS.rng().permutation(len(names))[:count]]

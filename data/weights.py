@@ -10,14 +10,15 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from onecard.config.files import Settings, flatten
-from onecard.data.files import written_atomically
+from onecard.data.files import write_file
 from onecard.data.pickles import load_inertly
 from onecard.messages import UserError, notice, some, user_path
 
 CHECKPOINT_FORMAT = 1  # of exports too
+_STATE_KEYS = "state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights", "module"
 _EXPORT_KEY = "onecard"  # in a safetensors file's metadata
 
 
@@ -30,7 +31,7 @@ class Weights:
     """What a weight file holds."""
 
     path: Path
-    tensors: dict[str, Tensor]  # without DataParallel's `module.` prefix
+    tensors: dict[str, Tensor]  # without the prefixes of DataParallel and torch.compile
     settings: Settings | None  # the config that trained them, if the file is one of ours
     held_out: list[str] | None = None  # the names that its run validated on, where that was a draw
     optimizers: list[dict[str, Any]] | None = None
@@ -58,10 +59,15 @@ def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda fold
             content.get("buffers", {}),
         )
     if isinstance(content, Mapping):
-        for state in (content.get("state_dict"), content.get("model"), content):
+        for state in (*map(content.get, _STATE_KEYS), content):
             if isinstance(state, Mapping) and state and all(isinstance(value, Tensor) for value in state.values()):
-                return Weights(path, {str(key).removeprefix("module."): value for key, value in state.items()}, None)
+                return Weights(path, {bare_key(str(key)): value for key, value in state.items()}, None)
     raise UserError(f"{path} holds no state dict. Give a checkpoint of onecard's, or the authors' file as downloaded.")
+
+
+def bare_key(key: str) -> str:
+    """Return a key without what DataParallel and torch.compile put in it."""
+    return key.replace("_orig_mod.", "").removeprefix("module.")
 
 
 def is_checkpoint(content: Any, path: Path) -> bool:
@@ -96,8 +102,7 @@ def write_export(path: Path, state: Mapping[str, Any], buffers: Mapping[str, Ten
         for key, tensor in {**state, **buffers}.items()
         if key not in extra
     }
-    with written_atomically(path) as file:
-        file.write(safetensors.torch.save(packed, {"format": "pt", _EXPORT_KEY: about}))
+    write_file(path, safetensors.torch.save(packed, {"format": "pt", _EXPORT_KEY: about}))
 
 
 def _load_safetensors(path: Path) -> Any:
@@ -124,55 +129,3 @@ def load_file(path: Path) -> Any:
         return load_inertly(path)
     except Exception as error:  # a damaged file can make the reader fail in any way
         raise DamagedFile(f"{path} is damaged or is not a PyTorch file ({error}). Fetch or copy it again.") from error
-
-
-def split_by_prefix(tensors: Mapping[str, Tensor], *prefixes: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return the tensors whose keys start with one of the prefixes, and the others."""
-    chosen = {key: value for key, value in tensors.items() if key.startswith(prefixes)}
-    return chosen, {key: value for key, value in tensors.items() if key not in chosen}
-
-
-def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
-    """Return the file's tensors for fine-tuning. A part in `prefixes` that is missing or of another size starts
-    anew.
-    """
-    tensors = dict(weights.tensors)
-    for prefix in prefixes:
-        own, _ = split_by_prefix(model.state_dict(), prefix)
-        if any(key not in tensors or tensors[key].shape != own[key].shape for key in own if own[key].ndim):
-            notice(f"{weights.path} has no {prefix.rstrip('.')} of this network's size, so that part starts anew.")
-            tensors |= own
-    return tensors
-
-
-def unused_parts(model: nn.Module) -> dict[str, Tensor]:
-    """Return the frozen parameters, such as a backbone's ImageNet classifier. They never run, so a file need not
-    match.
-    """
-    return {key: each.detach() for key, each in model.named_parameters() if not each.requires_grad}
-
-
-def load_into(model: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Load every tensor, or explain how the file and the network differ."""
-    own = model.state_dict()
-    # Files from before torch 0.4.1 have no batch counters.
-    state = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")} | dict(tensors)
-    faults = {
-        "Missing from the file": [key for key in own if key not in state],
-        "Not in the network": [key for key in state if key not in own],
-        "Of another shape": [
-            f"{key} ({list(state[key].shape)} in the file, {list(value.shape)} here)"
-            for key, value in own.items()
-            if isinstance(value, Tensor) and key in state and state[key].shape != value.shape
-        ],
-    }
-    if any(faults.values()):
-        details = "".join(f"\n  {fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys)
-        raise UserError(f"{path} holds the weights of another network. Check --config and the model.* keys.{details}")
-    if broken := [key for key, value in own.items() if _has_nan(state[key]) and not _has_nan(value)]:
-        raise UserError(f"{path} has NaN in {some(broken, 3)}. Use weights from before its training diverged.")
-    model.load_state_dict(state)
-
-
-def _has_nan(value: Any) -> bool:
-    return isinstance(value, Tensor) and bool(value.isnan().any())

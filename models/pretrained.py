@@ -4,9 +4,10 @@ from pathlib import Path
 
 from torch import nn
 
-from onecard.data.weights import Weights, load_into, read_weights, split_by_prefix
+from onecard.data.weights import Weights, read_weights
 from onecard.messages import UserError, log, user_path
 from onecard.models.backbones import first_line, timm_config
+from onecard.models.loading import load_into, split_by_prefix, unwrapped
 
 
 def backbone_weights(backbone: str, pretrained: bool | str) -> Weights | None:
@@ -59,7 +60,7 @@ def load_backbone(network: nn.Module, backbone: str, pretrained: bool | str) -> 
         return
     names = vars(network)["pretrained_cfg"]["classifier"]
     classifier = [f"{name}." for name in ([names] if isinstance(names, str) else names)]
-    _, loaded = split_by_prefix(weights.tensors, *classifier)
+    _, loaded = split_by_prefix(unwrapped(network, weights).tensors, *classifier)
     kept, _ = split_by_prefix(network.state_dict(), *classifier)
     try:
         load_into(network, loaded | kept, weights.path)

@@ -27,7 +27,7 @@ COMMANDS = {
     "plan": "say whether a run fits memory.card, how, and in how many hours",
     "verify": "check the planned step against the plain one, in float64 on small inputs",
     "bench": "compare memory tricks side by side",
-    "data": "check every file of a data set, and picture some training samples",
+    "data": "check every file of a data set, write its table of samples, and picture some of them",
     "prepare": "unpack a data set's ARCHIVES into data.root, say what is missing, and cache what training needs",
     "compare": "show RUNS side by side: settings, metrics over seeds, time, memory and curves",
     "export": "write weights=FILE and its config as one safetensors file, or the network as out=NAME.onnx",

@@ -14,8 +14,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from onecard.data.weights import load_file, load_into, read_weights
+from onecard.data.weights import load_file, read_weights
 from onecard.messages import UserError
+from onecard.models.loading import load_into, unwrapped
 from tests.helpers import outcome
 
 
@@ -43,6 +44,24 @@ def test_state_dicts_load_in_any_wrapper(legacy, wrap):
     load_into(target, weights.tensors, weights.path)
 
     assert torch.equal(target.weight, source.weight)
+
+
+@pytest.mark.parametrize("key", ["model_state_dict", "net", "state_dict"])
+@pytest.mark.parametrize("prefix", ["", "_orig_mod.", "module._orig_mod.", "model.", "net._orig_mod.student."])
+def test_weights_load_as_trainers_save_them(key, prefix):
+    source, target = network(), network()
+    state = {prefix + name: value for name, value in source.state_dict().items()}
+    if prefix.endswith(("model.", "student.")):
+        state["criterion.weight"] = torch.ones(3)
+    torch.save({key: state, "optimizer_state_dict": {"state": {}}, "epoch": 2}, "theirs.pt")
+    load_into(target, unwrapped(target, read_weights("theirs.pt")).tensors, Path("theirs.pt"))
+    torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+def test_of_two_networks_in_one_file_neither_is_guessed():
+    torch.save(nn.ModuleDict({"teacher": network(), "student": network()}).state_dict(), "both.pt")
+    with pytest.raises(UserError, match="Not in the network: teacher"):
+        load_into(network(), unwrapped(network(), read_weights("both.pt")).tensors, Path("both.pt"))
 
 
 def network():

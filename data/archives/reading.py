@@ -11,22 +11,23 @@ import zipfile
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, Self
 
+from onecard.data.splits import split_named
 from onecard.messages import UserError
 
 BLOCK = 2**20
+# A browser adds a number in brackets to a second download.
 _NAME = re.compile(
-    r"(?P<whole>(?P<stem>.+?)\.(?P<kind>zip|7z|rar|tgz|tbz2?|txz|tar(?: ?\(\d+\))?(?:\.(?:gz|bz2|xz))?))"
+    r"(?P<whole>(?P<stem>.+?)(?: ?\(\d+\))?\.(?P<kind>zip|7z|rar|tgz|tbz2?|txz|tar(?: ?\(\d+\))?(?:\.(?:gz|bz2|xz))?))"
     r"(?:\.(?:part[-_.]?)?(?P<part>\d{1,3}|a[a-z]))?",
     re.IGNORECASE,
 )
-_COPY_NUMBER = re.compile(r" ?\(\d+\)$")  # which a browser adds to a second download
 _NOTE = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, UnicodeDecodeError)
 
@@ -37,7 +38,6 @@ class Member:
 
     name: str  # a relative path with forward slashes, which never leads upwards
     size: int
-    crc: int | None  # where the archive stores it
     blocks: Callable[[], Iterator[bytes]]
 
 
@@ -49,8 +49,13 @@ class ArchiveFile:
     stem: str
     kind: str
     parts: tuple[Path, ...]
-    into: str = ""  # the folder below `data.root` that it is unpacked into
+    into: str | None = None  # the folder below `data.root` that it is unpacked into, if it is a known download
     only: str = ""  # its one folder that is unpacked, if not all are
+
+    @property
+    def size(self) -> int:
+        """Its bytes on the disk."""
+        return sum(part.stat().st_size for part in self.parts)
 
     def target(self, member: str) -> str | None:
         """Return a member's path below `data.root`, or None if it is not unpacked."""
@@ -61,9 +66,10 @@ class ArchiveFile:
             parts = parts[parts.index(self.only) :]
         if len(parts) == 1 and _NOTE.fullmatch(member):  # each archive of a data set may bring its own
             parts = [f"{self.stem}-{member}"]
-        if parts[0].lower() == self.into.lower():  # the archive has that folder itself
-            del parts[0]
-        return PurePosixPath(self.into, *parts).as_posix()
+        # train.zip and val.zip may both have images/ at their top, and then only their names tell them apart.
+        is_a_split = self.into is None and split_named(self.stem) and not any(map(split_named, parts[:-1]))
+        into = self.stem if is_a_split else self.into or ""
+        return PurePosixPath(into, *parts[parts[0].lower() == into.lower() :]).as_posix()  # it may have that folder
 
     def members(self) -> Iterator[Member]:
         """Yield the files in the order in which they are stored, or raise a UserError that names the archive."""
@@ -87,7 +93,10 @@ class ArchiveFile:
                     )
                 if not info.filename.endswith(("/", "\\")):
                     blocks = partial(self._blocks, archive.open, info)
-                    yield Member(self._safe(info.filename), info.file_size, info.CRC, blocks)
+                    name = info.filename
+                    with suppress(UnicodeError):  # macOS writes UTF-8 without the flag that says so
+                        name = name if info.flag_bits & 0x800 else name.encode("cp437").decode()
+                    yield Member(self._safe(name), info.file_size, blocks)
 
     def _tar_members(self) -> Iterator[Member]:
         with io.BufferedReader(_Joined(self.parts), BLOCK) as file:
@@ -111,7 +120,7 @@ class ArchiveFile:
             for info in archive:
                 if info.isfile():
                     blocks = partial(self._blocks, archive.extractfile, info)
-                    yield Member(self._safe(info.name), info.size, None, blocks)
+                    yield Member(self._safe(info.name), info.size, blocks)
                 elif not info.isdir():
                     raise self._not_a_file(info.name)
             # Reading to the end verifies the compression's checksum, and finds a hole in an unfinished download.
@@ -158,14 +167,12 @@ def archive_at(path: Path) -> ArchiveFile | None:
     if not (found := _NAME.fullmatch(path.name)):
         return None
     parts = _parts_of(path.parent, found["whole"]) if found["part"] else (path,)
-    return ArchiveFile(
-        path.with_name(found["whole"]), _COPY_NUMBER.sub("", found["stem"]), found["kind"].lower(), parts
-    )
+    return ArchiveFile(path.with_name(found["whole"]), found["stem"], found["kind"].lower(), parts)
 
 
 def stem_of(name: str) -> str | None:
     """Return an archive's name without its endings, in lower case. None for any other file."""
-    return _COPY_NUMBER.sub("", found["stem"]).lower() if (found := _NAME.fullmatch(name)) else None
+    return found["stem"].lower() if (found := _NAME.fullmatch(name)) else None
 
 
 def _parts_of(folder: Path, whole: str) -> tuple[Path, ...]:

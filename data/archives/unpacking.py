@@ -1,42 +1,29 @@
-"""Unpacking archives into a folder. All checks come before the first write, and a file appears whole or not at all."""
+"""Unpacking archives into a folder. Each is read once, into a hidden folder, and its files are then moved into place.
+
+So an archive that is refused leaves nothing behind, and a file appears whole or not at all.
+"""
 
 import hashlib
 import json
 import os
 import shutil
-import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from onecard.data.archives.reading import BLOCK, ArchiveFile, Member, stem_of
-from onecard.data.files import read_json, written_atomically
+from onecard.data.archives.reading import ArchiveFile, Member, stem_of
+from onecard.data.files import read_json, write_file, written_atomically
 from onecard.messages import UserError, gib, log, notice, some
 
 RECORDS = ".onecard-archives"  # in the target: which archives are unpacked, and which were begun
-_PARTIAL = ".onecard-partial"  # the file that is being written
 _UNFINISHED = ".unfinished"
-_DISK_BLOCK = 4096  # the least that a file or a folder takes
+_DISK_BLOCK = 4096  # the least that a file takes
+_MOST_RATIO, _ANY_RATIO = 200, 2**26  # of unpacked to packed size; up to so many bytes, any will do
+_BZIP2_RATE, _DISK_RATE = 10e6, 100e6  # bytes of an archive in a second
 ShowProgress = Callable[[Iterable[Any], int, str], Iterable[Any]]  # (items, total or 0 if unknown, title) -> the items
-
-
-class Content(NamedTuple):
-    """A file's size and checksum, by which two files are compared."""
-
-    size: int
-    crc: int
-
-
-@dataclass
-class _Survey:
-    archive: ArchiveFile
-    files: dict[str, Content]  # by their paths below the target
-    absent: set[str]
 
 
 def unpack(archives: Sequence[ArchiveFile], root: Path, counted: ShowProgress) -> dict[str, int]:
@@ -48,24 +35,31 @@ def unpack(archives: Sequence[ArchiveFile], root: Path, counted: ShowProgress) -
     if os.path.lexists(root) and not root.is_dir():
         raise UserError(f"data.root={root} is not a folder. Give the archives after the settings, without a key.")
     written = {str(each.path): 0 for each in archives}
-    surveys = []
-    for archive in archives:
-        if _is_unpacked(archive, root):
-            log.info(f"{archive.path} is already unpacked.")
-        else:
-            surveys.append(_survey(archive, root, counted))
-    if not surveys:
-        return written
-    _require_agreement(surveys)
-    _require_room(surveys, root)
-    (root / RECORDS).mkdir(parents=True, exist_ok=True)
+    waiting = [each for each in archives if not _is_unpacked(each, root)]
+    log.info(f"{len(archives) - len(waiting)} of {len(archives)} archive(s) are already unpacked.")
+    # Without decompressing it, all that is known of a compressed tar is that it needs at least its own size.
+    sizes = (
+        (size for _, _, size in _members(each, root)) if each.kind in ("zip", "tar") else [each.size]
+        for each in waiting
+    )
+    _require_room(sum(map(sum, sizes)), root)
+    seconds = sum(each.size / (_BZIP2_RATE if "bz" in each.kind else _DISK_RATE) for each in waiting)
+    log.info(f"Unpacking the others into {root} takes roughly {seconds / 60:,.0f} minute(s).")
+    is_new, marks = not root.exists(), [_record_of(each, root, _UNFINISHED) for each in waiting]
+    _require_inside(root / RECORDS, root)
     try:
         with FileLock(root / RECORDS / "lock", blocking=False):
-            for survey in surveys:  # all first, so that a stop between two archives is known as one
-                _write_record(_record_of(survey.archive, root, _UNFINISHED), {"archive": survey.archive.path.name})
-            return written | {str(survey.archive.path): _write_files(survey, root, counted) for survey in surveys}
+            for archive, mark in zip(waiting, marks, strict=True):  # all first, so that a stop between two is known
+                write_file(mark, json.dumps({"archive": archive.path.name}).encode())
+            return written | {str(each.path): _unpack(each, root, counted) for each in waiting}
     except Timeout as error:
         raise UserError(f"Another `onecard prepare` is writing to {root}. Wait until it has finished.") from error
+    except UserError:
+        for mark in marks:
+            mark.unlink(missing_ok=True)
+        if is_new and len(list(root.iterdir())) == 1:
+            shutil.rmtree(root)
+        raise
 
 
 def unfinished(root: Path) -> list[str]:
@@ -77,104 +71,76 @@ def unfinished(root: Path) -> list[str]:
     ]
 
 
-def _survey(archive: ArchiveFile, root: Path, counted: ShowProgress) -> _Survey:
-    """List an archive, and compare it with what is in the target."""
-    path, files = archive.path, dict[str, Content]()
-    log.info(f"Checking {path}.")
-    for member in counted(archive.members(), 0, "Checking"):
-        if (name := archive.target(member.name)) is None:
-            continue
-        if {RECORDS, _PARTIAL}.intersection(name.lower().split("/")):
-            continue  # someone has packed a folder that was prepared, with its records
-        content = Content(member.size, _crc(member.blocks()) if member.crc is None else member.crc)
-        if files.setdefault(name, content) != content:
-            raise UserError(f"{path} holds two different files named {member.name}. Unpack it yourself, and keep one.")
-    if not files:
-        raise UserError(f"{path} holds no files of this data set. Download it again.")
-    absent = {name for name in files if not os.path.lexists(root / name)}
-    if differing := [str(root / name) for name in files if name not in absent and not _holds(root / name, files[name])]:
-        raise _in_the_way(differing, path)
-    for folder in _folders_of(absent) | {RECORDS}:
-        if os.path.lexists(root / folder) and not (root / folder).is_dir():
-            raise _in_the_way([str(root / folder)], path)
-        _require_inside(root / folder, root)
-    return _Survey(archive, files, absent)
+def _members(archive: ArchiveFile, root: Path) -> Iterator[tuple[str, Member, int]]:
+    """Yield each file that is unpacked, with its path below `root` and the room that it needs there."""
+    total, most = 0, max(_ANY_RATIO, _MOST_RATIO * archive.size)
+    for member in archive.members():
+        if (total := total + member.size) > most:
+            raise UserError(
+                f"{archive.path} unpacks to more than {_MOST_RATIO} times its size, which is the limit. If you trust "
+                "it, unpack it into data.root yourself."
+            )
+        # Someone may have packed a folder that was prepared, with its records.
+        if (name := archive.target(member.name)) and RECORDS not in name.lower().split("/"):
+            yield name, member, 0 if os.path.lexists(root / name) else member.size + _DISK_BLOCK
 
 
-def _require_agreement(surveys: Sequence[_Survey]) -> None:
-    """Raise a UserError if two archives, or one, need one path for different things."""
-    owners: dict[str, _Survey] = {}
-    folders = _folders_of(name for survey in surveys for name in survey.files)
-    for survey in surveys:
-        path = survey.archive.path
-        for name, content in survey.files.items():
-            if (owner := owners.setdefault(name, survey)).files[name] != content:
-                raise UserError(
-                    f"{owner.archive.path} and {path} both hold {name}, with different contents. Give only "
-                    "one of them, or prepare each into a data.root of its own."
-                )
-            if name in folders:
-                raise UserError(f"{name} is a file in {path}, but is needed as a folder too. Unpack it yourself.")
+def _unpack(archive: ArchiveFile, root: Path, counted: ShowProgress) -> int:
+    stage, names, new = root / RECORDS / "stage", [], []
+    shutil.rmtree(stage, ignore_errors=True)  # left by a kill
+    try:
+        for name, member, size in counted(_members(archive, root), 0, archive.path.name):
+            names.append(name)
+            _require_inside((root / name).parent, root)
+            if not size or (stage / name).exists():  # there, on a disk that ignores letter case, under another name
+                _require_same(stage / name if size else root / name, member, archive)
+                continue
+            _require_room(size, root)
+            (stage / name).parent.mkdir(parents=True, exist_ok=True)
+            with written_atomically(stage / name) as file:
+                file.writelines(member.blocks())
+            new.append(name)
+        if not names:
+            raise UserError(f"{archive.path} holds no files of this data set. Download it again.")
+        for name in new:
+            os.renames(stage / name, root / name)
+    except OSError as error:
+        raise UserError(
+            f"Cannot unpack {archive.path}: {error}. Check the disk's space, the folder's permissions, and that no "
+            "file has the name of one of its folders."
+        ) from error
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+    write_file(
+        _record_of(archive, root), json.dumps({"files": names, "state": _state_of(archive, root, names)}).encode()
+    )
+    _record_of(archive, root, _UNFINISHED).unlink(missing_ok=True)
+    if inner := [str(root / name) for name in names if stem_of(name)]:
+        notice(f"{archive.path} held archives: {some(inner)}. If the data are in them, prepare those next.")
+    return len(new)
 
 
-def _require_room(surveys: Sequence[_Survey], root: Path) -> None:
-    sizes = {name: survey.files[name].size for survey in surveys for name in survey.absent}
-    needed = _DISK_BLOCK * (sum(-(-size // _DISK_BLOCK) for size in sizes.values()) + len(_folders_of(sizes)))
+def _require_room(needed: int, root: Path) -> None:
     real = root.resolve()
     free = shutil.disk_usage(next(each for each in (real, *real.parents) if each.exists())).free
     if needed > free:
         raise UserError(
-            f"Unpacking needs {gib(needed)}, but the disk of {root} has {gib(free)} free, so nothing was unpacked. "
-            "Free some space, or give a data.root on another disk."
+            f"Unpacking needs at least {gib(needed)} more, but the disk of {root} has {gib(free)} free, so nothing was "
+            "unpacked from this archive. Free some space, or give a data.root on another disk."
         )
 
 
-def _write_files(survey: _Survey, root: Path, counted: ShowProgress) -> int:
-    archive, count = survey.archive, 0
-    if survey.absent:
-        size = sum(survey.files[name].size for name in survey.absent)
-        log.info(f"Unpacking {len(survey.absent):,} file(s), {gib(size)}, from {archive.path} into {root}.")
-        for member in counted(archive.members(), len(survey.files), "Unpacking"):
-            if not (name := archive.target(member.name)) or name not in survey.absent:
-                continue
-            if not os.path.lexists(root / name):
-                _write_file(member, root / name, root)
-                count += 1
-            elif not _holds(root / name, survey.files[name]):  # as on a disk that ignores letter case
-                raise _in_the_way([str(root / name)], archive.path)
-    names = sorted(survey.files)
-    _write_record(_record_of(archive, root), {"files": names, "state": _state_of(archive, root, names)})
-    _record_of(archive, root, _UNFINISHED).unlink(missing_ok=True)
-    if inner := [str(root / name) for name in names if stem_of(PurePosixPath(name).name)]:
-        notice(f"{archive.path} held archives: {some(inner)}. If the data are in them, prepare those next.")
-    return count
-
-
-def _write_file(member: Member, path: Path, root: Path) -> None:
-    temporary = path.with_name(_PARTIAL)
-    _require_inside(path.parent, root)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.unlink(missing_ok=True)  # left by a kill
-        with temporary.open("xb") as file:
-            file.writelines(member.blocks())
-            file.flush()
-            os.fsync(file.fileno())  # or a power cut could leave an empty file under the final name
-        temporary.replace(path)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write {path}: {error.strerror}. What is unpacked so far is kept. Check the disk's space and the "
-            "folder's permissions, and run the same command again."
-        ) from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink(missing_ok=True)
+def _require_same(path: Path, member: Member, archive: ArchiveFile) -> None:
+    with path.open("rb") as file:
+        if any(file.read(len(block)) != block for block in member.blocks()) or file.read(1):
+            raise UserError(
+                f"A file differs from that in {archive.path}, and is not overwritten: {path}. Move it away, leave that "
+                "archive out, or give another data.root."
+            )
 
 
 def _is_unpacked(archive: ArchiveFile, root: Path) -> bool:
-    """Return whether neither the archive nor its files have changed since it was unpacked. Reading it may take
-    hours.
-    """
+    """Return whether neither the archive nor its files have changed since it was unpacked, which may take hours."""
     with suppress(UserError, OSError, KeyError, TypeError):  # without a sound record, the files are compared
         record = read_json(_record_of(archive, root))
         is_finished = not _record_of(archive, root, _UNFINISHED).exists()
@@ -186,33 +152,9 @@ def _record_of(archive: ArchiveFile, root: Path, suffix: str = ".json") -> Path:
     return root / RECORDS / f"{archive.stem.lower()}{suffix}"
 
 
-def _write_record(path: Path, record: dict[str, Any]) -> None:
-    with written_atomically(path) as file:
-        file.write(json.dumps(record).encode())
-
-
 def _state_of(archive: ArchiveFile, root: Path, names: Iterable[str]) -> str:
     stats = (path.stat() for path in (*archive.parts, *(root / name for name in names)))
     return hashlib.sha256(str([(each.st_size, each.st_mtime_ns) for each in stats]).encode()).hexdigest()
-
-
-def _holds(path: Path, content: Content) -> bool:
-    if not path.is_file() or path.stat().st_size != content.size:
-        return False
-    with path.open("rb") as file:
-        return _crc(iter(partial(file.read, BLOCK), b"")) == content.crc
-
-
-def _crc(blocks: Iterable[bytes]) -> int:
-    crc = 0
-    for block in blocks:
-        crc = zlib.crc32(block, crc)
-    return crc
-
-
-def _folders_of(names: Iterable[str]) -> set[str]:
-    innermost = {name.rpartition("/")[0] for name in names}
-    return {str(folder) for each in innermost for folder in PurePosixPath(each, "_").parents}
 
 
 def _require_inside(folder: Path, root: Path) -> None:
@@ -221,10 +163,3 @@ def _require_inside(folder: Path, root: Path) -> None:
             f"{folder} leads by a link to {folder.resolve()}, outside data.root, where nothing is written. Remove "
             "the link, or leave that archive out."
         )
-
-
-def _in_the_way(files: list[str], archive: Path) -> UserError:
-    return UserError(
-        f"{len(files):,} file(s) differ from those in {archive}, and are not overwritten: {some(files, 3)}. Move "
-        "them away, leave that archive out, or give another data.root."
-    )

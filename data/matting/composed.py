@@ -3,151 +3,113 @@
 They are found as they are distributed, and as other matting repositories prepare them.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from onecard.data.files import images_by_stem, read_json, read_text, subfolders
-from onecard.data.matting.plain import ROLES, find_plain
-from onecard.data.matting.scene import Files
+from onecard.data.files import holding, read_json, read_text
+from onecard.data.matting.plain import find_own
+from onecard.data.tree import IMAGE, Row, Tree, parts_of
 from onecard.messages import UserError, notice, some
 
-_PHOTO_FOLDERS = ("train2014", "train2017", "jpegimages")  # COCO's and PASCAL VOC's
 _COCO_PREFIX = "COCO_train2014_"  # which train2017 drops from the same pictures
-_LEAVES = {*_PHOTO_FOLDERS, *(name for role in ROLES.values() for name in role.folders)}  # large, and hold no folders
-
-
-@dataclass(frozen=True)
-class ListedSplit:
-    """The names that belong to a benchmark's training or test set."""
-
-    folder: str
-    foreground_list: str
-    background_list: str
-    records: str  # mmagic's list of stored composites
-    suffix: str  # of the default network's folders: fg, mask, bg and merged
-    backgrounds: str  # where to get them
-
-
-_COCO = "COCO's train2014 (or train2017) images from cocodataset.org"
-_VOC = "PASCAL VOC 2012's trainval archive (VOCdevkit)"
-PARTS = {
-    "composition1k": {
-        "train": ListedSplit(
-            "training_set", "training_fg_names.txt", "training_bg_names.txt", "training_list.json", "", _COCO
-        ),
-        "test": ListedSplit("test_set", "test_fg_names.txt", "test_bg_names.txt", "test_list.json", "_test", _VOC),
-    },
-    "distinctions646": {
-        "train": ListedSplit("train", "fg_train.txt", "bg_train.txt", "training_list.json", "", _COCO),
-        "test": ListedSplit("test", "fg_test.txt", "bg_test.txt", "test_list.json", "_test", _VOC),
-    },
+_BACKGROUNDS = {
+    "train": "COCO's train2014 (or train2017) images from cocodataset.org",
+    "test": "PASCAL VOC 2012's trainval archive (VOCdevkit)",
 }
+# Patterns for what belongs to a split: its folder, and its list of foregrounds or backgrounds.
+_FOLDER, _LIST = "{}(?:ing_set|_set)?", "{0}(?:ing)?_{1}_names.txt|{1}_{0}.txt"
 
 
-class CompositeFolder:
-    """A folder, searched once. Each part is read on its own, since many people have only the test set."""
+def find_composed(tree: Tree, data: Any) -> list[Row]:
+    """A fault in one part spares the other, since many people have only the test set."""
+    rows = []
+    for split in _BACKGROUNDS:
+        try:
+            found = _find(tree, split)
+        except UserError as error:
+            tree.problems.append(str(error))
+            continue
+        names = [f"{parts_of(row['alpha'])[1]}/{parts_of(row.get('bg') or row['image'])[1]}" for row in found]
+        names = names if len(set(names)) == len(names) else [f"{each}#{at}" for at, each in enumerate(names)]
+        rows += [row | {"split": split, "group": name} for row, name in zip(found, names, strict=True)]
+    return rows
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
 
-    @cached_property
-    def folders(self) -> list[Path]:
-        level, found = [self.root], [self.root]
-        for _ in range(5):
-            level = [child for folder in level if folder.name.lower() not in _LEAVES for child in subfolders(folder)]
-            found += level
-        return found
+def _find(tree: Tree, split: str) -> list[Row]:
+    if records := tree.first(f"{split}(ing)?_list.json"):  # mmagic's
+        return _from_records(tree, records)
+    if listing := tree.first(_LIST.format(split, "bg")):
+        return list(_from_lists(tree, split, tree.root / listing))
+    # GCA's test set has no folder of the usual name round it.
+    stored = tree.first(f"{_FOLDER.format(split)}/(.*/)?merged/.*") or tree.first("alpha_copy/.*") * (split == "test")
+    base = parts_of(parts_of(stored)[0][:-1])[0]
+    return [row for row in find_own(tree.where(lambda file: stored and file.startswith(base))) if "alpha" in row]
 
-    def find(self, part: ListedSplit) -> list[Files]:
-        if records := self._file(part.records):
-            return _from_records(records)
-        if listing := self._file(part.background_list):
-            return self._from_lists(part, listing)
-        stored = [folder.parent for folder in self._inside(part, "merged")]
-        if not stored and part.suffix:  # GCA's test set has no folder of the usual name round it
-            stored = [folder.parent for folder in self._named("alpha_copy")]
-        return find_plain(stored[0]).get("train", []) if stored else []
 
-    def _from_lists(self, part: ListedSplit, listing: Path) -> list[Files]:
-        def files(inside: tuple[str, ...], prepared: str) -> dict[str, Path]:
-            outside = [folder for folder in self._named(prepared + part.suffix) if not self._in_a_part(folder)]
-            return images_by_stem([*self._inside(part, *inside), *outside])
+def _from_lists(tree: Tree, split: str, listing: Path) -> Iterator[Row]:
+    def images(folders: str) -> dict[str, str]:
+        return {found["stem"]: file for file, found in tree.find(f"(?:{folders})/(?P<stem>.+){IMAGE}")}
 
-        foregrounds, mattes = files(("fg",), "fg"), files(("alpha", "gt"), "mask")
-        merged, trimaps = files(("merged",), "merged"), files(("trimaps", "trimap"), "trimaps")
-        if not foregrounds and not mattes:
-            return []  # the lists are often copied without the pictures
-        photos = images_by_stem(self._named(*_PHOTO_FOLDERS)) | files(("bg",), "bg")
+    def files(inside: str, prepared: str) -> dict[str, str]:
+        outside = images(prepared + "_test" * (split == "test")).items()  # the default network's folders
+        in_a_part = re.compile(r"(?i)(^|/)(train|training_set|test|test_set)/").search
+        return images(f"{_FOLDER.format(split)}/(?:.*/)?(?:{inside})") | {
+            stem: file for stem, file in outside if not in_a_part(file)
+        }
 
-        order = self._file(part.foreground_list)
-        stems, backgrounds = _stems(order) if order else sorted(foregrounds), _stems(listing)
-        if not stems or not backgrounds or len(backgrounds) % len(stems):
-            raise UserError(
-                f"{listing} names {len(backgrounds):,} backgrounds, which {len(stems):,} foregrounds cannot share "
-                "equally. Restore the lists and the foregrounds from the data set's archive."
-            )
-        if lost := [stem for stem in stems if stem not in mattes or not (stem in foregrounds or merged)]:
-            raise UserError(
-                f"{self.root} lacks the foreground or the matte of {some(lost)}. Unpack the data set again."
-            )
+    foregrounds, mattes = files("fg", "fg"), files("alpha|gt", "mask")
+    merged, trimaps = files("merged", "merged"), files("trimaps?", "trimaps")
+    if not foregrounds and not mattes:
+        return  # the lists are often copied without the pictures
+    photos, order = images("train201[47]|jpegimages") | files("bg", "bg"), tree.first(_LIST.format(split, "fg"))
+    stems, backgrounds = _stems(tree.root / order) if order else sorted(foregrounds), _stems(listing)
+    if not stems or not backgrounds or len(backgrounds) % len(stems):
+        raise UserError(
+            f"{listing} names {len(backgrounds):,} backgrounds, which {len(stems):,} foregrounds cannot share "
+            "equally. Restore the lists and the foregrounds from the data set's archive."
+        )
+    if lost := [stem for stem in stems if stem not in mattes or not (stem in foregrounds or merged)]:
+        raise UserError(f"{tree.root} lacks the foreground or the matte of {some(lost)}. Unpack the data set again.")
 
-        found, absent = [], []
-        for index, name in enumerate(backgrounds):
-            i, j = divmod(index, len(backgrounds) // len(stems))
-            stem, own = stems[i], f"{stems[i]}_{j}"
-            photo = photos.get(name) or photos.get(name.removeprefix(_COCO_PREFIX)) or photos.get(own)
-            if photo and stem in foregrounds:
-                found.append(Files(mattes[stem], None, foregrounds[stem], photo, trimaps.get(own)))
-            elif image := merged.get(own) or merged.get(f"{i}_{index}"):
-                found.append(Files(mattes[stem], image, trimap=trimaps.get(own)))
-            else:
-                absent.append(name)
-        if absent:
-            raise UserError(
-                f"{len(absent):,} of the backgrounds in {listing} are not below {self.root}: {some(absent, 2)}. "
-                f"Unpack {part.backgrounds} there, or link to that folder from there."
-            )
-        if any(each.image for each in found):
-            notice(f"Backgrounds of {listing} are missing, so stored composites stand in. They may not be official.")
-        return found
-
-    def _file(self, name: str) -> Path | None:
-        return next((folder / name for folder in self.folders if (folder / name).is_file()), None)
-
-    def _named(self, *names: str) -> list[Path]:
-        return [folder for folder in self.folders if folder.name.lower() in names]
-
-    def _inside(self, part: ListedSplit, *names: str) -> list[Path]:
-        return [folder for folder in self._named(*names) if part.folder in self._above(folder)]
-
-    def _in_a_part(self, folder: Path) -> bool:
-        return any(part.folder in self._above(folder) for parts in PARTS.values() for part in parts.values())
-
-    def _above(self, folder: Path) -> list[str]:
-        """The names of the folders from the root, itself included, down to `folder`."""
-        return [name.lower() for name in (self.root.resolve().name, *folder.relative_to(self.root).parts)]
+    absent, are_stored = [], False
+    for index, name in enumerate(backgrounds):
+        i, j = divmod(index, len(backgrounds) // len(stems))
+        stem, own = stems[i], f"{stems[i]}_{j}"
+        row = {"alpha": mattes[stem]} | ({"trimap": trimaps[own]} if own in trimaps else {})
+        photo = photos.get(name) or photos.get(name.removeprefix(_COCO_PREFIX)) or photos.get(own)
+        if photo and stem in foregrounds:
+            yield row | {"fg": foregrounds[stem], "bg": photo}
+        elif image := merged.get(own) or merged.get(f"{i}_{index}"):
+            are_stored = True
+            yield row | {"image": image}
+        else:
+            absent.append(name)
+    if absent:
+        raise UserError(
+            f"{len(absent):,} of the backgrounds in {listing} are not below {tree.root}: {some(absent, 2)}. "
+            f"Unpack {_BACKGROUNDS[split]} there, or link to that folder from there."
+        )
+    if are_stored:
+        notice(f"Backgrounds of {listing} are missing, so stored composites stand in. They may not be official.")
 
 
 def _stems(listing: Path) -> list[str]:
     """Names hold spaces and brackets, so only line ends separate them."""
-    return [Path(line.strip()).stem for line in read_text(listing).split("\n") if line.strip()]
+    return [parts_of(line.strip())[1] for line in read_text(listing).split("\n") if line.strip()]
 
 
-def _from_records(path: Path) -> list[Files]:
-    def files(record: dict[str, str]) -> Files:
-        optional = [record.get(f"{key}_path") for key in ("fg", "bg", "trimap")]
-        layers = [path.parent / name if name else None for name in optional]
-        can_compose = all(layers[:2]) and not (path.parent / record.get("merged_path", "")).is_file()
-        return Files(
-            path.parent / record["alpha_path"], None if can_compose else path.parent / record["merged_path"], *layers
-        )
+def _from_records(tree: Tree, file: str) -> list[Row]:
+    def row_of(record: dict[str, str]) -> Row:
+        row = {
+            key.removesuffix("_path"): parts_of(file)[0] + path
+            for key, path in record.items()
+            if key.endswith("_path") and path
+        }
+        is_composed = {"fg", "bg"} <= row.keys() and not (tree.root / row.get("merged", "")).is_file()
+        return row | {"alpha": row["alpha"]} | ({} if is_composed else {"image": row["merged"]})
 
-    content = read_json(path)
-    try:
-        return [files(record) for record in (content["data_list"] if isinstance(content, dict) else content)]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"{path} is not a list of records with alpha_path, and merged_path or fg_path and bg_path "
-            f"({error!r}). Write it again or remove it."
-        ) from error
+    content = read_json(path := tree.root / file)
+    with holding(path, "records with alpha_path, and merged_path or fg_path and bg_path", "Mend it."):
+        return list(map(row_of, content["data_list"] if isinstance(content, dict) else content))

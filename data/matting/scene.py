@@ -7,9 +7,17 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
 
-from onecard.data.images import Array, Reading, Size, image_size, open_image, read_rgb, require_same_size, turned_like
+from onecard.data.images import (
+    Array,
+    Reading,
+    Size,
+    image_size,
+    open_image,
+    require_same_size,
+    resize_image,
+    turned_like,
+)
 from onecard.data.matting.trimaps import read_matte, read_trimap, transparency
 from onecard.messages import UserError
 
@@ -84,13 +92,13 @@ class Files:
         alpha = turned_like(self._picture, alpha, self.alpha, self.reading.label_orientation)
 
         def layer(path: Path) -> Array:
-            rgb = read_rgb(path, self.reading.bits)
+            rgb = self.reading.rgb(path)
             require_same_size({self.alpha: alpha, path: rgb})
             return rgb
 
         image = layer(self.image) if self.image else None
         if self.foreground and self.background:
-            photo = read_rgb(self.background, self.reading.bits)
+            photo = self.reading.rgb(self.background)
             background = fit_background(photo, alpha.shape, rng if image is None else None)
             return Scene(alpha, layer(self.foreground), background, image)
         assert image is not None
@@ -114,7 +122,7 @@ def fit_background(background: Array, size: tuple[int, ...], rng: np.random.Gene
     if scale > 1:
         height, width = (math.ceil(scale * side) for side in background.shape[:2])
         if rng is None:
-            background = np.asarray(Image.fromarray(background).resize((width, height), Image.Resampling.BICUBIC))
+            background = resize_image(background, (height, width))
         else:
             background = cv2.resize(background, (width, height), interpolation=cv2.INTER_CUBIC)
     top, left = (0, 0) if rng is None else rng.integers(np.subtract(background.shape[:2], size) + 1).tolist()

@@ -1,13 +1,11 @@
 """Trimaps: making them from mattes and masks, and reading them in any usual encoding."""
 
-from functools import cache
-
 import cv2
 import numpy as np
 from PIL import Image
 
 from onecard.data.images import Array, ImageFile, is_16_bit, open_image, read_rgb
-from onecard.messages import UserError, notice
+from onecard.messages import UserError, notice_once
 
 BACKGROUND, UNKNOWN, FOREGROUND = 0, 128, 255
 _CUTS = (85, 170)  # other greys are unknown from the first of these to just below the second
@@ -98,7 +96,7 @@ def read_trimap(path: ImageFile) -> Array:
             "with predict.mask_band=10."
         )
     if between != [UNKNOWN]:
-        _report(reading)
+        notice_once(f"A trimap is not in 0, 128 and 255. Reading {reading}.")
     table = np.array([BACKGROUND, UNKNOWN, FOREGROUND], np.uint8)[np.digitize(np.arange(256), cuts)]
     return table[grey]
 
@@ -134,9 +132,4 @@ def _levels(path: ImageFile) -> Array:
 
 def _rgb(image: Image.Image, path: ImageFile) -> Array:
     """The usual kinds of file are not decoded a second time. Grey keeps its one channel."""
-    return np.atleast_3d(np.asarray(image)) if image.mode in ("L", "RGB") else read_rgb(path, 16)
-
-
-@cache  # a data set has thousands of files in one encoding
-def _report(reading: str) -> None:
-    notice(f"A trimap is not in 0, 128 and 255. Reading {reading}.")
+    return np.atleast_3d(np.asarray(image)) if image.mode in ("L", "RGB") else read_rgb(path, 16, is_strict=False)

@@ -1,147 +1,93 @@
-"""Layouts whose labels are in the names of files and folders: Market-1501's, and a folder for each identity."""
+"""Finding people: by a data set's lists, by Market-1501's names, or in a folder for each identity."""
 
 import re
-from dataclasses import replace
-from pathlib import Path
+from functools import cache
+from os.path import commonprefix
+from typing import Any
 
-from onecard.data.files import files_by_stem, files_in, subfolder, subfolders
+from onecard.data.files import IMAGE_SUFFIXES
 from onecard.data.pairing import IMAGES, LABELS, names
-from onecard.data.reid.people import People, Shot
-from onecard.data.split_lists import key_of, listed_splits, lists_in
-from onecard.data.splits import split_below, split_named
+from onecard.data.reid.listed import find_listed
+from onecard.data.splits import split_named
+from onecard.data.table import UNUSED
+from onecard.data.tree import Row, Tree, parts_of
 from onecard.data.wording import words_in
-from onecard.messages import UserError, notice_once, some
+from onecard.messages import UserError, some
 
 _MARKET_NAME = re.compile(r"(0*-\d+|\d+)_?c(?:am)?(\d+)", re.IGNORECASE)
-_CAMERA = re.compile(r"(?:^|[-_. ])c(?:am|amera)?[-_]?(\d+)(?=$|[-_. ]|s\d)", re.IGNORECASE)
-_A_CAMERA = re.compile(r"cam(era)?([-_ ]?\d+|[-_ ][a-z])", re.IGNORECASE)
+_CAMERA = re.compile(r"(?i)(?:^|[-_. ]|^[-\d]+)c(?:am(?:era)?[-_ ]?|[-_]?(?=\d))(\d+|[a-z])(?=$|[-_. ]|[st]\d|f\d{3})")
+A_CAMERA = re.compile(r"(cam(era)?|view)([-_ ]?\d+|[-_ ]?[a-z])", re.IGNORECASE)
 _MASK_NAME = re.compile(r"(.*)[-_.](mask|label|seg|parsing|pose)s?", re.IGNORECASE)
-_MARKET_FOLDERS = ("bounding_box_train", "query", "bounding_box_test")
-_SPLIT_FOLDERS = ("train_all", "query", "gallery")
 _SOUGHT = {"query": "query", "queries": "query", "probe": "query", "gallery": "gallery"}
 _NOT_PHOTOS = {*LABELS.folders, *names("pose parsing silhouette thumbnail seg")}
 
 
-def market_shot(path: Path) -> Shot | None:
-    """`0002_c1s1_000451_03.jpg` is identity 2 on camera 1. Duke's and CUHK03-NP's names start in the same way."""
-    found = _MARKET_NAME.match(path.name)
-    return Shot(path, str(int(found[1].lstrip("0") or 0)), str(int(found[2]))) if found else None
+def market_name(name: str) -> Row:
+    """`0002_c1s1_000451_03` is identity 2 on camera 1. Duke's and CUHK03-NP's names start in the same way."""
+    found = _MARKET_NAME.match(name)
+    return {"group": str(int(found[1].lstrip("0") or 0)), "camera": str(int(found[2]))} if found else {}
 
 
-def is_market(folder: Path) -> bool:
-    return subfolder(folder, "bounding_box_train", "bounding_box_test") is not None
-
-
-def read_market(root: Path) -> People:
-    train, query, gallery = (_named_shots(subfolder(root, name)) for name in _MARKET_FOLDERS)
-    return People(train, query, gallery)
-
-
-def _named_shots(folder: Path | None) -> list[Shot]:
-    shots = {path: market_shot(path) for path in files_by_stem(folder).values()}
-    if odd := [path.name for path, shot in shots.items() if shot is None]:
-        raise UserError(
-            f"In {folder}, the identity and camera of {some(odd, 2)} are unknown: a name must start like 0002_c1. "
-            "Rename or remove such files, or give each identity a folder and set data.name=folder."
-        )
-    return [shot for shot in shots.values() if shot]
-
-
-def part_named(folder: str) -> str | None:
+@cache
+def _part_named(folder: str) -> str | None:
     """`image_query` and `probe` are the queries. `bbox_train` is a split as in any family."""
     return next((_SOUGHT[word] for word in words_in(folder) if word in _SOUGHT), None) or split_named(folder)
 
 
-def has_flat_splits(folder: Path) -> bool:
-    """Market's names in folders of other names, as VeRi's image_train, image_query and image_test."""
-    parts = (each for each in subfolders(folder) if part_named(each.name) in ("train", "query"))
-    return any(market_shot(path) for each in parts for path in files_in(each)[:9])
+def find_people(tree: Tree, data: Any) -> list[Row]:
+    """Only `data.name=folder` takes identities' folders without splits, which almost any tree of pictures resembles."""
+    if rows := find_listed(tree, data.boxes):
+        return rows
+    images = tree.where(lambda file: "/" in file and parts_of(file)[2] in IMAGE_SUFFIXES).folders
+    folders = {folder: own for folder, own in images.items() if own}
+    bases: dict[str, list[str]] = {}  # what holds the splits, and the folders in those
+    for folder, own in folders.items():
+        parts = [*re.finditer("[^/]+", folder)][: None if any(map(market_name, own[:9])) else -1]
+        for part in [each for each in parts if _part_named(each[0])][-1:]:
+            bases.setdefault(folder[: part.start()], []).append(folder)
+    kept = [base for base in bases if _NOT_PHOTOS.isdisjoint(base.lower().split("/"))]
+    outer = [base for base in kept if not any(base != each and base.startswith(each) for each in kept)]
+    outer = [base for base in outer if f"{data.boxes}/" in base.lower()] or outer  # CUHK03-NP has both kinds
+    if len(outer) > 1:
+        raise UserError(f"There are several data sets in {tree.root}: {some(outer)}. Give the one that you mean.")
+    if outer:
+        return _in_splits(outer[0], {folder: folders[folder] for folder in bases[outer[0]]})
+    base = parts_of(commonprefix(list(folders)))[0]  # noqa: RUF071 (cut at a slash)
+    people = (
+        each for each in folders if data.name == "folder" and each != base and not _part_named(each.split("/")[-2])
+    )
+    return [row for each in people for row in _filed(base, each, folders[each], "train")]
 
 
-def has_split_folders(folder: Path) -> bool:
-    return any(subfolders(each) for each in _photo_folders(folder) if _is_a_split(each))
+def _in_splits(base: str, folders: dict[str, list[str]]) -> list[Row]:
+    """Where `train_all` exists, `train` and `val` are parts of it, as in layumi's baseline."""
+    names = {folder: folder[len(base) :].partition("/")[0] for folder in folders}
+    present, rows = {*map(_part_named, names.values()), *map(str.lower, names.values())}, []
+    for folder, name in names.items():
+        split = _part_named(name) or UNUSED
+        if split == "test" and present & {"query", "gallery", "bounding_box_test"}:
+            split = UNUSED if "gallery" in present else "gallery"
+        elif name == "multi-query" or (split in ("train", "val") and "train_all" in present - {name.lower()}):
+            split = UNUSED
+        rows += _filed(f"{base}{name}/", folder, folders[folder], split)
+    return rows
 
 
-def read_split_folders(root: Path, split_by: str) -> People:
-    """`<split>/<identity>/`. Where `train_all` exists, `train` and `val` are parts of it, as in layumi's baseline."""
+def _filed(base: str, folder: str, files: list[str], split: str) -> list[Row]:
+    """Read the folders below a split: an identity, with a camera inside it or, as in PRID, round it.
 
-    def shots(split: str) -> list[Shot]:
-        folders = (each for each in _photo_folders(root) if each != whole and part(each.name) == split)
-        return [shot for each in folders for shot in _filed_shots(each) or (_named_shots(each) if is_flat else ())]
-
-    part = {"position": str.lower, "name": split_named}.get(split_by, part_named)
-    whole, is_flat = subfolder(root, "train_all"), split_by == "source" and has_flat_splits(root)
-    query, gallery = (shots(name) or _filed_shots(subfolder(root, name)) for name in ("query", "gallery"))
-    training, validation = (_filed_shots(whole), []) if whole else (shots("train"), shots("val"))
-    if query or gallery:
-        return People(training, query, gallery or shots("test"), validation)
-    everyone = shots("test")
-    return People(training, everyone, everyone, validation, marks_queries=False)
-
-
-def has_identity_folders(folder: Path) -> bool:
-    children = _photo_folders(folder)
-    return len(children) > 1 and any(_images_of(child) for child in children)
-
-
-def read_identity_folders(root: Path, split_by: str) -> People:
-    parts = [part_named(each.name) for each in _photo_folders(root)]
-    if all(parts) or (split_by == "source" and "train" in parts and not {"query", "gallery", "test"}.isdisjoint(parts)):
-        raise UserError(f"The images in {root} are sorted by split only. Give each identity a folder inside its split.")
-    shots, files = _filed_shots(root), lists_in(root) if split_by == "source" else []
-    keys = {each: [("", each.identity), ("", each.path.stem), key_of(each.name)] for each in shots if files}
-    held = {shot.identity for shot, split in listed_splits(files, keys).items() if split != "train"}  # whole people
-    train, val = ([each for each in shots if (each.identity in held) == is_held] for is_held in (False, True))
-    return People(train, val=val)
-
-
-def _is_a_split(folder: Path) -> bool:
-    return folder.name.lower() in _SPLIT_FOLDERS or split_named(folder.name) is not None
-
-
-def _photo_folders(folder: Path) -> list[Path]:
-    """Neither an identity nor a camera is called masks."""
-    return [each for each in subfolders(folder) if each.name.lower() not in _NOT_PHOTOS]
-
-
-def _filed_shots(folder: Path | None) -> list[Shot]:
-    if folder is None:
-        return []
-    people = _photo_folders(folder)
-    if len(people) == 1 and people[0].name.lower() in IMAGES.folders:
-        people = _photo_folders(people[0])
-    if people and all(_A_CAMERA.fullmatch(each.name) and _photo_folders(each) for each in people):  # as in PRID
-        return [replace(shot, camera=camera.name) for camera in people for shot in _filed_shots(camera)]
-    shots = [
-        shot
-        for person in people
-        if split_below([person.name]) == "train" or _is_a_split(folder)
-        for shot in _images_of(person)
-    ]
-    if len(inner := {shot.path.parent.name for shot in shots} - {each.name for each in people}) > max(len(people), 2):
-        notice_once(
-            f"In {folder}, {some([each.name for each in people], 2)} are taken for identities, and "
-            f"{some(sorted(inner), 2)} for cameras. If those are the identities, move their folders up a level."
-        )
-    return shots
-
-
-def _images_of(person: Path) -> list[Shot]:
-    """A camera is a folder inside the identity's, or a part of the file's name such as `c3` or `cam12`."""
-    shots = []
-    for folder in (person, *_photo_folders(person)):
-        is_a_camera = folder != person and folder.name.lower() not in IMAGES.folders
-        holds_photos = _NOT_PHOTOS.isdisjoint(re.findall("[a-z]+", folder.name.lower()))
-        if folder == person or (holds_photos and split_below([folder.name]) == "train"):
-            files = files_in(folder)
-            stems = {path.stem for path in files}
-            for path in (each for each in files if not _is_a_mask(each.stem, stems)):
-                found = _CAMERA.search(path.stem)
-                shots.append(Shot(path, person.name, folder.name if is_a_camera else found and str(int(found[1]))))
-    return shots
-
-
-def _is_a_mask(stem: str, stems: set[str]) -> bool:
-    """Such as `7_mask` beside `7`."""
-    found = _MASK_NAME.fullmatch(stem)
-    return found is not None and found[1] in stems
+    A camera in a file's name, such as `c3` or `cam12`, counts before a folder, which may be a tracklet.
+    """
+    places = [each for each in folder[len(base) :].split("/")[:-1] if each.lower() not in IMAGES.folders]
+    places = places[::-1] if len(places) == 2 and A_CAMERA.fullmatch(places[0]) else places
+    stems, rows = {folder + each: parts_of(each)[1] for each in files}, []
+    present, words = set(stems.values()), re.findall("[a-z]+", " ".join(places[1:]).lower())
+    are_masks = not _NOT_PHOTOS.isdisjoint([*words, *map(str.lower, places)])
+    for file, stem in stems.items():
+        named = dict(zip(("group", "camera"), places, strict=False)) or market_name(stem)
+        if found := places and (_CAMERA.search(stem) or _CAMERA.fullmatch(named.get("camera", ""))):
+            named["camera"] = found[1].lower().lstrip("0") or "0"
+        is_a_mask = are_masks or ((mask := _MASK_NAME.fullmatch(stem)) and mask[1] in present)  # 7_mask beside 7
+        if named and (len(places) < 3 or is_a_mask):
+            rows.append({"split": UNUSED if is_a_mask else split, "image": file} | named)
+    return rows

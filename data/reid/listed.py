@@ -1,101 +1,76 @@
 """Layouts whose labels are in files of their own: open-reid's, MSMT17's, and CUHK03-NP's MATLAB lists."""
 
-import io
 import re
-from pathlib import Path
+from collections.abc import Iterator
 
 import scipy.io
 
-from onecard.data.files import describe, read_bytes, read_json, read_text, subfolder
-from onecard.data.reid.people import People, Shot
+from onecard.data.files import describe, holding, read_json, read_text
+from onecard.data.tree import Row, Tree, parts_of
 from onecard.messages import UserError
 
-_MSMT_LINE = re.compile(r"(.*\S)\s+(\d{1,9})")
-_MSMT_NAME = re.compile(r"[^_]+_[^_]+_(\d{1,9})")
+_MSMT_LINE = re.compile(r"((?:.*/)?[^_/]+_[^_/]+_(\d{1,9})[^/]*\S)\s+(\d{1,9})")
 
 
-def is_open_reid(folder: Path) -> bool:
-    return (folder / "meta.json").is_file() and (folder / "splits.json").is_file()
+def find_listed(tree: Tree, boxes: str) -> list[Row]:
+    """Return the samples of whichever of these layouts is there."""
+    if tree.first("meta.json") and (file := tree.first("splits.json")):
+        return _open_reid(tree, parts_of(file)[0])
+    if file := tree.first(f"cuhk03_new_protocol_config_{boxes}.mat"):
+        return _cuhk(tree, file, _images(tree, file, f"images_{boxes}"))
+    # `list_val.txt` is left out, as in the results that are usually compared.
+    lists = {found["split"]: file for file, found in tree.find("list_(?P<split>train|query|gallery).txt")}
+    return [row for split, file in lists.items() for row in _msmt(tree, file, split)]
 
 
-def read_open_reid(root: Path) -> People:
+def _row(split: str, image: str, identity: int, camera: int) -> Row:
+    return {"split": split, "image": image, "group": str(int(identity)), "camera": str(int(camera))}
+
+
+def _open_reid(tree: Tree, base: str) -> list[Row]:
     """The first split, as the authors use. It lists identities, so all images of a test identity are queries."""
-    images = _image_folder(root, "images")
-    meta, splits = read_json(root / "meta.json"), read_json(root / "splits.json")
-    try:
-        train, query, gallery = (
-            [
-                Shot(images / name, str(identity), str(camera))
-                for identity in splits[0][part]
-                for camera, names in enumerate(meta["identities"][identity])
-                for name in names
-            ]
-            for part in ("trainval", "query", "gallery")
-        )
-    except (LookupError, TypeError) as error:
-        raise UserError(
-            f"meta.json and splits.json in {root} do not fit together ({error!r}). The first needs `identities`, and "
-            "the second a list of splits with `trainval`, `query` and `gallery`. Unpack the data set again."
-        ) from error
-    return People(train, query, gallery, marks_queries=False)
-
-
-def is_msmt(folder: Path) -> bool:
-    return any((folder / f"list_{part}.txt").is_file() for part in ("train", "query", "gallery"))
-
-
-def read_msmt(root: Path) -> People:
-    """Either version. `list_val.txt` is left out, as in the results that are usually compared."""
-    train, test = ("train", "mask_train_v2"), ("test", "mask_test_v2")
-    return People(_msmt_list(root, "train", train), _msmt_list(root, "query", test), _msmt_list(root, "gallery", test))
-
-
-def _msmt_list(root: Path, part: str, folders: tuple[str, str]) -> list[Shot]:
-    path, shots = root / f"list_{part}.txt", []
-    if not path.is_file():
-        return []
-    images = _image_folder(root, *folders)
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        if not line.strip():
-            continue
-        fields = _MSMT_LINE.fullmatch(line.strip().replace("\\", "/"))
-        if not fields or not (name := _MSMT_NAME.match(fields[1].rpartition("/")[2])):
-            raise UserError(
-                f"Line {number} of {path} is not like `0000/0000_000_01_0303morning_0015_0.jpg 0`: a path whose "
-                "name has the camera as its third field, and an identity. Correct it."
-            )
-        shots.append(Shot(images / fields[1], str(int(fields[2])), str(int(name[1]))))
-    return shots
-
-
-def _cuhk_lists(folder: Path, boxes: str) -> Path:
-    return folder / f"cuhk03_new_protocol_config_{boxes}.mat"
-
-
-def has_cuhk_lists(folder: Path, boxes: str) -> bool:
-    return _cuhk_lists(folder, boxes).is_file()
-
-
-def read_cuhk_lists(root: Path, boxes: str) -> People:
-    """CUHK03-NP as Torchreid leaves it: the protocol's MATLAB file beside `images_detected` or `images_labeled`."""
-    path, images = _cuhk_lists(root, boxes), _image_folder(root, f"images_{boxes}")
-    content = read_bytes(path)
-    try:
-        lists = scipy.io.loadmat(io.BytesIO(content), squeeze_me=True)
-        shots = [
-            Shot(images / str(name).strip(), str(int(identity)), str(int(camera)))
-            for name, identity, camera in zip(lists["filelist"], lists["labels"], lists["camId"], strict=True)
+    images = _images(tree, base, "images")
+    meta, splits = (read_json(tree.root / base / f"{each}.json") for each in ("meta", "splits"))
+    with holding(
+        tree.root / base, "a meta.json with `identities` and a splits.json that fit together", "Unpack them again."
+    ):
+        train, query, gallery = (splits[0][part] for part in ("trainval", "query", "gallery"))
+        tested = dict.fromkeys(gallery, "gallery") | dict.fromkeys(query, "test")
+        return [
+            _row(split, images + name, identity, camera)
+            for identity, split in (*dict.fromkeys(train, "train").items(), *tested.items())
+            for camera, names in enumerate(meta["identities"][identity])
+            for name in names
         ]
-        train, query, gallery = (
-            [shots[int(number) - 1] for number in lists[f"{part}_idx"]] for part in ("train", "query", "gallery")
-        )
-    except Exception as error:  # a damaged file can make the reader fail in any way
-        raise UserError(f"{path} does not hold CUHK03-NP's lists ({error!r}). Download it again.") from error
-    return People(train, query, gallery)
 
 
-def _image_folder(root: Path, *names: str) -> Path:
-    if folder := subfolder(root, *names):
+def _msmt(tree: Tree, file: str, split: str) -> Iterator[Row]:
+    side = "train" if split == "train" else "test"
+    images = _images(tree, file, side, f"mask_{side}_v2")
+    for number, line in enumerate(read_text(tree.root / file).splitlines(), 1):
+        if fields := _MSMT_LINE.fullmatch(line.strip().replace("\\", "/")):
+            yield _row(split, images + fields[1], int(fields[3]), int(fields[2]))
+        elif line.strip():
+            raise UserError(
+                f"Line {number} of {tree.root / file} is not like `0000/0000_000_01_0303morning_0015_0.jpg 0`: a path "
+                "whose name has the camera as its third field, and an identity. Correct it."
+            )
+
+
+def _cuhk(tree: Tree, file: str, images: str) -> list[Row]:
+    """CUHK03-NP as Torchreid leaves it: the protocol's MATLAB file beside `images_detected` or `images_labeled`."""
+    with holding(path := tree.root / file, "CUHK03-NP's lists", "Download it again."):
+        lists = scipy.io.loadmat(path, squeeze_me=True)
+        return [
+            _row(split, images + str(lists["filelist"][at]).strip(), lists["labels"][at], lists["camId"][at])
+            for split in ("train", "query", "gallery")
+            for at in lists[f"{split}_idx"].astype(int) - 1
+        ]
+
+
+def _images(tree: Tree, beside: str, *names: str) -> str:
+    root = tree.root / (base := parts_of(beside)[0])
+    for folder in (each for name in names for each in tree.folders if each.lower() == f"{base}{name}/".lower()):
         return folder
     raise UserError(
         f"{root} has the lists of a data set, but not its images. Unpack them into {' or '.join(names)}. "

@@ -1,5 +1,6 @@
 """CMC and mean average precision by Market-1501's rules, and classic CUHK03's single-shot CMC. All are in percent."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -52,8 +53,7 @@ def evaluate(
     rankings: Iterable[Ranking], query: Labels, gallery: Labels, cascade: bool, single_shot: bool = False
 ) -> dict[str, float]:
     """Means over the queries that have a match. The second stage's names start with `cascade_`."""
-    sums: dict[str, float] = {}
-    valid = 0
+    sums, valid = defaultdict[str, float](float), 0
     for ranking, identity, camera in zip(rankings, query.identities, query.cameras, strict=True):
         if not (gallery.cameras[gallery.identities == identity] != camera).any():
             continue
@@ -64,5 +64,5 @@ def evaluate(
             if single_shot:
                 scores |= single_shot_scores(order, identity, camera, gallery, Seeds(0).at("shots", valid).rng())
             for name, score in scores.items():
-                sums[prefix + name] = sums.get(prefix + name, 0) + score
+                sums[prefix + name] += score
     return {name: 100 * total / valid for name, total in sums.items()} | {"valid_queries": valid}

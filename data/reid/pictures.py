@@ -12,13 +12,16 @@ from onecard.data.reid.transforms import resize
 Verdict = Literal["match", "wrong", "ignored", "unknown"]
 # Blue and orange, which colour-blind readers can tell apart too.
 _FRAMES = {"match": (0, 114, 220), "wrong": (235, 130, 0), "ignored": (150, 150, 150), "unknown": (255, 255, 255)}
-_WORDS = {"match": "match", "wrong": "wrong", "ignored": "cam", "unknown": ""}
+_CAPTIONS = {"ignored": "cam", "unknown": ""}
 _TILE, _FRAME = (128, 64), 4
 
 
 def ranked_row(query: Array, found: Sequence[tuple[Array, Verdict]]) -> Array:
     tiles = [_tile(query, "query", "unknown")]
-    tiles += [_tile(rgb, f"{place} {_WORDS[verdict]}", verdict) for place, (rgb, verdict) in enumerate(found, 1)]
+    tiles += [
+        _tile(rgb, f"{place} {_CAPTIONS.get(verdict, verdict)}", verdict)
+        for place, (rgb, verdict) in enumerate(found, 1)
+    ]
     return grid(tiles, columns=len(tiles))
 
 

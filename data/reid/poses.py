@@ -1,20 +1,23 @@
 """Landmarks and pose maps. Landmarks are [18, 2] rows and columns in OpenPose's order, and -1 where missing."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from onecard.data.files import IMAGE_SUFFIXES, describe, files_below, find_below, read_json, read_rows
+from onecard.data.files import describe, holding, read_json, read_rows
 from onecard.data.images import Array
 from onecard.data.reid.people import Shot
+from onecard.data.tree import IMAGE, Tree, parts_of
 from onecard.messages import UserError, notice, some
 
 POINTS = 18
 FORMAT = "18 lines of `row column` in the image's pixels, with `-1 -1` for a missing point"
+_KEYPOINTS = "Each person needs `keypoints` or `pose_keypoints_2d`: x, y and a confidence for 17, 18 or 25 points."
 _FROM_COCO = [0, 0, 6, 8, 10, 5, 7, 9, 12, 14, 16, 11, 13, 15, 2, 1, 4, 3]  # the neck, second, is made below
 _BEGIN_WITH_COCO = 17, 26, 133, 136  # points: COCO's own, Halpe's, and those of the whole body
 _AXES = {"row": 0, "y": 0, "column": 1, "col": 1, "x": 1}
@@ -74,22 +77,14 @@ def read_keypoints(path: Path) -> dict[str, Pose]:
     format, or what OpenPose or MMPose writes for the one image that it is named after.
     """
     content, best = read_json(path), dict[str, tuple[float, Pose]]()
-    try:
-        names = (
-            {each["id"]: each["file_name"] for each in content.get("images", ())} if isinstance(content, dict) else {}
-        )
-        for entry in (
-            content["people" if "people" in content else "annotations"] if isinstance(content, dict) else content
-        ):
+    with holding(path, "COCO's or OpenPose's keypoints", _KEYPOINTS):
+        content = content if isinstance(content, dict) else {"people": content}
+        names = {each["id"]: each["file_name"] for each in content.get("images", ())}
+        for entry in content["people" if "people" in content else "annotations"]:
             own = entry.get("image_id", path.stem.removesuffix("_keypoints"))
             name, triples = str(entry.get("file_name") or names.get(own, own)), _triples_of(entry)
             if (sureness := triples[:, 2].sum() * entry.get("score", 1)) > best.get(name, (0,))[0]:
                 best[name] = sureness, Pose(path, _from_triples(triples))
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(
-            f"{path} is not COCO keypoint JSON or OpenPose's ({error!r}). Each person needs `keypoints` or "
-            "`pose_keypoints_2d`, with x, y and a confidence for 17, 18 or 25 points."
-        ) from error
     return {name: pose for name, (_, pose) in best.items()}
 
 
@@ -111,14 +106,14 @@ def _from_triples(triples: Array) -> Array:
     return np.where(seen[:, None], triples[:, [1, 0]], -1)
 
 
-def find_poses(shots: Sequence[Shot], root: Path, source: Path | None) -> dict[Shot, Pose]:
-    """By default `source` is poses/ or poses.json, in or below `root`. Images without a pose are left out."""
-    source = source or _default_source(root)
+def find_poses(shots: Sequence[Shot], tree: Tree, source: Path | None) -> dict[Shot, Pose]:
+    """By default `source` is poses/ or poses.json, anywhere in `tree`. Images without a pose are left out."""
+    source = source or _default_source(tree)
     if source.is_dir():
-        named = {path.relative_to(source).as_posix(): Pose(path) for path in files_below(source, {".txt"})}
-        for path in files_below(source, {".json"}):
-            place = path.parent.relative_to(source)
-            named |= {(place / name).as_posix(): pose for name, pose in read_keypoints(path).items()}
+        files = Tree.of(source)
+        named = {file: Pose(source / file) for file, _ in files.find(r".*\.txt")}
+        for file, _ in files.find(r".*\.json"):
+            named |= {parts_of(file)[0] + name: pose for name, pose in read_keypoints(source / file).items()}
     else:
         named = read_keypoints(source)
     poses = {_parts(name)[-3:]: pose for name, pose in named.items()}
@@ -149,21 +144,15 @@ def find_poses(shots: Sequence[Shot], root: Path, source: Path | None) -> dict[S
 
 def _parts(name: str) -> tuple[str, ...]:
     """Without extensions, of which a few of Market's names have two."""
-    path: Any = PurePosixPath(name.replace("\\", "/"))
-    while path.suffix.lower() in {*IMAGE_SUFFIXES, ".txt"}:
-        path = path.with_suffix("")
-    return path.parts or ("",)
+    return tuple(re.sub(rf"(?i)({IMAGE}|\.txt)+$", "", name).replace("\\", "/").split("/"))
 
 
-def _default_source(root: Path) -> Path:
-    def own(folder: Path) -> Path | None:
-        return next((path for name in ("poses", "poses.json") if (path := folder / name).exists()), None)
-
-    if found := find_below(root, own):
-        return found
+def _default_source(tree: Tree) -> Path:
+    if found := re.match(r"(.*?/)?poses(/|\.json$)", tree.first("poses(/.*)?/.*") or tree.first("poses.json")):
+        return tree.root / found[0]
     raise UserError(
-        f"{root} has no poses, which the raw downloads lack.\n  Expected: poses/NAME.txt, with {FORMAT}; or "
+        f"{tree.root} has no poses, which the raw downloads lack.\n  Expected: poses/NAME.txt, with {FORMAT}; or "
         f"poses/NAME_keypoints.json, as OpenPose writes them; or "
-        f"poses.json, with COCO keypoints\n  Found: {describe(root)}\nTake the prepared data sets that "
+        f"poses.json, with COCO keypoints\n  Found: {describe(tree.root)}\nTake the prepared data sets that "
         "github.com/yxgeee/FD-GAN links to, or run a pose estimator and name its output as poses.source."
     )

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onecard.data.reid.people import People, Shot, identities_of
-from onecard.data.splits import HoldOut
-from onecard.messages import UserError, notice
+from onecard.messages import UserError
 
 Protocol = Literal["official", "open_reid"]
 PUBLISHED_VAL_IDENTITIES = 100
@@ -23,8 +22,8 @@ class Search:
     camera_filter: bool = True
 
     def view(self, shot: Shot) -> Hashable:
-        """A match from the query's own view does not count. Without a camera, that rules out the query alone."""
-        return shot.camera if self.camera_filter and shot.camera is not None else shot.path
+        """A match from the query's own view does not count. Without a camera, that rules out the query's copies."""
+        return shot.camera if self.camera_filter and shot.camera is not None else shot.original or shot.path
 
     def answerable(self) -> list[Shot]:
         """The queries that have a match from another view. The others are skipped."""
@@ -54,10 +53,6 @@ class Search:
         return "no query's identity has another image in the gallery. Give each person one name, and several images."
 
 
-def all_against_all(shots: list[Shot], camera_filter: bool) -> Search:
-    return Search("open_reid", shots, shots, camera_filter)
-
-
 def search_of(people: People, protocol: Protocol | Literal["auto"], camera_filter: bool) -> Search:
     """A data set's test. `auto` is `official` wherever the data says which images are the queries."""
     if not people.marks_queries:
@@ -73,27 +68,12 @@ def search_of(people: People, protocol: Protocol | Literal["auto"], camera_filte
     return Search("open_reid", [shot for shot in everyone if shot.identity in sought], everyone, camera_filter)
 
 
-def with_validation(people: People, hold_out: HoldOut) -> People:
-    """Hold out whole identities if a fraction asks for it, or if the data has nothing else to be scored on.
-
-    Where there is no test, validation stands in for it.
-    """
-    train, val, fraction = people.train, people.val, hold_out.fraction
-    if train and (fraction or (fraction is None and not val and not people.query)):
-        train, val = _held_out(train, hold_out)
-    if people.query:
-        return People(train, people.query, people.gallery, val, people.marks_queries)
-    test = val or published_validation(train)
-    return People(train, test, test, val, marks_queries=False)
-
-
-def _held_out(shots: list[Shot], hold_out: HoldOut) -> tuple[list[Shot], list[Shot]]:
-    identities = identities_of(shots)
-    if len(identities) < 4:  # training needs two, and a ranking of one person is always right
-        notice(f"{len(identities)} identities are too few to hold any out.")
-        return shots, []
-    held = set(hold_out.split(identities, str, least=2)[1])
-    return [shot for shot in shots if shot.identity not in held], [shot for shot in shots if shot.identity in held]
+def with_a_test(people: People) -> People:
+    """Where there is no test, validation stands in for it."""
+    if people.query or people.gallery:
+        return people
+    test = people.val or published_validation(people.train)
+    return People(people.train, test, test, people.val, marks_queries=False)
 
 
 def published_validation(train: list[Shot]) -> list[Shot]:

@@ -1,51 +1,65 @@
 """What folders of identities get wrong if they are taken at their word: masks, junk, distractors and cameras."""
 
 import re
-from collections import defaultdict
-from dataclasses import replace
+from collections import Counter, defaultdict
 
 from onecard.data.files import spread
 from onecard.data.labels import is_a_mask
-from onecard.data.reid.people import JUNK, People, Shot
+from onecard.data.reid.layouts import A_CAMERA, market_name
+from onecard.data.reid.people import JUNK
+from onecard.data.table import UNUSED, leave_out
+from onecard.data.tree import Row, Tree, parts_of
 from onecard.data.wording import words_in
-from onecard.messages import notice
+from onecard.messages import notice, some
 
 _JUNK = re.compile(r"0*-0*1|junk", re.IGNORECASE)
 _NOBODY = re.compile(r"distractors?|unknown", re.IGNORECASE)
-_CAMERA = re.compile(r"(?i)(?:^|[-_. ]|^[-\d]+)c(?:am(?:era)?[-_ ]?|[-_]?(?=\d))(\d+|[a-z])(?=$|[-_. ]|[st]\d|f\d{3})")
 _MOST_KINDS = 32
+_REMEDY = "Give each person a folder, or state each image's person as its group in data.table=FILE.csv."
 
 
-def tidied(people: People) -> People:
-    everyone = list(dict.fromkeys([*people.train, *people.val, *people.query, *people.gallery]))
-    masks = _masks_among(everyone)
-    filed = {shot: _respelled(shot) for shot in everyone if shot.identity in shot.path.parent.parts[-2:]}
-    people = people.map(lambda shots: [filed.get(shot, shot) for shot in shots if shot not in masks])
-    # Where -1 is junk, as in Market-1501 and MARS, 0 is many different people. They serve in a gallery only.
-    has_junk, identities = any(shot.identity == JUNK for shot in filed.values()), {shot.identity for shot in filed}
-    nobody = {each for each in identities if _NOBODY.fullmatch(each) or (has_junk and not each.strip("0"))}
-    named = people.map(lambda shots: [each for each in shots if each.identity not in nobody])
-    return replace(named, gallery=people.gallery)
+def leave_out_nobody(tree: Tree, rows: list[Row]) -> None:
+    """Where -1 is junk, as in Market-1501 and MARS, 0 is many different people. They serve in a gallery only."""
+    identities = {row["group"] for row in rows}
+    junk = set(filter(_JUNK.fullmatch, identities))
+    nobody = {each for each in identities if _NOBODY.fullmatch(each) or (junk and not each.strip("0"))}
+    for row in rows:
+        if row["group"] in junk:
+            row["group"] = JUNK
+        elif row["group"] in nobody:
+            row["split"] = "gallery" if row["split"] in ("test", "gallery") else UNUSED
 
 
-def _respelled(shot: Shot) -> Shot:
-    """A camera in the file's name counts before a folder, which may be a tracklet. `cam_01` and `C1` are one."""
-    found = _CAMERA.search(shot.path.stem) or _CAMERA.fullmatch(shot.camera or "")
-    camera = (found[1].lower().lstrip("0") or "0") if found else shot.camera
-    return Shot(shot.path, JUNK if _JUNK.fullmatch(shot.identity) else shot.identity, camera)
-
-
-def _masks_among(shots: list[Shot]) -> set[Shot]:
+def leave_out_masks(tree: Tree, rows: list[Row]) -> None:
     """Files are of one kind if their inner folder, words and format agree. A few of each kind are looked at."""
     kinds = defaultdict(list)
-    for shot in shots:
-        folder, words = shot.path.parent.name, [word for word in words_in(shot.path.stem) if word.isalpha()]
-        kinds[folder * (folder != shot.identity), *words[-1:], shot.path.suffix].append(shot)
+    for row in (row for row in rows if row["split"] != UNUSED):
+        folder, stem, suffix = parts_of(row["image"])
+        inner, words = folder[:-1].rpartition("/")[2], list(filter(str.isalpha, words_in(stem)))
+        kinds[inner * (inner != row["group"]), *words[-1:], suffix].append(row)
     largest = sorted(kinds.values(), key=len, reverse=True)[:_MOST_KINDS]
     # One identity's own pictures may well be plain.
-    shared = (own for own in largest if len({(shot.identity, shot.path.parent) for shot in own}) > 1)
-    masks = [own for own in shared if all(is_a_mask(shot.path) for shot in spread(own, 4))]
-    if not masks or all(is_a_mask(own[0].path) for own in largest):
-        return set()
-    notice(f"{sum(map(len, masks)):,} image(s), such as {masks[0][0].path}, look like masks, so they are left out.")
-    return {shot for own in masks for shot in own}
+    shared = (own for own in largest if len({(row["group"], parts_of(row["image"])[0]) for row in own}) > 1)
+    masks = [own for own in shared if all(is_a_mask(tree.root / row["image"]) for row in spread(own, 4))]
+    if masks and not all(is_a_mask(tree.root / own[0]["image"]) for own in largest):
+        leave_out([row for own in masks for row in own], "they look like masks")
+
+
+def question_identities(tree: Tree, rows: list[Row]) -> None:
+    """A folder that is taken for a person may be a camera, a split or a day."""
+    rows = [row for row in rows if row["split"] in ("train", "val") and f"/{row['group']}/" in f"/{row['image']}"]
+    people, inner = sorted({row["group"] for row in rows}), sorted({row.get("camera", "") for row in rows})
+    named = Counter((row["group"], market_name(parts_of(row["image"])[1]).get("group")) for row in rows)
+    within = Counter(group for (group, person), count in named.items() if person and count > 1)
+    if 2 * len(cameras := list(filter(A_CAMERA.fullmatch, people))) > len(people):
+        tree.problems.append(f"In {tree.root}, {some(cameras)} look like cameras, and are no people. {_REMEDY}")
+    elif crowded := [group for group, count in within.items() if count > 2]:
+        tree.problems.append(
+            f"In {tree.root}, {crowded[0]} is taken for one person, but its files are named as those of "
+            f"{within[crowded[0]]:,}. If it is a split, call it train, query or gallery. {_REMEDY}"
+        )
+    elif len(inner := [each for each in inner if not each.isdigit()]) > max(len(people), 2):
+        notice(
+            f"In {tree.root}, {some(people, 2)} are taken for identities, and {some(inner, 2)} for cameras. If those "
+            "are the identities, move their folders up a level."
+        )

@@ -5,13 +5,11 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from onecard.data.files import find_below, read_rows
-from onecard.data.migration import EARLIER_CLASS_LISTS
+from onecard.data.files import read_rows
 from onecard.data.segmentation.classes import MOST_CLASSES, metric_name
 from onecard.data.wording import words_in
-from onecard.messages import UserError
+from onecard.messages import UserError, notice
 
-_NAMES = r"_?(label_)?(classes|(class|label)[-_]?(names|map|dict|list|colou?rs))\.(txt|csv|tsv|names)"
 _CHANNELS = {"r": 1, "red": 1, "g": 2, "green": 2, "b": 3, "blue": 3, "rgb": 1, "hex": 1, "color": 1, "colour": 1}
 _NAMING = {"name", "names", "class", "classes", "label", "labels", "category"}
 _HEADINGS = {*_CHANNELS, *_NAMING, "id", "index", "idx", "number", "no", "pixel", "value", "code"}
@@ -26,19 +24,11 @@ class ClassList(NamedTuple):
     names: list[str]
     colours: list[int]  # 0xRRGGBB of each, or none
     numbers: list[int]  # likewise, in rising order
-
-
-def find_class_list(root: Path, split_by: str) -> Path | None:
-    def own(folder: Path) -> Path | None:
-        pattern = _NAMES if split_by == "source" else EARLIER_CLASS_LISTS
-        files = (file for file in folder.glob("*.*") if re.fullmatch(pattern, file.name.lower()))
-        return min(files, key=lambda file: (file.suffix.lower() != ".txt", file), default=None)
-
-    return find_below(root, own)
+    path: Path
 
 
 def read_class_list(path: Path) -> ClassList:
-    lines = [", ".join(filter(None, row)) for row in _below_the_header(read_rows(path)) if row != ["__ignore__"]]
+    lines = [", ".join(filter(None, row)) for row in _below_the_header(path, read_rows(path)) if row != ["__ignore__"]]
     if len(lines) > MOST_CLASSES:
         raise UserError(f"{path} has {len(lines):,} lines, and the limit is {MOST_CLASSES:,} classes. Check it.")
     parts = [_without_colour(path, _WHOLE.sub(lambda found: f"{float(found[0]):g}", line)) for line in lines]
@@ -52,7 +42,9 @@ def read_class_list(path: Path) -> ClassList:
     if numbers and (len(set(numbers)) < len(names) or max(numbers) >= 2**16):
         raise UserError(f"{path} must give each class a number of its own from 0 to 65535, or give no numbers.")
     order = sorted(range(len(names)), key=lambda at: numbers[at] if numbers else at)
-    return ClassList(told_apart([names[at] for at in order]), [colours[at] for at in order if colours], sorted(numbers))
+    return ClassList(
+        told_apart([names[at] for at in order]), [colours[at] for at in order if colours], sorted(numbers), path
+    )
 
 
 def told_apart(names: list[str]) -> list[str]:
@@ -64,14 +56,17 @@ def told_apart(names: list[str]) -> list[str]:
     return apart
 
 
-def _below_the_header(rows: list[list[str]]) -> list[list[str]]:
+def _below_the_header(path: Path, rows: list[list[str]]) -> list[list[str]]:
     """With the columns that it names as a name, a number or a colour; the colour last, and in the order R, G, B."""
+    if len(rows) > 1 and len({row[0] for row in rows}) == 1 < min(map(len, rows)):  # the key that JSON has them under
+        return _below_the_header(path, [row[1:] for row in rows])
     for at, row in enumerate(rows[:8]):
         titles = [set(words_in(cell)) for cell in row]
         known = [place for place, words in enumerate(titles) if words and words <= _HEADINGS]
         words = set().union(*titles)
         if known and words & _NAMING and not any(map(str.isdigit, words)) and (at == 0 or len(words) > 1):
             if len(row) == 1:
+                notice(f"'{row[0]}' in {path} is taken for a heading. If it is a class, number the lines.")
                 return rows[at + 1 :]
             known.sort(key=lambda place: max(_CHANNELS.get(word, 0) for word in titles[place]))
             return [[each[place] for place in known if place < len(each)] for each in rows[at + 1 :]]

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from onecard.data.images import Array, Reading, is_16_bit, opened, read_rgb, require_same_size, turned_like
+from onecard.data.images import Array, Reading, is_16_bit, opened, require_same_size, turned_like
 from onecard.data.labels import read_numbers, require_hard_edges
 from onecard.data.segmentation.classes import IGNORE
+from onecard.data.segmentation.polygons import painted
 from onecard.messages import UserError, notice_once, some
 
 _VOID = {0x000000, 0xFFFFFF, 0xE0E0C0}  # black, white and the outline of Pascal VOC are ignored unless they are listed
@@ -20,18 +21,21 @@ _LIST_COLOURS = "Save the numbers; or, with data.name=folder, list each class as
 class Coding:
     """What a data set's label files mean. Each file's content says whether it holds numbers or colours."""
 
-    values: tuple[int, ...]  # of each class
-    ignored: tuple[int, ...]
+    values: Mapping[int, int]  # each number's class, or IGNORE
     remedy: str
     colours: Mapping[int, int] = field(default_factory=dict)  # each 0xRRGGBB's class
     most_strays: float = 0  # the share of a file's pixels that may have other colours, and are then ignored
+    shapes: Mapping[str, int] = field(default_factory=dict)  # the class of each name that polygons have
+    unscored: int | None = None  # the output of an ignored number, which is there so that the others keep theirs
 
-    def decode(self, path: Path) -> Array:
+    def decode(self, path: Path, photo: Path) -> Array:
+        if self.shapes:
+            return painted(path, photo, self.shapes, background=self.values[0])
         numbers = read_numbers(path)
         with opened(path) as image:
             is_deep, has_colours = is_16_bit(image), image.mode in ("P", "RGB", "RGBA")
         if self.colours and not is_deep:
-            packed = read_rgb(path) @ np.array([1 << 16, 1 << 8, 1], np.int32)
+            packed = Reading().rgb(path) @ np.array([1 << 16, 1 << 8, 1], np.int32)
             present, places = np.unique(packed, return_inverse=True)
             strays = [each for each in present.tolist() if each not in self.colours]
             # Greys are numbers, unless all are listed. Only a picture has colours for what is void.
@@ -50,8 +54,7 @@ class Coding:
         if numbers is None:
             raise UserError(f"{path} is a colour picture, not a map of numbers. {_LIST_COLOURS}")
         table = np.full(2**16, unlisted := IGNORE - 1, np.int16)
-        table[list(self.values)] = range(len(self.values))
-        table[list(self.ignored)] = IGNORE
+        table[list(self.values)] = list(self.values.values())
         if (labels := table[numbers]).min() == unlisted:
             require_hard_edges(path, numbers)
             others = [str(value) for value in np.unique(numbers[labels == unlisted])]
@@ -71,9 +74,11 @@ class SceneFiles:
         return str(self.image)
 
     def read(self) -> tuple[Array, Array]:
-        rgb = read_rgb(self.image, self.reading.bits)
+        rgb = self.reading.rgb(self.image)
         if self.labels is None:
             return rgb, np.full(rgb.shape[:2], IGNORE, np.int16)
-        labels = turned_like(self.image, self.coding.decode(self.labels), self.labels, self.reading.label_orientation)
+        labels = turned_like(
+            self.image, self.coding.decode(self.labels, self.image), self.labels, self.reading.label_orientation
+        )
         require_same_size({self.image: rgb, self.labels: labels})
         return rgb, labels

@@ -5,14 +5,11 @@ import numpy as np
 from PIL import Image
 
 from onecard.data.images import Array, Size
-from onecard.data.segmentation.classes import IGNORE
+from onecard.data.segmentation.classes import IGNORE, MOST_CLASSES
 
 BLUR_SIGMAS = (0.15, 1.3)
 EDGE_RADIUS = 2
-
-
-def resize_image(rgb: Array, size: Size) -> Array:
-    return rgb if rgb.shape[:2] == size else np.array(Image.fromarray(rgb).resize(size[::-1], Image.Resampling.BICUBIC))
+PADDING = IGNORE - 1  # in a crop's labels, until its edges are drawn
 
 
 def random_corner(size: Size, crop: Size, rng: np.random.Generator) -> Size:
@@ -25,7 +22,7 @@ def random_corner(size: Size, crop: Size, rng: np.random.Generator) -> Size:
 
 
 def scaled_crop(rgb: Array, labels: Array, size: Size, corner: Size, crop: Size) -> tuple[Array, Array]:
-    """Resize to `size` and crop at `corner`, with black and `IGNORE` outside. Only what is kept is resampled."""
+    """Resize to `size` and crop at `corner`, with black and `PADDING` outside. Only what is kept is resampled."""
     rows, columns = (
         np.arange(max(0, start), min(side, start + length))
         for start, side, length in zip(corner, size, crop, strict=True)
@@ -36,7 +33,7 @@ def scaled_crop(rgb: Array, labels: Array, size: Size, corner: Size, crop: Size)
     top, left = rows[0] - corner[0], columns[0] - corner[1]
     inside = np.s_[top : top + len(rows), left : left + len(columns)]
 
-    picture, truth = np.zeros((*crop, 3), np.uint8), np.full(crop, IGNORE, np.int16)
+    picture, truth = np.zeros((*crop, 3), np.uint8), np.full(crop, PADDING, np.int16)
     picture[inside] = np.array(Image.fromarray(rgb).resize((len(columns), len(rows)), Image.Resampling.BICUBIC, box))
     truth[inside] = labels[np.ix_(((rows + 0.5) * down).astype(int), ((columns + 0.5) * across).astype(int))]
     return picture, truth
@@ -49,13 +46,16 @@ def random_blur(rgb: Array, rng: np.random.Generator) -> Array:
     return blurred.astype(np.uint8)  # truncated, as the authors do
 
 
-def edge_target(labels: Array, skip_first_class: bool) -> Array:
-    """True where another label lies within `EDGE_RADIUS`. All outside the image counts as ignored.
+def edge_target(labels: Array, skip_first_class: bool, at_padding: bool = True) -> Array:
+    """True where another label lies within `EDGE_RADIUS`.
 
-    With `skip_first_class`, class 0 counts as ignored too, as in the authors' code.
+    As in the authors' code, class 0 counts as ignored with `skip_first_class`; and with `at_padding`, so do the padding
+    and all beyond the crop, which draws an edge along them.
     """
     merged = np.where(labels == 0, IGNORE, labels) if skip_first_class else labels
+    outside = IGNORE if at_padding else PADDING
+    framed = np.pad(merged.clip(outside), EDGE_RADIUS, constant_values=outside)
     squares = np.arange(-EDGE_RADIUS, EDGE_RADIUS + 1) ** 2
     disc = (squares[:, None] + squares <= EDGE_RADIUS**2).astype(np.uint8)
-    spread = cv2.morphologyEx(merged, cv2.MORPH_GRADIENT, disc, borderType=cv2.BORDER_CONSTANT, borderValue=(IGNORE,))
-    return spread > 0
+    highest, lowest = cv2.dilate(framed, disc), cv2.erode(np.where(framed == PADDING, MOST_CLASSES, framed), disc)
+    return ((highest > lowest) & (framed != PADDING))[EDGE_RADIUS:-EDGE_RADIUS, EDGE_RADIUS:-EDGE_RADIUS]

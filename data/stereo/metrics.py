@@ -4,6 +4,7 @@ A protocol turns one image into a (sum, count) for each metric, and a data set's
 So a count of pixels pools the pixels of all images, and a count of 1 averages over images.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -18,12 +19,10 @@ SCENEFLOW_LIMIT = 192  # part of the protocol, whatever the network's range
 
 
 def combine(tallies: Iterable[Tally]) -> dict[str, float]:
-    totals: Tally = {}
-    for tally in tallies:
-        for name, (amount, count) in tally.items():
-            amount_so_far, count_so_far = totals.get(name, (0.0, 0))
-            totals[name] = amount_so_far + amount, count_so_far + count
-    return {name: amount / count for name, (amount, count) in totals.items() if count}
+    totals = defaultdict[str, Array](lambda: np.zeros(2))
+    for name, pair in (item for tally in tallies for item in tally.items()):
+        totals[name] += pair
+    return {name: float(amount / count) for name, (amount, count) in totals.items() if count}
 
 
 def general(prediction: Array, truth: Truth) -> Tally:
@@ -53,22 +52,20 @@ def kitti2015(prediction: Array, truth: Truth) -> Tally:
 
 def kitti2012(prediction: Array, truth: Truth) -> Tally:
     """Out-N, which has no relative test, and Avg; means over images."""
-    tally = {"epe": _per_image(_errors(prediction, truth.disparity)[0])}
-    for region, disparity in _regions(truth):
-        error, _ = _errors(prediction, disparity)
-        tally |= {f"out_{limit}_{region}": _per_image(100 * (error > limit)) for limit in (1, 2, 3, 4, 5)}
-        tally[f"avg_{region}"] = _per_image(error)
-    return tally
+    return _by_regions(prediction, prediction, truth, "out", (1, 2, 3, 4, 5), "avg")
 
 
 def middlebury(prediction: Array, truth: Truth) -> Tally:
     """bad-N and avgerr after clipping to the scene's range, at the files' own resolution; means over images."""
+    return _by_regions(prediction, prediction.clip(0, truth.ndisp), truth, "bad", (0.5, 1, 2, 4), "avgerr")
+
+
+def _by_regions(prediction: Array, scored: Array, truth: Truth, rate: str, limits: Iterable[float], mean: str) -> Tally:
     tally = {"epe": _per_image(_errors(prediction, truth.disparity)[0])}
-    clipped = prediction.clip(0, truth.ndisp)
     for region, disparity in _regions(truth):
-        error, _ = _errors(clipped, disparity)
-        tally |= {f"bad_{limit}_{region}": _per_image(100 * (error > limit)) for limit in (0.5, 1, 2, 4)}
-        tally[f"avgerr_{region}"] = _per_image(error)
+        error, _ = _errors(scored, disparity)
+        tally |= {f"{rate}_{limit}_{region}": _per_image(100 * (error > limit)) for limit in limits}
+        tally[f"{mean}_{region}"] = _per_image(error)
     return tally
 
 

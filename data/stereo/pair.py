@@ -1,12 +1,13 @@
 """One stereo pair's files, and how to read them. In every map that is returned, unknown disparity is +inf."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from onecard.data.images import Array, Reading, is_16_bit, open_image, read_rgb, require_same_size, turned_like
-from onecard.data.pfm import read_pfm
+from onecard.data.files import holding, read_text
+from onecard.data.images import Array, Reading, is_16_bit, open_image, opened, require_same_size, turned_like
 from onecard.messages import UserError, notice_once
 
 PNG_STEPS = 256  # a 16-bit PNG holds disparity in 1/256 px, and 0 for unknown
@@ -23,8 +24,8 @@ class Pair:
     noc_disparity: Path | None = None  # KITTI: the truth at non-occluded pixels
     noc_mask: Path | None = None  # Middlebury, ETH3D: 255 at non-occluded pixels
     objects: Path | None = None  # KITTI 2015: above 0 on the foreground
-    ndisp: int | None = None  # Middlebury, ETH3D: a bound on the disparity
-    own_name: str | None = None  # in a user's folder, where 0 is unknown in float maps too
+    calibration: Path | None = None  # Middlebury, ETH3D: its `ndisp` is a bound on the disparity
+    zero_is_unknown: bool = False  # in float maps too, as in a user's folder
     reading: Reading = field(default_factory=Reading)
 
 
@@ -42,7 +43,7 @@ def read_pair(pair: Pair) -> tuple[Array, Array, Truth]:
     """The two views as 8-bit RGB, and the truth."""
     if pair.disparity is None:
         raise UserError(f"{pair.left} has no true disparity, so it serves `onecard predict` only.")
-    left, right = (read_rgb(each, pair.reading.bits) for each in (pair.left, pair.right))
+    left, right = (pair.reading.rgb(each) for each in (pair.left, pair.right))
     require_same_size({pair.left: left, pair.right: right})
 
     def checked(path: Path, values: Array) -> Array:
@@ -51,15 +52,24 @@ def read_pair(pair: Pair) -> tuple[Array, Array, Truth]:
         return values
 
     scale = pair.reading.disparity_scale
-    disparity = checked(pair.disparity, read_disparity(pair.disparity, pair.own_name is not None, scale))
+    disparity = checked(pair.disparity, read_disparity(pair.disparity, pair.zero_is_unknown, scale))
     noc = foreground = None
     if pair.noc_disparity:
         noc = checked(pair.noc_disparity, read_disparity(pair.noc_disparity, scale=scale))
     if pair.noc_mask:
-        noc = np.where(checked(pair.noc_mask, read_rgb(pair.noc_mask)[..., 0]) == 255, disparity, np.float32("inf"))
+        noc = np.where(
+            checked(pair.noc_mask, Reading().rgb(pair.noc_mask)[..., 0]) == 255, disparity, np.float32("inf")
+        )
     if pair.objects:
         foreground = checked(pair.objects, np.atleast_3d(np.asarray(open_image(pair.objects)))[..., 0]) > 0
-    return left, right, Truth(disparity, noc, foreground, pair.ndisp)
+    return left, right, Truth(disparity, noc, foreground, _read_ndisp(pair.calibration) if pair.calibration else None)
+
+
+def _read_ndisp(calibration: Path) -> int | None:
+    match = re.search(r"^\s*ndisp\s*=(.*)$", read_text(calibration), re.MULTILINE)
+    if match and not match[1].strip().isdecimal():
+        raise UserError(f"ndisp={match[1].strip()} in {calibration} is not a whole number. Correct that line.")
+    return int(match[1]) if match else None
 
 
 def read_steps(path: Path) -> tuple[Array, float | None]:
@@ -70,7 +80,7 @@ def read_steps(path: Path) -> tuple[Array, float | None]:
         values = np.asarray(image := open_image(path))
         usual = 1 if image.mode == "F" else PNG_STEPS * is_16_bit(image)
         values = values[..., 0] if values.ndim == 3 and not np.ptp(values[..., :3], axis=2).any() else values
-    if values.ndim != 2:
+    if (values := values.squeeze() if values.ndim > 2 else values).ndim != 2:
         raise UserError(f"{path} has shape {list(values.shape)}. Save disparity as one channel, not as colours.")
     return values, usual or None
 
@@ -93,10 +103,18 @@ def read_disparity(path: Path, zero_is_unknown: bool = False, scale: float | Non
     return np.where(known, values, np.inf).astype(np.float32)
 
 
+def read_pfm(path: Path) -> Array:
+    """[H, W], float32. Only the sign of the header's scale counts: Middlebury writes -0.003922 over pixels."""
+    with opened(path) as image, path.open("rb") as file:
+        header = b"".join(file.readline(256) for _ in range(3))
+        values = np.array(image)
+    # Text mode adds a byte to every value that looks like a line's end, which shifts all that follow.
+    if values.dtype != np.float32 or not header[-2:-1].strip():
+        raise UserError(f"{path} is not a PFM file of one channel, written in binary mode. Write it again.")
+    return values
+
+
 def _read_array(path: Path) -> Array:
-    try:
-        with path.open("rb") as file:
-            content = np.load(file)
-            return (content if isinstance(content, np.ndarray) else content[content.files[0]]).astype(np.float32)
-    except Exception as error:  # a damaged file can make the reader fail in any way
-        raise UserError(f"{path} is damaged or is not a NumPy array ({error}). Write it again.") from error
+    with holding(path, "a NumPy array", "Write it again."), path.open("rb") as file:
+        content = np.load(file)
+        return (content if isinstance(content, np.ndarray) else content[content.files[0]]).astype(np.float32)

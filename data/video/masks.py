@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from onecard.data.images import Array, ImageFile, Size, open_image
+from onecard.data.images import Array, ImageFile, open_image
 from onecard.data.labels import read_numbers, require_hard_edges, values_in
 from onecard.messages import UserError, notice_once
 
@@ -31,7 +31,9 @@ def read_ids(path: ImageFile) -> Array:
     palette = open_image(path).getpalette()
     if palette and palette[3:6] != [1, 1, 1]:  # with that second colour, it is a grey file stored as a palette
         return np.where(ids == VOID, 0, ids).astype(np.uint8)
-    if values[-1] > VOID or (len(values) > _MOST_GREYS and values[-1] > VOID // 2):
+    if values[-1] > VOID:
+        raise UserError(f"{path} has the number {values[-1]}, and objects are numbered from 1 to 254. {_REMEDY}")
+    if len(values) > _MOST_GREYS and values[-1] > VOID // 2:
         raise UserError(f"{path} has {len(values)} greys up to {values[-1]}, as if it were smoothed. {_REMEDY}")
     require_hard_edges(path, ids)
     is_numbered = any(0 < value < _MOST_GREYS for value in values)
@@ -46,12 +48,12 @@ def with_palette(ids: Array) -> Image.Image:
     return image
 
 
-def resize_ids(ids: Array, size: Size) -> Array:
-    return np.array(Image.fromarray(ids).resize(size[::-1], Image.Resampling.NEAREST))
-
-
 def objects_in(ids: Array) -> list[int]:
     return [id_ for id_ in values_in(ids) if id_]
+
+
+def objects_of(mask: ImageFile) -> list[int]:
+    return objects_in(read_ids(mask))
 
 
 def overlay(photo: Array, ids: Array) -> Array:

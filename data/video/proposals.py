@@ -12,6 +12,7 @@ from onecard.data.video.masks import tight_boxes
 MOST_PROPOSALS = 50
 MASK_SIDE = 28
 _MOST_OVERLAP = 0.4
+_BOTH_ENDS = np.array([0.0, 0, 1, 1])
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,10 @@ class Proposals:
 
     def survivors(self) -> list[int]:
         """Class-blind non-maximum suppression, with boxes that include both ends. They keep their order."""
-        low, high = self.boxes[:, :2].astype(np.float64), self.boxes[:, 2:] + 1.0
-        areas = (high - low).prod(1)
-        both = (np.minimum(high[:, None], high) - np.maximum(low[:, None], low)).clip(0).prod(2)
-        overlaps = both / (areas[:, None] + areas - both) > _MOST_OVERLAP
-        kept: list[int] = []
-        for index in np.argsort(-self.scores, kind="stable").tolist():
-            if not overlaps[index, kept].any():
-                kept.append(index)
-        return sorted(kept)[:MOST_PROPOSALS]
+        from torchvision.ops import nms  # slow to import
+
+        kept = nms(torch.tensor(self.boxes + _BOTH_ENDS), torch.tensor(self.scores).double(), _MOST_OVERLAP)
+        return sorted(kept.tolist())[:MOST_PROPOSALS]
 
     def suppressed(self) -> "Proposals":
         kept = self.survivors()

@@ -1,22 +1,23 @@
 """Proposals on disk: our cache, with a safetensors file for each video, and the authors' pickled BoxLists."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from onecard.data.files import find_folders, read_json, written_atomically
+from onecard.data.files import holding, read_json, write_file
 from onecard.data.pickles import load_inertly
+from onecard.data.tree import Tree
 from onecard.data.video.proposals import MASK_SIDE, Detections
 from onecard.data.video.video import Video
 from onecard.messages import UserError, notice_once
 
 IMPORTED = "one of the authors' files"
+_reading = partial(holding, remedy="Remove it, and fetch or prepare it again.")
 _PARTS = [field.name for field in fields(Detections)]
 
 
@@ -32,10 +33,11 @@ class Store:
     insists: bool = False
 
     @staticmethod
-    def below(root: Path) -> Path:
-        """proposals/ in `root`, or in the data set's own folder if `root` is a level or two too high."""
-        holders = find_folders(root, lambda folder: (folder / "proposals").is_dir(), depth=2)
-        return next(holders, root) / "proposals"
+    def below(tree: Tree) -> Path:
+        """proposals/ in the root, or in the data set's own folder if the root is too high."""
+        return tree.root / min(
+            (each for each in tree.folders if f"/{each}".endswith("/proposals/")), key=len, default="proposals"
+        )
 
     def file_of(self, video: Video) -> Path | None:
         places = (video.name, ".safetensors"), (video.name, ".pth"), (f"videos/{video.name}", ".pth")
@@ -55,19 +57,17 @@ class Store:
             notice_once(fault)
 
     def write(self, video: Video, frames: Mapping[str, Detections]) -> None:
+        arrays = {
+            f"{frame}/{part}": np.ascontiguousarray(getattr(each, part))
+            for frame, each in frames.items()
+            for part in _PARTS
+        }
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            write_file(self.folder / f"{video.name}.safetensors", safetensors.numpy.save(arrays, {"maker": self.maker}))
         except OSError as error:
             raise UserError(
                 f"Cannot make {self.folder}: {error.strerror}. Name another as proposals.folder."
             ) from error
-        arrays = {f"{frame}/{part}": getattr(each, part) for frame, each in frames.items() for part in _PARTS}
-        with written_atomically(self.folder / f"{video.name}.safetensors") as file:
-            file.write(
-                safetensors.numpy.save(
-                    {key: np.ascontiguousarray(each) for key, each in arrays.items()}, {"maker": self.maker}
-                )
-            )
 
     def read(self, video: Video, frame: str) -> Detections:
         with _reading(path := self._require(video), f"proposals for frame {frame}"):
@@ -125,16 +125,6 @@ def from_box_list(record: Mapping[str, Any]) -> Detections:
         raise ValueError("its boxes are not corners within the frame")
     masks = extra["mask"].numpy().reshape(len(boxes), MASK_SIDE, MASK_SIDE)
     return Detections(boxes, scores, masks, np.array(record["size"]))
-
-
-@contextmanager
-def _reading(path: Path, what: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # a damaged file can make the readers fail in any way
-        raise UserError(f"{path} holds no {what} ({error!r}). Remove it, and fetch or prepare it again.") from error
 
 
 @lru_cache(maxsize=2)  # a clip's frames come one after another

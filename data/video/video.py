@@ -1,17 +1,33 @@
 """One video's files."""
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from onecard.data.files import files_by_stem
-from onecard.data.images import Array, ImageFile, Reading, image_size, read_rgb, require_same_size, turned_like
-from onecard.data.video.masks import objects_in, read_ids, resize_ids
-from onecard.messages import UserError, notice, some
+from onecard.data.files import holding, read_json
+from onecard.data.images import (
+    Array,
+    ImageFile,
+    Reading,
+    image_size,
+    read_rgb,
+    require_same_size,
+    resize_ids,
+    turned_like,
+)
+from onecard.data.tree import Row, parts_of
+from onecard.data.video.masks import objects_in, objects_of, read_ids
+from onecard.messages import UserError, notice
+
+T = TypeVar("T")
+RESOLUTIONS = "480p", "Full-Resolution", "1080p"  # DAVIS's folders, the preferred first
 
 
 @dataclass(frozen=True)
@@ -24,11 +40,11 @@ class Video:
     listed: Mapping[int, frozenset[str]] | None = None  # the frames of each object, where metadata gives them
     late_objects: bool = True  # false where only those of the first annotation count
     categories: Mapping[int, str] = field(default_factory=dict)
-    is_lenient: bool = False  # towards a mask that is a pixel off
+    is_given: bool = False  # to `predict`, which takes a mask that is a pixel off, and refuses a black frame
     reading: Reading = field(default_factory=Reading)
 
     def image(self, frame: str) -> Array:
-        return read_rgb(self.frames[frame], self.reading.bits)
+        return read_rgb(self.frames[frame], self.reading.bits, self.is_given)
 
     def ids(self, frame: str) -> Array | None:
         if frame not in self.annotations:
@@ -37,7 +53,7 @@ class Video:
         ids = turned_like(image, read_ids(path), path, self.reading.label_orientation)
         if (
             (size := image_size(image)) != ids.shape
-            and self.is_lenient
+            and self.is_given
             and np.abs(np.subtract(size, ids.shape)).max() == 1
         ):
             notice(f"The masks of the video {self.name} differ from its frames by a pixel, and are resized to them.")
@@ -45,11 +61,14 @@ class Video:
         require_same_size({image: np.broadcast_to(0, size), path: ids})
         return ids
 
-    def appearances(self) -> Mapping[int, frozenset[str]]:
-        """The frames that show each object. Without metadata, this reads every annotation."""
+    def appearances(self, known: Mapping[Any, list[int]] | None = None) -> Mapping[int, frozenset[str]]:
+        """The frames that show each object. Without metadata, this reads each mask whose objects are not `known`."""
         if self.listed is not None:
             return self.listed
-        seen = {frame: objects_in(ids) for frame in self.frames if (ids := self.ids(frame)) is not None}
+        seen = {
+            frame: known[mask] if known else objects_in(cast(Array, self.ids(frame)))
+            for frame, mask in self.annotations.items()
+        }
         objects = sorted({id_ for each in seen.values() for id_ in each})
         return {id_: frozenset(frame for frame in seen if id_ in seen[frame]) for id_ in objects}
 
@@ -58,7 +77,7 @@ class Video:
         known = [frame for frame in list(self.frames)[:-1] if frame in self.annotations]
         if len(known) in (0, 1, len(self.frames) - 1):  # no need to read them
             return len(known) > 1
-        seen = (set(objects_in(read_ids(self.annotations[frame]))) for frame in known)
+        seen = (set(objects_of(self.annotations[frame])) for frame in known)
         return any(earlier and not later - earlier for earlier, later in pairwise(seen))
 
     def first_masks_only(self) -> "Video":
@@ -68,20 +87,43 @@ class Video:
         return replace(self, annotations={frame: self.annotations[frame] for frame in known if frame in starts})
 
 
-def read_video(name: str, images: Path, masks: Path | None) -> Video:
-    """`masks` is a folder, or one file: the mask of the frame of its name, or else of the first."""
-    video = video_of(name, files_by_stem(images), files_by_stem(masks))
-    if masks and masks.is_file():
-        return replace(
-            video, annotations={masks.stem if masks.stem in video.frames else next(iter(video.frames), ""): masks}
+def videos_in(root: Path, rows: Iterable[Row], **options: Any) -> list[Video]:
+    """Return a video for each group of a table's rows. In DAVIS's layout, only the first mask starts objects."""
+    groups, metadata, videos = defaultdict[str, dict[str, Row]](dict), cache(_metadata), []
+    for row in rows:
+        if groups[row["group"]].setdefault(parts_of(row["image"])[1], row) is not row:
+            raise UserError(
+                f"{row['image']} has the name of another frame of {row['group']}. Give each video its own group."
+            )
+    for name, frames in groups.items():
+        first, frames = next(iter(frames.values())), in_order(frames)
+        files = (
+            {stem: root / row[column] for stem, row in frames.items() if column in row}
+            for column in ("image", "labels")
         )
-    return video
+        listed = metadata(root / first["meta"]).get(name.rpartition("@")[2], {}) if "meta" in first else {}
+        is_late = set(RESOLUTIONS).isdisjoint(first["image"].split("/")[:-2])
+        videos.append(Video(name, next(files), next(files), late_objects=is_late, **options, **listed))
+    return videos
 
 
-def video_of(name: str, frames: dict[str, Path], masks: dict[str, Path]) -> Video:
-    if strays := [str(path) for stem, path in masks.items() if stem not in frames]:
-        raise UserError(f"The video {name} has no frame for {some(strays, 2)}. Name each mask as its frame.")
-    return Video(name, {stem: frames[stem] for stem in sorted(frames, key=_natural_order)}, masks)
+def _metadata(path: Path) -> dict[str, dict[str, Any]]:
+    """The fields that YouTube-VOS's meta.json gives each video."""
+    with holding(path, "videos with their objects and frames", "Remove it."):
+        return {
+            name: {
+                "listed": {int(id_): frozenset(each["frames"]) for id_, each in video["objects"].items()},
+                "categories": {
+                    int(id_): each["category"] for id_, each in video["objects"].items() if "category" in each
+                },
+            }
+            for name, video in read_json(path)["videos"].items()
+        }
+
+
+def in_order(frames: Mapping[str, T]) -> dict[str, T]:
+    """Return frames in the order of their names."""
+    return {stem: frames[stem] for stem in sorted(frames, key=_natural_order)}
 
 
 def _natural_order(stem: str) -> list[tuple[str, int]]:

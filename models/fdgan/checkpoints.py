@@ -5,8 +5,9 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from onecard.data.weights import Weights, read_weights, split_by_prefix, unused_parts
+from onecard.data.weights import Weights, read_weights
 from onecard.messages import UserError, log, notice, some
+from onecard.models.loading import split_by_prefix, unused_parts
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.network import SAME
 

@@ -1,4 +1,4 @@
-"""`onecard data`: count a data set's splits, read every sample once, and picture what training is shown."""
+"""`onecard data`: write a data set's table, read every sample once, and picture what training is shown."""
 
 import statistics
 import time
@@ -10,9 +10,9 @@ from typing import Any
 from onecard.data.images import Array, write_image
 from onecard.data.pictures import captioned, grid, shrunk, with_legend
 from onecard.data.seeds import Seeds
-from onecard.messages import UserError, log
-from onecard.trainer.data_checks import account_for_files, faults_in, problems_in
-from onecard.trainer.run_folder import output_folder
+from onecard.messages import UserError, log, user_path
+from onecard.trainer.data_checks import faults_in, problems_in, require_unpacked
+from onecard.trainer.run_folder import TABLE, output_folder, write_table
 from onecard.trainer.setup import prepare
 from onecard.trainer.task.base import Task
 
@@ -21,14 +21,14 @@ _SHEET_WIDTH = 1800
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    """Read every file, report the faulty ones, and draw some samples."""
+    """Read every file, report the faulty ones, write the table, and draw some samples."""
     try:
         setup = prepare(args.config, args.overrides, "data")
+        require_unpacked(setup.task)
         splits = setup.task.splits()
-        account_for_files(setup.task)
     except UserError as error:  # the config or the layout is at fault, so there is nothing to read
         log.error(str(error))
-        return {"splits": {}, "problems": [str(error)], "sheet": None, "class_shares": {}}
+        return {"splits": {}, "problems": [str(error)], "sheet": None, "table": None, "class_shares": {}}
     problems, pixels = list(faults_in(setup.task, splits)), Counter[str]()
     for name, samples in splits.items():
         log.info(f"{name}: {len(samples):,} sample(s)")
@@ -46,14 +46,20 @@ def run(args: Namespace) -> dict[str, Any]:
         log.error(problem)
     log.info(f"{len(problems)} problem(s).")
 
-    sheet = None
+    sheet, table, out = None, None, setup.config.out or f"runs/data_{setup.layers.name}"
+    if setup.task.has_a_table():
+        table, stated = output_folder(out) / TABLE, setup.config.data.table
+        if not (stated and table.exists() and table.samefile(user_path(stated))):  # which the user may have corrected
+            write_table(table.parent, setup.task.table)
+        log.info(f"{table} lists every sample. To change it, edit a copy and give that as data.table=FILE.csv.")
     if splits.get("train") and (picture := _contact_sheet(setup.task)) is not None:
-        sheet = output_folder(setup.config.out or f"runs/data_{setup.layers.name}") / "samples.png"
+        sheet = output_folder(out) / "samples.png"
         colours = {f"{name} {shares.get(name, 0):.1%}": rgb for name, rgb in setup.task.class_colours().items()}
         write_image(sheet, with_legend(picture, colours))
         log.info(f"{sheet} shows samples as training sees them.")
     counts = {name: len(samples) for name, samples in splits.items()}
-    return {"splits": counts, "problems": problems, "sheet": sheet and str(sheet), "class_shares": shares}
+    files = {"sheet": sheet and str(sheet), "table": table and str(table)}
+    return {"splits": counts, "problems": problems, **files, "class_shares": shares}
 
 
 def _contact_sheet(task: Task[Any]) -> Array | None:

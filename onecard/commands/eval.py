@@ -35,7 +35,7 @@ def run(args: Namespace) -> dict[str, Any]:
     log.info(
         f"{config.data.name}, data.split={config.data.split}, {len(samples):,} sample(s), {evaluator.precision.name}:"
     )
-    log.info(verdict.describe(metrics))
+    log.info(verdict.describe(metrics, setup.task.metric_notes))
     if world.is_main:
         for warning in score_warnings(review, metrics):
             notice(warning)

@@ -10,9 +10,10 @@ from typing import Any
 
 from onecard.config.layers import load_layers
 from onecard.config.schema import Config
-from onecard.data.archives.downloads import Download, missing_downloads, place_archives
+from onecard.data.archives.downloads import Download, place_archives
 from onecard.data.archives.unpacking import unfinished, unpack
 from onecard.data.catalogue import DataSet
+from onecard.data.tree import Tree
 from onecard.messages import UserError, log, notice, user_path
 from onecard.trainer.device import open_device
 from onecard.trainer.progress import counted
@@ -36,8 +37,9 @@ def run(args: Namespace) -> dict[str, Any]:
         _unpack([user_path(name) for name in args.files], config, task_type.data_sets, downloads) if args.files else {}
     )
     setup, problems = _try_the_data(args, root)
-    missing = missing_downloads(root, downloads)
-    if missing and not problems and not any(each.is_below(root) for each in downloads):
+    tree, needed = Tree.of(root), [each for each in downloads if each.mark]
+    missing = [each for each in needed if not tree.first(each.mark)]
+    if missing == needed and not problems:
         missing = []  # the data are there, in the layout of some other toolkit
     _report(missing, problems, root)
     return {
@@ -71,7 +73,7 @@ def _try_the_data(args: Namespace, root: Path) -> tuple[Setup | None, list[str]]
     except UserError as error:
         return None, [str(error)]
     log.info(f"Samples in {root}: {counts}.")
-    return setup, []
+    return setup, setup.task.tree.problems if setup.task.has_a_table() else []
 
 
 def _report(missing: Sequence[Download], problems: Sequence[str], root: Path) -> None:

@@ -14,13 +14,17 @@ RENAMED_KEYS = {
 # What a release did before it had the key, where that is not today's default. A run keeps these for good.
 EARLIER_BEHAVIOUR: Settings = {
     "data.split_by": "position",
+    "data.tabled": False,
+    "data.edges_at_padding": True,
     "model.normalisation": "imagenet",
     "train.ema_warmup": False,
     "seed_setup": False,
 }
+_AS_BEFORE = "To split as an earlier run did, give `--config THAT_RUN out=NEW_FOLDER`."
 # Those of them that only a stored run may set: the value that every new run has, and what to do in place of typing one.
 STORED_ONLY = {
-    "data.split_by": ("source", "To split as an earlier run did, give `--config THAT_RUN out=NEW_FOLDER`."),
+    "data.split_by": ("source", _AS_BEFORE),
+    "data.tabled": (True, _AS_BEFORE),
     "seed_setup": (True, "A task that draws its own split or network can seed a generator of its own."),
 }
 

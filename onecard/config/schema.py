@@ -140,6 +140,9 @@ class DataConfig(Section):
     val_fraction: Fraction | None = None
     split: str = key_of(Kind.FREE, "val")
     split_by: Literal["source", "name", "position"] = "source"  # only a stored run sets it: see migration.py
+    tabled: bool = True  # likewise
+    table: str | None = key_of(Kind.PATH)
+    ignore: list[str] = key_of(Kind.FREE, list)
     limit: Count | None = None
     val_limit: Count | None = None
     bits: Annotated[int, between(1, 16)] | None = None
@@ -148,6 +151,11 @@ class DataConfig(Section):
     def is_sample(self) -> bool:
         """Return whether `name` stands for the built-in sample."""
         return self.name == SAMPLE
+
+    @property
+    def release(self) -> str:
+        """Return the `split_by` of the earlier release that began the run, or "" for a run of today's."""
+        return "" if self.tabled and self.split_by == "source" else self.split_by
 
     @property
     def folder(self) -> Path:

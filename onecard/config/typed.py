@@ -64,7 +64,9 @@ def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
         try:
             settings[key] = parsed(f"value: {text}")["value"]
         except (yaml.YAMLError, OmegaConfBaseException) as error:
-            raise UserError(f"Cannot read the value in '{key}={text}'. Write a list without spaces: [1,2].") from error
+            raise UserError(
+                f"Cannot read the value in '{key}={text}'. Write a list without spaces, as [1,2] or '[\"*.xml\"]'."
+            ) from error
     return checked(schema, settings, "the command line")
 
 

@@ -81,7 +81,7 @@ def record_of_data(task: Task[Any], train: Samples, val: Samples | None) -> Stat
     names = (each.name(index) for each in both for index in range(0, len(each), 1 + len(each) // _MOST_NAMES))
     digest = hashlib.sha256("\n".join(PurePath(name).name for name in names).encode(errors="replace")).hexdigest()
     held_out = getattr(task.hold_out, "names", None)  # a task of one's own may use that name for something else
-    record = {"train_samples": len(train), "held_out": held_out}
+    record = {"train_samples": len(train), "held_out": held_out, "has_table": task.has_a_table()}
     return record if val is None else record | {"val_samples": len(val), "names_digest": digest[:16]}
 
 

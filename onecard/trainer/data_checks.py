@@ -1,6 +1,5 @@
 """Reading a data set's files ahead of training: all of them for `onecard data`, and a few before a run."""
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,21 +9,16 @@ from typing import Any
 
 from onecard.data.archives.unpacking import unfinished
 from onecard.data.files import spread
-from onecard.data.inventory import report_unused
 from onecard.messages import UserError, notice
 from onecard.trainer.evaluation import EVALUATION_SEEDS
 from onecard.trainer.progress import counted
 from onecard.trainer.task.base import Samples, Task
 
-_MOST_SECONDS = 3  # for each split
 
-
-def account_for_files(task: Task[Any]) -> None:
-    """Tell the user of files under `data.root` that no split uses."""
+def require_unpacked(task: Task[Any]) -> None:
+    """Raise a UserError if `onecard prepare` was stopped in `data.root`."""
     if problems := unfinished(task.config.data.folder):
         raise UserError("\n".join(problems))
-    if task.has_files_to_check():
-        report_unused(task.config.data.folder, task.used_files(), task.config.data.name)
 
 
 def problems_in(task: Task[Any], name: str, samples: Samples, pixels: Counter[str]) -> Iterator[str]:
@@ -43,7 +37,7 @@ def problems_in(task: Task[Any], name: str, samples: Samples, pixels: Counter[st
 
 def faults_in(task: Task[Any], splits: Mapping[str, Samples]) -> Iterator[str]:
     """Those of the data set as a whole. A run that began before these checks is told of them, and goes on."""
-    if not task.has_files_to_check():
+    if not task.has_a_table():
         return
     used = ["train", *["val"] * task.config.train.validate]
     empty = (
@@ -52,37 +46,30 @@ def faults_in(task: Task[Any], splits: Mapping[str, Samples]) -> Iterator[str]:
         for name in used
         if splits.get(name) and not any(_may_have_truth(task, splits[name], at) for at in range(len(splits[name])))
     )
-    for fault in chain(task.faults(), empty):
-        if task.config.data.split_by == "source":
-            yield fault
-        else:
+    for fault in chain(task.file_problems(), task.faults(), empty):
+        if task.config.data.release:
             notice(fault)
+        else:
+            yield fault
 
 
 def check_some(task: Task[Any]) -> None:
     """A fault that a whole data set has shows in a few of its files."""
-    account_for_files(task)
-    if not task.has_files_to_check():
-        return
-    if faults := list(faults_in(task, splits := task.splits())):
+    require_unpacked(task)
+    splits = task.splits() if task.has_a_table() else {}
+    if faults := list(faults_in(task, splits)):
         raise UserError("\n".join(faults))
-    for name, samples in splits.items():
-        began = time.monotonic()
-        for index in spread(range(len(samples))) if name in ("train", "val") else ():
+    for samples in (splits[name] for name in ("train", "val") if name in splits):
+        for index in spread(range(len(samples)), 12):
             if isinstance(problem := _read(task, samples, index), str):
                 raise UserError(f"{problem}\n`onecard data`, with the same settings, lists all such files.")
-            if time.monotonic() - began > _MOST_SECONDS:
-                break
 
 
 def question_data(task: Task[Any]) -> None:
     """Before scoring. Faults are notices, so that stored weights give the numbers that they always gave."""
-    for problem in unfinished(task.config.data.folder):
-        notice(problem)
-    if task.has_files_to_check():
-        with suppress(UserError):  # the training split need not be there
-            for fault in task.faults():
-                notice(fault)
+    with suppress(UserError):  # the training split need not be there
+        for fault in chain(unfinished(task.config.data.folder), faults_in(task, {})):
+            notice(fault)
 
 
 def _may_have_truth(task: Task[Any], samples: Samples, index: int) -> bool:

@@ -12,10 +12,12 @@ from omegaconf import OmegaConf
 
 from onecard.config.files import CONFIG_NAME, RESOLVED_CONFIG_NAME, literally, stored_config
 from onecard.config.schema import Config
-from onecard.data.files import read_text, written_atomically
+from onecard.data.files import read_text, write_file
+from onecard.data.table import Table
 from onecard.messages import UserError, notice, user_path
 
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+TABLE = "table.csv"
 _LOCK = ".lock"
 
 
@@ -88,8 +90,21 @@ def write_config(folder: Path, config: Config, is_resumed: bool) -> None:
         path = folder / (RESOLVED_CONFIG_NAME if (folder / CONFIG_NAME).exists() else CONFIG_NAME)
     elif (earlier := read_text(path)) != text and (not is_resumed or "#" in earlier):
         set_aside(path)  # another run's, or one with the user's notes
-    with written_atomically(path) as file:
-        file.write(text.encode())
+    write_file(path, text.encode())
+
+
+def write_table(folder: Path, table: Table) -> Path:
+    """Write a table of samples to a folder. One that differs is kept under another name, since it may be the user's."""
+    path, content = folder / TABLE, table.as_csv()
+    if path.is_file() and path.read_bytes() != content:
+        set_aside(path)
+    write_file(path, content)
+    return path
+
+
+def kept_table(folder: Path) -> tuple[Path, str] | None:
+    """Return the file and the text of a run's table, if it has one."""
+    return (path, read_text(path)) if (path := folder / TABLE).is_file() else None
 
 
 def set_aside(path: Path) -> None:

@@ -65,7 +65,10 @@ class RunState:
         if self.skips:
             notice(f"{self.skips:,} of {self.steps_done:,} steps were skipped as not finite.")
         if not self.had_a_gradient:
-            notice("Every step's gradient was zero, so nothing was learnt. Check the labels and the loss.")
+            raise UserError(
+                f"Every step's gradient was zero, so nothing was learnt, and {folder} has no usable weights. Check the "
+                "labels and the loss, and start again with another out=."
+            )
         return folder / (BEST if self.config.train.validate and has_best else LAST)
 
     def save(self, name: str) -> None:

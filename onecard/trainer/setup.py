@@ -13,8 +13,9 @@ from onecard.config.layers import Layers, load_layers, stored_layers, stored_set
 from onecard.config.migration import EARLIER_BEHAVIOUR, migrate, with_todays_keys
 from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
 from onecard.config.typed import key_types, settings_of
-from onecard.data.weights import Weights, load_into, read_weights
+from onecard.data.weights import Weights, read_weights
 from onecard.messages import UserError, log, notice, user_path
+from onecard.models.loading import load_into, unwrapped
 from onecard.step.layout import lay_out
 from onecard.trainer.buffers import load_buffers, remember_buffers
 from onecard.trainer.recipe import freeze_backbone
@@ -24,7 +25,7 @@ from onecard.trainer.task.finding import families, find_task, is_kind_of
 from onecard.trainer.task.types import State
 
 Purpose = Literal["train", "eval", "predict", "plan", "data"]
-_SPLIT_KEYS = ["data.val_fraction", "data.split_by"]
+_SPLIT_KEYS = ["data.val_fraction", "data.split_by", "data.tabled"]
 # What train.smoke and train.overfit set, unless the command line does.
 _HABITS: dict[str, Settings] = {
     "smoke": {"train.max_steps": 3, "train.max_hours": 1 / 120, "data.val_limit": 4, "out": None},
@@ -72,7 +73,9 @@ class Setup:
                 model.double()  # before loading, which would round the weights
             remember_buffers(model)
             if initialise and self.weights:
-                tensors = self.task.adapt_weights(model, self.weights, training=self.purpose == "train")
+                tensors = self.task.adapt_weights(
+                    model, unwrapped(model, self.weights), training=self.purpose == "train"
+                )
                 load_into(model, tensors, self.weights.path)
                 load_buffers(model, self.weights.buffers, may_resize=self.purpose != "train")
             elif initialise:
@@ -106,6 +109,8 @@ def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpos
     reads_its_own_folder = data.is_sample and data.root is not None and not task_type.data_sets
     if task_type.has_a_dataset() or reads_its_own_folder:  # it has no built-in sample
         layers = replace(layers, published=layers.published | {"data.name": "own"})
+    elif data.table and purpose not in ("predict", "plan") and (data.is_sample or not data.folder.is_dir()):
+        raise UserError(f"The paths in {data.table} start at data.root. Give that folder, and data.name=folder.")
     elif data.is_sample and data.root is not None:
         raise UserError("data.name=sample reads no folder. Leave data.root out, or name the data set that it holds.")
     elif not data.is_sample and purpose != "predict" and not data.folder.is_dir():
@@ -135,14 +140,16 @@ def set_up(
     missing_data: str = "",
     weights: Weights | None = None,
     checkpoint: State | None = None,
+    table: tuple[Path, str] | None = None,
 ) -> Setup:
-    """A run that resumes from `checkpoint` no longer needs the weights that it started from."""
+    """A run that resumes from `checkpoint` and `table` no longer needs the weights that it started from."""
     config, held_out = layers.config(), None
     task_type, training = find_task(config.task), purpose in ("train", "plan")
     if checkpoint:
         stored = with_todays_keys(flatten(checkpoint["config"]), key_types(layers.schema))
         then = stored_settings(layers.schema, stored)
         kept = (then.keys() & EARLIER_BEHAVIOUR) | (then.keys() - stored.keys())
+        kept |= set(task_type.found_keys)
         kept |= set(task_type.weight_keys) if then["weights"] else set()
         kept |= task_type.sample_settings.keys() if config.data.is_sample else set()  # a release may change them
         layers = layers.implying({key: then[key] for key in kept}, "the checkpoint")
@@ -155,6 +162,7 @@ def set_up(
         held_out = None if training else _held_out_by(weights, layers, purpose)
     task = _build_task(task_type, layers.config())
     task.config.check()
+    task.kept_table = table
     if held_out is not None:
         task.hold_out.names = held_out
     if training:

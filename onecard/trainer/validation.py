@@ -1,7 +1,6 @@
 """Validation during training: the trial before the first step, and the score that picks best.pt."""
 
 import math
-import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -19,7 +18,7 @@ from onecard.trainer.recipe import Average
 from onecard.trainer.task.base import Samples, Task
 from onecard.trainer.task.review import Review
 
-_SEARCH_SECONDS = 5  # for a sample that spoils a mean
+_SEARCHED = 256  # samples, for one that spoils a mean
 _OTHER_WEIGHTS = 8  # random ones that are tried before a score is blamed on the data
 
 
@@ -78,12 +77,10 @@ class Validation:
             )
 
     def _first_not_finite(self) -> int | None:
-        """Return the first sample whose score is not finite, or None if a few seconds' search finds none."""
-        indices = range(len(self.samples))[: self.task.config.data.val_limit]
-        deadline, start, size = time.monotonic() + _SEARCH_SECONDS, 0, 8
+        """Return the first sample whose score is not finite, or None if the first few hundred are."""
+        indices = range(len(self.samples))[: self.task.config.data.val_limit][:_SEARCHED]
+        start, size = 0, 8
         while (block := indices[start : start + size]) and self._is_finite(block):
-            if self.evaluator.world.from_main(lambda: time.monotonic() > deadline):
-                return None
             start, size = start + size, 2 * size
         while len(block) > 1:
             first, second = block[: len(block) // 2], block[len(block) // 2 :]

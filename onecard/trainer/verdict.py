@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from onecard.config.typed import settings_of
@@ -29,14 +30,14 @@ class Verdict:
         rows = [row.as_json() for row in self.rows]
         return rows[0] | {"others": rows[1:]} if rows else None
 
-    def describe(self, metrics: Mapping[str, float]) -> str:
-        """Return a table of `metrics`, with a column for each published row."""
+    def describe(self, metrics: Mapping[str, float], notes: Mapping[str, str] = MappingProxyType({})) -> str:
+        """Return a table of `metrics`, with a column for each published row, and the notes on some of them."""
         width = max([24, *(len(name) + 2 for name in metrics)])
         titles = "".join(f"{f'published [{number}]':>16}" for number, _ in enumerate(self.rows, 1))
         lines = [f"  {'':<{width}}{'yours':>10}{titles}"] if self.rows else []
         for name, value in metrics.items():
             theirs = "".join(f"{row.metrics.get(name, ''):>16}" for row in self.rows)
-            lines.append(f"  {name:<{width}}{value:>10.4f}{theirs}".rstrip())
+            lines.append(f"  {name:<{width}}{value:>10.4f}{theirs}  {notes.get(name, '')}".rstrip())
         for number, row in enumerate(self.rows, 1):
             kind = "Second-hand source" if row.second_hand else "Source"
             lines.append(f"[{number}] {row.method}. {kind}: {row.source}. {row.note}".rstrip())
@@ -92,4 +93,5 @@ def report_run(task: Task[Any], val_set: Samples, weights: Path) -> None:
         verdict = verdict_on(task, "val", val_set)
         if verdict.rows and facts.get("val_samples") != len(val_set):
             verdict = Verdict(reason="the validation split has changed since this score. Run `onecard eval`")
-        log.info(f"Validation of {weights.name}, from step {facts['step']:,}:\n{verdict.describe(metrics)}")
+        scores = verdict.describe(metrics, task.metric_notes)
+        log.info(f"Validation of {weights.name}, from step {facts['step']:,}:\n{scores}")

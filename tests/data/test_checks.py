@@ -1,5 +1,7 @@
 """Labels are checked against their images, and a fault names the setting that mends it."""
 
+import re
+from itertools import product
 from pathlib import Path
 
 import cv2
@@ -9,7 +11,7 @@ import tifffile
 import torch
 from PIL import Image
 
-from onecard.data.images import read_rgb, write_image
+from onecard.data.images import Reading, read_rgb, write_image
 from onecard.data.seeds import Seeds
 from onecard.data.stereo.layouts import sample_pair
 from onecard.data.stereo.pair import read_pair
@@ -115,14 +117,16 @@ def plain(sample):
 
 
 @pytest.mark.parametrize("shape", [(4, 6), (4, 6, 3)])
-def test_a_dark_tiff_outside_training_is_pointed_out(shape, caplog):
+def test_a_dark_tiff_is_refused_for_prediction_and_pointed_out_in_a_data_set(shape, caplog):
     tifffile.imwrite(
         name := f"{len(shape)}.tif", np.full(shape, 1023, np.uint16), photometric="rgb" if shape[2:] else None
     )
     assert (read_rgb(Path(name), 10) == 255).all()
     assert not caplog.text
     notice_once.cache_clear()
-    assert read_rgb(Path(name)).max() <= 4
+    with pytest.raises(UserError, match=r"would be black\. Set data\.bits=10"):
+        read_rgb(Path(name))
+    assert Reading().rgb(Path(name)).max() <= 4
     assert "data.bits" in caplog.text
 
 
@@ -142,6 +146,51 @@ def test_a_tiff_of_bands_is_neither_damaged_nor_scrambled(cli, shape, options):
     said = cli("data", *RECIPES["gscnn"].words("d"), status=2).err
     assert f"{min(shape)} bands of uint16" in said
     assert "damaged" not in said
+
+
+@pytest.mark.parametrize(
+    ("name", "folder"), [("gscnn", "labels"), ("dim", "alpha"), ("dmmnet", "masks"), ("reid", "3")]
+)
+@pytest.mark.parametrize("suffix", [".tif", ".gif"])
+def test_one_file_whose_pages_would_be_dropped_stops_a_run(name, folder, suffix):
+    RECIPES[name].write("d", 4)
+    page = Image.open(path := max(Path("d", folder).rglob("*.*"))).convert("L")
+    page.save(path.with_suffix(suffix), save_all=True, append_images=[page.point(lambda grey: 255 - grey)])
+    path.unlink()
+    assert re.search(rf"{path.stem}{suffix} .*page", faults(name))
+
+
+def retina(seed):
+    """A bright round field on black with vessels of its own, and those."""
+    rng, vessels = np.random.default_rng(seed), np.zeros((128, 128), np.uint8)
+    cv2.polylines(vessels, list(rng.integers(20, 108, (6, 3, 2), np.int32)), False, 1)
+    field = np.hypot(*np.indices((128, 128)) - 63.5) < rng.uniform(58, 59)
+    return (field * (180 - 40 * vessels)).astype(np.uint8), vessels, field.astype(np.uint8)
+
+
+@pytest.mark.parametrize("labels", ["vessels", "field"])
+def test_retinas_are_no_copies_and_their_field_of_view_is_questioned_as_a_label(labels, caplog):
+    for seed in range(12):
+        for folder, picture in zip(("images", "vessels", "field"), retina(seed), strict=True):
+            write_image(Path(f"d/{folder}/{seed}.png"), picture)
+    other = {"vessels": "field", "field": "vessels"}[labels]
+    assert not faults("gscnn", f"data.labels={labels}", f"data.ignore=[{other}]", "data.val_fraction=0.4")
+    assert "copies" not in caplog.text
+    assert ("field of view" in caplog.text) == (labels == "field")
+
+
+@pytest.mark.parametrize(("crop", "advice"), [("[32,40]", None), ("[48,48]", "33% of a crop")])
+def test_a_crop_that_is_mostly_padding_gets_advice(crop, advice, caplog):
+    RECIPES["gscnn"].write("d", 2)
+    faults("gscnn", f"data.crop={crop}")
+    assert f"{advice}, and the rest is padding" in caplog.text if advice else "padding" not in caplog.text
+
+
+@pytest.mark.parametrize("place", ["cam_{1}/{0:03}_{2}.png", "View {2}/{0}.png", "part_{1}/{0:04}_c{2}_1.png"])
+def test_cameras_and_splits_are_no_people(place):
+    for person, camera, turn in product(range(5), "ab", (1, 2)):
+        write_person(Path("d", place.format(person, camera, turn)), person)
+    assert "Give each person a folder" in faults("reid")
 
 
 LAYOUTS = {
@@ -224,7 +273,7 @@ def test_split_folders_are_no_people(folders):
     for number, path in enumerate(list(Path("d").rglob("*.jpg"))):
         path.rename(path.with_stem(str(number)))
     Path("d/notes").mkdir()
-    with pytest.raises(UserError, match="sorted by split only"):
+    with pytest.raises(UserError, match=r"holds no folder data.*without a place"):
         task_of("reid").splits()
 
 
@@ -256,6 +305,7 @@ def test_junk_distractors_and_cameras_in_other_spellings(junk, file):
 def test_real_data_raises_no_alarm(samples, caplog, preset, name, root):
     task = task_for(preset, f"data.name={name}", f"data.root={samples / root}")
     task.splits()
+    assert not task.file_problems()
     caplog.clear()
     assert not list(task.faults())
-    assert not caplog.text
+    assert ["padding" in each for each in caplog.messages] == [True] * (name == "camvid")

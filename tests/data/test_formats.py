@@ -8,15 +8,17 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
-from onecard.data.files import files_by_stem, find_folders, read_text
+from onecard.data.files import read_text
 from onecard.data.images import denormalise, image_size, normalise, read_rgb, write_image
 from onecard.data.matting.scene import Files
-from onecard.data.pfm import read_pfm
-from onecard.data.reid.listed import read_msmt
+from onecard.data.reid.listed import find_listed
 from onecard.data.segmentation.class_list import read_class_list
 from onecard.data.segmentation.scene import Coding, SceneFiles
-from onecard.data.splits import HoldOut
+from onecard.data.splits import ByPosition, HoldOut
+from onecard.data.stereo.pair import read_pfm
+from onecard.data.tree import Tree
 from onecard.messages import UserError
+from onecard.trainer.task.prediction import files_by_stem
 from tests.helpers import outcome
 
 one_folder = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -97,18 +99,17 @@ def test_listings_skip_litter_and_survive_link_loops(tmp_path):
     Path("real/wanted").mkdir(parents=True)
     Path("real/loop").symlink_to(tmp_path, target_is_directory=True)
     assert list(files_by_stem(Path())) == ["a", "b é"]
-    assert list(find_folders(Path(), lambda folder: folder.name == "wanted", depth=9)) == [Path("real/wanted")]
+    assert list(Tree.of(Path()).folders) == ["", "real/", "real/wanted/"]
 
 
 @given(st.integers(2, 200), st.floats(0.001, 0.999))
 def test_a_held_out_split_is_a_fixed_partition(count, fraction):
-    for by in ("source", "position"):
-        train, val = HoldOut(fraction, by).split(range(count), str)
-        assert train
-        assert val
-        assert sorted(train + val) == list(range(count))
-        assert abs(len(val) - fraction * count) <= 1 + 2 * count**0.5 * (by == "source")
-        assert HoldOut(fraction, by).split(range(count), str) == (train, val)
+    groups = {str(at): at for at in range(count)}
+    for kind in (HoldOut, ByPosition):
+        val = kind(fraction).choose(groups)
+        assert set() < val < set(groups)
+        assert abs(len(val) - fraction * count) <= 1 + 2 * count**0.5 * (kind is HoldOut)
+        assert kind(fraction).choose(groups) == val
 
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
@@ -120,7 +121,7 @@ def test_labels_stay_on_their_pixels_under_exif_rotation(orientation, drawn_upri
     upright = read_rgb(Path("photo.png"))[..., 0]
     Image.fromarray(upright if drawn_upright else GREY).save("labels.png")
 
-    scene = SceneFiles(Path("photo.png"), Path("labels.png"), Coding(tuple(range(256)), (), ""))
+    scene = SceneFiles(Path("photo.png"), Path("labels.png"), Coding({each: each for each in range(256)}, ""))
     np.testing.assert_array_equal(scene.read()[1], upright)
     np.testing.assert_array_equal(Files(Path("labels.png"), Path("photo.png")).read().alpha, upright)
 
@@ -151,6 +152,9 @@ def test_a_list_reads_the_same_however_it_was_saved(names, encoding, ending):
 @given(st.one_of(st.binary(max_size=60), st.text("01a_/ \n-²", max_size=40).map(str.encode)))
 def test_any_list_is_read_or_named(content):
     Path("train").mkdir(exist_ok=True)
-    for name, read in (("list_train.txt", lambda path: read_msmt(path.parent)), ("classes.txt", read_class_list)):
+    for name, read in (
+        ("list_train.txt", lambda path: find_listed(Tree.of(path.parent), "detected")),
+        ("classes.txt", read_class_list),
+    ):
         Path(name).write_bytes(content)
         assert outcome(read, Path(name)) in ("read", "named")

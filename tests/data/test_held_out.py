@@ -7,9 +7,7 @@ import pytest
 import skimage.data
 
 from onecard.data.images import write_image
-from onecard.data.splits import HoldOut
-from onecard.messages import UserError
-from tests.data.test_layouts import files_by_split, splits_of, task_of, touch
+from tests.data.test_layouts import drawn, files_by_split, problems_of, splits_of, task_of, touch
 from tests.reid.files import write_market
 from tests.test_families import RECIPES
 
@@ -27,21 +25,17 @@ COPIES = [
 
 @pytest.mark.parametrize("form", COPIES)
 def test_copies_of_a_photograph_stay_on_one_side(form):
-    items = [(photo, form.format(f"yard{photo}", copy)) for photo in range(40) for copy in range(3)]
-    train, val = ({photo for photo, _ in side} for side in HoldOut().split(items, lambda item: item[1]))
+    photos = {form.format(f"yard{photo}", copy): photo for photo in range(40) for copy in range(3)}
+    train, val = ({photos[name] for name in side} for side in (photos.keys() - drawn(photos), drawn(photos)))
     assert 0 < len(val) < 10
     assert train.isdisjoint(val)
 
 
 def test_any_word_after_another_file_s_name_marks_a_copy_but_a_series_is_split():
     names = [f"yard{photo}{word}" for photo in range(40) for word in ("", "_sepia")]
-    val = HoldOut().split(names, str)[1]
+    val = drawn(names)
     assert len({name.removesuffix("_sepia") for name in val}) == len(val) / 2
-    assert 5 < len(HoldOut().split([f"{kind}_rot_{at}" for kind in "ab" for at in range(100)], str)[1]) < 40
-
-
-def test_a_copy_that_is_added_during_a_run_joins_its_original():
-    assert HoldOut(names=["b"]).split([*"abcd", "b_flip"], str)[1] == ["b", "b_flip"]
+    assert 5 < len(drawn([f"{kind}_rot_{at}" for kind in "ab" for at in range(100)])) < 40
 
 
 @pytest.mark.parametrize("name", [*PAIRED, "dmmnet"])
@@ -116,8 +110,7 @@ def test_lists_leave_out_copies_and_what_they_do_not_name():
 def test_a_list_that_names_nothing_is_refused_and_a_stray_line_is_told(caplog):
     touch("gscnn", "{}", *"abcd")
     Path("d/val.txt").write_text("x\ny")
-    with pytest.raises(UserError, match=r"val\.txt names no sample"):
-        splits_of("gscnn")
+    assert "val.txt: a list for a split, but it names no sample" in problems_of("gscnn")
     Path("d/val.txt").write_text("y\na\nx")
     splits_of("gscnn")
     assert "name no sample here: x" in caplog.text

@@ -1,6 +1,7 @@
 """A label means what its maker meant, or is refused."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -10,15 +11,16 @@ import pytest
 from PIL import Image
 
 from onecard.data.images import image_size, read_rgb, write_image
+from onecard.data.labels import read_numbers
 from onecard.data.matting.trimaps import read_matte
 from onecard.data.reid.people import Shot
 from onecard.data.reid.poses import Pose, find_poses
 from onecard.data.seeds import Seeds
-from onecard.data.segmentation.catalogue import find_splits
 from onecard.data.segmentation.class_list import read_class_list
+from onecard.data.segmentation.classes import IGNORE
 from onecard.data.segmentation.metrics import tally
-from onecard.data.splits import HoldOut
 from onecard.data.stereo.pair import read_disparity
+from onecard.data.tree import Tree
 from onecard.data.video import metrics
 from onecard.data.video.masks import read_ids, with_palette
 from onecard.messages import UserError
@@ -175,8 +177,9 @@ def test_time_grows_linearly_with_the_classes():
 
     names = [f"kind{index}" for index in range(300)]
     segmentation(stripes(0, 1), "\n".join(names))
-    with mock.patch("onecard.data.segmentation.catalogue.metric_name", Name):
-        find_splits("folder", Path("d"), HoldOut(), names[::-1], 255)
+    labels = task_for(*RECIPES["gscnn"].words("d")[1:]).own_labels
+    with mock.patch("onecard.data.segmentation.own_labels.metric_name", Name):
+        labels.coding(names[::-1])
     assert 300 <= Name.compared < 3000
 
 
@@ -187,14 +190,78 @@ def test_palettes_that_differ_between_files_need_a_list_of_colours():
         task_for(*RECIPES["gscnn"].words("d")[1:]).splits()
 
 
+def test_white_is_not_ignored_in_silence(cli):
+    segmentation(stripes(0, 1), COLOURED)
+    saved(stripes((0, 0, 0), (255, 255, 255)), "d/labels/1.png")
+    assert "White" in cli("data", *RECIPES["gscnn"].words("d")).err
+
+
+@pytest.mark.parametrize("classes", [None, "a\nb"])
+@pytest.mark.parametrize(("other", "white"), [((0, 1), 1), ((0, 1, 255), IGNORE)])
+def test_white_is_an_object_unless_a_mask_has_it_beside_1(classes, other, white):
+    segmentation(stripes(0, 255), classes)
+    saved(stripes(*other), "d/labels/1.png")
+    scenes = task_for(*RECIPES["gscnn"].words("d")[1:], "data.val_fraction=0").files["train"]
+    assert [scene.read()[1][0, [0, 24, 47]].tolist() for scene in scenes] == [[0, white, white], [0, 1, white]]
+
+
+@pytest.mark.parametrize("greys", [(0, 255), (255, 255), (0, 128, 255), (0, 1, 5)])
+def test_a_gif_keeps_its_greys(greys):
+    path = saved(stripes(*greys), "mask.gif")
+    assert np.array_equal(read_numbers(path), stripes(*greys))
+    assert np.array_equal(read_ids(path), read_ids(saved(stripes(*greys))))
+
+
+def test_gif_masks_are_found():
+    assert np.array_equal(segmentation(stripes(0, 255), suffix="gif"), stripes(0, 1))
+
+
 @pytest.mark.parametrize(
-    ("white", "classes", "words"),
-    [(stripes(0, 255), "a\nb", "only 0 and 255"), (stripes((0, 0, 0), (255, 255, 255)), COLOURED, "White")],
+    ("file", "text"),
+    [
+        ("labels.txt", "sky\nmeadow\nlake"),
+        ("meta/id2label.json", '{"0": "sky", "2": "lake", "1": "meadow"}'),
+        ("label2id.json", '{"lake": 2, "sky": 0, "meadow": 1}'),
+        ("dataset.yml", "names: [sky, meadow, lake]"),
+        ("legend", '[{"id": 0, "name": "sky"}, {"id": 1, "name": "meadow"}, {"id": 2, "name": "lake"}]'),
+    ],
 )
-def test_white_is_not_ignored_in_silence(cli, white, classes, words):
-    segmentation(stripes(0, 1), classes)
-    saved(white, "d/labels/1.png")
-    assert words in cli("data", *RECIPES["gscnn"].words("d")).err
+def test_a_list_of_classes_is_known_by_its_content(cli, file, text):
+    Path("d/meta").mkdir(parents=True)
+    found, said = shares(cli, stripes(0, 1, 2, 2), text, file=file)
+    assert found == {"sky": 0.25, "meadow": 0.25, "lake": 0.5}
+    assert "taken for the list of classes" in said
+
+
+def test_a_text_of_another_length_is_no_list_of_classes_and_two_lists_must_agree():
+    segmentation(stripes(0, 1, 2))
+    Path("d/to do.txt").write_text("wash\ndry")
+    assert "to do.txt" in task_for(*RECIPES["gscnn"].words("d")[1:]).file_problems()[0]
+    Path("d/images/classes.txt").write_text("sky\ngoat\nhen")
+    with pytest.raises(UserError, match="list different classes"):
+        segmentation(stripes(0, 1, 2), "sky\nhen\ngoat")
+
+
+@pytest.mark.parametrize(
+    ("numbers", "are_objects"), [([1, 2, 3, 4], True), ([1, 2, 3, 2], False), ([2, 1, 4, 3], False)]
+)
+def test_numbers_that_count_objects_are_refused(numbers, are_objects):
+    for count in range(1, 5):
+        saved(np.full((48, 48, 3), count, np.uint8), f"d/images/{count}.png")
+        row = [value for each in [*numbers[:count], 0, 0, 0][:4] for value in (each, 0)]
+        saved(np.vstack([stripes(*row)[:24], stripes(*row[:: 1 if are_objects else -1])[:24]]), f"d/labels/{count}.png")
+    with pytest.raises(UserError, match="like instances") if are_objects else nullcontext():
+        task_for(*RECIPES["gscnn"].words("d")[1:])
+    assert task_for(*RECIPES["gscnn"].words("d")[1:], "model.classes=5").files["train"]
+
+
+def test_an_object_s_number_past_a_byte_is_named():
+    with pytest.raises(UserError, match="has the number 2001"):
+        read_ids(saved(stripes(0, 1001, 2001, dtype=np.uint16)))
+
+
+def test_disparity_may_have_an_axis_for_its_one_channel():
+    assert read_disparity(saved(np.full((4, 6, 1), 24, np.float32), "map.npy")).tolist() == [[24] * 6] * 4
 
 
 def test_each_class_s_share_is_shown_and_training_checks_the_files_first(cli):
@@ -308,7 +375,7 @@ POINTS = [[index + 2, 2 * index + 2, 0.9] for index in range(25)]
 def test_poses_as_estimators_write_them(name, content, right_hip):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(json.dumps(content))
-    (pose,) = find_poses([Shot(Path("anna/0007.jpg"), "anna")], Path(), None).values()
+    (pose,) = find_poses([Shot(Path("anna/0007.jpg"), "anna")], Tree.of(Path()), None).values()
     assert pose.landmarks((128, 64), (128, 64))[8].tolist() == POINTS[right_hip][1::-1]
 
 

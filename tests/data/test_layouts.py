@@ -1,22 +1,17 @@
 """Every file is accounted for, in every family, and held out by its name."""
 
-import logging
-import re
 import shutil
-import tempfile
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from onecard.data.images import write_image
 from onecard.data.splits import HoldOut, split_named
-from onecard.messages import UserError, log
-from onecard.trainer.data_checks import account_for_files
-from onecard.trainer.setup import prepare
+from onecard.messages import UserError
 from tests.helpers import task_for
 from tests.test_families import RECIPES, every_family
 
@@ -25,6 +20,14 @@ PHOTO, MASK = np.zeros((8, 8, 3), np.uint8), np.eye(8, dtype=np.uint8)
 
 def task_of(name, root="d", *more, split_by=None):
     return task_for(*RECIPES[name].words(root, split_by)[1:], *more)
+
+
+def drawn(groups, fraction=None, names=None):
+    return HoldOut(fraction, names).choose({name: name for name in groups})
+
+
+def problems_of(name, *more):
+    return "\n".join(task_of(name, "d", *more).file_problems())
 
 
 def files_by_split(task):
@@ -59,20 +62,7 @@ def test_a_folder_for_validation_or_test_is_never_trained_on(name, held):
     files = files_by_split(task)
     assert files["train"]
     assert not any(held in each for each in files["train"])
-    assert any(held in str(each) for each in task.used_files())
-
-
-@every_family
-def test_images_that_no_split_uses_are_counted_with_an_example(cli, name):
-    recipe = RECIPES[name]
-    recipe.write("d/train", 4)
-    assert "in no split" not in cli("data", *recipe.words("d")).err
-    for index in range(3):
-        write_image(Path(f"d/odds/and/ends/here/{index}.png"), PHOTO)
-    Path("d/phone.HEIC").touch()
-    said = cli("data", *recipe.words("d")).err
-    assert re.search(r"3 image\(s\), such as d.odds.and.ends.here.0\.png, are in no split", said)
-    assert ".heic files are not read" in said
+    assert any(held in each for each in task.table.used())
 
 
 @pytest.mark.parametrize(
@@ -115,7 +105,7 @@ def test_the_layouts_of_tools_and_public_sets(name, image, label, words):
         write_image(Path("d", label.format(index)), MASK)
     task = task_of(name, "d", "data.val_fraction=0", *words)
     assert len(task.splits()["train"]) == 3
-    assert {each for each in task.used_files() if each} == {each for each in Path("d").rglob("*") if each.is_file()}
+    assert task.table.used() == set(task.tree)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +140,7 @@ def test_files_with_other_numbers_or_names_are_not_paired():
     for image, label in (("1_sat", "3_mask"), ("2_sat", "4_mask"), ("cat", "dog")):
         write_image(Path(f"d/images/{image}.jpg"), PHOTO)
         write_image(Path(f"d/masks/{label}.png"), MASK)
-    with pytest.raises(UserError, match="no labels for"):
+    with pytest.raises(UserError, match="no labels file for"):
         task_of("gscnn").splits()
 
 
@@ -215,60 +205,13 @@ FOLDERS = {
     "dmmnet": (("frames", ".jpg"), ("masks", ".png")),
     "reid": (("", ".jpg"),),
 }
-places = st.tuples(
-    st.sampled_from(["", "train", "val", "Test_Set", "extra", "extra/eval"]),
-    st.sampled_from(["", "a", "b", "a/deeper", "valid"]),
-    st.integers(1, 3),
-    st.sampled_from([True, True, False]),
-)
-
-
-class Notices(logging.Handler):
-    counted = 0
-
-    def emit(self, record):
-        if found := re.search(
-            r"(\d+) (image\(s\), such as .*|more in other folders) are in no split", record.getMessage()
-        ):
-            self.counted += int(found[1])
-
-
-@pytest.mark.parametrize("name", FOLDERS)
-@settings(max_examples=20)
-@given(st.lists(places, max_size=6))
-def test_in_any_tree_each_file_is_used_or_reported_and_none_is_in_two_splits(name, tree):
-    with tempfile.TemporaryDirectory() as root:
-        for above, below, count, is_paired in [*tree, *(("train", each, 3, True) for each in "cdef")]:
-            for folder, suffix in FOLDERS[name] if is_paired else [("odds/and/ends", ".png")]:
-                for index in range(count):
-                    (file := Path(root, above, folder, below, f"{index}{suffix}")).parent.mkdir(
-                        parents=True, exist_ok=True
-                    )
-                    file.touch()
-        task = prepare(
-            RECIPES[name].preset,
-            ["data.name=folder", f"data.root={root}", *["model.classes=2"] * (name == "gscnn")],
-            "data",
-        ).task
-        log.addHandler(notices := Notices())
-        account_for_files(task)
-        log.removeHandler(notices)
-        used, everything = (
-            set(filter(None, task.used_files())),
-            {each for each in Path(root).rglob("*") if each.is_file()},
-        )
-        assert used <= everything
-        assert len(used) + notices.counted == len(everything)
-        files = files_by_split(task)
-        assert not files["train"] & (files.get("val", set()) | files.get("test", set()))
-        assert not any(re.search(r"\bval\b|Test_Set|eval", each.removeprefix(root)) for each in files["train"])
 
 
 @given(st.sets(st.integers(0, 10**4), min_size=1), st.sets(st.integers(0, 10**4)), st.floats(0.05, 0.5))
 def test_adding_or_removing_files_moves_no_other(one, other, fraction):
     always = [f"kept{index}" for index in range(200)]  # so that neither side is ever empty
     names = [[*always, *map(str, each)] for each in (one, other)]
-    first, second = (set(HoldOut(fraction).split(each, str)[1]) for each in names)
+    first, second = (drawn(each, fraction) for each in names)
     assert first.intersection(names[1]) == second.intersection(names[0])
 
 
@@ -284,23 +227,18 @@ def test_a_new_file_moves_none_into_validation(name):
 
 @pytest.mark.parametrize("form", ["frame{}", "case{}/image", "video{}/"])
 def test_a_folder_round_all_the_data_moves_nothing(form):
-    plain, wrapped = (HoldOut().split(range(100), (root + form).format) for root in ("", "my data/unpacked/"))
-    assert wrapped == plain
+    plain, wrapped = (drawn(map((root + form).format, range(100))) for root in ("", "my data/unpacked/"))
+    assert wrapped == {f"my data/unpacked/{each}" for each in plain}
 
 
 def test_a_run_s_own_names_outlast_any_draw():
-    assert HoldOut(0.5, names=["b"]).split(list("abcdefgh"), str) == (list("acdefgh"), ["b"])
-
-
-def test_a_run_s_own_names_are_found_from_a_higher_or_lower_root():
-    assert HoldOut(0.5, names=["b"]).split(["d/a", "d/b", "d/c"], str)[1] == ["d/b"]
-    assert HoldOut(0.5, names=["d/b"]).split(list("abc"), str)[1] == ["b"]
+    assert drawn("abcdefgh", 0.5, ["b"]) == {"b"}
 
 
 def touch(name, place, *stems):
     for (folder, suffix), stem in product(FOLDERS[name], stems):
         (file := Path("d", place.format(folder), f"{stem}{suffix}")).parent.mkdir(parents=True, exist_ok=True)
-        file.touch()
+        file.write_text(str(file))
 
 
 def splits_of(name):

@@ -6,6 +6,7 @@ import numpy as np
 
 from onecard.data.images import write_image
 from onecard.data.matting.trimaps import make_trimap
+from tests.seeding import seed_of
 
 SIZE = (40, 48)
 STEMS = ["zebra (1)", "a_cat"]  # not in sorted order, as in the real lists
@@ -38,7 +39,7 @@ def write_list(path, names, ending="\n"):
 
 def write_folder(root, count, size=SIZE, trimaps=False):
     for index in range(count):
-        save(f"{root}/image/{index}.jpg", photo(index, size))
+        save(f"{root}/image/{index}.jpg", photo(seed_of(f"{root}/{index}"), size))
         save(f"{root}/alpha/{index}.png", disc(size))
         if trimaps:
             save(f"{root}/trimap/{index}.png", trimap(size))

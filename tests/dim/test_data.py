@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from onecard.data.matting import metrics, trimaps
+from onecard.data.matting import metrics
 from onecard.data.matting.scene import Scene, composite
 from onecard.data.matting.transforms import default_crop, mmagic_crop
 from onecard.data.matting.trimaps import default_trimap, read_matte, read_trimap, trimap_from_mask
 from onecard.data.seeds import Seeds
-from onecard.messages import UserError
+from onecard.messages import UserError, notice_once
 from tests.dim.files import disc, photo, save, trimap, write_adobe
 from tests.helpers import task_for
 
@@ -39,7 +39,7 @@ def in_levels(*levels, dtype=np.uint8):
     ],
 )
 def test_trimaps_in_any_encoding(caplog, array, words):
-    trimaps._report.cache_clear()
+    notice_once.cache_clear()
     np.testing.assert_array_equal(read_trimap(save("trimap.png", array)), trimap())
     assert words in caplog.text if words else not caplog.text
 

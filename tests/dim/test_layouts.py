@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -6,15 +7,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from onecard.data.matting.catalogue import Splits
-from onecard.data.splits import HoldOut
 from onecard.messages import UserError
 from tests.dim.files import STEMS, disc, photo, save, trimap, write_adobe, write_folder, write_list
 from tests.helpers import task_for
 
 
-def splits(name, root="root", fraction=None):
-    return Splits(name, Path(root), HoldOut(fraction))
+def sources(name, split, fraction="null"):
+    task = task_for("dim_stage1_1gpu", f"data.name={name}", "data.root=root", f"data.val_fraction={fraction}")
+    found = task.sources(split)
+    assert not task.strays()
+    return found
 
 
 def counts(cli, *words, config="dim_1gpu"):
@@ -25,7 +27,9 @@ def counts(cli, *words, config="dim_1gpu"):
 
 def test_composition_1k_pairs_follow_the_lists():
     write_adobe("root")
-    pairs = [(each.foreground.stem, each.background.stem, each.trimap.stem) for each in splits("composition1k")["test"]]
+    pairs = [
+        (each.foreground.stem, each.background.stem, each.trimap.stem) for each in sources("composition1k", "test")
+    ]
     assert pairs == [
         ("zebra (1)", "2008_000009", "zebra (1)_0"),
         ("zebra (1)", "2008_000008", "zebra (1)_1"),
@@ -36,7 +40,7 @@ def test_composition_1k_pairs_follow_the_lists():
 
 def test_a_test_image_is_the_official_composite():
     write_adobe("root")
-    source = splits("composition1k")["test"][0]
+    source = sources("composition1k", "test")[0]
     enlarged = Image.open(source.background).resize((67, 40), Image.Resampling.BICUBIC)  # 50x30, by 4/3, rounded up
     alpha = disc()[..., None] / 255
     expected = np.floor(alpha * photo(0) + (1 - alpha) * np.asarray(enlarged)[:, :48])
@@ -54,19 +58,26 @@ def test_each_recipe_validates_as_published(cli):
     assert not set(default.data["train"]) & set(default.data["val"])
 
 
+@pytest.mark.parametrize(("fraction", "shares"), [("null", True), (0, False)])
+def test_the_published_validation_says_that_it_shares_foregrounds(caplog, fraction, shares):
+    write_adobe("root")
+    task_for("dim_1gpu", "data.root=root", f"data.val_fraction={fraction}").eval_set("val")
+    assert ("validation has the foregrounds of training" in caplog.text) == shares
+
+
 def test_coco_2017_serves():
     write_adobe("root")
     for path in Path("root/train2014").rename("root/train2017").iterdir():
         path.rename(path.with_name(path.name.removeprefix("COCO_train2014_")))
-    assert splits("composition1k")["train"][0].background == Path("root/train2017/000000000009.jpg")
+    assert sources("composition1k", "train")[0].background == Path("root/train2017/000000000009.jpg")
 
 
 def test_missing_backgrounds_are_named_and_spare_the_other_part():
     write_adobe("root")
     shutil.rmtree("root/train2014")
-    assert len(splits("composition1k")["test"]) == 4
+    assert len(sources("composition1k", "test")) == 4
     with pytest.raises(UserError, match=r"10 of the backgrounds.*COCO_train2014_000000000009.*cocodataset"):
-        splits("composition1k")["train"]
+        sources("composition1k", "train")
 
 
 def test_a_lost_foreground_or_a_cut_list_never_shifts_the_pairs():
@@ -75,7 +86,7 @@ def test_a_lost_foreground_or_a_cut_list_never_shifts_the_pairs():
     write_list(test / "test_bg_names.txt", ["2008_000009.jpg"] * 3)
     for split, message in (("train", "matte of a_cat"), ("test", "cannot share equally")):
         with pytest.raises(UserError, match=message):
-            splits("composition1k")[split]
+            sources("composition1k", split)
 
 
 def test_the_default_repository_s_layout(caplog):
@@ -83,12 +94,12 @@ def test_the_default_repository_s_layout(caplog):
     (test / "Adobe-licensed images/fg").rename("root/data/fg_test")
     (test / "Adobe-licensed images/alpha").rename("root/data/mask_test")
     Path("root/data/VOCdevkit/VOC2012/JPEGImages").rename("root/data/bg_test")
-    assert splits("composition1k")["test"][3].background == Path("root/data/bg_test/2008_000006.jpg")
+    assert sources("composition1k", "test")[3].background == Path("root/data/bg_test/2008_000006.jpg")
 
     shutil.rmtree("root/data/bg_test")
     for index in range(4):
         save(f"root/data/merged_test/{index // 2}_{index}.png", photo(index))
-    last = splits("composition1k")["test"][3]
+    last = sources("composition1k", "test")[3]
     assert (last.image.name, last.alpha.name, last.trimap.name) == ("1_3.png", "a_cat.png", "a_cat_1.png")
     assert "stored composites stand in" in caplog.text
 
@@ -100,14 +111,14 @@ def test_mmagic_s_layout(wrap):
     for name, layer in layers.items():
         save(f"root/Test_set/{name}/x.png", layer)
     Path("root/test_list.json").write_text(json.dumps(wrap([record])))
-    (source,) = splits("composition1k")["test"]
+    (source,) = sources("composition1k", "test")
     scene = source.read()
     read = scene.alpha, scene.foreground, scene.background, scene.picture(), source.given_trimap()
     np.testing.assert_equal(read, tuple(layers.values()))
 
     Path("root/test_list.json").write_text("[{}]")
-    with pytest.raises(UserError, match=r"test_list\.json is not a list of records"):
-        splits("composition1k")["test"]
+    with pytest.raises(UserError, match=r"test_list\.json does not hold records"):
+        sources("composition1k", "test")
 
 
 @pytest.mark.parametrize(("folder", "matte"), [("root/Test_set", "alpha/a_cat"), ("root", "alpha_copy/a_cat_7")])
@@ -115,7 +126,7 @@ def test_indexnet_s_and_gca_s_layouts(folder, matte):
     save(f"{folder}/merged/a_cat_7.png", photo(0))
     save(f"{folder}/trimaps/a_cat_7.png", trimap())
     path = save(f"{folder}/{matte}.png", disc())
-    (source,) = splits("composition1k")["test"]
+    (source,) = sources("composition1k", "test")
     assert (source.alpha, source.trimap.stem) == (path, "a_cat_7")
 
 
@@ -140,17 +151,17 @@ def test_alphamatting_com(cli):
             path = save(f"root/trimap_training_lowres/Trimap{number}/{name}", trimap())
             Image.fromarray(trimap()).quantize(3).save(path)
     assert counts(cli, "data.name=alphamatting") == {"train": 4, "val": 2, "test": 6}
-    np.testing.assert_array_equal(splits("alphamatting")["test"][0].given_trimap(), trimap())
+    np.testing.assert_array_equal(sources("alphamatting", "test")[0].given_trimap(), trimap())
 
 
 def test_own_foregrounds_are_split_by_matte():
     for index in range(4):
         save(f"root/fg/{index}.png", np.dstack([photo(index), disc()]))
     with pytest.raises(UserError, match="need backgrounds"):
-        splits("folder")["train"]
+        sources("folder", "train")
     for index in range(3):
         save(f"root/bg/{index}.jpg", photo(index, (9, 9)))
-    train, val = (splits("folder", fraction=0.25)[split] for split in ("train", "val"))
+    train, val = (sources("folder", split, 0.25) for split in ("train", "val"))
     assert (len(train), len(val)) == (9, 3)
     assert not {each.alpha for each in train} & {each.alpha for each in val}
     np.testing.assert_array_equal(val[0].read().alpha, disc())
@@ -160,8 +171,8 @@ def test_own_images_keep_their_split(cli):
     write_folder("root/train", 3)
     write_folder("root/val", 2, trimaps=True)
     assert counts(cli, "data.name=folder") == {"train": 3, "val": 2}
-    assert splits("folder")["test"] == splits("folder")["val"]
-    assert len(splits("folder")["all"]) == 5
+    assert sources("folder", "test") == sources("folder", "val")
+    assert len(sources("folder", "all")) == 5
 
 
 def test_faults_in_a_folder_are_named(cli):
@@ -169,7 +180,7 @@ def test_faults_in_a_folder_are_named(cli):
     assert "set data.name=folder" in cli("data", "--config", "dim_1gpu", "data.root=root", status=2).err
     save("root/alpha/1.png", disc((9, 9)))
     with pytest.raises(UserError, match=r"1\.jpg is 48x40 but .*1\.png is 9x9"):
-        splits("folder")["all"][1].read()
+        [each.read() for each in sources("folder", "all")]
     Path("root/alpha/1.png").unlink()
-    with pytest.raises(UserError, match=r"no matte for .*1\.jpg"):
-        splits("folder")["train"]
+    said = cli("data", "--config", "dim_1gpu", "data.name=folder", "data.root=root", status=2).err
+    assert re.search(r"no alpha file for .*1\.jpg", said)

@@ -14,6 +14,7 @@ from onecard.data.video.masks import with_palette
 from onecard.data.video.proposals import Detections
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
+from tests.seeding import seed_of
 
 TINY = ("model.backbone=resnet18", "model.pretrained=false", "data.crop=[40,56]", "data.workers=0")
 HEIGHT, WIDTH = 48, 64
@@ -36,7 +37,7 @@ def write_video(images, masks, length=3, starts=None, stride=1):
     names = [f"{stride * time:05d}" for time in range(length)]
     for time, name in enumerate(names):
         ids = ids_at(time, starts or {1: 0})
-        noise = np.random.default_rng([time, *Path(images).name.encode()]).integers(0, 60, (HEIGHT, WIDTH, 3))
+        noise = np.random.default_rng([time, seed_of(images)]).integers(0, 60, (HEIGHT, WIDTH, 3))
         write_image(Path(images, f"{name}.jpg"), (noise + 180 * (ids[..., None] > 0)).astype(np.uint8))
         write_ids(Path(masks, f"{name}.png"), ids)
     return names

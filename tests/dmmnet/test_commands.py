@@ -9,9 +9,9 @@ from PIL import Image
 
 from onecard.data.video.masks import objects_in, read_ids
 from onecard.data.video.store import Store
-from onecard.data.video.video import Video, read_video
+from onecard.data.video.video import Video
 from onecard.planner.counter import Counter
-from onecard.tasks.dmmnet.predict import predict_videos
+from onecard.tasks.dmmnet.predict import predict_videos, read_video
 from onecard.tasks.dmmnet.tracking import track
 from onecard.trainer.setup import prepare
 from tests.dmmnet import files

@@ -8,8 +8,6 @@ import safetensors.numpy
 from PIL import Image
 
 from onecard.data.seeds import Seeds
-from onecard.data.splits import HoldOut
-from onecard.data.video.catalogue import find_splits
 from onecard.data.video.masks import read_ids
 from onecard.data.video.proposals import Detections
 from onecard.data.video.store import Store
@@ -23,13 +21,19 @@ FOLDER = ("--config", "dmmnet_1gpu", *TINY, "data.name=folder", "data.root=mine"
 FRAMES = ("00000", "00001", "00002")
 
 
+def splits_of(name, root):
+    task = task_for("dmmnet_1gpu", f"data.name={name}", f"data.root={root}")
+    assert not task.file_problems()
+    return task.videos
+
+
 def names_in(splits):
     return {split: [video.name for video in videos] for split, videos in splits.items()}
 
 
 def test_youtube_vos_holds_videos_out_and_keeps_valid_for_prediction():
     files.write_youtube("root")
-    splits = find_splits("youtubevos", Path("root"), HoldOut())
+    splits = splits_of("youtubevos", Path("root"))
     assert (len(splits["train"]), len(splits["val"]), names_in(splits)["test"]) == (2, 1, ["dd"])
     assert splits["test"][0].appearances()[2] == {"00010", "00015"}
     with pytest.raises(UserError, match="withheld"):
@@ -50,12 +54,12 @@ def test_davis_is_split_by_its_lists(inside, lists, line):
     for split, name in (("train", "bear"), ("val", "swan")):
         write_video(root / "JPEGImages/480p" / name, root / "Annotations/480p" / name)
         (root / "ImageSets" / lists / f"{split}.txt").write_text(line.format(name) + "\r\n", encoding="utf-8-sig")
-    assert names_in(find_splits("davis", Path("root"), HoldOut())) == {"train": ["bear"], "val": ["swan"], "test": []}
+    assert names_in(splits_of("davis", Path("root"))) == {"train": ["bear"], "val": ["swan"], "test": []}
 
 
 def test_the_real_davis_files(samples):
     for year, count in (("2016", 1), ("2017", 2)):
-        splits = find_splits("davis", samples / f"dmmnet/DAVIS{year}", HoldOut())
+        splits = splits_of("davis", samples / f"dmmnet/DAVIS{year}")
         videos = {each.name: each for split in splits.values() for each in split}
         assert [list(video.appearances()) for video in videos.values()] == [[1]] * count
 
@@ -117,7 +121,7 @@ def test_missing_and_damaged_proposals_are_named(cli):
     Path("mine/proposals/video1.safetensors").write_bytes(b"cut short")
     problems = cli("data", *FOLDER, "--json", status=2).json["problems"]
     assert "video0. Run `onecard prepare`" in problems[0]
-    assert "video1.safetensors holds no proposals" in problems[1]
+    assert "video1.safetensors does not hold proposals" in problems[1]
 
 
 def test_prepare_runs_mask_r_cnn_and_goes_on_where_it_stopped(cli, monkeypatch):

@@ -12,10 +12,10 @@ from onecard.data.images import write_image
 from onecard.data.video import metrics
 from onecard.data.video.masks import read_ids
 from onecard.data.video.proposals import Detections, pasted
-from onecard.data.video.video import read_video
 from onecard.models.dmmnet import loss, matching, network
 from onecard.models.dmmnet.encoder import box_features
 from onecard.tasks.dmmnet import tracking
+from onecard.tasks.dmmnet.predict import read_video
 from onecard.tasks.dmmnet.samples import clip_sample
 from tests import fingerprint
 from tests.dmmnet.files import write_ids

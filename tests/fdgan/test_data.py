@@ -69,7 +69,7 @@ def test_coco_keypoints_are_reordered_and_given_a_neck(as_results):
 @pytest.mark.parametrize("content", [{"persons": []}, [{"image_id": 1, "keypoints": [1, 2, 3]}], [3], 5])
 def test_other_json_is_refused_by_name(content):
     Path("poses.json").write_text(json.dumps(content))
-    with pytest.raises(UserError, match=r"poses\.json is not COCO"):
+    with pytest.raises(UserError, match=r"poses\.json does not hold COCO"):
         read_keypoints(Path("poses.json"))
 
 

@@ -5,13 +5,14 @@ from pathlib import Path
 import numpy as np
 
 from onecard.data.images import write_image
+from tests.seeding import seed_of
 
 SIZE = (24, 32)
 
 
 def write_scene(image, labels, values, size=SIZE, dtype=np.uint8):
     """A noisy picture, and labels that hold `values` (numbers or colours) in upright stripes."""
-    write_image(Path(image), np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
+    write_image(Path(image), np.random.default_rng(seed_of(image)).integers(0, 256, (*size, 3), np.uint8))
     stripes = np.array(values, dtype)[np.arange(size[1]) * len(values) // size[1]]
     write_image(Path(labels), np.stack([stripes] * size[0]))
     return Path(labels)

@@ -9,10 +9,9 @@ from PIL import Image
 from torch.nn import functional as F
 
 import onecard
-from onecard.data.images import normalise, read_rgb
+from onecard.data.images import normalise, read_rgb, resize_image
 from onecard.data.segmentation.classes import CITYSCAPES
 from onecard.data.segmentation.streets import Street
-from onecard.data.segmentation.transforms import resize_image
 from onecard.messages import UserError
 from onecard.models import pretrained
 from onecard.models.gscnn.network import GatedSCNN

@@ -11,14 +11,14 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 from scipy import ndimage
 
-from onecard.data.images import normalise, write_image
+from onecard.data.images import normalise, resize_image, write_image
 from onecard.data.seeds import Seeds
 from onecard.data.segmentation import metrics, transforms
 from onecard.data.segmentation.classes import CAMVID, IGNORE, classes_of
 from onecard.data.segmentation.streets import Street
 from onecard.messages import UserError
 from onecard.models.gscnn.canny import canny_map
-from onecard.tasks.gscnn.samples import as_uniform
+from onecard.tasks.gscnn.samples import as_uniform, training_sample
 from tests.gscnn.files import write_cityscapes, write_folder, write_scene
 from tests.helpers import task_for
 
@@ -31,6 +31,7 @@ def task_on(name, *overrides, root="root"):
 
 
 def counts(task):
+    assert not task.file_problems()
     return {split: len(samples) for split, samples in task.splits().items()}
 
 
@@ -144,18 +145,16 @@ def test_the_data_command_lists_every_bad_file(cli):
         assert words in problem
 
 
-def test_missing_and_misnamed_data():
+def test_missing_and_misnamed_data(caplog):
     write_folder("root", 3)[1].unlink()
-    with pytest.raises(UserError, match=r"no labels for root.images.1\.jpg"):
-        task_on("folder").train_set()
+    assert re.search(r"no labels file for root.images.1\.jpg", task_on("folder").file_problems()[0])
     with pytest.raises(UserError, match=r"(?s)Expected: leftImg8bit.*Found: images/, labels/.*data.name=folder"):
         task_on("cityscapes").train_set()
     with pytest.raises(UserError, match="has 11 classes, but the network has 5"):
         task_on("camvid", "model.classes=5").train_set()
     for copy in ("a", "b"):
         write_cityscapes(f"two/{copy}", {"train": 1})
-    with pytest.raises(UserError, match="several data sets"):
-        task_on("cityscapes", root="two").train_set()
+    assert "beside it: b/gtFine" in (task_on("cityscapes", root="two").file_problems() or caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -186,10 +185,10 @@ def test_a_scaled_crop_is_a_crop_of_the_scaled_and_padded_scene(size, crop, seed
     picture, numbers = transforms.scaled_crop(rgb, (100 * rows + columns).astype(np.int16), size, corner, crop)
 
     window = np.s_[60 + top : 60 + top + crop[0], 60 + left : 60 + left + crop[1]]
-    whole = np.pad(transforms.resize_image(rgb, size), ((60, 60), (60, 60), (0, 0)))
+    whole = np.pad(resize_image(rgb, size), ((60, 60), (60, 60), (0, 0)))
     inside = np.pad(np.ones(size, bool), 60)[window]
     assert np.abs(picture.astype(int) - whole[window]).max() <= 1
-    assert np.array_equal(numbers != IGNORE, inside)
+    assert np.array_equal(numbers != transforms.PADDING, inside)
     for axis, source in enumerate(np.divmod(numbers, 100)):  # each label comes from the pixel under its centre
         centre = (np.indices(crop)[axis] + corner[axis] + 0.5) * rgb.shape[axis] / size[axis]
         assert np.abs(source + 0.5 - centre)[inside].max() <= 0.5 + 1e-9
@@ -222,18 +221,27 @@ def test_labels_stay_on_their_pixels_through_scaling_and_flipping():
 
 
 @pytest.mark.parametrize(
-    ("name", "setting", "framed"),
+    ("name", "setting", "beside_void", "at_padding"),
     [
-        ("cityscapes", "auto", False),
-        ("cityscapes", "all", True),
-        ("camvid", "auto", True),
-        ("camvid", "released", False),
+        ("cityscapes", "edge_targets=auto", False, True),
+        ("cityscapes", "edge_targets=all", True, False),
+        ("camvid", "edge_targets=auto", True, False),
+        ("camvid", "edges_at_padding=true", True, True),
+        ("camvid", "edge_targets=released", False, True),
     ],
 )
-def test_class_0_has_edges_except_on_cityscapes(name, setting, framed):
+def test_only_the_authors_edges_skip_class_0_and_follow_the_padding(name, setting, beside_void, at_padding):
     Path("root").mkdir()
-    all_class_0 = task_on(name, f"data.edge_targets={setting}", "data.crop=[16,16]").example()
-    assert all_class_0["edges"].sum() == framed * (16**2 - 12**2)
+    config = task_on(name, f"data.{setting}").config
+
+    def sample(left, right):
+        labels = np.repeat(np.array([[left, right]], np.int16), 8, 1).repeat(16, 0)
+        return training_sample(torch.zeros(3, 16, 16), labels, torch.zeros(()), config)
+
+    assert sample(0, IGNORE)["edges"][0, 8, 6:10].all() == beside_void
+    assert sample(1, 2)["edges"][0, 8, 5:11].tolist() == [False, True, True, True, True, False]
+    padded = sample(1, transforms.PADDING)
+    assert (padded["edges"].any(), padded["labels"].min()) == (at_padding, IGNORE)
 
 
 def test_plain_canny_sees_the_picture_itself():

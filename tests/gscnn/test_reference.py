@@ -6,10 +6,8 @@ import torch
 
 from onecard.data.images import write_image
 from onecard.data.segmentation import metrics
-from onecard.data.segmentation.catalogue import find_splits
 from onecard.data.segmentation.classes import CITYSCAPES, IGNORE, metric_name
 from onecard.data.segmentation.transforms import edge_target
-from onecard.data.splits import HoldOut
 from onecard.models.gscnn.canny import canny_map, wrapped_bytes
 from onecard.models.gscnn.loss import EDGE_THRESHOLD, dual_task_loss, edge_loss, segmentation_losses
 from onecard.tasks.gscnn.samples import NOISE_LEVELS, training_sample
@@ -149,9 +147,8 @@ def test_metrics_from_cityscapes_files(tmp_path):
     raw[(raw == 31) | (raw == 32)] = 7
     for path, ids in zip(write_cityscapes(tmp_path, {"val": 3}, size=(96, 128)), raw, strict=True):
         write_image(path, ids)
-    truth = np.stack(
-        [scene.read()[1] for scene in find_splits("cityscapes", tmp_path, HoldOut(), CITYSCAPES.names, 255)["val"]]
-    )
+    task = task_for("gscnn_1gpu", "data.name=cityscapes", f"data.root={tmp_path}")
+    truth = np.stack([scene.read()[1] for scene in task.files["val"]])
     other = in_blocks(uniform("metric_other", [3, 12, 16], 0, 19).to(torch.int16), 8).numpy()
     swap = in_blocks(uniform("metric_swap", [3, 12, 16], 0, 1), 8).numpy() < 0.15
     prediction = np.where(swap, np.where(other == 16, 0, other), np.roll(truth.clip(0), (2, 3), (1, 2)))

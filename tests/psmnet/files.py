@@ -5,14 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from onecard.data.images import write_image
+from tests.seeding import seed_of
 
 
 def write_pair(left, right, truth=None, size=(6, 12), disparity=3):
     """A texture seen with one disparity everywhere."""
     height, width = size
-    texture = np.random.default_rng(list(Path(left).name.encode())).integers(
-        0, 256, (height, width + disparity, 3), np.uint8
-    )
+    texture = np.random.default_rng(seed_of(left)).integers(0, 256, (height, width + disparity, 3), np.uint8)
     write_image(Path(left), texture[:, :width])
     write_image(Path(right), texture[:, disparity:])
     if str(truth).endswith(".pfm"):

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import onecard
 from onecard.data.images import normalise, read_rgb
-from onecard.data.pfm import read_pfm
+from onecard.data.stereo.pair import read_pfm
 from onecard.messages import UserError
 from onecard.models.psmnet.network import Basic, StackedHourglass
 from onecard.tasks.psmnet.predict import predict_pairs

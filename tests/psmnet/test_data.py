@@ -8,13 +8,12 @@ import torch
 from onecard.data.images import write_image
 from onecard.data.pictures import heat_map
 from onecard.data.seeds import Seeds
-from onecard.data.splits import HoldOut
-from onecard.data.stereo.catalogue import find_splits
 from onecard.data.stereo.layouts import sample_pair
 from onecard.data.stereo.pair import read_pair
 from onecard.messages import UserError
 from tests.helpers import task_for
 from tests.psmnet.files import write_folder, write_kitti, write_pair
+from tests.released import earlier_run
 
 SCENES = {
     "FlyingThings3D": ["TRAIN/A/0000", "TRAIN/B/0001", "TEST/A/0000"],
@@ -61,8 +60,12 @@ def write_sceneflow(layout, subsets=SCENES):
             write_image(Path(f"root/{truth}/{scene}/right/0006.pfm"), np.zeros((6, 12), np.float32))
 
 
-def splits(name, root="root", fraction=None, render_pass="clean"):
-    return find_splits(name, Path(root), HoldOut(fraction), render_pass)
+def splits(name, root="root", fraction="null", render_pass="clean"):
+    words = f"data.name={name}", f"data.root={root}", f"data.val_fraction={fraction}", f"data.render_pass={render_pass}"
+    task = task_for("psmnet_1gpu", *words)
+    if problems := task.file_problems():
+        raise UserError(problems[0])
+    return {split: pairs for split, pairs in task.pairs.items() if pairs}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -101,9 +104,9 @@ def test_the_final_pass_is_used_only_when_asked_for():
 @pytest.mark.parametrize(
     ("removed", "message"),
     [
-        ("Monkaa/disparity", "no disparity folder"),
-        ("Driving/disparity/35mm_focallength", r"0006\.pfm is missing"),
-        ("Monkaa/frames_cleanpass/a_rain_of_stones_x2/right", "no right view"),
+        ("Monkaa/disparity", "no disparity file for .*Monkaa"),
+        ("Driving/disparity/35mm_focallength", "no disparity file for .*35mm"),
+        ("Monkaa/frames_cleanpass/a_rain_of_stones_x2/right", "no right file for .*stones"),
     ],
 )
 def test_what_is_missing_is_named(removed, message):
@@ -120,10 +123,13 @@ def test_kitti_s_archive_is_not_mistaken_for_scene_flow():
 
 
 @pytest.mark.parametrize(("year", "count"), [(2015, 200), (2012, 194)])
-def test_kitti_trains_on_the_first_160(year, count):
+def test_kitti_trains_on_160_pairs(year, count):
     write_kitti("root", year, count)
     found = splits(f"kitti{year}")
-    assert [pair.name for pair in found["val"]] == [f"{index:06}_10" for index in range(160, count)]
+    numbers, last = [int(pair.name[:6]) for pair in found["val"]], list(range(160, count))
+    assert numbers == last if year == 2012 else (numbers[:4], len(numbers), sum(numbers)) == ([1, 3, 6, 20], 40, 4230)
+    stored = task_for(earlier_run("psmnet_1gpu", "source"), f"data.name=kitti{year}", "data.root=root")
+    assert [int(pair.name[:6]) for pair in stored.pairs["val"]] == last
     assert len(found["train"]) == len(splits(f"kitti{year}", "root/training")["train"]) == 160
     assert len(splits(f"kitti{year}", fraction=0)["train"]) == count
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import scipy.io
 
-from onecard.data.reid.catalogue import find_people
 from onecard.data.reid.people import identities_of
 from onecard.messages import UserError
 from tests.helpers import task_for
@@ -18,6 +17,7 @@ def task_on(name, *overrides):
 
 
 def counts(task):
+    assert not task.file_problems()
     return {name: len(samples) for name, samples in task.splits().items()}
 
 
@@ -30,7 +30,7 @@ def test_market_as_downloaded(cli, place):
     assert (result.json["splits"], result.json["problems"]) == ({"train": 12, "query": 3, "gallery": 8}, [])
     assert "2 distractors among them; 1 junk" in result.err
     assert "not comparable" in result.err
-    assert {shot.camera for shot in find_people("market1501", Path("root")).train} == {"1", "2", "12"}
+    assert {shot.camera for shot in task_on("market1501").people.train} == {"1", "2", "12"}
 
 
 def test_a_damaged_image_is_named(cli):
@@ -85,7 +85,7 @@ def test_cuhk03_np_in_both_forms(boxes):
         numbers = {"train_idx": [1, 2], "query_idx": [3, 5], "gallery_idx": [4, 6]}
         scipy.io.savemat(f"lists/cuhk03_new_protocol_config_{kind}.mat", columns | numbers, oned_as="column")
     assert {shot.path.parts[2] for shot in task_on("cuhk03np", f"data.boxes={boxes}").people.train} == {boxes}
-    query = find_people("cuhk03np", Path("lists"), boxes).query
+    query = task_on("cuhk03np", "data.root=lists", f"data.boxes={boxes}").people.query
     assert [(shot.path, shot.identity, shot.camera) for shot in query] == [
         (Path(f"lists/images_{boxes}", name), identity, "1") for name, identity in ((names[2], "2"), (names[4], "3"))
     ]
@@ -122,7 +122,7 @@ def test_a_folders_own_splits_stand():
 
 def test_splits_are_not_taken_for_identities():
     write_folders("root", ["train", "query", "gallery"])
-    with pytest.raises(UserError, match="sorted by split only"):
+    with pytest.raises(UserError, match=r"(?s)holds no folder data.*Expected: <identity>"):
         task_on("folder").splits()
 
 
@@ -152,15 +152,13 @@ def test_an_image_is_never_its_own_match():
 @pytest.mark.parametrize(
     ("write", "spoil", "message"),
     [
-        (write_market, lambda: shutil.rmtree("root/query"), "0 queries and 9 gallery"),
-        (write_market, lambda: write_person("root/query/me.jpg", 1), "me.jpg are unknown"),
+        (write_market, lambda: shutil.rmtree("root/query"), "0 queries and 8 gallery"),
         (write_open_reid, lambda: Path("root/meta.json").write_text("{"), "meta.json is not valid JSON"),
-        (write_open_reid, lambda: Path("root/splits.json").write_text("[]"), "do not fit together"),
+        (write_open_reid, lambda: Path("root/splits.json").write_text("[]"), "splits.json that fit together"),
         (write_open_reid, lambda: shutil.rmtree("root/images"), "not its images"),
         (write_msmt, lambda: Path("root/list_query.txt").write_text("\na.jpg 1"), "Line 2 of .*list_query.txt"),
-        (Path.mkdir, lambda: (write_market("root/a"), write_msmt("root/b")), "several data sets"),
+        (Path.mkdir, lambda: (write_market("root/a"), write_market("root/b")), "several data sets"),
         (Path.mkdir, lambda: write_folders("root", "ab"), "set data.name=folder"),
-        (Path.mkdir, lambda: Path("root/cuhk-03.mat").touch(), "cuhk03-np.zip"),
         (Path.mkdir, lambda: Path("root/Market.zip").touch(), "Found: Market.zip"),
     ],
 )
@@ -169,6 +167,19 @@ def test_a_faulty_data_set_is_explained(write, spoil, message):
     spoil()
     with pytest.raises(UserError, match=message):
         task_on("market1501").splits()
+
+
+def test_a_picture_of_nobody_known_is_named():
+    write_market("root")
+    write_person("root/query/me.jpg", 1)
+    assert "query/me.jpg: pictures without" in task_on("market1501").file_problems()[0]
+
+
+def test_the_raw_cuhk03_is_said_not_to_be_read():
+    Path("root").mkdir()
+    Path("root/cuhk-03.mat").touch()
+    with pytest.raises(UserError, match=r"cuhk03-np\.zip.*raw cuhk-03\.mat is not read"):
+        task_on("cuhk03np").splits()
 
 
 def test_duke_is_said_to_be_withdrawn(caplog):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import onecard
-from onecard.data.reid.layouts import market_shot
+from onecard.data.reid.layouts import market_name
 from onecard.data.reid.metrics import RANKS, Labels, evaluate, match_ranks, single_shot_scores
 from onecard.data.reid.people import Shot
 from onecard.data.reid.protocols import Search
@@ -161,7 +161,7 @@ def test_the_cascade_orders_as_the_authors_merged_distances_do(case, head):
 def test_metrics_on_markets_real_names(samples, head):
     def part(name, step):
         rows = (samples / "reid" / "market1501_names" / f"market1501_{name}.csv").read_text().split()
-        shots = [market_shot(Path(row.partition(",")[2])) for row in rows]
+        shots = [Shot(file, *market_name(file.name).values()) for file in (Path(row.partition(",")[2]) for row in rows)]
         centres = uniform("market_centres", [1503, 16])[[int(shot.identity) + 1 for shot in shots]]
         kept = [i for i in range(0, len(shots), step) if shots[i].identity != "-1"]
         return [shots[i] for i in kept], (centres + 0.7 * uniform(f"market_{name}", [len(shots), 16]))[kept]

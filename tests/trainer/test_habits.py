@@ -92,6 +92,7 @@ def test_a_run_goes_on_after_its_weights_went_its_data_moved_and_files_came_and_
     said = cli("train", "--config", "third", "--resume", "train.max_steps=2", "data.root=moved").err
     assert "data.root was people and is now moved" in said
     assert "training samples and now has" in said
+    assert "24 file(s), such as 12/a.png, are not in the run's table" in said
     assert checkpoint("third")["held_out"] == held
     assert cli("eval", "weights=third", "--json").json["valid_queries"] == 3 * len(held)
     assert "may score samples that it saw" in cli("eval", "weights=third", "data.val_fraction=0.5").err

@@ -52,8 +52,8 @@ class Flat(Points):
         return 0 * super().sample_losses(model, batch)["loss"]
 
 
-def test_a_run_without_any_gradient_says_so(train):
-    assert "nothing was learnt" in train(Flat, "train.epochs=1").err
+def test_a_run_without_any_gradient_fails(train):
+    assert "nothing was learnt" in train(Flat, "train.epochs=1", status=2).err
     assert "nothing was learnt" not in train(Points, "train.epochs=1", "out=other").err
 
 

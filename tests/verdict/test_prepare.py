@@ -82,7 +82,8 @@ def test_a_benchmark_s_archives_are_found_by_training_and_each_missing_one_is_na
 
     result = cli(*words, DOWNLOADS).json
     assert (result["root"], result["missing"]) == (str(Path("datasets", name)), [])
-    found = task_for(preset, f"data.name={name}").splits()
+    found = (task := task_for(preset, f"data.name={name}")).splits()
+    assert not task.strays()
     assert {split: len(samples) for split, samples in found.items()} == counts
 
 
@@ -118,6 +119,9 @@ def test_a_folder_of_one_s_own_is_unpacked_into_an_empty_folder(cli):
 
 
 def test_fd_gan_says_where_poses_are(cli):
+    for preset, site in (("reid_1gpu", "anu.edu.au/Project"), ("fdgan_stage2_1gpu", "github.com/yxgeee/FD-GAN")):
+        (missing,) = cli("prepare", "--config", preset, "--json", status=2).json["missing"]
+        assert site in missing["site"]
     archives.market1501()
     assert "has no poses" in cli("prepare", "--config", "fdgan_stage2_1gpu", DOWNLOADS, status=2).err
 
@@ -161,7 +165,7 @@ def test_a_file_with_a_wrong_checksum_is_not_kept():
     whole[7000] ^= 1
     Path("a.zip").write_bytes(whole)
     assert "a.zip is damaged" in refusal("a.zip")
-    assert contents("root") == dict(list(FILES.items())[:2])
+    assert not Path("root").exists()
 
 
 @pytest.mark.parametrize("archive", ["a.zip", "a.tar"])
@@ -215,17 +219,20 @@ def test_a_user_s_differing_file_is_kept_and_a_lost_one_comes_back(monkeypatch):
 
 @pytest.mark.parametrize(
     ("other", "words"),
-    [({"pictures/0.bin": b"x"}, "both hold pictures/0.bin"), ({"pictures": b"x"}, "as a folder too")],
+    [({"pictures/0.bin": b"x"}, "not overwritten"), ({"pictures": b"x"}, "name of one of its folders")],
 )
 def test_archives_that_disagree_are_refused(other, words):
-    assert words in refusal(write_archive("a.zip", FILES), write_archive("b.tar", other))
-    assert not Path("root").exists()
+    assert words in refusal(write_archive("a.zip", FILES), write_archive("b.tar", other | {"more": b"y"}))
+    assert contents("root") == FILES
 
 
 @pytest.mark.parametrize("name", ["a.zip", "a.tar.bz2"])
 def test_what_the_disk_cannot_hold_is_refused_by_its_unpacked_size(monkeypatch, name):
+    def usage(path):
+        return SimpleNamespace(free=1.5 * 2**20 - sum(each.stat().st_size for each in Path().glob("root/.*/stage/*")))
+
     write_archive(name, {"a": bytes(2**20), "b": bytes(2**20)})
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1.5 * 2**20))
+    monkeypatch.setattr(shutil, "disk_usage", usage)
     assert "nothing was unpacked" in refusal(name)
     assert not Path("root").exists()
     Path("root").mkdir()
@@ -233,29 +240,59 @@ def test_what_the_disk_cannot_hold_is_refused_by_its_unpacked_size(monkeypatch, 
     assert unpack(name) == {name: 1}
 
 
+def test_a_compressed_tar_is_read_once_after_the_disk_and_the_time_are_told(monkeypatch, caplog):
+    write_archive("a.tar.bz2", FILES)
+    members, passes = ArchiveFile.members, []
+    monkeypatch.setattr(ArchiveFile, "members", lambda self: passes.append(caplog.text) or members(self))
+    with monkeypatch.context() as patched:
+        patched.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=9000))
+        assert ("nothing was unpacked" in refusal("a.tar.bz2"), passes) == (True, [])
+    with caplog.at_level("INFO", "onecard"):
+        unpack("a.tar.bz2")
+    assert ["minute(s)" in said for said in passes] == [True]
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar.gz"])
+def test_an_archive_past_the_ratio_of_compression_is_refused(name):
+    assert "more than 200 times its size" in refusal(write_archive(name, {"zeros": bytes(2**26 + 1)}))
+    assert not Path("root").exists()
+
+
+@pytest.mark.parametrize(("inside", "found"), [("images/0", "{}/images/0"), ("images/{}/0", "images/{}/0")])
+def test_archives_that_only_their_names_tell_apart_stay_apart(inside, found):
+    unpack(*(write_archive(f"{split}.zip", {inside.format(split): split.encode()}) for split in ("train", "val")))
+    assert contents("root") == {found.format(split): split.encode() for split in ("train", "val")}
+
+
+def test_accents_survive_a_zip_that_does_not_flag_them():
+    whole = write_archive("a.zip", {"for..t": b"x"}).read_bytes()
+    Path("a.zip").write_bytes(whole.replace(b"for..t", "forêt".encode()))
+    unpack("a.zip")
+    assert contents("root") == {"forêt": b"x"}
+
+
 def test_an_interrupted_unpacking_is_not_trained_on_and_goes_on_when_it_is_run_again(cli, monkeypatch):
     archives.cityscapes()
     cli("prepare", "--config", "gscnn_1gpu", "data.root=whole", DOWNLOADS)
-    write, written = unpacking._write_file, []
+    members = ArchiveFile.members
 
-    def stopping(member, path, root):
-        if len(written) == 9:
+    def stopping(archive):
+        yield from members(archive)
+        if Path("root/gtFine").exists():
             raise KeyboardInterrupt
-        write(member, path, root)
-        written.append(path)
 
     with monkeypatch.context() as patched:
-        patched.setattr(unpacking, "_write_file", stopping)
+        patched.setattr(ArchiveFile, "members", stopping)
         assert "same command again" in cli(*CITYSCAPES, DOWNLOADS, status=130).err
     for command in ("data", "prepare"):
         assert "leftImg8bit_trainvaltest.zip did not finish" in cli(command, *CITYSCAPES[1:], status=2).err
-    assert sum(cli(*CITYSCAPES, DOWNLOADS, "--json").json["unpacked"].values()) == len(contents("whole")) - 9
+    assert list(cli(*CITYSCAPES, DOWNLOADS, "--json").json["unpacked"].values()) == [0, 7]
     assert contents("root") == contents("whole")
 
 
 def test_half_a_file_that_a_kill_left_is_replaced():
-    Path("root/pictures").mkdir(parents=True)
-    Path("root/pictures/.onecard-partial").write_bytes(b"half")
+    (left := Path("root", unpacking.RECORDS, "stage/pictures/0.bin")).parent.mkdir(parents=True)
+    left.write_bytes(b"half")
     unpack(write_archive("a.zip", FILES))
     assert contents("root") == FILES
 

@@ -11,13 +11,14 @@ import pytest
 from onecard.tasks.gscnn.task import GatedSCNNTask
 from onecard.trainer.task.finding import families, find_task
 from onecard.trainer.task.published import Benchmark
-from onecard.trainer.verdict import verdict_on
+from onecard.trainer.verdict import Verdict, verdict_on
 from tests.dim import files as dim
 from tests.dmmnet import files as dmmnet
 from tests.gscnn import files as gscnn
 from tests.helpers import logged, quick_only, task_for
 from tests.psmnet import files as psmnet
 from tests.reid import files as reid
+from tests.released import earlier_run
 from tests.test_families import RECIPES
 
 
@@ -83,9 +84,17 @@ def test_a_folder_and_the_sample_have_no_figures(name):
     assert "the built-in sample" in verdict_on(task, "val", task.eval_set("val")).reason
 
 
-def test_kitti_s_figures_are_for_other_pairs():
-    psmnet.write_kitti("root", 2015, 3)
-    assert "only its server scores" in verdict("psmnet_kitti2015_1gpu").reason
+def test_kitti_2015_s_figure_is_for_the_pairs_that_its_author_names():
+    psmnet.write_kitti("root", 2015, 200)
+    assert verdict("psmnet_kitti2015_1gpu").as_json()["metrics"] == {"d1_all": 1.83}
+    assert "does not name: 31" in verdict(earlier_run("psmnet_kitti2015_1gpu", "source")).reason
+
+
+def test_the_table_marks_which_mean_precision_is_the_paper_s():
+    lines = Verdict().describe(
+        dict.fromkeys(("map", "map_trapezoid", "cascade_map"), 1), find_task("reid").metric_notes
+    )
+    assert ["the paper's" in line for line in lines.splitlines()] == [False, False, True]
 
 
 @pytest.mark.full
@@ -96,7 +105,7 @@ def test_scene_flow_s_figure_is_second_hand_and_for_the_clean_pass():
     for view in ("left", "right"):
         link(f"{view}.png", (f"root/frames_cleanpass/{each.format(view)}.png" for each in frames))
     lines = verdict("psmnet_1gpu").describe({"epe": 1.5, "bad_1": 9}).splitlines()
-    assert [line.split() for line in lines[1:3]] == [["epe", "1.5000", "1.09"], ["bad_1", "9.0000"]]
+    assert [line.split() for line in lines[1:3]] == [["epe", "1.5000", "1.09", "0.974"], ["bad_1", "9.0000"]]
     assert "Second-hand source: Chang and Chen" in lines[3]
     Path("root/frames_cleanpass").rename("root/frames_finalpass")
     assert "data.render_pass=final (published: clean)" in verdict("psmnet_1gpu", "data.render_pass=final").reason
@@ -149,6 +158,11 @@ def test_youtube_s_figure_is_for_the_authors_200_videos(monkeypatch):
     names = [*(f"a{i:09}" for i in range(3199)), "ecfedd4035", "f000000000"]
     link("frames/00000.jpg", (f"root/train/JPEGImages/{name}/00000.jpg" for name in names))
     link("masks/00000.png", (f"root/train/Annotations/{name}/00000.png" for name in names))
+    assert "objects: 200 (published: 330)" in verdict("dmmnet_1gpu").reason  # as the 2019 version has others
+    objects = {
+        name: {str(id_): {"frames": ["00000"]} for id_ in range(1 + (at >= 3070))} for at, name in enumerate(names)
+    }
+    Path("root/train/meta.json").write_text(json.dumps({"videos": {key: {"objects": objects[key]} for key in names}}))
     assert verdict("dmmnet_1gpu").as_json()["metrics"] == {"j": 61.1}
     for kind in ("JPEGImages", "Annotations"):
         shutil.rmtree(f"root/train/{kind}/{names[0]}")

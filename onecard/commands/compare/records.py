@@ -11,7 +11,7 @@ from typing import Literal
 from onecard.config.files import Settings, plain, read_settings, stored_config
 from onecard.config.layers import stored_settings
 from onecard.config.schema import Config
-from onecard.data.files import describe, subfolders
+from onecard.data.files import describe
 from onecard.data.results import MANIFEST
 from onecard.messages import UserError, notice, user_path
 from onecard.trainer.checkpoint import DATA_FACTS, read_facts
@@ -55,7 +55,7 @@ def find_runs(names: Sequence[str]) -> list[Path]:
         if not path.is_dir():
             fault = "is a file" if path.exists() else "does not exist"
             raise UserError(f"{path} {fault}. Give the folders of runs, such as those in runs/.")
-        runs = [path] if _is_a_run(path) else [folder for folder in subfolders(path) if _is_a_run(folder)]
+        runs = [path] if _is_a_run(path) else sorted(filter(_is_a_run, path.glob("[!.]*/")))
         if not runs and not ((path / MANIFEST).exists() or (path / "samples.png").exists()):
             raise UserError(f"{path} is not a run's folder: it has no {LOG_NAME}. It holds {describe(path)}.")
         for run in runs:

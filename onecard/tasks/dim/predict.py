@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onecard.data.files import describe, files_by_stem, subfolder
+from onecard.data.files import describe
 from onecard.data.images import Array, ImageFile, open_image
 from onecard.data.matting.plain import ROLES
 from onecard.data.matting.scene import composite
@@ -13,6 +13,7 @@ from onecard.data.matting.trimaps import read_trimap, trimap_from_mask
 from onecard.data.pictures import captioned, grid
 from onecard.data.results import Results, distinct
 from onecard.messages import UserError, log, some
+from onecard.trainer.task.prediction import files_by_stem, subfolder
 
 _USAGE = "Give IMAGE TRIMAP (two files or two folders, as often as you like), or one folder with image/ and trimap/."
 _SQUARE = 16  # pixels of the chequerboard behind a cut-out

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from onecard.data.images import Array, Resize, Size, jitter_colours, normalise, resized_size
-from onecard.data.matting.catalogue import MatteSource
-from onecard.data.matting.scene import Scene
+from onecard.data.matting.sample import Furball
+from onecard.data.matting.scene import Files, Scene
 from onecard.data.matting.transforms import JITTER, default_crop, mmagic_crop
 from onecard.data.matting.trimaps import UNKNOWN, mmagic_trimap
 from onecard.data.seeds import Seeds
 from onecard.models.dim.pooling import SMALLEST_SIDE
 from onecard.tasks.dim.config import MattingData
 from onecard.trainer.task.samples import Listed, Sample
+
+MatteSource = Files | Furball  # where a scene comes from
 
 
 @dataclass(frozen=True)

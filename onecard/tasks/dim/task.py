@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from operator import attrgetter
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -13,15 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
+from onecard.data.files import IMAGE_SUFFIXES
 from onecard.data.images import Array, ImageFile, denormalise, read_rgb, require_same_size, turned_like
 from onecard.data.matting import metrics
-from onecard.data.matting.catalogue import DATA_SETS, Splits, warn_of_made_trimaps
-from onecard.data.matting.composed import PARTS
+from onecard.data.matting.catalogue import DATA_SETS
+from onecard.data.matting.composed import find_composed
+from onecard.data.matting.plain import MOST_SCORED_BACKGROUNDS
+from onecard.data.matting.sample import furballs
 from onecard.data.matting.scene import Files, Scene
 from onecard.data.matting.trimaps import UNKNOWN, with_known
 from onecard.data.pictures import captioned, grid, heat_map
+from onecard.data.splits import ByPosition, HoldOut
+from onecard.data.table import UNUSED, Table
+from onecard.data.tree import Row, parts_of
 from onecard.data.weights import Weights
-from onecard.messages import notice
+from onecard.messages import UserError, log, notice
 from onecard.models.dim.checkpoints import for_stage, start_from_last_stage, start_from_vgg
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.loss import alpha_loss, compositional_loss, default_loss
@@ -33,6 +39,7 @@ from onecard.tasks.dim.review import MattingReview
 from onecard.tasks.dim.rewrites import REWRITES
 from onecard.tasks.dim.samples import (
     MatteCrops,
+    MatteSource,
     ValidationCrops,
     WholeMattes,
     input_size,
@@ -41,7 +48,6 @@ from onecard.tasks.dim.samples import (
     whole_image,
 )
 from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.checks import Labelled
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.optimizers import build_optimizer
 from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
@@ -63,6 +69,9 @@ class DIMTask(Task[DIMConfig]):
     review_type = MattingReview
     data_methods = ("data",)
     split_names = ("train", "val", "test", "all")
+    file_columns = ("image", "fg", "bg", "alpha", "trimap")
+    truth_column = "alpha"
+    test_can_validate = True
     loss_adds_over_samples = True
     images_in_a_prediction = 2
     weight_keys = ("model.variant",)
@@ -95,23 +104,81 @@ class DIMTask(Task[DIMConfig]):
 
     @staticmethod
     def settings_for(weights: Weights, explicit: Settings) -> Settings:
-        if any(key.startswith("backbone.encoder.") for key in weights.tensors):
+        if any("backbone.encoder." in key for key in weights.tensors):
             return {"model.variant": "mmagic"}
-        return {"model.variant": "default"} if any(key.startswith("down1.") for key in weights.tensors) else {}
+        return {"model.variant": "default"} if any("down1." in key for key in weights.tensors) else {}
 
     def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
         return for_stage(model, weights, self.config.model.stage, training)
 
     @cached_property
-    def data(self) -> Splits:
+    def hold_out(self) -> HoldOut:
+        """A benchmark of composites validates on a share of its fixed list of pairs, or with none on its test set."""
         data = self.config.data
-        if data.val_fraction is None and data.recipe == "default" and data.name in PARTS:
-            self.hold_out.fraction = HELD_OUT_PAIRS
-        return Splits(data.name, data.folder, self.hold_out, data.images, data.labels, finish=self.with_reading)
+        if self.data_sets[data.name].find is not find_composed:
+            return super().hold_out
+        return ByPosition(
+            HELD_OUT_PAIRS if data.val_fraction is None and data.recipe == "default" else data.val_fraction or 0
+        )
 
-    def labelled(self, split: str) -> Sequence[Labelled]:
-        files = (each for each in self.data.present().get(split, ()) if isinstance(each, Files))
-        return list({each.image or each.foreground or each.alpha: each.alpha for each in files}.items())
+    @property
+    def holds_out_pairs(self) -> bool:
+        return self.data_sets[self.config.data.name].find is find_composed and bool(self.hold_out.fraction)
+
+    def lacks(self, row: Row) -> list[str]:
+        """A foreground's own transparency may be its matte."""
+        return [column for column in ["alpha" if "image" in row else "bg"] if column not in row]
+
+    def keep_twins_apart(self, table: Table) -> None:
+        if not self.holds_out_pairs:  # as published, both sides share their foregrounds
+            super().keep_twins_apart(table)
+
+    def draw_validation(self, table: Table) -> None:
+        trained = table.of("train")
+        super().draw_validation(table)
+        uses = Counter[str]()
+        for row in (row for row in trained if row["split"] == "val"):
+            uses[row["group"]] += 1
+            row["split"] = "val" if uses[row["group"]] <= MOST_SCORED_BACKGROUNDS or self.config.data.table else UNUSED
+
+    def strays(self) -> list[str]:
+        """A folder of backgrounds may hold more than are needed."""
+        folders = {parts_of(row["bg"])[0] for row in self.table.rows if "bg" in row}
+        return [
+            file
+            for file in super().strays()
+            if parts_of(file)[0] not in folders or parts_of(file)[2] not in IMAGE_SUFFIXES
+        ]
+
+    @cached_property
+    def data(self) -> dict[str, Sequence[MatteSource]]:
+        if self.config.data.is_sample:
+            return {split: furballs(split) for split in ("train", "val")}
+
+        def files(rows: list[Row]) -> list[Files]:
+            paths = (self.table.paths(row) for row in rows if not self.lacks(row))
+            return [
+                Files(alpha or fg, image, fg, bg, trimap, reading=self.reading)  # type: ignore[arg-type]
+                for image, fg, bg, alpha, trimap in paths
+            ]
+
+        # The public truth of alphamatting.com is one set, which papers score whole.
+        tested = self.table.of(*self.table_splits if self.config.data.name == "alphamatting" else ["test"])
+        found = {"train": self.rows_of("train"), "val": self.rows_of("val"), "test": tested}
+        return {split: own for split, rows in found.items() if (own := files(rows))}
+
+    def sources(self, split: str) -> Sequence[MatteSource]:
+        """Return a split's scenes."""
+        if split == "all":
+            return list(dict.fromkeys(each for own in self.data.values() for each in own))
+        if split not in self.data and split == "test" and not self.layout.downloads:
+            log.info("There is no test/ folder, so the val split stands in. data.split=all scores everything.")
+            split = "val"
+        if split not in self.data:
+            raise UserError(
+                " ".join([f"{self.tree.root} has no {split} split. Check data.split.", *self.tree.problems])
+            )
+        return self.data[split]
 
     def has_truth(self, sample: Sample) -> bool:
         return bool((sample["trimap"] == UNKNOWN).any())
@@ -119,10 +186,6 @@ class DIMTask(Task[DIMConfig]):
     @property
     def has_compositional_loss(self) -> bool:
         return self.config.model.variant == "mmagic" and self.config.model.stage != 2
-
-    def used_files(self) -> Iterable[object]:
-        files = attrgetter("alpha", "image", "foreground", "background", "trimap")
-        return (file for sources in self.data.present().values() for each in sources for file in files(each))
 
     def class_pixels(self, sample: Sample) -> dict[str, int]:
         clear, opaque = (np.count_nonzero(sample["truth"] == each) for each in (0, 255))
@@ -132,10 +195,10 @@ class DIMTask(Task[DIMConfig]):
         return {"background": (0, 0, 0), "soft": (128, 128, 128), "foreground": (245, 245, 245)}
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: WholeMattes(sources, self.config.data) for name, sources in self.data.present().items()}
+        return {name: WholeMattes(sources, self.config.data) for name, sources in self.data.items()}
 
     def train_set(self) -> Samples:
-        sources = self.data["train"]
+        sources = self.sources("train")
         if self.has_compositional_loss and (count := sum(source.is_photograph for source in sources)):
             notice(
                 f"{count:,} of {len(sources):,} training image(s) come without their foreground and background, "
@@ -144,17 +207,25 @@ class DIMTask(Task[DIMConfig]):
         return MatteCrops(sources, self.config.data, self.has_compositional_loss)
 
     def eval_set(self, split: str) -> Samples:
-        sources = self.data[split]
-        if split == "val" and self.data.holds_out_pairs:
+        sources = self.sources(split)
+        if split == "val" and self.holds_out_pairs:
+            notice(
+                "As published, validation has the foregrounds of training on other backgrounds, so its scores show "
+                "fitting. data.val_fraction=0 validates on the test set."
+            )
             return ValidationCrops(sources, self.config.data)
-        warn_of_made_trimaps(sources)
+        if count := sum(isinstance(each, Files) and each.trimap is None for each in sources):
+            notice(
+                f"{count:,} of {len(sources):,} scored sample(s) have no trimap, so theirs are made from the mattes "
+                "with a fixed seed. Scores depend heavily on the trimaps: these do not compare with published ones."
+            )
         return WholeMattes(sources, self.config.data)
 
     def split_behind(self, split: str) -> str:
-        return "test" if split == "val" and not self.data.holds_out_pairs else split
+        return "test" if split == "val" and not self.holds_out_pairs else split
 
     def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
-        files = [each for each in self.data[split] if isinstance(each, Files)]
+        files = [each for each in self.sources(split) if isinstance(each, Files)]
         return {
             "samples": len(samples),
             "foregrounds": len({each.alpha for each in files}),
@@ -204,20 +275,20 @@ class DIMTask(Task[DIMConfig]):
 
     def published_counts(self) -> tuple[float, float] | None:
         counts = super().published_counts()
-        if counts and self.data.holds_out_pairs:
+        if counts and self.holds_out_pairs:
             return counts[0], self._as_images(counts[0] * HELD_OUT_PAIRS / (1 - HELD_OUT_PAIRS))
         return counts
 
     def validated_images(self) -> float:
-        return self._as_images(len(self.data["val"])) if self.data.holds_out_pairs else len(self.data["val"])
+        return self._as_images(len(self.sources("val"))) if self.holds_out_pairs else len(self.sources("val"))
 
     def _as_images(self, crops: float) -> float:
         return crops * math.prod(self.config.data.crop) / math.prod(self.eval_inputs()["input"].shape[2:])
 
     def eval_inputs(self) -> Inputs:
-        data, in_crops = self.config.data, self.data.holds_out_pairs
+        data, in_crops = self.config.data, self.holds_out_pairs
         crop = data.crop_size
-        size = self.largest_val_size(lambda: [crop] if in_crops else (each.size() for each in self.data["val"]))
+        size = self.largest_val_size(lambda: [crop] if in_crops else (each.size() for each in self.sources("val")))
         return {"input": torch.zeros(1, 4, *max([input_size(size, data.resize), *[crop] * in_crops], key=math.prod))}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
@@ -237,7 +308,7 @@ class DIMTask(Task[DIMConfig]):
 
     @cached_property
     def best(self) -> Best:  # type: ignore[override]
-        return "loss" if self.data.holds_out_pairs else "sad", "min"
+        return "loss" if self.holds_out_pairs else "sad", "min"
 
     def pictures(self, inputs: Inputs, outputs: Tensor) -> Pictures:
         truth, trimap = inputs["truth"][0], inputs["trimap"][0]

@@ -5,21 +5,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from onecard.data.files import describe
+from onecard.data.images import Reading
 from onecard.data.results import Results
-from onecard.data.video.catalogue import look_for_videos
+from onecard.data.tree import Tree
+from onecard.data.video.layouts import find_videos, first_of_each_name, name_apart
 from onecard.data.video.masks import overlay, with_palette
-from onecard.data.video.video import Video, read_video
-from onecard.messages import UserError, log
+from onecard.data.video.video import Video, in_order, videos_in
+from onecard.messages import UserError, log, some
+from onecard.tasks.dmmnet.config import VideoData
 from onecard.tasks.dmmnet.tracking import Tracked
+from onecard.trainer.task.prediction import files_by_stem
 
 _USAGE = "Give FRAMES MASK (a folder of frames, then the first mask or a folder of masks), or one data set's folder."
 
 
-def videos_in(files: Sequence[Path], data_name: str) -> list[Video]:
+def given_videos(files: Sequence[Path], data_name: str, reading: Reading) -> list[Video]:
     """Of a data set, the test split if it has one, or else the validation split, or else all."""
     if len(files) == 1:
-        splits = look_for_videos(files[0], data_name)
-        videos = splits["test"] or splits["val"] or splits["train"]
+        rows = find_videos(tree := Tree.of(files[0]), VideoData(name=data_name))
+        (name_apart if data_name == "folder" else first_of_each_name)(tree, rows)
+        splits = ([row for row in rows if row["split"] == split] for split in ("test", "val", "train"))
+        videos = videos_in(tree.root, next(filter(None, splits), []))
     elif len(files) == 2:
         video = read_video(files[0].resolve().name, *files)
         videos = [video] if video.frames else []
@@ -27,7 +33,7 @@ def videos_in(files: Sequence[Path], data_name: str) -> list[Video]:
         raise UserError(f"predict was given {len(files)} paths. {_USAGE}")
     if not videos:
         raise UserError(f"There is no video in {files[0]}, which holds {describe(files[0])}. {_USAGE}")
-    return [replace(video, is_lenient=True) for video in videos]
+    return [replace(video, is_given=True, reading=reading) for video in videos]
 
 
 def predict_videos(
@@ -44,3 +50,15 @@ def predict_videos(
             log.info(f"{video.name}: {len(video.frames)} frame(s) -> {out / 'Annotations' / video.name}")
         results.submit(submission)
     return results.written
+
+
+def read_video(name: str, images: Path, masks: Path) -> Video:
+    """`masks` is a folder, or one file: the mask of the frame of its name, or else of the first."""
+    frames, given = in_order(files_by_stem(images)), files_by_stem(masks)
+    if strays := [str(path) for stem, path in given.items() if stem not in frames]:
+        raise UserError(f"The video {name} has no frame for {some(strays, 2)}. Name each mask as its frame.")
+    return Video(
+        name,
+        frames,
+        given if masks.is_dir() else {masks.stem if masks.stem in frames else next(iter(frames), ""): masks},
+    )

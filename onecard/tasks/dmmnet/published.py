@@ -8,7 +8,7 @@ _PROPOSALS = "The authors' proposals came from a detector that they fine-tuned."
 BENCHMARKS: dict[str, Benchmark | str] = {
     "youtubevos": Benchmark(
         "val",
-        {"samples": 200, "last video": "ecfedd4035"},  # of the 2018 version's training videos
+        {"samples": 200, "last video": "ecfedd4035", "objects": 330},  # 2019 has the same videos, and more objects
         _PROTOCOL,
         [
             Figures(

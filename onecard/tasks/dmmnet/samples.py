@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from onecard.data.images import Array, normalise, resize
+from onecard.data.images import Array, normalise, resize, resize_ids
 from onecard.data.seeds import Seeds
-from onecard.data.video.masks import resize_ids, tight_boxes
+from onecard.data.video.masks import tight_boxes
 from onecard.data.video.proposals import Proposals, from_truth, pasted
 from onecard.data.video.store import Store
 from onecard.data.video.synthetic import FromTruth

@@ -1,6 +1,7 @@
 """DMM-Net as a task."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, cast
@@ -12,13 +13,14 @@ from torch import Tensor, nn
 from onecard.config.files import Settings
 from onecard.data.images import Array, ImageFile, denormalise
 from onecard.data.pictures import captioned, grid, heat_map, shrunk
+from onecard.data.tree import Row, Tree
 from onecard.data.video import metrics
-from onecard.data.video.catalogue import DATA_SETS, find_splits
-from onecard.data.video.masks import overlay
+from onecard.data.video.catalogue import DATA_SETS
+from onecard.data.video.masks import objects_of, overlay
 from onecard.data.video.proposals import MOST_PROPOSALS
 from onecard.data.video.store import Store
-from onecard.data.video.synthetic import FromTruth
-from onecard.data.video.video import Video
+from onecard.data.video.synthetic import FromTruth, drawn_videos
+from onecard.data.video.video import Video, videos_in
 from onecard.data.weights import Weights
 from onecard.messages import UserError, log, notice, some, user_path
 from onecard.models.backbones import with_normalisation
@@ -28,15 +30,15 @@ from onecard.models.dmmnet.network import Clips, DMMNet
 from onecard.models.pretrained import load_backbone
 from onecard.tasks.dmmnet.config import DMMNetConfig, ProposalFiles
 from onecard.tasks.dmmnet.detection import Detecting, jobs_for
-from onecard.tasks.dmmnet.predict import predict_videos, videos_in
+from onecard.tasks.dmmnet.predict import given_videos, predict_videos
 from onecard.tasks.dmmnet.published import BENCHMARKS
 from onecard.tasks.dmmnet.review import VideoReview
 from onecard.tasks.dmmnet.rewrites import REWRITES
 from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, ProposalSource, Videos
 from onecard.tasks.dmmnet.tracking import Scored, scored, track
 from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.checks import Labelled
 from onecard.trainer.task.optimizers import build_optimizer
+from onecard.trainer.task.remembering import remembered
 from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals, Update
 
 MOST_OBJECTS = 10  # in a video of either benchmark, for planning
@@ -49,6 +51,7 @@ class DMMNetTask(Task[DMMNetConfig]):
     benchmarks = BENCHMARKS
     review_type = VideoReview
     data_methods = ("videos",)
+    file_columns = ("image", "labels", "meta")
     best = "j_and_f", "max"
     images_in_a_prediction = 2
     weights_in = staticmethod(checkpoints.file_in)
@@ -93,13 +96,20 @@ class DMMNetTask(Task[DMMNetConfig]):
 
     @cached_property
     def videos(self) -> dict[str, list[Video]]:
-        data = self.config.data
-        found = find_splits(data.name, data.folder, self.hold_out, data.images, data.labels)
-        return {split: self.with_reading(videos) for split, videos in found.items()}
+        if self.config.data.is_sample:
+            return drawn_videos()
+        return {
+            split: videos_in(self.tree.root, self.rows_of(split), reading=self.reading) for split in self.table_splits
+        }
 
-    def labelled(self, split: str) -> Sequence[Labelled]:
-        pairs = ((each.frames[frame], mask) for each in self.videos[split] for frame, mask in each.annotations.items())
-        return cast(list[Labelled], list(pairs))
+    def lacks(self, row: Row) -> list[str]:
+        return []  # a frame need not have a mask
+
+    def with_appearances(self, videos: Sequence[Video]) -> Sequence[Video]:
+        """Return the videos with the frames of each object. Without metadata every mask is read, but only once."""
+        masks = (mask for video in videos if video.listed is None for mask in video.annotations.values())
+        objects = remembered(objects_of, self.tree.root, cast(Iterable[Path], masks))
+        return [replace(video, listed=video.appearances(objects)) for video in videos]
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
@@ -109,27 +119,21 @@ class DMMNetTask(Task[DMMNetConfig]):
                 "first one and their last frame. Add some, hold out other videos, or set train.validate=false."
             )
 
-    def store(self, root: Path, preparing: bool = False) -> Store:
+    def store(self, tree: Tree, preparing: bool = False) -> Store:
         """A config that names no detector takes what was prepared."""
         options = self.config.proposals
         insists = not options.source and (preparing or options.maker != ProposalFiles().maker)
-        return Store(user_path(options.folder) if options.folder else Store.below(root), options.maker, insists)
+        return Store(user_path(options.folder) if options.folder else Store.below(tree), options.maker, insists)
 
     @cached_property
     def source(self) -> ProposalSource:
-        return FromTruth() if self.config.data.is_sample else self.store(self.config.data.folder)
+        return FromTruth() if self.config.data.is_sample else self.store(self.tree)
 
     def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
         if self.config.data.is_sample:
             return []
         videos = {video.name: video for split in self.videos.values() for video in split}
-        return jobs_for(
-            list(videos.values()), self.store(self.config.data.folder, preparing=True), self.config.proposals, device
-        )
-
-    def used_files(self) -> Iterable[object]:
-        videos = (video for split in self.videos.values() for video in split)
-        return (file for video in videos for file in (*video.frames.values(), *video.annotations.values()))
+        return jobs_for(list(videos.values()), self.store(self.tree, preparing=True), self.config.proposals, device)
 
     def class_pixels(self, sample: Sample) -> dict[str, int]:
         if (ids := sample["ids"]) is None:
@@ -144,7 +148,7 @@ class DMMNetTask(Task[DMMNetConfig]):
     def train_set(self) -> Samples:
         online = self.videos["test"] or self.videos["val"]
         videos = [each.first_masks_only() for each in online] if self.config.data.online else self.videos["train"]
-        return ClipSamples(videos, self.source, self.config.data)
+        return ClipSamples(self.with_appearances(videos), self.source, self.config.data)
 
     def eval_set(self, split: str) -> Samples:
         videos = self.videos[split]
@@ -155,7 +159,8 @@ class DMMNetTask(Task[DMMNetConfig]):
         return Videos(videos)
 
     def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
-        return super().split_facts(split, samples) | {"last video": samples.name(len(samples) - 1)}
+        objects = sum(len(video.appearances()) for video in self.with_appearances(self.videos[split]))
+        return super().split_facts(split, samples) | {"last video": samples.name(len(samples) - 1), "objects": objects}
 
     def sample_panels(self, sample: Sample) -> Pictures:
         ids = (sample["truth"] * torch.arange(1, SLOTS + 1)[:, None, None]).sum(1).numpy()
@@ -242,16 +247,21 @@ class DMMNetTask(Task[DMMNetConfig]):
 
     def predict_one(self, model: nn.Module, infer: Infer, frames: Sequence[ImageFile], mask: ImageFile) -> Array:
         """Each pixel's object in each frame, [T, H, W], given the first frame's."""
-        video = Video("given", {str(time): each for time, each in enumerate(frames)}, {"0": mask}, is_lenient=True)
-        (video,) = self.with_reading([video])
+        video = Video(
+            "given",
+            {str(time): each for time, each in enumerate(frames)},
+            {"0": mask},
+            is_given=True,
+            reading=self.reading,
+        )
         detect = vars(self).setdefault("_detect", Detecting(self.config.proposals, next(model.parameters()).device))
         return np.stack([each.ids for each in track(video, detect, infer, self.config.data.size)])
 
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        store, detect = self.store(files[0]), Detecting(self.config.proposals, next(model.parameters()).device)
+        store, detect = self.store(Tree.of(files[0])), Detecting(self.config.proposals, next(model.parameters()).device)
 
         def follow(video: Video) -> Any:
             return track(video, store.read if store.file_of(video) else detect, infer, self.config.data.size)
 
-        videos = self.with_reading(videos_in(files, self.config.data.name))
+        videos = given_videos(files, self.config.data.name, self.reading)
         return predict_videos(follow, videos, out, self.config.data.name)

@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 import torch
 
-from onecard.data.images import Array, Size, normalise, resize
-from onecard.data.video.masks import objects_in, resize_ids
+from onecard.data.images import Array, Size, normalise, resize, resize_ids
+from onecard.data.video.masks import objects_in
 from onecard.data.video.metrics import Scores, frame_scores, region_similarity
 from onecard.data.video.proposals import Detections, from_truth, pasted
 from onecard.data.video.video import Video

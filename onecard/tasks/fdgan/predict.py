@@ -6,7 +6,6 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from torch import Tensor
 
-from onecard.data.files import images_by_stem, subfolder
 from onecard.data.images import Array, image_size, read_rgb, resize
 from onecard.data.pictures import grid, heat_map
 from onecard.data.reid.poses import Pose, read_keypoints
@@ -14,6 +13,7 @@ from onecard.data.results import Results, distinct, images_in
 from onecard.messages import UserError, notice
 from onecard.models.fdgan.layers import SIZE
 from onecard.tasks.fdgan.samples import pose_inputs, pose_maps
+from onecard.trainer.task.prediction import files_by_stem, subfolder
 
 POSE_SUFFIXES = (".txt", ".json")
 _MOST_ON_THE_SHEET = 12  # people, and poses
@@ -48,7 +48,7 @@ def draw_people(
 def _poses_in(file: Path, person: Path) -> list[tuple[str, dict[str, Tensor]]]:
     """Landmarks are in the pixels of their own image, which is looked for beside them and in images/."""
     folders = file.parent, subfolder(file.parent, "images"), subfolder(file.resolve().parent.parent, "images")
-    images = images_by_stem(folders)
+    images = {stem: path for folder in filter(None, folders) for stem, path in files_by_stem(folder).items()}
     found = read_keypoints(file) if file.suffix.lower() == ".json" else {file.name: Pose(file)}
     poses = []
     for name, pose in found.items():

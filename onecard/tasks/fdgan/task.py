@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
+from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet
 from onecard.data.images import Array, denormalise, normalise
 from onecard.data.pictures import captioned, grid
@@ -38,7 +39,7 @@ from onecard.trainer.task.checks import Labelled
 from onecard.trainer.task.optimizers import build_optimizer
 from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
 
-_POSES_TOO = "It needs poses too: github.com/yxgeee/FD-GAN links to archives that have them."
+_POSED = "the prepared archives that the README of github.com/yxgeee/FD-GAN links to"
 SWAP_CHANCE = 1 / 10_001  # that a discriminator's labels change places in a step
 PICTURED = 4  # people that validation draws, in one standing pose
 STANDING = 2 * Drawn(Path("standing"), "anyone").landmarks()
@@ -106,7 +107,7 @@ class FDGANTask(ReIDTask):
         shots, source = self.people.train, self.config.poses.source
         if self.config.data.is_sample:
             return {shot: Pose(shot.path, cast(Drawn, shot).landmarks()) for shot in shots}
-        return find_poses(shots, self.config.data.folder, user_path(source) if source else None) if shots else {}
+        return find_poses(shots, self.tree, user_path(source) if source else None) if shots else {}
 
     def labelled(self, split: str) -> Sequence[Labelled]:
         poses = {shot.path: pose.source for shot, pose in self.poses.items()}
@@ -115,7 +116,9 @@ class FDGANTask(ReIDTask):
     @classmethod
     def data_set_of(cls, config: FDGANConfig) -> DataSet:
         known = super().data_set_of(config)
-        return replace(known, source=f"{known.help} {_POSES_TOO}")
+        posed = Download("market1501.zip", _POSED, "poses/.*", also="market-1501.*")  # the raw one has no poses
+        downloads = (posed,) if config.data.name == "market1501" else known.downloads
+        return replace(known, note=f"{known.note} It needs poses: see {_POSED}.".strip(), downloads=downloads)
 
     def splits(self) -> Mapping[str, Samples]:
         return {**super().splits(), "train": PosedPhotos(self.people.train, self.poses)}

@@ -53,6 +53,7 @@ class SegmentationData(PairedData):
     scale_range: list[float] = field(default_factory=lambda: [0.5, 2.0])
     jitter: Annotated[float, between(0, 0.5)] = 0.25
     edge_targets: Literal["auto", "released", "all"] = "auto"
+    edges_at_padding: bool = False
     ignore_label: Annotated[int, between(0, 65535)] | None = 255
 
     def check(self) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from onecard.data.images import Array, jitter_colours, normalise, resized_size
 from onecard.data.seeds import Seeds
 from onecard.data.segmentation import transforms
+from onecard.data.segmentation.classes import IGNORE
 from onecard.data.segmentation.scene import SceneFiles
 from onecard.data.segmentation.streets import Street
 from onecard.models.gscnn.canny import canny_map
@@ -61,10 +62,11 @@ def training_sample(image: Tensor, labels: Array, noise: Tensor, config: GatedSC
     """Complete a normalised [3, H, W] image, its [H, W] labels and [K, H, W] noise with what follows from them."""
     targets = config.data.edge_targets
     skip_first_class = targets == "released" or (targets == "auto" and config.data.name == "cityscapes")
+    edges = transforms.edge_target(labels, skip_first_class, skip_first_class or config.data.edges_at_padding)
     return {
         "image": image,
         "canny": canny_map(image, config.model.canny),
-        "labels": torch.from_numpy(labels),
-        "edges": torch.from_numpy(transforms.edge_target(labels, skip_first_class))[None],
+        "labels": torch.from_numpy(labels.clip(IGNORE)),
+        "edges": torch.from_numpy(edges)[None],
         "noise": noise,
     }

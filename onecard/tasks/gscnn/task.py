@@ -1,7 +1,7 @@
 """Gated-SCNN as a task."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar, cast
@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb
+from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb, resize_image
+from onecard.data.migration import LABEL_OPTIONS
 from onecard.data.pictures import captioned, grid, with_legend
 from onecard.data.segmentation import metrics
-from onecard.data.segmentation.catalogue import DATA_SETS, SegmentationSet, find_splits, own_classes
+from onecard.data.segmentation.catalogue import DATA_SETS, SegmentationSet, benchmark_coding
 from onecard.data.segmentation.classes import CITYSCAPES, IGNORE, Classes, classes_of
+from onecard.data.segmentation.own_labels import OwnLabels, labels_in
 from onecard.data.segmentation.scene import SceneFiles
 from onecard.data.segmentation.streets import Street, street_splits
-from onecard.data.segmentation.transforms import resize_image
 from onecard.data.weights import Weights
 from onecard.messages import UserError
 from onecard.models.backbones import with_normalisation
@@ -35,8 +36,8 @@ from onecard.tasks.gscnn.rewrites import REWRITES
 from onecard.tasks.gscnn.samples import SceneCrops, WholeScenes, as_uniform, training_sample
 from onecard.tasks.gscnn.views import segment, whole_image
 from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.checks import Labelled
 from onecard.trainer.task.deployment import OnnxSignature
+from onecard.trainer.task.remembering import remembered
 from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals
 
 PANEL_WIDTH = 480
@@ -49,6 +50,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
     benchmarks = BENCHMARKS
     review_type = SegmentationReview
     data_methods = ("files", "scenes", "classes")
+    found_keys = ("model.classes",)
     best = "miou", "max"
     images_in_a_prediction = 1
     weight_keys = ("model.backbone", "model.normalisation", "model.canny")
@@ -76,10 +78,20 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
             if self.data_set.classes:
                 config.model.classes = list(self.data_set.classes.names)
             elif config.data.folder.is_dir():
-                data = config.data
-                config.model.classes = own_classes(
-                    data.folder, data.ignore_label, data.split_by, data.images, data.labels
-                )
+                config.model.classes = self.own_labels.classes()
+
+    @cached_property
+    def own_labels(self) -> OwnLabels:
+        data, table = self.config.data, self.found
+        files = [
+            table.root / file for file in {row["labels"]: 0 for row in table.of(*self.table_splits) if "labels" in row}
+        ]
+        survey = partial(remembered, labels_in, table.root)
+        return OwnLabels(self.tree, files, data.ignore_label, survey, **LABEL_OPTIONS.get(data.release, {}))
+
+    def strays(self) -> list[str]:
+        _ = self.files  # which reads the list of classes
+        return super().strays()
 
     @property
     def data_set(self) -> SegmentationSet:
@@ -118,14 +130,16 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
 
     @cached_property
     def files(self) -> dict[str, list[SceneFiles]]:
-        data = self.config.data
-        found = find_splits(
-            data.name, data.folder, self.hold_out, self.classes.names, data.ignore_label, data.images, data.labels
-        )
-        return {split: self.with_reading(scenes) for split, scenes in found.items()}
-
-    def labelled(self, split: str) -> Sequence[Labelled]:
-        return [(scene.image, scene.labels) for scene in self.files[split]]
+        name = self.config.data.name
+        own = self.own_labels.coding(self.classes.names) if name == "folder" else None
+        return {
+            split: [
+                SceneFiles(cast(Path, image), labels, own or benchmark_coding(name, labels), self.reading)
+                for image, labels in map(self.table.paths, rows)
+            ]
+            for split in self.table_splits
+            if (rows := self.rows_of(split)) or split != "test"
+        }
 
     def has_truth(self, sample: Sample) -> bool:
         return bool((sample["truth"] != IGNORE).any())
@@ -141,9 +155,6 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         if own and self.classes.names != own.names and sorted(self.classes.names) == sorted(own.names):
             raise UserError(f"model.classes has the classes of {name} in another order. Set model.classes=null.")
         return street_splits() if self.config.data.is_sample else self.files
-
-    def used_files(self) -> Iterable[object]:
-        return (file for scenes in self.files.values() for each in scenes for file in (each.image, each.labels))
 
     def class_pixels(self, sample: Sample) -> dict[str, int]:
         ignored, *pixels = np.bincount(sample["truth"].ravel() + 1, minlength=len(self.classes) + 1).tolist()
@@ -230,12 +241,10 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return [metrics.tally(labels, inputs["truth"][0], self.classes, self.config.eval.boundary_tolerances)]
 
     def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
-        if (self.config.data.name, self.config.data.split_by) == ("folder", "source"):
-            # An ignored label has an output, so that the others keep their numbers. It is no class to be scored.
-            coding = next(scene.coding for scenes in self.files.values() for scene in scenes)
-            for index in (index for index, value in enumerate(coding.values) if value in coding.ignored):
-                for record in records if not any(each.classes[0, index] for each in records) else ():
-                    record.classes[:, index] = 0
+        first = next(scene for own in self.scenes.values() for scene in own)
+        if isinstance(first, SceneFiles) and (index := first.coding.unscored) is not None:
+            for record in records if not any(each.classes[0, index] for each in records) else ():
+                record.classes[:, index] = 0
         return metrics.combine(records, self.classes, self.config.eval.boundary_tolerances)
 
     def pictures(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> Pictures:

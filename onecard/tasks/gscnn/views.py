@@ -5,8 +5,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
-from onecard.data.images import Array, Size, normalise, resized_size
-from onecard.data.segmentation.transforms import resize_image
+from onecard.data.images import Array, Size, normalise, resize_image, resized_size
 from onecard.models.gscnn.canny import canny_map
 from onecard.models.numerics import bilinear
 from onecard.tasks.gscnn.config import GatedSCNNConfig

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from onecard.data.files import spread
-from onecard.data.images import Array, read_rgb, turned_like
+from onecard.data.images import Array, turned_like
 from onecard.data.stereo.pair import Pair, read_steps
 from onecard.messages import UserError, notice
 
@@ -61,7 +61,7 @@ def _fit(pair: Pair) -> _Fit | None:
     assert pair.disparity
     steps, usual = read_steps(pair.disparity)
     steps = turned_like(pair.left, steps.astype(np.float32), pair.disparity, pair.reading.label_orientation)
-    views = [read_rgb(each, pair.reading.bits) for each in (pair.left, pair.right)]
+    views = [pair.reading.rgb(each) for each in (pair.left, pair.right)]
     known = np.flatnonzero(np.isfinite(steps) & (steps > 0))
     if {each.shape[:2] for each in views} != {steps.shape} or len(known) < _POINTS // 4:
         return None

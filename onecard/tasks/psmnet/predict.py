@@ -9,9 +9,13 @@ from onecard.data.files import describe
 from onecard.data.images import Array
 from onecard.data.pictures import heat_map
 from onecard.data.results import Results, distinct
-from onecard.data.stereo.layouts import KITTI_FOLDERS, find_kitti, find_plain, find_scenes, matched_views
+from onecard.data.stereo.layouts import KITTI_2012, KITTI_2015, find_kitti, find_own, find_scenes
 from onecard.data.stereo.pair import PNG_STEPS, Pair
-from onecard.messages import UserError, log, notice
+from onecard.data.table import UNUSED
+from onecard.data.tree import Tree
+from onecard.messages import UserError, log, notice, some
+from onecard.tasks.psmnet.config import StereoData
+from onecard.trainer.task.prediction import files_by_stem
 
 _USAGE = "Give LEFT RIGHT (two images or two folders, as often as you like), or one data set's folder."
 # The folder of a KITTI left view -> where that benchmark's submission holds the result.
@@ -68,11 +72,25 @@ def _views(left: Path, right: Path) -> list[Pair]:
     if left.is_dir() != right.is_dir():
         raise UserError(f"One of {left} and {right} is a folder and the other is not. {_USAGE}")
     if left.is_dir():
+        lefts, rights = files_by_stem(left), files_by_stem(right)
+        for files, others, folder in ((lefts, rights, right), (rights, lefts, left)):
+            if alone := [path.name for name, path in files.items() if name not in others]:
+                raise UserError(
+                    f"{folder} lacks the other view of {some(alone)}. The two views of a pair share one name."
+                )
         is_kitti = left.name in _SUBMISSION_FOLDERS
-        return [Pair(*view) for view in matched_views(left, right) if not (is_kitti and view[0].endswith("_11"))]
+        return [
+            Pair(name, path, rights[name]) for name, path in lefts.items() if not (is_kitti and name.endswith("_11"))
+        ]
     return [Pair(left.resolve().parent.name if left.stem == "im0" else left.stem, left, right)]
 
 
 def _data_set(root: Path) -> list[Pair]:
-    kitti = [pair for name in KITTI_FOLDERS for pair in find_kitti(root, name, testing=True) or find_kitti(root, name)]
-    return kitti + find_scenes(root) + [pair for pairs in find_plain(root).values() for pair in pairs]
+    """Of KITTI, the testing pairs if they are there."""
+    tree = Tree.of(root)
+    kitti = [row for folders in (KITTI_2015, KITTI_2012) for row in find_kitti(folders, tree)]
+    rows = ([row for row in kitti if row["split"] == "test"] or kitti) + find_scenes(tree)
+    rows = [row for row in rows or find_own(tree, StereoData()) if row["split"] != UNUSED]
+    if alone := [row["left"] for row in rows if "right" not in row]:
+        raise UserError(f"{root} lacks the right view of {some(alone)}. The two views of a pair share one name.")
+    return [Pair(row.get("result", row["group"]), root / row["left"], root / row["right"]) for row in rows]

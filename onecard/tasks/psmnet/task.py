@@ -1,11 +1,10 @@
 """PSMNet as a task."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from operator import attrgetter
 from pathlib import Path
 from typing import ClassVar
 
@@ -18,9 +17,10 @@ from onecard.data.catalogue import DataSet
 from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb, require_same_size, resized_size
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.stereo import metrics
-from onecard.data.stereo.catalogue import DATA_SETS, StereoSet, find_splits
+from onecard.data.stereo.catalogue import AUTHORS_PAIRS, DATA_SETS, StereoSet, sceneflow_downloads
+from onecard.data.stereo.layouts import sample_pair
 from onecard.data.stereo.pair import Pair
-from onecard.data.stereo.sceneflow import sceneflow_downloads
+from onecard.data.tree import Row
 from onecard.data.weights import Weights
 from onecard.messages import UserError, log, notice
 from onecard.models.psmnet import checkpoints
@@ -34,7 +34,6 @@ from onecard.tasks.psmnet.review import StereoReview
 from onecard.tasks.psmnet.rewrites import REWRITES
 from onecard.tasks.psmnet.samples import StereoCrops, WholePairs, padded_size, restore, whole_views
 from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.checks import Labelled
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals
 
@@ -47,6 +46,8 @@ class PSMNetTask(Task[PSMNetConfig]):
     review_type = StereoReview
     data_methods = ("pairs", "data_set")
     split_names = ("train", "val", "test", "all")
+    file_columns = ("left", "right", "disparity", "noc_disparity", "noc_mask", "objects", "calibration")
+    truth_column = "disparity"
     loss_adds_over_samples = True
     images_in_a_prediction = 2
     weight_keys = ("model.variant", "model.align_corners", "model.spp_padding")
@@ -99,14 +100,17 @@ class PSMNetTask(Task[PSMNetConfig]):
 
     @cached_property
     def pairs(self) -> dict[str, list[Pair]]:
-        data = self.config.data
-        found = find_splits(
-            data.name, data.folder, self.hold_out, data.render_pass, data.images, data.right_images, data.labels
-        )
-        return {split: self.with_reading(pairs) for split, pairs in found.items()}
+        if self.config.data.is_sample:
+            return {"train": [sample_pair()], "val": [sample_pair()]}
+        table, options = self.table, (self.config.data.name == "folder", self.reading)
 
-    def labelled(self, split: str) -> Sequence[Labelled]:
-        return [(pair.left, pair.disparity) for pair in self.pairs[split]]
+        def pair(row: Row) -> Pair:
+            return Pair(row["group"], *table.paths(row), *options)  # type: ignore[arg-type, call-arg]
+
+        return {split: [pair(row) for row in self.rows_of(split) if not self.lacks(row)] for split in self.table_splits}
+
+    def lacks(self, row: Row) -> list[str]:
+        return [column for column in ("right", "disparity") if column not in row]
 
     def faults(self) -> Iterator[str]:
         yield from super().faults()
@@ -120,14 +124,12 @@ class PSMNetTask(Task[PSMNetConfig]):
     def has_truth(self, sample: Sample) -> bool:
         return bool(np.isfinite(sample["truth"].disparity).any())
 
-    def used_files(self) -> Iterable[object]:
-        files = attrgetter("left", "right", "disparity", "noc_disparity", "noc_mask", "objects")
-        return (file for pairs in self.pairs.values() for pair in pairs for file in files(pair) if file)
-
     def splits(self) -> Mapping[str, Samples]:
-        return {
-            name: WholePairs([each for each in pairs if each.disparity], None) for name, pairs in self.pairs.items()
-        }
+        return {name: WholePairs(pairs, None) for name, pairs in self.pairs.items() if pairs or name != "test"}
+
+    def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
+        others = sum(pair.name not in AUTHORS_PAIRS for pair in self.pairs[split])
+        return super().split_facts(split, samples) | {"pairs that the author does not name": others}
 
     def train_set(self) -> Samples:
         data = self.config.data

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from onecard.data.charts import csv_bytes
 from onecard.data.images import Reading
-from onecard.data.reid.catalogue import look_for_people, without_junk
-from onecard.data.reid.layouts import market_shot
-from onecard.data.reid.people import JUNK, Shot
+from onecard.data.reid.layouts import find_people, market_name
+from onecard.data.reid.people import JUNK, Shot, people_in
 from onecard.data.reid.pictures import Verdict, ranked_row
 from onecard.data.reid.ranking import Verify, rank
+from onecard.data.reid.tidying import leave_out_masks, leave_out_nobody
 from onecard.data.results import Results, distinct, images_in
+from onecard.data.table import Table
+from onecard.data.tree import Tree
 from onecard.messages import log
-from onecard.tasks.reid.config import ReIDConfig
+from onecard.tasks.reid.config import PeopleData, ReIDConfig
 
 _USAGE = "Give QUERY... GALLERY_FOLDER, or images to rank against each other, or one data set's folder."
 _UNKNOWN = ""  # the identity of an image whose name does not give one
@@ -26,10 +28,7 @@ _UNKNOWN = ""  # the identity of an image whose name does not give one
 def predict_rankings(
     embed: Callable[[list[Path]], Tensor], verify: Verify, files: Sequence[Path], out: Path, config: ReIDConfig
 ) -> list[Path]:
-    reading = Reading(config.data.bits)
-    query, gallery = (
-        [replace(each, reading=reading) for each in part] for part in _search_in(files, config.data.boxes)
-    )
+    query, gallery = _search_in(files, config.data)
     log.info(f"Ranking {len(gallery):,} image(s) for each of {len(query):,}.")
     query_features = embed([shot.path for shot in query])
     gallery_features = query_features if gallery == query else embed([shot.path for shot in gallery])
@@ -69,15 +68,18 @@ def _verdict(query: Shot, found: Shot, camera_filter: bool) -> Verdict:
     return "ignored" if camera_filter and query.camera is not None and query.camera == found.camera else "match"
 
 
-def _search_in(files: Sequence[Path], boxes: str) -> tuple[list[Shot], list[Shot]]:
-    if len(files) == 1 and files[0].is_dir() and (people := look_for_people(files[0], boxes)):
-        people = without_junk(people)
+def _search_in(files: Sequence[Path], data: PeopleData) -> tuple[list[Shot], list[Shot]]:
+    reading = Reading(data.bits)
+
+    def shots(given: Sequence[Path]) -> list[Shot]:
+        named = ((path, market_name(path.name)) for path in images_in(given, _USAGE))
+        return [Shot(path, own.get("group", _UNKNOWN), own.get("camera"), reading) for path, own in named]
+
+    if len(files) == 1 and files[0].is_dir():
+        rows = find_people(tree := Tree.of(files[0]), replace(data, name=""))  # only a layout with splits counts
+        for step in (leave_out_masks, leave_out_nobody):
+            step(tree, rows)
+        people = people_in(Table(tree.root, (), (), rows), reading, {})
         if people.query and people.gallery:
             return people.query, people.gallery
-    if len(files) > 1 and files[-1].is_dir():
-        return _shots_in(files[:-1]), _shots_in(files[-1:])
-    return (_shots_in(files),) * 2
-
-
-def _shots_in(files: Sequence[Path]) -> list[Shot]:
-    return [market_shot(path) or Shot(path, _UNKNOWN) for path in images_in(files, _USAGE)]
+    return (shots(files[:-1]), shots(files[-1:])) if len(files) > 1 and files[-1].is_dir() else (shots(files),) * 2

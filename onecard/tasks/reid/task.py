@@ -1,7 +1,6 @@
 """The Siamese ReID network as a task."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,14 +11,16 @@ from torch import Tensor, nn
 
 from onecard.config.files import Settings
 from onecard.data.images import Array, ImageFile, denormalise, read_rgb, resized_size
-from onecard.data.reid.catalogue import DATA_SETS, find_people
-from onecard.data.reid.layouts import market_shot
-from onecard.data.reid.people import People, identities_of
-from onecard.data.reid.protocols import Search, all_against_all, published_validation, search_of, with_validation
+from onecard.data.reid.catalogue import DATA_SETS
+from onecard.data.reid.people import JUNK, People, identities_of, people_in
+from onecard.data.reid.protocols import Search, published_validation, search_of, with_a_test
 from onecard.data.reid.sampler import PairSampler
-from onecard.data.weights import Weights, unused_parts, with_new_parts
+from onecard.data.reid.synthetic import drawn_people
+from onecard.data.tree import Row
+from onecard.data.weights import Weights
 from onecard.messages import UserError, log, notice
 from onecard.models.backbones import timm_fixes_the_size, with_normalisation
+from onecard.models.loading import unused_parts, with_new_parts
 from onecard.models.pretrained import load_backbone
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
@@ -43,6 +44,12 @@ class ReIDTask(Task[ReIDConfig]):
     review_type = RankingReview
     reviewed_methods = ("eval_set", "score")
     data_methods = ("people", "search")
+    table_splits = ("train", "val", "test", "query", "gallery")
+    file_columns = ("image",)
+    name_columns = ("group", "camera")
+    test_can_validate = True
+    fewest_groups = 2  # training needs two people, and a ranking of one is always right
+    metric_notes: ClassVar[Mapping[str, str]] = {"cascade_map": "<- the paper's mAP, under eval.protocol=open_reid"}
     loss_adds_over_samples = True
     images_in_a_prediction = None
     weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone", "model.normalisation")
@@ -98,40 +105,47 @@ class ReIDTask(Task[ReIDConfig]):
 
     @cached_property
     def people(self) -> People:
-        data = self.config.data
-        people = find_people(data.name, data.folder, data.boxes, data.split_by)
-        return with_validation(people.map(self.with_reading), self.hold_out)
+        name, known = self.config.data.name, DATA_SETS[self.config.data.name]
+        if self.config.data.is_sample:
+            return drawn_people()
+        people = people_in(self.table, self.reading, {} if self.config.data.release else self.twins)
+        sizes, sought = (len(people.query), len(people.gallery)), set(identities_of(people.query))
+        if bool(people.query) != bool(people.gallery):
+            raise UserError(
+                f"{self.tree.root} has {sizes[0]:,} queries and {sizes[1]:,} gallery images. Add the missing part: "
+                f"data.name={name} expects {known.layout}."
+            )
+        log.info(
+            f"{name}: {len(people.train):,} training images of {len(identities_of(people.train)):,} identities, "
+            f"{sizes[0]:,} queries, {sizes[1]:,} gallery images with "
+            f"{sum(shot.identity not in sought for shot in people.gallery):,} distractors among them; "
+            f"{sum(row['group'] == JUNK for row in self.table.rows):,} junk images dropped."
+        )
+        if known.official and people.marks_queries and sizes not in known.official:
+            notice(
+                f"The whole of {name} has {known.official[0][0]:,} queries and {known.official[0][1]:,} gallery "
+                "images, so scores on this data are not comparable with published ones."
+            )
+        if name == "dukemtmc":
+            notice(known.note)
+        return with_a_test(people)
+
+    def lacks(self, row: Row) -> list[str]:
+        return []
+
+    def in_drawing_order(self, groups: list[str]) -> list[str]:
+        return sorted(set(groups) - {JUNK}, key=lambda identity: (len(identity), identity))
 
     def labelled(self, split: str) -> Sequence[Labelled]:
-        return [
-            (shot.path, None)
-            for shot in (self.people.train if split == "train" else self.people.val or self.people.query)
-        ]
-
-    def faults(self) -> Iterator[str]:
-        yield from super().faults()
-        filed = (shot.path for shot in (*self.people.train, *self.people.val) if shot.identity == shot.path.parent.name)
-        named = Counter((path.parent, own.identity) for path in filed if (own := market_shot(path)))
-        people = Counter(folder for (folder, _), count in named.items() if count > 1)
-        for folder in [folder for folder in people if people[folder] > 2][:1]:
-            notice(
-                f"{folder} is taken for one identity, but its files are named as those of {people[folder]:,}. If it "
-                "is a split, call it train, query or gallery."
-            )
+        shots = self.people.train if split == "train" else self.people.val or self.people.query
+        return [(shot.path, None) for shot in shots]
 
     def search(self, split: str) -> Search:
         people, rules = self.people, self.config.eval
         if split == "test":
             return search_of(people, rules.protocol, rules.camera_filter)
         shots = people.train if split == "train" else people.val or published_validation(people.train)
-        return all_against_all(shots, rules.camera_filter)
-
-    def used_files(self) -> Iterable[object]:
-        return (
-            shot.path
-            for part in (self.people.train, self.people.val, self.people.query, self.people.gallery)
-            for shot in part
-        )
+        return Search("open_reid", shots, shots, rules.camera_filter)
 
     def splits(self) -> Mapping[str, Samples]:
         test = self.search("test")
@@ -211,7 +225,7 @@ class ReIDTask(Task[ReIDConfig]):
     def best(self) -> Best:  # type: ignore[override]
         """A score on identities that are trained on says little about which weights are best. Then it is the latest."""
         config = self.config
-        has_a_choice = config.data.split_by == "source" and config.optim.schedule != "rollback"
+        has_a_choice = config.data.release in ("", "source") and config.optim.schedule != "rollback"
         if has_a_choice and config.data.folder.is_dir() and not self.people.val:
             return "step", "max"
         return "cascade_map" if self.config.eval.cascade else "map", "max"

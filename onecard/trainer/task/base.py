@@ -30,7 +30,8 @@ class Task(WeightHooks, TrainingHooks, ResultHooks, CatalogueHooks, ABC, Generic
         hooks.WeightHooks         pretrained backbones, and other people's checkpoints
         hooks.TrainingHooks       schedules, frozen parts, rewrites, and losses that couple replicas
         hooks.ResultHooks         pictures, charts, predictions and ONNX
-        catalogue.CatalogueHooks  data sets that are known by name, as those of the built-in tasks are
+        tabling.TableHooks        data sets that are known by name, as those of the built-in tasks are, and their tables
+        catalogue.CatalogueHooks  the checks of their files, and their published figures
     """
 
     schema: ClassVar[type[Config]] = Config

@@ -2,82 +2,62 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from onecard.config.files import Settings
-from onecard.data.catalogue import DataSet
+from onecard.config.schema import StretchedData
 from onecard.data.files import spread
 from onecard.data.images import Reading, Size, image_size
-from onecard.data.splits import HoldOut
-from onecard.messages import notice, require, some
+from onecard.data.table import picture_of
+from onecard.messages import notice, some
 from onecard.trainer.task import checks
-from onecard.trainer.task.hooks import DataHooks
-from onecard.trainer.task.published import Benchmark
 from onecard.trainer.task.samples import Sample, Samples
+from onecard.trainer.task.tabling import TableHooks
 
 ASSUMED_SIZE = (1080, 1920)  # for planning, when a data set's size varies and it is not on disk
 
 
-class CatalogueHooks(DataHooks):
-    """For a task that knows data sets by name: their files, their checks, and the figures published on them.
+class CatalogueHooks(TableHooks):
+    """For a task that knows data sets by name: the checks of their files, and the figures published on them.
 
     A task that leaves `data_sets` empty has no built-in sample, and its files are not checked.
     """
 
-    data_sets: ClassVar[Mapping[str, DataSet]] = {}  # by data.name
-    split_names: ClassVar[tuple[str, ...]] = ("train", "val", "test")
     sample_settings: ClassVar[Settings] = {}  # of the scaled-down run on the built-in sample
     sample_note: ClassVar[str] = "Its scores show fitting, not generalisation."
-    # By data.name, the published figures; or why none of them can be held against a score that is taken here.
-    benchmarks: ClassVar[Mapping[str, Benchmark | str]] = {}
+    metric_notes: ClassVar[Mapping[str, str]] = {}  # which the table of `eval` shows beside those metrics
     # What finds the samples. A subclass that replaces one of these may no longer score on the paper's data.
     data_methods: ClassVar[tuple[str, ...]] = ()
+    found_keys: ClassVar[tuple[str, ...]] = ()  # that are worked out from the data, and that a resumed run keeps
+    overridden: Callable[..., list[str]]
 
-    @classmethod
-    def data_set_of(cls, config: Any) -> DataSet:
-        """Return what is known of the data set that `data.name` names. Its files need not be there yet."""
-        if not cls.data_sets:
-            return DataSet()
-        data = config.data
-        require(data.name in cls.data_sets, "data.name", data.name, f"one of {', '.join(cls.data_sets)}")
-        require(data.split in cls.split_names, "data.split", data.split, f"one of {', '.join(cls.split_names)}")
-        return cls.data_sets[data.name]
-
-    def has_files_to_check(self) -> bool:
-        """Return whether the data is on disk in a known layout, so that `used_files` and `faults` apply."""
-        return bool(type(self).data_sets) and not self.config.data.is_sample
-
-    @cached_property
-    def hold_out(self) -> HoldOut:
-        """Return what draws a validation split. A run keeps the names that it has held out."""
-        return HoldOut(self.config.data.val_fraction, self.config.data.split_by)
-
-    def used_files(self) -> Iterable[object]:
-        """Return every file that a split uses. Entries that are no paths are passed over."""
-        return ()
+    def has_a_table(self) -> bool:
+        """Return whether the samples are those of `table`, so that its files can be checked."""
+        return bool(self.layout.find) and not self.overridden(*self.data_methods)
 
     @cached_property
     def reading(self) -> Reading:
         """Return the `data` keys that say how files are to be read."""
         return Reading(**{key.name: getattr(self.config.data, key.name, None) for key in fields(Reading)})
 
-    def with_reading(self, items: list[Any]) -> list[Any]:
-        """Return records of files, each with its `reading` field set from the config."""
-        return items if self.reading == Reading() else [replace(each, reading=self.reading) for each in items]
-
     def labelled(self, split: str) -> Sequence[checks.Labelled]:
-        """Return the images of `train` or `val`, each with the file that labels its pixels, if any."""
-        return ()
+        """Return the pictures of a split, each once, with the file that labels its pixels, if any."""
+        files, root = {picture_of(row): row.get(self.truth_column) for row in self.rows_of(split)}, self.table.root
+        return [(root / picture, root / truth if truth else None) for picture, truth in files.items()]
 
     def faults(self) -> Iterator[str]:
         """Look at some of the files, and yield a message for what is misread. What only may be, gets a notice."""
-        train, val = self.labelled("train"), self.labelled("val")
+        data, train, val = self.config.data, self.labelled("train"), self.labelled("val")
+        yield from checks.page_faults(self.table)
         yield from checks.depth_faults([image for image, _ in (*train, *val)], self.reading.bits)
         yield from checks.orientation_faults([*train, *val], self.reading)
-        if self.config.data.name == "folder":  # a benchmark's split is not the user's to change
-            checks.report_copies([image for image, _ in train], [image for image, _ in val], self.reading.bits)
+        if not isinstance(data, StretchedData):
+            checks.report_padding([image for image, _ in train], data)
+        if data.name == "folder":  # a benchmark's split and labels are not the user's to change
+            checks.report_copies(self.table.root, [image for image, _ in train], [image for image, _ in val])
+            checks.report_one_mask(self.table.of("train"), self.truth_column, self.table.root)
 
     def has_truth(self, sample: Sample) -> bool:
         """Return whether a sample from `splits` has anything to learn from, or to be scored on."""

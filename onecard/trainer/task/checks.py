@@ -1,6 +1,5 @@
-"""Faults that no single file shows. Each check looks at a sample, and yields what should stop a run."""
+"""Faults that no single file shows. Each check looks at a fixed number of files, and yields what should stop a run."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,31 +7,31 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from onecard.config.schema import DataConfig
 from onecard.data import images
 from onecard.data.files import spread
-from onecard.data.images import Array, Reading, read_rgb
+from onecard.data.images import Array, Reading
 from onecard.data.splits import sources_of
+from onecard.data.table import Table
+from onecard.data.tree import Row
 from onecard.messages import UserError, notice, some
+from onecard.trainer.task.remembering import remembered
 
 Labelled = tuple[Path, Path | None]  # an image, and its labels
-_SECONDS = 1.5  # for one pass over a sample
-_THUMBNAIL = 32, 32
-_ALIKE = 0.9  # the correlation of a video's consecutive frames. Copies have 0.98, and other scenes below 0.6.
+_THUMBNAIL, _RIM = 32, 6  # its side, and what is then cut from each edge
+_ALIKE = 0.8  # the correlation of thumbnails. Copies and a video's next frames have 0.95, and other scenes below 0.5.
 
 
-def sample_of(files: Sequence[Path], most: int = 24) -> Iterator[Path]:
-    """Yield `most` files from all over `files`, or as many as there is time for."""
-    end = time.monotonic() + _SECONDS
-    return (file for at, file in enumerate(spread(files, most)) if at < 4 or time.monotonic() < end)
+def page_faults(table: Table) -> Iterator[str]:
+    """Yield a fault if any file has pages or bands that would not be read."""
+    files = (table.root / file for file in sorted(table.used()) if file.lower().endswith((".tif", ".tiff", ".gif")))
+    yield from list(filter(None, remembered(images.unread_bands, table.root, files).values()))[:1]
 
 
 def depth_faults(files: Sequence[Path], bits: int | None) -> Iterator[str]:
-    """Yield a fault for bands that are not read, and for 16-bit images that use other bits than `bits`."""
+    """Yield a fault for 16-bit images that use other bits than `bits`."""
     tops = {}
-    for file in sample_of(files):
-        if file.suffix.lower() in (".tif", ".tiff") and (fault := images.unread_bands(file)):
-            yield fault
-            return
+    for file in spread(files):
         with suppress(UserError):  # here and below, a faulty file is reported when its sample is read
             if (values := images.read_deep(file)) is not None:
                 tops[file] = int(np.quantile(values[::2, ::2], 0.999))  # without hot pixels
@@ -48,14 +47,14 @@ def depth_faults(files: Sequence[Path], bits: int | None) -> Iterator[str]:
 def orientation_faults(files: Sequence[Labelled], reading: Reading) -> Iterator[str]:
     """Yield a fault if images have an EXIF turn that their labels lack, and the labels fit the other way up."""
     labels, turned, fits = dict(files), [], np.zeros(2)
-    for image in sample_of([image for image in labels if labels[image]], 500):
+    for image in spread([image for image in labels if labels[image]], 500):
         with suppress(UserError):
             if images.is_ambiguous(image) and images.orientation_of(labels[image] or image) == 1:
                 turned.append(image)
-    for image in sample_of(turned, 8):
+    for image in spread(turned, 8):
         with suppress(UserError):
             drawn = np.asarray(images.open_image(file := labels[image] or image).convert("F"))
-            slopes = _slopes(_small(read_rgb(image, reading.bits).mean(2)))
+            slopes = _slopes(_small(reading.rgb(image).mean(2)))
             ways = (_small(each, exact=True) for each in (drawn, images.turned_like(image, drawn, file, "stored")))
             fits += [np.mean(slopes * (_slopes(each) > 0)) / max(slopes.mean(), 1e-9) for each in ways]
     taken = reading.label_orientation or "upright"
@@ -77,21 +76,57 @@ def _slopes(values: Array) -> Array:
     return cv2.morphologyEx(values, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
 
 
-def report_copies(train: Sequence[Path], held: Sequence[Path], bits: int | None) -> None:
-    """Give a notice if held-out images have copies in training: by name, or turned, mirrored or brightened."""
+def report_padding(files: Sequence[Path], data: DataConfig) -> None:
+    """Give advice if most of a training crop is padding."""
+    with suppress(UserError):
+        sizes = [images.resized_size(images.image_size(file), data.resize) for file in spread(files, 8)] or [
+            data.crop_size
+        ]
+        height, width = np.minimum(np.median(sizes, 0), data.crop).astype(int).tolist()
+        if (filled := height * width / np.prod(data.crop)) < 0.5:
+            notice(
+                f"The pictures fill only {filled:.0%} of a crop, and the rest is padding, which costs time and shifts "
+                f"BatchNorm's statistics. Bring data.crop towards [{height},{width}], or enlarge them with data.resize."
+            )
+
+
+def report_one_mask(rows: Sequence[Row], column: str, root: Path) -> None:
+    """Give a notice if unrelated pictures have all but the same labels, as they have the same field of view."""
+    files, maps = spread(list({row["group"]: row[column] for row in rows if column in row}.values()), 12), []
+    for file in files:
+        with suppress(UserError):
+            maps.append(_small(np.asarray(images.open_image(root / file).convert("F")), exact=True))
+    # Masks that are nearly empty agree too, so only what is not their commonest value is compared.
+    own = np.array(maps) != np.median(maps) if len(maps) > 3 else np.zeros(0, bool)
+    if own.any() and (np.array(maps) == np.median(maps, 0))[own | own.any(0)].mean() > 0.9:
+        notice(
+            f"The labels of different pictures are all but the same, as are {root / files[0]} and {root / files[-1]}. "
+            "If they mark a field of view or a frame, name the folder of the real ones as data.labels=FOLDER."
+        )
+
+
+def report_copies(root: Path, train: Sequence[Path], held: Sequence[Path]) -> None:
+    """Give a notice if held-out images have near copies in training: by name, or turned, mirrored or brightened."""
     held = sorted(set(held).difference(train))
-    sources = sources_of({file.stem for file in (*train, *held)})
+    stems = {file: file.stem for file in (*train, *held)}
+    sources = sources_of(set(stems.values()))
     # Splits often number their files alike, so a name counts only if it is a copy's whose original is not beside it.
-    originals, named = {file.stem for file in train}, {sources[file.stem]: file for file in held}
-    copies = [file for file in train if sources[file.stem] in named and sources[file.stem] not in originals]
-    pairs = [(named[sources[file.stem]], file) for file in copies]
-    ours = {file: each for file in sample_of(held) if (each := _thumbnail(file, bits)) is not None}
-    turns = np.array(
-        [[np.rot90(side, turn).ravel() for side in (each, each.T) for turn in range(4)] for each in ours.values()]
-    )
-    for file in sample_of(train, 500) if ours and not pairs else ():
-        if (theirs := _thumbnail(file, bits)) is not None and (alike := (turns @ theirs.ravel()).max(1)).max() > _ALIKE:
-            pairs.append((list(ours)[alike.argmax()], file))
+    named = {sources[stems[file]]: file for file in held}
+    named = {source: named[source] for source in named.keys() - map(stems.get, train)}
+    pairs = [(named[source], file) for file in train if (source := sources[stems[file]]) in named]
+    if held and not pairs:
+        thumbnails = remembered(_thumbnail, root, [*spread(held), *spread(train, 200)])
+        ours, theirs = (
+            {
+                file: np.frombuffer(thumbnails[file], np.float32).reshape(_THUMBNAIL - 2 * _RIM, -1)
+                for file in files
+                if thumbnails.get(file)
+            }
+            for files in (spread(held), spread(train, 200))
+        )
+        for file, each in ours.items() if theirs else ():
+            turns = np.array([np.rot90(side, turn).ravel() for side in (each, each.T) for turn in range(4)])
+            pairs += [(file, other) for other in theirs if (turns @ theirs[other].ravel()).max() > _ALIKE]
     if pairs:
         notice(
             f"Held-out images have copies or near copies among the training images, such as {pairs[0][0]} and "
@@ -99,10 +134,11 @@ def report_copies(train: Sequence[Path], held: Sequence[Path], bits: int | None)
         )
 
 
-def _thumbnail(file: Path, bits: int | None) -> Array | None:
-    """Its detail, at length 1."""
+def _thumbnail(file: Path) -> bytes:
+    """The detail in its middle, at length 1. A frame that all images share, as retinas do, must not decide."""
     with suppress(UserError):
-        grey = cv2.resize(read_rgb(file, bits or 16), _THUMBNAIL, interpolation=cv2.INTER_AREA).mean(2)
-        detail = grey - cv2.GaussianBlur(grey, (0, 0), 1.5)
-        return detail / np.linalg.norm(detail) if detail.std() > 1 else None
-    return None
+        grey = cv2.resize(Reading(16).rgb(file), (_THUMBNAIL, _THUMBNAIL), interpolation=cv2.INTER_AREA).mean(2)
+        detail = (grey - cv2.GaussianBlur(grey, (0, 0), 1.5))[_RIM:-_RIM, _RIM:-_RIM]
+        squashed = np.tanh(detail / max(np.median(np.abs(detail)), 0.5))
+        return (squashed / np.linalg.norm(squashed)).astype(np.float32).tobytes() if detail.std() > 0.5 else b""
+    return b""

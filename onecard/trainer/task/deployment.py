@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.data.files import written_atomically
+from onecard.data.files import write_file
 from onecard.messages import UserError
 from onecard.trainer.task.importing import required_arguments
 from onecard.trainer.task.types import tensors_in
@@ -92,8 +92,7 @@ def write_onnx(path: Path, model: nn.Module, signature: OnnxSignature) -> None:
             # A median, since near a tie rounding may change which pixel a pool picks.
             if theirs.shape != ours.shape or not np.median(np.abs(theirs - ours)) <= _TOLERANCE * np.abs(ours).max():
                 raise UserError("At another size the ONNX graph differs from the network, so it was not written.")
-    with written_atomically(path) as file:
-        file.write(content)
+    write_file(path, content)
 
 
 def _inputs(signature: OnnxSignature, samples: int, growth: tuple[int, int]) -> list[Tensor]:

@@ -176,6 +176,7 @@ class TrainingHooks(DataHooks):
 class ResultHooks:
     """Pictures, the charts of `onecard eval`, predictions and export."""
 
+    config: Config
     preprocess: Callable[..., Any]
     images_in_a_prediction: ClassVar[int | Literal["auto"] | None] = "auto"  # None for any number
     review_type: ClassVar[type[Review[Any]]] = Review
@@ -215,7 +216,7 @@ class ResultHooks:
 
     def predict_one(self, model: nn.Module, infer: Infer, *images: Any) -> Array:
         """Return the result for one input. By default, that is the network's first output."""
-        photos = [Image.fromarray(read_rgb(image)) for image in images]
+        photos = [Image.fromarray(read_rgb(image, self.config.data.bits)) for image in images]
         is_joint = len(required_arguments(self.preprocess)) > 1
         tensors = tree_leaves(self.preprocess(*photos) if is_joint else [self.preprocess(photo) for photo in photos])
         if not all(isinstance(tensor, Tensor | np.ndarray) for tensor in tensors):

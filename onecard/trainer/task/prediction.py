@@ -1,8 +1,9 @@
-"""Which files make up each prediction, for a task of one's own whose network may take several images."""
+"""Which files make up each prediction. A network may take several images, which folders hold under one name."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from onecard.data.files import IMAGE_SUFFIXES, walk
 from onecard.data.results import images_in
 from onecard.messages import UserError, some
 
@@ -26,14 +27,24 @@ def group_images(paths: Sequence[Path], count: int) -> list[tuple[Path, ...]]:
     return groups
 
 
+def subfolder(folder: Path, *names: str) -> Path | None:
+    """Return the first of `names` that is a folder in `folder`, in any letter case."""
+    present = {each.name.lower(): each for each in folder.glob("*/")}
+    return next(filter(None, map(present.get, names)), None)
+
+
+def files_by_stem(folder: Path, images: Sequence[Path] = ()) -> dict[str, Path]:
+    """Return images by their paths below `folder`, without the suffix. By default they are those directly in it."""
+    found: dict[str, Path] = {}
+    for path in images or (folder / name for name in next(walk(folder))[1]):
+        stem = path.relative_to(folder).with_suffix("").as_posix()
+        if path.suffix.lower() in IMAGE_SUFFIXES and found.setdefault(stem, path) != path:
+            raise UserError(f"{found[stem]} and {path.name} differ only in their extension. Remove one of them.")
+    return found
+
+
 def _paired_by_name(folders: Sequence[Path], usage: str) -> list[tuple[Path, ...]]:
-    columns: list[dict[str, Path]] = []
-    for folder in folders:
-        columns.append({})
-        for image in images_in([folder], usage):
-            other = columns[-1].setdefault(image.relative_to(folder).with_suffix("").as_posix(), image)
-            if other != image:
-                raise UserError(f"{other} and {image.name} differ only in their extension. Remove one of them.")
+    columns = [files_by_stem(folder, images_in([folder], usage)) for folder in folders]
     names = set[str]().union(*columns)
     for folder, column in zip(folders, columns, strict=True):
         if missing := sorted(names - column.keys()):

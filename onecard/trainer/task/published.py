@@ -8,7 +8,7 @@ from onecard.config.files import Settings
 
 # A score under any other value of these is not the benchmark's. A family may lack some of the keys.
 _AS_DISTRIBUTED = dict.fromkeys(
-    ("data.resize", "data.bits", "data.label_orientation", "data.disparity_scale", "data.images", "data.labels")
+    f"data.{key}" for key in ("resize", "bits", "label_orientation", "disparity_scale", "images", "labels", "table")
 )
 
 
