@@ -96,7 +96,7 @@ def extract(
 def extract_again(recording: Recording) -> Recording | None:
     """Describe the same work after a failed run, which may have moved its sources. Return None if one is used up."""
     graph, values = recording.graph, cast(list[Value], recording.values)
-    if graph.in_place or any(each and not (each.pieces or each.node) for each in values):
+    if any(each and not (each.pieces or each.node) for each in values):
         return None
     return extract([values[each] for each in graph.held], [values[each] for each in graph.wanted], (), graph.samples)
 

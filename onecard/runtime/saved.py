@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onecard._torch import base_of, is_copy_on_write, never_compiled, use_count, version_of
+from onecard._torch import base_of, is_copy_on_write, never_compiled, no_subclass_functions, use_count, version_of
 from onecard.capture.signatures import is_strided
 from onecard.capture.values import LOCK
 from onecard.device.reserving import in_use
@@ -109,12 +109,16 @@ class SavedTensors:
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> Saved:
-        size = tensor.numel() * tensor.itemsize if type(tensor) is Tensor else -1
-        user = self._user_of(tensor) if size >= self._smallest else None
+        with no_subclass_functions():
+            if isinstance(tensor, nn.Parameter):
+                return tensor, version_of(tensor), None
+            alias, version, base = Tensor.detach(tensor), version_of(tensor), base_of(tensor)
+        size = alias.numel() * alias.itemsize if type(alias) is Tensor else -1
+        user = self._user_of(alias) if size >= self._smallest and not isinstance(base, nn.Parameter) else None
         self._until_a_look -= size
         if self._until_a_look < 0:
             self._look()
-        return tensor.detach(), version_of(tensor), user
+        return alias, version, user
 
     def _look(self) -> None:
         """Start the copies that are expected, and make room if the card is beyond its limit."""
@@ -125,7 +129,7 @@ class SavedTensors:
             self._until_a_look = self._between_looks
 
     def _user_of(self, tensor: Tensor) -> _User | None:
-        if tensor.device != self.device or isinstance(base_of(tensor), nn.Parameter) or not is_strided(tensor):
+        if tensor.device != self.device or not is_strided(tensor):
             return None
         with LOCK:
             memory = self._known.get(id(storage := tensor.untyped_storage()))
@@ -143,8 +147,9 @@ class SavedTensors:
                 f"[{tensor.type()} {list(tensor.shape)}] is at version {version_of(tensor)}; "
                 f"expected version {version} instead."
             )
-        if user is None or not ((memory := user.memory).transfer or self._away):
+        if user is None:
             return tensor
+        memory, tensor = user.memory, tensor.detach()  # which keeps it on the card while it is in use
         with LOCK:
             if memory.in_ram is not None:
                 self.free(self._level() + memory.size - self._limit)
@@ -153,7 +158,7 @@ class SavedTensors:
             if self._leaving.pop(memory, True) is None:  # there was room for it after all
                 self._waiting[memory] = None
             self._until_a_look -= memory.size
-            if self._until_a_look < 0:
+            if self._until_a_look < 0 and self._away:
                 self._fetch_ahead()
         return tensor
 

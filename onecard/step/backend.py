@@ -119,7 +119,7 @@ class ScheduledBackend(Backend):
         size = self.sizes.get(session)
         if not (size and size.steady) or len(recording.nodes) < WORTH_KEEPING or recording.graph in self.plans:
             return []
-        parts = borders(recording, size.steady, WORTH_KEEPING)
+        parts = borders(recording, size.steady, WORTH_KEEPING // 2)
         return [part for part in parts if part and not self.is_large(sum(each.spec.nbytes for each in part))]
 
     def describe(

@@ -108,7 +108,9 @@ class Driver:
         self.backend.card_name, self.backend.must_fit = memory.card, True
         self._allows_eager = memory.allows_eager and not (spans_replicas or forced)
         self._is_always_eager = self._allows_eager and (memory.step == "eager" or memory.recompute == "none")
-        self._allows_offloading = options.offload == "auto" and not (memory.needs_schedule or spans_replicas or forced)
+        self._allows_offloading = options.offload == memory.step == "auto" and not (
+            memory.needs_schedule or spans_replicas or forced
+        )
         self._needs_check = memory.self_check
         self._chosen: dict[Hashable, Strategy | Offloading | None] = {}
         self._sizes: dict[Hashable, KnownSizes] = defaultdict(KnownSizes)
@@ -132,7 +134,8 @@ class Driver:
                 return self._offloading(chosen, 0 if self._forces_chosen else self._room(fixed)) if chosen else Way()
         if self._is_always_eager:
             return Way()
-        if way := self._unrecorded(sizes, shapes, fixed):
+        is_lazy = any(isinstance(each, Placeholder) and each.lazy_storage.value for each in inputs)
+        if way := self._unrecorded(sizes, shapes, fixed, may_hook=not (is_lazy or has_saved_tensors_hooks())):
             return way
         if self._needs_check and self.device.type == "cuda":
             self._needs_check, backend.options = False, replace(backend.options, **checked_kernels(self.device))
@@ -170,13 +173,17 @@ class Driver:
         budget = self.backend.budget_for(None)
         return (budget.card or 0) - budget.fixed - self.backend.state.idle()[1] - fixed
 
-    def _unrecorded(self, sizes: KnownSizes, shapes: Shapes, fixed: int) -> Way | None:
-        """Return an eager way, if earlier calls show that it fits and that no plan would be quicker."""
+    def _unrecorded(self, sizes: KnownSizes, shapes: Shapes, fixed: int, may_hook: bool) -> Way | None:
+        """Return an eager way, if earlier calls show that it fits and that no plan would be quicker.
+
+        Args:
+            may_hook: False if others have hooks on the saved tensors, or if all that follows from an input is recorded.
+        """
         backend, rates = self.backend, self.backend.options.rates
         if not sizes.sizes or backend.budget.card is None:
             return None
         budget, room, likely = backend.budget_for(None), self._room(fixed), sizes.by_likeness(shapes)
-        taken, may_hook = budget.card - room, self._allows_offloading and not has_saved_tensors_hooks()
+        taken, may_hook = budget.card - room, may_hook and self._allows_offloading
         for size, scale, bound in likely:
             # A guess at a larger size is left to the hooks where they can serve, since they see how much is saved.
             is_left = bound > 1 and may_hook and size.may_offload and size.held

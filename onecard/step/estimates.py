@@ -56,6 +56,7 @@ def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> E
     return plain._replace(
         peak=peak,
         reserved=plain.reserved._replace(total=peak + waste),
+        work=plain.work + Work(traffic=2 * offloading.excess) * rehearsal.repeats,
         seconds=plain.seconds + offloading.waits * rehearsal.repeats,
         pool=offloading.excess,
         moved=2 * offloading.excess * rehearsal.repeats,

@@ -39,6 +39,7 @@ from onecard.step.reports import CallReport
 from onecard.step.self_check import unseen_by_the_caller
 from onecard.step.settings import MemoryConfig
 from onecard.step.sizes import shapes_of
+from onecard.step.unused import stop_expecting
 
 FOR_THE_OPTIMISER = 3  # times the trainable parameters: Adam's two moments, and gradients that are being accumulated
 _MOST_TRACES = 1000  # of one call
@@ -89,8 +90,10 @@ class Guest:
     ) -> tuple[Session | None, Callable[[Any], None] | None]:
         """Begin an outermost call. Return its session if it is recorded, and what must be given its result."""
         tensors = _tensors_of(arguments)
-        first = next(module.parameters(), tensors[0] if tensors else None)
+        # A part without weights, such as an activation, may be running in another model that shares it.
+        first = next(module.parameters(), tensors[0] if tensors and is_the_model else None)
         if first is not None:
+            stop_expecting()
             _require_supported(first)
         overrides = by_replica(self.replicas, len(tensors[0]) if tensors and tensors[0].ndim else 0)
         if first is None or _is_traced(first) or in_backward():  # no call of its own, so not the driver's

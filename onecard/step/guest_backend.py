@@ -36,7 +36,7 @@ from onecard.step.backend import ScheduledBackend
 from onecard.step.reports import CallReport
 
 _STEPS = 64  # in which other people's memory is counted, as parts of the card, so that a plan serves again
-_FINE_STEPS = 512  # likewise for the inputs and the weights
+_FINE_STEPS = 512  # likewise for the inputs and the weights, as parts of their own size
 _MOST_UNSETTLED = 3  # runs in a row of one plan, in which the allocator had to empty its cache
 
 
@@ -108,7 +108,7 @@ class GuestBackend(ScheduledBackend):
             budget = budget._replace(card=min(budget.card, card), reserved=min(budget.reserved or reserved, reserved))
         if budget.card is None:
             return budget
-        budget = budget._replace(fixed=budget.fixed + -budget.fixed % (1 + budget.card // _FINE_STEPS))
+        budget = budget._replace(fixed=budget.fixed + -budget.fixed % 2 ** (budget.fixed // _FINE_STEPS).bit_length())
         if in_backward():
             return budget
         for_later = int(max(0, budget.card - budget.fixed) * self.later / (1 + self.later))

@@ -1,10 +1,8 @@
 """The hooks of a wrapped model. They find the outermost call of any of its modules, and hand that to `guest.py`."""
 
-import copy
 import sys
 import threading
 import traceback
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -29,19 +27,14 @@ from onecard.capture.recorder import Session
 from onecard.messages import UserError
 from onecard.step.blocks import enter_module, leave_module
 from onecard.step.guest import NOT_SHARDED, Guest
+from onecard.step.pickling import KEY, Hook, forget_hooks, hide_hooks
 
-_KEY = -1  # of our hooks in every module. With a key for each, `torch.compile` would compile alike blocks one by one.
 _thread = threading.local()
 _stores_of = attrgetter(*HOOK_STORES)
-Stores = Sequence[OrderedDict[int, Any]]  # in which one module keeps its hooks
 NOT_DATA_PARALLEL = (
     "wrap does not work with nn.DataParallel on several cards. Show the process one card (CUDA_VISIBLE_DEVICES=0), "
     "where wrap(model, replicas=N) gives BatchNorm the statistics of N, or use torchrun and DistributedDataParallel."
 )
-
-
-class Hook(partial[Any]):
-    """One of our hooks. It does not count as watching a layer, as other people's do."""
 
 
 @dataclass
@@ -54,25 +47,7 @@ class _OutermostCall:
     end: Callable[[Any], None] | None = None
 
 
-class PartHooks:
-    """Puts hooks on a model's parts, when it is made and when it is unpickled with the model.
-
-    The parts are pickled without them, since one may also belong to a model that is not wrapped. This holds only
-    the dicts in which they keep their hooks, so a part that the model drops is freed.
-    """
-
-    def __init__(self, hooks: list[tuple[Stores, Hook]]) -> None:
-        self.hooks = hooks
-        for stores, hook in hooks:
-            _add_hook(stores, hook)
-            for store in stores:
-                _hidden_from_pickle(store)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.hooks,)
-
-
-def add_hooks(guest: Guest, modules: Mapping[str, nn.Module], blocks: Sequence[str] = ()) -> PartHooks:
+def add_hooks(guest: Guest, modules: Mapping[str, nn.Module], blocks: Sequence[str] = ()) -> None:
     """Hook every module, so that any method of the model is recorded, and its class and `forward` stay.
 
     Args:
@@ -80,38 +55,21 @@ def add_hooks(guest: Guest, modules: Mapping[str, nn.Module], blocks: Sequence[s
         blocks: The names of those that are to be recomputed.
     """
     guest.count_weights(modules[""])
-    found = {name: _stores_of(each) for name, each in modules.items() if not isinstance(each, torch.jit.ScriptModule)}
-    if own := found.pop("", None):
-        _add_hook(own, Hook(_enter_model, guest, "", "" in blocks))
-    return PartHooks([(stores, Hook(_enter, guest, name, name in blocks)) for name, stores in found.items()])
-
-
-def _add_hook(stores: Stores, enter: Hook) -> None:
-    for store, hook in zip(stores, (enter, True, Hook(_leave), True), strict=True):
-        store[_KEY] = hook
-    stores[0].move_to_end(_KEY, last=False)
-
-
-def _hidden_from_pickle(store: OrderedDict[int, Any]) -> OrderedDict[int, Any]:
-    vars(store).update(__reduce_ex__=Hook(_without_ours, store), __deepcopy__=Hook(_with_ours, store))
-    return store
-
-
-def _without_ours(store: dict[int, Any], protocol: int) -> tuple[Any, ...]:
-    return OrderedDict, (), None, None, (each for each in store.items() if each[0] != _KEY)
-
-
-def _with_ours(store: dict[int, Any], memo: dict[int, Any]) -> dict[int, Any]:
-    new = memo[id(store)] = _hidden_from_pickle(OrderedDict())  # a user's hook may lead back here
-    new.update(copy.deepcopy(list(store.items()), memo))
-    return new
+    for name, module in modules.items():
+        if not isinstance(module, torch.jit.ScriptModule):
+            enter, stores = Hook(_enter if name else _enter_model, guest, name, name in blocks), _stores_of(module)
+            for store, hook in zip(stores, (enter, True, Hook(_leave), True), strict=True):
+                store[KEY] = hook
+                hide_hooks(store)
+            stores[0].move_to_end(KEY, last=False)
 
 
 def remove_hooks(module: nn.Module) -> None:
-    """Take our hooks off one module."""
+    """Take our hooks and attributes off one module."""
+    forget_hooks(module)
     for store in _stores_of(module):
-        store.pop(_KEY, None)
-        vars(store).clear()
+        store.pop(KEY, None)
+        forget_hooks(store)
 
 
 def _enter_model(*args: Any) -> None:

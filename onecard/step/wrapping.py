@@ -14,11 +14,13 @@ from onecard.messages import UserError, require
 from onecard.runtime.loans import release_guard
 from onecard.step.blocks import named_blocks
 from onecard.step.guest import Guest
-from onecard.step.hooks import NOT_DATA_PARALLEL, Hook, PartHooks, add_hooks, remove_hooks
+from onecard.step.hooks import NOT_DATA_PARALLEL, add_hooks, remove_hooks
 from onecard.step.layout import lay_out
 from onecard.step.listing import listing_of
+from onecard.step.pickling import Hook, hide_hooks
 from onecard.step.reports import Report
 from onecard.step.settings import MemoryConfig
+from onecard.step.unused import expect_a_call, stop_expecting
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -66,6 +68,7 @@ def wrap(
     card_budget(config.card, CPU), host_budget(config.host), config.search_options()  # so that a mistake shows now
     room = None if reserve is None else int(parse_gigabytes(str(reserve), "reserve", "None") * GIB)
     (guest := Guest(config, replicas, room, calls)).take(optimizers)
+    expect_a_call(type(model).__name__)
     return attach(model, guest)
 
 
@@ -73,6 +76,7 @@ def unwrap(model: M) -> M:
     """Undo `wrap`, in place. A model that is not wrapped is returned as it is."""
     _detach(model)
     release_guard()
+    stop_expecting()
     return model
 
 
@@ -83,8 +87,6 @@ def _detach(model: nn.Module) -> None:
         guest.undo.close()
     for module in model.modules():
         remove_hooks(module)
-        if isinstance(vars(module).get("extra_repr"), Hook):
-            del vars(module)["extra_repr"]
 
 
 def _guests_of(model: nn.Module) -> list[Guest]:
@@ -131,8 +133,9 @@ def attach(model: M, guest: Guest) -> M:
     _detach(model)
     if guest.memory.cudnn_benchmark and not torch.backends.cudnn.benchmark:
         guest.undo.callback(setattr, torch.backends.cudnn, "benchmark", False)
-    hooks = add_hooks(guest, dict(model.named_modules()), apply_settings(model, guest.memory))
-    vars(model)["extra_repr"] = Hook(_with_the_plan, model, guest, hooks)
+    add_hooks(guest, dict(model.named_modules()), apply_settings(model, guest.memory))
+    vars(model)["extra_repr"] = Hook(_with_the_plan, model, guest)
+    hide_hooks(model)
     return model
 
 
@@ -145,5 +148,5 @@ def apply_settings(model: nn.Module, memory: MemoryConfig) -> list[str]:
     return named_blocks(model, memory.recompute)
 
 
-def _with_the_plan(model: nn.Module, guest: Guest, _: PartHooks) -> str:
+def _with_the_plan(model: nn.Module, guest: Guest) -> str:
     return "\n".join(filter(None, [type(model).extra_repr(model), *reversed(guest.texts)]))

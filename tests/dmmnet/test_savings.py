@@ -7,6 +7,7 @@ import torch
 from onecard.data.seeds import Seeds
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
+from onecard.planner.eager import Offloading
 from onecard.tasks.dmmnet.task import DMMNetTask
 from onecard.trainer.savings import Savings
 from onecard.trainer.task.rewriting import set_rewrites
@@ -27,8 +28,8 @@ from tests.helpers import (
 MINE = ("dmmnet_1gpu", *TINY, "data.name=folder", "data.root=mine", "data.val_fraction=0")
 
 
-@pytest.mark.parametrize("step", quick_only(["eager", "scheduled"], "eager"))
-def test_the_rewrites_and_recomputation_equal_two_plain_gpus(step):
+@pytest.mark.parametrize("step", quick_only(["offloading", "scheduled"], "offloading"))
+def test_the_rewrites_and_savings_equal_two_plain_gpus(step):
     write_folder("mine", 3)
     torch.manual_seed(0)
     task = task_for(*MINE, "batch.replicas=2")
@@ -43,7 +44,7 @@ def test_the_rewrites_and_recomputation_equal_two_plain_gpus(step):
     loss.backward()
     first, second = map(gradients_of, gpus)
 
-    savings = Savings(replays=True) if step == "eager" else recomputed(model)
+    savings = Savings(offloading=(Offloading(),)) if step == "offloading" else recomputed(model)
     metrics, ours = engine_step(task, model, task.collate(clips), savings)
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-10)
     assert relative_error(ours, {key: first[key] + second[key] for key in first}) < 1e-9

@@ -24,7 +24,7 @@ def searches(monkeypatch):
     monkeypatch.setattr(
         Planner, "_over_chunk_sizes", lambda *args, **kwargs: found.append(1) or search(*args, **kwargs)
     )
-    monkeypatch.setattr("onecard.step.plans._WORTH_A_FILE", 0)
+    monkeypatch.setattr("onecard.step.plans.WORTH_KEEPING", 0)
 
     def count(model, x, **settings):
         found.clear(), device_state.cache_clear()

@@ -31,12 +31,12 @@ def sessions(monkeypatch):
     return made
 
 
-def test_a_size_that_fits_is_recorded_once_and_serves_the_smaller_ones(sessions):
-    model, counts = onecard.wrap(small()), []
-    for samples in (4, 4, 3, 6, 5):
+def test_a_size_that_fits_is_recorded_once_and_serves_the_others(sessions):
+    model, counts = onecard.wrap(small(), card="0.6GB"), []
+    for samples in (4, 4, 3, 6, 5, 200):
         model(images(samples)).sum().backward()
         counts.append(len(sessions))
-    assert counts == [1, 1, 1, 2, 2]
+    assert counts == [1, 1, 1, 1, 1, 2]  # so far a guess is not trusted
 
 
 def test_the_eager_step_is_never_recorded_under_wrap_or_backward(sessions):

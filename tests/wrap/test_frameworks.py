@@ -293,25 +293,27 @@ def test_an_export_is_that_of_the_plain_model(strict):
     torch.testing.assert_close(exported.module()(images), Embedder().eval()(images))
 
 
-def _saved_and_loaded(model):
-    torch.save(model, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-COPIES = {"deepcopy": copy.deepcopy, "pickle": lambda x: pickle.loads(pickle.dumps(x)), "save": _saved_and_loaded}
-
-
 @pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize("how", COPIES)
-def test_a_copy_is_wrapped_and_trains_alone(how, compiles):
+def test_a_copy_is_wrapped_and_trains_alone(compiles):
     model, plain = chunked(Embedder()), Embedder()
     before, _ = copy.deepcopy(trained(model)), trained(plain)
-    twin = COPIES[how](model)
+    twin = copy.deepcopy(model)
     with in_chunks():
         assert_same_tensors(trained(torch.compile(twin, backend=Compiler()) if compiles else twin), trained(plain))
     assert "chunks of 4" in repr(twin)
     assert_same_tensors(model.state_dict(), before, 0)
     assert b"onecard" not in pickle.dumps(onecard.unwrap(twin))
+
+
+@pytest.mark.parametrize("make", [network, lambda: torch.fx.symbolic_trace(network())], ids=["module", "GraphModule"])
+def test_a_model_that_is_saved_whole_needs_no_onecard_and_is_the_plain_one(make):
+    trained(model := chunked(make()))
+    for each in (model, copy.deepcopy(model)):
+        torch.save(each, file := io.BytesIO())
+        assert b"onecard" not in file.getvalue()
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert vars(loaded).keys() == vars(make()).keys()
+    assert_same_tensors(loaded.state_dict(), model.state_dict(), 0)
 
 
 def test_the_state_dict_is_that_of_the_plain_model():

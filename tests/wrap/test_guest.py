@@ -25,19 +25,47 @@ def test_a_layer_that_another_model_shares_is_pickled_without_onecard():
     assert list(pickle.loads(saved)[3]._forward_hooks.values()) == [print]
     assert b"onecard" not in pickle.dumps(copy.deepcopy(other))
     seen.remove()
-    for part in (pickle.loads(pickle.dumps(wrapped))[0], copy.deepcopy(wrapped[0])):
-        with LargestConvolution() as largest:
-            part(images())
-        assert largest.samples == 2
+    other(images())
+    assert not onecard.report(wrapped)
+    with LargestConvolution() as largest:
+        copy.deepcopy(wrapped[0])(images())
+    assert largest.samples == 2
+
+
+def _assert_wrapped(model):
+    model(images())
+    assert "chunks of 2" in onecard.report(model)[0].savings
+    assert b"onecard" not in pickle.dumps(model)
+
+
+@pytest.mark.full
+def test_a_model_that_is_handed_to_a_new_process_stays_wrapped():
+    context, model = torch.multiprocessing.get_context("spawn"), pair(small())[0]
+    (process := context.Process(target=_assert_wrapped, args=[model])).start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def test_a_model_that_is_wrapped_and_then_thrown_away_gets_one_notice(caplog):
+    shared = nn.SiLU()
+    onecard.wrap(small(shared))
+    optimizer = torch.optim.SGD((other := small(shared)).parameters())
+    for _ in range(2):
+        other(images())
+        optimizer.step()
+    assert caplog.text.count("the wrapped Sequential has not been called") == 1
+    onecard.wrap(other)(images())
+    optimizer.step()
+    assert caplog.text.count("has not been called") == 1
 
 
 def test_a_part_that_refers_to_its_model_can_be_copied():
     model = small()
     vars(model[0])["owner"] = onecard.wrap(model, chunk=2)
-    for part in (copy.deepcopy(model[0]), pickle.loads(pickle.dumps(model[0]))):
+    for part, samples in ((copy.deepcopy(model[0]), 2), (pickle.loads(pickle.dumps(model[0])), 5)):
         with LargestConvolution() as largest:
             part.owner(images())
-        assert largest.samples == 2
+        assert largest.samples == samples
 
 
 def test_a_layer_that_is_replaced_is_freed():
@@ -114,7 +142,7 @@ def test_a_graph_that_runs_out_of_memory_is_planned_for_less_without_the_user_s_
     assert (len(calls), "ran out of memory" in caplog.text) == (1, True)
 
 
-def test_after_an_eager_call_has_run_out_of_memory_the_next_is_scheduled():
+def test_after_an_eager_call_has_run_out_of_memory_the_next_saves_memory():
     model = onecard.wrap(four_units().double(), card="4GB")
     any_loss(model, x := images(16, 32)).backward()
     with (
@@ -124,7 +152,7 @@ def test_after_an_eager_call_has_run_out_of_memory_the_next_is_scheduled():
         model(x)
     any_loss(model, x).backward()
     (report,) = onecard.report(model)
-    assert (report.eager, report.scheduled, report.savings != "none are needed") == (1, 2, True)
+    assert (report.eager, report.offloading + report.scheduled) == (1, 2)
 
 
 def test_an_allocator_that_retries_in_every_step_brings_a_smaller_plan(monkeypatch, caplog):

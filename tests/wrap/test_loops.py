@@ -80,7 +80,7 @@ def test_a_wrapped_model_keeps_its_class_signature_and_state_and_can_be_saved_an
     loaded.load_state_dict(plain.state_dict())
     plain.zero_grad()
     assert_same_step(loaded, plain, images())
-    assert "chunks of 2" in str(loaded)
+    assert str(loaded) == str(plain)
     assert vars(onecard.unwrap(ours)).keys() == vars(plain).keys()
 
 

@@ -3,7 +3,6 @@
 import copy
 import gc
 import io
-import pickle
 import weakref
 
 import pytest
@@ -211,9 +210,9 @@ def test_a_saved_state_resumes_with_or_without_wrap(settings, device, small_piec
 
 def test_copies_of_the_model_leave_the_optimiser_behind_and_unwrap_leaves_nothing(device):
     ours, plain = (each.step() for each in pair(device))
-    for twin in (copy.deepcopy(ours.model), pickle.loads(pickle.dumps(ours.model))):
-        assert not guest_of(twin).optimizers
-        onecard.unwrap(twin)
+    twin = copy.deepcopy(ours.model)
+    assert not guest_of(twin).optimizers
+    onecard.unwrap(twin)
     assert ours.is_in_ram
     onecard.unwrap(ours.model)
     hooks = {name: len(each) for name, each in vars(ours.optimizer).items() if name.endswith("hooks")}

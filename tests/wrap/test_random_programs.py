@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import onecard
+from onecard.planner.eager import Offloading
 from onecard.planner.search import Planner
 from onecard.runtime.compilation import Compilation
 from onecard.runtime.executor import Executable, Execution
@@ -62,6 +63,29 @@ def test_a_random_program_that_writes_raises_and_runs_out_of_memory(seed, monkey
 @pytest.mark.parametrize("seed", quick_only(range(4000, 4150), *range(4000, 4006)))
 def test_such_a_program_on_a_card(seed, monkeypatch):
     assert_exact_in_trouble(seed, monkeypatch, "cuda")
+
+
+@pytest.mark.parametrize("seed", quick_only(range(5000, 5500), *range(5000, 5040)))
+def test_a_random_program_whose_calls_offload_or_are_scheduled(seed, monkeypatch):
+    assert_exact_in_any_way(seed, monkeypatch, "cpu")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", quick_only(range(6000, 6150), *range(6000, 6008)))
+def test_such_calls_on_a_card(seed, monkeypatch):
+    assert_exact_in_any_way(seed, monkeypatch, "cuda")
+
+
+def assert_exact_in_any_way(seed, monkeypatch, device):
+    rng = random.Random(seed)
+
+    def any_way(self, sizes, shapes, fixed, may_hook):
+        offloading, room = Offloading(excess=rng.choice([0, 10**4, 10**6])), rng.choice([0, 10**4, 10**5])
+        return self._offloading(offloading, room) if may_hook and rng.random() < 0.8 else None
+
+    monkeypatch.setattr(Executable, "compilation", lambda *_: Compilation([], []))
+    monkeypatch.setattr(Driver, "_unrecorded", any_way)
+    assert_exact(seed, monkeypatch, device, is_unruly=True)
 
 
 def assert_exact_in_trouble(seed, monkeypatch, device):

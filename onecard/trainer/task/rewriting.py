@@ -18,8 +18,8 @@ from torch import nn
 
 from onecard._torch import WATCHER_STORES, disable_dynamo
 from onecard.messages import notice
-from onecard.step.hooks import Hook
 from onecard.step.patching import own_forward
+from onecard.step.pickling import Hook
 
 _GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode", "align_corners")
 

@@ -1,0 +1,218 @@
+"""Sizes that change: the eager step with offloading, and plans that start from earlier ones."""
+
+import gc
+import os
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import onecard
+from onecard.capture.specs import CPU
+from onecard.device import cache
+from onecard.planner.eager import Offloading
+from onecard.planner.rates import Rates
+from onecard.planner.search import Planner
+from onecard.runtime.ahead import RunAhead
+from onecard.runtime.state import device_state
+from onecard.step import plans
+from tests.helpers import assert_same_tensors, gradients_of
+from tests.wrap.steps import Apply, any_loss, assert_same_step, images, pair, small
+
+MIB = 2**20
+CARD = {"card": "0.565GB", "chunk": None, "tile": "none", "self_check": False}  # about 9 MiB
+
+
+def deep(units=8, last=()):
+    torch.manual_seed(0)
+    layers = [(nn.Conv2d(8 if index else 3, 8, 1), nn.BatchNorm2d(8), nn.SiLU()) for index in range(units)]
+    return nn.Sequential(*(layer for unit in layers for layer in unit), *last).double()
+
+
+def sized(width, samples=8):
+    return torch.randn(samples, 3, 32, width, dtype=torch.float64, generator=torch.Generator().manual_seed(width))
+
+
+def calls_of(model):
+    return [(each.eager, each.offloading, each.scheduled) for each in onecard.report(model)]
+
+
+def everything_leaves(device=CPU):
+    return device_state(device).saved.offloading(Offloading(), 0, 2**30)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_models():
+    gc.collect()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_new_sizes_are_neither_recorded_nor_planned_and_keep_to_the_card(device):
+    ours, plain = pair(deep().to(device), **CARD)
+    for width in (32, 30, 34, 28):
+        assert_same_step(ours, plain, sized(width).to(device))
+    assert (calls_of(ours), onecard.report(ours)[0].plans) == ([(0, 3, 1)], 2)
+    saved = device_state(next(ours.parameters()).device).saved
+    y = ours(sized(33).to(device))
+    assert 2 * MIB < saved.on_card < 9 * MIB < saved.on_card + saved.offloader.pool.used
+    del y
+    assert (saved.on_card, saved.offloader.pool.used) == (0, 0)
+
+
+def test_nothing_leaves_where_a_new_size_fits():
+    ours, plain = pair(deep(4), **CARD)
+    assert_same_step(ours, plain, sized(16))
+    y = ours(sized(20))
+    assert (calls_of(ours), device_state(CPU).offloader.pool.used, y.requires_grad) == ([(0, 1, 1)], 0, True)
+
+
+def test_calls_before_one_backward_share_the_card():
+    def twice(model, x):
+        first, second = model(x), model(x[..., 2:])
+        assert device_state(CPU).saved.on_card < 9 * MIB
+        return first.sin().mean() * second.cos().mean()
+
+    ours, plain = pair(deep(), **CARD)
+    for width in (32, 30, 31):
+        assert_same_step(ours, plain, sized(width), twice)
+    assert calls_of(ours) == [(0, 4, 2)]
+
+
+@pytest.mark.parametrize("settings", [{"host": "1MB"}, {"offload": "none"}], ids=["no RAM", "not allowed"])
+def test_without_offloading_a_new_size_is_scheduled(settings):
+    ours, plain = pair(deep(), **CARD | settings)
+    for width in (32, 30):
+        assert_same_step(ours, plain, sized(width))
+    assert calls_of(ours) == [(0, 0, 2)]
+
+
+def test_a_size_is_planned_once_offloading_has_lost_as_much_time_as_that_takes():
+    model = onecard.wrap(deep(), **CARD)
+    any_loss(model, sized(32)).backward()
+    (driver,) = model.extra_repr.args[1].drivers.values()
+    size = next(iter(*(each.sizes.values() for each in driver._sizes.values())))
+    size.seconds, rates = 0, Rates(1e15, 1e15, 1e15, link=2e8, recording=1e-5)
+    driver.backend.options = type(driver.backend.options)(rates=rates)
+    while (calls := calls_of(model)[0])[2] == 1 and calls[1] < 12:
+        any_loss(model, sized(31)).backward()
+    assert 1 < calls[1] < 12
+
+
+def test_features_that_the_loop_holds_rule_offloading_out():
+    ours, kept = onecard.wrap(deep(), **CARD), []
+    for layer in ours:
+        layer.register_forward_hook(lambda _, args, out: kept.append(out))
+    for width in (32, 30):
+        kept.clear()
+        any_loss(ours, sized(width)).backward()
+    assert calls_of(ours) == [(0, 0, 2)]
+
+
+@pytest.mark.parametrize(
+    "inner", [lambda x: x + torch.func.grad(lambda x: x.sin().sum())(x), None], ids=["torch.func", "checkpoint"]
+)
+def test_code_that_hooks_would_break_gets_none(inner):
+    ours, plain = pair(deep(4, [Apply(inner)] if inner else []), **CARD)
+
+    def loss(model, x):
+        return (model(x) if inner else checkpoint(model, x, use_reentrant=False)).sin().sum()
+
+    for width in (16, 20):
+        assert_same_step(ours, plain, sized(width), loss)
+    assert all(offloading == 0 for _, offloading, _ in calls_of(ours))
+
+
+class Own(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("cls", [torch.Tensor, Own])
+def test_what_leaves_frees_its_memory_and_serves_any_number_of_backward_passes(cls):
+    found = []
+    for context in (everything_leaves(), nullcontext()):
+        with context:
+            loss = (model := deep(4))(sized(16).as_subclass(cls)).sin().sum()
+        if not found:
+            assert device_state(CPU).saved.on_card < MIB / 2 < 2 * MIB < device_state(CPU).offloader.pool.used
+        (slope,) = torch.autograd.grad(loss, model[0].weight, create_graph=True)
+        (loss + slope.square().sum()).backward()
+        found.append(gradients_of(model))
+    assert_same_tensors(*found, 0)
+
+
+def test_a_tensor_that_the_user_holds_stays_and_its_changes_count_as_in_the_plain_step():
+    x = torch.ones(4, requires_grad=True)
+    with everything_leaves():
+        y = (held := x * 2).sin().exp().sum()
+    held.data.zero_()
+    assert torch.equal(torch.autograd.grad(y, x, retain_graph=True)[0], 2 * torch.full([4], 2.0).sin().exp())
+    held.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone = deep(8)
+
+    def forward(self, x, boxes):
+        return (self.backbone(x).mean((2, 3))[:, None, :4] - boxes).square().mean()
+
+
+def test_a_backbone_is_not_planned_again_for_another_number_of_boxes(monkeypatch):
+    monkeypatch.setattr("onecard.step.backend.WORTH_KEEPING", 40)
+    lengths, planned = [], plans.planned
+    monkeypatch.setattr(
+        plans, "planned", lambda own, *rest: lengths.append(len(own.flow.graph.entries)) or planned(own, *rest)
+    )
+    ours, plain = pair(Detector())
+    for count in (3, 4, 5, 6, 3):
+        lengths.clear()
+        for model in (ours, plain):
+            model.zero_grad()
+            model(images(), torch.ones(5, count, 4).cumsum(1).double()).backward()
+        assert_same_tensors(gradients_of(ours) | ours.state_dict(), gradients_of(plain) | plain.state_dict(), 1e-7)
+        assert count < 5 or max(lengths, default=0) < 40
+
+
+def test_a_near_size_starts_from_the_strategy_that_an_earlier_one_chose(monkeypatch):
+    searches, search = [], Planner._over_chunk_sizes
+    monkeypatch.setattr(Planner, "_over_chunk_sizes", lambda *args: searches.append(1) or search(*args))
+    model, counts = onecard.wrap(deep(), **CARD, step="scheduled"), []
+    for width in (32, 34, 30):
+        any_loss(model, sized(width)).backward()
+        counts.append(len(searches))
+    assert counts[0] == counts[-1] > 0
+
+
+def test_the_plans_in_ram_are_bounded(monkeypatch):
+    monkeypatch.setattr(plans, "_MOST_ENTRIES", 100)
+    model = pair(small())[0]
+    for samples in range(3, 15):
+        model(images(samples)).sum().backward()
+    (driver,) = model.extra_repr.args[1].drivers.values()
+    assert len(driver.backend.plans._by_graph) <= plans._FEWEST_GRAPHS + 1 < driver.backend.plans.made
+
+
+def test_the_files_on_disk_are_bounded_and_those_in_use_stay(monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_FILES", 8)
+    (used := cache.Entry("trial", "used")).write(b"kept")
+    for index in range(30):
+        cache.Entry("trial", index).write(b"")
+        for file in used.path.parent.iterdir():  # a clock's ticks may be longer than this loop
+            os.utime(file, (0, file.stat().st_mtime - 1))
+        assert used.read() == b"kept"
+    assert len(list(used.path.parent.iterdir())) <= 8
+
+
+@pytest.mark.cuda
+def test_the_card_starts_on_the_last_plan_and_a_call_that_differs_is_still_exact(monkeypatch):
+    confirmed, confirm = [], RunAhead.confirmed
+    monkeypatch.setattr(RunAhead, "confirmed", lambda *args: confirmed.append(bool(run := confirm(*args))) or run)
+    ours, plain = pair(deep(8, [Apply(lambda x: x.sin() if differs else x)]).cuda(), self_check=False)
+    for differs in (False, False, False, True):  # noqa: B007
+        assert_same_step(ours, plain, images().cuda())
+    assert confirmed[-2:] == [True, False]
