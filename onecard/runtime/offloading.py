@@ -36,7 +36,7 @@ class Transfer:
 
     source: Tensor
     copy: Tensor
-    done: Any = None  # a CUDA event
+    done: torch.Event | None = None  # a `torch.Stream` would silently not wait for a `torch.cuda.Event`
 
     def finish(self) -> Tensor:
         """Hand over the copy. The caller then lets go of the transfer, and with it of the source."""

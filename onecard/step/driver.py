@@ -194,6 +194,8 @@ class Driver:
                     return Way(held=int(min(scale, bound) * size.held))
         if not (may_hook and torch.is_grad_enabled() and all(size.may_offload for size, _, _ in likely)):
             return None
+        if backend.is_large(backend.for_the_loop):  # it may need one gap, and what stays on the card is scattered
+            return None
         room, host = room - backend.after(0), budget.host - backend.state.offloader.pool.used
         for size, scale, bound in (each for each in likely if each[0].is_complete):
             held, earlier = int(scale * size.held), backend.state.saved.on_card  # which can make way

@@ -74,6 +74,7 @@ class GuestBackend(ScheduledBackend):
         """
         if self.reach and self.options.offload != "none" and self.is_large(self.state.idle()[1]):
             self.vacate()
+        if self.reach:
             self.state.watched = self, PeakMeter(self.device)
 
     def measure_the_loop(self) -> None:

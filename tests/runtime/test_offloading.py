@@ -44,10 +44,10 @@ def test_events_order_every_copy(room, for_copies, link):
 @pytest.mark.parametrize("wait", ["wait_stream", "wait_event"])
 @pytest.mark.parametrize("overlap", [True, False])
 def test_without_either_wait_copies_that_overlap_race(stand_in, monkeypatch, wait, overlap):
-    if wait == "wait_event":  # which the other calls
+    if wait == "wait_event":
         monkeypatch.setattr(offloading.Transfer, "finish", lambda self: self.copy)
     else:
-        monkeypatch.setattr(torch.cuda.Stream, wait, lambda *_: None)
+        monkeypatch.setattr(torch, "Stream", type("Stream", (torch.Stream,), {wait: lambda *_: None}))
     step_on_the_card(overlap=overlap)
     torch.cuda.synchronize()
     races, stand_in.races = stand_in.races, 0

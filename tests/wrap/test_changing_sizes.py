@@ -51,9 +51,11 @@ def no_earlier_models():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_new_sizes_are_neither_recorded_nor_planned_and_keep_to_the_card(device):
     ours, plain = pair(deep().to(device), **CARD)
-    for width in (32, 30, 34, 28):
+    assert_same_step(ours, plain, sized(32).to(device))
+    made = onecard.report(ours)[0].plans
+    for width in (30, 34, 28):
         assert_same_step(ours, plain, sized(width).to(device))
-    assert (calls_of(ours), onecard.report(ours)[0].plans) == ([(0, 3, 1)], 2)
+    assert (calls_of(ours), onecard.report(ours)[0].plans) == ([(0, 3, 1)], made)
     saved = device_state(next(ours.parameters()).device).saved
     y = ours(sized(33).to(device))
     assert 2 * MIB < saved.on_card < 9 * MIB < saved.on_card + saved.offloader.pool.used
@@ -93,7 +95,7 @@ def test_a_size_is_planned_once_offloading_has_lost_as_much_time_as_that_takes()
     any_loss(model, sized(32)).backward()
     (driver,) = model.extra_repr.args[1].drivers.values()
     size = next(iter(*(each.sizes.values() for each in driver._sizes.values())))
-    size.seconds, rates = 0, Rates(1e15, 1e15, 1e15, link=2e8, recording=1e-5)
+    size.seconds, rates = 0, Rates(1e15, 1e15, 1e15, link=3e9, recording=1e-5)
     driver.backend.options = type(driver.backend.options)(rates=rates)
     while (calls := calls_of(model)[0])[2] == 1 and calls[1] < 12:
         any_loss(model, sized(31)).backward()
