@@ -4,7 +4,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 READY := $(VENV)/.installed
 ON_THE_STAND_IN := -m tests.card --or-skip --
 
-.PHONY: install demo test test-full test-torch gpu-check lint lock
+.PHONY: install demo test test-full test-torch test-trainers gpu-check lint lock
 
 install: $(READY)
 
@@ -34,6 +34,14 @@ test-torch:
 	$(OTHER)/bin/python -m pip install --quiet "torch==$(TORCH).*" torchvision -r $(OTHER)/requirements.txt
 	$(OTHER)/bin/python -m pytest -m "not full" -n 2 $(RUNTIME)
 	$(OTHER)/bin/python $(ON_THE_STAND_IN) -m pytest -m "cuda and not full" -n 2 $(RUNTIME)
+
+# The recipes of docs/trainers.md. Their packages stay out of our own environment.
+test-trainers: OTHER := $(VENV)-trainers
+test-trainers:
+	test -d $(OTHER) || $(PYTHON) -m venv $(OTHER)
+	$(OTHER)/bin/python -m pip install --quiet -r requirements-lock.txt
+	$(OTHER)/bin/python -m pip install --quiet --no-deps -r tests/recipes/requirements.txt
+	$(OTHER)/bin/python -m pytest tests/recipes
 
 gpu-check: $(READY)
 	$(BIN)/python -m tools.gpu_check

@@ -106,6 +106,7 @@ def run_check(check: Check, clock: Clock = _wall_clock, has_values: bool = True)
     try:
         card = "-".join(filter(None, [check.rates, check.card])) or "auto"
         settings = {"precision": check.precision, "card": card, "compile": check.way == FUSED, "self_check": has_values}
+        settings |= {"step": "scheduled"} if check.way == FUSED else {}  # or offloading may be quicker
         settings |= {"channels_last": check.precision != "fp32"} if check.preset == RESNET else {}
         source = _RESNET if check.preset == RESNET else check.preset
         setup = setup_for(source, [f"memory.{key}={value}" for key, value in settings.items()])

@@ -36,7 +36,7 @@ def test_a_broken_saving_is_caught(cli, monkeypatch):
 @pytest.mark.full
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_family_s_fused_plan_agrees(cli, preset):
-    assert verified_plan(cli, preset, "4GB", "memory.compile=true")["fused"]
+    assert verified_plan(cli, preset, "4GB", "memory.compile=true", "memory.step=scheduled")["fused"]
 
 
 @pytest.mark.full
