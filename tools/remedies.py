@@ -79,7 +79,7 @@ def diffusers(way: str) -> Built:
     model = UNet2DModel(block_out_channels=(128, 128, 256, 256), attention_head_dim=64)
     if way == CHECKPOINTING:
         model.enable_gradient_checkpointing()
-    return model, lambda side: F.mse_loss(model(x := maps(32, 3, side, side), ids(32)).sample, x)
+    return model, lambda side: F.mse_loss(model(x := maps(64, 3, side, side), ids(64)).sample, x)
 
 
 def monai(way: str) -> Built:
@@ -90,7 +90,7 @@ def monai(way: str) -> Built:
         SwinUNETR(1, 14, feature_size=48, use_checkpoint=way == CHECKPOINTING),
         DiceCELoss(True, True, softmax=True),
     )
-    return model, lambda side: loss(model(maps(1, 1, side, side, side)), ids(1, 1, side, side, side))
+    return model, lambda side: loss(model(maps(2, 1, side, side, side)), ids(2, 1, side, side, side))
 
 
 class Job(NamedTuple):
@@ -105,8 +105,8 @@ JOBS = [
     Job(timm, "ResNet-50, 256 images", "8GB", (224,), (CHECKPOINTING, COMPILED)),
     Job(peft, "GPT-2 medium with LoRA, 8 texts", "8GB", (320, 256, 352, 288)),
     Job(sentence_transformers, "BERT, 128 pairs", "8GB", (128, 112, 136, 120), (CACHED,)),
-    Job(diffusers, "U-Net, 32 images", "8GB", (64,)),
-    Job(monai, "Swin UNETR, one volume", "8GB", (96,)),
+    Job(diffusers, "U-Net, 64 images", "8GB", (64,)),
+    Job(monai, "Swin UNETR, two volumes", "8GB", (96,)),
 ]
 
 
@@ -141,12 +141,14 @@ def measure(job: Job, way: str) -> dict[str, float]:
 
 def _cell(job: Job, way: str) -> str:
     command = [sys.executable, "-m", "tools.remedies", "--measure", job.build.__name__, way]
-    variables = os.environ | environment("dry") | {"HF_HUB_OFFLINE": "1"}
+    variables = os.environ | environment("dry") | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if lines := [line for line in done.stdout.splitlines() if line.startswith("{")]:
         cell = "{seconds:.2f} s, {gib:.1f} GiB".format(**json.loads(lines[-1]))
     else:
-        cell = "does not fit" if "out of memory" in done.stderr else f"failed: {done.stderr.splitlines()[-1][:200]}"
+        cell = (
+            "does not fit" if "OutOfMemory" in done.stderr else f"failed: {done.stderr.strip().splitlines()[-1]:.200}"
+        )
     print(f"{job.title}, {way}: {cell}", file=sys.stderr, flush=True)
     return cell
 

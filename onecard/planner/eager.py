@@ -27,6 +27,7 @@ class Needs(NamedTuple):
 
     working: int = 0  # the most that is in use at once, without what only waits for backward
     operation: int = 0  # the most that one operation reads, makes and has as workspace
+    tensor: int = 0  # the largest
     forward: Work = Work()
     backward: Work = Work()
     by_size: Counter[int] = Counter()  # the bytes that the forward pass makes, by each tensor's power of two  # noqa: RUF012
@@ -38,6 +39,7 @@ class Offloading(NamedTuple):
     excess: int = 0  # that are expected to go there
     headroom: int = 0  # that the others leave free on the card
     smallest: int = 0  # of the tensors that may go
+    largest: int = 0  # of all tensors
     seconds: float = 0
     waits: float = 0  # those of the seconds that the copies add
 
@@ -70,7 +72,14 @@ def graph_needs(graph: Graph) -> Needs:
     for start, stop, size in spans.values():
         changes[start] += size
         changes[stop + 1] -= size
-    return Needs(max(largest, *accumulate(changes)), largest, total(works[False]), total(works[True]), by_size)
+    return Needs(
+        max(largest, *accumulate(changes)),
+        largest,
+        max((size for *_, size in spans.values()), default=0),
+        total(works[False]),
+        total(works[True]),
+        by_size,
+    )
 
 
 @dataclass
@@ -90,7 +99,7 @@ class Footprint:
 
     def add(self, more: Needs) -> None:
         """Count another of the call's graphs."""
-        self.needs = Needs(*map(max, self.needs[:2], more), *map(add, self.needs[2:], more[2:]))
+        self.needs = Needs(*map(max, self.needs[:3], more), *map(add, self.needs[3:], more[3:]))
 
     def offloading(
         self, room: int, host: int, rates: Rates, scale: float = 1, bound: float = 1, others: int = 0
@@ -120,4 +129,6 @@ class Footprint:
         smallest = next(
             (size for size, part in zip(sizes, below, strict=True) if part > (1 - share) * needs.by_size.total()), 0
         )
-        return Offloading(excess, headroom, int(min(1, scale) * smallest), sum(passes) + waits, waits)
+        return Offloading(
+            excess, headroom, int(min(1, scale) * smallest), int(scale * needs.tensor), sum(passes) + waits, waits
+        )

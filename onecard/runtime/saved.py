@@ -10,7 +10,7 @@ bytes, and later grown and filled again. Its tensors keep their shapes, strides 
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from onecard.planner.eager import Offloading
 from onecard.runtime.offloading import Offloader, Transfer
 
 _BETWEEN_LOOKS = 1 / 128  # of the room, in saved bytes. Asking the allocator takes as long as launching a kernel.
+_GAPS = 2  # for the largest tensor, that must be free: for an operation's result, and for its workspace or a sum
 
 
 class _Memory:
@@ -75,7 +76,8 @@ class SavedTensors:
         self._known = weakref.WeakValueDictionary[int, _Memory]()  # by the storage's id
         # Each is oldest first.
         self._waiting, self._leaving, self._away = (weakref.WeakKeyDictionary[_Memory, None]() for _ in range(3))
-        self._limit = self._excess = self._smallest = self._between_looks = self._until_a_look = 0
+        self._limit = self._excess = self._smallest = self._largest = self._between_looks = self._until_a_look = 0
+        self._waste = 0  # the bytes that have turned out to be lost in small gaps, beyond the headroom
         self._overlap = True
         self._stream: Any = None
 
@@ -91,9 +93,10 @@ class SavedTensors:
         """
         pool = self.offloader.pool
         with LOCK:
-            self._limit, self._smallest = self._level() + room - plan.headroom, plan.smallest
+            self._limit = self._level() + room - plan.headroom - self._waste
+            self._smallest, self._largest = plan.smallest, plan.largest
             self._between_looks, self._until_a_look = int(_BETWEEN_LOOKS * room), 0
-            self._excess = plan.excess - sum(each.size for each in self._leaving)
+            self._excess = plan.excess + self._waste * bool(plan.excess) - sum(each.size for each in self._leaving)
             self._overlap, self._stream, pool.limit = overlap, self._current_stream(), host
             pool.reserve(min(self._excess, host - pool.used))
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
@@ -127,6 +130,27 @@ class SavedTensors:
                 pass
             self.free(self._level() - self._limit)
             self._until_a_look = self._between_looks
+            self._gaps()
+
+    def _gaps(self) -> list[Tensor]:
+        """Take the gaps that the next operations may need, and free saved tensors until the allocator has them.
+
+        An operation of the user's cannot be called again, so a failure has to come here. Later steps leave more room.
+        """
+        gaps: list[Tensor] = []
+        while self._stream and self._away and len(gaps) < _GAPS:
+            try:
+                gaps.append(torch.empty(self._largest, dtype=torch.uint8, device=self.device))
+            except torch.OutOfMemoryError:
+                before, self._waste, self._limit = (
+                    self.on_card,
+                    self._waste + self._largest // 4,
+                    self._limit - self._largest // 4,
+                )
+                self.free(self._largest)
+                if self.on_card == before:
+                    break
+        return gaps
 
     def _user_of(self, tensor: Tensor) -> _User | None:
         if tensor.device != self.device or not is_strided(tensor):
@@ -153,6 +177,7 @@ class SavedTensors:
         with LOCK:
             if memory.in_ram is not None:
                 self.free(self._level() + memory.size - self._limit)
+                self._gaps()
                 self._fetch(memory)
             memory.wait()
             if self._leaving.pop(memory, True) is None:  # there was room for it after all
@@ -164,13 +189,15 @@ class SavedTensors:
 
     def _fetch_ahead(self) -> None:
         """Start the copies back that there is room for. What left last is needed first."""
-        room, self._until_a_look = self._limit - self._level(), self._between_looks
-        while self._away:
-            latest, _ = self._away.popitem()
-            self._away[latest] = None
-            if (room := room - latest.size) < 0:
-                return
-            self._fetch(latest)
+        gaps, self._until_a_look = self._gaps(), self._between_looks
+        room = self._limit - self._level() + sum(map(len, gaps))
+        with suppress(torch.OutOfMemoryError):  # no other gap holds it yet
+            while self._away:
+                latest, _ = self._away.popitem()
+                self._away[latest] = None
+                if (room := room - latest.size) < 0:
+                    return
+                self._fetch(latest)
 
     def free(self, size: int) -> None:
         """Give the card back so many bytes, as far as there are saved tensors that can go."""

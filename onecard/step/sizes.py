@@ -54,6 +54,7 @@ class KnownSize(Footprint):
     new_graphs: int = 0
     earlier_new_graphs: int = 0
     operations: int = 0
+    graphs: int = 0
     launches: float = 0
     seconds: float = 0
     strategies: dict[bool, tuple[int, Strategy]] = field(default_factory=dict)
@@ -74,6 +75,7 @@ class KnownSize(Footprint):
         self.is_plain &= plan.saves_nothing
         if plan.saves_nothing:  # which also covers a backward pass that has not run yet
             self.peak = max(self.peak, plan.placement.predicted.card - plan.budget.between)
+        self.graphs += 1
         self.seconds += plan.placement.now.seconds
         self.launches += plan.placement.now.work.launches
         self.new_graphs = self.earlier_new_graphs + 1 if is_new else self.new_graphs
@@ -110,9 +112,9 @@ class KnownSize(Footprint):
         return scale, _MARGIN * (scale if self.can_retry else max(1, stretch) ** 2)
 
     def scheduled_seconds(self, rates: Rates, scale: float) -> float:
-        """Estimate the scheduled step, in a loop that waits for each loss and so for the next forward pass."""
+        """Estimate the scheduled step. Where a forward pass has joins, the card waits while it is recorded."""
         recording = self.operations * rates.recording
-        return max(scale * self.seconds + recording / 3, recording + self.launches * rates.launch)
+        return max(scale * self.seconds + recording / 3 * (self.graphs > 2), recording + self.launches * rates.launch)
 
 
 class KnownSizes:
