@@ -89,14 +89,15 @@ def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def on_setting_data(watcher: Callable[[Tensor, Tensor], object]) -> None:
-    """Have `watcher(x, y)` called before `x.data = y`, if one of the two has a `__torch_dispatch__`.
+def on_setting_data(watcher: Callable[[Tensor, Tensor], object], of_any: bool = False) -> None:
+    """Have `watcher(x, y)` called before `x.data = y`: if one of the two has a `__torch_dispatch__`, or of any others.
 
     No mode sees that statement, but it first asks the dispatcher whether the two tensors are compatible.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
     kernel = never_compiled(lambda x, y: (watcher(x, y), call_composite(op, x, y))[1])
-    _FOR_GOOD.impl(op, kernel, "PythonTLSSnapshot")
+    for key in ("AutogradCPU", "AutogradCUDA") if of_any else ("PythonTLSSnapshot",):
+        _FOR_GOOD.impl(op, kernel, key)
 
 
 def before_writing(names: str, watcher: Callable[[list[Tensor]], object]) -> torch.library.Library:
@@ -216,6 +217,7 @@ MODULE_CALL_VARIABLE = "forward_call"  # by which the frame that runs a module's
 # The compiler
 
 disable_dynamo = torch._disable_dynamo  # unlike `torch.compiler.disable`, it does not import Dynamo
+compiler_callback = _C._dynamo.eval_frame.get_eval_frame_callback  # None outside `torch.compile`
 
 
 def never_compiled(function: F) -> F:

@@ -87,8 +87,10 @@ class Wrapper(torch.Tensor):
 t.on_setting_data(lambda x, y: print(type(y).__name__))
 torch.ones(1).data = torch.ones(1)
 torch.ones(1).data = t.make_wrapper_subclass(Wrapper, (2,))
+t.on_setting_data(lambda x, y: print(len(y)), of_any=True)
+torch.ones(1).data = torch.ones(3)
 """
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split() == ["Wrapper"]
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split() == ["Wrapper", "3"]
 
 
 def test_two_objects_can_swap_their_tensors():
@@ -283,6 +285,14 @@ def test_dynamo_stays_out(hide):
     for function in (hidden, lambda x: x.cos()):
         torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
     assert ["cos" in graph.code for graph in graphs] == [True]
+
+
+def test_compiled_code_is_told_from_other_code():
+    def is_compiled(x):
+        return x + bool(t.compiler_callback())
+
+    with Seen():  # under which Dynamo skips the frame
+        assert [each(torch.zeros(())) for each in (is_compiled, torch.compile(is_compiled, backend="eager"))] == [0, 1]
 
 
 def test_a_boxed_function_gets_one_list():

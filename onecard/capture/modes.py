@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from onecard._torch import (
     HigherOrderOperator,
     TorchDispatchMode,
+    compiler_callback,
     in_func_transform,
     never_compiled,
     no_subclass_functions,
@@ -57,8 +58,9 @@ class Functions(TorchFunctionMode):
         self.special = {*overrides, *(_READS_MEMORY if session else ())}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.recorder and in_func_transform():
-            self.recorder.has_transforms = True
+        # `torch.func.grad` raises under hooks, and a compiled graph has made all its tensors before it saves any.
+        if self.recorder and (in_func_transform() or compiler_callback()):
+            self.recorder.refuses_hooks = True
         if function in self.special:
             if function in self.overrides:
                 function = self.overrides[function]

@@ -127,7 +127,7 @@ class Session:
         self.model: nn.Module | None = None  # while it is running
         self._statistics = weakref.WeakSet[torch.UntypedStorage]()  # of its buffers that are called `running_*`
         self.learning: dict[int, weakref.ref[Tensor]] = {}  # the real tensors that will get gradients, by id
-        self.has_transforms = False  # of `torch.func`, some of which refuse hooks on saved tensors
+        self.refuses_hooks = False  # on its saved tensors
         self.shared_norm: Any = None  # if BatchNorm spans more than this call's samples
         self._copies = weakref.WeakValueDictionary[tuple[int, TensorSpec], Tensor]()  # the snapshots that were not free
         self._role = _role()

@@ -129,6 +129,5 @@ class Footprint:
         smallest = next(
             (size for size, part in zip(sizes, below, strict=True) if part > (1 - share) * needs.by_size.total()), 0
         )
-        return Offloading(
-            excess, headroom, int(min(1, scale) * smallest), int(scale * needs.tensor), sum(passes) + waits, waits
-        )
+        smallest = min(int(min(1, scale) * smallest), room // 1024)  # the larger ones may not be those that are saved
+        return Offloading(excess, headroom, smallest, int(scale * needs.tensor), sum(passes) + waits, waits)

@@ -11,12 +11,23 @@ bytes, and later grown and filled again. Its tensors keep their shapes, strides 
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from onecard._torch import base_of, is_copy_on_write, never_compiled, no_subclass_functions, use_count, version_of
+from onecard._torch import (
+    base_of,
+    is_copy_on_write,
+    never_compiled,
+    next_sequence_number,
+    no_subclass_functions,
+    on_setting_data,
+    sequence_number,
+    use_count,
+    version_of,
+)
 from onecard.capture.signatures import is_strided
 from onecard.capture.values import LOCK
 from onecard.device.reserving import in_use
@@ -61,7 +72,21 @@ class _User:
         self.memory.users -= 1
 
 
-Saved = tuple[Tensor, int, _User | None]  # what autograd keeps in place of a tensor: an alias, and its version then
+class _Original(weakref.ref[Tensor]):
+    """The tensor that was saved. Autograd would see `x.data = y` on an operation's input, and our alias does not."""
+
+    next_node: int  # autograd's number, when it was saved
+    data: Tensor | None = None
+
+
+def _before_setting_data(tensor: Tensor, data: Tensor) -> None:
+    for each in weakref.getweakrefs(tensor):
+        if type(each) is _Original and not (tensor.grad_fn and sequence_number(tensor.grad_fn)() == each.next_node - 1):
+            each.data = data.detach()
+
+
+_watch_data = cache(partial(on_setting_data, _before_setting_data, of_any=True))
+Saved = tuple[Tensor, int, _User | None, _Original | None]  # in a tensor's place: first an alias, and its version then
 
 
 class SavedTensors:
@@ -93,6 +118,7 @@ class SavedTensors:
         """
         pool = self.offloader.pool
         with LOCK:
+            _watch_data()
             self._limit = self._level() + room - plan.headroom - self._waste
             self._smallest, self._largest = plan.smallest, plan.largest
             self._between_looks, self._until_a_look = int(_BETWEEN_LOOKS * room), 0
@@ -114,14 +140,15 @@ class SavedTensors:
     def _pack(self, tensor: Tensor) -> Saved:
         with no_subclass_functions():
             if isinstance(tensor, nn.Parameter):
-                return tensor, version_of(tensor), None
+                return tensor, version_of(tensor), None, None
             alias, version, base = Tensor.detach(tensor), version_of(tensor), base_of(tensor)
         size = alias.numel() * alias.itemsize if type(alias) is Tensor else -1
         user = self._user_of(alias) if size >= self._smallest and not isinstance(base, nn.Parameter) else None
         self._until_a_look -= size
         if self._until_a_look < 0:
             self._look()
-        return alias, version, user
+        (original := _Original(tensor)).next_node = next_sequence_number()
+        return alias, version, user, original
 
     def _look(self) -> None:
         """Start the copies that are expected, and make room if the card is beyond its limit."""
@@ -164,28 +191,28 @@ class SavedTensors:
 
     @never_compiled
     def _unpack(self, saved: Saved) -> Tensor:
-        tensor, version, user = saved
+        tensor, version, user, original = saved
         if version_of(tensor) != version:  # with hooks, PyTorch leaves this check out
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
                 f"[{tensor.type()} {list(tensor.shape)}] is at version {version_of(tensor)}; "
                 f"expected version {version} instead."
             )
-        if user is None:
-            return tensor
-        memory, tensor = user.memory, tensor.detach()  # which keeps it on the card while it is in use
         with LOCK:
-            if memory.in_ram is not None:
-                self.free(self._level() + memory.size - self._limit)
-                self._gaps()
-                self._fetch(memory)
-            memory.wait()
-            if self._leaving.pop(memory, True) is None:  # there was room for it after all
-                self._waiting[memory] = None
-            self._until_a_look -= memory.size
-            if self._until_a_look < 0 and self._away:
+            if user:
+                memory, tensor = user.memory, tensor.detach()  # which keeps it on the card while it is in use
+                if memory.in_ram is not None:
+                    self.free(self._level() + memory.size - self._limit)
+                    self._gaps()
+                    self._fetch(memory)
+                memory.wait()
+                if self._leaving.pop(memory, True) is None:  # there was room for it after all
+                    self._waiting[memory] = None
+            self._until_a_look -= tensor.numel() * tensor.itemsize
+            if self._until_a_look < 0:
+                self.free(self._level() - self._limit)  # the weights' gradients may outgrow what backward frees
                 self._fetch_ahead()
-        return tensor
+        return tensor if original is None or original.data is None else original.data
 
     def _fetch_ahead(self) -> None:
         """Start the copies back that there is room for. What left last is needed first."""

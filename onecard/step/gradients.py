@@ -30,12 +30,12 @@ def await_gradients(session: Session) -> None:
     for tensor in _learning(session):
         node: Any = torch.autograd.graph.get_gradient_edge(tensor).node
         if _MARK not in node.metadata:
-            node.metadata[_MARK] = node.register_prehook(_as_real)
+            node.metadata[_MARK] = node.register_prehook(as_real)
             if tensor.is_leaf:  # autograd now fills `.grad` last, so that the whole backward pass has one plan
                 set_sequence_number(node)(0)
 
 
-def _as_real(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
+def as_real(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...] | None:
     """Compute the placeholders among a node's gradients.
 
     Under `create_graph` a gradient must keep its history, so it stays a placeholder.

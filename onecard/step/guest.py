@@ -32,7 +32,7 @@ from onecard.planner.report import describe_call
 from onecard.runtime.state import Pass, device_state
 from onecard.step.driver import Driver
 from onecard.step.explanations import Trace, tiled_layers
-from onecard.step.gradients import await_gradients, leave_last_place_free, make_gradients_real
+from onecard.step.gradients import as_real, await_gradients, leave_last_place_free, make_gradients_real
 from onecard.step.optimizers import OptimizerState, state_of
 from onecard.step.replicas import by_replica
 from onecard.step.reports import CallReport
@@ -115,6 +115,8 @@ class Guest:
             self._learns = True
             self._claim_room()
         report = self.reports.get(kind) or self.reports.setdefault(kind, CallReport(_in_words(module, *kind[1:])))
+        # A penalty on the input's gradient, or a backbone that has begun to learn, needs other memory.
+        kind += any(x.requires_grad for x in tensors), sum(x.requires_grad for x in module.parameters())
         driver.backend.measure_the_loop()
         session, hooks, held = way = driver.start(kind, tensors, inputs)
         if session:
@@ -155,7 +157,7 @@ class Guest:
         driver.backend.give_back(session)
         if torch.is_grad_enabled():
             await_gradients(session)
-            if self.reports[kind].scheduled == 1:
+            if driver.backend.reports[session].scheduled == 1:
                 driver.backend.watch_the_loop()
         driver.remember(kind, session, learns=any(each.grad_fn for each in _tensors_of(result)))
         return self._await_backward(driver, place, session, session.fixed, session.live, result)
@@ -176,6 +178,8 @@ class Guest:
         self._later[place] = 0
         for node in nodes:
             node.register_prehook(partial(_end_with_backward, passes, own))
+            if session is None:  # or its backward pass would be recorded, and hold all that it has saved
+                node.register_prehook(as_real)
 
     def _note_later(self, place: Hashable, held: int, later: int) -> None:
         self._later[place] = round(later / max(1, held), 1)

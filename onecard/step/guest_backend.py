@@ -37,6 +37,7 @@ from onecard.step.reports import CallReport
 
 _STEPS = 64  # in which other people's memory is counted, as parts of the card, so that a plan serves again
 _FINE_STEPS = 512  # likewise for the inputs and the weights, as parts of their own size
+_FOR_GAPS = 1 / 64  # of the RAM, since the pool has some
 _MOST_UNSETTLED = 3  # runs in a row of one plan, in which the allocator had to empty its cache
 
 
@@ -107,6 +108,7 @@ class GuestBackend(ScheduledBackend):
             unseen = self.unseen(session)
             card, reserved = int(USABLE * self.reach) - unseen, self.reach - unseen
             budget = budget._replace(card=min(budget.card, card), reserved=min(budget.reserved or reserved, reserved))
+        budget = budget._replace(host=budget.host - int(_FOR_GAPS * self.budget.host))
         if budget.card is None:
             return budget
         budget = budget._replace(fixed=budget.fixed + -budget.fixed % 2 ** (budget.fixed // _FINE_STEPS).bit_length())

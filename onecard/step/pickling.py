@@ -5,13 +5,12 @@ model that is handed to a new process.
 """
 
 import copy
-from collections.abc import Callable
+import sys
 from functools import partial
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 KEY = -1  # of our hooks in every module. With a key for each, `torch.compile` would compile alike blocks one by one.
-_rebuilt: Callable[..., Any] = vars(copy)["_reconstruct"]
 
 
 class Hook(partial[Any]):
@@ -21,8 +20,6 @@ class Hook(partial[Any]):
 def hide_hooks(holder: Any) -> None:
     """Have a model, or a dict in which a module keeps its hooks, be pickled without ours."""
     vars(holder)["__reduce_ex__"] = Hook(_without_ours, holder)
-    if not hasattr(type(holder), "__deepcopy__"):  # or copying would go by the line above
-        vars(holder)["__deepcopy__"] = Hook(_copied, holder)
 
 
 def forget_hooks(holder: Any) -> None:
@@ -33,7 +30,7 @@ def forget_hooks(holder: Any) -> None:
 
 def _without_ours(holder: Any, protocol: int) -> tuple[Any, ...]:
     whole = type(holder).__reduce_ex__(holder, protocol)
-    if get_spawning_popen():
+    if get_spawning_popen() or sys._getframe(1).f_globals is vars(copy):
         return whole
     make, arguments, state, values, items = (*whole, None, None, None)[:5]
     items = items and (each for each in items if each[0] != KEY)
@@ -42,7 +39,3 @@ def _without_ours(holder: Any, protocol: int) -> tuple[Any, ...]:
 
 def _attributes_of(state: Any) -> Any:
     return {key: each for key, each in state.items() if not isinstance(each, Hook)} if type(state) is dict else state
-
-
-def _copied(holder: Any, memo: dict[int, Any]) -> Any:
-    return _rebuilt(holder, memo, *type(holder).__reduce_ex__(holder, 4))

@@ -70,7 +70,7 @@ class Rehearsal:
         (peak, work, events), sent = self.counter.count(), sum(inputs)
         sending = [(("input", place), size) for place, size in enumerate(inputs) if size]
         self.eager = Count(peak + sent, work + Work(copied=sent), [*sending, *events])
-        self.kept, self.may_offload = sent + session.gradient_bytes(), not session.has_transforms
+        self.kept, self.may_offload = sent + session.gradient_bytes(), not session.refuses_hooks
         self.earlier_plans, self.operations, self.fixed = session.plans, session.recorded, self.backend.fixed(session)
 
 

@@ -84,7 +84,7 @@ class KnownSize(Footprint):
 
     def note_return(self, session: Session, learns: bool) -> None:
         """Count the call as it returns. `learns` says whether a backward pass is to follow."""
-        self.held, self._peak_at_return, self.may_offload = session.live, session.peak, not session.has_transforms
+        self.held, self._peak_at_return, self.may_offload = session.live, session.peak, not session.refuses_hooks
         self.note_end(session)
         self.is_complete = not learns
 

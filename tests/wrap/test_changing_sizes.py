@@ -1,5 +1,6 @@
 """Sizes that change: the eager step with offloading, and plans that start from earlier ones."""
 
+import copy
 import gc
 import os
 from contextlib import nullcontext
@@ -57,7 +58,7 @@ def test_new_sizes_are_neither_recorded_nor_planned_and_keep_to_the_card(device)
         assert_same_step(ours, plain, sized(width).to(device))
     assert (calls_of(ours), onecard.report(ours)[0].plans) == ([(0, 3, 1)], made)
     saved = device_state(next(ours.parameters()).device).saved
-    y = ours(sized(33).to(device))
+    y = ours(sized(33).to(device).requires_grad_())
     assert 2 * MIB < saved.on_card < 9 * MIB < saved.on_card + saved.offloader.pool.used
     del y
     assert (saved.on_card, saved.offloader.pool.used) == (0, 0)
@@ -66,7 +67,7 @@ def test_new_sizes_are_neither_recorded_nor_planned_and_keep_to_the_card(device)
 def test_nothing_leaves_where_a_new_size_fits():
     ours, plain = pair(deep(4), **CARD)
     assert_same_step(ours, plain, sized(16))
-    y = ours(sized(20))
+    y = ours(sized(20).requires_grad_())
     assert (calls_of(ours), device_state(CPU).offloader.pool.used, y.requires_grad) == ([(0, 1, 1)], 0, True)
 
 
@@ -153,6 +154,62 @@ def test_a_tensor_that_the_user_holds_stays_and_its_changes_count_as_in_the_plai
     held.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
+
+
+@pytest.mark.parametrize("first", [torch.sin, torch.exp], ids=["saves its input", "saves its result"])
+def test_data_that_is_replaced_after_it_was_saved_counts_as_in_the_plain_step(first):
+    found = []
+    for context in (everything_leaves(), nullcontext()):
+        x = torch.linspace(-1, 1, 4, requires_grad=True)
+        with context:
+            y = first(h := x * 2)
+            h.data, y.data = h.sign(), y.round()
+            loss = y.square().sum()
+        del h, y
+        found += torch.autograd.grad(loss, x)
+    assert torch.equal(*found)
+
+
+def test_a_pass_that_offloads_is_not_recorded_because_a_scheduled_one_shares_its_loss():
+    (first, plain), second, kinds = pair(deep(), **CARD), pair(small())[0], []
+    first[0].register_full_backward_pre_hook(lambda _, gradients: kinds.append(type(gradients[0])))
+    for width in (32, 30):
+        assert_same_step(
+            first, plain, sized(width), lambda model, x: model(x).sin().mean() * second(images()).sin().mean()
+        )
+    assert (calls_of(first), kinds[-1]) == ([(0, 1, 1)], torch.Tensor)
+
+
+def test_a_call_in_which_more_learns_is_recorded_anew():
+    model = onecard.wrap(deep(4), **CARD)
+    for learns, of_the_input in ((False, False), (False, False), (True, False), (True, True)):
+        model[:-3].requires_grad_(learns)
+        model(sized(8).requires_grad_(of_the_input)).sum().backward()
+    assert calls_of(model) == [(1, 0, 3)]
+
+
+def test_a_compiled_model_does_not_offload_and_its_copy_is_compiled_too():
+    compiled = torch.compile(onecard.wrap(deep(), **CARD), backend="eager")
+    for width in (32, 30):
+        compiled(sized(width)).sum().backward()
+    assert calls_of(compiled) == [(0, 0, 2)]
+    assert copy.deepcopy(compiled).state_dict().keys() == compiled.state_dict().keys()
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_in
+def test_saved_tensors_make_way_for_gradients_that_grow():
+    (cuda := torch.device("cuda", 0)), gc.collect()
+    saved, x = device_state(cuda).saved, torch.ones(2**20, device=cuda, requires_grad=True)
+    before, levels, y, held = torch.cuda.memory_allocated(), [], x, []
+    with saved.offloading(Offloading(largest=4 * MIB), 64 * MIB, 2**30):
+        for index in range(32):
+            y = y.sin()
+            y.register_hook(lambda _: levels.append(torch.cuda.memory_allocated() - before))
+            if 20 < index < 28:
+                y.register_hook(lambda gradient: held.append(torch.cat([gradient, gradient])))
+    y.sum().backward()
+    assert max(levels) < 100 * MIB
 
 
 class Detector(nn.Module):
