@@ -99,7 +99,8 @@ class Footprint:
 
     def add(self, more: Needs) -> None:
         """Count another of the call's graphs."""
-        self.needs = Needs(*map(max, self.needs[:3], more), *map(add, self.needs[3:], more[3:]))
+        sizes, sums = map(max, self.needs[:3], more[:3]), map(add, self.needs[3:], more[3:])
+        self.needs = Needs._make([*sizes, *sums])
 
     def offloading(
         self, room: int, host: int, rates: Rates, scale: float = 1, bound: float = 1, others: int = 0

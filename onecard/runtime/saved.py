@@ -187,7 +187,7 @@ class SavedTensors:
             if not memory and storage.nbytes() and storage.resizable() and self._current_stream() == self._stream:
                 memory = self._known[id(storage)] = _Memory(storage, self)
                 self._waiting[memory] = None
-            return memory and _User(memory)
+            return _User(memory) if memory else None
 
     @never_compiled
     def _unpack(self, saved: Saved) -> Tensor:

@@ -110,7 +110,7 @@ class Guest:
         place, stated = (id(module), waiting), self.calls - 1 - waiting
         later = min(_MOST_CALLS - 1, max(stated, self._later.get(place, 0)))
         driver.backend.later = later if torch.is_grad_enabled() else 0
-        kind = id(module), module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
+        kind: Any = id(module), module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device.type)
         if torch.is_grad_enabled() and not self._learns:
             self._learns = True
             self._claim_room()

@@ -108,16 +108,15 @@ class GuestBackend(ScheduledBackend):
             unseen = self.unseen(session)
             card, reserved = int(USABLE * self.reach) - unseen, self.reach - unseen
             budget = budget._replace(card=min(budget.card, card), reserved=min(budget.reserved or reserved, reserved))
-        budget = budget._replace(host=budget.host - int(_FOR_GAPS * self.budget.host))
         if budget.card is None:
             return budget
-        budget = budget._replace(fixed=budget.fixed + -budget.fixed % 2 ** (budget.fixed // _FINE_STEPS).bit_length())
+        fixed = budget.fixed + -budget.fixed % 2 ** (budget.fixed // _FINE_STEPS).bit_length()
         if in_backward():
-            return budget
-        for_later = int(max(0, budget.card - budget.fixed) * self.later / (1 + self.later))
+            return budget._replace(fixed=fixed)
+        for_later = int(max(0, budget.card - fixed) * self.later / (1 + self.later))
         # Many loops drop the last step's gradients only just before backward, which then gets a plan of its own.
         old = self._gradients() * torch.is_grad_enabled()
-        return budget._replace(fixed=budget.fixed - old, between=for_later + self.for_the_loop + old)
+        return budget._replace(fixed=fixed - old, between=for_later + self.for_the_loop + old)
 
     def after(self, held: int) -> int:
         return int(self.later * held) + self.for_the_loop + self._gradients() * torch.is_grad_enabled()
@@ -229,7 +228,7 @@ class GuestBackend(ScheduledBackend):
             for value in idle:
                 pieces = zip(value.pieces or (), value.stored.on_host, strict=True)
                 size = sum(allocated(piece.nbytes) for piece, is_away in pieces if not is_away)
-                if on_host + total + size <= self.host:
+                if on_host + total + size <= (1 - _FOR_GAPS) * self.host:
                     chosen.append(value)
                     total += size
             self.state.offloader.pool.reserve(total)  # at once, or its gaps would go beyond memory.host

@@ -29,7 +29,7 @@ def forget_hooks(holder: Any) -> None:
 
 
 def _without_ours(holder: Any, protocol: int) -> tuple[Any, ...]:
-    whole = type(holder).__reduce_ex__(holder, protocol)
+    whole = holder.__class__.__reduce_ex__(holder, protocol)
     if get_spawning_popen() or sys._getframe(1).f_globals is vars(copy):
         return whole
     make, arguments, state, values, items = (*whole, None, None, None)[:5]
