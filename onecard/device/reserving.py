@@ -17,6 +17,7 @@ from onecard.planner.allocator import MIB, SMALL_REQUEST, Reserved, allocated
 
 _PAGE = 20 * MIB  # of an expandable segment
 _MOST_SPARE = 0.25  # of what a plan needs. The rest of a large card is left to others.
+_NEARLY_ALL = 0.9  # of the cap
 _COPIES_OF_A_WEIGHT = 5  # itself, its gradient, Adam's two moments, and a temporary in the optimiser's step
 
 
@@ -71,6 +72,18 @@ def reserve(
     if in_use(device, "peak") > peak:  # the block is no tensor of the run's
         torch.cuda.reset_peak_memory_stats(device)
         _raise_peak(device, peak)
+
+
+def take_gaps(device: torch.device, sizes: list[int]) -> list[Tensor] | None:
+    """Allocate so many bytes each. Return None if that fails, or takes the last of the cap from the small pool."""
+    before = _held(device, "all")
+    with suppress(torch.OutOfMemoryError):
+        gaps = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+        if (held := _held(device, "all")) <= before or held < _NEARLY_ALL * within_cap(device):
+            return gaps
+        del gaps
+        torch.cuda.empty_cache()
+    return None
 
 
 class PeakMeter:

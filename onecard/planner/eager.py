@@ -20,6 +20,7 @@ from onecard.planner.work import Work, total
 
 _PYTHON_HOLDS = 1.5  # times what the graph shows, since a variable often outlives its last use
 _FOR_GAPS = 1 / 8  # of the room. Tensors that leave in the order in which they came make more gaps than usual.
+_SURELY_FITS = 6  # times its size, in which a tensor finds a gap
 
 
 class Needs(NamedTuple):
@@ -39,7 +40,7 @@ class Offloading(NamedTuple):
     excess: int = 0  # that are expected to go there
     headroom: int = 0  # that the others leave free on the card
     smallest: int = 0  # of the tensors that may go
-    largest: int = 0  # of all tensors
+    largest: int = 0  # of all tensors, if it may not find a gap
     seconds: float = 0
     waits: float = 0  # those of the seconds that the copies add
 
@@ -131,4 +132,5 @@ class Footprint:
             (size for size, part in zip(sizes, below, strict=True) if part > (1 - share) * needs.by_size.total()), 0
         )
         smallest = min(int(min(1, scale) * smallest), room // 1024)  # the larger ones may not be those that are saved
-        return Offloading(excess, headroom, smallest, int(scale * needs.tensor), sum(passes) + waits, waits)
+        largest = int(scale * needs.tensor) * (_SURELY_FITS * needs.tensor > headroom)
+        return Offloading(excess, headroom, smallest, largest, sum(passes) + waits, waits)

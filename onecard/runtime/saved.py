@@ -30,7 +30,7 @@ from onecard._torch import (
 )
 from onecard.capture.signatures import is_strided
 from onecard.capture.values import LOCK
-from onecard.device.reserving import in_use
+from onecard.device.reserving import in_use, take_gaps
 from onecard.planner.eager import Offloading
 from onecard.runtime.offloading import Offloader, Transfer
 
@@ -164,20 +164,15 @@ class SavedTensors:
 
         An operation of the user's cannot be called again, so a failure has to come here. Later steps leave more room.
         """
-        gaps: list[Tensor] = []
-        while self._stream and self._away and len(gaps) < _GAPS:
-            try:
-                gaps.append(torch.empty(self._largest, dtype=torch.uint8, device=self.device))
-            except torch.OutOfMemoryError:
-                before, self._waste, self._limit = (
-                    self.on_card,
-                    self._waste + self._largest // 4,
-                    self._limit - self._largest // 4,
-                )
-                self.free(self._largest)
-                if self.on_card == before:
-                    break
-        return gaps
+        while self._stream and self._away and self._largest:
+            if gaps := take_gaps(self.device, [self._largest] * _GAPS):
+                return gaps
+            before, step = self.on_card, self._largest // 4
+            self._waste, self._limit = self._waste + step, self._limit - step
+            self.free(self._largest)
+            if self.on_card == before:
+                break
+        return []
 
     def _user_of(self, tensor: Tensor) -> _User | None:
         if tensor.device != self.device or not is_strided(tensor):

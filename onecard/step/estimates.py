@@ -60,7 +60,8 @@ def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> E
         seconds=plain.seconds + offloading.waits * rehearsal.repeats,
         pool=offloading.excess,
         moved=2 * offloading.excess * rehearsal.repeats,
-        offloading=offloading._replace(headroom=offloading.headroom + budget.card - peak),
+        # The gaps are allowed for already, and such a step can be taken again.
+        offloading=offloading._replace(headroom=offloading.headroom + budget.card - peak, largest=0),
     )
 
 

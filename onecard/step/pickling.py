@@ -32,7 +32,8 @@ def _without_ours(holder: Any, protocol: int) -> tuple[Any, ...]:
     whole = holder.__class__.__reduce_ex__(holder, protocol)
     if get_spawning_popen() or sys._getframe(1).f_globals is vars(copy):
         return whole
-    make, arguments, state, values, items = (*whole, None, None, None)[:5]
+    parts: list[Any] = [*whole, None, None, None]
+    make, arguments, state, values, items = parts[:5]
     items = items and (each for each in items if each[0] != KEY)
     return make, tuple(map(_attributes_of, arguments)), _attributes_of(state) or None, values, items
 
