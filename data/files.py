@@ -89,7 +89,7 @@ def read_rows(path: Path, text: str | None = None) -> list[list[str]]:
             return list(islice(_records(tree), len(text)))  # aliases can make YAML endless
         except (ValueError, RecursionError, yaml.YAMLError) as error:
             raise UserError(f"{path} is not valid JSON or YAML ({error}). Mend it.") from error
-    lines = [line for line in text.split("\n") if not line.strip().startswith(_NO_ROW)]
+    lines = [line for line in io.StringIO(text) if not line.strip().startswith(_NO_ROW)]
     delimiter = max("\t;|,", key=lambda mark: sum(mark in line for line in lines))
     try:
         rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]

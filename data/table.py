@@ -67,12 +67,15 @@ class Table:
         if start is None:
             raise UserError(f"{path} has no header with a column of files. {usage}")
         header = [cell.lower() for cell in lines[start]]
-        if odd := [each for each in header if each and (each not in columns or header.count(each) > 1)]:
+        # Any other column is for remarks, unless it may be a misspelt one. Files that it names are reported later.
+        lacks_one = not {"split", *self.names} <= set(header)
+        if odd := [each for each in header if each and (header.count(each) > 1 if each in columns else lacks_one)]:
             raise UserError(f"{path} has the unknown or repeated column {some(odd)}. {usage}")
         on_disk = {normalize("NFC", file): file for file in tree if not file.isascii()}  # macOS writes accents apart
         absolute = f"{self.root.absolute().as_posix()}/"
         for line in lines[start + 1 :]:
-            row = {column: cell.removeprefix(_TEXT) for column, cell in zip(header, line, strict=False) if cell}
+            cells = zip(header, line, strict=False)
+            row = {column: cell.removeprefix(_TEXT) for column, cell in cells if cell and column in columns}
             split = row.get("split", "train").lower()
             row["split"] = split_named(split) or split
             if row["split"] not in (*splits, UNUSED) or not picture_of(row) or any(line[len(header) :]):

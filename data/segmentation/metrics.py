@@ -6,6 +6,7 @@ Pixels whose truth is ignored count in neither.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -46,13 +47,13 @@ def combine(tallies: Sequence[Tally], classes: Classes, tolerances: Sequence[flo
     ious = _ious(overlap, classes.names)
     if not ious:
         return {"miou": math.nan}
-    scores = {"miou": float(np.mean([*ious.values()]))}
+    scores = {"miou": fmean(ious.values())}
     scores["pixel_accuracy"] = 100 * int(overlap[0].sum()) / sum(each.pixels for each in tallies)
     for row, tolerance in enumerate(tolerances):
         scores[f"boundary_f_{tolerance:g}"] = 100 * float(np.mean([each.boundary_f[row] for each in tallies]))
     grouped = _ious(np.sum([each.categories for each in tallies], axis=0), _categories(classes))
     if grouped:
-        scores["category_miou"] = float(np.mean([*grouped.values()]))
+        scores["category_miou"] = fmean(grouped.values())
     scores |= {f"iou_{name}": iou for name, iou in ious.items()}
     return scores | {f"category_iou_{name}": iou for name, iou in grouped.items()}
 

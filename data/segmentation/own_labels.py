@@ -101,7 +101,7 @@ class OwnLabels:
     def _count(self) -> int:
         return 2 if self._is_white_an_object else max({1, *self.values - {self.ignore_label}}) + 1
 
-    @property
+    @cached_property
     def _is_white_an_object(self) -> bool:
         """It is in black and white masks, also where others have 1 for it. Beside 1 in one mask, it is void."""
         is_mixed = self.questions and not any({1, 255} <= set(each) for each in self.held.values())

@@ -134,5 +134,5 @@ def _pickled(path: Path) -> Any:
 
 @lru_cache(maxsize=2)
 def _their_counts(folder: Path) -> Any:
-    paths = [path for each in (folder, folder.parent) if (path := each / "countobj.json").is_file()]
-    return read_json(paths[0]) if paths else {}
+    paths = folder / "countobj.json", folder.parent / "countobj.json"
+    return next(map(read_json, filter(Path.is_file, paths)), {})

@@ -51,11 +51,8 @@ class Video:
             return None
         image, path = self.frames[frame], self.annotations[frame]
         ids = turned_like(image, read_ids(path), path, self.reading.label_orientation)
-        if (
-            (size := image_size(image)) != ids.shape
-            and self.is_given
-            and np.abs(np.subtract(size, ids.shape)).max() == 1
-        ):
+        size = image_size(image)
+        if self.is_given and np.abs(np.subtract(size, ids.shape)).max() == 1:
             notice(f"The masks of the video {self.name} differ from its frames by a pixel, and are resized to them.")
             ids = resize_ids(ids, size)
         require_same_size({image: np.broadcast_to(0, size), path: ids})

@@ -61,7 +61,8 @@ class Setup:
 
     def changed(self, settings: Settings) -> "Setup":
         """With these settings on top of all others."""
-        layers = replace(self.layers, explicit=self.layers.explicit | settings)
+        found = {key: settings_of(self.config)[key] for key in self.task.found_keys}  # so the data are not read again
+        layers = replace(self.layers, explicit=self.layers.explicit | found | settings)
         return replace(self, task=_build_task(type(self.task), layers.config()), layers=layers)
 
     def build_model(self, initialise: bool = True) -> nn.Module:

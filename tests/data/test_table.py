@@ -170,8 +170,8 @@ def test_the_written_table_gives_the_same_samples_and_a_corrected_one_is_followe
 def test_a_layout_that_nothing_knows_can_be_stated_and_its_groups_are_held_out_whole():
     for camera in "ab":
         write_folders("d", [f"cam_{camera}"], [f"{person:03}_{camera}.png" for person in range(20)])
-    lines = [f"cam_{camera}\\{person:03}_{camera}.png,{person},{camera}" for camera in "ab" for person in range(20)]
-    Path("d/mine.csv").write_text("\n".join(["My people", "Image,Group,Camera", *lines]))
+    lines = [f"cam_{camera}\\{person:03}_{camera}.png,{person},{camera},,ok" for camera in "ab" for person in range(20)]
+    Path("d/mine.csv").write_text("\n".join(["My people", "Image,Group,Camera,Split,Remarks", *lines]))
     task = task_of("reid", "d", "data.table=d/mine.csv")
     assert not task.file_problems()
     train, val = ({shot.identity for shot in part} for part in (task.people.train, task.people.val))
@@ -197,7 +197,7 @@ def test_a_faulty_table_is_explained(text, words):
 
 
 NAMES = st.sampled_from(
-    ["007", "1-2", "1e5", "=1+1", "-1", "TRUE", "@a", "'x", "#3", 'a,"b";c', "forêt", "e\u0301", "\udcff"]
+    ["007", "1-2", "1e5", "=1+1", "-1", "TRUE", "@a", "'x", "#3", 'a,"b";c', "forêt", "a\nb", "e\u0301", "\udcff"]
 )
 
 
