@@ -82,9 +82,8 @@ def read_rows(path: Path, text: str | None = None) -> list[list[str]]:
     In JSON or YAML, each value or record is a row, after the keys that lead to it. A `text` is taken as it is.
     """
     text = text or unicodedata.normalize("NFC", read_text(path))  # macOS writes accents apart from their letters
-    if path.suffix.lower() in (".yaml", ".yml", ".json") or re.match(r'\s*(\{|\[\s*["{\d])', text):
+    if (is_yaml := path.suffix.lower() in (".yaml", ".yml")) or re.match(r'\s*(\{|\[\s*[][{"\d])', text):
         try:  # as text, so that 007 stays a name
-            is_yaml = path.suffix.lower() in (".yaml", ".yml")
             tree = yaml.load(text, yaml.BaseLoader) if is_yaml else json.loads(text, parse_int=str)
             return list(islice(_records(tree), len(text)))  # aliases can make YAML endless
         except (ValueError, RecursionError, yaml.YAMLError) as error:

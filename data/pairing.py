@@ -124,8 +124,9 @@ def paired(
     named = {role: replace(usual[role], folders=(as_listed(each).lower(),)) for role, each in given.items() if each}
     roles, first = {**usual, **named}, next(iter(usual))
     places = {folder: place_of(folder, roles) for folder in tree.folders}
-    for folder in (each for each in places if named and not places[each].role and place_of(each, usual).role in named):
-        tree.known.update(folder + name for name in tree.folders[folder])
+    for folder in places:
+        if named and not places[folder].role and place_of(folder, usual).role in named:
+            tree.known.update(folder + name for name in tree.folders[folder])
     tree = tree.where(lambda file: file not in tree.known)
     rows = _by_folders(tree, roles, places)
     marks = {name: ((*role.folders, *role.words), role.suffixes) for name, role in roles.items()}

@@ -50,13 +50,13 @@ def find_people(tree: Tree, data: Any) -> list[Row]:
     outer = [base for base in outer if f"{data.boxes}/" in base.lower()] or outer  # CUHK03-NP has both kinds
     if len(outer) > 1:
         raise UserError(f"There are several data sets in {tree.root}: {some(outer)}. Give the one that you mean.")
-    if outer:
-        return _in_splits(outer[0], {folder: folders[folder] for folder in bases[outer[0]]})
-    base = parts_of(commonprefix(list(folders)))[0]  # noqa: RUF071 (cut at a slash)
-    people = (
-        each for each in folders if data.name == "folder" and each != base and not _part_named(each.split("/")[-2])
-    )
-    return [row for each in people for row in _filed(base, each, folders[each], "train")]
+    base = outer[0] if outer else parts_of(commonprefix(list(folders)))[0]  # noqa: RUF071 (cut at a slash)
+    rows = _in_splits(base, {folder: folders[folder] for folder in bases[base]}) if outer else []
+    if data.name == "folder" and all(row["split"] != "train" for row in rows):
+        for each, files in folders.items():  # beside val/, a folder of folders is more likely a split than a person
+            if each != base and (not outer or parts_of(each[:-1])[0] == base) and not _part_named(each.split("/")[-2]):
+                rows += _filed(base, each, files, "train")
+    return rows
 
 
 def _in_splits(base: str, folders: dict[str, list[str]]) -> list[Row]:

@@ -33,10 +33,11 @@ def leave_out_nobody(tree: Tree, rows: list[Row]) -> None:
 def leave_out_masks(tree: Tree, rows: list[Row]) -> None:
     """Files are of one kind if their inner folder, words and format agree. A few of each kind are looked at."""
     kinds = defaultdict(list)
-    for row in (row for row in rows if row["split"] != UNUSED):
-        folder, stem, suffix = parts_of(row["image"])
-        inner, words = folder[:-1].rpartition("/")[2], list(filter(str.isalpha, words_in(stem)))
-        kinds[inner * (inner != row["group"]), *words[-1:], suffix].append(row)
+    for row in rows:
+        if row["split"] != UNUSED:
+            folder, stem, suffix = parts_of(row["image"])
+            inner, words = folder[:-1].rpartition("/")[2], list(filter(str.isalpha, words_in(stem)))
+            kinds[inner * (inner != row["group"]), *words[-1:], suffix].append(row)
     largest = sorted(kinds.values(), key=len, reverse=True)[:_MOST_KINDS]
     # One identity's own pictures may well be plain.
     shared = (own for own in largest if len({(row["group"], parts_of(row["image"])[0]) for row in own}) > 1)

@@ -45,8 +45,9 @@ def find_videos(tree: Tree, data: Any) -> list[Row]:
 def _videos(rows: list[Row]) -> dict[str, list[Row]]:
     """By their frames' folder."""
     videos = defaultdict(list)
-    for row in (row for row in rows if row["split"] != UNUSED):
-        videos[parts_of(row["image"])[0]].append(row)
+    for row in rows:
+        if row["split"] != UNUSED:
+            videos[parts_of(row["image"])[0]].append(row)
     return videos
 
 

@@ -169,6 +169,14 @@ def test_a_faulty_data_set_is_explained(write, spoil, message):
         task_on("market1501").splits()
 
 
+def test_identities_beside_a_val_folder_are_trained_on():
+    write_folders("root", "abc")
+    write_folders("root/valid", "yz")
+    task = task_on("folder")
+    sides = [{shot.identity for shot in part} for part in (task.people.train, task.people.val)]
+    assert (sides, task.file_problems()) == ([set("abc"), set("yz")], [])
+
+
 def test_a_picture_of_nobody_known_is_named():
     write_market("root")
     write_person("root/query/me.jpg", 1)
