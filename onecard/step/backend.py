@@ -136,7 +136,9 @@ class ScheduledBackend(Backend):
         if not roots and all(each.pieces and each.stored.is_whole_on_card for each in wanted):
             return None, []
         old = {each.storage.value: (each.old(), each.storage.real) for each in writes}
-        pairs = [(new, first) for new, (first, _) in old.items() if new and first and not first.stored.is_owned]
+        # Only gradients gain from that, and a graph that has written in place cannot start again.
+        sums = [(new, first) for new, (first, _) in old.items() if new and new.node and new.node.role.is_backward]
+        pairs = [(new, first) for new, first in sums if first and not first.stored.is_owned]
         recording = extract(roots, wanted, pairs, session.samples)
         return recording, [old[recording.values[new]][1] for new, _ in recording.graph.in_place]  # type: ignore[misc]
 

@@ -54,7 +54,7 @@ def test_a_random_program_with_triton_s_kernels(seed, monkeypatch):
     assert_exact(seed, monkeypatch, "cuda")
 
 
-@pytest.mark.parametrize("seed", quick_only(range(3000, 3500), *range(3000, 3030)))
+@pytest.mark.parametrize("seed", quick_only(range(3000, 3500), *range(3000, 3030), 3389))
 def test_a_random_program_that_writes_raises_and_runs_out_of_memory(seed, monkeypatch):
     assert_exact_in_trouble(seed, monkeypatch, "cpu")
 
