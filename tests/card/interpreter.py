@@ -1,4 +1,4 @@
-"""Has Triton's own interpreter run Inductor's kernels, straight on the stand-in's memory."""
+"""Has Triton's own interpreter run Inductor's kernels and PyTorch's own, straight on the stand-in's memory."""
 
 import numpy as np
 import scipy.special
@@ -47,7 +47,7 @@ def rounding_to_nearest(data, source, target, mode):
 
 def in_place(executor, args, kwargs):
     written = [x for name, x in zip(executor.arg_names, args, strict=False) if "out" in name]
-    report_access(executor.fn.__name__, args, written)
+    report_access(executor.fn.__name__, [getattr(x, "_tensor", x) for x in args], written)  # ConstTensorWrapper
     return args, kwargs
 
 

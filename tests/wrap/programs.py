@@ -102,7 +102,7 @@ def some_read(tensor, is_running=False):
         lambda t: t.cpu().numpy().sum().item(),
         lambda t: copy.deepcopy(t).mean(),
         lambda t: float(f"{t.flatten()[-1]:.4f}"),
-        lambda t: (t.view(torch.int64) < 0).sum(),
+        lambda t: t.view(torch.int64).clone().view(t.dtype).sum(),
         lambda t: ThreadPoolExecutor(1).submit(lambda: t.flatten().tolist()[0]).result(),
     )
     return random.choice(reads[: len(reads) - is_running])(tensor)

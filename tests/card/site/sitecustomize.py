@@ -42,6 +42,6 @@ if MODE != "dry":
     sys.meta_path.insert(0, After("torch", "values.install"))
     atexit.register(fail_on_races)
 if MODE == "values":
-    sys.meta_path.insert(0, After("torch._inductor.runtime.triton_heuristics", "interpreter.install"))
+    sys.meta_path.insert(0, After("triton.runtime.interpreter", "interpreter.install"))
 if MODE in ("parts", "races"):
     sys.meta_path.insert(0, After("onecard.runtime.fused", "parts.install"))
