@@ -37,6 +37,7 @@ SEEDS = (1, 2, 3)
 PROTOCOL = [
     *("model.backbone=resnet18", "data.name=camvid", "data.resize=[90,120]", "data.crop=[48,64]", "data.workers=0"),
     *("data.scale_range=[0.75,1.5]", "train.epochs=5", "eval.boundary_tolerances=[]", "memory.card=8GB"),
+    "data.edges_at_padding=true",
 ]
 WHOLE, ONECARD, ACCUMULATED, SMALLER = "Whole batch", "onecard, 1 at a time", "Accumulation, 2 at a time", "Batch of 2"
 ARMS = {

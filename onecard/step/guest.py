@@ -224,7 +224,9 @@ class Guest:
         driver.backend.optimizers = device_state(device).optimizers
         driver.backend.optimizers.update(self.optimizers)
         driver.backend.look_at_the_card()
-        driver.backend.on_new_plan = partial(Guest._on_new_plan, weakref.proxy(self), weakref.ref(module), device)
+        driver.backend.on_new_plan = partial(
+            _if_alive, weakref.WeakMethod(self._on_new_plan), weakref.ref(module), device
+        )
         return driver
 
     def _on_new_plan(self, module: weakref.ref[nn.Module], device: torch.device, trace: Trace) -> None:
@@ -239,6 +241,12 @@ class Guest:
                 # The block serves one stream, and the loop may load its next batches on another.
                 trained = (each for each in model.parameters() if each.requires_grad)
                 reserve(device, trace.plan.reserved, trained, for_other_streams=2 * self._inputs)
+
+
+def _if_alive(method: weakref.WeakMethod[Any], *args: Any) -> None:
+    """A result may be computed after its model has gone."""
+    if bound := method():
+        bound(*args)
 
 
 def _in_words(module: nn.Module, is_training: bool, learns: bool, is_cast: bool) -> str:

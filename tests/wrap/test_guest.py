@@ -75,6 +75,12 @@ def test_a_layer_that_is_replaced_is_freed():
     assert old() is None
 
 
+def test_a_result_outlives_its_model():
+    actual, expected = (model(images()) for model in pair(small()))
+    gc.collect()
+    assert actual.sin().sum().item() == pytest.approx(expected.sin().sum().item())
+
+
 def test_the_plan_of_training_is_still_shown_after_validation():
     model = pair(small())[0]
     any_loss(model, images()).backward()

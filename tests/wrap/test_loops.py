@@ -138,7 +138,7 @@ def test_when_the_plain_step_fits_it_is_what_runs_and_is_planned_once(caplog):
     with caplog.at_level("INFO", "onecard"):
         assert_same_step(ours, plain, images())
         for x in (images(), images(3)):
-            assert type(ours(x)) is torch.Tensor
+            assert type(ours(x.requires_grad_())) is torch.Tensor
     assert caplog.text.count("Plan for") == 1
 
 
