@@ -88,7 +88,7 @@ class ScheduledBackend(Backend):
     def offload_optimizers(self) -> None:
         """Keep the optimisers' state in RAM from now on."""
         for each in self.optimizers:
-            each.offload(self.device)
+            each.offload(self.device, self.options.overlap)
 
     def after(self, held: int) -> int:
         """Return the bytes that others will need between a call that holds so many and its backward pass."""

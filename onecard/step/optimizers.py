@@ -61,7 +61,7 @@ class OptimizerState:
         self.users = weakref.WeakSet[Any]()
         self._copies = _COPIES.get(type(optimizer), 0)
         self._offloader: Offloader | None = None  # with a pool of its own, since these places are never free
-        self._hooks = []
+        self._overlap, self._hooks = True, []
         if type(optimizer) in _COPIES and not optimizer.defaults.get("differentiable"):
             self._hooks = [
                 optimizer.register_step_pre_hook(self._before_step),
@@ -109,10 +109,11 @@ class OptimizerState:
             for group in groups
         )
 
-    def offload(self, device: torch.device) -> None:
+    def offload(self, device: torch.device, overlap: bool = True) -> None:
         """Keep the state of the parameters on `device` in RAM from now on, if the optimiser allows that."""
         if self.movable(device):
             self._offloader = offloader = Offloader(device)
+            self._overlap = overlap
             self._reserve(offloader.pool)
             for state, name in self._entries(self.optimizer.param_groups, device):
                 state[name] = offloader.offload(state[name], overlap=False).finish()
@@ -169,7 +170,9 @@ class OptimizerState:
         leaving: list[Transfer] = []
 
         def fetch(groups: Groups) -> list[Transfer]:
-            return [offloader.fetch(state[name], True) for state, name in self._entries(groups, offloader.device)]
+            return [
+                offloader.fetch(state[name], self._overlap) for state, name in self._entries(groups, offloader.device)
+            ]
 
         try:
             arriving = fetch(pieces[:1])
@@ -181,7 +184,7 @@ class OptimizerState:
                 while leaving:
                     leaving.pop().finish()
                 for state, name in self._entries([piece], offloader.device):  # with what a first step has made
-                    leaving.append(offloader.offload(state[name], True))
+                    leaving.append(offloader.offload(state[name], self._overlap))
                     state[name] = leaving[-1].copy
         finally:
             offloader.drain()  # the caller may read the state on the host

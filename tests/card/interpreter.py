@@ -1,7 +1,8 @@
 """Has Triton's own interpreter run Inductor's kernels and PyTorch's own, straight on the stand-in's memory."""
 
+import math
+
 import numpy as np
-import scipy.special
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -13,7 +14,7 @@ FUNCTIONS = {name: getattr(np, name) for name in SAME_IN_NUMPY.split()}
 FUNCTIONS |= {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "pow": np.power,
-    "erf": scipy.special.erf,
+    "erf": np.vectorize(math.erf),
     "nearbyint": np.rint,
     "mul_rn": np.multiply,
     "div_rn": np.divide,
