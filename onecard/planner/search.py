@@ -196,8 +196,9 @@ class Planner:
 
     def _from(self, hint: Strategy, budget: Budget) -> Plan:
         """Follow a hint, with more offloading if need be. If it does not fit, search from there in the same pieces."""
-        for share in _SHARES:
-            limit = int(share * max(budget.card or 0, budget.floor))
+        most = max(budget.card or 0, budget.floor)
+        own = min(most, (hint.room or most) + budget.fixed - budget.idle.size * hint.offload_idle)
+        for limit in sorted({own, *(int(share * most) for share in _SHARES)}, reverse=True):
             if (plan := self._within(hint, budget, limit if budget.host else None)).excess() == (0, 0):
                 return plan
             if plan.peak > limit:
