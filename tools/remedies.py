@@ -1,9 +1,10 @@
-"""Set `wrap` beside each trainer's own remedy, on the stand-in card. `make test-trainers` installs what this needs.
+"""Set `wrap` beside each trainer's own remedy. `make test-trainers` installs what this needs.
 
     python -m tools.remedies [JOB ...]
 
-A job's network has its real size and no values. Each way runs in a process of its own, in bf16 with AdamW, and reads
-its loss at every step. Its time is simulated at an RTX 3060's rates, over a round of the job's sizes.
+A job's network has its real size. Each way runs in a process of its own, in bf16 with AdamW, and reads its loss at
+every step. A GPU is held to the job's size of card, and the time of a round of the job's sizes is measured. Without one
+it runs on the stand-in card, and that time is simulated at an RTX 3060's rates.
 """
 
 import json
@@ -19,20 +20,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import onecard
+from onecard.bench.on_card import wall_clock
 from onecard.bench.tables import markdown
+from onecard.device.budgets import cap_allocator, card_budget
+from tests import card
 from tests.card.launch import environment
 from tools.simulated import MIB
 
 Built = tuple[nn.Module, Callable[[int], Tensor]]  # a model, and its loss on a batch of a given size
 PLAIN, OURS, CHECKPOINTING, CACHED, COMPILED = "plain", "onecard", "checkpointing", "cached loss", "torch.compile"
+_CLASSES, _CUDA = 14, torch.device("cuda", 0)
 
 
 def ids(*shape: int) -> Tensor:
-    return torch.zeros(shape, dtype=torch.long, device="cuda")
+    return torch.randint(_CLASSES, shape, device="cuda")
 
 
 def maps(*shape: int) -> Tensor:
-    return torch.empty(shape, device="cuda")
+    return torch.randn(shape, device="cuda")
 
 
 def timm(way: str) -> Built:
@@ -69,7 +74,7 @@ def sentence_transformers(way: str) -> Built:
         model = SentenceTransformer(folder, device="cuda")
     loss = (losses.CachedMultipleNegativesRankingLoss if way == CACHED else losses.MultipleNegativesRankingLoss)(model)
     return model, lambda length: loss(
-        [{"input_ids": ids(128, each), "attention_mask": ids(128, each) + 1} for each in (32, length)], ids(128)
+        [{"input_ids": ids(128, each), "attention_mask": ids(128, each).fill_(1)} for each in (32, length)], ids(128)
     )
 
 
@@ -87,7 +92,7 @@ def monai(way: str) -> Built:
     from monai.networks.nets import SwinUNETR
 
     model, loss = (
-        SwinUNETR(1, 14, feature_size=48, use_checkpoint=way == CHECKPOINTING),
+        SwinUNETR(1, _CLASSES, feature_size=48, use_checkpoint=way == CHECKPOINTING),
         DiceCELoss(True, True, softmax=True),
     )
     return model, lambda side: loss(model(maps(2, 1, side, side, side)), ids(2, 1, side, side, side))
@@ -111,18 +116,22 @@ JOBS = [
 
 
 def measure(job: Job, way: str) -> dict[str, float]:
-    """Return the simulated seconds of a step and the allocator's peak, after the first rounds."""
-    from tests.card import timeline
-    from tests.card.driver import counters
+    """Return the seconds of a step and the allocator's peak, after the first rounds."""
+    if card.MODE:
+        from tests.card import driver, timeline
 
-    counters.total = (400_000 if way == PLAIN else MIB[job.card]) * 2**20
+        driver.counters.total = (400_000 if way == PLAIN else MIB[job.card]) * 2**20
+    elif way != PLAIN:
+        cap_allocator(_CUDA, card_budget(job.card, _CUDA).reserved)
+    name = f"rtx3060-{job.card}" if card.MODE else job.card
     with torch.device("cuda"):
         model, loss = job.build(way)
     optimizer = torch.optim.AdamW([each for each in model.train().parameters() if each.requires_grad], fused=True)
     if way == OURS:
         fuses = len(job.sizes) == 1  # as `auto` does in a long run on one size
-        settings = {"card": f"rtx3060-{job.card}", "host": "12GB", "compile": fuses or "auto", "self_check": False}
-        onecard.wrap(model, optimizer=optimizer, **settings)
+        onecard.wrap(
+            model, optimizer=optimizer, card=name, host="12GB", compile=fuses or "auto", self_check=not card.MODE
+        )
 
     def round_of_steps() -> None:
         for size in job.sizes:
@@ -135,13 +144,21 @@ def measure(job: Job, way: str) -> dict[str, float]:
 
     for _ in range(4):
         round_of_steps()
-    seconds = timeline.simulate(round_of_steps, timeline.CARDS[f"rtx3060-{job.card}"], steps=2).step
+    seconds = (
+        timeline.simulate(round_of_steps, timeline.CARDS[name], steps=2).step
+        if card.MODE
+        else wall_clock(round_of_steps, _CUDA)["step_seconds"]
+    )
     return {"seconds": seconds / len(job.sizes), "gib": torch.cuda.max_memory_allocated() / 2**30}
 
 
 def _cell(job: Job, way: str) -> str:
     command = [sys.executable, "-m", "tools.remedies", "--measure", job.build.__name__, way]
-    variables = os.environ | environment("dry") | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    variables = (
+        os.environ
+        | ({} if torch.cuda.is_available() else environment("dry"))
+        | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    )
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     if lines := [line for line in done.stdout.splitlines() if line.startswith("{")]:
         cell = "{seconds:.2f} s, {gib:.1f} GiB".format(**json.loads(lines[-1]))

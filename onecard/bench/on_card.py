@@ -87,11 +87,12 @@ def about_the_card(setting: str) -> Metrics:
     }
 
 
-def _wall_clock(step: Callable[[], object], device: torch.device) -> dict[str, float]:
+def wall_clock(step: Callable[[], object], device: torch.device) -> dict[str, float]:
+    """Time a few steps, and return the median."""
     return {"step_seconds": statistics.median(timed(step, device) for _ in range(_TIMED_STEPS))}
 
 
-def run_check(check: Check, clock: Clock = _wall_clock, has_values: bool = True) -> Metrics:
+def run_check(check: Check, clock: Clock = wall_clock, has_values: bool = True) -> Metrics:
     """Run a check, and return the metrics that it reached.
 
     Among them, `fault` says what went wrong, and `note` why the rest was left out.

@@ -11,6 +11,7 @@ from tests.helpers import (
     assert_same_run,
     assert_same_tensors,
     checkpoint,
+    finish,
     logged,
     on_a_stand_in,
     quick_only,
@@ -123,8 +124,7 @@ def test_the_loader_goes_on_when_no_ram_can_be_pinned(cli, stand_in):
 
 
 @pytest.mark.full
-@pytest.mark.stand_in
-def test_the_trained_psmnet_is_fine_tuned_scheduled_offloading_and_fused_as_by_the_plain_step(cli, samples):
+def test_the_trained_psmnet_is_fine_tuned_scheduled_offloading_and_fused_as_by_the_plain_step(cli, samples, stand_in):
     (weights,) = (samples / "psmnet" / "weights").glob("*.tar")
     words = ("--config", "psmnet_kitti2015_1gpu", f"data.root={samples / 'psmnet'}", f"weights={weights}")
     words += ("device=cuda", "memory.card=rtx3060", "memory.precision=fp32")
@@ -133,7 +133,8 @@ def test_the_trained_psmnet_is_fine_tuned_scheduled_offloading_and_fused_as_by_t
     words += ("data.val_fraction=0", "train.validate=false", "train.max_steps=1")
     cli("train", *words, *NO_SAVINGS, "out=plain")
     savings = "memory.offload=all", "memory.host=8GB", "memory.compile=true", "memory.self_check=false"
-    output = on_a_stand_in(ROOT / "train.py", *words, *savings, "out=ours", mode="parts")
+    command = ROOT / "train.py", *words, *savings, "out=ours"
+    output = on_a_stand_in(*command, mode="parts") if stand_in else finish(start(*command))
     assert all(each in output for each in ("scheduled in", "offloaded in RAM", "fused kernels", "Compiling"))
     assert logged("ours", "train") == [pytest.approx(line, rel=1e-3) for line in logged("plain", "train")]
     errors = [relative_error(*map(part, ("ours", "plain"))) for part in (moments, lambda run: checkpoint(run)["model"])]

@@ -16,7 +16,7 @@ from onecard.runtime.executor import Execution
 from tests.helpers import gradients_of, relative_error
 from tests.wrap.steps import four_units, images
 
-pytestmark = [pytest.mark.cuda, pytest.mark.stand_in]
+pytestmark = pytest.mark.cuda
 CUDA = torch.device("cuda", 0)
 FREE = 130 * MIB  # and the plain step takes 110
 
