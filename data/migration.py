@@ -5,16 +5,20 @@ second and `source` for the third. Each gets today's data set with some of its s
 """
 
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from os.path import commonprefix
 from typing import Any
 
 from onecard.data.catalogue import DataSet, Step
-from onecard.data.files import read_text
+from onecard.data.files import IMAGE_SUFFIXES, read_text
 from onecard.data.lists import key_of, split_by_lists
-from onecard.data.pairing import leave_out_beside_train
-from onecard.data.reid.tidying import leave_out_masks, leave_out_nobody
+from onecard.data.pairing import IMAGES, leave_out_beside_train
+from onecard.data.reid.layouts import MASK_NAME, NOT_PHOTOS, find_people
+from onecard.data.reid.listed import find_listed
+from onecard.data.reid.tidying import leave_out_masks, leave_out_nobody, question_identities
 from onecard.data.splits import ByPosition, HoldOut, split_named
 from onecard.data.stereo.catalogue import authors_pairs, last_pairs
 from onecard.data.table import UNUSED, move, picture_of
@@ -29,17 +33,19 @@ class _ByName(HoldOut):
 HOLD_OUTS = {"position": ByPosition, "name": _ByName}
 _LITERAL = {"questions": False, "interprets": False, "usual_names": r"(classes|class_names|labelmap)\.txt"}
 LABEL_OPTIONS: dict[str, dict[str, Any]] = {"position": _LITERAL, "name": _LITERAL, "source": {"questions": False}}
+_CAMERA, _A_CAMERA = r"(?i)(?:^|[-_. ])c(?:am|amera)?[-_]?(\d+)(?=$|[-_. ]|s\d)", r"(?i)cam(era)?([-_ ]?\d+|[-_ ][a-z])"
 _LATER_STEPS = leave_out_beside_train, leave_out_masks, leave_out_nobody, move_unscored_to_test  # than the second
 
 
 def as_released(known: DataSet, release: str) -> DataSet:
     """Return a data set as a release read it."""
-    kind = "people" if leave_out_masks in known.steps else "videos" if known.find is find_videos else "pairs"
+    kind = "people" if known.find is find_people else "videos" if known.find is find_videos else "pairs"
     changes: dict[Step, Step | None] = {} if release == "source" else dict.fromkeys(_LATER_STEPS)
+    changes[question_identities] = None
     changes[split_by_lists] = partial(_by_lists, release, kind)
     first: list[Step] = [_without_links]
     if release == "position":
-        changes[name_apart], first = first_of_each_name, [partial(_by_exact_names, kind)]
+        changes[name_apart], first = first_of_each_name, [partial(_by_exact_names, kind)] * (kind != "people")
     return replace(
         known,
         find=known.find and partial(_find, known.find, release),
@@ -53,7 +59,65 @@ def _find(find: Any, release: str, tree: Tree, data: Any) -> list[Row]:
     if tree.first("fgr(/.*)?/.*") and not tree.first(r"(im(age|g)s?|merged|original\w*)(/.*)?/.*"):
         data = replace(data, images=data.images or "fgr")
     later = (".gif", ".jfif", ".jpe") if release == "position" else ".gif"
-    return find(tree.where(lambda file: not file.lower().endswith(later)), data)
+    tree = tree.where(lambda file: not file.lower().endswith(later))
+    if find is not find_people or tree.first("bounding_box_t(rain|est)/.*") or find_listed(tree, data.boxes):
+        return find(tree, data)
+    rows = _Folders(tree, release == "position").people()
+    return (
+        find(tree, data) or find(tree.where({*map(picture_of, rows)}.__contains__), data)
+        if release == "source"
+        else rows
+    )
+
+
+class _Folders:
+    """People as the first two releases read them: by the first folder that holds splits, or else identities."""
+
+    def __init__(self, tree: Tree, is_first: bool) -> None:
+        self.files = tree.where(lambda file: parts_of(file)[2] in IMAGE_SUFFIXES).folders
+        self.is_first, self.inside = is_first, defaultdict[str, dict[str, str]](dict)
+        for folder in filter(None, tree.folders):
+            parent, slash, name = folder[:-1].rpartition("/")
+            if is_first or name.lower() not in NOT_PHOTOS:
+                self.inside[parent + slash][folder] = name
+
+    def people(self) -> list[Row]:
+        for root in self.files:
+            parts = {folder: self._part(name) for folder, name in self.inside[root].items()}
+            if any(part and self.inside[folder] for folder, part in parts.items()):
+                splits: dict[str | None, str] = {each: each for each in ("train", "val", "test", "query", "gallery")}
+                splits |= (
+                    {"train_all": "train", "train": UNUSED, "val": UNUSED} if "train_all" in parts.values() else {}
+                )
+                if {"query", "gallery"}.intersection(parts.values()):
+                    splits["test"] = UNUSED if "gallery" in parts.values() else "gallery"
+                return [row | {"split": splits[part]} for at, part in parts.items() if part for row in self._in(at)]
+        found = (self._in(root, has_splits=True) for root in self.files if len(self.inside[root]) > 1)
+        return [row | {"split": "train"} for row in next(filter(None, found), [])]
+
+    def _part(self, name: str) -> str | None:
+        is_exact = re.fullmatch("(?i)train(_all)?|val|test|query|gallery", name)
+        return name.lower() if is_exact else None if self.is_first else split_named(name)
+
+    def _in(self, folder: str, has_splits: bool = False) -> list[Row]:
+        people = self.inside[folder]
+        if not self.is_first:
+            if len(people) == 1 and min(people.values()).lower() in IMAGES.folders:
+                people = self.inside[min(people)]
+            if all(re.fullmatch(_A_CAMERA, name) and self.inside[at] for at, name in people.items()):
+                return [row | {"camera": name} for at, name in people.items() for row in self._in(at, True)]
+            people = {at: name for at, name in people.items() if not has_splits or split_named(name) in (None, "train")}
+        return [row | {"group": name} for at, name in people.items() for row in self._of(at)]
+
+    def _of(self, person: str) -> Iterator[Row]:
+        for folder, name in ({person: ""} | self.inside[person]).items():
+            stems = {parts_of(file)[1] for file in self.files[folder]}
+            is_used = NOT_PHOTOS.isdisjoint(re.findall("[a-z]+", name.lower())) and split_named(name) in (None, "train")
+            for file in self.files[folder]:
+                mask, found = MASK_NAME.fullmatch(stem := parts_of(file)[1]), re.search(_CAMERA, stem)
+                camera = name * (self.is_first or name.lower() not in IMAGES.folders) or (found and str(int(found[1])))
+                if self.is_first or (is_used and not (mask and mask[1] in stems)):
+                    yield {"image": folder + file} | ({"camera": camera} if camera else {})
 
 
 def _by_exact_names(kind: str, tree: Tree, rows: list[Row]) -> None:
@@ -70,17 +134,18 @@ def _by_exact_names(kind: str, tree: Tree, rows: list[Row]) -> None:
         elif row["split"] in ("val", "test") and not re.search(
             f"(?i)(^|/)({held}|test-dev/\\w+)/" + "$" * (kind == "videos"), place
         ):
-            row["split"] = UNUSED if kind == "people" or (kind == "pairs" and "labels" in row) else "train"
+            row["split"] = UNUSED if kind == "pairs" and "labels" in row else "train"
 
 
 def _base_of(row: Row) -> str:
-    """The folder that holds the images' own, or that itself if its name says nothing."""
-    folder = parts_of(picture_of(row))[0]
-    return (
-        folder
-        if folder.lower() == row["key"].lower() and not row["below"]
-        else parts_of(folder.removesuffix(row["below"])[:-1])[0]
-    )
+    """The folder that holds the images' own, or that itself if its name says nothing.
+
+    It is the root for files that only the words in their paths could pair.
+    """
+    base = parts_of(picture_of(row))[0]
+    if base.lower() != row["key"].lower() or row["below"]:
+        base = parts_of(base.removesuffix(row["below"])[:-1])[0]
+    return base * (row.get("labels", row.get("alpha", base)).startswith(base) and "/fgr/" not in f"/{picture_of(row)}")
 
 
 def _without_links(tree: Tree, rows: list[Row]) -> None:

@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
+from PIL import Image
 
 import onecard
 from onecard.config.migration import RENAMED_KEYS, migrate
@@ -178,3 +180,26 @@ def test_a_run_that_kept_no_names_does_not_draw_its_split_from_other_files(cli):
     unpack(FIRST)
     shutil.rmtree("people/3")
     assert "training samples and now has" in cli("train", "--config", "reid", "--resume", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("split_by", "path", "identities", "cameras"),
+    [
+        ("position", "cam{a}/{b}/x.jpg", {"cam0", "cam1"}, {"0", "1", "2"}),
+        ("name", "cam{a}/{b}/x.jpg", {"0", "1", "2"}, {"cam0", "cam1"}),
+        ("source", "cam{a}/{b}/x.jpg", {"0", "1", "2"}, {"0", "1"}),
+        ("position", "Training{a}/{b}/x.jpg", {"Training0", "Training1"}, {"0", "1", "2"}),
+        ("name", "Training{a}/{b}/x.jpg", {"0", "1", "2"}, {None}),
+        ("name", "p{b}/day{a}/x_c07.jpg", {"p0", "p1", "p2"}, {"day0", "day1"}),
+        ("source", "p{b}/day{a}/x_c07.jpg", {"p0", "p1", "p2"}, {"7"}),
+        ("name", "set/day{b}/p{a}/cam{c}/x.jpg", {"p0", "p1"}, {"cam0", "cam1"}),
+        ("source", "set/day{b}/p{a}/cam{c}/x.jpg", {"p0", "p1"}, {"0", "1"}),
+    ],
+)
+def test_a_run_keeps_the_people_that_its_release_saw_even_if_those_were_none(split_by, path, identities, cameras):
+    for number, (a, b, c) in enumerate(product(range(2), range(3), range(2))):
+        (file := Path("people", path.format(a=a, b=b, c=c))).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype=np.uint8)).save(file)
+    words = "data.name=folder", "data.root=people", "data.val_fraction=0"
+    shots = task_for(released.earlier_run("reid_1gpu", split_by), *words).train_set().sampler.shots
+    assert ({each.identity for each in shots}, {each.camera for each in shots}) == (identities, cameras)

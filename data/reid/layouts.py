@@ -17,9 +17,9 @@ from onecard.messages import UserError, some
 _MARKET_NAME = re.compile(r"(0*-\d+|\d+)_?c(?:am)?(\d+)", re.IGNORECASE)
 _CAMERA = re.compile(r"(?i)(?:^|[-_. ]|^[-\d]+)c(?:am(?:era)?[-_ ]?|[-_]?(?=\d))(\d+|[a-z])(?=$|[-_. ]|[st]\d|f\d{3})")
 A_CAMERA = re.compile(r"(cam(era)?|view)([-_ ]?\d+|[-_ ]?[a-z])", re.IGNORECASE)
-_MASK_NAME = re.compile(r"(.*)[-_.](mask|label|seg|parsing|pose)s?", re.IGNORECASE)
+MASK_NAME = re.compile(r"(.*)[-_.](mask|label|seg|parsing|pose)s?", re.IGNORECASE)
 _SOUGHT = {"query": "query", "queries": "query", "probe": "query", "gallery": "gallery"}
-_NOT_PHOTOS = {*LABELS.folders, *names("pose parsing silhouette thumbnail seg")}
+NOT_PHOTOS = {*LABELS.folders, *names("pose parsing silhouette thumbnail seg")}
 
 
 def market_name(name: str) -> Row:
@@ -45,7 +45,7 @@ def find_people(tree: Tree, data: Any) -> list[Row]:
         parts = [*re.finditer("[^/]+", folder)][: None if any(map(market_name, own[:9])) else -1]
         for part in [each for each in parts if _part_named(each[0])][-1:]:
             bases.setdefault(folder[: part.start()], []).append(folder)
-    kept = [base for base in bases if _NOT_PHOTOS.isdisjoint(base.lower().split("/"))]
+    kept = [base for base in bases if NOT_PHOTOS.isdisjoint(base.lower().split("/"))]
     outer = [base for base in kept if not any(base != each and base.startswith(each) for each in kept)]
     outer = [base for base in outer if f"{data.boxes}/" in base.lower()] or outer  # CUHK03-NP has both kinds
     if len(outer) > 1:
@@ -82,12 +82,12 @@ def _filed(base: str, folder: str, files: list[str], split: str) -> list[Row]:
     places = places[::-1] if len(places) == 2 and A_CAMERA.fullmatch(places[0]) else places
     stems, rows = {folder + each: parts_of(each)[1] for each in files}, []
     present, words = set(stems.values()), re.findall("[a-z]+", " ".join(places[1:]).lower())
-    are_masks = not _NOT_PHOTOS.isdisjoint([*words, *map(str.lower, places)])
+    are_masks = not NOT_PHOTOS.isdisjoint([*words, *map(str.lower, places)])
     for file, stem in stems.items():
         named = dict(zip(("group", "camera"), places, strict=False)) or market_name(stem)
         if found := places and (_CAMERA.search(stem) or _CAMERA.fullmatch(named.get("camera", ""))):
             named["camera"] = found[1].lower().lstrip("0") or "0"
-        is_a_mask = are_masks or ((mask := _MASK_NAME.fullmatch(stem)) and mask[1] in present)  # 7_mask beside 7
+        is_a_mask = are_masks or ((mask := MASK_NAME.fullmatch(stem)) and mask[1] in present)  # 7_mask beside 7
         if named and (len(places) < 3 or is_a_mask):
             rows.append({"split": UNUSED if is_a_mask else split, "image": file} | named)
     return rows
