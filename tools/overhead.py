@@ -19,9 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models import resnet50
 
 import onecard
+from onecard.capture.builder import Backend
 from onecard.capture.graph import extract
 from onecard.capture.modes import recording
-from onecard.capture.recorder import Backend, Session
+from onecard.capture.recorder import Session
 from onecard.capture.specs import CPU
 from onecard.messages import gib
 from onecard.planner.search import Planner

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from onecard.capture.builder import Backend
 from onecard.capture.graph import extract
 from onecard.capture.modes import recording
-from onecard.capture.recorder import Backend, Session
+from onecard.capture.recorder import Session
 from onecard.capture.specs import CPU
 from onecard.device.cache import Entry
 

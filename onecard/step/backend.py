@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from onecard._torch import backward_pass_id, foreach_copy_, in_backward, kernels_only, when_backward_ends
+from onecard.capture.builder import Backend, PendingWrite, unrecorded
 from onecard.capture.graph import Recording, borders, extract
-from onecard.capture.recorder import Backend, PendingWrite, Session, unrecorded
+from onecard.capture.recorder import Session
 from onecard.capture.specs import SMALL
 from onecard.capture.values import LOCK, Value, break_copy_on_write
 from onecard.messages import UserError, gib

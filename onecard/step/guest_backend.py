@@ -20,8 +20,9 @@ from typing import Any
 import torch
 
 from onecard._torch import dispatch_modes, in_backward, kernels_only
+from onecard.capture.builder import PendingWrite, unrecorded
 from onecard.capture.graph import Recording, extract_again
-from onecard.capture.recorder import PendingWrite, Session, unrecorded
+from onecard.capture.recorder import Session
 from onecard.capture.values import LOCK, Value
 from onecard.device.budgets import USABLE
 from onecard.device.out_of_memory import is_out_of_memory

@@ -12,9 +12,10 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from onecard.capture.builder import unrecorded
 from onecard.capture.graph import Recording, extract
 from onecard.capture.placeholder import placeholders_in, running_session
-from onecard.capture.recorder import Session, unrecorded
+from onecard.capture.recorder import Session
 from onecard.planner.counter import Count, Counter
 from onecard.planner.search import Planner
 from onecard.planner.work import Work
