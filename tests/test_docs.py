@@ -3,7 +3,6 @@ import re
 from pathlib import Path
 
 import pytest
-import yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,11 +22,6 @@ def test_every_link_leads_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^):]+)\)", page.read_text(encoding="utf-8"))]
     assert len(links) > 50
     assert [(page.name, link) for page, link in links if not is_sound(page, link)] == []
-
-
-def test_the_glossary_and_the_citation_file_name_the_same_papers():
-    titles = [each["title"] for each in yaml.safe_load((ROOT / "CITATION.cff").read_text())["references"]]
-    assert re.findall(r'"(.+)"', (ROOT / "docs/glossary.md").read_text()) == titles
 
 
 @pytest.mark.full

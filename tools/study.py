@@ -1,8 +1,17 @@
-"""Does the exact step matter? A small Gated-SCNN on CamVid, trained in four ways. docs/study.md has the protocol.
+"""Does the exact step matter? A small Gated-SCNN on CamVid, trained in four ways. docs/study.md has the results.
 
     python -m tools.study /path/to/CamVid [--out runs/study]
 
-Finished runs are kept in results.jsonl, so the command may be stopped and repeated.
+Finished runs are kept in results.jsonl, so the command may be stopped and repeated. Any copy of CamVid in a layout that
+onecard reads serves. The protocol:
+
+- Gated-SCNN with a ResNet-18 backbone from ImageNet, and its four published loss terms.
+- Frames are resized to 90x120, scaled by 0.75 to 1.5, and cropped to 48x64.
+- 5 epochs of SGD, with a batch of 8 and one BatchNorm, at a rate of 0.01 that falls linearly; in fp32.
+- Seeds 1, 2 and 3. The arms of a seed share their starting weights and order.
+- The score is the last epoch's mIoU on the test split, at the labels' size. Curves use every fourth validation frame.
+- Accumulation takes two samples at a time, since one BatchNorm layer sees a single pooled value of each.
+- The smaller batch is 2, with a quarter of the rate and four times the steps.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Finding the batch's axis in a graph, from its operations alone.
 
 A cut starts at a layer such as a convolution, and spreads to every call that can follow it, forwards and backwards.
+In a sequence both of the first two axes are tried, and the one with fewer joins is taken.
 Any cut that the operators allow is exact, so a wrong guess here costs memory or time and never the result.
 """
 

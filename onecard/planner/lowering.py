@@ -1,4 +1,7 @@
-"""Turning a graph's calls into instructions on chunks, with the joins and the sums between them spelled out."""
+"""Turning a graph's calls into instructions on chunks, with the joins and the sums between them spelled out.
+
+What is the same for every chunk, such as a weight's half-precision copy, is made once in a phase.
+"""
 
 from collections import defaultdict
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""Choosing which kept values stay on the card and which go to host RAM, and counting the memory and time of that."""
+"""Choosing which kept values stay on the card and which go to host RAM, and counting the memory and time of that.
+
+Early layers make values faster than the link carries them, so the copies queue up, and are followed turn by turn.
+Activations use the gradients' memory until backward needs it.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,16 @@
-"""All that changes while a run trains, and so all that its checkpoints hold."""
+"""All that changes while a run trains, and so all that its checkpoints hold.
+
+| Key                                    | Holds                                                                |
+|----------------------------------------|----------------------------------------------------------------------|
+| format, config, step                   | 1, the resolved config, and the steps taken                          |
+| model, buffers                         | The state dict, and the non-persistent buffers that training changed |
+| optimizers, scalers                    | A state dict for each update in a step                               |
+| ema, ema_updates                       | With `train.ema`, the average and its count                          |
+| history, owes_validation               | The best score, and the schedule's state                             |
+| skips, skips_in_a_row, had_a_gradient  | How the steps went                                                   |
+| held_out, has_table                    | The names that are held out, and whether the run has kept a table    |
+| train_samples, val_samples, names_digest | What shows a change in the data                                    |
+"""
 
 import dataclasses
 import math
