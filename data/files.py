@@ -102,7 +102,7 @@ def _records(node: Any, keys: tuple[str, ...] = (), is_listed: bool = False) -> 
     if isinstance(node, list):
         for each in node:
             yield from _records(each, keys, is_listed=True)
-    elif isinstance(node, dict) and not is_listed:
+    elif isinstance(node, dict) and (not is_listed or all(isinstance(each, list) for each in node.values())):
         for key, each in node.items():
             yield from _records(each, (*keys, key))
     else:

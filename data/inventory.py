@@ -11,10 +11,11 @@ from onecard.data.tree import Tree, folders_round, parts_of
 from onecard.messages import some
 
 # Litter, notes, code and weights. Names that start with a dot are never listed.
-HARMLESS = (
-    r"(^|/)(thumbs\.db|desktop\.ini|~\$.*|[^/.]*(readme|licen[cs]e|copying|citation|sums)[^/.]*(\.[\w.]*txt)?)$"
-    r"|\.(md|rst|pdf|cff|bib|md5|py|ipynb|m|sh|pt|pth|ckpt|safetensors|onnx)$"
+NO_LIST = re.compile(
+    r"(?i)(^|/)(thumbs\.db|desktop\.ini|~\$.*|[^/.]*(readme|licen[cs]e|copying|citation|requirements|(\d|check|\b)sums)"
+    r"[^/.]*(\.[\w.]*txt|\.md)?)$|\.(pdf|cff|bib|md5|py|ipynb|m|sh|pt|pth|ckpt|safetensors|onnx)$"
 )
+HARMLESS = NO_LIST.pattern + r"|\.(md|rst)$"
 _OTHER_FORMATS = r"\.(hei[cf]|avif|jxl|jp2|exr|dng|cr2|nef|arw|psd|tga|dcm|nii|mp4|mov|avi|mkv)"
 _MOST_GROUPS = 12
 

@@ -65,8 +65,8 @@ def require_one_palette(files: Iterable[Path]) -> None:
     seen: dict[int, tuple[list[int], Path]] = {}
     for file in files:
         palette, used = [], []
-        with suppress(UserError), opened(file) as image:  # a faulty file is reported when its sample is read
-            if image.mode == "P":
+        with suppress(UserError):  # a faulty file is reported when its sample is read
+            if (image := open_image(file)).mode == "P":
                 palette, used = image.getpalette() or [], values_in(np.asarray(image))
         for index in used:
             colour = palette[3 * index : 3 * index + 3]

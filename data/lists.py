@@ -8,32 +8,34 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
+from itertools import filterfalse
+from operator import countOf
 from unicodedata import normalize
 
 from onecard.data.files import IMAGE_SUFFIXES, read_rows
+from onecard.data.inventory import NO_LIST
 from onecard.data.splits import sources_of, split_named
 from onecard.data.table import UNUSED, leave_out, picture_of
 from onecard.data.tree import IMAGE, Row, Tree, folders_round, parts_of
 from onecard.messages import UserError, log, notice, some
 
-Key = tuple[str, str]  # a folder's name, or "" for any, and a stem
 NamedBy = Callable[[str], list[Row]]  # an entry of a list -> the samples that it names
-_NO_TEXT = re.compile(rf"(?i)({IMAGE}|\.(pfm|np[yz]|mat|zip|tar|t?gz|bz2|xz|7z|rar|pth?|ckpt|safetensors|onnx|pdf))$")
+_NO_TEXT = re.compile(rf"(?i)({IMAGE}|\.(pfm|np[yz]|mat|zip|tar|t?gz|bz2|xz|7z|rar))$")
 _MOST_TEXTS = 64  # in a folder. More are a file for each sample.
 
 
 def texts_in(tree: Tree) -> list[str]:
     """Return the files that may be lists and have not been read, the outermost first."""
-    texts = tree.where(lambda file: not _NO_TEXT.search(file, len(file) - 12) and file not in tree.known).folders
+    texts = tree.where(lambda file: not (_NO_TEXT.search(file, len(file) - 8) or file in tree.known)).folders
     few = [folder + each for folder, names in texts.items() if len(names) <= _MOST_TEXTS for each in names]
-    return sorted(few, key=lambda file: file.count("/"))[: 8 * _MOST_TEXTS]
+    return sorted(filterfalse(NO_LIST.search, few), key=lambda file: file.count("/"))[: 8 * _MOST_TEXTS]
 
 
-def key_of(entry: str) -> Key:
-    """Return what a list's entry is looked up by."""
-    *_, folder, name = ["", *normalize("NFC", entry).replace("\\", "/").rstrip("/").split("/")]
+def key_of(entry: str) -> tuple[str, ...]:
+    """Return the parts of a path, without an image's suffix."""
+    *folders, name = normalize("NFC", entry).replace("\\", "/").rstrip("/").split("/")
     _, stem, suffix = parts_of(name)
-    return folder, stem if suffix in IMAGE_SUFFIXES or suffix == ".pfm" else name
+    return *folders, stem if suffix in IMAGE_SUFFIXES or suffix == ".pfm" else name
 
 
 def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = None, leaves_out: bool = True) -> None:
@@ -42,9 +44,10 @@ def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = No
     A list serves the nearest folder round it that has samples.
 
     Args:
+        files: The lists of a stored run. They are not questioned, and only the last folder of their paths counts.
         leaves_out: Whether training loses the copies of held-out samples, and what a list for training omits.
     """
-    below, scopes = defaultdict(list), defaultdict(list)
+    below, scopes, is_new = defaultdict(list), defaultdict(list), files is None
     for row in rows:
         for folder in folders_round(picture_of(row)):
             below[folder].append(row)
@@ -52,17 +55,21 @@ def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = No
     for file in texts_in(tree.where(lambda file: file not in used)) if files is None else files:
         scopes[max(below.keys() & folders_round(file), default="")].append(file)
     for scope, own in scopes.items():
-        samples, listed = below[scope], dict[str, str]()
-        train, named_by = [row for row in samples if row["split"] == "train"], _index(samples)
+        samples, listed, folds = below[scope], dict[str, str](), dict[str, str]()
+        train, named_by = [row for row in samples if row["split"] == "train"], _index(samples, is_new)
         for file in own:
+            held_before = len(listed) - countOf(listed.values(), "train")
             with suppress(UserError):  # it is no text, and is reported with the other files that nothing uses
-                for split, named in _lines_of(tree, file, named_by):
+                for split, named in _lines_of(tree, file, named_by, len(train) * is_new):
                     if split == "train" or all(row["split"] != split for row in named):  # else folders say the same
                         listed |= {
                             row["group"]: split
                             for row in named
                             if listed.get(row["group"], "train") == "train" == row["split"]
                         }
+            holds_out_more = len(listed) - countOf(listed.values(), "train") > held_before
+            if holds_out_more and (first := folds.setdefault(re.sub(r"\d+", "", file), file)) != file:
+                tree.doubt(file, f"another fold than {first}, it seems, and a run takes one. Ignore its lists")
         for row in train:
             row["split"] = listed.get(row["group"], "train")
         if leaves_out and listed:
@@ -72,56 +79,83 @@ def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = No
             leave_out(left, "no list names them" if is_whole else "they are copies of held-out ones")
 
 
-def _index(rows: list[Row]) -> NamedBy:
-    """A sample goes by the names of its files, or by that of its video, person or folder."""
-    by_file, by_group, known = defaultdict(list), defaultdict(list), dict[Key, list[Row]]()
+def _index(rows: list[Row], is_new: bool) -> NamedBy:
+    """A sample goes by the ends of its files' paths, or by the name of its video, person or folder."""
+    by_file, by_group, known = defaultdict(list), defaultdict(list), dict[tuple[str, ...], list[Row]]()
     for row in rows:
-        files = (cell for column, cell in row.items() if "." in cell and column not in ("group", "bg"))
-        for key in {*map(key_of, files), ("", key_of(picture_of(row))[1])}:
+        paths = [key_of(cell) for column, cell in row.items() if "." in cell and column not in ("group", "bg")]
+        ends = {path[-at:] for path in paths for at in range(2, 8 if is_new else 3)}
+        for key in {*ends, key_of(picture_of(row))[-1:]}:
             by_file[key].append(row)
         for part in filter(None, normalize("NFC", row["group"]).split("/")[-2:]):
-            by_group["", part].append(row)
+            by_group[part,].append(row)
     for own in (by_file, by_group):  # a spreadsheet drops the zeros in front of a number
-        known |= {(folder, stem.lstrip("0") or "0"): own[folder, stem] for folder, stem in own if stem.isdigit()} | own
-    folders = {folder for folder, _ in known}
-    return cache(lambda entry: known.get(key if (key := key_of(entry))[0] in folders else ("", key[1]), []))
+        known |= {(*key[:-1], key[-1].lstrip("0") or "0"): own[key] for key in own if key[-1].isdigit()} | own
+    known = {(*key[:-1], key[-1].lower()): own for key, own in known.items() if is_new} | known
+    folders = {key[0] for key in known if len(key) > 1}
 
-
-def _lines_of(tree: Tree, file: str, named_by: NamedBy) -> list[tuple[str, list[Row]]]:
-    """Return each line's split and samples. The tree learns whether the file is sound, or what is wrong with it."""
-    own, cells = split_named(parts_of(file)[1]), read_rows(tree.root / file)
-    said = [next(filter(None, map(split_named, filter(str.isalpha, line))), "") for line in cells]
-    entries = list(zip(said, _column_of_names(cells, named_by), strict=True))
-    found = [(split, named) for split, entry in entries if (named := named_by(entry))]
-    lines = [(own or split, named) for split, named in found if own or split]
-    strays = [entry for split, entry in entries[bool(found) :] if (own or split) and not named_by(entry)]  # or a header
-    changes = any(all(row["split"] not in (split, UNUSED) for row in named) for split, named in lines)
-    if not own and 2 * len(lines) <= len(found):
-        if found:
-            tree.doubts[file] = (
-                f"it names {len(found):,} sample(s) and no split, like an annotation. Call a split val.txt"
-            )
+    @cache
+    def named_by(entry: str) -> list[Row]:
+        """The longest end of the path that is known counts, unless one of the data's folders comes before it."""
+        *path, name = key_of(entry)[-7 if is_new else -2 :]
+        for at in range(len(path) + 1):
+            if named := known.get((*path[at:], name)) or known.get((*path[at:], name.lower() if is_new else name)):
+                return [] if at and path[at - 1] in folders else named
         return []
-    if own == "train" and {"val", "test"} & {split for split, _ in found}:
-        tree.doubts[file] = "a list for training with a column for other splits, so call it splits.csv"
+
+    return named_by
+
+
+def _lines_of(tree: Tree, file: str, named_by: NamedBy, samples: int) -> list[tuple[str, list[Row]]]:
+    """Return each line's split and samples. The tree learns whether the file is sound, or what is wrong with it.
+
+    Args:
+        samples: How many are in training so far, or 0 if the file is not to be questioned.
+    """
+    own, cells = split_named(parts_of(file)[1]), read_rows(tree.root / file)
+    if is_coco := {"images", "annotations"} <= {line[0] for line in cells if line}:
+        cells = [line for line in cells if line[0] == "images"]
+    words = [line[0].split() if samples and len(line) == 1 else line for line in cells]
+    said = [next(filter(None, map(split_named, filter(str.isalpha, line))), "") for line in words]
+    entries = list(zip(said, _column_of_names(cells, named_by, bool(samples)), words, strict=True))
+    found = [(split, entry, line) for split, entry, line in entries if named_by(entry)]
+    lines = [(own or split, named_by(entry)) for split, entry, _ in found if own or split]
+    header = [] if not found or entries[0] == found[0] else entries.pop(0)[2][1:]
+    strays = [entry for split, entry, _ in entries if (own or split) and not named_by(entry)]
+    changes = any(all(row["split"] not in (split, UNUSED) for row in named) for split, named in lines)
+    splits = {split for split, _, _ in found}
+    # What the lines without a split have beside samples and their numbers, such as a score or a class's name.
+    rest = [x for split, entry, line in found for x in line if not (split or x.isdigit() or x in entry or named_by(x))]
+    rest = [] if is_coco or not samples else list(filter(None, rest))
+
+    if not own and 2 * len(lines) <= len(found):
+        doubt, lines = f"it names {len(found):,} sample(s) and no split, like an annotation. Call a split val.txt", []
+    elif rest and all(entry.isdigit() for _, entry, _ in found):
+        doubt, lines = "its numbers may be samples, or epochs or classes. In a list, name the files", []
+    elif own == "train" and {"val", "test"} & {*splits, *(split_named(each) for each in header if "." not in each)}:
+        doubt = "a list for training with a column for other splits, so call it splits.csv"
+    elif rest and (len(lines) < samples / 2 if own == "train" else not own and len(splits) < 3):
+        doubt = f"a list or an annotation, with [{rest[0]}] in place of a split"
     elif not lines or (changes and len(strays) > len(lines)):
-        tree.doubts[file] = (
-            f"a list for a split, but it names {len(lines) or 'no'} sample(s), and has [{some(strays, 2)}]"
-        )
+        doubt = f"a list for a split, but it names {len(lines) or 'no'} sample(s), and has [{some(strays, 2)}]"
     else:
         tree.known.add(file)
         log.info(f"{tree.root / file} lists the split of {len(lines):,} name(s).")
         if strays and changes:
             notice(f"{len(strays):,} line(s) of {tree.root / file} name no sample here: {some(strays, 2)}.")
+        return lines
+    if own or found:
+        tree.doubt(file, doubt)
     return lines
 
 
-def _column_of_names(rows: list[list[str]], named_by: NamedBy) -> list[str]:
-    """Of whole lines, cells and words, those that name the most samples. Row numbers count only as a last resort."""
+def _column_of_names(rows: list[list[str]], named_by: NamedBy, is_new: bool) -> list[str]:
+    """Of whole lines, cells and words, those that name the most samples. Of equals, the most exact are taken."""
 
-    def merit(entries: list[str]) -> tuple[int, bool]:
+    def merit(entries: list[str]) -> tuple[int, ...]:
         are_row_numbers = entries[-2:] in ([str(len(rows) - back - 1), str(len(rows) - back)] for back in range(3))
-        return len(set(filter(named_by, entries))), not are_row_numbers
+        exactness = -sum(map(len, map(named_by, entries))), -sum(map(str.isdigit, entries))
+        return len(set(filter(named_by, entries))), not are_row_numbers, *exactness * is_new
 
     words = [re.split(r"[\s,;]+", " ".join(row).strip()) for row in rows]
     width = min(8, max(map(len, words), default=0))

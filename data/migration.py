@@ -173,9 +173,9 @@ def _by_lists(release: str, kind: str, tree: Tree, rows: list[Row]) -> None:
             files += [file] * bool(split or re.fullmatch("(?i)splits?|metadata", found["stem"]))
         elif release == "name" and kind == "pairs" and not given and split in ("val", "test") and file.endswith(".txt"):
             lines = map(str.strip, read_text(tree.root / file).splitlines())
-            listed |= {(holder, key_of(entry)[1]): split for line in lines for entry in (line, *line.split()[:1])}
+            listed |= {(holder, key_of(entry)[-1]): split for line in lines for entry in (line, *line.split()[:1])}
     for row in rows if listed else ():
-        row["split"] = listed.get((_base_of(row), key_of(picture_of(row))[1])) or row["split"]
+        row["split"] = listed.get((_base_of(row), key_of(picture_of(row))[-1])) or row["split"]
     voc = (
         dict(tree.find(r"ImageSets/Segmentation/.*(train|val|test).*\.txt"))
         if "jpegimages" in str(folders).lower()

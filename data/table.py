@@ -96,15 +96,20 @@ class Table:
         """Return the rows whose picture is also in a later split, by `contents`: validation's come after training's."""
         later, twins = set[str](), []
         for splits in (("test", "query", "gallery"), ("val",), ("train",)):
-            own = [(row, contents.get(file := picture_of(row), file)) for row in self.of(*splits)]
-            twins += [row for row, content in own if content in later]
-            later.update(content for _, content in own)
+            own = [(row, {contents.get(file, file) for file in pictures_of(row)}) for row in self.of(*splits)]
+            twins += [row for row, content in own if content & later]
+            later.update(*(content for _, content in own))
         return twins
 
 
 def picture_of(row: Row) -> str:
     """Return the file that a sample goes by: its image, its left view or its foreground."""
     return row.get("image") or row.get("left") or row.get("fg", "")
+
+
+def pictures_of(row: Row) -> list[str]:
+    """Return that file, and the foreground of a composite too."""
+    return [picture_of(row), row.get("fg", picture_of(row))]
 
 
 def move(rows: Iterable[Row], split: str) -> None:

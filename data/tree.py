@@ -52,6 +52,11 @@ class Tree:
         kept = {folder: [each for each in names if is_kept(folder + each)] for folder, names in self.folders.items()}
         return replace(self, folders=kept)
 
+    def doubt(self, file: str, why: str) -> None:
+        """Note that a file cannot be used, and what it looks like."""
+        self.known.discard(file)
+        self.doubts.setdefault(file, why)
+
     def find(self, pattern: str) -> Iterator[tuple[str, Row]]:
         """Yield each file whose path ends in a regular expression, in any letter case, with its named groups.
 

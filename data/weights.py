@@ -58,11 +58,21 @@ def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda fold
             content.get("optimizers"),
             content.get("buffers", {}),
         )
-    if isinstance(content, Mapping):
-        for state in (*map(content.get, _STATE_KEYS), content):
-            if isinstance(state, Mapping) and state and all(isinstance(value, Tensor) for value in state.values()):
-                return Weights(path, {bare_key(str(key)): value for key, value in state.items()}, None)
-    raise UserError(f"{path} holds no state dict. Give a checkpoint of onecard's, or the authors' file as downloaded.")
+    if state := _state_in(content):
+        return Weights(path, {bare_key(str(key)): value for key, value in state.items()}, None)
+    raise UserError(
+        f"{path} holds no state dict, or several. Give a checkpoint of onecard's, or the authors' file as downloaded."
+    )
+
+
+def _state_in(content: Any, depth: int = 3) -> dict[Any, Tensor] | None:
+    """Return the tensors under a usual key, or those of the dict itself, or those of its only part that has any."""
+    if not (depth and isinstance(content, Mapping)):
+        return None
+    own = {key: each for key, each in content.items() if isinstance(each, Tensor) and key != "n_averaged"}  # SWA's
+    parts = {key: state for key, each in content.items() if (state := _state_in(each, depth - 1))}
+    usual = next(filter(None, map(parts.get, _STATE_KEYS)), None)
+    return usual or (own if 2 * len(own) > len(content) else parts.popitem()[1] if len(parts) == 1 else None)
 
 
 def bare_key(key: str) -> str:
@@ -72,7 +82,7 @@ def bare_key(key: str) -> str:
 
 def is_checkpoint(content: Any, path: Path) -> bool:
     """Return whether a file's content is one of our checkpoints or exports. Raise if it is too new or damaged."""
-    if not (isinstance(content, dict) and {"format", "config", "model"} <= content.keys()):
+    if not (isinstance(content, dict) and {"format", "config", "model"} <= content.keys()) or content["format"] == "pt":
         return False
     if content["format"] > CHECKPOINT_FORMAT:
         raise UserError(f"{path} has checkpoint format {content['format']}, from a newer onecard. Upgrade onecard.")

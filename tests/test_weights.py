@@ -58,6 +58,21 @@ def test_weights_load_as_trainers_save_them(key, prefix):
     torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda state: {"best_model": state, "optimizer": {"state": {}}},
+        lambda state: {"model": {"state_dict": state}},
+        lambda state: state | {"epoch": 3},
+        lambda state: {"n_averaged": torch.tensor(2)} | {f"module.{key}": each for key, each in state.items()},
+        lambda state: {"format": "pt", "config": {}, "model": state},
+    ],
+)
+def test_the_only_state_dict_in_a_file_is_found(saved):
+    torch.save(saved(state := dict(network().state_dict())), "theirs.pt")
+    torch.testing.assert_close(read_weights("theirs.pt").tensors, state)
+
+
 def test_of_two_networks_in_one_file_neither_is_guessed():
     torch.save(nn.ModuleDict({"teacher": network(), "student": network()}).state_dict(), "both.pt")
     with pytest.raises(UserError, match="Not in the network: teacher"):

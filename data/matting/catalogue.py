@@ -55,6 +55,6 @@ DATA_SETS = {
         extras="(training_highres|(input|trimap)_(low|high)res)/",
         downloads=_ALPHAMATTING,
     ),
-    "folder": DataSet(_PLAIN, find=find_own, steps=OWN_SPLITS, extras="(^|/)(bgr?|backgrounds?)/"),
+    "folder": DataSet(_PLAIN, find=find_own, steps=OWN_SPLITS),
     "sample": DataSet(largest=(SIDE, SIDE)),
 }

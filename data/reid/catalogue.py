@@ -13,7 +13,7 @@ _TIDYING = leave_out_masks, leave_out_nobody, question_identities
 # Market-1501's boxes and layumi's copy, the other kind of CUHK03's boxes, MSMT17's validation, the lists, and poses.
 _EXTRAS = (
     r"(^|/)(gt_bbox|gt_query|pytorch|(images_)?(detected|labeled)|poses|(mask_)?train(_v2)?/\d{4}(?=/\d{4}_\d{3}_))/"
-    r"|(^|/)(list_(train|val|query|gallery)\.txt|(meta|splits\w*|poses)\.json|cuhk-?03[\w-]*\.mat)$"
+    r"|(^|/)((meta|splits\w*|poses)\.json|cuhk-?03[\w-]*\.mat)$"
 )
 
 

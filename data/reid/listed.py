@@ -18,6 +18,9 @@ def find_listed(tree: Tree, boxes: str) -> list[Row]:
         return _open_reid(tree, parts_of(file)[0])
     if file := tree.first(f"cuhk03_new_protocol_config_{boxes}.mat"):
         return _cuhk(tree, file, _images(tree, file, f"images_{boxes}"))
+    if not (tree.first("list_query.txt") or tree.first(r"(mask_)?train(_v2)?/\d+/\d+_\d+_\d+.*")):
+        return []
+    tree.known.update(dict(tree.find("list_(train|val|query|gallery).txt")))
     # `list_val.txt` is left out, as in the results that are usually compared.
     lists = {found["split"]: file for file, found in tree.find("list_(?P<split>train|query|gallery).txt")}
     return [row for split, file in lists.items() for row in _msmt(tree, file, split)]

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from itertools import filterfalse
 
 from onecard.data.files import spread
 from onecard.data.labels import is_a_mask
@@ -10,11 +11,12 @@ from onecard.data.reid.people import JUNK
 from onecard.data.table import UNUSED, leave_out
 from onecard.data.tree import Row, Tree, parts_of
 from onecard.data.wording import words_in
-from onecard.messages import notice, some
+from onecard.messages import some
 
 _JUNK = re.compile(r"0*-0*1|junk", re.IGNORECASE)
 _NOBODY = re.compile(r"distractors?|unknown", re.IGNORECASE)
 _MOST_KINDS = 32
+_FEW = 12  # places or days. Below more folders than that, many inner ones are tracklets.
 _REMEDY = "Give each person a folder, or state each image's person as its group in data.table=FILE.csv."
 
 
@@ -50,7 +52,7 @@ def question_identities(tree: Tree, rows: list[Row]) -> None:
     """A folder that is taken for a person may be a camera, a split or a day."""
     rows = [row for row in rows if row["split"] in ("train", "val") and f"/{row['group']}/" in f"/{row['image']}"]
     people, inner = sorted({row["group"] for row in rows}), sorted({row.get("camera", "") for row in rows})
-    named = Counter((row["group"], market_name(parts_of(row["image"])[1]).get("group")) for row in rows)
+    named = Counter((row["group"], _person_in(parts_of(row["image"])[1])) for row in rows)
     within = Counter(group for (group, person), count in named.items() if person and count > 1)
     if 2 * len(cameras := list(filter(A_CAMERA.fullmatch, people))) > len(people):
         tree.problems.append(f"In {tree.root}, {some(cameras)} look like cameras, and are no people. {_REMEDY}")
@@ -59,8 +61,13 @@ def question_identities(tree: Tree, rows: list[Row]) -> None:
             f"In {tree.root}, {crowded[0]} is taken for one person, but its files are named as those of "
             f"{within[crowded[0]]:,}. If it is a split, call it train, query or gallery. {_REMEDY}"
         )
-    elif len(inner := [each for each in inner if not each.isdigit()]) > max(len(people), 2):
-        notice(
-            f"In {tree.root}, {some(people, 2)} are taken for identities, and {some(inner, 2)} for cameras. If those "
-            "are the identities, move their folders up a level."
+    elif len(people) < _FEW and max(len(people), 2) < len(inner := list(filterfalse(A_CAMERA.fullmatch, inner))):
+        tree.problems.append(
+            f"In {tree.root}, {some(people, 2)} would be people, and the more numerous {some(inner, 2)} cameras. "
+            + _REMEDY
         )
+
+
+def _person_in(stem: str) -> str | None:
+    found = re.match(r"(?i)(person|subject|p?id)[-_]?\d+", stem)
+    return found[0] if found else market_name(stem).get("group")

@@ -58,6 +58,8 @@ def told_apart(names: list[str]) -> list[str]:
 
 def _below_the_header(path: Path, rows: list[list[str]]) -> list[list[str]]:
     """With the columns that it names as a name, a number or a colour; the colour last, and in the order R, G, B."""
+    if len(named := [row for row in rows if row[0] == "names" and len(row) > 1]) > 1:  # as in YOLO's data.yaml
+        rows = named
     if len(rows) > 1 and len({row[0] for row in rows}) == 1 < min(map(len, rows)):  # the key that JSON has them under
         return _below_the_header(path, [row[1:] for row in rows])
     for at, row in enumerate(rows[:8]):

@@ -1,6 +1,7 @@
 """What the label files of a user's own data set mean: their classes, and each class's number, colour or name."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -93,6 +94,8 @@ class OwnLabels:
         return next(iter(lists.values()), None)
 
     def _fits(self, listed: ClassList) -> bool:
+        if any(name.endswith(".") for name in listed.names):  # sentences
+            return False
         if self.are_shapes:
             return self.values <= set(listed.names)
         return len(listed.names) + (listed.numbers[:1] == [1]) == self._count if self.values else bool(listed.colours)
@@ -111,6 +114,8 @@ class OwnLabels:
         """Return the classes' names, or else one more than the largest label."""
         if self.are_shapes:  # what no shape covers is the background
             names = self.class_list.names if self.class_list else sorted(map(str, self.values))
+            if len({name.strip().lower() for name in names}) < len(names) and self.questions:
+                raise UserError(f"Some of the classes {names} in {self.tree.root} differ only in spelling. Use one.")
             return list(dict.fromkeys([next(filter(_BACKGROUND.fullmatch, names), "background"), *names]))
         if self.class_list:
             return self._numbered(self.class_list, None if self.interprets else False).names
@@ -120,6 +125,12 @@ class OwnLabels:
             raise UserError(
                 f"{top} holds {count - 1}, but all labels have only {len(self.values)} values, so they look like greys "
                 f"for the eye. List each as NAME R G B in {self.tree.root}/classes.txt, or set model.classes={count}."
+            )
+        kinds = Counter(frozenset(each) - {0} for each in self.held.values())
+        if self.questions and count == 2 and kinds[frozenset([255])] > kinds[frozenset([1, 255])] > 0:
+            raise UserError(
+                f"Some masks in {self.tree.root} have 255 as their object, and others have it beside 1, like void. "
+                "Save all objects as 1; or, if 255 is void in all, set model.classes=2."
             )
         if self.questions and self._count_objects():
             raise UserError(

@@ -5,12 +5,12 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -36,11 +36,20 @@ def _images_in(path: Path, changed: int) -> dict[str, tuple[Size, list[Shape]]]:
         return {"": ((content["imageHeight"], content["imageWidth"]), content["shapes"])}
     classes = {each["id"]: each["name"] for each in content["categories"]}
     for each in sorted(content["annotations"], key=lambda each: -(each.get("area") or 0)):  # small ones stay visible
-        shapes[each["image_id"]].append({"label": classes[each["category_id"]], "outline": each["segmentation"]})
+        shapes[str(each["image_id"])].append(
+            {"label": classes[each["category_id"]], "outline": each.get("segmentation")}
+        )
+    if len({str(each["id"]) for each in content["images"]}) < len(content["images"]):
+        raise ValueError("several images have one id")
     return {
-        each["file_name"].replace("\\", "/"): ((each["height"], each["width"]), shapes[each["id"]])
+        _spelt(each["file_name"]): ((each["height"], each["width"]), shapes[str(each["id"])])
         for each in content["images"]
     }
+
+
+def _spelt(path: str) -> str:
+    """One form for what Windows and macOS take for the same path."""
+    return normalize("NFC", path).replace("\\", "/").lower()
 
 
 def shapes_in(path: Path) -> dict[str, tuple[Size, list[Shape]]]:
@@ -54,28 +63,43 @@ def find_coco(tree: Tree) -> list[Row]:
 
     Of several files of its name, it means the one on its path, in its split, or nearest to itself.
     """
-    by_name, rows = defaultdict(list), dict[str, Row]()
+    by_name, rows, drawn, clashes = defaultdict(list), dict[str, Row](), dict[str, object](), dict[str, str]()
     for file in tree:
-        by_name[file.rpartition("/")[2]].append(file)
+        by_name[_spelt(file).rpartition("/")[2]].append(file)
     for file in (each for each in texts_in(tree) if each.lower().endswith(".json")):
         split = split_below(file.split("/"))
-        with suppress(UserError):  # any other JSON is reported as unused
-            for name in filter(None, shapes_in(tree.root / file)):
+        try:
+            images = shapes_in(tree.root / file)
+        except UserError as error:  # any other JSON is reported as unused
+            if isinstance(error.__cause__, ValueError):
+                tree.doubt(file, f"COCO's polygons, but {error.__cause__}")
+            continue
+        if any(shape.get("outline") for _, shapes in images.values() for shape in shapes):
+            for name in images:
                 ranked = (
-                    (each.endswith(name), split_below(each.split("/")[:-1]) == split, commonprefix([each, file]), each)  # noqa: RUF071
+                    (
+                        _spelt(each).endswith(name),
+                        split_below(each.split("/")[:-1]) == split,
+                        commonprefix([each, file]),  # noqa: RUF071
+                        each,
+                    )
                     for each in by_name[name.rpartition("/")[2]]
                 )
                 image = max(ranked, default=[name])[-1]  # one that is missing is reported when it is read
                 own = {"split": split_below([split, *image.split("/")[:-1]]), "group": name_of(image), "key": ""}
-                rows.setdefault(image, own | {"image": image, "labels": file})
+                row = rows.setdefault(image, own | {"image": image, "labels": file})
+                row["split"] = split_below([row["split"], own["split"]])
+                if drawn.setdefault(image, images[name]) != images[name]:
+                    clashes.setdefault(file, f"{file} and {row['labels']} give {image} different shapes.")
+    tree.problems.extend(f"In {tree.root}, {each} Merge them, or name one in data.ignore." for each in clashes.values())
     return sorted(rows.values(), key=lambda row: row["image"])
 
 
 def painted(path: Path, image: Path, numbers: Mapping[str, int], background: int) -> Array:
     """Return an image's shapes as a label map, [H, W]. `numbers` gives each class's label."""
     images = shapes_in(path)
-    tails = (image.as_posix().split("/", at)[-1] for at in range(len(image.parts)))
-    elsewhere = (each for each in images if each.rpartition("/")[2] in (image.name, ""))
+    tails = (_spelt(str(image)).split("/", at)[-1] for at in range(len(image.parts)))
+    elsewhere = (each for each in images if each.rpartition("/")[2] in (_spelt(image.name), ""))
     with holding(path, f"polygons for {image}", f"Each needs an outline, and one of the classes {', '.join(numbers)}."):
         size, shapes = images[next(filter(images.__contains__, chain(tails, elsewhere)), image.name)]
         if math.prod(size) > MOST_PIXELS:
@@ -90,6 +114,8 @@ def painted(path: Path, image: Path, numbers: Mapping[str, int], background: int
 def _coco_mask(outline: Any, size: Size) -> Array:
     if not outline:
         raise ValueError("an object has only a box")
+    if isinstance(outline, list) and 0 < max(chain(*outline)) <= 1:
+        raise ValueError("its points lie between 0 and 1, and must be in pixels")
     if isinstance(outline, list):  # with a point repeated, since pycocotools would take two points for a box
         outline = coco.merge(coco.frPyObjects([each + each[-2:] for each in outline], *size))
     elif isinstance(outline["counts"], list):

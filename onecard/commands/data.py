@@ -12,7 +12,7 @@ from onecard.data.pictures import captioned, grid, shrunk, with_legend
 from onecard.data.seeds import Seeds
 from onecard.messages import UserError, log, user_path
 from onecard.trainer.data_checks import faults_in, problems_in, require_unpacked
-from onecard.trainer.run_folder import TABLE, output_folder, write_table
+from onecard.trainer.run_folder import LAST, TABLE, output_folder, write_table
 from onecard.trainer.setup import prepare
 from onecard.trainer.task.base import Task
 
@@ -46,7 +46,9 @@ def run(args: Namespace) -> dict[str, Any]:
         log.error(problem)
     log.info(f"{len(problems)} problem(s).")
 
-    sheet, table, out = None, None, setup.config.out or f"runs/data_{setup.layers.name}"
+    sheet, table, out = None, None, setup.config.out
+    if not out or (user_path(out) / LAST).exists():  # a run resumes from the table in its folder
+        out = f"runs/data_{setup.layers.name}"
     if setup.task.has_a_table():
         table, stated = output_folder(out) / TABLE, setup.config.data.table
         if not (stated and table.exists() and table.samefile(user_path(stated))):  # which the user may have corrected

@@ -19,6 +19,7 @@ from onecard.models.loading import load_into, unwrapped
 from onecard.step.layout import lay_out
 from onecard.trainer.buffers import load_buffers, remember_buffers
 from onecard.trainer.recipe import freeze_backbone
+from onecard.trainer.run_folder import kept_table
 from onecard.trainer.task.base import Task
 from onecard.trainer.task.datasets import seeded_setup
 from onecard.trainer.task.finding import families, find_task, is_kind_of
@@ -144,7 +145,7 @@ def set_up(
     table: tuple[Path, str] | None = None,
 ) -> Setup:
     """A run that resumes from `checkpoint` and `table` no longer needs the weights that it started from."""
-    config, held_out = layers.config(), None
+    config, held_out, trained = layers.config(), None, None
     task_type, training = find_task(config.task), purpose in ("train", "plan")
     if checkpoint:
         stored = with_todays_keys(flatten(checkpoint["config"]), key_types(layers.schema))
@@ -160,10 +161,14 @@ def set_up(
         weights = replace(weights, settings=weights.settings and migrate(weights.settings, key_types(layers.schema)))
         log.info(f"Weights: {weights.path}")
         layers = _with_settings_of(weights, layers, task_type, training)
-        held_out = None if training else _held_out_by(weights, layers, purpose)
+        if purpose == "eval" and _splits_as_trained(weights, layers):
+            held_out, then = weights.held_out, weights.settings or {}
+            root = user_path(then.get("data.root") or layers.config().data.folder)
+            if then.get("data.tabled") and (not root.exists() or root.samefile(layers.config().data.folder)):
+                trained = kept_table(weights.path.parent) if weights.path.suffix == ".pt" else None
     task = _build_task(task_type, layers.config())
     task.config.check()
-    task.kept_table = table
+    task.kept_table, task.trained_table = table, trained
     if held_out is not None:
         task.hold_out.names = held_out
     if training:
@@ -228,14 +233,13 @@ def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any
     return layers.implying(settings, str(weights.path))
 
 
-def _held_out_by(weights: Weights, layers: Layers, purpose: Purpose) -> list[str] | None:
-    """So that a score is of the samples that the run never saw."""
+def _splits_as_trained(weights: Weights, layers: Layers) -> bool:
+    """Return whether the settings allow a score of the samples that the run never saw."""
     then, now = weights.settings or {}, settings_of(layers.config())
-    if then.get("data.name") != now["data.name"] or purpose != "eval":
-        return None
+    if then.get("data.name") != now["data.name"]:
+        return False
     if changed := [f"{key}={then[key]}" for key in _SPLIT_KEYS if key in then and then[key] != now[key]]:
         notice(
             f"{weights.path} was trained with {changed[0]}, so on the same files this may score samples that it saw."
         )
-        return None
-    return weights.held_out
+    return not changed

@@ -24,6 +24,8 @@ from onecard.data.tree import Tree
 from onecard.data.video import metrics
 from onecard.data.video.masks import read_ids, with_palette
 from onecard.messages import UserError
+from tests.data.test_layouts import task_of
+from tests.gscnn.files import write_folder, write_scene
 from tests.helpers import task_for
 from tests.test_families import RECIPES
 
@@ -399,3 +401,24 @@ def test_mistyped_exif_tags(entry, size):
     exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + entry + resolution_as_text + b"\0\0\0\0"
     Image.new("RGB", (6, 4)).save("photo.jpg", exif=exif)
     assert read_rgb(Path("photo.jpg")).shape[:2] == image_size(Path("photo.jpg")) == size
+
+
+def test_grey_gifs_need_not_hold_every_class():
+    for at, file in enumerate(write_folder("d", 4, (0, 1, 2))):
+        Image.fromarray(np.maximum(np.asarray(Image.open(file)), at % 3)).save(file.with_suffix(".gif"))
+        file.unlink()
+    scenes = task_of("gscnn", "d", "data.val_fraction=0").files["train"]
+    assert [np.unique(each.read()[1]).tolist() for each in scenes] == [[0, 1, 2], [1, 2], [2], [0, 1, 2]]
+
+
+def test_white_that_may_be_an_object_or_void_is_questioned():
+    for at, values in enumerate([(0, 1), (0, 255), (0, 255), (0, 1, 255)]):
+        write_scene(f"d/images/{at}.jpg", f"d/labels/{at}.png", values)
+    with pytest.raises(UserError, match="Save all objects as 1"):
+        task_of("gscnn").files["train"][0].read()
+
+
+def test_the_names_in_yolo_s_yaml_are_a_class_list():
+    write_folder("d", 3)
+    Path("d/data.yaml").write_text("train: images\nnc: 3\nnames:\n  0: sky\n  1: meadow\n  2: lake\n")
+    assert task_of("gscnn").classes.names == ("sky", "meadow", "lake")

@@ -186,10 +186,10 @@ def test_identities_inside_cameras_with_their_masks_beside_them():
     assert sorted((shot.camera, shot.identity) for shot in shots) == list(product("ab", "wxyz"))
 
 
-def test_identities_that_may_be_a_level_deeper_get_a_notice(cli):
+def test_identities_that_may_be_a_level_deeper_are_questioned(cli):
     for day, person in product("12", "xyz"):
         write_image(Path(f"d/day{day}/{person}{day}/0.jpg"), PHOTO)
-    assert "move their folders up" in cli("data", *RECIPES["reid"].words("d")).err
+    assert "day1, day2 would be people" in cli("data", *RECIPES["reid"].words("d"), status=2).err
 
 
 def test_a_run_that_splits_by_position_reads_the_folders_as_it_did():

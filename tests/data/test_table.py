@@ -6,6 +6,7 @@ import json
 import os
 import random
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -268,3 +269,33 @@ def test_a_file_is_read_again_only_if_it_has_changed(monkeypatch):
     os.utime("b", (1, 1))
     assert remembering.twins_among(Path(), "abcd") == {"b": "b", "c": "b"}
     assert read == list("abcb")
+
+
+def test_a_run_keeps_its_table_from_data_and_eval_scores_on_its_split(cli):
+    RECIPES["reid"].write("d", 6)
+    words = (*RECIPES["reid"].words("d"), "batch.size=4", "batch.replicas=1", "out=run")
+    cli("train", *words, "train.max_steps=1")
+    table, scores = Path("run/table.csv").read_bytes(), cli("eval", "weights=run", "--json").json
+    trained = sorted({row["group"] for row in task_of("reid").table.of("train")})
+    Path("d/val.txt").write_text("\n".join(trained[:3]))
+    assert not cli("data", *words, "--json").json["table"].startswith("run/")
+    assert Path("run/table.csv").read_bytes() == table
+    again = cli("eval", "weights=run", "--json")
+    assert (again.json, "split has changed" in again.err) == (scores, True)
+
+
+def test_a_composite_whose_foreground_is_held_out_is_not_trained_on():
+    for split in ("train", "val"):
+        for name in "ab":
+            for folder, file in (("fg", name), ("alpha", name), ("merged", f"{name}_0")):
+                write_person(Path("d", split, folder, f"{file}.png"), f"{split}{name}")
+    shutil.copy("d/val/fg/a.png", "d/train/fg/b.png")
+    assert sides(task_of("dim"))["train/merged/b_0.png"] == "unused"
+    assert sides(task_of("dim"))["train/merged/a_0.png"] == "train"
+
+
+@pytest.mark.parametrize("path", ["{place}/{person:04}/{shot}.png", "{place}/person{person}_{shot}.png"])
+def test_places_are_not_taken_for_people(path):
+    for place, person, shot in product(["door", "hall", "yard"], range(5), range(2)):
+        write_person(Path("d", path.format(place=place, person=person, shot=shot)), person)
+    assert "Give each person a folder" in problems_of("reid")

@@ -67,6 +67,34 @@ def test_boxes_alone_are_refused():
         task_of("gscnn").files["train"][0].read()
 
 
+def edited_coco(change, outline=((6, 4, 16, 4, 16, 10, 6, 10),)):
+    write_coco("a.json", {"0.JPG": "0.jpg", "Mu\u0308ller.jpg": "Müller.jpg"}, outline)
+    change(content := json.loads(Path("d/a.json").read_text()))
+    Path("d/a.json").write_text(json.dumps(content))
+    return task_of("gscnn", "d", "data.val_fraction=0")
+
+
+def test_ids_may_be_text_and_names_spelt_as_other_systems_do():
+    task = edited_coco(lambda coco: [each.update(image_id=str(each["image_id"])) for each in coco["annotations"]])
+    assert [(scene.read()[1] == 2).sum() for scene in task.files["train"]] == [BOX.sum()] * 2
+
+
+def test_repeated_ids_and_points_from_0_to_1_are_refused():
+    with pytest.raises(UserError, match=r"a\.json.*several images have one id"):
+        edited_coco(lambda coco: coco["images"][1].update(id=0)).table.of("train")
+    with pytest.raises(UserError, match="must be in pixels"):
+        edited_coco(len, [[0.1, 0.1, 0.9, 0.1, 0.9, 0.9]]).files["train"][1].read()
+
+
+@pytest.mark.parametrize("right", [16, 20])
+def test_an_image_in_two_files_is_held_out_and_must_have_the_same_shapes(right):
+    write_coco("train.json", {"0.jpg": "0.jpg", "1.jpg": "1.jpg"}, [[6, 4, 16, 4, 16, 10]])
+    write_coco("val.json", {"2.jpg": "2.jpg", "1.jpg": "1.jpg"}, [[6, 4, right, 4, 16, 10]])
+    task = task_of("gscnn")
+    assert [row["image"] for row in task.table.of("train")] == ["0.jpg"]
+    assert ("different shapes" in "".join(task.file_problems())) == (right != 16)
+
+
 def write_labelme(*shapes, place="{}.json"):
     for index in range(2):
         write_image(Path(f"d/{index}.jpg"), photo(index, SIZE))

@@ -16,17 +16,17 @@ from typing import Any, ClassVar
 from onecard.config.schema import Kind, kinds_of
 from onecard.config.typed import settings_of
 from onecard.data import migration
-from onecard.data.archives.reading import stem_of
+from onecard.data.archives.reading import archive_at, stem_of
 from onecard.data.archives.unpacking import RECORDS
 from onecard.data.catalogue import DataSet
-from onecard.data.files import describe, read_text
+from onecard.data.files import IMAGE_SUFFIXES, describe, read_text
 from onecard.data.inventory import HARMLESS, describe_strays
 from onecard.data.lists import split_by_lists
 from onecard.data.results import results_below
 from onecard.data.splits import HoldOut
-from onecard.data.table import UNUSED, Table, leave_out, move, picture_of
+from onecard.data.table import UNUSED, Table, leave_out, move, picture_of, pictures_of
 from onecard.data.tree import Row, Tree, parts_of
-from onecard.messages import UserError, notice, require, some, user_path
+from onecard.messages import UserError, log, notice, notice_once, require, some, user_path
 from onecard.trainer.task.hooks import DataHooks
 from onecard.trainer.task.published import Benchmark
 from onecard.trainer.task.remembering import twins_among
@@ -46,6 +46,7 @@ class TableHooks(DataHooks):
     test_can_validate: ClassVar[bool] = False  # so that nothing is drawn from data that has a test split
     fewest_groups: ClassVar[int] = 1  # on each side of a draw
     kept_table: tuple[Path, str] | None = None  # the file and the text of a run that resumes
+    trained_table: tuple[Path, str] | None = None  # likewise of the run whose weights are scored
 
     @classmethod
     def data_set_of(cls, config: Any) -> DataSet:
@@ -91,6 +92,8 @@ class TableHooks(DataHooks):
                     f"{path} names {len(missing):,} file(s) that are not there: {some(missing, 2)}. Its paths start at "
                     f"data.root, which is {tree.root}."
                 )
+            if both := sorted({row["group"] for row in table.of("train")} & {row["group"] for row in table.of("val")}):
+                notice(f"{path} has {some(both, 2)} in both train and val. If those are the same, scores will flatter.")
         else:
             assert self.layout.find
             table = Table(tree.root, self.file_columns, self.name_columns, self.layout.find(tree, data))
@@ -112,7 +115,7 @@ class TableHooks(DataHooks):
     @cached_property
     def twins(self) -> dict[str, str]:
         """For each picture that is identical to another, the first of them."""
-        pictures = dict.fromkeys(map(picture_of, self.found.of(*self.table_splits)))
+        pictures = dict.fromkeys(file for row in self.found.of(*self.table_splits) for file in pictures_of(row))
         twins = twins_among(self.tree.root, pictures)
         if len(twins) == len(pictures) and len(set(twins.values())) == 1:
             notice(f"All pictures in {self.tree.root} are one and the same file, so no score on them means anything.")
@@ -126,7 +129,17 @@ class TableHooks(DataHooks):
             self.keep_twins_apart(self.found)
             self.draw_validation(self.found)
             self.keep_twins_apart(self.found)
+        if self.trained_table:
+            self._split_as_trained(self._stated(*self.trained_table))
         return self.found
+
+    def _split_as_trained(self, then: Table) -> None:
+        """Give the samples that a run trained or validated on those splits, whatever has been listed since."""
+        splits = {tuple(map(row.get, self.file_columns)): row["split"] for row in then.of("train", "val")}
+        for row in self.found.rows:
+            if (split := splits.get(tuple(map(row.get, self.file_columns)), row["split"])) != row["split"]:
+                notice_once(f"The split has changed since training. Samples in {then.root} keep the one that they had.")
+                row["split"] = split
 
     def rows_of(self, split: str) -> list[Row]:
         """Return a split's rows. Where nothing is held out, validation takes those of training."""
@@ -218,6 +231,7 @@ class TableHooks(DataHooks):
             return None
         if missing:
             notice(f"{len(missing):,} file(s) of the run's table have gone, such as {min(missing)}.")
+        log.info(f"The samples are those of the run's own {self.kept_table[0]}.")
         table.rows = rows
         return table
 
@@ -234,8 +248,16 @@ class TableHooks(DataHooks):
         return stem is not None and bool(
             any(each.is_named(name) for each in self.layout.downloads)
             or (tree.root / RECORDS / f"{stem}.json").exists()
-            or tree.first(f"{re.escape(stem)}(/.*)?/.*")
+            or (tree.first(f"{re.escape(stem)}(/.*)?/.*") and self._has_a_member_of(tree.root / file))
         )
+
+    def _has_a_member_of(self, path: Path) -> bool:
+        """Return whether an archive's first image is on disk. One that cannot be read here is taken at its name."""
+        with suppress(UserError):
+            for member in archive.members() if (archive := archive_at(path)) else ():
+                if parts_of(member.name)[2] in IMAGE_SUFFIXES:
+                    return bool(self.tree.first(re.escape(member.name.rpartition("/")[2])))
+        return True
 
     def _inside(self, path: str) -> list[str]:
         """Return a path as it is called below `data.root`, if it lies there."""
