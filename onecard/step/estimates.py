@@ -18,6 +18,9 @@ from onecard.step.explanations import Trace, why_it_does_not_fit
 from onecard.step.plans import planned
 from onecard.step.rehearsal import Rehearsal
 
+# Times the largest tensor. What leaves the card leaves gaps that are too small for it: 3.6 were measured for FD-GAN.
+_LOST_IN_GAPS = 4
+
 
 class Estimate(NamedTuple):
     """One way to run a call. Sizes are in bytes. Work, seconds and `moved` are for all its repeats in a step."""
@@ -48,7 +51,7 @@ def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> E
     footprint, plain = Footprint(rehearsal.eager.peak, rehearsal.kept), eager_estimate(rehearsal, rates)
     for graph in (*(trace.graph for trace in rehearsal.earlier_traces), rehearsal.pending.graph):
         footprint.add(graph_needs(graph))
-    waste = plain.reserved.total - plain.peak
+    waste = max(plain.reserved.total - plain.peak, _LOST_IN_GAPS * footprint.needs.tensor)
     peak = min(budget.card, budget.reserved - waste) if budget.reserved else budget.card
     offloading = footprint.offloading(peak - rehearsal.fixed, budget.host, rates)
     if not (offloading and offloading.excess):
