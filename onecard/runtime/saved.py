@@ -103,6 +103,7 @@ class SavedTensors:
         self._waiting, self._leaving, self._away = (weakref.WeakKeyDictionary[_Memory, None]() for _ in range(3))
         self._limit = self._excess = self._smallest = self._largest = self._between_looks = self._until_a_look = 0
         self._waste = 0  # the bytes that have turned out to be lost in small gaps, beyond the headroom
+        self._slack = 0  # that fetching ahead leaves below the limit, or the next gradients would send its tensors back
         self._overlap = True
         self._stream: Any = None
 
@@ -120,6 +121,7 @@ class SavedTensors:
         with LOCK:
             _watch_data()
             self._limit = self._level() + room - plan.headroom - self._waste
+            self._slack = min(plan.headroom, (room - plan.headroom) // 3)
             self._smallest, self._largest = plan.smallest, plan.largest
             self._between_looks, self._until_a_look = int(_BETWEEN_LOOKS * room), 0
             self._excess = plan.excess + self._waste * bool(plan.excess) - sum(each.size for each in self._leaving)
@@ -212,7 +214,7 @@ class SavedTensors:
     def _fetch_ahead(self) -> None:
         """Start the copies back that there is room for. What left last is needed first."""
         gaps, self._until_a_look = self._gaps(), self._between_looks
-        room = self._limit - self._level() + sum(map(len, gaps))
+        room = self._limit - self._slack - self._level() + sum(map(len, gaps))
         with suppress(torch.OutOfMemoryError):  # no other gap holds it yet
             while self._away:
                 latest, _ = self._away.popitem()
