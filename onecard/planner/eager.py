@@ -91,11 +91,13 @@ class Footprint:
         peak: Of the eager step.
         kept: What cannot be offloaded for all of the call: the gradients, and tensors that the loop keeps.
         rise: How far the loss and the backward pass raise the peak, after the call has returned.
+        can_retry: Whether such a call can be taken again, so that a bolder guess at its needs costs nothing.
     """
 
     peak: int = 0
     kept: int = 0
     rise: int = 0
+    can_retry: bool = False
     needs: Needs = Needs()  # noqa: RUF009 (it is immutable)
 
     def add(self, more: Needs) -> None:
@@ -131,6 +133,7 @@ class Footprint:
         smallest = next(
             (size for size, part in zip(sizes, below, strict=True) if part > (1 - share) * needs.by_size.total()), 0
         )
-        smallest = min(int(min(1, scale) * smallest), room // 1024)  # the larger ones may not be those that are saved
+        # The larger ones may not be those that are saved, so the bound is low where a call cannot be taken again.
+        smallest = min(int(min(1, scale) * smallest), room // (256 if self.can_retry else 1024))
         largest = int(scale * needs.tensor) * (_SURELY_FITS * needs.tensor > headroom)
         return Offloading(excess, headroom, smallest, largest, sum(passes) + waits, waits)

@@ -41,7 +41,7 @@ class Transfer:
     def finish(self) -> Tensor:
         """Hand over the copy. The caller then lets go of the transfer, and with it of the source."""
         if self.done is not None:
-            torch.accelerator.current_stream(self.done.device).wait_event(self.done)
+            torch.accelerator.current_stream(self.done.device.index).wait_event(self.done)
         return self.copy
 
 
@@ -58,7 +58,7 @@ class OffloadBufferPool:
     @property
     def size(self) -> int:
         """All its bytes."""
-        return sum(map(len, self.buffers))
+        return sum(each.nbytes for each in self.buffers)
 
     @property
     def free(self) -> int:
@@ -145,7 +145,7 @@ class Offloader:
             _copy(transfer)
             return transfer
         stream = self._streams.get(direction) or self._streams.setdefault(direction, torch.Stream(self.device))
-        stream.wait_stream(torch.accelerator.current_stream(self.device))
+        stream.wait_stream(torch.accelerator.current_stream(self.device.index))
         with stream:
             _copy(transfer)
         transfer.done = stream.record_event()

@@ -136,7 +136,7 @@ class SavedTensors:
         return in_use(self.device) if self.device.type == "cuda" else self.on_card
 
     def _current_stream(self) -> Any:
-        return torch.accelerator.current_stream(self.device) if self.device.type == "cuda" else None
+        return torch.accelerator.current_stream(self.device.index) if self.device.type == "cuda" else None
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> Saved:

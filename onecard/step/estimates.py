@@ -48,7 +48,7 @@ def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> E
     """Price ordinary autograd with the earliest saved tensors in RAM. Return None if that may not fit."""
     if budget.card is None or not rehearsal.may_offload:
         return None
-    footprint, plain = Footprint(rehearsal.eager.peak, rehearsal.kept), eager_estimate(rehearsal, rates)
+    footprint, plain = Footprint(rehearsal.eager.peak, rehearsal.kept, can_retry=True), eager_estimate(rehearsal, rates)
     for graph in (*(trace.graph for trace in rehearsal.earlier_traces), rehearsal.pending.graph):
         footprint.add(graph_needs(graph))
     waste = max(plain.reserved.total - plain.peak, _LOST_IN_GAPS * footprint.needs.tensor)

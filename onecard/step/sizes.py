@@ -35,7 +35,6 @@ class KnownSize(Footprint):
     Attributes:
         held: The bytes that wait for backward when it returns.
         reserved: Those of the allocator, if they have been counted.
-        can_retry: Whether such a call can be taken again, so that a bolder guess at its needs costs nothing.
         is_plain: Whether its plans have needed no saving.
         is_complete: Whether its backward pass has been seen, or it has none.
         may_offload: Whether its code allows hooks on the saved tensors.
@@ -47,7 +46,6 @@ class KnownSize(Footprint):
     shapes: Shapes = ()
     held: int = 0
     reserved: int = 0
-    can_retry: bool = False
     is_plain: bool = True
     is_complete: bool = False
     may_offload: bool = True
