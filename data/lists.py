@@ -81,7 +81,8 @@ def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = No
 
 def _index(rows: list[Row], is_new: bool) -> NamedBy:
     """A sample goes by the ends of its files' paths, or by the name of its video, person or folder."""
-    by_file, by_group, known = defaultdict(list), defaultdict(list), dict[tuple[str, ...], list[Row]]()
+    by_file, by_group = (defaultdict[tuple[str, ...], list[Row]](list) for _ in range(2))
+    known: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
         paths = [key_of(cell) for column, cell in row.items() if "." in cell and column not in ("group", "bg")]
         ends = {path[-at:] for path in paths for at in range(2, 8 if is_new else 3)}

@@ -254,6 +254,13 @@ class GraphBuilder:
             self.backend.compute(self, [value])
             return _strided(whole(value), tensor.tensor_spec)
 
+    def _no_more_than(self, tensor: Placeholder) -> Placeholder:
+        """Return a small view of a large value as a copy, so that reading it leaves the rest in pieces."""
+        base, like = tensor.lazy_storage.value, tensor.tensor_spec
+        if base and self.backend.is_large(base.spec.nbytes) and 2 * like.numel < base.spec.numel:
+            return self.holding(*self.apply(torch.ops.aten.clone.default, tensor))
+        return tensor
+
     def materialize(self, tensor: Placeholder) -> Tensor:
         """Give a placeholder and its views real memory for good, and return a real tensor in that memory."""
         with LOCK, unrecorded():

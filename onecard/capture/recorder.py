@@ -242,13 +242,6 @@ class Session(GraphBuilder):
             return result
         return tree_map_only(Tensor, lambda each: self._deferred_again(each, reals.values()), result)
 
-    def _no_more_than(self, tensor: Placeholder) -> Placeholder:
-        """Return a small view of a large value as a copy, so that reading it leaves the rest in pieces."""
-        base, like = tensor.lazy_storage.value, tensor.tensor_spec
-        if base and self.backend.is_large(base.spec.nbytes) and 2 * like.numel < base.spec.numel:
-            return self.holding(*self.apply(aten.clone.default, tensor))
-        return tensor
-
     def _deferred_again(self, result: Tensor, inputs: Any) -> Tensor:
         """Turn a result into a placeholder, so that what follows is recorded and it can be offloaded."""
         is_plain = type(result) is Tensor and is_strided(result) and result.device == self.device

@@ -163,8 +163,9 @@ def set_up(
         layers = _with_settings_of(weights, layers, task_type, training)
         if purpose == "eval" and _splits_as_trained(weights, layers):
             held_out, then = weights.held_out, weights.settings or {}
-            root = user_path(then.get("data.root") or layers.config().data.folder)
-            if then.get("data.tabled") and (not root.exists() or root.samefile(layers.config().data.folder)):
+            here = layers.config().data.folder
+            root = user_path(then.get("data.root") or str(here))
+            if then.get("data.tabled") and (not root.exists() or root.resolve() == here.resolve()):
                 trained = kept_table(weights.path.parent) if weights.path.suffix == ".pt" else None
     task = _build_task(task_type, layers.config())
     task.config.check()
