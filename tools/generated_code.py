@@ -21,7 +21,7 @@ from onecard.bench.network_task import plan_call, setup_for, source_of
 from onecard.capture.norm_formulas import FORMULAS
 from onecard.capture.specs import CPU, spec
 from onecard.device.precision import Precision
-from onecard.planner.search import Plan
+from onecard.planner.plan import Plan
 from onecard.runtime.fused import FusedFunction
 from onecard.runtime.segments import SegmentFunction
 from onecard.step.plans import planned

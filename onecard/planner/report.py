@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from onecard.messages import gib, some
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Plan
+from onecard.planner.plan import Plan
 
 _MOST_LAYERS = 12
 

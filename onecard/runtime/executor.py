@@ -20,8 +20,8 @@ from onecard.capture.specs import HALVES, SMALL
 from onecard.capture.values import Stored, Value, break_copy_on_write
 from onecard.planner.eager import Needs, graph_needs
 from onecard.planner.placement import Piece
+from onecard.planner.plan import Plan
 from onecard.planner.program import Instruction, Var
-from onecard.planner.search import Plan
 from onecard.runtime.compilation import Compilation
 from onecard.runtime.fused import FusedFunction
 from onecard.runtime.offloading import Offloader, Transfer

@@ -17,7 +17,8 @@ from onecard.capture.values import LOCK, Value, break_copy_on_write
 from onecard.messages import UserError, gib
 from onecard.planner.budget import Budget, Idle
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Options, Plan, Planner
+from onecard.planner.plan import Plan
+from onecard.planner.search import Options, Planner
 from onecard.runtime.ahead import RunAhead
 from onecard.runtime.executor import Executable, Execution
 from onecard.runtime.loans import guard_snapshots

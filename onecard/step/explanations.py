@@ -8,8 +8,8 @@ from onecard.capture.graph import Graph, Recording
 from onecard.capture.origins import Origin
 from onecard.messages import gib
 from onecard.planner.budget import Budget
+from onecard.planner.plan import Plan
 from onecard.planner.program import Action, Instruction
-from onecard.planner.search import Plan
 
 _ANY_RAM = 2**50
 _MOST_SEARCHED = 100  # instructions

@@ -30,8 +30,8 @@ from onecard.device.reserving import PeakMeter, allocator_retries, in_use, withi
 from onecard.messages import UserError, gib
 from onecard.planner.allocator import allocated
 from onecard.planner.budget import Budget
+from onecard.planner.plan import Plan
 from onecard.planner.report import savings_in_words
-from onecard.planner.search import Plan
 from onecard.runtime.executor import Executable
 from onecard.step.backend import ScheduledBackend
 from onecard.step.reports import CallReport

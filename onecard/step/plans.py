@@ -13,7 +13,8 @@ from onecard.capture.graph import Call, Graph
 from onecard.device.cache import Entry
 from onecard.planner.budget import Budget
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Options, Plan, Planner
+from onecard.planner.plan import Plan
+from onecard.planner.search import Options, Planner
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.executor import Executable
 

@@ -16,7 +16,8 @@ from onecard.capture import signatures
 from onecard.capture.values import snapshot
 from onecard.planner.allocator import MIB, Reserved
 from onecard.planner.placement import Strategy
-from onecard.planner.search import Plan, Planner
+from onecard.planner.plan import Plan
+from onecard.planner.search import Planner
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.state import device_state
 from tests.helpers import assert_same_tensors, gradients_of, guest_of, relative_error
