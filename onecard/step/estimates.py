@@ -18,7 +18,7 @@ from onecard.step.explanations import Trace, why_it_does_not_fit
 from onecard.step.plans import planned
 from onecard.step.rehearsal import Rehearsal
 
-# Times the largest tensor. What leaves the card leaves gaps that are too small for it: 3.6 were measured for FD-GAN.
+# Times the largest tensor. What leaves the card leaves gaps that are too small for it: up to 3.6 were seen.
 _LOST_IN_GAPS = 4
 
 
