@@ -77,5 +77,5 @@ class Counted(Store):
 class Sparse(DMMNetTask):
     """Also trains on frames without proposals, which the published sampling leaves out."""
 
-    def store(self, root):
-        return Counted(root / "proposals")
+    def store(self, tree):
+        return Counted(tree.root / "proposals")
