@@ -1,4 +1,8 @@
-"""The regular stream: the paper's WiderResNet-38, a dilated ResNet, or any other network of timm's."""
+"""The regular stream: the paper's WiderResNet-38, a dilated ResNet, or any other network of timm's.
+
+A ResNet's stem, enlarged to the image's size, feeds the shape stream. `layer1` feeds the decoder, and `layer2` to
+`layer4` feed the gates.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
