@@ -19,7 +19,7 @@ from onecard.step.plans import planned
 from onecard.step.rehearsal import Rehearsal
 
 # Times the largest tensor. What leaves the card leaves gaps that are too small for it: up to 3.6 were seen.
-_LOST_IN_GAPS = 4
+_LOST_IN_GAPS = 3.75
 
 
 class Estimate(NamedTuple):
@@ -51,7 +51,7 @@ def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> E
     footprint, plain = Footprint(rehearsal.eager.peak, rehearsal.kept, can_retry=True), eager_estimate(rehearsal, rates)
     for graph in (*(trace.graph for trace in rehearsal.earlier_traces), rehearsal.pending.graph):
         footprint.add(graph_needs(graph))
-    waste = max(plain.reserved.total - plain.peak, _LOST_IN_GAPS * footprint.needs.tensor)
+    waste = max(plain.reserved.total - plain.peak, int(_LOST_IN_GAPS * footprint.needs.tensor))
     peak = min(budget.card, budget.reserved - waste) if budget.reserved else budget.card
     offloading = footprint.offloading(peak - rehearsal.fixed, budget.host, rates)
     if not (offloading and offloading.excess):
