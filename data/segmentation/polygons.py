@@ -39,8 +39,9 @@ def _images_in(path: Path, changed: int) -> dict[str, tuple[Size, list[Shape]]]:
         shapes[str(each["image_id"])].append(
             {"label": classes[each["category_id"]], "outline": each.get("segmentation")}
         )
-    if len({str(each["id"]) for each in content["images"]}) < len(content["images"]):
-        raise ValueError("several images have one id")
+    for key in ("id", "file_name"):  # or an image would get another's shapes
+        if len({_spelt(str(each[key])) for each in content["images"]}) < len(content["images"]):
+            raise ValueError(f"several images have one {key}")
     return {
         _spelt(each["file_name"]): ((each["height"], each["width"]), shapes[str(each["id"])])
         for each in content["images"]
@@ -72,7 +73,7 @@ def find_coco(tree: Tree) -> list[Row]:
             images = shapes_in(tree.root / file)
         except UserError as error:  # any other JSON is reported as unused
             if isinstance(error.__cause__, ValueError):
-                tree.doubt(file, f"COCO's polygons, but {error.__cause__}")
+                tree.doubt(file, f"JSON that cannot be used ({error.__cause__})")
             continue
         if any(shape.get("outline") for _, shapes in images.values() for shape in shapes):
             for name in images:

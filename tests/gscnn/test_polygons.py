@@ -82,6 +82,8 @@ def test_ids_may_be_text_and_names_spelt_as_other_systems_do():
 def test_repeated_ids_and_points_from_0_to_1_are_refused():
     with pytest.raises(UserError, match=r"a\.json.*several images have one id"):
         edited_coco(lambda coco: coco["images"][1].update(id=0)).table.of("train")
+    with pytest.raises(UserError, match=r"a\.json.*several images have one file_name"):
+        edited_coco(lambda coco: coco["images"][1].update(file_name="0.JPG")).table.of("train")
     with pytest.raises(UserError, match="must be in pixels"):
         edited_coco(len, [[0.1, 0.1, 0.9, 0.1, 0.9, 0.9]]).files["train"][1].read()
 
