@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import filterfalse
 from operator import countOf
+from typing import NamedTuple
 from unicodedata import normalize
 
 from onecard.data.files import IMAGE_SUFFIXES, read_rows
@@ -60,7 +61,7 @@ def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = No
         for file in own:
             held_before = len(listed) - countOf(listed.values(), "train")
             with suppress(UserError):  # it is no text, and is reported with the other files that nothing uses
-                for split, named in _lines_of(tree, file, named_by, len(train) * is_new):
+                for split, named in _splits_in(tree, file, named_by, len(train), is_new and bool(train)):
                     if split == "train" or all(row["split"] != split for row in named):  # else folders say the same
                         listed |= {
                             row["group"]: split
@@ -107,56 +108,74 @@ def _index(rows: list[Row], is_new: bool) -> NamedBy:
     return named_by
 
 
-def _lines_of(tree: Tree, file: str, named_by: NamedBy, samples: int) -> list[tuple[str, list[Row]]]:
+class _Line(NamedTuple):
+    """A line of a file that may be a list."""
+
+    entry: str  # which may name samples
+    split: str  # that the line itself names, if any
+    words: list[str]
+
+
+def _splits_in(tree: Tree, file: str, named_by: NamedBy, training: int, is_strict: bool) -> list[tuple[str, list[Row]]]:
     """Return each line's split and samples. The tree learns whether the file is sound, or what is wrong with it.
 
     Args:
-        samples: How many are in training so far, or 0 if the file is not to be questioned.
+        training: How many samples are in training so far.
+        is_strict: Whether to look inside a line's one cell too, and to question what else the lines hold.
     """
     own, cells = split_named(parts_of(file)[1]), read_rows(tree.root / file)
     if is_coco := {"images", "annotations"} <= {line[0] for line in cells if line}:
         cells = [line for line in cells if line[0] == "images"]
-    words = [line[0].split() if samples and len(line) == 1 else line for line in cells]
-    said = [next(filter(None, map(split_named, filter(str.isalpha, line))), "") for line in words]
-    entries = list(zip(said, _column_of_names(cells, named_by, bool(samples)), words, strict=True))
-    found = [(split, entry, line) for split, entry, line in entries if named_by(entry)]
-    lines = [(own or split, named_by(entry)) for split, entry, _ in found if own or split]
-    header = [] if not found or entries[0] == found[0] else entries.pop(0)[2][1:]
-    strays = [entry for split, entry, _ in entries if (own or split) and not named_by(entry)]
-    changes = any(all(row["split"] not in (split, UNUSED) for row in named) for split, named in lines)
-    splits = {split for split, _, _ in found}
-    # What the lines without a split have beside samples and their numbers, such as a score or a class's name.
-    rest = [x for split, entry, line in found for x in line if not (split or x.isdigit() or x in entry or named_by(x))]
-    rest = [] if is_coco or not samples else list(filter(None, rest))
+    lines = _lines_in(cells, named_by, is_strict)
+    found = [line for line in lines if named_by(line.entry)]
+    header = lines.pop(0).words[1:] if found and lines[0] != found[0] else []
 
-    if not own and 2 * len(lines) <= len(found):
-        doubt, lines = f"it names {len(found):,} sample(s) and no split, like an annotation. Call a split val.txt", []
-    elif rest and all(entry.isdigit() for _, entry, _ in found):
-        doubt, lines = "its numbers may be samples, or epochs or classes. In a list, name the files", []
+    listed = [(own or line.split, named_by(line.entry)) for line in found if own or line.split]
+    strays = [line.entry for line in lines if (own or line.split) and not named_by(line.entry)]
+    changes = any(all(row["split"] not in (split, UNUSED) for row in named) for split, named in listed)
+    splits = {line.split for line in found}
+    remarks = _remarks_in(found, named_by) if is_strict and not is_coco else []
+
+    if not own and 2 * len(listed) <= len(found):
+        doubt, listed = f"it names {len(found):,} sample(s) and no split, like an annotation. Call a split val.txt", []
+    elif remarks and all(line.entry.isdigit() for line in found):
+        doubt, listed = "its numbers may be samples, or epochs or classes. In a list, name the files", []
     elif own == "train" and {"val", "test"} & {*splits, *(split_named(each) for each in header if "." not in each)}:
         doubt = "a list for training with a column for other splits, so call it splits.csv"
-    elif rest and (len(lines) < samples / 2 if own == "train" else not own and len(splits) < 3):
-        doubt = f"a list or an annotation, with [{rest[0]}] in place of a split"
-    elif not lines or (changes and len(strays) > len(lines)):
-        doubt = f"a list for a split, but it names {len(lines) or 'no'} sample(s), and has [{some(strays, 2)}]"
+    elif remarks and (len(listed) < training / 2 if own == "train" else not own and len(splits) < 3):
+        doubt = f"a list or an annotation, with [{remarks[0]}] in place of a split"
+    elif not listed or (changes and len(strays) > len(listed)):
+        doubt = f"a list for a split, but it names {len(listed) or 'no'} sample(s), and has [{some(strays, 2)}]"
     else:
         tree.known.add(file)
-        log.info(f"{tree.root / file} lists the split of {len(lines):,} name(s).")
+        log.info(f"{tree.root / file} lists the split of {len(listed):,} name(s).")
         if strays and changes:
             notice(f"{len(strays):,} line(s) of {tree.root / file} name no sample here: {some(strays, 2)}.")
-        return lines
+        return listed
     if own or found:
         tree.doubt(file, doubt)
-    return lines
+    return listed
 
 
-def _column_of_names(rows: list[list[str]], named_by: NamedBy, is_new: bool) -> list[str]:
+def _lines_in(cells: list[list[str]], named_by: NamedBy, is_strict: bool) -> list[_Line]:
+    words = [line[0].split() if is_strict and len(line) == 1 else line for line in cells]
+    splits = (next(filter(None, map(split_named, filter(str.isalpha, line))), "") for line in words)
+    return list(map(_Line, _column_of_names(cells, named_by, is_strict), splits, words))
+
+
+def _remarks_in(lines: list[_Line], named_by: NamedBy) -> list[str]:
+    """Return what the lines without a split have beside samples and numbers, such as a score or a class's name."""
+    words = ((word, line.entry) for line in lines if not line.split for word in line.words)
+    return [word for word, entry in words if not (word.isdigit() or word in entry or named_by(word))]
+
+
+def _column_of_names(rows: list[list[str]], named_by: NamedBy, is_strict: bool) -> list[str]:
     """Of whole lines, cells and words, those that name the most samples. Of equals, the most exact are taken."""
 
     def merit(entries: list[str]) -> tuple[int, ...]:
         are_row_numbers = entries[-2:] in ([str(len(rows) - back - 1), str(len(rows) - back)] for back in range(3))
         exactness = -sum(map(len, map(named_by, entries))), -sum(map(str.isdigit, entries))
-        return len(set(filter(named_by, entries))), not are_row_numbers, *exactness * is_new
+        return len(set(filter(named_by, entries))), not are_row_numbers, *exactness * is_strict
 
     words = [re.split(r"[\s,;]+", " ".join(row).strip()) for row in rows]
     width = min(8, max(map(len, words), default=0))
