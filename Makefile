@@ -21,8 +21,8 @@ test: $(READY)
 	$(BIN)/python $(ON_THE_STAND_IN) -m pytest -m "cuda and not full" -n 2
 
 test-full: $(READY)
-	$(BIN)/python -m pytest -n 2
-	$(BIN)/python $(ON_THE_STAND_IN) -m pytest -m cuda -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python $(ON_THE_STAND_IN) -m pytest -m cuda -n 2 --dist worksteal
 
 # The runtime's tests under another torch, in an environment of its own: make test-torch TORCH=2.11
 test-torch: OTHER := $(VENV)-torch-$(TORCH)

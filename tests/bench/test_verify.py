@@ -1,13 +1,17 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 
-from onecard.bench.comparison import Result, errors_of
+from onecard.bench.comparison import Comparison, Planned, Result, errors_of
+from onecard.commands import verify
 from onecard.device import host
 from tests.standin import CONFIG
 
 PRESETS = [f"{name}_1gpu" for name in ("gscnn", "reid", "psmnet", "dim", "fdgan_stage2", "fdgan_stage3", "dmmnet")]
+BF16 = "memory.precision=bf16", "memory.host=12GB"
+KEPT = {}
 LARGER = ("--config", CONFIG, "model.width=16", "data.crop=[32,32]", "memory.precision=bf16")
 
 
@@ -33,18 +37,47 @@ def test_a_broken_saving_is_caught(cli, monkeypatch):
     assert min(result.json["gradient_error"], result.json["buffer_error"]) > 1e-3
 
 
+@pytest.fixture(scope="module", params=PRESETS)
+def preset(request):
+    """pytest runs one preset's tests in a row."""
+    yield request.param
+    KEPT.clear()
+
+
+@pytest.fixture
+def verified_plan(cli, monkeypatch, preset):
+    """Verify the preset for a card, and return its plan. What no plan changes takes minutes, and is done once."""
+
+    def once(key, compute, *arguments):
+        if (preset, key) not in KEPT:
+            KEPT[preset, key] = compute(*arguments)
+        return KEPT[preset, key]
+
+    def result(self, trick, own=Comparison.result):
+        return own(self, trick) if isinstance(trick, Planned) else once(type(trick), own, self, trick)
+
+    monkeypatch.setattr(Comparison, "result", result)
+    monkeypatch.setattr(verify, "normalisation_fault", partial(once, "normalisation", verify.normalisation_fault))
+
+    def run(card, *others):
+        report = cli("verify", "--config", preset, f"memory.card={card}", *BF16, *others, "--json").json
+        assert max(report["gradient_error"], report["buffer_error"]) <= 1e-9 < report["accumulation_error"]
+        assert report["plan"]["fits"]
+        return report["plan"]
+
+    return run
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("preset", PRESETS)
-def test_each_family_s_fused_plan_agrees(cli, preset):
-    assert verified_plan(cli, preset, "4GB", "memory.compile=true", "memory.step=scheduled")["fused"]
+def test_each_family_s_fused_plan_agrees(verified_plan):
+    assert verified_plan("4GB", "memory.compile=true", "memory.step=scheduled")["fused"]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("card", ["4GB", "8GB"])
-@pytest.mark.parametrize("preset", PRESETS)
-def test_the_published_steps_on_small_cards(cli, monkeypatch, preset, card):
+def test_the_published_steps_on_small_cards(verified_plan, monkeypatch, card):
     monkeypatch.setattr(host, "recording_seconds", lambda: 60e-6)  # the host for which these targets are set
-    plan = verified_plan(cli, preset, card)
+    plan = verified_plan(card)
     tensors, reserved, ratio = {"4GB": (2.8, 3.1, 1.15), "8GB": (6.4, 7.1, 1.05)}[card]
     assert plan["train_peak_bytes"] <= tensors * 2**30
     assert plan["reserved_bytes"] <= reserved * 2**30
@@ -54,27 +87,18 @@ def test_the_published_steps_on_small_cards(cli, monkeypatch, preset, card):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("preset", "gib"), [("psmnet_1gpu", 0.5), ("dim_1gpu", 0.65), ("reid_1gpu", 0.5), ("gscnn_1gpu", 2.3)]
+    ("preset", "gib"),
+    [("gscnn_1gpu", 2.3), ("reid_1gpu", 0.5), ("psmnet_1gpu", 0.5), ("dim_1gpu", 0.65)],
+    indirect=["preset"],
 )
-def test_the_least_memory(cli, preset, gib):
-    assert verified_plan(cli, preset, "min")["train_peak_bytes"] <= gib * 2**30
-
-
-def verified_plan(cli, preset, card, *others):
-    settings = f"memory.card={card}", "memory.precision=bf16", "memory.host=12GB", *others
-    report = cli("verify", "--config", preset, *settings, "--json").json
-    assert max(report["gradient_error"], report["buffer_error"]) <= 1e-9 < report["accumulation_error"]
-    assert report["plan"]["fits"]
-    return report["plan"]
+def test_the_least_memory(verified_plan, gib):
+    assert verified_plan("min")["train_peak_bytes"] <= gib * 2**30
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("preset", PRESETS)
 def test_4_gb_also_holds_without_expandable_segments_as_on_windows(cli, monkeypatch, preset):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
-    plan = cli(
-        "plan", "--config", preset, "memory.card=4GB", "memory.precision=bf16", "memory.host=12GB", "--json"
-    ).json
+    plan = cli("plan", "--config", preset, "memory.card=4GB", *BF16, "--json").json
     assert plan["fits"]
     assert plan["reserved_bytes"] <= 3.1 * 2**30
 
@@ -87,9 +111,9 @@ def test_group_norm_is_counted_in_float32_as_a_card_runs_it(cli):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("preset", ["dmmnet_1gpu", "fdgan_stage2_1gpu", "fdgan_stage3_1gpu"])
-def test_the_largest_steps_fit_8_gb_in_fp32(cli, preset):
-    plan = cli("plan", "--config", preset, "memory.card=8GB", "memory.precision=fp32", "--json").json
+@pytest.mark.parametrize("name", ["dmmnet_1gpu", "fdgan_stage2_1gpu", "fdgan_stage3_1gpu"])
+def test_the_largest_steps_fit_8_gb_in_fp32(cli, name):
+    plan = cli("plan", "--config", name, "memory.card=8GB", "memory.precision=fp32", "--json").json
     assert plan["fits"]
     assert plan["flops_ratio"] <= 1.4
 
