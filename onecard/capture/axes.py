@@ -20,7 +20,8 @@ from onecard.capture.specs import TensorSpec
 
 Labels = Sequence[Hashable | None]  # of a tensor's first axes
 Specs = Sequence[TensorSpec]
-IN_BLOCKS = GROUPS, _ROWS, _COLUMNS = "groups", "rows", "columns"  # axes of unequal lengths, cut into as many blocks
+GROUPS, _ROWS, _COLUMNS = "groups", "rows", "columns"
+IN_BLOCKS = GROUPS, _ROWS, _COLUMNS  # axes of unequal lengths, cut into as many blocks
 _POINTWISE_CONVOLUTION = {"stride": 1, "padding": 0, "output_padding": 0}
 _LITTLE = 4  # a tensor has at least this many times what its indices pick
 _NONE, _MEAN = 0, 1  # in the `reduction` argument of ATen's losses

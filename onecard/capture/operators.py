@@ -208,12 +208,13 @@ class Dispatched(Operator):
         return self._splits[key]
 
     def _split(self, axes: Axes, position: int, cut: Cut, samples: int) -> Split | None:
+        """Carry one tensor's cut over to all axes with the same label. Return None if some tensor does not allow it."""
         tensors, count = (*self.inputs, *self.outputs), len(self.inputs)
         labels = [list(each) for each in (*axes.inputs[:count], *axes.outputs)]
         label = labels[position][cut.axis] if cut.axis < len(labels[position]) else None
         if label is None or (label == GROUPS and self.arguments["groups"] % samples):
             return None
-        cuts: list[Any] = []
+        cuts: list[Any] = []  # a Cut or a Merge; None for a tensor that is passed whole; False where it is impossible
         for index, (tensor, own) in enumerate(zip(tensors, labels, strict=False)):
             if tensor is None or label not in own:
                 cuts.append(None if tensor is None or index < count else axes.merge or False)

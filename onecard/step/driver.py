@@ -17,7 +17,8 @@ A call runs in one of three ways:
 
 The driver takes the quickest that fits, with the host's time counted. It knows that either from the earlier calls of
 the same kind, in `sizes.py`, or from a rehearsal, which `choose` weighs. After a rehearsal, a fused step that is
-clearly quicker also wins over an eager one that fits.
+clearly quicker also wins over an eager one that fits. Settings such as `chunk` and `tile`, and a BatchNorm over several
+replicas, rule the eager ways out.
 """
 
 import gc
@@ -112,7 +113,7 @@ class Driver:
             memory.needs_schedule or spans_replicas or forced
         )
         self._needs_check = memory.self_check
-        self._chosen: dict[Hashable, Strategy | Offloading | None] = {}
+        self._chosen: dict[Hashable, Strategy | Offloading | None] = {}  # by `adopt`; others are decided per call
         self._sizes: dict[Hashable, KnownSizes] = defaultdict(KnownSizes)
         self._forces_chosen = self._is_tightened = False
 
@@ -135,7 +136,7 @@ class Driver:
         if self._is_always_eager:
             return Way()
         is_lazy = any(isinstance(each, Placeholder) and each.lazy_storage.value for each in inputs)
-        if way := self._unrecorded(sizes, shapes, fixed, may_hook=not (is_lazy or has_saved_tensors_hooks())):
+        if way := self._eager_way(sizes, shapes, fixed, may_hook=not (is_lazy or has_saved_tensors_hooks())):
             return way
         if self._needs_check and self.device.type == "cuda":
             self._needs_check, backend.options = False, replace(backend.options, **checked_kernels(self.device))
@@ -173,8 +174,10 @@ class Driver:
         budget = self.backend.budget_for(None)
         return (budget.card or 0) - budget.fixed - self.backend.state.idle()[1] - fixed
 
-    def _unrecorded(self, sizes: KnownSizes, shapes: Shapes, fixed: int, may_hook: bool) -> Way | None:
+    def _eager_way(self, sizes: KnownSizes, shapes: Shapes, fixed: int, may_hook: bool) -> Way | None:
         """Return an eager way, if earlier calls show that it fits and that no plan would be quicker.
+
+        Each earlier call is a `KnownSize`. This one is likely `scale` times as large, and at most `bound` times.
 
         Args:
             may_hook: False if others have hooks on the saved tensors, or if all that follows from an input is recorded.
@@ -186,8 +189,8 @@ class Driver:
         taken, may_hook = budget.card - room, may_hook and self._allows_offloading
         for size, scale, bound in likely:
             # A guess at a larger size is left to the hooks where they can serve, since they see how much is saved.
-            is_left = bound > 1 and may_hook and size.may_offload and size.held
-            if self._allows_eager and size.is_plain and bound < math.inf and not is_left:
+            is_for_the_hooks = bound > 1 and may_hook and size.may_offload and size.held
+            if self._allows_eager and size.is_plain and bound < math.inf and not is_for_the_hooks:
                 tensors = taken + int(bound * size.peak) + backend.after(int(bound * size.held))
                 if budget.holds(tensors, taken + int(bound * size.reserved)):
                     backend.peak = max(backend.peak, tensors)

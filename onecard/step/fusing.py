@@ -31,8 +31,8 @@ class Fusing:
     """Whether a model may be fused, and how long it may still compile.
 
     Attributes:
-        granted: The seconds that it need not earn. Infinity demands that every graph is compiled. With None, none is,
-            and fused kernels run as their parts.
+        granted: The seconds of compiling that it need not earn. With 0, each graph must earn its own. Infinity demands
+            that every graph is compiled. With None, none is, and fused kernels run as their parts.
     """
 
     is_on: bool = False

@@ -23,6 +23,7 @@ LAYERS = {
     "amax": lambda x: x + x.amax(1, keepdim=True),
     "in place": lambda x: x.clone().abs_(),
 }
+RUNS_NOW = "an operator that is not recorded, and so ends a graph: see `runs_now` in capture/table.py"
 
 
 def run_whole(layer):
@@ -30,8 +31,9 @@ def run_whole(layer):
     plain = small(Apply(layer))
     ours = onecard.wrap(copy.deepcopy(plain), chunk=2)
     assert_same_step(ours, plain, images(side=6), lambda model, x: model(x).sin().sum())
-    outside = re.findall(r"^v[v\d, ]+ = (\w+)\(", onecard.explain(ours, quiet=True), re.MULTILINE)
-    return set(outside) - {"statistics", "fill", "view"}
+    listing = onecard.explain(ours, quiet=True)
+    outside = set(re.findall(r"^v[v\d, ]+ = (\w+)\(", listing, re.MULTILINE)) - {"statistics", "fill", "view"}
+    return outside | ({RUNS_NOW} if "# Graph 3" in listing else set())
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -41,3 +43,7 @@ def test_the_chunks_do_not_join(name):
 
 def test_they_do_where_samples_mix():
     assert "flip" in run_whole(lambda x: x.flip(0))
+
+
+def test_and_at_an_operator_that_is_not_recorded():
+    assert RUNS_NOW in run_whole(lambda x: x + torch.linalg.cross(x[:, :3], x[:, 1:], dim=1).sum(1, keepdim=True))

@@ -84,7 +84,7 @@ def assert_exact_in_any_way(seed, monkeypatch, device):
         return self._offloading(offloading, room) if may_hook and rng.random() < 0.8 else None
 
     monkeypatch.setattr(Executable, "compilation", lambda *_: Compilation([], []))
-    monkeypatch.setattr(Driver, "_unrecorded", any_way)
+    monkeypatch.setattr(Driver, "_eager_way", any_way)
     assert_exact(seed, monkeypatch, device, is_unruly=True)
 
 
