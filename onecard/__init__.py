@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onecard.messages import UserError
-from onecard.versions import require_tested_torch
+from onecard.versions import require_supported_torch
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,7 +44,7 @@ if not (Path(__file__).parent / "models").is_dir():
 def __getattr__(name: str) -> Any:
     """On first use, so that `onecard --help` does not wait for torch."""
     if module := _MODULES.get(name):
-        require_tested_torch()
+        require_supported_torch()
         return getattr(importlib.import_module(f"onecard.{module}"), name)
     raise AttributeError(f"module 'onecard' has no attribute '{name}'")
 
@@ -65,6 +65,7 @@ def load_model(
     Raises:
         UserError: The config or the weights are at fault; the message says how.
     """
+    require_supported_torch()
     # Imported here so that `onecard --help` does not wait for torch.
     from onecard.trainer.setup import prepare
 

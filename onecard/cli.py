@@ -18,7 +18,7 @@ from tqdm import tqdm
 from onecard import __version__
 from onecard.device.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.messages import UserError, log
-from onecard.versions import require_tested_torch
+from onecard.versions import require_supported_torch
 
 COMMANDS = {
     "train": "train a preset or a config file; also under torchrun",
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None, run: Callable[[argparse.Namespace], 
     # With --json nothing else may reach standard output, not even a library's print.
     with redirect_stdout(sys.stderr if args.json else stdout), _console(is_main_process):
         try:
-            require_tested_torch()
+            require_supported_torch()
             module = "onecard.train" if args.command == "train" else f"onecard.commands.{args.command}"
             result = (run or importlib.import_module(module).run)(args)
         except UserError as error:

@@ -69,9 +69,9 @@ def _on_a_typical_host(monkeypatch):
     monkeypatch.setattr(host, "recording_seconds", lambda: cards.TYPICAL.rates.recording)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _with_imports_frozen():
-    """Every plan ends with a collection, which would otherwise go through all the objects of torch and timm."""
+@pytest.fixture(autouse=True)
+def _with_old_objects_frozen():
+    """Planning and retrying collect garbage, and would go through all that imports and earlier tests have left."""
     gc.collect()
     gc.freeze()
 

@@ -32,18 +32,32 @@ def every_plan(presets: Sequence[str]) -> Iterator[Check]:
         yield Check(preset, "bf16", size, "cuda", way, name, expandable)
 
 
-def run_check(check: Check) -> dict[str, Any]:
-    """Run a check in a process of its own: with values if it compares gradients, and otherwise at full size without."""
-    if check.card is None and check.way in (UNFUSED, FUSED):
-        mode, context, function = "parts", multiprocessing.get_context("spawn"), on_card.run_check
-    else:
-        mode, context, function = "dry", multiprocessing.get_context("forkserver"), _without_values
-        context.set_forkserver_preload([__name__, "tests.card.timeline"])  # which spares each check the imports
-    variables = environment(mode) | {
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1"
-    }  # or an import may start CUDA before the fork
+def run_check(check: Check, finds_races: bool = False) -> dict[str, Any]:
+    """Run a check in a process of its own: with values if it compares gradients, and otherwise at full size without.
+
+    Args:
+        finds_races: Look for them at full size too. That costs the host time, so the estimate is then not judged.
+    """
+    has_values = check.card is None and check.way in (UNFUSED, FUSED)
+    mode = "parts" if has_values else "races" if finds_races else "dry"
+    # A server spares each check the imports, and keeps the mode that it was started in.
+    context = multiprocessing.get_context("forkserver" if mode == "dry" else "spawn")
+    context.set_forkserver_preload([__name__, "tests.card.timeline"])
+    variables = environment(mode) | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}  # or an import starts CUDA before the fork
     with patch.dict(os.environ, variables), ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, replace(check, rates=check.rates or "rtx3060")).result()
+        return pool.submit(on_this_card, replace(check, rates=check.rates or "rtx3060"), mode).result()
+
+
+def on_this_card(check: Check, mode: str) -> dict[str, Any]:
+    """Run and judge a check, in a process that is on the stand-in."""
+    from tests.card.driver import counters
+
+    metrics = on_card.run_check(check) if mode == "parts" else _without_values(check)
+    if counters.races:  # which no gradient shows, since copies happen at once here
+        metrics["fault"] = f"{counters.races} accesses raced"
+    elif check.card and not metrics["fault"]:
+        metrics["fault"] = fault_in(metrics, judges_time=mode == "dry")
+    return metrics
 
 
 def _without_values(check: Check) -> dict[str, Any]:
@@ -57,18 +71,18 @@ def _without_values(check: Check) -> dict[str, Any]:
         seconds = timeline.simulate(step, rates, steps=2)
         return {"step_seconds": seconds.step, "host_seconds": seconds.host, "pinned_bytes": counters.pinned}
 
-    metrics = on_card.run_check(check, simulated, has_values=False)
-    return metrics | {"fault": metrics["fault"] or (_fault_in(metrics) if check.card else None)}
+    return on_card.run_check(check, simulated, has_values=False)
 
 
-def _fault_in(metrics: dict[str, Any]) -> str | None:
+def fault_in(metrics: dict[str, Any], judges_time: bool = True) -> str | None:
     """Judge one of our plans. Nothing else is using this card, so it has no excuse."""
     if "step_seconds" not in metrics:
         return metrics["note"]
+    estimate = metrics["estimated_step_seconds"]
     faults = {
         "it ran out of memory": metrics["refusals"],
         "the allocator retried": metrics["retries"],
         "it reserved more than its budget": metrics["reserved_bytes"] > metrics["budget_bytes"],
-        "the estimate is too low": metrics["estimated_step_seconds"] < _LEAST_ESTIMATE * metrics["step_seconds"],
+        "the estimate is too low": judges_time and estimate < _LEAST_ESTIMATE * metrics["step_seconds"],
     }
     return ", and ".join(words for words, holds in faults.items() if holds) or None

@@ -10,7 +10,7 @@ from onecard.bench import on_card
 from onecard.capture import norm
 from onecard.planner.budget import Budget
 from tests.standin import CONFIG
-from tools import gpu_check
+from tools import gpu_check, simulated
 
 WORDS = ["--device", "cpu", str(CONFIG)]
 
@@ -82,3 +82,18 @@ def test_without_a_card_or_a_stand_in_it_says_so(capsys, monkeypatch):
     monkeypatch.setenv("PATH", "")
     assert gpu_check.main([]) == 0
     assert "nothing was checked" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({}, None),
+        ({"refusals": 1}, "it ran out of memory"),
+        ({"retries": 1}, "the allocator retried"),
+        ({"reserved_bytes": 101}, "it reserved more than its budget"),
+        ({"estimated_step_seconds": 0.84}, "the estimate is too low"),
+    ],
+)
+def test_a_plan_on_the_stand_in_is_judged_by_its_figures(change, fault):
+    memory = {"refusals": 0, "retries": 0, "reserved_bytes": 100, "budget_bytes": 100}
+    assert simulated.fault_in(memory | {"estimated_step_seconds": 0.85, "step_seconds": 1} | change) == fault

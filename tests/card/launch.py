@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -32,9 +33,14 @@ def why_not():
         return "needs Linux"
     if missing := [tool for tool in ("g++", "gcc", "nm") if not shutil.which(tool)]:
         return f"needs {missing[0]}"
-    if not all(folder.is_dir() for folder in HEADERS):
+    # The headers stay behind when pip replaces torch with another build.
+    if not all(folder.is_dir() for folder in HEADERS) or not _cuda_of_torch().startswith("13."):
         return "needs the default build of torch, which is for CUDA 13"
     return None
+
+
+def _cuda_of_torch():
+    return runpy.run_path(str(PACKAGES / "torch/version.py"))["cuda"] or ""
 
 
 def environment(mode="values", mib=12288, capability=86):

@@ -108,10 +108,21 @@ def test_an_allocator_that_keeps_retrying_gets_a_tighter_plan(cli, monkeypatch):
 @pytest.mark.parametrize("preset", quick_only(gpu_check.SYSTEMS, "dim_1gpu"))
 def test_a_published_step_holds_on_4_gb(preset, way, expandable):
     """`python -m tools.gpu_check --every-plan` takes all presets and sizes, and also judges the estimate."""
-    metrics = simulated.run_check(gpu_check.Check(preset, "bf16", "4GB", "cuda", way, expandable=expandable))
+    check = gpu_check.Check(preset, "bf16", "4GB", "cuda", way, expandable=expandable)
+    metrics = simulated.run_check(check, finds_races=expandable)
+    assert "raced" not in (metrics["fault"] or "")
     assert (metrics.get("retries"), metrics.get("refusals")) == (0, 0), metrics
     assert 2 * GIB < metrics["allocated_bytes"] < metrics["reserved_bytes"]
     assert metrics["reserved_bytes"] <= metrics["budget_bytes"] or preset == gpu_check.RESNET  # wrap sets no cap
+
+
+@pytest.mark.parametrize("races", [0, 3])
+def test_a_race_is_a_check_s_fault_although_its_gradients_are_right(stand_in, monkeypatch, races):
+    monkeypatch.setattr(simulated.on_card, "run_check", lambda check: {"fault": None})
+    stand_in.races = races
+    fault = simulated.on_this_card(gpu_check.Check(str(CONFIG), "fp32", None, "cuda"), "parts")["fault"]
+    stand_in.races = 0
+    assert fault == ("3 accesses raced" if races else None)
 
 
 @pytest.mark.full

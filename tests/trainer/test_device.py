@@ -18,7 +18,7 @@ from onecard.messages import UserError
 from onecard.trainer.device import choose_precision, open_device
 from onecard.trainer.wheels import InstalledCard, _advice
 from onecard.trainer.world import World
-from onecard.versions import TESTED
+from onecard.versions import SUPPORTED
 from tests.helpers import ROOT
 
 CU130 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
@@ -212,9 +212,11 @@ def test_an_untested_torch_is_refused_by_name(cli, monkeypatch, version):
     assert f"torch {version} is not supported" in cli("plan", "--config", "psmnet_1gpu", status=2).err
     with pytest.raises(UserError, match=r"2\.11 to 2\.14.*pip install"):
         onecard.wrap(torch.nn.Linear(2, 2))
+    with pytest.raises(UserError, match="is not supported"):
+        onecard.load_model("reid_1gpu")
 
 
-def test_the_package_allows_the_tested_versions_and_no_others():
+def test_the_package_allows_the_supported_versions_and_no_others():
     wanted = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
     (allowed,) = (each.specifier for each in map(Requirement, wanted) if each.name == "torch")
-    assert tuple(allowed.filter(f"{major}.{minor}" for major in (2, 3) for minor in range(40))) == TESTED
+    assert tuple(allowed.filter(f"{major}.{minor}" for major in (2, 3) for minor in range(40))) == SUPPORTED

@@ -1,4 +1,5 @@
 import gc
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ import pytest
 import torch
 
 from onecard.device.budgets import card_budget
-from onecard.device.cards import GIB
+from onecard.device.cards import GIB, TYPICAL
 from onecard.device.precision import Precision
 from onecard.messages import UserError
 from onecard.planner.budget import Budget
@@ -197,3 +198,17 @@ def test_a_ragged_input_and_two_updates_are_scheduled_too():
     )
     assert len(least.savings.schedules) == 2
     assert least.train_peak < 0.7 * eager.train_peak
+
+
+def test_where_the_host_is_the_limit_more_chunks_take_as_much_longer_as_their_launches():
+    rates = replace(TYPICAL.rates, recording=1.0)  # so slow that the card only waits
+
+    def plan(chunk):
+        setup = prepare(str(CONFIG), [*LARGER, "batch.size=12", f"memory.chunk={chunk}"], "plan")
+        card = replace(TYPICAL, rates=rates)
+        return make_plan(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(GIB, GIB), card)
+
+    few, many = plan(2), plan(1)
+    assert many.work.launches > 1.2 * few.work.launches
+    assert many.seconds - few.seconds == pytest.approx((many.work.launches - few.work.launches) * rates.launch)
+    assert few.seconds > 1.5 * few.work.launches * rates.launch  # and recording comes on top
