@@ -70,10 +70,11 @@ def _on_a_typical_host(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _with_old_objects_frozen():
+def _with_old_objects_frozen(monkeypatch):
     """Planning and retrying collect garbage, and would go through all that imports and earlier tests have left."""
     gc.collect()
     gc.freeze()
+    monkeypatch.setattr(gc, "freeze", lambda: None)  # or a run's network would stay, and take the next tests' memory
 
 
 @pytest.fixture(autouse=True)

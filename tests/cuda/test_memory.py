@@ -15,7 +15,7 @@ from onecard.trainer.device import open_device
 from onecard.trainer.evaluation import evaluator_for
 from onecard.trainer.setup import prepare
 from onecard.trainer.world import World
-from tests.helpers import assert_same_tensors, checkpoint, quick_only, start
+from tests.helpers import assert_same_tensors, checkpoint, quick_only
 from tests.standin import CONFIG
 from tools import gpu_check, simulated
 
@@ -126,13 +126,17 @@ def test_a_race_is_a_check_s_fault_although_its_gradients_are_right(stand_in, mo
 
 
 @pytest.mark.full
-def test_gpu_check_sets_the_stand_in_s_figures_beside_the_counts():
-    start("-m", "tools.gpu_check", "--every-plan", "--minutes", 0.05, "dim_1gpu").communicate()
+def test_gpu_check_sets_the_stand_in_s_figures_beside_the_counts(monkeypatch):
+    checks = [gpu_check.Check("dim_1gpu", "bf16", "4GB", "cuda", way) for way in ("fused", "unfused")]
+    monkeypatch.setattr(simulated, "every_plan", lambda presets: checks)
+    gpu_check.main(["--every-plan"])
     report = json.loads(Path("runs/gpu-check/report.json").read_text())
-    first = report["checks"][0]
+    scheduled, offloading = report["checks"]
     assert report["about"]["is_stand_in"]
-    assert first["allocated_bytes"] == pytest.approx(first["counted_bytes"], rel=0.05)
-    assert min(first[key] for key in ("reserved_bytes", "pinned_bytes", "step_seconds", "estimated_step_seconds")) > 0
+    assert scheduled["allocated_bytes"] == pytest.approx(scheduled["counted_bytes"], rel=0.05)
+    assert offloading["allocated_bytes"] <= offloading["counted_bytes"]  # which is a limit for the eager step
+    figures = "reserved_bytes", "pinned_bytes", "step_seconds", "estimated_step_seconds"
+    assert min(row[key] for row in report["checks"] for key in figures) > 0
     assert "Nothing here has run on a GPU" in Path("runs/gpu-check/report.md").read_text()
 
 
