@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 import onecard
 from onecard.bench.trial import random_batch, random_model
 from onecard.data.images import normalise, read_rgb
-from onecard.data.stereo.layouts import find_kitti
-from onecard.data.stereo.pair import read_pair
+from onecard.data.stereo.layouts import KITTI_2015
+from onecard.data.stereo.pair import Pair, read_pair
 from onecard.data.stereo.transforms import pad_top_right
 from onecard.models.gscnn.canny import canny_map
 from onecard.models.psmnet.volume import cost_volume
@@ -85,7 +85,8 @@ def test_the_trained_psmnet_keeps_its_error(cli, samples):
     runtime, folder = pytest.importorskip("onnxruntime"), samples / "psmnet"
     (weights,) = (each for each in (folder / "weights").iterdir() if each.suffix != ".md")
     cli("export", "--config", "psmnet_1gpu", f"weights={weights}", "model.align_corners=true", "out=net.onnx")
-    *views, truth = read_pair(find_kitti(folder, "kitti2015")[0])
+    files = (folder / "kitti2015/training" / each / "000046_10.png" for each in KITTI_2015[:3])
+    *views, truth = read_pair(Pair("kitti", *files))
     height, width = truth.disparity.shape
     left, right = (pad_top_right(normalise(each), padded_size((height, width)))[None] for each in views)
     (found,) = runtime.InferenceSession("net.onnx").run(None, {"left": left, "right": right})

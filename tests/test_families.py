@@ -55,7 +55,7 @@ RECIPES = {
         "fdgan_stage3_1gpu",
         fdgan.write_posed,
         "0",
-        (*fdgan.TINY, "batch.replicas=1"),
+        (*fdgan.TINY, "batch.replicas=1", "batch.size=64"),  # a plan for 256 on the CPU would need 10 GiB of free RAM
     ),
     "dmmnet": Recipe("dmmnet_1gpu", dmmnet.write_folder, "frames", dmmnet.TINY),
 }

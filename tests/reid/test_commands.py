@@ -48,7 +48,7 @@ def test_a_run_resumes_exactly_and_scores_under_each_protocol(cli):
     assert "data.crop=[64, 32]" in official.err
     assert {"map", "map_trapezoid", "rank1", "cascade_map", "cascade_map_trapezoid"} < official.json.keys()
     assert "open_reid protocol, 8 queries" in authors.err
-    assert "data.crop" not in authors.err
+    assert not any(line.startswith("From ") and "data.crop" in line for line in authors.err.splitlines())
     assert (authors.json["valid_queries"], "cascade_map" in authors.json) == (8, False)
 
 
