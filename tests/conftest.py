@@ -3,6 +3,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -69,12 +70,13 @@ def _on_a_typical_host(monkeypatch):
     monkeypatch.setattr(host, "recording_seconds", lambda: cards.TYPICAL.rates.recording)
 
 
-@pytest.fixture(autouse=True)
-def _with_old_objects_frozen(monkeypatch):
-    """Planning and retrying collect garbage, and would go through all that imports and earlier tests have left."""
+@pytest.fixture(autouse=True, scope="module")
+def _with_imports_frozen():
+    """Every plan ends with a collection, which would otherwise go through all the objects of torch and timm."""
     gc.collect()
     gc.freeze()
-    monkeypatch.setattr(gc, "freeze", lambda: None)  # or a run's network would stay, and take the next tests' memory
+    with patch.object(gc, "freeze", lambda: None):  # or a run's network would stay, and take the next tests' memory
+        yield
 
 
 @pytest.fixture(autouse=True)

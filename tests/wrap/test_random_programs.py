@@ -1,6 +1,7 @@
 """Random programs under random plans equal plain autograd in float64. Each run of operations gets another plan."""
 
 import copy
+import gc
 import random
 
 import pytest
@@ -25,6 +26,13 @@ def results_of(model, loops, x):
         leaf = (x + step).requires_grad_()
         found |= {f"result {step}": loop(model, leaf).detach().clone(), f"input {step}": leaf.grad}
     return found | gradients_of(model) | dict(model.named_buffers()) | {"next draw": torch.rand(1, device=x.device)}
+
+
+@pytest.fixture(autouse=True)
+def _with_earlier_programs_frozen(freeze=gc.freeze):
+    """Thousands of them fill the caches, which every retry's collection would go through."""
+    gc.collect()
+    freeze()
 
 
 @pytest.mark.parametrize("seed", quick_only(range(1500), *range(100), 562, 763, 1465))
