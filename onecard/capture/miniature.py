@@ -27,6 +27,8 @@ def real_results(call: Dispatched, numbers: Sequence[Any]) -> Sequence[Any] | No
     `call.outputs` has what fake tensors say, which stands wherever the miniature shows nothing.
     """
     dtypes = {each.dtype for each in call.inputs}
+    if call.name == "convolution" and len(dtypes) > 1:  # which fake tensors let pass in torch 2.11
+        return None
     is_tuned = call.op.overloadpacket in flop_registry and all(each.is_floating_point for each in dtypes)  # by size
     given = {each for each in tree_leaves(call.arguments) if type(each) is int and each > 3}
     # A fault on a card ends the process, and a kernel that has no rule might trust its indices or its sizes.
