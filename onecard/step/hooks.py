@@ -39,6 +39,7 @@ NOT_DATA_PARALLEL = (
 
 @dataclass
 class _OutermostCall:
+    guest: Guest
     frame: FrameType
     modules: list[nn.Module]  # that are running
     contexts: ExitStack = field(default_factory=ExitStack)
@@ -89,7 +90,8 @@ def _enter(guest: Guest, name: str, is_block: bool, module: nn.Module, args: Any
         raise UserError(NOT_DATA_PARALLEL)
     if FSDP_MARK in vars(module):  # whose weights look ordinary while it runs
         raise UserError(NOT_SHARDED)
-    if call and call.modules[0] is module and all(each is not call.frame for each, _ in traceback.walk_stack(None)):
+    may_be_new = call and (call.modules[0] is module or call.guest is not guest)
+    if call and may_be_new and all(each is not call.frame for each, _ in traceback.walk_stack(None)):
         call.contexts.close()  # Ctrl-C ends a call without running its hooks
         call = _thread.call = None
     if call:
@@ -97,7 +99,7 @@ def _enter(guest: Guest, name: str, is_block: bool, module: nn.Module, args: Any
     else:
         frames = (each for each, _ in traceback.walk_stack(sys._getframe()))
         frame = next(each for each in frames if MODULE_CALL_VARIABLE in each.f_code.co_freevars or each.f_back is None)
-        call = _thread.call = _OutermostCall(frame, [module])
+        call = _thread.call = _OutermostCall(guest, frame, [module])
         call.session, call.end = guest.open(module, (args, kwargs), call.contexts, is_the_model=not name)
     enter_module(call.session, name, is_block)
     if call.session and _skips_padding(module, args, kwargs):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import onecard
 from onecard.planner.counter import Counter
 from tests.helpers import assert_same_tensors, gradients_of
-from tests.wrap.steps import any_loss, assert_exact_in_chunks, assert_same_step, images, pair, small
+from tests.wrap.steps import Apply, any_loss, assert_exact_in_chunks, assert_same_step, images, pair, small
 
 
 def two_views(model, x):
@@ -171,3 +171,20 @@ def test_precision_follows_the_caller_s_autocast():
         outputs = [model(images().float()) for model in (ours, plain)]
     assert outputs[0].dtype == torch.bfloat16
     torch.testing.assert_close(*outputs, atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("is_built_anew", [False, True])
+def test_after_ctrl_c_in_a_call_the_next_is_scheduled_again(is_built_anew):
+    presses = [KeyboardInterrupt]
+
+    def interrupted(x):
+        if presses:
+            raise presses.pop()
+        return x
+
+    model = onecard.wrap(small(Apply(interrupted)), chunk=2)
+    with pytest.raises(KeyboardInterrupt):
+        model(images())
+    model = onecard.wrap(small(), chunk=2) if is_built_anew else model  # as when a notebook's cell is run again
+    model(images()).sum().backward()
+    assert "chunks of 2" in repr(model)
