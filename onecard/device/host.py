@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from onecard._torch import FakeTensorMode
 from onecard.capture.builder import Backend
 from onecard.capture.graph import extract
 from onecard.capture.modes import recording
@@ -29,6 +30,8 @@ def recording_seconds() -> float:
     entry = Entry("hosts", (platform.node(), platform.python_version()))
     if stored := entry.read():
         return json.loads(stored)
+    with FakeTensorMode():  # without a GPU, torch 2.11 crashes once the first thread to enter this has ended
+        pass
     # A new thread has none of the caller's modes, autocast or default device. Anomaly detection holds for all threads.
     with ThreadPoolExecutor(1) as thread, torch.autograd.set_detect_anomaly(False):
         seconds = float(f"{_IN_A_REAL_STEP * min(thread.map(_record_a_step, range(_ROUNDS))):.2g}")
