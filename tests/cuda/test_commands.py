@@ -1,5 +1,7 @@
 """The commands on a card: each family's step, half precision, stopping and resuming, and the use of the weights."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -117,6 +119,8 @@ def test_a_run_moves_between_the_card_and_the_cpu(cli):
 
 @pytest.mark.stand_in
 def test_the_loader_goes_on_when_no_ram_can_be_pinned(cli, stand_in):
+    while gc.collect():  # or earlier runs' pinned tensors would be freed meanwhile, and make room
+        pass
     torch._C._host_emptyCache()
     stand_in.most_pinned = stand_in.pinned + 1024  # enough for `.item()`
     assert "would pin no more" in cli("train", "--config", CONFIG, "device=cuda", "train.max_steps=1", "out=run").err
