@@ -47,6 +47,10 @@ class World:
         if self.size == 1:
             yield
             return
+        # Imported later, as torch._dynamo would, its default arguments keep the group for ever. gloo's threads then
+        # outlive the interpreter, and abort the process if they still have a tensor to free.
+        import torch.distributed.nn  # noqa: F401
+
         # Beside NCCL, gloo carries the Python objects, so that they take no memory on the card.
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")
         yield

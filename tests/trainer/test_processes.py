@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, assert_same_tensors, checkpoint, finish, logged, quick_only, start, torchrun
+from tests.helpers import ROOT, TORCHRUN, assert_same_tensors, checkpoint, finish, logged, quick_only, start, torchrun
 from tests.standin import CONFIG
 
 # The last batch has 2 samples, which leaves a third process without a replica.
@@ -47,6 +47,19 @@ def test_two_nodes_resume_without_a_shared_disk(cli):
 
     assert_same_result("node0", "alone")
     assert not Path("node1").exists()
+
+
+def test_the_process_group_is_gone_before_python_ends():
+    """Or one of gloo's threads may abort a process that has finished its work."""
+    Path("job.py").write_text(
+        "import weakref, torch\n"
+        "from onecard.trainer.world import World\n"
+        "with World.from_environment().connected(torch.device('cpu')):\n"
+        "    group = weakref.ref(torch.distributed.group.WORLD)\n"
+        "    import torch._dynamo\n"
+        "assert group() is None\n"
+    )
+    finish(start(*TORCHRUN, "--nproc-per-node=2", "job.py"))
 
 
 def test_more_processes_than_replicas_are_refused(cli, monkeypatch):
