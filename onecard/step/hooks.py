@@ -90,8 +90,7 @@ def _enter(guest: Guest, name: str, is_block: bool, module: nn.Module, args: Any
         raise UserError(NOT_DATA_PARALLEL)
     if FSDP_MARK in vars(module):  # whose weights look ordinary while it runs
         raise UserError(NOT_SHARDED)
-    may_be_new = call and (call.modules[0] is module or call.guest is not guest)
-    if call and may_be_new and all(each is not call.frame for each, _ in traceback.walk_stack(None)):
+    if call and _has_ended(call.frame):
         call.contexts.close()  # Ctrl-C ends a call without running its hooks
         call = _thread.call = None
     if call:
@@ -105,6 +104,14 @@ def _enter(guest: Guest, name: str, is_block: bool, module: nn.Module, args: Any
     if call.session and _skips_padding(module, args, kwargs):
         call.unwatched[module] = hidden = no_function_modes()
         hidden.__enter__()
+
+
+def _has_ended(frame: FrameType) -> bool:
+    try:
+        frame.clear()  # which a running frame refuses. That is quicker than to look for it on the stack.
+    except RuntimeError:
+        return False
+    return True
 
 
 def _skips_padding(module: nn.Module, args: Any, kwargs: Any) -> bool:

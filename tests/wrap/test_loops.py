@@ -173,8 +173,8 @@ def test_precision_follows_the_caller_s_autocast():
     torch.testing.assert_close(*outputs, atol=0.05, rtol=0.05)
 
 
-@pytest.mark.parametrize("is_built_anew", [False, True])
-def test_after_ctrl_c_in_a_call_the_next_is_scheduled_again(is_built_anew):
+@pytest.mark.parametrize("then", ["the same", "a part", "a new one"])
+def test_after_ctrl_c_in_a_call_the_next_is_scheduled_again(then):
     presses = [KeyboardInterrupt]
 
     def interrupted(x):
@@ -182,9 +182,9 @@ def test_after_ctrl_c_in_a_call_the_next_is_scheduled_again(is_built_anew):
             raise presses.pop()
         return x
 
-    model = onecard.wrap(small(Apply(interrupted)), chunk=2)
+    model = onecard.wrap(nn.Sequential(Apply(interrupted), small()), chunk=2)
     with pytest.raises(KeyboardInterrupt):
         model(images())
-    model = onecard.wrap(small(), chunk=2) if is_built_anew else model  # as when a notebook's cell is run again
-    model(images()).sum().backward()
+    model = onecard.wrap(small(), chunk=2) if then == "a new one" else model  # as when a notebook's cell is run again
+    (model[1] if then == "a part" else model)(images()).sum().backward()
     assert "chunks of 2" in repr(model)
