@@ -1,7 +1,7 @@
 """Choosing which kept values stay on the card and which go to host RAM, and counting the memory and time of that.
 
 Early layers make values faster than the link carries them, so the copies queue up, and are followed turn by turn.
-Activations use the gradients' memory until backward needs it.
+Activations use the gradients' memory until backward needs it, and again while finished gradients wait in RAM.
 """
 
 from collections import defaultdict

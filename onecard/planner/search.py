@@ -226,6 +226,8 @@ class Planner:
             found.append(plan := self._descended(plan.strategy, budget, limit, rounds=1))
         if plan.placement.predicted.moved and too_much - limit > 3 * _LEAST_STEP * limit:  # the last step was long
             found += [self._within(plan.strategy, budget, limit + (too_much - limit) * each // 4) for each in (1, 2, 3)]
+            if (best := _best_of(found)) in found[-3:] and not any(best.excess()):  # its rule was chosen for less room
+                found.append(self._descended(best.strategy, budget, best.peak, rounds=1))
         return _best_of(found)
 
     def _descended(self, start: Strategy, budget: Budget, limit: int, rounds: int) -> Plan:

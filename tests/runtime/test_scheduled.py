@@ -122,6 +122,19 @@ def test_blocks_named_by_hand_are_recomputed_and_keep_less(siamese):
     assert recomputed.work.flops > kept.work.flops
 
 
+def test_a_finished_gradient_leaves_the_card_while_the_first_layers_need_it(device):
+    def peak(classes):
+        torch.manual_seed(0)
+        stem = [each for width in (2, 16) for each in (nn.Conv2d(width, 16, 1), nn.BatchNorm2d(16), nn.ReLU())]
+        head = nn.AvgPool2d(8), nn.Flatten(), nn.BatchNorm1d(256), nn.Linear(256, classes)
+        model = nn.Sequential(*stem, *head).to(device, torch.float64)
+        runner, x = runner_for(model, Strategy(3, room=0)), torch.randn(7, 2, 32, 32).to(device, torch.float64)
+        assert_same_tensors(stepped(runner, plain_loss, x, [3, 3, 1]), whole_batch_step(model, plain_loss, x), 1e-11)
+        return runner.plans[-1].placement.now.card
+
+    assert peak(classes=128) - peak(classes=1) < 256 * 128 * 8 / 10
+
+
 class Late(TorchDispatchMode):
     """Counts the convolutions that really run."""
 
