@@ -17,7 +17,7 @@ from onecard.data.files import IMAGE_SUFFIXES, read_rows
 from onecard.data.inventory import NO_LIST
 from onecard.data.splits import sources_of, split_named
 from onecard.data.table import UNUSED, leave_out, picture_of
-from onecard.data.tree import IMAGE, Row, Tree, folders_round, parts_of
+from onecard.data.tree import IMAGE, Row, Tree, folders_round, parts_of, stem_of
 from onecard.messages import UserError, log, notice, some
 
 NamedBy = Callable[[str], list[Row]]  # an entry of a list -> the samples that it names
@@ -123,7 +123,7 @@ def _splits_in(tree: Tree, file: str, named_by: NamedBy, training: int, is_stric
         training: How many samples are in training so far.
         is_strict: Whether to look inside a line's one cell too, and to question what else the lines hold.
     """
-    own, cells = split_named(parts_of(file)[1]), read_rows(tree.root / file)
+    own, cells = split_named(stem_of(file)), read_rows(tree.root / file)
     if is_coco := {"images", "annotations"} <= {line[0] for line in cells if line}:
         cells = [line for line in cells if line[0] == "images"]
     lines = _lines_in(cells, named_by, is_strict)

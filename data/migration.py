@@ -9,11 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from os.path import commonprefix
 from typing import Any
 
 from onecard.data.catalogue import DataSet, Step
-from onecard.data.files import IMAGE_SUFFIXES, read_text
+from onecard.data.files import read_text
 from onecard.data.lists import key_of, split_by_lists
 from onecard.data.pairing import IMAGES, leave_out_beside_train
 from onecard.data.reid.layouts import MASK_NAME, NOT_PHOTOS, find_people
@@ -22,7 +21,7 @@ from onecard.data.reid.tidying import leave_out_masks, leave_out_nobody, questio
 from onecard.data.splits import ByPosition, HoldOut, split_named
 from onecard.data.stereo.catalogue import authors_pairs, last_pairs
 from onecard.data.table import UNUSED, move, picture_of
-from onecard.data.tree import Row, Tree, parts_of
+from onecard.data.tree import Row, Tree, common_folder, folder_of, stem_of
 from onecard.data.video.layouts import find_videos, first_of_each_name, move_unscored_to_test, name_apart
 
 
@@ -74,7 +73,7 @@ class _Folders:
     """People as the first two releases read them: by the first folder that holds splits, or else identities."""
 
     def __init__(self, tree: Tree, is_first: bool) -> None:
-        self.files = tree.where(lambda file: parts_of(file)[2] in IMAGE_SUFFIXES).folders
+        self.files = tree.images()
         self.is_first, self.inside = is_first, defaultdict[str, dict[str, str]](dict)
         for folder in filter(None, tree.folders):
             parent, slash, name = folder[:-1].rpartition("/")
@@ -111,10 +110,10 @@ class _Folders:
 
     def _of(self, person: str) -> Iterator[Row]:
         for folder, name in ({person: ""} | self.inside[person]).items():
-            stems = {parts_of(file)[1] for file in self.files[folder]}
+            stems = {stem_of(file) for file in self.files[folder]}
             is_used = NOT_PHOTOS.isdisjoint(re.findall("[a-z]+", name.lower())) and split_named(name) in (None, "train")
             for file in self.files[folder]:
-                mask, found = MASK_NAME.fullmatch(stem := parts_of(file)[1]), re.search(_CAMERA, stem)
+                mask, found = MASK_NAME.fullmatch(stem := stem_of(file)), re.search(_CAMERA, stem)
                 camera = name * (self.is_first or name.lower() not in IMAGES.folders) or (found and str(int(found[1])))
                 if self.is_first or (is_used and not (mask and mask[1] in stems)):
                     yield {"image": folder + file} | ({"camera": camera} if camera else {})
@@ -142,9 +141,9 @@ def _base_of(row: Row) -> str:
 
     It is the root for files that only the words in their paths could pair.
     """
-    base = parts_of(picture_of(row))[0]
+    base = folder_of(picture_of(row))
     if base.lower() != row["key"].lower() or row["below"]:
-        base = parts_of(base.removesuffix(row["below"])[:-1])[0]
+        base = folder_of(base.removesuffix(row["below"])[:-1])
     return base * (row.get("labels", row.get("alpha", base)).startswith(base) and "/fgr/" not in f"/{picture_of(row)}")
 
 
@@ -160,13 +159,13 @@ def _by_lists(release: str, kind: str, tree: Tree, rows: list[Row]) -> None:
 
     The second release held out a line's first word, or all of it. The third kept people and videos that none named.
     """
-    given, folders = {row["split"] for row in rows} - {"train", UNUSED}, {parts_of(picture_of(row))[0] for row in rows}
-    home = "" if kind == "videos" else parts_of(commonprefix(list(folders)))[0]  # noqa: RUF071 (cut at a slash)
+    given, folders = {row["split"] for row in rows} - {"train", UNUSED}, {folder_of(picture_of(row)) for row in rows}
+    home = "" if kind == "videos" else common_folder(folders)
     if kind == "people" and (given or split_named(home)):  # which then lie in folders for their splits
         return
     listed, files = dict[tuple[str, str], str](), []
     for file, found in tree.find(r"(?P<stem>.*)\.(txt|csv|tsv)"):
-        holder = re.sub("(?i)(^|(?<=/))(splits?|ImageSets|lists?)/$", "", parts_of(file)[0])
+        holder = re.sub("(?i)(^|(?<=/))(splits?|ImageSets|lists?)/$", "", folder_of(file))
         split = split_named(found["stem"])
         is_in_place = any(_base_of(row).startswith(holder) for row in rows) if kind == "pairs" else holder == home
         if release == "source" and is_in_place and {"val", split}.isdisjoint(given):

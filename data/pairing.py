@@ -15,7 +15,7 @@ from typing import NamedTuple
 from onecard.data.files import IMAGE_SUFFIXES
 from onecard.data.splits import split_below, split_named
 from onecard.data.table import leave_out, picture_of
-from onecard.data.tree import Row, Tree, as_listed, parts_of
+from onecard.data.tree import Row, Tree, as_listed, folder_of, parts_of, suffix_of
 from onecard.data.wording import paired_by_words
 
 
@@ -99,11 +99,11 @@ def _role_folder(name: str) -> re.Pattern[str]:
 def name_of(file: str, role: FileRole = IMAGES) -> str:
     """Return what a file is held out by: its path, without the folders that only say `train` or name its role."""
     folder, stem, _ = parts_of(file)
-    return folders_of(folder, role.folders) + stem
+    return plain_folder(folder, role.folders) + stem
 
 
 @lru_cache
-def folders_of(folder: str, without: tuple[str, ...]) -> str:
+def plain_folder(folder: str, without: tuple[str, ...]) -> str:
     """Return a folder's path without the names in `without`, and without those that say `train`."""
     parts = folder.split("/")[:-1]
     return "".join(f"{part}/" for part in parts if part.lower() not in without and split_named(part) != "train")
@@ -133,14 +133,14 @@ def paired(
     if not any(truth in row or first not in row for row in rows) and (by_words := paired_by_words(tree, marks, truth)):
         rows, places = by_words, {each: Place(first, 0, each, each) for each in places}
 
-    folders = {parts_of(picture_of(row))[0] for row in rows}
+    folders = {folder_of(picture_of(row)) for row in rows}
     keys = {each: places[each].key.split("/")[: -2 if are_videos and places[each].below else -1] for each in folders}
     # A folder round the whole data set may be called anything.
     shared = len(commonprefix(list(keys.values())))  # noqa: RUF071 (of lists)
     inside = {split_named(name) for key in keys.values() for name in key[shared:]}
     start = shared * ("train" in inside and not inside.isdisjoint({"val", "test"}))
     for row in rows:
-        key = keys[folder := parts_of(file := picture_of(row))[0]]
+        key = keys[folder := folder_of(file := picture_of(row))]
         row |= {"split": split_below(key[start:]), "group": name_of(file, roles[first])}
         row |= {"key": "/".join([*key, ""]), "below": places[folder].below}
     order = {file: at for at, file in enumerate(tree)}
@@ -151,7 +151,7 @@ def _by_folders(tree: Tree, roles: Roles, places: Mapping[str, Place]) -> list[R
     """Images in a folder of no known name count only if they have a partner, or are for testing."""
     first, groups, rows = next(iter(roles)), dict[str, dict[str, str]](), []
     for folder, place in sorted(places.items(), key=lambda item: item[1].rank):
-        if any(parts_of(name)[2] in roles[place.role or first].suffixes for name in tree.folders[folder]):
+        if any(suffix_of(name) in roles[place.role or first].suffixes for name in tree.folders[folder]):
             groups.setdefault(place.key, {}).setdefault(place.role or first, folder)
     for key, folders in groups.items():
         named = {role: each for role, each in folders.items() if places[each].role}

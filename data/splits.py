@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from os.path import commonprefix
 
 from onecard.data.seeds import Seeds
+from onecard.data.tree import common_folder
 from onecard.messages import notice
 
 USUAL_FRACTION = 0.1
@@ -86,7 +86,7 @@ class HoldOut:
 
     def _draw(self, groups: Mapping[str, Hashable], fraction: float, least: int) -> Iterable[str]:
         # Folders round all of the data do not count, so that a root one level higher gives the same split.
-        wrapper = commonprefix([each.rstrip("/") for each in groups]).rfind("/") + 1  # noqa: RUF071 (cut at a slash)
+        wrapper = len(common_folder(each.rstrip("/") for each in groups))
         keys, firsts = {each: each[wrapper:] for each in groups}, dict[Hashable, str]()
         sources = self.sources(keys.values())
         by_name = {each: sources[key] for each, key in keys.items()}

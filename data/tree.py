@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import translate
+from os.path import commonprefix
 from pathlib import Path
 from typing import Self
 
@@ -51,6 +52,10 @@ class Tree:
         """Return a view of some of the files. What is learnt about them is shared with this tree."""
         kept = {folder: [each for each in names if is_kept(folder + each)] for folder, names in self.folders.items()}
         return replace(self, folders=kept)
+
+    def images(self) -> dict[str, list[str]]:
+        """Return the names of each folder's images."""
+        return self.where(lambda file: suffix_of(file) in IMAGE_SUFFIXES).folders
 
     def doubt(self, file: str, why: str) -> None:
         """Note that a file cannot be used, and what it looks like."""
@@ -102,3 +107,23 @@ def parts_of(file: str) -> tuple[str, str, str]:
     folder, slash, name = file.rpartition("/")
     stem, dot, suffix = name.rpartition(".")
     return (folder + slash, stem, dot + suffix.lower()) if dot else (folder + slash, name, "")
+
+
+def folder_of(file: str) -> str:
+    """Return a path up to its last slash, with that slash."""
+    return file[: file.rfind("/") + 1]
+
+
+def stem_of(file: str) -> str:
+    """Return a file's name without its suffix."""
+    return parts_of(file)[1]
+
+
+def suffix_of(file: str) -> str:
+    """Return a file's suffix, in lower case."""
+    return parts_of(file)[2]
+
+
+def common_folder(paths: Iterable[str]) -> str:
+    """Return the innermost folder that holds them all."""
+    return folder_of(commonprefix(list(paths)))  # noqa: RUF071 (cut at a slash)

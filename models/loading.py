@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onecard.data.weights import Weights, bare_key
 from onecard.messages import UserError, notice, some
+from onecard.models.weights import Weights, bare_key
 
 
 def unwrapped(model: nn.Module, weights: Weights) -> Weights:

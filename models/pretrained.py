@@ -4,10 +4,10 @@ from pathlib import Path
 
 from torch import nn
 
-from onecard.data.weights import Weights, read_weights
 from onecard.messages import UserError, log, user_path
 from onecard.models.backbones import first_line, timm_config
 from onecard.models.loading import load_into, split_by_prefix, unwrapped
+from onecard.models.weights import Weights, read_weights
 
 
 def backbone_weights(backbone: str, pretrained: bool | str) -> Weights | None:

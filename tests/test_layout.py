@@ -55,9 +55,9 @@ def test_a_folder_imports_only_from_those_before_it(folder):
     assert folders_imported_by(folder) <= {*LAYERS[: LAYERS.index(folder) + 1], *FOR_ALL, *outside}
 
 
-@pytest.mark.parametrize("folder", ["models", "data"])
-def test_networks_and_data_know_nothing_of_the_library(folder):
-    assert folders_imported_by(folder) <= {folder, "data", "config", *FOR_ALL}
+@pytest.mark.parametrize(("folder", "others"), [("models", {"data", "config"}), ("data", set())])
+def test_networks_and_data_know_nothing_of_the_library(folder, others):
+    assert folders_imported_by(folder) <= {folder, *others, *FOR_ALL}
 
 
 def test_no_files_import_each_other():

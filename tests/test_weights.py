@@ -14,9 +14,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from onecard.data.weights import load_file, read_weights
 from onecard.messages import UserError
 from onecard.models.loading import load_into, unwrapped
+from onecard.models.weights import load_file, read_weights
 from tests.helpers import outcome
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onecard.data.archives.reading import ArchiveFile, archive_at, stem_of
+from onecard.data.archives.reading import ArchiveFile, archive_at, archive_stem
 from onecard.data.files import describe
 from onecard.data.tree import Tree
 from onecard.messages import UserError, notice, some
@@ -32,7 +32,7 @@ class Download:
 
     def is_named(self, file: str) -> bool:
         """Return whether a file's name is that of this download."""
-        return bool((stem := stem_of(file)) and (stem == stem_of(self.name) or re.fullmatch(self.also, stem)))
+        return bool((stem := archive_stem(file)) and (stem == archive_stem(self.name) or re.fullmatch(self.also, stem)))
 
 
 def place_archives(
@@ -49,7 +49,7 @@ def place_archives(
     for path in given:
         if not path.exists():
             raise UserError(f"There is no file or folder {path}. Check the path; a setting is written key=value.")
-        files = [path / file for file in Tree.of(path) if stem_of(file)] if path.is_dir() else [path]
+        files = [path / file for file in Tree.of(path) if archive_stem(file)] if path.is_dir() else [path]
         own = {file: each for file in files for each in downloads if each.is_named(file.name)}
         fitting = (
             key for key, theirs in others.items() for each in theirs for file in files if each.is_named(file.name)

@@ -170,7 +170,7 @@ def archive_at(path: Path) -> ArchiveFile | None:
     return ArchiveFile(path.with_name(found["whole"]), found["stem"], found["kind"].lower(), parts)
 
 
-def stem_of(name: str) -> str | None:
+def archive_stem(name: str) -> str | None:
     """Return an archive's name without its endings, in lower case. None for any other file."""
     return found["stem"].lower() if (found := _NAME.fullmatch(name)) else None
 

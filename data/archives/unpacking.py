@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from onecard.data.archives.reading import ArchiveFile, Member, stem_of
+from onecard.data.archives.reading import ArchiveFile, Member, archive_stem
 from onecard.data.files import read_json, write_file, written_atomically
 from onecard.messages import UserError, gib, log, notice, some
 
@@ -115,7 +115,7 @@ def _unpack(archive: ArchiveFile, root: Path, counted: ShowProgress) -> int:
         _record_of(archive, root), json.dumps({"files": names, "state": _state_of(archive, root, names)}).encode()
     )
     _record_of(archive, root, _UNFINISHED).unlink(missing_ok=True)
-    if inner := [str(root / name) for name in names if stem_of(name)]:
+    if inner := [str(root / name) for name in names if archive_stem(name)]:
         notice(f"{archive.path} held archives: {some(inner)}. If the data are in them, prepare those next.")
     return len(new)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from onecard.data.files import holding, read_json, read_text
 from onecard.data.matting.plain import find_own
-from onecard.data.tree import IMAGE, Row, Tree, parts_of
+from onecard.data.tree import IMAGE, Row, Tree, folder_of, stem_of
 from onecard.messages import UserError, notice, some
 
 _COCO_PREFIX = "COCO_train2014_"  # which train2017 drops from the same pictures
@@ -31,7 +31,7 @@ def find_composed(tree: Tree, data: Any) -> list[Row]:
         except UserError as error:
             tree.problems.append(str(error))
             continue
-        names = [f"{parts_of(row['alpha'])[1]}/{parts_of(row.get('bg') or row['image'])[1]}" for row in found]
+        names = [f"{stem_of(row['alpha'])}/{stem_of(row.get('bg') or row['image'])}" for row in found]
         names = names if len(set(names)) == len(names) else [f"{each}#{at}" for at, each in enumerate(names)]
         rows += [row | {"split": split, "group": name} for row, name in zip(found, names, strict=True)]
     return rows
@@ -44,7 +44,7 @@ def _find(tree: Tree, split: str) -> list[Row]:
         return list(_from_lists(tree, split, tree.root / listing))
     # GCA's test set has no folder of the usual name round it.
     stored = tree.first(f"{_FOLDER.format(split)}/(.*/)?merged/.*") or tree.first("alpha_copy/.*") * (split == "test")
-    base = parts_of(parts_of(stored)[0][:-1])[0]
+    base = folder_of(folder_of(stored)[:-1])
     return [row for row in find_own(tree.where(lambda file: stored and file.startswith(base))) if "alpha" in row]
 
 
@@ -97,13 +97,13 @@ def _from_lists(tree: Tree, split: str, listing: Path) -> Iterator[Row]:
 
 def _stems(listing: Path) -> list[str]:
     """Names hold spaces and brackets, so only line ends separate them."""
-    return [parts_of(line.strip())[1] for line in read_text(listing).split("\n") if line.strip()]
+    return [stem_of(line.strip()) for line in read_text(listing).split("\n") if line.strip()]
 
 
 def _from_records(tree: Tree, file: str) -> list[Row]:
     def row_of(record: dict[str, str]) -> Row:
         row = {
-            key.removesuffix("_path"): parts_of(file)[0] + path
+            key.removesuffix("_path"): folder_of(file) + path
             for key, path in record.items()
             if key.endswith("_path") and path
         }

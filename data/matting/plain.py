@@ -4,10 +4,9 @@ from collections import Counter
 from typing import Any
 
 from onecard.data import pairing
-from onecard.data.files import IMAGE_SUFFIXES
 from onecard.data.pairing import FileRole, name_of, names, paired, place_of
 from onecard.data.table import picture_of
-from onecard.data.tree import IMAGE, Row, Tree, parts_of
+from onecard.data.tree import IMAGE, Row, Tree, stem_of
 from onecard.messages import UserError, notice, some
 
 ROLES = {
@@ -30,7 +29,7 @@ def find_own(tree: Tree, data: Any = None) -> list[Row]:
     """Images with their mattes; or foregrounds, each on many of the nearest backgrounds."""
     found = paired(tree, ROLES, "alpha", {"image": data.images, "alpha": data.labels} if data else {})
     places = ((place_of(folder, ROLES), folder) for folder in tree.folders)
-    images = tree.where(lambda file: parts_of(file)[2] in IMAGE_SUFFIXES).folders
+    images = tree.images()
     photos = {
         place.key: [folder + each for each in images[folder]]
         for place, folder in places
@@ -41,8 +40,8 @@ def find_own(tree: Tree, data: Any = None) -> list[Row]:
         row["group"] = name_of(row.get("alpha") or picture_of(row), ROLES["alpha"])
         if "image" in row:
             rows.append(row)
-            owner = parts_of(row["image"])[1].rpartition("_")[0]
-            if "fg" not in row and "merged" not in row["image"] and owner == parts_of(row["group"] + ".")[1]:
+            owner = stem_of(row["image"]).rpartition("_")[0]
+            if "fg" not in row and "merged" not in row["image"] and owner == stem_of(row["group"] + "."):
                 shared.append(row["image"])
         elif not (backgrounds := photos.get(max(filter(row["key"].startswith, photos), default=""))):
             raise UserError(

@@ -2,15 +2,13 @@
 
 import re
 from functools import cache
-from os.path import commonprefix
 from typing import Any
 
-from onecard.data.files import IMAGE_SUFFIXES
 from onecard.data.pairing import IMAGES, LABELS, names
 from onecard.data.reid.listed import find_listed
 from onecard.data.splits import split_named
 from onecard.data.table import UNUSED
-from onecard.data.tree import Row, Tree, parts_of
+from onecard.data.tree import Row, Tree, common_folder, folder_of, stem_of
 from onecard.data.wording import words_in
 from onecard.messages import UserError, some
 
@@ -38,8 +36,7 @@ def find_people(tree: Tree, data: Any) -> list[Row]:
     """Only `data.name=folder` takes identities' folders without splits, which almost any tree of pictures resembles."""
     if rows := find_listed(tree, data.boxes):
         return rows
-    images = tree.where(lambda file: "/" in file and parts_of(file)[2] in IMAGE_SUFFIXES).folders
-    folders = {folder: own for folder, own in images.items() if own}
+    folders = {folder: own for folder, own in tree.images().items() if folder and own}
     bases: dict[str, list[str]] = {}  # what holds the splits, and the folders in those
     for folder, own in folders.items():
         parts = [*re.finditer("[^/]+", folder)][: None if any(map(market_name, own[:9])) else -1]
@@ -50,11 +47,11 @@ def find_people(tree: Tree, data: Any) -> list[Row]:
     outer = [base for base in outer if f"{data.boxes}/" in base.lower()] or outer  # CUHK03-NP has both kinds
     if len(outer) > 1:
         raise UserError(f"There are several data sets in {tree.root}: {some(outer)}. Give the one that you mean.")
-    base = outer[0] if outer else parts_of(commonprefix(list(folders)))[0]  # noqa: RUF071 (cut at a slash)
+    base = outer[0] if outer else common_folder(folders)
     rows = _in_splits(base, {folder: folders[folder] for folder in bases[base]}) if outer else []
     if data.name == "folder" and all(row["split"] != "train" for row in rows):
         for each, files in folders.items():  # beside val/, a folder of folders is more likely a split than a person
-            if each != base and (not outer or parts_of(each[:-1])[0] == base) and not _part_named(each.split("/")[-2]):
+            if each != base and (not outer or folder_of(each[:-1]) == base) and not _part_named(each.split("/")[-2]):
                 rows += _filed(base, each, files, "train")
     return rows
 
@@ -80,7 +77,7 @@ def _filed(base: str, folder: str, files: list[str], split: str) -> list[Row]:
     """
     places = [each for each in folder[len(base) :].split("/")[:-1] if each.lower() not in IMAGES.folders]
     places = places[::-1] if len(places) == 2 and A_CAMERA.fullmatch(places[0]) else places
-    stems, rows = {folder + each: parts_of(each)[1] for each in files}, []
+    stems, rows = {folder + each: stem_of(each) for each in files}, []
     present, words = set(stems.values()), re.findall("[a-z]+", " ".join(places[1:]).lower())
     are_masks = not NOT_PHOTOS.isdisjoint([*words, *map(str.lower, places)])
     for file, stem in stems.items():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import scipy.io
 
 from onecard.data.files import describe, holding, read_json, read_text
-from onecard.data.tree import Row, Tree, parts_of
+from onecard.data.tree import Row, Tree, folder_of
 from onecard.messages import UserError
 
 _MSMT_LINE = re.compile(r"((?:.*/)?[^_/]+_[^_/]+_(\d{1,9})[^/]*\S)\s+(\d{1,9})")
@@ -15,7 +15,7 @@ _MSMT_LINE = re.compile(r"((?:.*/)?[^_/]+_[^_/]+_(\d{1,9})[^/]*\S)\s+(\d{1,9})")
 def find_listed(tree: Tree, boxes: str) -> list[Row]:
     """Return the samples of whichever of these layouts is there."""
     if tree.first("meta.json") and (file := tree.first("splits.json")):
-        return _open_reid(tree, parts_of(file)[0])
+        return _open_reid(tree, folder_of(file))
     if file := tree.first(f"cuhk03_new_protocol_config_{boxes}.mat"):
         return _cuhk(tree, file, _images(tree, file, f"images_{boxes}"))
     if not (tree.first("list_query.txt") or tree.first(r"(mask_)?train(_v2)?/\d+/\d+_\d+_\d+.*")):
@@ -72,7 +72,7 @@ def _cuhk(tree: Tree, file: str, images: str) -> list[Row]:
 
 
 def _images(tree: Tree, beside: str, *names: str) -> str:
-    root = tree.root / (base := parts_of(beside)[0])
+    root = tree.root / (base := folder_of(beside))
     for folder in (each for name in names for each in tree.folders if each.lower() == f"{base}{name}/".lower()):
         return folder
     raise UserError(

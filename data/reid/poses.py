@@ -12,7 +12,7 @@ from scipy.ndimage import gaussian_filter1d
 from onecard.data.files import describe, holding, read_json, read_rows
 from onecard.data.images import Array
 from onecard.data.reid.people import Shot
-from onecard.data.tree import IMAGE, Tree, parts_of
+from onecard.data.tree import IMAGE, Tree, folder_of
 from onecard.messages import UserError, notice, some
 
 POINTS = 18
@@ -113,7 +113,7 @@ def find_poses(shots: Sequence[Shot], tree: Tree, source: Path | None) -> dict[S
         files = Tree.of(source)
         named = {file: Pose(source / file) for file, _ in files.find(r".*\.txt")}
         for file, _ in files.find(r".*\.json"):
-            named |= {parts_of(file)[0] + name: pose for name, pose in read_keypoints(source / file).items()}
+            named |= {folder_of(file) + name: pose for name, pose in read_keypoints(source / file).items()}
     else:
         named = read_keypoints(source)
     poses = {_parts(name)[-3:]: pose for name, pose in named.items()}

@@ -9,7 +9,7 @@ from onecard.data.labels import is_a_mask
 from onecard.data.reid.layouts import A_CAMERA, market_name
 from onecard.data.reid.people import JUNK
 from onecard.data.table import UNUSED, leave_out
-from onecard.data.tree import Row, Tree, parts_of
+from onecard.data.tree import Row, Tree, folder_of, parts_of, stem_of
 from onecard.data.wording import words_in
 from onecard.messages import some
 
@@ -42,7 +42,7 @@ def leave_out_masks(tree: Tree, rows: list[Row]) -> None:
             kinds[inner * (inner != row["group"]), *words[-1:], suffix].append(row)
     largest = sorted(kinds.values(), key=len, reverse=True)[:_MOST_KINDS]
     # One identity's own pictures may well be plain.
-    shared = (own for own in largest if len({(row["group"], parts_of(row["image"])[0]) for row in own}) > 1)
+    shared = (own for own in largest if len({(row["group"], folder_of(row["image"])) for row in own}) > 1)
     masks = [own for own in shared if all(is_a_mask(tree.root / row["image"]) for row in spread(own, 4))]
     if masks and not all(is_a_mask(tree.root / own[0]["image"]) for own in largest):
         leave_out([row for own in masks for row in own], "they look like masks")
@@ -52,7 +52,7 @@ def question_identities(tree: Tree, rows: list[Row]) -> None:
     """A folder that is taken for a person may be a camera, a split or a day."""
     rows = [row for row in rows if row["split"] in ("train", "val") and f"/{row['group']}/" in f"/{row['image']}"]
     people, inner = sorted({row["group"] for row in rows}), sorted({row.get("camera", "") for row in rows})
-    named = Counter((row["group"], _person_in(parts_of(row["image"])[1])) for row in rows)
+    named = Counter((row["group"], _person_in(stem_of(row["image"]))) for row in rows)
     within = Counter(group for (group, person), count in named.items() if person and count > 1)
     if 2 * len(cameras := list(filter(A_CAMERA.fullmatch, people))) > len(people):
         tree.problems.append(f"In {tree.root}, {some(cameras)} look like cameras, and are no people. {_REMEDY}")

@@ -20,7 +20,7 @@ from onecard.data.segmentation.classes import IGNORE, metric_name
 from onecard.data.segmentation.polygons import shapes_in
 from onecard.data.segmentation.scene import Coding
 from onecard.data.splits import split_named
-from onecard.data.tree import Tree, parts_of
+from onecard.data.tree import Tree, stem_of
 from onecard.messages import UserError, notice, some
 
 _FEW = 32  # classes
@@ -81,7 +81,7 @@ class OwnLabels:
         lists = {file: read_class_list(root / file) for file in named[: None if self.questions else 1]}
         for file in texts_in(self.tree) if self.questions and not lists else ():
             with suppress(UserError):
-                if not split_named(parts_of(file)[1]) and self._fits(listed := read_class_list(root / file)):
+                if not split_named(stem_of(file)) and self._fits(listed := read_class_list(root / file)):
                     notice(f"{listed.path} is taken for the list of classes: {some(listed.names)}.")
                     lists[file] = listed
         self.tree.known.update(lists)

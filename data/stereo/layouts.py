@@ -8,7 +8,7 @@ from onecard.data.files import IMAGE_SUFFIXES
 from onecard.data.pairing import FileRole, names, paired
 from onecard.data.stereo.pair import Pair
 from onecard.data.table import UNUSED
-from onecard.data.tree import IMAGE, Row, Tree, parts_of
+from onecard.data.tree import IMAGE, Row, Tree, stem_of
 from onecard.messages import UserError
 
 # The folders of the left view, the right view, the truth, the truth at non-occluded pixels, and the objects.
@@ -82,7 +82,7 @@ def find_own(tree: Tree, data: Any) -> list[Row]:
     rows = paired(
         tree, _ROLES, "disparity", {"left": data.images, "right": data.right_images, "disparity": data.labels}
     )
-    return [row | {"result": row["key"] + parts_of(row["left"])[1]} for row in rows]
+    return [row | {"result": row["key"] + stem_of(row["left"])} for row in rows]
 
 
 def sample_pair() -> Pair:

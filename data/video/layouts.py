@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from onecard.data.lists import split_by_lists
-from onecard.data.pairing import IMAGES, LABELS, FileRole, folders_of, names, paired
+from onecard.data.pairing import IMAGES, LABELS, FileRole, names, paired, plain_folder
 from onecard.data.splits import split_named
 from onecard.data.table import UNUSED, move
-from onecard.data.tree import Row, Tree, parts_of
+from onecard.data.tree import Row, Tree, folder_of
 from onecard.data.video.video import RESOLUTIONS, videos_in
 from onecard.messages import notice, some
 
@@ -25,7 +25,7 @@ def find_videos(tree: Tree, data: Any) -> list[Row]:
     for folder, own in _videos(rows).items():
         below, split = own[0]["below"], own[0]["split"]
         frames = folder.removesuffix(below)
-        base = parts_of(frames[:-1])[0]
+        base = folder_of(frames[:-1])
         part = f"{top}/{base}".split("/")[-2]
         size = next((each for each in RESOLUTIONS if f"{frames}{each}/" in tree.folders), "")
         if not below.startswith(size):
@@ -47,7 +47,7 @@ def _videos(rows: list[Row]) -> dict[str, list[Row]]:
     videos = defaultdict(list)
     for row in rows:
         if row["split"] != UNUSED:
-            videos[parts_of(row["image"])[0]].append(row)
+            videos[folder_of(row["image"])].append(row)
     return videos
 
 
@@ -67,7 +67,7 @@ def name_apart(tree: Tree, rows: list[Row]) -> None:
     for folder, own in videos.items():
         place = "-".join(folder.split("/")[:-2]) + "@" if uses[own[0]["group"]] > 1 else ""
         for row in own:
-            row |= {"group": place + row["group"], "name": folders_of(folder, _ROLES["image"].folders)}
+            row |= {"group": place + row["group"], "name": plain_folder(folder, _ROLES["image"].folders)}
     rows.sort(key=lambda row: row["group"])
 
 

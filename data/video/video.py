@@ -22,7 +22,7 @@ from onecard.data.images import (
     resize_ids,
     turned_like,
 )
-from onecard.data.tree import Row, parts_of
+from onecard.data.tree import Row, stem_of
 from onecard.data.video.masks import objects_in, objects_of, read_ids
 from onecard.messages import UserError, notice
 
@@ -88,7 +88,7 @@ def videos_in(root: Path, rows: Iterable[Row], **options: Any) -> list[Video]:
     """Return a video for each group of a table's rows. In DAVIS's layout, only the first mask starts objects."""
     groups, metadata, videos = defaultdict[str, dict[str, Row]](dict), cache(_metadata), []
     for row in rows:
-        if groups[row["group"]].setdefault(parts_of(row["image"])[1], row) is not row:
+        if groups[row["group"]].setdefault(stem_of(row["image"]), row) is not row:
             raise UserError(
                 f"{row['image']} has the name of another frame of {row['group']}. Give each video its own group."
             )

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from onecard.data.weights import Weights, read_weights
 from onecard.messages import UserError, log, notice
 from onecard.models.dim.vgg import from_vgg
 from onecard.models.loading import load_into, split_by_prefix, with_new_parts
 from onecard.models.pretrained import backbone_weights
+from onecard.models.weights import Weights, read_weights
 
 BACKBONES = {"default": "vgg16_bn.tv_in1k", "mmagic": "vgg16.tv_in1k"}
 REFINER = "refiner."

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from onecard.data.weights import Weights, read_weights
 from onecard.messages import UserError, log
 from onecard.models.dmmnet.encoder import SKIP_WIDTHS
 from onecard.models.loading import unused_parts, with_new_parts
+from onecard.models.weights import Weights, read_weights
 
 _RVOS = ("encoder", "decoder")
 _BACKBONES = {6: "resnet50", 23: "resnet101"}  # by the number of bottleneck blocks in layer3

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from onecard.data.weights import Weights, read_weights
 from onecard.messages import UserError, log, notice, some
 from onecard.models.loading import split_by_prefix, unused_parts
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.network import SAME
+from onecard.models.weights import Weights, read_weights
 
 _NETWORKS = ("E", "G", "Di", "Dp")
 _THEIR_NAME = re.compile(r"(.*)net_(E|G|Di|Dp)")

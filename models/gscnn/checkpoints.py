@@ -5,13 +5,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from onecard.data.weights import Weights
 from onecard.messages import UserError, log, notice, some
 from onecard.models.gscnn.backbones import WIDER_RESNET
 from onecard.models.gscnn.network import CLASSIFIER, GatedSCNN
 from onecard.models.loading import load_into, split_by_prefix, with_new_parts
 from onecard.models.pretrained import backbone_weights
 from onecard.models.pretrained import load_backbone as load_from_timm
+from onecard.models.weights import Weights
 
 WIDER_RESNET_FILE = Path("datasets", "wider_resnet38.pth.tar")
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from onecard.data.weights import Weights
 from onecard.messages import notice
+from onecard.models.weights import Weights
 
 # torch 0.4 flipped the default of align_corners, and with it the meaning of the authors' code.
 # By a file's name: its align_corners, and a remark. Of two names that start alike, the longer comes first.

@@ -12,8 +12,8 @@ from typing import Any
 from onecard._torch import tree_leaves
 from onecard.config.files import flatten
 from onecard.config.schema import Config, Kind, kinds_of
-from onecard.data.weights import write_export
 from onecard.messages import UserError, log, user_path
+from onecard.models.weights import write_export
 from onecard.trainer.buffers import changed_buffers
 from onecard.trainer.run_folder import output_folder
 from onecard.trainer.setup import prepare

@@ -13,8 +13,8 @@ from onecard.config.layers import stored_settings
 from onecard.config.schema import Config, Kind, kinds_of
 from onecard.config.typed import settings_of
 from onecard.data.files import written_atomically
-from onecard.data.weights import CHECKPOINT_FORMAT, DamagedFile, is_checkpoint, load_file
 from onecard.messages import UserError, notice, user_path
+from onecard.models.weights import CHECKPOINT_FORMAT, DamagedFile, is_checkpoint, load_file
 from onecard.trainer.run_folder import BEST, LAST, PREVIOUS
 from onecard.trainer.task.base import Samples, Task
 from onecard.trainer.task.types import State, map_tensors

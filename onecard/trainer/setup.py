@@ -13,9 +13,9 @@ from onecard.config.layers import Layers, load_layers, stored_layers, stored_set
 from onecard.config.migration import EARLIER_BEHAVIOUR, migrate, with_todays_keys
 from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
 from onecard.config.typed import key_types, settings_of
-from onecard.data.weights import Weights, read_weights
 from onecard.messages import UserError, log, notice, user_path
 from onecard.models.loading import load_into, unwrapped
+from onecard.models.weights import Weights, read_weights
 from onecard.step.layout import lay_out
 from onecard.trainer.buffers import load_buffers, remember_buffers
 from onecard.trainer.recipe import freeze_backbone

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from onecard.data.weights import Weights
 from onecard.device.budgets import pinned_if_possible
 from onecard.device.measuring import wait_for
 from onecard.device.precision import Precision
 from onecard.device.reserving import allocator_retries, reserve
 from onecard.messages import notice
+from onecard.models.weights import Weights
 from onecard.step.buffers import norm_layers
 from onecard.step.layout import lay_out
 from onecard.step.optimizers import pack, state_of, state_tensors

@@ -25,13 +25,13 @@ from onecard.data.matting.trimaps import UNKNOWN, with_known
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.splits import ByPosition, HoldOut
 from onecard.data.table import UNUSED, Table
-from onecard.data.tree import Row, parts_of
-from onecard.data.weights import Weights
+from onecard.data.tree import Row, folder_of, suffix_of
 from onecard.messages import UserError, log, notice
 from onecard.models.dim.checkpoints import for_stage, start_from_last_stage, start_from_vgg
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.loss import alpha_loss, compositional_loss, default_loss
 from onecard.models.dim.mmagic import ThreeStageNetwork
+from onecard.models.weights import Weights
 from onecard.tasks.dim.config import DIMConfig
 from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes, read_guide
 from onecard.tasks.dim.published import BENCHMARKS
@@ -143,11 +143,9 @@ class DIMTask(Task[DIMConfig]):
 
     def strays(self) -> list[str]:
         """A folder of backgrounds may hold more than are needed."""
-        folders = {parts_of(row["bg"])[0] for row in self.table.rows if "bg" in row}
+        folders = {folder_of(row["bg"]) for row in self.table.rows if "bg" in row}
         return [
-            file
-            for file in super().strays()
-            if parts_of(file)[0] not in folders or parts_of(file)[2] not in IMAGE_SUFFIXES
+            file for file in super().strays() if folder_of(file) not in folders or suffix_of(file) not in IMAGE_SUFFIXES
         ]
 
     @cached_property

@@ -9,9 +9,9 @@ import torch
 from onecard.data.video.proposals import Detections
 from onecard.data.video.store import ProposalArchive, Store
 from onecard.data.video.video import Video
-from onecard.data.weights import read_weights
 from onecard.messages import UserError, log, notice, some, user_path
 from onecard.models.dmmnet.detector import Detector, coco_weights
+from onecard.models.weights import read_weights
 from onecard.tasks.dmmnet.config import ProposalFiles
 
 

@@ -21,13 +21,13 @@ from onecard.data.video.proposals import MOST_PROPOSALS
 from onecard.data.video.store import Store
 from onecard.data.video.synthetic import FromTruth, drawn_videos
 from onecard.data.video.video import Video, videos_in
-from onecard.data.weights import Weights
 from onecard.messages import UserError, log, notice, some, user_path
 from onecard.models.backbones import with_normalisation
 from onecard.models.dmmnet import checkpoints
 from onecard.models.dmmnet.loss import match_loss, soft_iou_loss
 from onecard.models.dmmnet.network import Clips, DMMNet
 from onecard.models.pretrained import load_backbone
+from onecard.models.weights import Weights
 from onecard.tasks.dmmnet.config import DMMNetConfig, ProposalFiles
 from onecard.tasks.dmmnet.detection import Detecting, jobs_for
 from onecard.tasks.dmmnet.predict import given_videos, predict_videos

@@ -19,7 +19,6 @@ from onecard.data.reid.people import People, Shot
 from onecard.data.reid.poses import POINTS, Pose, find_poses
 from onecard.data.reid.synthetic import Drawn, Player, drawn_people
 from onecard.data.seeds import Seeds
-from onecard.data.weights import Weights
 from onecard.messages import notice, user_path
 from onecard.models.backbones import with_normalisation
 from onecard.models.fdgan.checkpoints import latest_of_the_authors, state_for, with_encoder
@@ -28,6 +27,7 @@ from onecard.models.fdgan.loss import adversarial_loss, reconstruction_loss, sam
 from onecard.models.fdgan.network import FDGAN
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
+from onecard.models.weights import Weights
 from onecard.tasks.fdgan.config import FDGANConfig
 from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
 from onecard.tasks.fdgan.published import BENCHMARKS

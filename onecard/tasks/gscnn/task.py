@@ -20,7 +20,6 @@ from onecard.data.segmentation.classes import CITYSCAPES, IGNORE, Classes, class
 from onecard.data.segmentation.own_labels import OwnLabels, labels_in
 from onecard.data.segmentation.scene import SceneFiles
 from onecard.data.segmentation.streets import Street, street_splits
-from onecard.data.weights import Weights
 from onecard.messages import UserError
 from onecard.models.backbones import with_normalisation
 from onecard.models.gscnn.backbones import WIDER_RESNET
@@ -28,6 +27,7 @@ from onecard.models.gscnn.checkpoints import is_wider_resnet, load_backbone, sta
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.models.gscnn.network import GatedSCNN
 from onecard.models.norm import BiasedBatchNorm2d
+from onecard.models.weights import Weights
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
 from onecard.tasks.gscnn.published import BENCHMARKS

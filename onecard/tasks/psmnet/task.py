@@ -21,11 +21,11 @@ from onecard.data.stereo.catalogue import AUTHORS_PAIRS, DATA_SETS, StereoSet, s
 from onecard.data.stereo.layouts import sample_pair
 from onecard.data.stereo.pair import Pair
 from onecard.data.tree import Row
-from onecard.data.weights import Weights
 from onecard.messages import UserError, log, notice
 from onecard.models.psmnet import checkpoints
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE, Basic, StackedHourglass
+from onecard.models.weights import Weights
 from onecard.tasks.psmnet.checks import disparity_faults
 from onecard.tasks.psmnet.config import PSMNetConfig
 from onecard.tasks.psmnet.predict import predict_pairs

@@ -17,7 +17,6 @@ from onecard.data.reid.protocols import Search, published_validation, search_of,
 from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.synthetic import drawn_people
 from onecard.data.tree import Row
-from onecard.data.weights import Weights
 from onecard.messages import UserError, log, notice
 from onecard.models.backbones import timm_fixes_the_size, with_normalisation
 from onecard.models.loading import unused_parts, with_new_parts
@@ -25,6 +24,7 @@ from onecard.models.pretrained import load_backbone
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
+from onecard.models.weights import Weights
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
 from onecard.tasks.reid.predict import predict_rankings

@@ -15,8 +15,8 @@ from onecard.config.schema import Config
 from onecard.data.images import Array, read_rgb
 from onecard.data.results import Results, distinct
 from onecard.data.seeds import Seeds
-from onecard.data.weights import Weights
 from onecard.messages import UserError
+from onecard.models.weights import Weights
 from onecard.trainer.task.datasets import Items, seeded_setup
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.importing import required_arguments

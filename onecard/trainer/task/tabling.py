@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from os.path import commonprefix, relpath
+from os.path import relpath
 from pathlib import Path
 from typing import Any, ClassVar
 
 from onecard.config.schema import Kind, kinds_of
 from onecard.config.typed import settings_of
 from onecard.data import migration
-from onecard.data.archives.reading import archive_at, stem_of
+from onecard.data.archives.reading import archive_at, archive_stem
 from onecard.data.archives.unpacking import RECORDS
 from onecard.data.catalogue import DataSet
 from onecard.data.files import IMAGE_SUFFIXES, describe, read_text
@@ -25,7 +25,7 @@ from onecard.data.lists import split_by_lists
 from onecard.data.results import results_below
 from onecard.data.splits import HoldOut
 from onecard.data.table import UNUSED, Table, leave_out, move, picture_of, pictures_of
-from onecard.data.tree import Row, Tree, parts_of
+from onecard.data.tree import Row, Tree, common_folder, suffix_of
 from onecard.messages import UserError, log, notice, notice_once, require, some, user_path
 from onecard.trainer.task.hooks import DataHooks
 from onecard.trainer.task.published import Benchmark
@@ -212,7 +212,7 @@ class TableHooks(DataHooks):
             )
             return []
         # A benchmark may share its root with others, and no file beside its folder can be meant for it.
-        home = parts_of(commonprefix(list(used)))[0] * (self.config.data.name != "folder")  # noqa: RUF071 (cut at a slash)
+        home = common_folder(used) * (self.config.data.name != "folder")
         if beside := [file for file in strays if not file.startswith(home)]:
             notice(
                 f"Only {self.tree.root / home} is read, and not {len(beside):,} file(s) beside it: {some(beside, 2)}."
@@ -244,7 +244,7 @@ class TableHooks(DataHooks):
 
     def _is_unpacked(self, file: str) -> bool:
         """Return whether a file is an archive whose content seems to lie beside it."""
-        stem, tree = stem_of(name := file.rpartition("/")[2]), self.tree
+        stem, tree = archive_stem(name := file.rpartition("/")[2]), self.tree
         return stem is not None and bool(
             any(each.is_named(name) for each in self.layout.downloads)
             or (tree.root / RECORDS / f"{stem}.json").exists()
@@ -255,7 +255,7 @@ class TableHooks(DataHooks):
         """Return whether an archive's first image is on disk. One that cannot be read here is taken at its name."""
         with suppress(UserError):
             for member in archive.members() if (archive := archive_at(path)) else ():
-                if parts_of(member.name)[2] in IMAGE_SUFFIXES:
+                if suffix_of(member.name) in IMAGE_SUFFIXES:
                     return bool(self.tree.first(re.escape(member.name.rpartition("/")[2])))
         return True
 
