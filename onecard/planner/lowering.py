@@ -87,6 +87,8 @@ class _Lowering:
         wanted = [self._read(number, WHOLE, Role()) for number in self.graph.wanted]
         for var in wanted:
             var.is_wanted = True
+            if var.viewed:
+                var.viewed.has_wanted_view = True
 
         slots = [SegmentPlace(None, 0)]  # in which the sources are all there is
         largest = max(

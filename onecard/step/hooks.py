@@ -40,7 +40,7 @@ NOT_DATA_PARALLEL = (
 @dataclass
 class _OutermostCall:
     guest: Guest
-    frame: FrameType
+    frame: FrameType  # runs until the module's last hook has returned, also after an error
     modules: list[nn.Module]  # that are running
     contexts: ExitStack = field(default_factory=ExitStack)
     unwatched: dict[nn.Module, Any] = field(default_factory=dict)  # the modules that run without function modes
@@ -98,7 +98,7 @@ def _enter(guest: Guest, name: str, is_block: bool, module: nn.Module, args: Any
     else:
         frames = (each for each, _ in traceback.walk_stack(sys._getframe()))
         frame = next(each for each in frames if MODULE_CALL_VARIABLE in each.f_code.co_freevars or each.f_back is None)
-        call = _thread.call = _OutermostCall(guest, frame, [module])
+        call = _thread.call = _OutermostCall(guest, frame.f_back or frame, [module])
         call.session, call.end = guest.open(module, (args, kwargs), call.contexts, is_the_model=not name)
     enter_module(call.session, name, is_block)
     if call.session and _skips_padding(module, args, kwargs):

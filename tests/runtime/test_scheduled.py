@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onecard.capture.builder import unrecorded
 from onecard.capture.norm_kernels import chunk_moments, pooled_moments
+from onecard.capture.placeholder import placeholder
+from onecard.capture.specs import spec_of
 from onecard.device.precision import Precision
 from onecard.messages import UserError
 from onecard.models.norm import BiasedBatchNorm2d
@@ -133,6 +136,23 @@ def test_a_finished_gradient_leaves_the_card_while_the_first_layers_need_it(devi
         return runner.plans[-1].placement.now.card
 
     assert peak(classes=128) - peak(classes=1) < 256 * 128 * 8 / 10
+
+
+@pytest.mark.parametrize("has_a_view", [False, True])
+def test_a_result_stays_on_the_card_if_a_view_of_it_is_a_result_too(has_a_view):
+    driver, aten = runner_for(nn.Linear(1, 1), Strategy(room=0)).driver, torch.ops.aten
+    session, x = driver.start(0).session, torch.randn(4, 64, 64)
+    held = session.holding(*session.apply(aten.sin.default, x))
+    base, view = session.value_of(held), session.value_of(placeholder(spec_of(x.flatten(1)), held.lazy_storage))
+    y = view
+    for samples in (4, 8):  # the second half needs more memory, and neither of them
+        (y,) = session.apply(aten.add.Tensor, torch.randn(samples, 64, 64), *session.apply(aten.sum.default, y))
+        for _ in range(80):
+            (y,) = session.apply(aten.sin.default, y)
+    with unrecorded():
+        driver.backend.compute(session, [base, *[view] * has_a_view, *session.apply(aten.sum.default, y)])
+    assert session.plans[-1].placement.now.host == (0 if has_a_view else x.nbytes)
+    assert torch.equal(base.pieces[0], x.sin())
 
 
 class Late(TorchDispatchMode):

@@ -188,3 +188,12 @@ def test_after_ctrl_c_in_a_call_the_next_is_scheduled_again(then):
     model = onecard.wrap(small(), chunk=2) if then == "a new one" else model  # as when a notebook's cell is run again
     (model[1] if then == "a part" else model)(images()).sum().backward()
     assert "chunks of 2" in repr(model)
+
+
+def test_a_hook_that_runs_after_an_error_is_still_a_part_of_the_call():
+    model = nn.Sequential(small(), nn.ReLU(), nn.Linear(9, 9).double())
+    model.register_forward_hook(lambda module, args, _: module[1](*args), always_call=True)
+    for each in (models := pair(model)):
+        with pytest.raises(RuntimeError):
+            each(images())
+    assert_same_tensors(*(dict(each.named_buffers()) for each in models))
