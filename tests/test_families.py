@@ -74,7 +74,8 @@ def test_fine_tuning_from_the_authors_file_resuming_and_fine_tuning_again(cli, n
     task = task_for(recipe.preset, *recipe.settings)  # with the published number of classes
     start = task.build_model().state_dict()
     torch.save(recipe.theirs(start), "theirs.pth")
-    train = ("train", *recipe.words("mine"), "weights=theirs.pth")
+    # Runs are equal bit for bit under one plan, and `auto` would plan for the RAM that is free at each start.
+    train = ("train", *recipe.words("mine"), "weights=theirs.pth", "memory.card=12GB")
 
     assert "fewer than batch.size" in cli(*train, "train.max_steps=2", "out=straight").err
     cli(*train, "train.max_steps=1", "out=run")
