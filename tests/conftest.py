@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
@@ -80,11 +81,19 @@ def _with_imports_frozen():
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    """So that no test sees the checkout's datasets/ or writes to its runs/ or to the user's home."""
+def _in_an_empty_folder(request, tmp_path, monkeypatch):
+    """So that no test sees the checkout's datasets/ or writes to its runs/ or to the user's home.
+
+    Only a test that fails keeps its files, since the checkpoints of all would take tens of gigabytes.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.with_name(f"{tmp_path.name}_state")))
     monkeypatch.setenv("ONECARD_CACHE", str(tmp_path.with_name(f"{tmp_path.name}_cache")))
+    failures = request.session.testsfailed
+    yield
+    if request.session.testsfailed == failures:
+        shutil.rmtree(tmp_path, ignore_errors=True)
+        tmp_path.mkdir(exist_ok=True)  # or a later test would get this name, and with it this cache
 
 
 @pytest.fixture(autouse=True)
