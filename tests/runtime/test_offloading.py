@@ -88,7 +88,9 @@ def test_the_buffer_is_pinned_at_its_exact_size_and_released(stand_in):
 @pytest.mark.cuda
 @pytest.mark.stand_in
 def test_a_system_that_pins_nothing_only_slows_the_step(stand_in, caplog):
-    stand_in.most_pinned = 0
+    while gc.collect():  # or earlier tests' pinned tensors would be freed meanwhile, and make room
+        pass
+    stand_in.most_pinned = stand_in.pinned + 1024  # enough for the comparison's `.item()`
     step_on_the_card()
     assert "would not pin" in caplog.text
 
