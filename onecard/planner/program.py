@@ -35,7 +35,7 @@ class Var:
     viewed: "Var | None" = None  # whose memory it shares
     stored: Stored | None = None  # if it is a source
     is_wanted: bool = False
-    has_wanted_view: bool = False
+    has_wanted_view: bool = False  # then offloading it would free nothing
     learns: bool = False  # whether it is a weight that will get a gradient
     seams: Seams | None = None  # if it is a total of those rows of another value
 

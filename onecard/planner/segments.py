@@ -133,7 +133,7 @@ def _keep(result: Schedule, var: Var, made_in: set[int], needed_in: set[int], ad
             result.shared[use].append(var)
         if use not in made_in and last >= 0:
             # A finished gradient may wait in RAM like any value, until it is handed over or a view holds its memory.
-            is_handed_over = var.number is not None and last >= result.program.end
+            is_handed_over = var.number is not None and last >= result.program.end  # a predicted one has no number
             is_held = var.is_wanted and (is_handed_over or var.has_wanted_view)
             result.waits.append(Wait(var, last, use, is_held or use <= last_addition))
             if last not in is_shared:

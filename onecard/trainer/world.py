@@ -47,8 +47,8 @@ class World:
         if self.size == 1:
             yield
             return
-        # Imported later, as torch._dynamo would, its default arguments keep the group for ever. gloo's threads then
-        # outlive the interpreter, and abort the process if they still have a tensor to free.
+        # This module takes the group as a default argument. If torch imported it after the group was made, the group
+        # would never end, and gloo's threads could abort the process while Python shuts down.
         import torch.distributed.nn  # noqa: F401
 
         # Beside NCCL, gloo carries the Python objects, so that they take no memory on the card.
