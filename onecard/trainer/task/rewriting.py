@@ -116,6 +116,8 @@ def is_repeatable(network: nn.Module) -> bool:
 def _code_of(kind: type, method: str) -> Iterator[Any]:
     """The source of a method and of the functions and methods that it names, and the constants; but none of torch's."""
     waiting, seen = [getattr(kind, method)], set()
+    # This runs at every call of the layer, for which `inspect.getattr_static` is too slow.
+    attributes = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
     while waiting:
         found = waiting.pop()
         if isinstance(found, int | float | str | tuple):
@@ -124,7 +126,7 @@ def _code_of(kind: type, method: str) -> Iterator[Any]:
             seen.add(found)
             source, names = _parsed(found.__code__)
             yield source
-            waiting += [found.__globals__.get(name, inspect.getattr_static(kind, name, None)) for name in names]
+            waiting += [found.__globals__.get(name, attributes.get(name)) for name in names]
 
 
 @cache
