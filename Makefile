@@ -26,7 +26,7 @@ test-full: $(READY)
 
 # The runtime's tests under another torch, in an environment of its own: make test-torch TORCH=2.11
 test-torch: OTHER := $(VENV)-torch-$(TORCH)
-test-torch: RUNTIME := tests/capture tests/planner tests/runtime tests/wrap tests/cuda
+test-torch: RUNTIME := tests/test_torch.py tests/capture tests/planner tests/runtime tests/wrap tests/cuda
 test-torch:
 	@test -n "$(TORCH)" || (echo "Name a version, as in: make test-torch TORCH=2.11"; exit 2)
 	test -d $(OTHER) || $(PYTHON) -m venv $(OTHER)

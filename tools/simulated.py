@@ -26,7 +26,10 @@ _LEAST_ESTIMATE = 0.85  # of the simulated time
 
 
 def every_plan(presets: Sequence[str]) -> Iterator[Check]:
-    """Each size, unfused and fused: at an RTX 3060's rates without expandable segments, and at a 4070's with."""
+    """Each size, unfused and fused: at an RTX 3060's rates without expandable segments, and at a 4070's with.
+
+    A plan depends on the rates and not on the kind of segments, so this takes every plan once.
+    """
     kinds = ("rtx3060", False), ("rtx4070", True)
     for preset, size, way, (name, expandable) in product(presets, MIB, (UNFUSED, FUSED), kinds):
         yield Check(preset, "bf16", size, "cuda", way, name, expandable)
@@ -55,6 +58,8 @@ def on_this_card(check: Check, mode: str) -> dict[str, Any]:
     metrics = on_card.run_check(check) if mode == "parts" else _without_values(check)
     if counters.races:  # which no gradient shows, since copies happen at once here
         metrics["fault"] = f"{counters.races} accesses raced"
+    elif metrics.get("expandable", check.expandable) != check.expandable:
+        metrics["fault"] = "the allocator's segments are not of the kind that was asked for"
     elif check.card and not metrics["fault"]:
         metrics["fault"] = fault_in(metrics, judges_time=mode == "dry")
     return metrics

@@ -74,8 +74,7 @@ def about_the_card(setting: str) -> Metrics:
             *torch.cuda.get_device_capability(device), gib(free), gib(whole)
         )
         about["CUDA"] = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
-        is_expandable = any(each["is_expandable"] for each in torch.cuda.memory_snapshot())
-        about["expandable segments"] = "on" if is_expandable else "off"
+        about["expandable segments"] = "on" if _has_expandable_segments() else "off"
         about["measured rates"] = (
             f"{rates.fp32 / 1e12:.1f} TFLOP/s in fp32 and {rates.half / 1e12:.1f} in half precision, "
             f"{rates.bandwidth / 1e9:.0f} GB/s, {rates.link / 1e9:.1f} GB/s from the host"
@@ -85,6 +84,10 @@ def about_the_card(setting: str) -> Metrics:
         "cards": cards,
         "precisions": _PRECISIONS[native_precision(device).name],
     }
+
+
+def _has_expandable_segments() -> bool:
+    return any(each["is_expandable"] for each in torch.cuda.memory_snapshot())
 
 
 def wall_clock(step: Callable[[], object], device: torch.device) -> dict[str, float]:
@@ -217,6 +220,7 @@ def _measured(
     if on_cuda:
         refusals = torch.cuda.memory_stats(device)["num_ooms"]
         metrics.update(retries=allocator_retries(device) - retries, refusals=refusals)
+        metrics["expandable"] = _has_expandable_segments()  # asking for them may have had no effect
         if refusals:  # cuDNN catches its own, and takes a kernel with less workspace
             metrics["note"] = f"ok, after {refusals} refused allocation(s)"
     return metrics | measured_peaks(device)

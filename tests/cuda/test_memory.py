@@ -111,9 +111,9 @@ def test_a_published_step_holds_on_4_gb(preset, way, expandable):
     check = gpu_check.Check(preset, "bf16", "4GB", "cuda", way, expandable=expandable)
     metrics = simulated.run_check(check, finds_races=expandable)
     assert "raced" not in (metrics["fault"] or "")
-    assert (metrics.get("retries"), metrics.get("refusals")) == (0, 0), metrics
+    assert (metrics.get("retries"), metrics.get("refusals"), metrics.get("expandable")) == (0, 0, expandable), metrics
     assert 2 * GIB < metrics["allocated_bytes"] < metrics["reserved_bytes"]
-    assert metrics["reserved_bytes"] <= metrics["budget_bytes"] or preset == gpu_check.RESNET  # wrap sets no cap
+    assert metrics["reserved_bytes"] <= metrics["budget_bytes"]
 
 
 @pytest.mark.parametrize("races", [0, 3])
