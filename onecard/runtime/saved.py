@@ -244,7 +244,9 @@ class SavedTensors:
                 return False
             del self._waiting[memory]
             memory.wait()
-            if use_count(memory.storage) == memory.users + 1 and not is_copy_on_write(source := memory.as_bytes()):
+            # `.numpy()` fixes a storage's size for good, also after it was saved.
+            is_ours = use_count(memory.storage) == memory.users + 1 and memory.storage.resizable()
+            if is_ours and not is_copy_on_write(source := memory.as_bytes()):
                 memory.transfer, self._leaving[memory] = self.offloader.offload(source, self._overlap), None
                 self._excess -= memory.size
                 return True

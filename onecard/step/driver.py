@@ -211,6 +211,8 @@ class Driver:
                 if sizes.pays_to_plan(shapes, size, offloading, scheduled, rates):
                     return None
                 return self._offloading(offloading, room)._replace(held=held)
+            if size.shapes == shapes:  # no guess from another size overrules what this one has shown
+                break
         return None
 
     def _offloading(self, offloading: Offloading, room: int) -> Way:
@@ -310,5 +312,6 @@ class Driver:
         chosen = () if self._is_tightened else self._chosen.items()
         self._chosen = {kind: way for kind, way in chosen if isinstance(way, Offloading)}
         self._is_tightened, self._needs_check = True, self.memory.self_check
+        self._sizes.clear()  # they may have misled, so the next call is recorded
         notice(f"{news} within {gib(card)}, in smaller batches or in tiles if need be.")
         return True

@@ -1,11 +1,13 @@
 """What the recorded calls of one kind show about later ones, also of other sizes: whether they need be recorded."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import add
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from onecard.capture.operators import Operator
@@ -20,12 +22,26 @@ _MOST_SIZES = 64  # that are remembered
 _PLANNING = 12  # times the recording, for a graph that is new
 _ALWAYS_NEW = 3  # calls in a row on one size that each had a new graph, so that the graph must depend on the values
 _NEAR = 1.5  # times larger or smaller, within which a size starts from another's strategies
-Shapes = tuple[tuple[tuple[int, ...], int], ...]  # of each input, with its bytes
+Group = tuple[int, torch.dtype]  # the inputs with so many axes and this dtype, such as each image's boxes
+
+
+class Input(NamedTuple):
+    """The size of one of a call's tensors."""
+
+    shape: tuple[int, ...]
+    nbytes: int
+    group: Group
+
+
+Shapes = tuple[Input, ...]
 
 
 def shapes_of(inputs: Sequence[Tensor]) -> Shapes:
-    """Return the shapes of a call's inputs. A nested tensor has none."""
-    return tuple(((x.numel(),) if x.is_nested else tuple(x.shape), x.numel() * x.itemsize) for x in inputs)
+    """Return the sizes of a call's inputs. A nested tensor has no shape, and counts as flat."""
+    return tuple(
+        Input((x.numel(),) if x.is_nested else tuple(x.shape), x.numel() * x.itemsize, (x.ndim, x.dtype))
+        for x in inputs
+    )
 
 
 @dataclass
@@ -41,6 +57,7 @@ class KnownSize(Footprint):
         new_graphs: How many calls in a row on this size, with this one, have had a graph that was new.
         strategies: Of its largest graph, and that graph's length, in the forward and in the backward pass.
         steady: The `operators` that each of the latest calls before it has had, if its largest input was the same.
+        varied: The groups of inputs in which those calls differed from it, so that `steady` shows what they drive.
     """
 
     shapes: Shapes = ()
@@ -58,6 +75,8 @@ class KnownSize(Footprint):
     strategies: dict[bool, tuple[int, Strategy]] = field(default_factory=dict)
     operators: set[Operator] = field(default_factory=set)
     steady: set[Operator] = field(default_factory=set)
+    varied: set[Group] = field(default_factory=set)
+    _varying: float = 1  # the share of its working memory that they drive, at most
     _peak_at_return: int = 0
 
     @property
@@ -91,23 +110,37 @@ class KnownSize(Footprint):
         self.peak, self.operations, self.is_complete = max(self.peak, session.peak), session.recorded, True
         self.rise = session.peak - self.held if session.peak > self._peak_at_return else 0
         self.kept = session.live + session.gradient_bytes()
+        if self.varied:
+            made = (like for each in self.operators - self.steady if not each.is_view for like in each.outputs if like)
+            self._varying = min(1, sum(like.nbytes for like in made) / max(1, self.needs.working))
 
     def growth_to(self, shapes: Shapes) -> tuple[float, float]:
         """Return how many times its memory a call on other inputs is expected to need, and how many at most.
 
         An axis that is twice as long may take four times the memory, as in attention. A shorter one makes up for none.
+        A small input may drive all of the memory, as labels do through the logits, until calls have shown otherwise.
         """
-        if not (own := sum(size for _, size in self.shapes)):
+        if not (own := sum(each.nbytes for each in self.shapes)):
             return 1, math.inf
-        scale = stretch = sum(size for _, size in shapes) / own
-        if [len(shape) for shape, _ in shapes] == [len(shape) for shape, _ in self.shapes]:
-            longest = (
-                math.prod(map(max, new, old)) * size / max(1, math.prod(old))
-                for (new, _), (old, size) in zip(shapes, self.shapes, strict=True)
-            )
-            if (stretch := sum(longest) / own) == 1:
-                return scale, 1
-        return scale, _MARGIN * (scale if self.can_retry else max(1, stretch) ** 2)
+        scale = sum(each.nbytes for each in shapes) / own
+        if [each.group for each in shapes] != [each.group for each in self.shapes]:
+            return scale, _MARGIN * (scale if self.can_retry else max(1, scale) ** 2)
+        totals = defaultdict[Group, list[int]](lambda: [0, 0, 0])  # the bytes then, now, and with each axis the longer
+        for old, new in zip(self.shapes, shapes, strict=True):
+            longer = math.prod(map(max, old.shape, new.shape)) * old.group[1].itemsize * bool(new.nbytes)
+            totals[old.group] = list(map(add, totals[old.group], (old.nbytes, new.nbytes, max(old.nbytes, longer))))
+        if (stretch := sum(longer for *_, longer in totals.values()) / own) == 1:
+            return scale, 1
+        if self.can_retry:
+            return scale, _MARGIN * scale
+        expected, bound = scale, stretch**2
+        for group, (then, now, longer) in totals.items():
+            if longer > then == 0:
+                return scale, math.inf
+            share = self._varying if group in self.varied else 1
+            expected = max(expected, scale + share * (now / max(1, then) - scale))
+            bound = max(bound, stretch**2 + share * ((longer / max(1, then)) ** 2 - stretch**2))
+        return expected, _MARGIN * bound
 
     def scheduled_seconds(self, rates: Rates, scale: float) -> float:
         """Estimate the scheduled step. Where a forward pass has joins, the card waits while it is recorded."""
@@ -126,9 +159,13 @@ class KnownSizes:
     def begin(self, shapes: Shapes) -> KnownSize:
         """Return the record of a call that is about to be recorded."""
         earlier = self.sizes.get(shapes)
-        alike = [x.operators for x in self._latest if x.is_complete and _largest(x.shapes) == _largest(shapes)]
-        steady = set.intersection(*alike or [set()])
-        return KnownSize(shapes=shapes, steady=steady, earlier_new_graphs=earlier.new_graphs if earlier else 0)
+        alike = [x for x in self._latest if x.is_complete and _largest(x.shapes) == _largest(shapes)]
+        return KnownSize(
+            shapes=shapes,
+            steady=set.intersection(*[x.operators for x in alike] or [set()]),
+            varied={own.group for x in alike for own, other in zip(shapes, x.shapes, strict=False) if own != other},
+            earlier_new_graphs=earlier.new_graphs if earlier else 0,
+        )
 
     def remember(self, size: KnownSize) -> None:
         """Keep the record of a call that has returned."""
@@ -162,7 +199,7 @@ class KnownSizes:
 
 
 def _largest(shapes: Shapes) -> object:
-    return max(shapes, key=lambda each: each[1])
+    return max(shapes, key=lambda each: each.nbytes)
 
 
 def _put(recent: dict[Shapes, Any], shapes: Shapes, value: object) -> None:

@@ -156,6 +156,16 @@ def test_a_tensor_that_the_user_holds_stays_and_its_changes_count_as_in_the_plai
         y.backward()
 
 
+def test_a_saved_tensor_that_numpy_has_seen_stays():
+    x = torch.linspace(-1, 1, 4, requires_grad=True)
+    with everything_leaves():
+        y = (logged := x * 2).sin()
+        logged.detach().numpy()
+        del logged
+        loss = y.exp().sum()
+    assert torch.equal(*(torch.autograd.grad(each, x)[0] for each in (loss, (x * 2).sin().exp().sum())))
+
+
 @pytest.mark.parametrize("first", [torch.sin, torch.exp], ids=["saves its input", "saves its result"])
 def test_data_that_is_replaced_after_it_was_saved_counts_as_in_the_plain_step(first):
     found = []
@@ -219,6 +229,55 @@ class Detector(nn.Module):
 
     def forward(self, x, boxes):
         return (self.backbone(x).mean((2, 3))[:, None, :4] - boxes).square().mean()
+
+
+class Captioner(nn.Module):
+    """Its words take far fewer bytes than its images, and drive nearly all of its memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.words, self.head = deep(1), nn.Embedding(2000, 8).double(), nn.Linear(8, 2000).double()
+
+    def forward(self, x, words):
+        logits = self.head((self.encoder(x).mean((2, 3))[:, None] + self.words(words)).tanh())
+        return nn.functional.cross_entropy(logits.flatten(0, 1), words.flatten(), reduction="sum")
+
+
+def caption(model, length):
+    model(sized(32), torch.arange(8 * length).view(8, length)).backward()
+
+
+@pytest.mark.parametrize("lengths", [(4,), (0,), (4, 12), (40, 4)], ids=str)
+def test_a_small_input_that_outgrows_the_card_is_scheduled(lengths):
+    model = onecard.wrap(Captioner(), **CARD)
+    for length in lengths:
+        caption(model, length)
+    scheduled = calls_of(model)[0][2]
+    caption(model, 40)
+    assert calls_of(model)[0][2] == scheduled + 1
+
+
+def test_a_small_input_that_has_driven_little_memory_may_grow_unrecorded():
+    model = onecard.wrap(Detector(), **CARD)
+    for count in (1, 10, 30, 60):
+        model(sized(32), torch.ones(8, count, 4).double()).backward()
+    assert calls_of(model) == [(0, 2, 2)]
+
+
+def test_after_an_eager_call_has_run_out_of_memory_the_next_is_recorded():
+    def fail_once(x):
+        if len(failures) == 1:
+            raise failures.pop()
+        return x
+
+    failures = []
+    model = onecard.wrap(deep(2, [Apply(fail_once)]), **CARD)
+    any_loss(model, sized(8)).backward()
+    failures.append(torch.OutOfMemoryError("CUDA out of memory"))
+    with pytest.raises(torch.OutOfMemoryError):
+        model(sized(8))
+    any_loss(model, sized(8)).backward()
+    assert calls_of(model) == [(1, 0, 2)]
 
 
 def test_a_backbone_is_not_planned_again_for_another_number_of_boxes(monkeypatch):
