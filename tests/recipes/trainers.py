@@ -190,7 +190,7 @@ def sentence_transformers(wrap, folder):
     word_tokenizer().save_pretrained(folder / "base")
 
     def make_trainer(arguments):
-        wrap(model := st.SentenceTransformer(str(folder / "base"), device="cpu").double())
+        wrap(model := st.SentenceTransformer(str(folder / "base"), device="cpu").double(), calls=2)
         pairs = (
             Dataset.from_dict({"anchor": sentences(count, 1), "positive": sentences(count, 2)}) for count in (24, 8)
         )

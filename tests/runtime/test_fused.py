@@ -276,3 +276,19 @@ def test_on_a_card(name, calls):
     assert relative_error(streamed_step(model, plain_loss, x, [4], FUSED), expected) < 1e-9
     assert calls["all"] > calls["parts"]
     assert not [each for each in psutil.Process().children() if "compile_worker" in " ".join(each.cmdline())]
+
+
+@pytest.mark.cuda
+@pytest.mark.full
+def test_a_transformer_is_fused_on_a_card(calls):
+    if reason := inductor.why_not(torch.device("cuda", 0)):
+        pytest.skip(reason)
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    bert = transformers.BertModel(transformers.BertConfig(vocab_size=20, **sizes)).double().cuda().eval()
+    models, words = pair(bert, compile=True, self_check=False), torch.randint(20, (4, 6)).cuda()
+    for model in models:
+        model(words).pooler_output.sin().sum().backward()
+    assert relative_error(*map(helpers.gradients_of, models)) < 1e-9
+    assert calls["all"] > calls["parts"]
