@@ -1,10 +1,9 @@
 """What the recorded calls of one kind show about later ones, also of other sizes: whether they need be recorded."""
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ _NEAR = 1.5  # times larger or smaller, within which a size starts from another'
 Group = tuple[int, torch.dtype]  # the inputs with so many axes and this dtype, such as each image's boxes
 
 
-class Input(NamedTuple):
+class InputSize(NamedTuple):
     """The size of one of a call's tensors."""
 
     shape: tuple[int, ...]
@@ -33,13 +32,13 @@ class Input(NamedTuple):
     group: Group
 
 
-Shapes = tuple[Input, ...]
+Shapes = tuple[InputSize, ...]
 
 
 def shapes_of(inputs: Sequence[Tensor]) -> Shapes:
     """Return the sizes of a call's inputs. A nested tensor has no shape, and counts as flat."""
     return tuple(
-        Input((x.numel(),) if x.is_nested else tuple(x.shape), x.numel() * x.itemsize, (x.ndim, x.dtype))
+        InputSize((x.numel(),) if x.is_nested else tuple(x.shape), x.numel() * x.itemsize, (x.ndim, x.dtype))
         for x in inputs
     )
 
@@ -125,21 +124,24 @@ class KnownSize(Footprint):
         scale = sum(each.nbytes for each in shapes) / own
         if [each.group for each in shapes] != [each.group for each in self.shapes]:
             return scale, _MARGIN * (scale if self.can_retry else max(1, scale) ** 2)
-        totals = defaultdict[Group, list[int]](lambda: [0, 0, 0])  # the bytes then, now, and with each axis the longer
+        # Each group's bytes: as recorded, as given now, and with each axis the longer of the two.
+        recorded, given, stretched = Counter[Group](), Counter[Group](), Counter[Group]()
         for old, new in zip(self.shapes, shapes, strict=True):
-            longer = math.prod(map(max, old.shape, new.shape)) * old.group[1].itemsize * bool(new.nbytes)
-            totals[old.group] = list(map(add, totals[old.group], (old.nbytes, new.nbytes, max(old.nbytes, longer))))
-        if (stretch := sum(longer for *_, longer in totals.values()) / own) == 1:
+            longer = math.prod(map(max, old.shape, new.shape)) * old.group[1].itemsize
+            recorded[old.group] += old.nbytes
+            given[old.group] += new.nbytes
+            stretched[old.group] += longer if new.nbytes else old.nbytes
+        if (stretch := stretched.total() / own) == 1:
             return scale, 1
         if self.can_retry:
             return scale, _MARGIN * scale
+        if any(given[group] and not size for group, size in recorded.items()):  # an empty input has shown nothing
+            return scale, math.inf
         expected, bound = scale, stretch**2
-        for group, (then, now, longer) in totals.items():
-            if longer > then == 0:
-                return scale, math.inf
+        for group, size in (+recorded).items():  # its share of the memory grows with it, and the rest with all inputs
             share = self._varying if group in self.varied else 1
-            expected = max(expected, scale + share * (now / max(1, then) - scale))
-            bound = max(bound, stretch**2 + share * ((longer / max(1, then)) ** 2 - stretch**2))
+            expected = max(expected, share * given[group] / size + (1 - share) * scale)
+            bound = max(bound, share * (stretched[group] / size) ** 2 + (1 - share) * stretch**2)
         return expected, _MARGIN * bound
 
     def scheduled_seconds(self, rates: Rates, scale: float) -> float:
