@@ -38,7 +38,7 @@ from onecard.step.reports import CallReport
 
 _STEPS = 64  # in which other people's memory is counted, as parts of the card, so that a plan serves again
 _FINE_STEPS = 512  # likewise for the inputs and the weights, as parts of their own size
-_FOR_GAPS = 1 / 64  # of the RAM, since the pool has some
+_FOR_GAPS = 1 / 32  # of the RAM. The pool grows with each graph of a step, and each of its buffers ends in a gap.
 _MOST_UNSETTLED = 3  # runs in a row of one plan, in which the allocator had to empty its cache
 
 
@@ -104,7 +104,7 @@ class GuestBackend(ScheduledBackend):
         return self._unseen
 
     def budget_for(self, session: Session | None) -> Budget:
-        budget = super().budget_for(session)
+        budget = super().budget_for(session)._replace(host=int((1 - _FOR_GAPS) * self.host))
         if self.reach and budget.card is not None:
             unseen = self.unseen(session)
             card, reserved = int(USABLE * self.reach) - unseen, self.reach - unseen
