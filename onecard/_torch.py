@@ -232,12 +232,6 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def boxed(function: F) -> F:
-    """Tell AOTAutograd that a function takes its arguments as one list, which it may empty."""
-    function._boxed_call = True  # type: ignore[attr-defined]
-    return function
-
-
 def compiler_module(name: str) -> Any:
     """Import a module of Inductor, Dynamo or AOTAutograd, such as `inductor.config`. That takes seconds."""
     return importlib.import_module(f"torch._{name}")

@@ -15,7 +15,7 @@ from onecard.data.seeds import Seeds
 from onecard.device.precision import Precision
 from onecard.messages import UserError
 from onecard.planner.counter import Counter
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.step.blocks import blocks_in
 from onecard.step.guest import Guest

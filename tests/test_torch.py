@@ -295,16 +295,6 @@ def test_compiled_code_is_told_from_other_code():
         assert [each(torch.zeros(())) for each in (is_compiled, torch.compile(is_compiled, backend="eager"))] == [0, 1]
 
 
-def test_a_boxed_function_gets_one_list():
-    given = []
-
-    def compiler(graph, inputs):
-        return t.boxed(lambda arguments: given.append(type(arguments)) or graph(*arguments))
-
-    backend = t.compiler_module("dynamo.backends.common").aot_autograd(fw_compiler=compiler)
-    assert (torch.compile(torch.neg, backend=backend)(torch.ones(())).item(), given) == (-1, [list])
-
-
 def test_the_cpu_says_whether_it_has_bf16():
     assert type(t.cpu_has_bf16()) is bool
 

@@ -49,7 +49,7 @@ def fused_functions(words: Sequence[str] | None = None) -> Counter[FusedFunction
         else:
             plan_run(setup, Precision("bf16"), CPU, World(), is_elsewhere=True)
     functions = Counter[FusedFunction]()
-    for schedule in (plan.placement.schedule for plan in plans):
+    for schedule in (plan.schedule for plan in plans):
         for index in range(1, schedule.program.end):
             segment, chunks = schedule.segments[index], schedule.program.slots[index].chunks
             for function in SegmentFunction(segment, 0, {}).fused.values():

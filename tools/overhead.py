@@ -103,7 +103,7 @@ def counted_and_measured(wrapped_step: Callable[[], object]) -> tuple[int, int]:
 
     def noted(self: ScheduledBackend, *arguments: Any) -> None:
         run(self, *arguments)
-        counts.append(self.latest.plan.placement.now.card)  # type: ignore[union-attr]
+        counts.append(self.latest.plan.now.card)  # type: ignore[union-attr]
 
     with patch.object(ScheduledBackend, "run", noted), torch.profiler.profile(profile_memory=True) as profile:
         wrapped_step()

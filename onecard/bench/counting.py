@@ -125,7 +125,7 @@ class _CardAndHost(Counter):
             self.host.adopt(tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if op is torch.ops.prim.device.default or op.is_view or self._is_paused:
+        if op is torch.ops.prim.device.default or op.is_view:
             return super().__torch_dispatch__(op, types, args, kwargs)
         given = tensors_in((args, kwargs))
         if op not in _COPIES and any(each.device == CARD for each in given):

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import flop_registry
 
 from onecard._torch import compiler_module, is_fake, tree_flatten, tree_map
-from onecard.bench.compiled import estimating
 from onecard.bench.trick import SubBatch, Trick
 from onecard.step.blocks import blocks_in
 from onecard.step.buffers import buffers_that_are_read, preserve_buffers
@@ -43,9 +42,7 @@ class Accumulation(Trick):
 
 @dataclass
 class Checkpoint(Trick):
-    """Activation checkpointing of the network's blocks, and autograd's own offloading. With `share=0` it only
-    offloads.
-    """
+    """Activation checkpointing of the network's blocks, and autograd's offloading. `share=0` only offloads."""
 
     share: float = 1  # of the blocks, from the first: those have the largest activations
     holds_buffers: bool = True  # in the replay. Stock checkpointing moves BatchNorm's statistics a second time.
@@ -90,7 +87,8 @@ def _is_costly(context: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
 class Compile(Trick):
     """`torch.compile` of the network and its loss. `budget` is the share of the usual activations that it keeps.
 
-    Inductor runs only when the step is timed. Counts and checks use the backend in `compiled.py`, which estimates it.
+    Inductor runs only when the step is timed. It is counted and checked with the backend `aot_eager`, which keeps
+    and recomputes what Inductor would, but fuses nothing. So its estimated time is too long.
     """
 
     budget: float
@@ -103,7 +101,7 @@ class Compile(Trick):
     def backward(self, samples: SubBatch) -> None:
         """Run forward and backward with the loss compiled."""
         is_timed = not is_fake(samples.totals["samples"]) and samples.precision.name != "fp64"
-        backend = "inductor" if is_timed else estimating
+        backend = "inductor" if is_timed else "aot_eager"
         function = torch.compile(samples.function, backend=backend, dynamic=False)
         joined = torch.compile(samples.joined, backend=backend, dynamic=False)
         with (

@@ -46,7 +46,7 @@ class CardCheck:
         if not joined_losses(small.task):  # then the plain step has no BatchNorm over several replicas
             small = small.changed({"batch.norm": "replica"} if small.config.batch.norm == "global" else {})
         self.comparison = Comparison(small, device)
-        self.precisions = [replace(precision, name="fp32")] * precision.is_half + [precision]
+        self.precisions = [Precision("fp32")] * precision.is_half + [precision]
         self.has_compared_gradients = False
 
     def errors(self, savings: Savings, precision: Precision) -> dict[str, Error]:

@@ -45,6 +45,8 @@ def method(rows: Sequence[Metrics]) -> str:
     text = "Memory and arithmetic are counted, without computing. Errors are measured on a small step in float64."
     if counted := [row for row in rows if row["estimated_on"]]:
         text += f" Estimated times are for the {counted[-1]['estimated_on']} in {counted[-1]['precision']}."
+    if any(row["series"] == "compile" for row in counted):
+        text += " Those of torch.compile leave its fused kernels out, so they are too long."
     if timed := [row for row in rows if row["step_seconds"]]:
         last = timed[-1]
         size = f" with {' '.join(last['timed_with'])}" if last["timed_with"] else ""

@@ -19,8 +19,6 @@ class Precision:
     """A value of `memory.precision`."""
 
     name: str
-    as_given: bool = False  # weights and inputs keep their dtypes, as somebody else's model has them
-    own_rules: bool = False  # autocast on the CPU keeps the CPU's
 
     @property
     def dtype(self) -> torch.dtype:
@@ -44,11 +42,11 @@ class Precision:
 
     def dtype_for(self, tensor: Tensor) -> torch.dtype:
         """Return the dtype that a weight or an input gets."""
-        return self.dtype if tensor.is_floating_point() and not self.as_given else tensor.dtype
+        return self.dtype if tensor.is_floating_point() else tensor.dtype
 
     def rules(self, device: torch.device) -> AbstractContextManager[None]:
         """Autocast follows CUDA's rules in here. A backward pass needs that too, for the blocks that it recomputes."""
-        return cuda_rules() if self.is_half and device.type == "cpu" and not self.own_rules else nullcontext()
+        return cuda_rules() if self.is_half and device.type == "cpu" else nullcontext()
 
     @contextmanager
     def autocast(self, device: torch.device) -> Iterator[None]:

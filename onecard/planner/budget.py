@@ -21,6 +21,16 @@ class Budget(NamedTuple):
     floor: int = 0  # a peak that the run reaches anyway, so that asking for less would gain nothing
     idle: Idle = Idle()  # the part of `fixed` that a plan may offload
 
+    @property
+    def limit(self) -> int:
+        """The peak of tensors that a plan aims for."""
+        return max(self.card or 0, self.floor)
+
+    @property
+    def room(self) -> int:
+        """The most of that limit that the graph's own values can have."""
+        return self.limit - self.fixed + self.idle.size
+
     def less(self, on_card: int, on_host: int) -> "Budget":
         """Return the budget that is left when so many more bytes are taken."""
         return self._replace(fixed=self.fixed + on_card, host=self.host - on_host)

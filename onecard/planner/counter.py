@@ -1,8 +1,7 @@
 """Counting live tensor bytes and the work done on them. It works on real tensors, fake ones and placeholders."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +39,6 @@ class Counter(TorchDispatchMode):
         self.work = Work()
         self.events: list[Event] = []
         self._sizes: dict[int, int] = {}
-        self._is_paused = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -54,21 +52,6 @@ class Counter(TorchDispatchMode):
     def restart(self) -> None:
         """Begin a new measurement. What is alive stays counted."""
         self.peak, self.work, self.events = self.live, Work(), list(self._sizes.items())
-
-    def add(self, work: Work, briefly: int) -> None:
-        """Count code that is not seen, and that takes `briefly` more bytes while it runs."""
-        self.work += work
-        self.peak = max(self.peak, self.live + briefly)
-        self.events += [("workspace", briefly), ("workspace", 0)] if briefly > 0 else []
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Count nothing meanwhile."""
-        self._is_paused = True
-        try:
-            yield
-        finally:
-            self._is_paused = False
 
     def adopt(self, tensor: Tensor) -> None:
         """Count a tensor's storage from now on, unless it is counted already."""
@@ -90,7 +73,7 @@ class Counter(TorchDispatchMode):
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
         is_alias = op.is_view or op is torch.ops.aten._lazy_clone.default
-        if self._is_paused or is_alias or any(each.layout is not torch.strided for each in tensors_in((args, result))):
+        if is_alias or any(each.layout is not torch.strided for each in tensors_in((args, result))):
             return result
         if made := tensors_in(result):
             given = {id(_storage_of(tensor)) for tensor in tensors_in((args, kwargs))}

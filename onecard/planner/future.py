@@ -13,7 +13,7 @@ from onecard.capture.operators import Operator
 from onecard.capture.pieces import Chunks
 from onecard.capture.values import Role
 from onecard.planner.allocator import allocated
-from onecard.planner.program import Action, Instruction, Var
+from onecard.planner.program import Action, Instruction, Var, merging
 from onecard.planner.work import Work
 
 _BACKWARD = Role(is_backward=True)
@@ -119,18 +119,13 @@ class _Future:
     def _with_its_halo(self, gradient: Var, size: int) -> Var:
         """Return a gradient's tile with its halo. That is a sync point, with seams of about `size` bytes."""
         seams, window = Var(gradient.spec, size), replace(gradient, maker=None)
-        gather = Instruction(
-            Action.MERGE, (gradient,), (), gradient.chunks, Work(launches=2), _BACKWARD, totals=(seams,)
-        )
-        self.instructions.append(gather)
+        self.instructions.append(merging([gradient], [seams], Merge.GATHER, Work(launches=2), _BACKWARD))
         self.add([gradient, seams], [window], gradient.chunks, Work(traffic=2 * window.size, launches=3))
         return window
 
     def _added_up(self, part: Var, total: Var) -> Var:
         work = Work(traffic=part.size + 2 * total.size, launches=1)
-        self.instructions.append(
-            Instruction(Action.MERGE, (part,), (), part.chunks, work, _BACKWARD, totals=(total,), merge=Merge.SUM)
-        )
+        self.instructions.append(merging([part], [total], Merge.SUM, work, _BACKWARD))
         return total
 
 

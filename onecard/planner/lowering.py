@@ -20,7 +20,7 @@ from onecard.planner.costs import cost
 from onecard.planner.cuts import Flow
 from onecard.planner.fusion import inline
 from onecard.planner.future import predict
-from onecard.planner.program import Action, Instruction, Program, SegmentPlace, Var, into_segments
+from onecard.planner.program import Action, Instruction, Program, SegmentPlace, Var, into_segments, merging
 from onecard.planner.work import Work
 
 _POOLING_LAUNCHES = {True: 4, False: 10}  # to combine the chunks' moments, by whether the chunks are equal
@@ -91,15 +91,8 @@ class _Lowering:
                 var.viewed.has_wanted_view = True
 
         slots = [SegmentPlace(None, 0)]  # in which the sources are all there is
-        largest = max(
-            (
-                var.size
-                for instruction in self.instructions
-                for var in instruction.makes
-                if var.chunks or not self.loops
-            ),
-            default=0,
-        )
+        made = (var for instruction in self.instructions for var in instruction.makes)
+        largest = max((var.size for var in made if var.chunks or not self.loops), default=0)
         instructions = into_segments(self.instructions, slots, largest)
         end = len(slots)
         slots.append(SegmentPlace(None, end))
@@ -108,7 +101,9 @@ class _Lowering:
         future = predict(self.instructions, [var for var in held if var.number not in self.loaded], wanted)
         instructions += into_segments(future, slots, largest)
         chunks = self.tiles or self.chunks.get(self.flow.samples)
-        return Program(instructions, slots, end, self.sources, self.unmoved, self.in_place, wanted, chunks)
+        return Program(
+            instructions, slots, end, self.sources, self.unmoved, self.in_place, wanted, chunks, self.flow.samples
+        )
 
     def _add_source(self, number: int, source: Source) -> None:
         """Add a value that has data. If it is stored as it will be read, it is fetched and freed like any other."""
@@ -151,9 +146,7 @@ class _Lowering:
             instruction = Instruction(Action.SLICE, (whole,), (made,), chunks, work, role)
         else:
             work = Work(traffic=2 * _bytes(var.spec, var.form), launches=1)
-            instruction = Instruction(
-                Action.MERGE, (var,), (), var.chunks, work, role, totals=(made,), merge=Merge.GATHER
-            )
+            instruction = merging([var], [made], Merge.GATHER, work, role)
         self.instructions.append(instruction)
         return self.forms.setdefault((number, form), made)
 
@@ -172,9 +165,7 @@ class _Lowering:
                 like = resized(dense(var.spec), tuple(shape))
                 total = self.seams[var, seams] = Var(like, allocated(like.nbytes), seams=seams)
                 work = Work(traffic=2 * total.size / len(own), launches=2)
-                self.instructions.append(
-                    Instruction(Action.MERGE, (var,), (), own, work, role, totals=(total,), merge=Merge.GATHER)
-                )
+                self.instructions.append(merging([var], [total], Merge.GATHER, work, role))
             totals.append(self.seams[var, seams])
         return var, *totals
 
@@ -201,9 +192,8 @@ class _Lowering:
         instruction = Instruction(
             Action.CALL, reads, tuple(makes), chunks, work, role, index, operator, how, workspace, scratch
         )
-        instruction.is_constant = (
-            not (work.flops or parts) and all(map(self._is_constant, reads)) and not _is_shared(instruction)
-        )
+        is_shared = operator.name == "gather_rows"  # other processes take part in it, so it must run exactly once
+        instruction.is_constant = not (work.flops or parts or is_shared) and all(map(self._is_constant, reads))
         self.instructions.append(instruction)
         self._merge(parts, instruction)
         for number in numbers:
@@ -218,24 +208,13 @@ class _Lowering:
 
     def _merge(self, parts: list[tuple[int, Var, Merge]], instruction: Instruction) -> None:
         """Make totals of the chunks' parts of a call's results."""
-        assert instruction.chunks or not parts
-        if parts and parts[0][2] is Merge.MOMENTS and instruction.chunks:
-            count, own = len(instruction.chunks), tuple(var for _, var, _ in parts)
-            totals = tuple(
-                self.vars.setdefault(n, Var(var.spec, 4 * count * var.size, number=n)) for n, var, _ in parts
-            )
-            work = Work(launches=_POOLING_LAUNCHES[len(set(instruction.chunks.shares)) == 1] / count)
+        if parts and parts[0][2] is Merge.MOMENTS and (chunks := instruction.chunks):
+            totals = [
+                self.vars.setdefault(n, Var(var.spec, 4 * len(chunks) * var.size, number=n)) for n, var, _ in parts
+            ]
+            work = Work(launches=_POOLING_LAUNCHES[len(set(chunks.shares)) == 1] / len(chunks))
             self.instructions.append(
-                Instruction(
-                    Action.MERGE,
-                    own,
-                    (),
-                    instruction.chunks,
-                    work,
-                    instruction.role,
-                    totals=totals,
-                    merge=Merge.MOMENTS,
-                )
+                merging([var for _, var, _ in parts], totals, Merge.MOMENTS, work, instruction.role)
             )
             return
         for number, var, merge in parts:
@@ -256,9 +235,7 @@ class _Lowering:
     ) -> None:
         total = self.vars[number]
         work = Work(traffic=var.spec.nbytes + 2 * total.spec.nbytes, launches=1)
-        instruction = Instruction(
-            Action.MERGE, (var,), (), var.chunks, work, role, totals=(total,), merge=merge, stride=stride
-        )
+        instruction = merging([var], [total], merge, work, role, stride)
         is_alike = var.spec is total.spec and var.spec.ndim == 1 and var.spec.dtype not in HALVES
         instruction.is_batched = is_alike and merge is Merge.SUM and stride in (None, var.spec.stride)
         if instruction.is_batched and var.chunks:  # the first chunk's term is copied, and BatchNorm has three of them
@@ -327,8 +304,3 @@ class _Lowering:
             for each in given
         )
         return [(each, stride) for each in call.inputs[first:]] if count == len(call.inputs) and is_plain else []
-
-
-def _is_shared(instruction: Instruction) -> bool:
-    """Whether other processes take part in it, so that it must run exactly once."""
-    return instruction.name == "gather_rows"

@@ -5,40 +5,24 @@ Activations use the gradients' memory until backward needs it, and again while f
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import lru_cache
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onecard.capture.graph import Call, Graph
-from onecard.planner.allocator import Event
+from onecard.planner.budget import Budget
+from onecard.planner.plan import Piece, Plan, Strategy, TransferSchedule, Usage
 from onecard.planner.program import Var
 from onecard.planner.rates import COPY_DRAG, Rates
-from onecard.planner.segments import RecomputeRule, Schedule, Segment, last_uses
+from onecard.planner.segments import Schedule
 from onecard.planner.turns import Copy, Turns, queued
 from onecard.planner.work import Work, total
 
 _PerTurn = NDArray[Any]
-Piece = tuple[Var, int]  # a value, and one of its chunks. A whole value has chunk 0 only.
-
-
-@dataclass(frozen=True)
-class Strategy:
-    """The choices from which a plan follows, for a graph of any size."""
-
-    chunk: int | None = None  # the most samples in a chunk; None for all
-    rule: RecomputeRule = RecomputeRule()  # noqa: RUF009 (it is frozen)
-    room: int | None = None  # bytes of the card, beyond which values are offloaded; None offloads nothing
-    longest_first: bool = False  # which saves host memory instead of copies
-    overlap: bool = True  # copies with computing
-    for_copies: float = 0  # the share of the room that is kept for copies in flight
-    offload_idle: bool = False  # the optimisers' state, while the passes run
-    cuda_norm: bool = True  # CUDA's own BatchNorm kernels, on a card
-    fused: bool = False  # pointwise operations and sums, by Inductor
-    grid: tuple[int, ...] = ()  # the tiles along each of three spatial axes, from the last
+_turns_of = lru_cache(1)(Turns)  # the search tries one strategy after another on a program
 
 
 class LiveInterval(NamedTuple):
@@ -50,55 +34,12 @@ class LiveInterval(NamedTuple):
     end: int
 
 
-def _lists() -> dict[int, list[Piece]]:
-    return defaultdict(list)
-
-
-@dataclass(frozen=True)
-class TransferSchedule:
-    """What the executor does around each turn, for the pieces listed under the turn's number."""
-
-    written: dict[int, list[Piece]] = field(default_factory=_lists)  # before it: wait for the copy out, and free it
-    fetched: dict[int, list[Piece]] = field(default_factory=_lists)  # before it: start the copy back
-    needed: dict[int, list[Piece]] = field(default_factory=_lists)  # before it: wait for that copy
-    offloaded: dict[int, list[Piece]] = field(default_factory=_lists)  # after it: start the copy to the host
-    dropped: dict[int, list[Piece]] = field(default_factory=_lists)  # after it: free a piece that the host still has
-    released: dict[int, list[Piece]] = field(default_factory=_lists)  # before it: free the host's copy
-
-
-class Usage(NamedTuple):
-    """What some turns need of the card and the host, what they copy between the two, and how long they take."""
-
-    card: int  # the peak, in bytes
-    host: int
-    moved: int
-    work: Work
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Placement:
-    """A schedule, with where each waiting value is kept and when it is copied."""
-
-    schedule: Schedule
-    turns: Turns
-    transfers: TransferSchedule
-    kept: dict[Piece, bool]  # what outlives the recorded work, and whether it is then on the host
-    now: Usage  # of the recorded work
-    predicted: Usage  # with what is to follow
-    usage: NDArray[np.int64]  # of the card, in each turn
-    seconds: list[float]  # of each turn
-
-
-def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0) -> Placement:
+def place(schedule: Schedule, strategy: Strategy, rates: Rates, budget: Budget) -> Plan:
     """Start with everything offloaded, and give the card to one interval after another while the room allows.
 
     If the room is less than the least that is possible, that least is used. What is left over carries the copies.
-
-    Args:
-        between: The bytes that other calls will keep on the card, between the recorded work and the predicted.
     """
-    turns = Turns.of(schedule.program)
+    turns, between = _turns_of(schedule.program), budget.between
     usage, intervals, kept = _without_waits(schedule, turns)
     usage[turns.end] += between
     limit = max(strategy.room or 0, int(usage.max()))
@@ -131,7 +72,9 @@ def place(schedule: Schedule, strategy: Strategy, rates: Rates, between: int = 0
             sum(seconds[:stop]) + waited[:stop].sum() + overhead,
         )
 
-    return Placement(schedule, turns, transfers, kept, figures(turns.end + 1), figures(len(usage) + 1), usage, seconds)
+    now, predicted = figures(turns.end + 1), figures(len(usage) + 1)
+    strategy = strategy if predicted.moved else replace(strategy, room=None)
+    return Plan(strategy, budget, schedule, turns, transfers, kept, now, predicted, usage, seconds)
 
 
 def _without_waits(schedule: Schedule, turns: Turns) -> tuple[NDArray[np.int64], list[LiveInterval], dict[Piece, bool]]:
@@ -222,62 +165,3 @@ def _time_copies(
     for (_, piece), start in zip(returns, starts, strict=True):
         transfers.fetched[last - start].append(piece)
     return transfers, np.add(in_flight, returning[::-1]), np.add(stalls, more_stalls[::-1]), copied, copies
-
-
-def entries_needed(placement: Placement, graph: Graph) -> NDArray[np.int64]:
-    """Return, for each recorded turn, how many of the graph's entries it and the turns before it depend on."""
-    turns, sizes = (
-        placement.turns,
-        (len(each.operator.outputs) if isinstance(each, Call) else 1 for each in graph.entries),
-    )
-    entry_of = np.repeat(np.arange(len(graph.entries)), list(sizes)).tolist()
-    last = [
-        max(
-            (
-                max(instruction.entry, -1 if var.number is None else entry_of[var.number])
-                for instruction in segment.instructions
-                for var in instruction.reads + instruction.makes
-            ),
-            default=-1,
-        )
-        for segment in placement.schedule.segments
-    ]
-    return np.maximum.accumulate(1 + np.array(last)[turns.segments[: turns.end]])
-
-
-def allocations(placement: Placement, stop: int | None = None) -> Iterator[Event]:
-    """List all that a plan asks of the allocator, in order, without running it."""
-    schedule, turns, transfers = placement.schedule, placement.turns, placement.transfers
-    within = [list(_allocations_of(segment)) for segment in schedule.segments]
-    live: set[Piece] = set()
-    for var in schedule.program.sources:
-        on_card = [chunk for chunk, is_away in enumerate(var.stored.on_host if var.stored else ()) if not is_away]
-        yield from (((var, chunk), var.size) for chunk in on_card if var.size)
-    for turn, (chunk, index) in enumerate(turns.order[:stop]):
-        yield from ((piece, 0) for piece in transfers.written.get(turn, ()))
-        yield from ((piece, piece[0].size) for piece in transfers.fetched.get(turn, ()))
-        for instruction in schedule.segments[index].instructions:
-            totals = [(var, 0) for var in instruction.totals if var.size and (var, 0) not in live]
-            live.update(totals)
-            yield from ((piece, piece[0].size) for piece in totals)
-        yield from (((key, chunk), size) for key, size in within[index])
-        yield from ((piece, 0) for piece in transfers.dropped.get(turn, ()))
-        if turn == turns.last[first := schedule.program.slots[index].first]:
-            yield from (((var, 0), 0) for var in schedule.released.get(first, ()) if var.size)
-
-
-def _allocations_of(segment: Segment) -> Iterator[Event]:
-    freed: dict[object, list[Var]] = defaultdict(list)
-    for var, instruction in last_uses(segment).items():
-        freed[instruction].extend([var] if var.size else ())
-    for instruction in segment.instructions:
-        dying = freed[instruction]
-        if instruction in segment.overwriting:  # its result takes the argument's place
-            dying.remove(instruction.reads[0])
-            yield instruction.reads[0], 0
-        yield from ((var, var.size) for var in instruction.makes if var.size)
-        yield from [("workspace", instruction.workspace), ("workspace", 0)] if instruction.workspace else ()
-        yield from ((var, 0) for var in dying)
-    own = {*segment.arrivals, *(var for instruction in segment.instructions for var in instruction.makes)}
-    terms = {var.base for instruction in segment.instructions if instruction.totals for var in instruction.reads}
-    yield from ((var, 0) for var in terms & own - set(segment.departures) if var.size)

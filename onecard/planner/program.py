@@ -6,6 +6,7 @@ recomputed or offloaded. The planner treats tiles as it does chunks, and calls b
 matter.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -103,6 +104,20 @@ class Instruction:
         return self.operator.name if self.operator else self.action.name.lower()
 
 
+def merging(
+    terms: Sequence[Var],
+    totals: Sequence[Var],
+    merge: Merge,
+    work: Work,
+    role: Role,
+    stride: tuple[int, ...] | None = None,
+) -> Instruction:
+    """Return the instruction that merges each chunk's terms into totals."""
+    return Instruction(
+        Action.MERGE, tuple(terms), (), terms[0].chunks, work, role, totals=tuple(totals), merge=merge, stride=stride
+    )
+
+
 class SegmentPlace(NamedTuple):
     """Where a segment is. The segments of a phase share `first`, and one that runs once is its own."""
 
@@ -122,6 +137,7 @@ class Program:
     in_place: dict[Var, int]  # the totals that are summed in a real tensor, with their places in `Graph.in_place`
     wanted: list[Var]
     chunks: Chunks | None  # the finest tiles, or else the batch's chunks
+    samples: int  # in the batch
     is_fused: bool = False
 
 

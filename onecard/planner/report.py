@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from onecard.messages import gib, some
-from onecard.planner.placement import Strategy
-from onecard.planner.plan import Plan
+from onecard.planner.plan import Plan, Strategy
 
 _MOST_LAYERS = 12
 
@@ -45,7 +44,7 @@ def layers_in_words(names: Sequence[str]) -> str:
 
 def savings_in_words(plan: Plan) -> str:
     """Name all of a plan's savings, on one line."""
-    has_blocks = any(each.role.block for each in plan.placement.schedule.program.instructions)
+    has_blocks = any(each.role.block for each in plan.program.instructions)
     savings = [*savings_of(plan.strategy), *(["recomputing the named blocks"] if has_blocks else [])]
     is_plain = plan.saves_nothing and not (has_blocks or plan.strategy.fused) and plan.strategy.chunk is None
     return "none are needed" if is_plain else ", ".join(savings)
@@ -53,7 +52,7 @@ def savings_in_words(plan: Plan) -> str:
 
 def describe_call(plan: Plan, tiled: Sequence[str], state: int = 0) -> str:
     """Describe a forward pass, with its predicted backward pass. `state` is the optimisers' bytes in RAM."""
-    card, figures = plan.budget.card, plan.placement.predicted
+    card, figures = plan.budget.card, plan.predicted
     lines = [
         f"Plan for {'the least memory' if card is None else f'a tensor budget of {gib(card)}'} (counted, not measured)",
         row("peak", f"{gib(plan.peak)}, of which {gib(plan.fixed)} are weights, inputs, the reserve and other passes"),

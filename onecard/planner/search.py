@@ -12,8 +12,8 @@ from onecard.planner.cuts import Flow
 from onecard.planner.grids import SMALLEST_TILE, grid_for, grids_within, stored_grid
 from onecard.planner.lowering import lower
 from onecard.planner.ordering import ordered
-from onecard.planner.placement import Strategy, place
-from onecard.planner.plan import Plan
+from onecard.planner.placement import place
+from onecard.planner.plan import Plan, Strategy
 from onecard.planner.rates import A_CARD, Rates
 from onecard.planner.segments import RecomputeRule, Schedule, schedule
 from onecard.planner.tiles import Grid, Tiling
@@ -59,7 +59,7 @@ class Options:
 
 
 class Planner:
-    """Plans one graph. It remembers its work, so asking again with other budget is quicker."""
+    """Plans one graph. It remembers its work, so asking again with another budget is quicker."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.options, self.flow = options, Flow(graph)
@@ -86,7 +86,7 @@ class Planner:
             "cuda_norm": options.cuda_norm,
             "fused": options.fused,
         }
-        self._start = replace(Strategy(options.chunk or stored, rule, grid=self._given_grid()), **self._kernels)
+        self._start = Strategy(options.chunk or stored, rule, grid=self._given_grid(), **self._kernels)
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -102,9 +102,9 @@ class Planner:
                 hint, **self._kernels, grid=self._start.grid or (hint.grid if self._may_choose_tiles else ())
             )
         keeping_all = self._within(self._start, budget, None)
-        if keeping_all.excess() == (0, 0) and not keeping_all.placement.predicted.moved:
+        if keeping_all.fits and not keeping_all.predicted.moved:
             return keeping_all
-        if hint and (hinted := self._from(hint, budget)).excess() == (0, 0):
+        if hint and (hinted := self._from(hint, budget)).fits:
             return hinted
         best = self._over_grids(budget, self._over_chunk_sizes(budget))
         if budget.card is None:
@@ -118,10 +118,10 @@ class Planner:
 
     def _from(self, hint: Strategy, budget: Budget) -> Plan:
         """Follow a hint, with more offloading if need be. If it does not fit, search from there in the same pieces."""
-        most = max(budget.card or 0, budget.floor)
+        most = budget.limit
         own = min(most, (hint.room or most) + budget.fixed - budget.idle.size * hint.offload_idle)
         for limit in sorted({own, *(int(share * most) for share in _SHARES)}, reverse=True):
-            if (plan := self._within(hint, budget, limit if budget.host else None)).excess() == (0, 0):
+            if (plan := self._within(hint, budget, limit if budget.host else None)).fits:
                 return plan
             if plan.peak > limit:
                 break
@@ -138,9 +138,8 @@ class Planner:
 
     def _over_grids(self, budget: Budget, best: Plan) -> Plan:
         """Try ever more tiles, if the best plan so far does not fit or is held back by the size of one sample."""
-        room = max(budget.card or 0, budget.floor) - budget.fixed + budget.idle.size
-        sample = self.flow.largest_sample
-        if best.excess() == (0, 0) or budget.card is None:
+        room, sample = budget.room, self.flow.largest_sample
+        if best.fits or budget.card is None:
             is_worth_it = not best.strategy.grid and sample > _WORTH_TILING * room
         else:
             is_worth_it = room > 0
@@ -155,7 +154,7 @@ class Planner:
         grids = grids_within(floor, self.tiling, self._start.grid, schedule_on, self.options.rates)
         for grid in islice(grids, 1 if budget.card is None else _GRIDS):
             plan = self._searched(replace(self._start, grid=grid), budget)
-            if (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
+            if not _is_clearly_better(plan, best):
                 break
             best = plan
         return best
@@ -186,11 +185,8 @@ class Planner:
             yield from sizes[:1] if stored else sizes
             return
         # Any operation on the largest value has at least that and a result on the card.
-        room, per_sample = (
-            max(budget.card, budget.floor) - budget.fixed + budget.idle.size,
-            2 * self.flow.largest[samples] / samples,
-        )
-        for size in [size for size in sizes if size * per_sample <= room] or sizes[-1:]:
+        per_sample = 2 * self.flow.largest[samples] / samples
+        for size in [size for size in sizes if size * per_sample <= budget.room] or sizes[-1:]:
             yield None if size == samples else size
 
     def _over_chunk_sizes(self, budget: Budget, down_to: int | None = None) -> Plan:
@@ -200,7 +196,7 @@ class Planner:
             if best and chunk and down_to and chunk < down_to:
                 break
             plan = self._searched(replace(self._start, chunk=chunk), budget)
-            if best and (*best.excess(), best.seconds) <= (*plan.excess(), _CLEARLY * plan.seconds):
+            if best and not _is_clearly_better(plan, best):
                 break
             # All further halvings together gain about as much as this one.
             if best and budget.card and 0 <= 2 * (best.peak - plan.peak) < plan.peak - budget.card:
@@ -209,14 +205,14 @@ class Planner:
             if budget.card is None and best.peak <= _WORTH_HALVING * max(budget.fixed, budget.floor):
                 break
             keeping_all = self.placed(replace(self._start, chunk=chunk), budget)
-            if best.excess() == (0, 0) and best.seconds <= _CLEARLY * keeping_all.seconds:
+            if best.fits and best.seconds <= _CLEARLY * keeping_all.seconds:
                 break
         assert best is not None
         return best
 
     def _searched(self, start: Strategy, budget: Budget) -> Plan:
         """Keep the tensors within their limit, and lower that until workspace and waste fit too."""
-        limit = too_much = max(budget.card or 0, budget.floor)
+        limit = too_much = budget.limit
         found = [plan := self._descended(start, budget, limit, _ROUNDS)]
         for attempt in range(1, _ATTEMPTS):
             if plan.peak > limit or not plan.excess()[1]:
@@ -224,9 +220,9 @@ class Planner:
             # Waste does not shrink smoothly with the tensors, so the steps grow.
             too_much, limit = plan.peak, plan.peak - max(plan.excess()[1], int(_LEAST_STEP * attempt * limit))
             found.append(plan := self._descended(plan.strategy, budget, limit, rounds=1))
-        if plan.placement.predicted.moved and too_much - limit > 3 * _LEAST_STEP * limit:  # the last step was long
+        if plan.predicted.moved and too_much - limit > 3 * _LEAST_STEP * limit:  # the last step was long
             found += [self._within(plan.strategy, budget, limit + (too_much - limit) * each // 4) for each in (1, 2, 3)]
-            if (best := _best_of(found)) in found[-3:] and not any(best.excess()):  # its rule was chosen for less room
+            if (best := _best_of(found)) in found[-3:] and best.fits:  # its rule was chosen for less room
                 found.append(self._descended(best.strategy, budget, best.peak, rounds=1))
         return _best_of(found)
 
@@ -271,9 +267,12 @@ class Planner:
     def placed(self, strategy: Strategy, budget: Budget) -> Plan:
         """Return the plan that follows from a strategy, whether or not it fits."""
         found = self._schedule(self._chunk_within(strategy.chunk), strategy.grid, strategy.fused, strategy.rule)
-        placement = place(found, strategy, self.options.rates, budget.between)
-        room = strategy.room if placement.predicted.moved else None
-        return Plan(replace(strategy, room=room), placement, budget, self.flow.samples)
+        return place(found, strategy, self.options.rates, budget)
+
+
+def _is_clearly_better(plan: Plan, than: Plan) -> bool:
+    """Return whether a plan comes nearer to fitting, or comes as near and is clearly quicker."""
+    return (plan.excess(), _CLEARLY * plan.seconds) < (than.excess(), than.seconds)
 
 
 def _best_of(plans: list[Plan]) -> Plan:
@@ -285,9 +284,9 @@ def _matters(name: str, best: Plan, is_short: bool) -> bool:
         return best.strategy.rule.max_read_ratio > 0 or (name == "hold_near" and is_short)
     return {
         "offload_idle": best.budget.idle.size > 0,
-        "for_copies": best.placement.predicted.host > 0,
+        "for_copies": best.predicted.host > 0,
         "longest_first": best.host > best.budget.host,
-        "hoist": is_short and best.placement.schedule.program.chunks is not None,
+        "hoist": is_short and best.program.chunks is not None,
     }.get(name, True)
 
 

@@ -1,10 +1,13 @@
 """Choosing, for each value that outlives its segment, whether it is recomputed or kept."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
+from onecard.planner.allocator import Event
 from onecard.planner.fusion import compares, fuse
 from onecard.planner.program import Action, Instruction, Program, Var
 from onecard.planner.work import Work, total
@@ -47,6 +50,16 @@ class Segment:
     overwriting: set[Instruction] = field(default_factory=set)  # in-place calls that need not copy their argument first
     peak: int = 0  # bytes in one turn, without the shared values
     work: Work = Work()  # noqa: RUF009 (it is immutable)
+
+    @property
+    def own(self) -> set[Var]:
+        """The values that it takes over or makes."""
+        return {*self.arrivals, *(var for instruction in self.instructions for var in instruction.makes)}
+
+    @property
+    def terms(self) -> set[Var]:
+        """The values that it adds to totals."""
+        return {var.base for instruction in self.instructions if instruction.totals for var in instruction.reads}
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +128,7 @@ def schedule(program: Program, rule: RecomputeRule) -> Schedule:
             _order(segment, instructions[::-1], result.shared.get(slots[index].first, ()))
             if program.is_fused:
                 segment.instructions = fuse(segment.instructions, segment.departures)
-            count(segment)
+            _count(segment)
     return result
 
 
@@ -148,7 +161,7 @@ def _keep(result: Schedule, var: Var, made_in: set[int], needed_in: set[int], ad
 
 
 def _recipes(program: Program, rule: RecomputeRule) -> dict[Instruction, _Recipe]:
-    anchors, leave_their_block, compared, layers = _facts(program)
+    anchors, leave_their_block, compared, layers = _uses_in(program)
     recipes: dict[Instruction, _Recipe] = {}
     nothing: frozenset[Instruction] = frozenset()
     for instruction in program.instructions:
@@ -207,43 +220,29 @@ def _recipes(program: Program, rule: RecomputeRule) -> dict[Instruction, _Recipe
     return recipes
 
 
-def _facts(program: Program) -> tuple[set[Var], set[Var], set[Var], int]:
+@lru_cache(1)  # the search tries one rule after another on a program
+def _uses_in(program: Program) -> tuple[set[Var], set[Var], set[Var], int]:
     """Find the values that backward reads, that leave their block, and that it compares. Count the forward segments."""
-    if "facts" not in vars(program):
-        forward = [
-            instruction
-            for instruction in program.instructions
-            if not instruction.role.is_backward and instruction.segment < program.end
-        ]
-        vars(program)["facts"] = (
-            {
-                var.base
-                for instruction in program.instructions
-                if instruction.role.is_backward
-                for var in instruction.reads
-            },
-            {
-                var.base
-                for instruction in forward
-                for var in instruction.reads
-                if var.base.maker and var.base.maker.role.block != instruction.role.block and instruction.new_bytes
-            },
-            {
-                var.base
-                for instruction in forward
-                if instruction.role.learns and _selects(instruction)
-                for var in instruction.reads + instruction.makes
-            }
-            | {var.base for instruction in program.instructions if compares(instruction) for var in instruction.reads},
-            1 + max((instruction.segment for instruction in forward), default=0),
-        )
-    return vars(program)["facts"]
+    anchors, leaving, compared, last = set[Var](), set[Var](), set[Var](), 0
+    for instruction in program.instructions:
+        role, reads = instruction.role, [var.base for var in instruction.reads]
+        if compares(instruction):
+            compared.update(reads)
+        if role.is_backward:
+            anchors.update(reads)
+        elif instruction.segment < program.end:
+            last = max(last, instruction.segment)
+            if instruction.new_bytes:
+                leaving.update(var for var in reads if var.maker and var.maker.role.block != role.block)
+            if role.learns and _selects(instruction):
+                compared.update(reads, (var.base for var in instruction.makes))
+    return anchors, leaving, compared, last + 1
 
 
 def _selects(instruction: Instruction) -> bool:
     """Whether its backward pass looks for the input that equals its result, which another rounding would not."""
     if instruction.name == "linalg_vector_norm":
-        return bool(instruction.operator) and abs(vars(instruction.operator)["arguments"].get("ord", 2)) != 2
+        return abs(vars(instruction.operator)["arguments"].get("ord", 2)) != 2
     return instruction.facts.selects and len(instruction.makes) == 1
 
 
@@ -266,17 +265,29 @@ def _order(segment: Segment, native: list[Instruction], shared: list[Var] | tupl
 
 def last_uses(segment: Segment) -> dict[Var, Instruction]:
     """Return the instruction after which each of the segment's own values is freed. Terms of totals stay to its end."""
-    own = {*segment.arrivals, *(var for instruction in segment.instructions for var in instruction.makes)}
+    freed = segment.own - segment.terms - set(segment.departures)
     uses = {var: instruction for instruction in segment.instructions for var in instruction.makes}
     uses |= {var.viewed or var: instruction for instruction in segment.instructions for var in instruction.reads}
-    staying = {
-        *segment.departures,
-        *(var.base for instruction in segment.instructions if instruction.totals for var in instruction.reads),
-    }
-    return {var: instruction for var, instruction in uses.items() if var in own and var not in staying}
+    return {var: instruction for var, instruction in uses.items() if var in freed}
 
 
-def count(segment: Segment) -> None:
+def allocations_of(segment: Segment) -> Iterator[Event]:
+    """List what one turn of a segment asks of the allocator, in order."""
+    freed: dict[object, list[Var]] = defaultdict(list)
+    for var, instruction in last_uses(segment).items():
+        freed[instruction].extend([var] if var.size else ())
+    for instruction in segment.instructions:
+        dying = freed[instruction]
+        if instruction in segment.overwriting:  # its result takes the argument's place
+            dying.remove(instruction.reads[0])
+            yield instruction.reads[0], 0
+        yield from ((var, var.size) for var in instruction.makes if var.size)
+        yield from [("workspace", instruction.workspace), ("workspace", 0)] if instruction.workspace else ()
+        yield from ((var, 0) for var in dying)
+    yield from ((var, 0) for var in segment.terms & segment.own - set(segment.departures) if var.size)
+
+
+def _count(segment: Segment) -> None:
     """Fill in a segment's peak and work, by following one turn of it."""
     uses, freed = last_uses(segment), defaultdict[Instruction, int](int)
     for var, instruction in uses.items():

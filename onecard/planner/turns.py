@@ -42,11 +42,6 @@ class Turns:
         # For each segment, how many full turns it takes, and one of them.
         self.repeats = np.bincount(self.segments, self.shares).tolist(), [each[0] for each in self.when]
 
-    @classmethod
-    def of(cls, program: Program) -> "Turns":
-        """Return a program's turns, which are made once."""
-        return vars(program).get("turns") or vars(program).setdefault("turns", cls(program))
-
 
 class Copy(NamedTuple):
     """A copy between card and host, in the turns' time."""

@@ -8,7 +8,6 @@ import weakref
 
 from onecard.capture.graph import Call, Recording, Source
 from onecard.capture.values import Node, Value
-from onecard.planner.placement import entries_needed
 from onecard.runtime.executor import Executable, Execution
 from onecard.runtime.offloading import Offloader
 
@@ -20,10 +19,10 @@ class RunAhead:
         self.executable, self.pending, self._seen = executable, pending, len(pending)
         self.so_far = Recording(executable.graph, [], [])
         self.run: Execution | None = None
-        program = executable.plan.placement.schedule.program
+        program = executable.plan.program
         if not (program.sources or program.in_place):  # which it would free or write to, and could not take back
             self.run = Execution(executable, self.so_far, offloader, [])
-            self._needs = entries_needed(executable.plan.placement, executable.graph)
+            self._needs = executable.plan.entries_needed(executable.graph)
 
     def advance(self) -> None:
         """Match what has been recorded since the last call, and run the turns that are now borne out."""

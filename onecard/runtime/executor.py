@@ -19,8 +19,7 @@ from onecard.capture.pieces import Chunks, paste
 from onecard.capture.specs import HALVES, SMALL
 from onecard.capture.values import Stored, Value, break_copy_on_write
 from onecard.planner.eager import Needs, graph_needs
-from onecard.planner.placement import Piece
-from onecard.planner.plan import Plan
+from onecard.planner.plan import Piece, Plan
 from onecard.planner.program import Instruction, Var
 from onecard.runtime.compilation import Compilation
 from onecard.runtime.fused import FusedFunction
@@ -60,7 +59,7 @@ class Executable:
     def function(self, index: int, piece: int) -> SegmentFunction:
         """Return what runs a segment for a piece. Pieces of one size share it."""
         if (index, piece) not in self._functions:
-            segment = self.plan.placement.schedule.segments[index]
+            segment = self.plan.schedule.segments[index]
             if index not in self._chunks:
                 calls = (part for instruction in segment.instructions for part in instruction.parts or (instruction,))
                 self._chunks[index] = list(
@@ -74,7 +73,7 @@ class Executable:
 
     def fused_functions(self) -> list[FusedFunction]:
         """Return the fused kernels of the recorded work, for each size of piece."""
-        schedule = self.plan.placement.schedule
+        schedule = self.plan.schedule
         functions = {
             self.function(index, piece): None
             for index, (chunks, _) in enumerate(schedule.program.slots[: schedule.program.end])
@@ -98,7 +97,7 @@ class Executable:
 
 def store(plan: Plan, recording: Recording, find: Callable[[Piece, bool], tuple[Any, bool]]) -> list[Value]:
     """Give the values that a plan keeps their data, and mark the nodes of the others as ones to replay."""
-    kept = plan.placement.kept
+    kept = plan.kept
     stored: dict[Value, None] = {}
     for var in sorted(dict.fromkeys(var for var, _ in kept), key=lambda var: var.chunks is None):  # a whole one wins
         if var.number is not None and (value := recording.values[var.number]) is not None:
@@ -132,7 +131,7 @@ class Execution:
         targets: Sequence[Tensor],
         call: Callable[..., Any] = operator.call,
     ) -> None:
-        self.executable, self.placement, self.offloader = executable, executable.plan.placement, offloader
+        self.executable, self.plan, self.offloader = executable, executable.plan, offloader
         self.recording, self.turn, self.call = recording, 0, call
         self.numbers: list[Sequence[Any]] = []  # each entry's Python operands
         self.on_card: dict[Piece, Tensor] = {}
@@ -142,7 +141,7 @@ class Execution:
         self.in_use: Sequence[Var] = ()  # by all turns of the open phase
         self.moments: dict[Instruction, dict[int, list[Tensor]]] = defaultdict(dict)  # of the open phase, by chunk
         self.widened: list[Var] = []  # its totals that are being summed in float32
-        program = self.placement.schedule.program
+        program = self.plan.program
         for var in program.sources:  # taken from their values, so that they are freed after their last use
             value = self._value(var.number)
             for chunk, (tensor, on_host) in enumerate(zip(value.pieces, value.stored.on_host, strict=True)):
@@ -155,8 +154,8 @@ class Execution:
 
     def finish(self) -> list[Value]:
         """Return the values that now have data; the others can be made again from those."""
-        self.advance(self.placement.turns.end + 1)
-        return store(self.executable.plan, self.recording, self._find)
+        self.advance(self.plan.turns.end + 1)
+        return store(self.plan, self.recording, self._find)
 
     def _find(self, piece: Piece, on_host: bool = True) -> tuple[Tensor | None, bool]:
         """Return a piece, if it still exists, and whether it is in RAM. `on_host` says which of two copies."""
@@ -184,7 +183,7 @@ class Execution:
 
     def _put_sources_back(self) -> None:
         """After an error, return to each source the data that has not been used up."""
-        for var in self.placement.schedule.program.sources:
+        for var in self.plan.program.sources:
             value = self._value(var.number)
             pieces, places = zip(*(self._find((var, each)) for each in range(len(value.stored.on_host))), strict=True)
             if all(each is not None for each in pieces):
@@ -206,10 +205,10 @@ class Execution:
         return self.recording.values[number]
 
     def _take_turns(self, start: int, stop: int) -> None:
-        placement, overlap = self.placement, self.executable.plan.strategy.overlap
-        turns, transfers, schedule = placement.turns, placement.transfers, placement.schedule
+        plan = self.plan
+        turns, transfers, schedule, overlap = plan.turns, plan.transfers, plan.schedule, plan.strategy.overlap
         if start == 0:
-            self.offloader.pool.reserve(placement.now.host - sum(piece[0].size for piece in self.on_host))
+            self.offloader.pool.reserve(plan.now.host - sum(piece[0].size for piece in self.on_host))
         for turn, (chunk, index) in enumerate(turns.order[start:stop], start):
             for piece in transfers.written.get(turn, ()):
                 self.on_host[piece] = self.moving.pop(piece).finish()
@@ -236,7 +235,7 @@ class Execution:
                 self._take(piece)
 
     def _take_turn(self, chunk: int, index: int) -> None:
-        segment, function = self.placement.schedule.segments[index], self.executable.function(index, chunk)
+        segment, function = self.plan.schedule.segments[index], self.executable.function(index, chunk)
         inputs = [self._take((var, chunk)) for var in segment.arrivals]
         for place in function.passing:  # so that an error does not lose them
             self.on_card[function.inputs[place], chunk] = inputs[place]

@@ -16,8 +16,7 @@ from onecard.capture.specs import SMALL
 from onecard.capture.values import LOCK, Value, break_copy_on_write
 from onecard.messages import UserError, gib
 from onecard.planner.budget import Budget, Idle
-from onecard.planner.placement import Strategy
-from onecard.planner.plan import Plan
+from onecard.planner.plan import Plan, Strategy
 from onecard.planner.search import Options, Planner
 from onecard.runtime.ahead import RunAhead
 from onecard.runtime.executor import Executable, Execution
@@ -154,7 +153,7 @@ class ScheduledBackend(Backend):
             self.state.offloader.drain()  # before the memory of its copies is freed
         del ahead
         session.plans.append(plan)
-        session.samples = session.samples or (plan.samples if plan.samples > 1 else None)
+        session.samples = session.samples or (plan.program.samples if plan.program.samples > 1 else None)
         self.peak, self.state.offloader.pool.limit = max(self.peak, plan.peak), self.host
         self.running = run or Execution(executable, recording, self.state.offloader, targets, self.with_room)
         try:
@@ -207,17 +206,13 @@ class ScheduledBackend(Backend):
         executable = find(is_fused, budget)
         plan, movable = executable.plan, min(on_card, budget.host) * (self.options.offload != "none")
         spare = (budget.host - plan.host) * (self.options.offload != "none")
-        if budget.card and plan.peak > budget.card and 0 < plan.placement.schedule.program.unmoved <= spare:
+        if budget.card and plan.peak > budget.card and 0 < plan.program.unmoved <= spare:
             # No plan can move a value that it reads in other pieces than those in which it is stored.
             self.state.evict([each for each in recording.values if each and each.stored.is_owned], spare)
             return self._executable_for(session, recording.as_stored_now())
-        if movable > SMALL and (
-            plan.excess() > (0, 0) or plan.strategy.rule.max_read_ratio or plan.placement.predicted.moved
-        ):
+        if movable > SMALL and not (plan.fits and plan.keeps_all):
             other = find(is_fused, roomier := budget.less(-movable, movable))
-            needed = (
-                movable if budget.card is None else other.plan.placement.predicted.card + budget.fixed - budget.card
-            )
+            needed = movable if budget.card is None else other.plan.predicted.card + budget.fixed - budget.card
             seconds = other.plan.seconds + 2 * needed / self.options.rates.link
             if (*other.plan.excess(), seconds) < (*plan.excess(), plan.seconds):
                 self.state.evict(idle, movable if other.plan.budget.reserved and needed > movable // 2 else needed)
@@ -237,9 +232,9 @@ class ScheduledBackend(Backend):
     def _require_fit(self, plan: Plan, budget: Budget, recording: Recording) -> None:
         if not self.must_fit:
             return
-        if plan.placement.now.host > max(0, budget.host):
+        if plan.now.host > max(0, budget.host):
             raise DoesNotFit(f"memory.offload=all needs more than the {gib(self.budget.host)} that memory.host allows.")
-        if budget.card is not None and (needed := budget.fixed + plan.placement.now.card) > budget.card:
+        if budget.card is not None and (needed := budget.fixed + plan.now.card) > budget.card:
             other = f"more RAM for offloading than the {gib(self.budget.host)} that memory.host allows"
             if self.options.offload == "none":
                 other = "the defaults of memory.offload and memory.recompute, which allow offloading"

@@ -41,7 +41,7 @@ from onecard.device.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.messages import gib, notice
 from onecard.planner.budget import Budget
 from onecard.planner.eager import Offloading
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.rates import A_CARD, Rates
 from onecard.step.backend import ScheduledBackend
 from onecard.step.estimates import Estimate, eager_estimate, offloading_estimate, scheduled_estimate

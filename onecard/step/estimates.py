@@ -10,7 +10,7 @@ import numpy as np
 from onecard.planner.allocator import Reserved
 from onecard.planner.budget import Budget
 from onecard.planner.eager import Footprint, Offloading, graph_needs
-from onecard.planner.placement import Strategy, entries_needed
+from onecard.planner.plan import Strategy
 from onecard.planner.rates import Rates
 from onecard.planner.search import Options, Planner
 from onecard.planner.work import Work, total
@@ -73,7 +73,7 @@ def scheduled_estimate(rehearsal: Rehearsal, options: Options, budget: Budget, i
     plan_within, repeats = partial(planned, Planner(rehearsal.pending.graph, options)), rehearsal.repeats
     last = Trace.of(rehearsal.pending, plan := plan_within(budget._replace(fixed=rehearsal.fixed)))
     plans = [*rehearsal.earlier_plans, plan]
-    usages = [each.placement.now for each in plans]
+    usages = [each.now for each in plans]
     work, computing = total([each.work for each in usages]), sum(each.seconds for each in usages)
     recording, launching = rehearsal.operations * options.rates.recording, work.launches * options.rates.launch
     if is_guest:  # the user's loop need not wait for the card
@@ -82,14 +82,14 @@ def scheduled_estimate(rehearsal: Rehearsal, options: Options, budget: Budget, i
         seconds = (recording + max(computing, launching)) * repeats
     else:
         wait = recording
-        if rehearsal.runs_ahead and not plan.placement.schedule.program.sources:
+        if rehearsal.runs_ahead and not plan.program.sources:
             wait = min(wait, _longest_wait(last, recording + launching))
         seconds = pipelined_seconds(repeats, recording, launching, computing, wait)
     # A guest's forward pass has a plan of its own, which is the one that chooses what to recompute.
     main = max(plans, key=lambda each: (is_guest and each.strategy.rule.max_read_ratio, each is plan))
     return Estimate(
         main.strategy,
-        max(each.fixed + each.placement.now.card for each in plans),
+        max(each.fixed + each.now.card for each in plans),
         plan.reserved,
         work * repeats + Work(copied=2 * plan.idle.size),
         seconds + plan.idle.seconds * repeats,
@@ -103,9 +103,8 @@ def scheduled_estimate(rehearsal: Rehearsal, options: Options, budget: Budget, i
 
 def _longest_wait(trace: Trace, on_host: float) -> float:
     """Return the seconds that a plan which runs ahead waits for a host that needs `on_host` seconds for all of it."""
-    placement, graph = trace.plan.placement, trace.graph
-    ready = entries_needed(placement, graph) / len(graph.entries) * on_host
-    return float(np.max(ready - np.cumsum([0, *placement.seconds])[: len(ready)], initial=0))
+    ready = trace.plan.entries_needed(trace.graph) / len(trace.graph.entries) * on_host
+    return float(np.max(ready - np.cumsum([0, *trace.plan.turn_seconds])[: len(ready)], initial=0))
 
 
 def pipelined_seconds(groups: float, recording: float, launching: float, computing: float, first_wait: float) -> float:

@@ -37,7 +37,7 @@ def tiled_layers(*traces: Trace) -> list[str]:
     """Return the modules whose results are made or kept in tiles, in the order in which they ran."""
     modules = []
     for trace in traces:
-        program = trace.plan.placement.schedule.program
+        program = trace.plan.program
         made = (
             var
             for instruction in program.instructions
@@ -53,7 +53,7 @@ def tiled_layers(*traces: Trace) -> list[str]:
 def why_it_does_not_fit(trace: Trace, plan_within: Callable[[Budget], Plan]) -> str:
     """Name the operation that sets the floor, and say what more RAM would do."""
     roomy = plan_within(trace.plan.budget._replace(host=_ANY_RAM))
-    if roomy.excess() == (0, 0):
+    if roomy.fits:
         needed = math.ceil(roomy.host / 2**30 * 10) / 10
         return f"{_bottleneck(trace)} It would fit with {needed:g} GiB of RAM for offloading."
     floor = f"Even with {gib(roomy.host)} of RAM for offloading it needs {gib(roomy.peak)}."

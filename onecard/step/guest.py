@@ -26,7 +26,7 @@ from onecard.device.out_of_memory import is_out_of_memory
 from onecard.device.reserving import reserve, start_cublas
 from onecard.messages import UserError, log
 from onecard.planner.allocator import allocated
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.rates import A_CPU
 from onecard.planner.report import describe_call
 from onecard.runtime.state import Pass, device_state
@@ -233,7 +233,7 @@ class Guest:
         """Keep a plan for `explain`. Reserve for and describe only a large forward pass: a call may have many plans."""
         self.traces, self._is_new_call = [*([] if self._is_new_call else self.traces[-_MOST_TRACES:]), trace], False
         learns = any(each.role.learns for each in trace.graph.entries if isinstance(each, Call))
-        if not in_backward() and (peak := trace.plan.placement.predicted.card) >= self._largest[learns] // 2:
+        if not in_backward() and (peak := trace.plan.predicted.card) >= self._largest[learns] // 2:
             in_ram = trace.plan.idle.size + sum(each.in_ram for each in device_state(device).optimizers)
             self._largest[learns], self.texts[learns] = peak, describe_call(trace.plan, tiled_layers(trace), in_ram)
             log.info(self.texts[learns])

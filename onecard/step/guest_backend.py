@@ -174,7 +174,7 @@ class GuestBackend(ScheduledBackend):
             gc.collect()  # the failed run's tensors
         assert self.latest is not None
         plan = self.latest.plan
-        counted = plan.fixed + plan.placement.now.card
+        counted = plan.fixed + plan.now.card
         report.note_run(counted, peak if self.reach else None, in_use(self.device, "peak"), unseen)
         self._unsettled[self.latest] = (self._unsettled[self.latest] + 1) * (allocator_retries(self.device) > retries)
         if self._was_short:

@@ -80,7 +80,7 @@ class _Listing:
 
     def segments(self, is_final: bool) -> Iterator[str]:
         """List each segment's own instructions or, if `is_final`, all that run: the recomputed and fused ones too."""
-        schedule = self.trace.plan.placement.schedule
+        schedule = self.trace.plan.schedule
         program, own = schedule.program, defaultdict(list)
         for instruction in program.instructions:
             own[instruction.segment].append(instruction)
@@ -100,12 +100,12 @@ class _Listing:
                     yield indent + self._statement(each) + (f"  # recomputed: {', '.join(again)}" if again else "")
 
     def waits(self) -> Iterator[str]:
-        placement = self.trace.plan.placement
-        turns, end = placement.turns, placement.schedule.program.end
-        for var, start, stop, _ in sorted(placement.schedule.waits, key=lambda wait: wait.start):
+        plan = self.trace.plan
+        turns, end = plan.turns, plan.program.end
+        for var, start, stop, _ in sorted(plan.schedule.waits, key=lambda wait: wait.start):
             if var.size > SMALL and start < end:
                 due = turns.when[stop] if var.chunks else [turns.first[stop]]
-                away = sum((var, chunk) in placement.transfers.needed.get(turn, ()) for chunk, turn in enumerate(due))
+                away = sum((var, chunk) in plan.transfers.needed.get(turn, ()) for chunk, turn in enumerate(due))
                 since = f"segment {start}" if start else "an earlier graph"
                 until = f"segment {stop}" if stop < end else "a later graph"
                 where = f"{away} in RAM and {len(due) - away} on the card"

@@ -12,8 +12,7 @@ import torch
 from onecard.capture.graph import Call, Graph
 from onecard.device.cache import Entry
 from onecard.planner.budget import Budget
-from onecard.planner.placement import Strategy
-from onecard.planner.plan import Plan
+from onecard.planner.plan import Plan, Strategy
 from onecard.planner.search import Options, Planner
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.executor import Executable
@@ -21,9 +20,9 @@ from onecard.runtime.executor import Executable
 _MOST_ENTRIES = 2**17  # in the graphs whose plans are kept, or shapes that depend on the data would fill the RAM
 _FEWEST_GRAPHS = 8  # that are kept however large they are, since one step may have as many
 _SIMILAR = 1.1  # a plan is used again for up to this many times the room that it was made for
-_ALIKE = 1.05  # and a strategy from the disk for budget that are this near to its own
+_ALIKE = 1.05  # and a strategy from the disk for budgets that are this near to its own
 WORTH_KEEPING = 200  # entries. A smaller graph is planned in a moment.
-_MOST_IN_A_FILE = 16  # strategies, for different budget
+_MOST_IN_A_FILE = 16  # strategies, for different budgets
 
 
 class GraphPlans:
@@ -87,9 +86,9 @@ class Plans:
 
 
 def _suits(plan: Plan, budget: Budget) -> bool:
-    """Whether a plan that was made for other budget fits these, and is about as quick as one for them would be."""
+    """Whether a plan that was made for another budget fits this one, and is about as quick as one for this would be."""
     idle = budget.idle.size * plan.strategy.offload_idle  # nothing, once the plan has run
-    if plan.placement.predicted.host + idle > max(0, budget.host) and plan.budget.host != budget.host:
+    if plan.predicted.host + idle > max(0, budget.host) and plan.budget.host != budget.host:
         return False
     if budget.card is None or plan.budget.card is None:
         return True
@@ -98,8 +97,7 @@ def _suits(plan: Plan, budget: Budget) -> bool:
         plan.budget.card - plan.fixed - plan.budget.between,
     )
     fits = room >= room_then or plan.peak + room_then - room <= budget.card // 2
-    is_quickest = plan.excess() == (0, 0) and not (plan.strategy.rule.max_read_ratio or plan.placement.predicted.moved)
-    return room == room_then or (fits and (is_quickest or (room <= _SIMILAR * room_then and plan.excess() == (0, 0))))
+    return room == room_then or (fits and plan.fits and (plan.keeps_all or room <= _SIMILAR * room_then))
 
 
 def planned(planner: Planner, budget: Budget, hint: Strategy | None = None) -> Plan:
@@ -117,7 +115,7 @@ def planned(planner: Planner, budget: Budget, hint: Strategy | None = None) -> P
         if _are_alike(Budget(*then), budget):
             typed = {"rule": RecomputeRule(**fields["rule"]), "grid": tuple(fields["grid"])}
             plan = planner.placed(Strategy(**fields | typed), budget)
-            if json.loads(json.dumps(budget)) == then or (budget.card is not None and plan.excess() == (0, 0)):
+            if json.loads(json.dumps(budget)) == then or (budget.card is not None and plan.fits):
                 return plan
     plan = planner.plan(budget, hint)
     if not plan.saves_nothing:  # which is found at once

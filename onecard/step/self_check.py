@@ -25,7 +25,7 @@ from onecard.device.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.device.precision import Precision
 from onecard.messages import UserError, log, notice
 from onecard.planner.budget import UNLIMITED
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.search import Options
 from onecard.planner.segments import RecomputeRule
 from onecard.step.backend import ScheduledBackend

@@ -12,7 +12,7 @@ from torch import Tensor
 from onecard.capture.operators import Operator
 from onecard.capture.recorder import Session
 from onecard.planner.eager import Footprint, Offloading
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.rates import Rates
 from onecard.runtime.executor import Executable
 
@@ -90,10 +90,10 @@ class KnownSize(Footprint):
         self.operators |= executable.operators
         self.is_plain &= plan.saves_nothing
         if plan.saves_nothing:  # which also covers a backward pass that has not run yet
-            self.peak = max(self.peak, plan.placement.predicted.card - plan.budget.between)
+            self.peak = max(self.peak, plan.predicted.card - plan.budget.between)
         self.graphs += 1
-        self.seconds += plan.placement.now.seconds
-        self.launches += plan.placement.now.work.launches
+        self.seconds += plan.now.seconds
+        self.launches += plan.now.work.launches
         self.new_graphs = self.earlier_new_graphs + 1 if is_new else self.new_graphs
         if length > self.strategies.get(is_backward, (0,))[0]:
             self.strategies[is_backward] = length, plan.strategy

@@ -9,7 +9,7 @@ import torch
 from onecard.planner.allocator import Reserved
 from onecard.planner.budget import UNLIMITED, Budget
 from onecard.planner.eager import Offloading
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.rates import A_CARD, Rates
 from onecard.step.driver import Driver
 from onecard.step.fusing import Fusing

@@ -12,7 +12,7 @@ from onecard.capture.recorder import Session
 from onecard.device import cache
 from onecard.device.precision import Precision
 from onecard.messages import UserError
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.offloading import Transfer
 from onecard.step.self_check import checked_kernels

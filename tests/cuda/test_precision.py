@@ -13,7 +13,7 @@ from onecard.capture import norm_kernels
 from onecard.capture.specs import CPU
 from onecard.config.files import presets
 from onecard.device.precision import Precision
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime import executor
 from onecard.step.layout import lay_out

@@ -15,8 +15,7 @@ from onecard._torch import address_of, is_copy_on_write
 from onecard.capture import signatures
 from onecard.capture.values import snapshot
 from onecard.planner.allocator import MIB, Reserved
-from onecard.planner.placement import Strategy
-from onecard.planner.plan import Plan
+from onecard.planner.plan import Plan, Strategy
 from onecard.planner.search import Planner
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime.state import device_state

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from onecard.device.cards import GIB
 from onecard.models.dim.pooling import Pool, Unpool
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.step.blocks import blocks_in
 from onecard.trainer.savings import Savings

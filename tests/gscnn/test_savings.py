@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from onecard.data.seeds import Seeds
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.step.blocks import blocks_in
 from onecard.tasks.gscnn.rewrites import convolved_join

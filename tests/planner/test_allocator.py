@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from onecard.bench.fakes import FakeMode
 from onecard.planner.allocator import FIXED, MIB, Reserved, allocated, most_of, reserved_for
 from onecard.planner.counter import Counter
-from onecard.planner.placement import allocations
 from tests.runtime.test_scheduled import STRATEGIES, runner_for, siamese_loss, stepped
 from tests.standin import Network
 
@@ -84,10 +83,10 @@ def test_a_convolution_takes_workspace_for_operands_in_the_wrong_layout(dtype, l
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_a_schedule_s_allocations_peak_where_its_placement_says(name):
+def test_a_plan_s_allocations_peak_where_its_count_says(name):
     model, x = Network(width=6, dropout=0.25).double(), torch.randn(6, 2, 8, 8, dtype=torch.float64)
     runner = runner_for(model, STRATEGIES[name])
     stepped(runner, siamese_loss, x, [2, 2, 2])
-    (placement,) = (each.placement for each in runner.plans)
-    events = [each for each in allocations(placement) if each[0] != "workspace"]
-    assert peak_of(events) + placement.schedule.program.unmoved == pytest.approx(placement.now.card, rel=0.02)
+    (plan,) = runner.plans
+    events = [each for each in plan.allocations() if each[0] != "workspace"]
+    assert peak_of(events) + plan.program.unmoved == pytest.approx(plan.now.card, rel=0.02)

@@ -17,7 +17,7 @@ import onecard
 from onecard.capture.table import facts_of
 from onecard.device import cache
 from onecard.device.precision import Precision
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime import compilation, inductor
 from onecard.runtime.fused import FusedFunction

@@ -8,7 +8,7 @@ import torch
 
 from onecard.capture.specs import CPU
 from onecard.device.cards import TYPICAL
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.segments import RecomputeRule
 from onecard.planner.turns import Copy, queued
 from onecard.runtime import offloading

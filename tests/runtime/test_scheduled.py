@@ -20,7 +20,7 @@ from onecard.device.precision import Precision
 from onecard.messages import UserError
 from onecard.models.norm import BiasedBatchNorm2d
 from onecard.planner.budget import UNLIMITED
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.rates import A_CARD
 from onecard.planner.segments import RecomputeRule
 from onecard.step.driver import Driver
@@ -120,7 +120,7 @@ def test_blocks_named_by_hand_are_recomputed_and_keep_less(siamese):
     runners = [runner_for(model, Strategy(), blocks=blocks) for blocks in ((), ("trunk.0", "trunk.1", "joint"))]
     for runner in runners:
         assert_same_tensors(stepped(runner, siamese_loss, x, [7]), whole_batch_step(model, siamese_loss, x), 1e-11)
-    kept, recomputed = (runner.plans[-1].placement.now for runner in runners)
+    kept, recomputed = (runner.plans[-1].now for runner in runners)
     assert recomputed.card < kept.card
     assert recomputed.work.flops > kept.work.flops
 
@@ -133,7 +133,7 @@ def test_a_finished_gradient_leaves_the_card_while_the_first_layers_need_it(devi
         model = nn.Sequential(*stem, *head).to(device, torch.float64)
         runner, x = runner_for(model, Strategy(3, room=0)), torch.randn(7, 2, 32, 32).to(device, torch.float64)
         assert_same_tensors(stepped(runner, plain_loss, x, [3, 3, 1]), whole_batch_step(model, plain_loss, x), 1e-11)
-        return runner.plans[-1].placement.now.card
+        return runner.plans[-1].now.card
 
     assert peak(classes=128) - peak(classes=1) < 256 * 128 * 8 / 10
 
@@ -151,7 +151,7 @@ def test_a_result_stays_on_the_card_if_a_view_of_it_is_a_result_too(has_a_view):
             (y,) = session.apply(aten.sin.default, y)
     with unrecorded():
         driver.backend.compute(session, [base, *[view] * has_a_view, *session.apply(aten.sum.default, y)])
-    assert session.plans[-1].placement.now.host == (0 if has_a_view else x.nbytes)
+    assert session.plans[-1].now.host == (0 if has_a_view else x.nbytes)
     assert torch.equal(base.pieces[0], x.sin())
 
 
@@ -358,7 +358,7 @@ def test_a_long_stretch_without_batchnorm_is_cut_so_that_it_too_can_be_recompute
     for strategy in (Strategy(2), Strategy(2, RecomputeRule(1.15, math.inf), room=0)):
         runner = runner_for(model, strategy)
         assert_same_tensors(stepped(runner, plain_loss, x, [4]), whole_batch_step(model, plain_loss, x))
-        peaks += [each.placement.now.card for each in runner.plans]
+        peaks += [each.now.card for each in runner.plans]
     assert peaks[1] < 0.7 * peaks[0]
 
 
@@ -368,7 +368,7 @@ def assert_exact_after_a_batchnorm(layer, chunk, loss=plain_loss):
     x = torch.randn(4, 2, 4, 4, dtype=torch.float64)
     runner = runner_for(model, Strategy(chunk, RecomputeRule(1.15), room=0))
     assert_same_tensors(stepped(runner, loss, x, [4]), whole_batch_step(model, loss, x))
-    assert any(plan.placement.schedule.program.chunks for plan in runner.plans)
+    assert any(plan.program.chunks for plan in runner.plans)
 
 
 JOINS_OF_CHUNKS = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from onecard.device.precision import Precision
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.step.blocks import blocks_in
 from onecard.trainer.savings import Savings
 from onecard.trainer.step import NotFinite, Step

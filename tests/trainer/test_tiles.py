@@ -133,7 +133,7 @@ def test_inference_in_tiles_is_exact(name):
         for tile in ("none", side)
     )
     torch.testing.assert_close(tiled(inputs), whole(inputs), rtol=1e-9, atol=1e-9)
-    assert tiled.driver.backend.latest.plan.placement.schedule.program.chunks.directions
+    assert tiled.driver.backend.latest.plan.program.chunks.directions
 
 
 @pytest.mark.full

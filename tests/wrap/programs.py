@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.segments import RecomputeRule
 
 WIDTH, SIDE = 4, 4

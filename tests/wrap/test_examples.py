@@ -20,7 +20,7 @@ def in_chunks(networks=1):
 
     def watched(backend, session, *args):
         run(backend, session, *args)
-        if session.plans[-1].placement.schedule.program.chunks:
+        if session.plans[-1].program.chunks:
             backends.add(backend)
             backward.append(torch._C._current_graph_task_id() != -1)
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import onecard
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from tests.helpers import forced, gradients_of, guest_of, quick_only
 from tests.wrap.steps import Apply
 

@@ -95,7 +95,7 @@ def compare(samples, way):
 
     def noted(self, *arguments):
         run(self, *arguments)
-        instructions = self.latest.plan.placement.schedule.program.instructions
+        instructions = self.latest.plan.program.instructions
         in_pieces.update(each.name for each in instructions if each.piecewise)
 
     order = random.Random(way).sample(range(len(samples)), len(samples))

@@ -299,7 +299,7 @@ def test_gradients_that_are_dropped_just_before_backward_need_no_second_place(mo
         loop.optimizer.zero_grad()
         loss.backward()
         loop.optimizer.step()
-    assert all(trace.plan.excess() == (0, 0) for trace in guest_of(loop.model).traces)
+    assert all(trace.plan.fits for trace in guest_of(loop.model).traces)
     with pytest.raises(onecard.UserError, match="Gradients that were not set to None"):
         loop.loss().backward()
 

@@ -18,7 +18,7 @@ from onecard.bench.networks import perturb_weights
 from onecard.capture.axes import Merge
 from onecard.capture.specs import CPU
 from onecard.device.autocast import cuda_rules
-from onecard.planner.placement import Strategy
+from onecard.planner.plan import Strategy
 from onecard.planner.search import Planner
 from onecard.planner.segments import RecomputeRule
 from onecard.runtime import inductor
@@ -65,7 +65,7 @@ def assert_exact(ours, plain, shape, channels_last=False):
 
     def noted(self, *arguments):
         run(self, *arguments)
-        program = self.latest.plan.placement.schedule.program
+        program = self.latest.plan.program
         steps.extend(step for step in program.instructions if step.segment < program.end)
 
     with pytest.MonkeyPatch.context() as patch:
