@@ -2,8 +2,6 @@
 
 import gc
 import math
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -20,7 +18,7 @@ from onecard.bench.trick import Trick, TrickStep
 from onecard.capture.specs import CPU
 from onecard.device.budgets import USABLE, cap_allocator, card_budget, host_budget, host_memory
 from onecard.device.cards import card_for
-from onecard.device.measuring import wait_for
+from onecard.device.measuring import timed
 from onecard.device.out_of_memory import OutOfMemory, is_out_of_memory
 from onecard.device.precision import Precision
 from onecard.messages import UserError, gib
@@ -45,9 +43,7 @@ class Job:
 
 
 def measure(job: Job, method: str, row: Row) -> Metrics:
-    """Return the metrics of `Bench.count`, `check` or `time` for a row. If that fails, return a flag with the
-    reason.
-    """
+    """Return the metrics of `Bench.count`, `check` or `time` for a row, or else a flag that says why that failed."""
     bench = _bench(job)
     gc.collect()  # what the row before has left in cycles
     try:
@@ -62,14 +58,6 @@ def reason_for(error: Exception) -> str:
         return "out of memory"
     reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
     return reason.strip().splitlines()[0][:200]
-
-
-def timed(step: Callable[[], object], device: torch.device) -> float:
-    """Call `step`, and return the seconds until the device has finished it."""
-    began = time.perf_counter()
-    step()
-    wait_for(device)
-    return time.perf_counter() - began
 
 
 def measured_peaks(device: torch.device) -> Metrics:

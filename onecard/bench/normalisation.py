@@ -19,13 +19,13 @@ _TOLERANCE = 1e-5  # a denominator may have an epsilon
 
 
 def normalisation_fault(setup: Setup, device: torch.device) -> str | None:
-    """In words, if there is one."""
+    """Say how a task's loss is wrongly normalised, or return None if it is a share of the batch's."""
     least = max(smallest_replica(small_in_float64(setup).task), 1)
     small = small_in_float64(setup, {"batch.size": least, "batch.replicas": 1})
     task, (replica,) = small.task, random_batch(small.task).replicas
 
     def gradient(copies: int) -> dict[str, Tensor]:
-        """Of so many copies of the replica, each of which adds the same."""
+        """Return the gradient of a batch of so many copies of the replica."""
         own = dict.fromkeys(range(copies), replica.inputs)
         totals = make_batch(task, own, [len(replica.seeds)] * copies, Seeds(0), World()).totals
         step = TrickStep(task, random_model(small).to(device), Precision("fp64"), KeyedPlain())
@@ -45,7 +45,7 @@ def normalisation_fault(setup: Setup, device: torch.device) -> str | None:
 
 @torch.no_grad()
 def coupling_fault(setup: Setup, device: torch.device) -> str | None:
-    """Under `batch.norm=global` the plain step joins the replicas, which must not change their samples' losses."""
+    """Say so if joining the replicas changes their samples' losses. The plain step joins them for a global norm."""
     task = (small := small_in_float64(setup)).task
     if not (task.has_a_dataset() and task.loss_adds_over_samples and spans_replicas(task)):
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from onecard.bench.counting import count_trick
-from onecard.bench.measuring import measured_peaks, reason_for, timed
+from onecard.bench.measuring import measured_peaks, reason_for
 from onecard.bench.network_task import NetworkTask, plan_call, setup_for
 from onecard.bench.networks import Network
 from onecard.bench.peers import Compile
@@ -20,6 +20,7 @@ from onecard.bench.trial import random_batch, random_model
 from onecard.bench.trick import Trick, TrickStep
 from onecard.device.budgets import cap_allocator, card_budget, host_memory, pinned_if_possible
 from onecard.device.cards import card_for, native_precision
+from onecard.device.measuring import timed
 from onecard.device.precision import Precision
 from onecard.device.reserving import allocator_retries
 from onecard.messages import UserError, gib

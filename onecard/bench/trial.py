@@ -20,7 +20,7 @@ _TRIAL_REPLICAS, _TRIAL_SAMPLES = 3, 4  # at most, for a task that names no smal
 
 
 def random_batch(task: Task[Any]) -> Batch:
-    """Noise of the task's shapes, so that no data are needed. Masks differ in density, as real ones do."""
+    """Return a batch of noise, so that no data are needed. Masks differ in density, as real ones do."""
     generator, numbers = torch.Generator().manual_seed(0), count()
 
     def sample() -> Any:
@@ -42,7 +42,7 @@ def random_batch(task: Task[Any]) -> Batch:
 
 @torch.no_grad()
 def random_model(setup: Setup) -> nn.Module:
-    """The same every time. No BatchNorm gain is left at 0, where it would hide a whole branch's gradient."""
+    """Build the same network every time. No BatchNorm gain is left at 0, where it would hide a branch's gradient."""
     model, generator = setup.build_model(initialise=False), torch.Generator().manual_seed(0)
     for layer in norm_layers(model):
         if layer.affine:
@@ -51,12 +51,12 @@ def random_model(setup: Setup) -> nn.Module:
 
 
 def samples_at_once(task: Task[Any]) -> int:
-    """The most that BatchNorm sees."""
+    """Return the most samples that BatchNorm sees together."""
     return task.config.batch.size if spans_replicas(task) else cutter_for(task).largest_replica()
 
 
 def scaled_down(setup: Setup) -> Setup:
-    """Inputs that are no larger than shows every saving."""
+    """Return the set-up with the smallest batch and crop that still show every saving."""
     if setup.task.verify_settings:
         return setup.changed(dict(setup.task.verify_settings))
     replicas = min(setup.config.batch.replicas, _TRIAL_REPLICAS)
@@ -65,7 +65,7 @@ def scaled_down(setup: Setup) -> Setup:
 
 
 def small_in_float64(setup: Setup, changes: dict[str, Any] | None = None) -> Setup:
-    """With the tensors that the task itself holds, such as the weights of its classes."""
+    """Return the set-up scaled down and in float64, also for the task's own tensors, such as its classes' weights."""
     small = scaled_down(setup).changed({"memory.precision": "fp64"} | (changes or {}))
     for name, value in vars(small.task).items():
         if isinstance(value, nn.Module) or (isinstance(value, Tensor) and value.is_floating_point()):

@@ -23,8 +23,7 @@ from onecard.trainer.task.types import Batch, Loss, Replica, Totals, freeze_othe
 
 
 class Trick:
-    """A way to save memory, for `onecard bench --trick`. Override what yours changes. The base class is the plain
-    step.
+    """A way to save memory, for `onecard bench --trick`. This class is the plain step: override what yours changes.
 
     Each count, check and timing makes a new instance, and counting runs it on fake tensors, which have no values.
     """

@@ -1,11 +1,14 @@
 """What is kept on disk so that a run starts quickly. Any of it may be deleted: it is made again."""
 
 import hashlib
+import json
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -58,3 +61,12 @@ class Entry:
             if len(files := list(self.path.parent.glob("?" * len(self.path.name)))) > _MOST_FILES:
                 for file in sorted(files, key=os.path.getmtime)[: _MOST_FILES // 4]:
                     file.unlink()
+
+
+def kept(kind: str, key: object, find: Callable[[], Any]) -> Any:
+    """Return what `find` gave for this key in an earlier run, or else call it and keep its result, as JSON."""
+    entry = Entry(kind, key)
+    if stored := entry.read():
+        return json.loads(stored)
+    entry.write(json.dumps(found := find()).encode())
+    return found

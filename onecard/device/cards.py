@@ -1,7 +1,6 @@
 """What `memory.card` names: a size, and for the usual cards their number formats and rates too."""
 
 import difflib
-import json
 import platform
 import re
 from dataclasses import astuple, dataclass, replace
@@ -9,7 +8,7 @@ from dataclasses import astuple, dataclass, replace
 import torch
 
 from onecard.device import host
-from onecard.device.cache import Entry
+from onecard.device.cache import kept
 from onecard.device.measuring import measured_rates
 from onecard.device.precision import Precision
 from onecard.messages import UserError, notice
@@ -172,15 +171,16 @@ def card_for(setting: str, device: torch.device) -> Card:
 
 
 def _measured_card(device: torch.device) -> Card:
-    precision, size = native_precision(device), torch.cuda.get_device_properties(device).total_memory / GIB
-    # Rates that differed a little at each start would lead to other plans, and those to compiling again.
-    entry = Entry("cards", (torch.cuda.get_device_name(device), size, device.index, platform.node()))
-    if stored := entry.read():
-        rates = Rates(*json.loads(stored))
-    else:
-        entry.write(json.dumps(astuple(rates := measured_rates(device, precision.half))).encode())
+    name, precision = torch.cuda.get_device_name(device), native_precision(device)
+    size = torch.cuda.get_device_properties(device).total_memory / GIB
+
+    def measure() -> tuple[float, ...]:
+        rates = measured_rates(device, precision.half)
         torch.cuda.empty_cache()
-    return Card(torch.cuda.get_device_name(device), size, precision, rates)
+        return astuple(rates)
+
+    # Rates that differed a little at each start would lead to other plans, and those to compiling again.
+    return Card(name, size, precision, Rates(*kept("cards", (name, size, device.index, platform.node()), measure)))
 
 
 def precision_for(setting: str, device: torch.device, native: Precision) -> Precision:

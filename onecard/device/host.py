@@ -1,6 +1,5 @@
 """How quick this machine's CPU is at what a step asks of it: running Python, and PyTorch's dispatcher."""
 
-import json
 import platform
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from onecard.capture.graph import extract
 from onecard.capture.modes import recording
 from onecard.capture.recorder import Session
 from onecard.capture.specs import CPU
-from onecard.device.cache import Entry
+from onecard.device.cache import kept
 
 _LAYERS, _ROUNDS = 24, 24
 # A real step takes this much longer for each operation than the best round here, as measured on the stand-in card for
@@ -27,16 +26,15 @@ _IN_A_REAL_STEP = 1.8
 @cache
 def recording_seconds() -> float:
     """Return the time that recording one operation takes here. It is measured once, and kept in the cache."""
-    entry = Entry("hosts", (platform.node(), platform.python_version()))
-    if stored := entry.read():
-        return json.loads(stored)
+    return kept("hosts", (platform.node(), platform.python_version()), _measured_seconds)
+
+
+def _measured_seconds() -> float:
     with FakeTensorMode():  # without a GPU, torch 2.11 crashes once the first thread to enter this has ended
         pass
     # A new thread has none of the caller's modes, autocast or default device. Anomaly detection holds for all threads.
     with ThreadPoolExecutor(1) as thread, torch.autograd.set_detect_anomaly(False):
-        seconds = float(f"{_IN_A_REAL_STEP * min(thread.map(_record_a_step, range(_ROUNDS))):.2g}")
-    entry.write(json.dumps(seconds).encode())
-    return seconds
+        return float(f"{_IN_A_REAL_STEP * min(thread.map(_record_a_step, range(_ROUNDS))):.2g}")
 
 
 def _record_a_step(_: int) -> float:

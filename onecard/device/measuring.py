@@ -9,6 +9,7 @@ import torch
 
 from onecard.planner.rates import Rates
 
+_CALLS, _ROUNDS = 3, 3  # in a round, and in all
 _COPY_KERNEL_SHARE = 0.9  # of the peak bandwidth, which a plain copy reaches
 
 
@@ -31,16 +32,22 @@ def measured_rates(device: torch.device, half: torch.dtype | None, side: int = 4
     return Rates(fp32, in_half, bandwidth, host.nbytes / _seconds(lambda: copy.copy_(host, non_blocking=True), device))
 
 
-def _seconds(call: Callable[[], object], device: torch.device, calls: int = 3, rounds: int = 3) -> float:
+def _seconds(call: Callable[[], object], device: torch.device) -> float:
     """Time a call. The best round counts, since the first loads the kernel and wakes the card."""
-    times = []
-    for _ in range(rounds):
-        began = time.perf_counter()
-        for _ in range(calls):
+
+    def several() -> None:
+        for _ in range(_CALLS):
             call()
-        wait_for(device)
-        times.append((time.perf_counter() - began) / calls)
-    return min(times)
+
+    return min(timed(several, device) for _ in range(_ROUNDS)) / _CALLS
+
+
+def timed(call: Callable[[], object], device: torch.device) -> float:
+    """Return the seconds until the device has finished a call."""
+    began = time.perf_counter()
+    call()
+    wait_for(device)
+    return time.perf_counter() - began
 
 
 def wait_for(device: torch.device) -> None:

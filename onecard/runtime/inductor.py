@@ -38,6 +38,7 @@ _SETTINGS = {
     "cpp.dynamic_threads": True,
     "compile_threads": 1,  # or it would start a process for each core, in RAM that offloading needs
 }
+_MOST_BINARIES = 4096  # beyond which all go. Those that are still used are then built again from their sources.
 _BINARIES = (".so", ".pyd", ".cubin", ".hsaco")
 
 
@@ -132,9 +133,9 @@ def own_folder(afresh: bool = False) -> Iterator[None]:
 def _in_own_folder(afresh: bool) -> Iterator[None]:
     folder, listing = cache.folder() / "inductor", cache.Entry("inductor", "binaries")
     listed = [line.split(" ", 1) for line in (listing.read() or b"").decode().splitlines()]
-    is_unlisted = listing.path.exists() and not listed
+    afresh |= len(listed) > _MOST_BINARIES or (listing.path.exists() and not listed)
     # Loading a library that has been cut short would end the process.
-    if afresh or is_unlisted or any(_checksum(folder / name) not in (checksum, None) for checksum, name in listed):
+    if afresh or any(_checksum(folder / name) not in (checksum, None) for checksum, name in listed):
         shutil.rmtree(folder, ignore_errors=True)
         _checksums.clear()
     with patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton")):

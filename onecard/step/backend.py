@@ -26,7 +26,7 @@ from onecard.step.explanations import Trace, why_it_does_not_fit
 from onecard.step.fusing import Fusing
 from onecard.step.gradients import make_gradients_real
 from onecard.step.optimizers import OptimizerState
-from onecard.step.plans import WORTH_KEEPING, Plans
+from onecard.step.plans import WORTH_KEEPING, GraphPlans, Plans
 from onecard.step.sizes import KnownSize
 
 _LARGE = 1 / 4  # of the card
@@ -188,46 +188,46 @@ class ScheduledBackend(Backend):
                 self._ahead.advance()
 
     def _planned(self, session: Session, recording: Recording) -> Executable:
-        """Return the plan to run, with its kernels compiled."""
-        while not (executable := self._executable_for(session, recording)):
-            pass
-        return executable
+        """Return the plan to run, with its kernels compiled. It is chosen again if its fused kernels cannot be used."""
+        while True:
+            executable, budget, plans = self._choose(session, recording)
+            recording = recording._replace(graph=executable.graph)  # whose sources may have been moved
+            plans.forget_planner()
+            if varying := executable.varying_entries(recording):
+                plans.leave_unfused(varying)
+                continue
+            idle = budget.idle.size * executable.plan.strategy.offload_idle
+            self._require_fit(executable.plan, budget.less(-idle, idle), recording)
+            if idle:
+                self.offload_optimizers()
+            if self.fusing.compile(executable, recording):
+                return executable
 
-    def _executable_for(self, session: Session, recording: Recording) -> Executable | None:
-        """Choose a plan. What other passes keep on the card goes to the host, if this gains enough by that.
+    def _choose(self, session: Session, recording: Recording) -> tuple[Executable, Budget, GraphPlans]:
+        """Return the best plan, its budget, and all plans of its graph.
 
-        Return None if its fused kernels cannot be used, and it must be chosen again.
+        What other passes keep on the card goes to the host, if the plan gains enough by that.
         """
         idle, on_card, on_host = self.state.idle(set(recording.values))
         budget, plans = self.budget_for(session).less(on_card, on_host), self.plans.of(recording.graph)
         hint = self.hints.get(in_backward())
         find = partial(plans.find, self.options, hint, lambda plan: self.on_new_plan(Trace.of(recording, plan)))
         is_fused = self.fusing.pays_for(plans, lambda fused: find(fused, budget), recording)
-        executable = find(is_fused, budget)
-        plan, movable = executable.plan, min(on_card, budget.host) * (self.options.offload != "none")
-        spare = (budget.host - plan.host) * (self.options.offload != "none")
-        if budget.card and plan.peak > budget.card and 0 < plan.program.unmoved <= spare:
+        plan = (executable := find(is_fused, budget)).plan
+        if self.options.offload == "none":
+            return executable, budget, plans
+        if budget.card and plan.peak > budget.card and 0 < plan.program.unmoved <= (spare := budget.host - plan.host):
             # No plan can move a value that it reads in other pieces than those in which it is stored.
             self.state.evict([each for each in recording.values if each and each.stored.is_owned], spare)
-            return self._executable_for(session, recording.as_stored_now())
-        if movable > SMALL and not (plan.fits and plan.keeps_all):
+            return self._choose(session, recording.as_stored_now())
+        if (movable := min(on_card, budget.host)) > SMALL and not (plan.fits and plan.keeps_all):
             other = find(is_fused, roomier := budget.less(-movable, movable))
             needed = movable if budget.card is None else other.plan.predicted.card + budget.fixed - budget.card
             seconds = other.plan.seconds + 2 * needed / self.options.rates.link
-            if (*other.plan.excess(), seconds) < (*plan.excess(), plan.seconds):
+            if (other.plan.excess(), seconds) < (plan.excess(), plan.seconds):
                 self.state.evict(idle, movable if other.plan.budget.reserved and needed > movable // 2 else needed)
-                executable, budget = other, roomier
-        plans.forget_planner()
-        if varying := executable.varying_entries(recording):
-            plans.leave_unfused(varying)
-        else:
-            size = budget.idle.size * executable.plan.strategy.offload_idle
-            self._require_fit(executable.plan, budget.less(-size, size), recording)
-            if size:
-                self.offload_optimizers()
-            if self.fusing.compile(executable, recording):
-                return executable
-        return None
+                return other, roomier, plans
+        return executable, budget, plans
 
     def _require_fit(self, plan: Plan, budget: Budget, recording: Recording) -> None:
         if not self.must_fit:

@@ -9,6 +9,7 @@ from torch import nn
 import onecard
 from onecard.device import cache
 from onecard.planner.search import Planner
+from onecard.runtime import inductor
 from onecard.runtime.state import device_state
 from tests.helpers import finish, start
 from tests.runtime.test_fused import needs_a_compiler
@@ -60,6 +61,19 @@ def test_a_cache_that_cannot_be_written_only_costs_time(searches, monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("ONECARD_CACHE", "file/cache")
     assert searches(small(), X, host="1GB") == searches(small(), X, host="1GB") > 0
+
+
+@pytest.mark.parametrize(("most", "left"), [(3, 3), (2, 0)])
+def test_compiled_files_are_dropped_when_there_are_too_many(monkeypatch, tmp_path, most, left):
+    monkeypatch.setenv("ONECARD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(inductor, "_MOST_BINARIES", most)
+    folder = cache.folder() / "inductor"
+    with inductor.own_folder():
+        folder.mkdir(exist_ok=True)
+        for name in "abc":
+            (folder / f"{name}.so").write_text(name)
+    with inductor.own_folder():
+        assert len(list(folder.glob("*.so"))) == left
 
 
 A_FUSED_STEP = """
