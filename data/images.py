@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -241,6 +241,12 @@ def resize(image: Array, size: Size, how: Image.Resampling = Image.Resampling.BI
 
 resize_image = partial(resize, how=Image.Resampling.BICUBIC)
 resize_ids = partial(resize, how=Image.Resampling.NEAREST)
+
+
+def random_window(size: Sequence[int], crop: Sequence[int], rng: np.random.Generator) -> tuple[slice, slice]:
+    """Return the rows and columns of a uniformly placed crop. A side that is shorter than the crop's is taken whole."""
+    top, left = (int(rng.integers(max(0, side - length) + 1)) for side, length in zip(size, crop, strict=True))
+    return slice(top, top + crop[0]), slice(left, left + crop[1])
 
 
 def resized_size(size: Size, setting: Resize) -> Size:

@@ -14,6 +14,7 @@ from onecard.data.images import (
     Size,
     image_size,
     open_image,
+    random_window,
     require_same_size,
     resize_image,
     turned_like,
@@ -125,5 +126,6 @@ def fit_background(background: Array, size: tuple[int, ...], rng: np.random.Gene
             background = resize_image(background, (height, width))
         else:
             background = cv2.resize(background, (width, height), interpolation=cv2.INTER_CUBIC)
-    top, left = (0, 0) if rng is None else rng.integers(np.subtract(background.shape[:2], size) + 1).tolist()
-    return background[top : top + size[0], left : left + size[1]]
+    if rng is None:
+        return background[: size[0], : size[1]]
+    return background[random_window(background.shape[:2], size, rng)]

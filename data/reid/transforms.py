@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from onecard.data.images import Array, Size, resize
+from onecard.data.images import Array, Size, random_window, resize
 
 Erasing = Literal["released", "uniform", "none"]
 _ERASING_CHANCE = {"released": 0.75, "uniform": 0.5, "none": 0.0}
@@ -25,8 +25,7 @@ def random_crop(rgb: Array, rng: np.random.Generator) -> Array:
         area, ratio = rng.uniform(0.64, 1) * rows * columns, rng.uniform(2, 3)
         height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if height <= rows and 0 < width <= columns:
-            top, left = rng.integers(rows - height + 1), rng.integers(columns - width + 1)
-            return rgb[top : top + height, left : left + width]
+            return rgb[random_window((rows, columns), (height, width), rng)]
     return rgb
 
 
@@ -38,10 +37,11 @@ def erase(rgb: Array, erasing: Erasing, rng: np.random.Generator) -> Array:
     for _ in range(_PATCH_TRIES):
         area, ratio = rng.uniform(0.02, 0.2) * rows * columns, rng.uniform(0.3, 1 / 0.3)
         if area * ratio <= rows**2 and area / ratio <= columns**2:
-            top, left = height, width = int(math.sqrt(area * ratio)), int(math.sqrt(area / ratio))
+            height, width = int(math.sqrt(area * ratio)), int(math.sqrt(area / ratio))
+            patch = slice(height, 2 * height), slice(width, 2 * width)
             if erasing == "uniform":
-                top, left = int(rng.integers(rows - height + 1)), int(rng.integers(columns - width + 1))
+                patch = random_window((rows, columns), (height, width), rng)
             rgb = rgb.copy()
-            rgb[top : top + height, left : left + width] = rng.integers(256, size=3)
+            rgb[patch] = rng.integers(256, size=3)
             break
     return rgb

@@ -1,4 +1,4 @@
-"""Resizing, padding and cropping that keep a pair rectified and its disparity true."""
+"""Resizing and padding that keep a pair rectified and its disparity true."""
 
 import cv2
 import numpy as np
@@ -7,15 +7,11 @@ from onecard.data.images import Array, Size
 
 
 def resize_view(rgb: Array, size: Size) -> Array:
-    if rgb.shape[:2] == size:
-        return rgb
     return cv2.resize(rgb, size[::-1], interpolation=cv2.INTER_AREA if size[1] < rgb.shape[1] else cv2.INTER_LINEAR)
 
 
 def resize_disparity(disparity: Array, size: Size, dense: bool) -> Array:
     """Disparity scales with the width. Truth has holes, which must not spread, so only `dense` maps are blended."""
-    if disparity.shape == size:
-        return disparity
     resized = cv2.resize(disparity, size[::-1], interpolation=cv2.INTER_LINEAR if dense else cv2.INTER_NEAREST_EXACT)
     return resized * np.float32(size[1] / disparity.shape[1])
 
@@ -24,9 +20,3 @@ def pad_top_right(array: Array, size: Size, value: float = 0) -> Array:
     """Pad a [C, H, W] array to at least `size`, on the sides that the authors pad."""
     rows, columns = (max(0, wanted - side) for wanted, side in zip(size, array.shape[1:], strict=True))
     return np.pad(array, [(0, 0), (rows, 0), (0, columns)], constant_values=value)
-
-
-def random_window(size: Size, crop: Size, rng: np.random.Generator) -> tuple[slice, slice]:
-    """A uniformly placed crop; the whole side where the image is smaller."""
-    top, left = (int(rng.integers(max(0, side - length) + 1)) for side, length in zip(size, crop, strict=True))
-    return slice(top, top + crop[0]), slice(left, left + crop[1])

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from onecard.data.images import Array, Resize, Size, normalise, resized_size
+from onecard.data.images import Array, Resize, Size, normalise, random_window, resized_size
 from onecard.data.seeds import Seeds
 from onecard.data.stereo.pair import Pair, read_pair
-from onecard.data.stereo.transforms import pad_top_right, random_window, resize_disparity, resize_view
+from onecard.data.stereo.transforms import pad_top_right, resize_disparity, resize_view
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
 from onecard.trainer.task.samples import Listed, Sample
 
