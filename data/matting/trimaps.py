@@ -54,17 +54,12 @@ def read_matte(path: ImageFile) -> Array:
         and (image.mode != "P" or (image.getpalette() or [])[:3] == [0, 0, 0])
     ):
         return np.rint(np.atleast_3d(raw)[..., 0] * np.float32(255)).astype(np.uint8)
-    rgb = np.atleast_3d(raw.astype(np.uint8)) if is_16_bit(image) and raw.max() < 256 else _rgb(image, path)
-    if _is_in_colour(rgb):
+    if (greys := _greys(image, path)) is None:
         raise UserError(f"{path} is a colour picture, not a matte. {_MATTE}")
-    matte, top = rgb[..., 0].copy(), int(rgb.max())
+    matte, top = greys[..., 0].copy(), int(greys.max())
     if 0 < top <= _PERCENT and matte.min() == 0 and 4 * np.count_nonzero(matte == top) > np.count_nonzero(matte):
         raise UserError(f"{path} is opaque at {raw.max()}, so it is on another scale, or holds labels. {_MATTE}")
     return matte
-
-
-def _is_in_colour(rgb: Array) -> bool:
-    return rgb.shape[2] > 1 and bool((np.ptp(rgb[::2, ::2], axis=2) > _NOISE).mean() >= 0.01)
 
 
 def transparency(image: Image.Image) -> Array | None:
@@ -119,17 +114,18 @@ def trimap_from_mask(path: ImageFile, band: int) -> Array:
 def _levels(path: ImageFile) -> Array:
     """Grey levels, or labels where the file holds those."""
     image = open_image(path)
-    raw = np.asarray(image)
-    if is_16_bit(image) and raw.max() < 256:
-        return raw.astype(np.uint8)
-    rgb = _rgb(image, path)
-    if not _is_in_colour(rgb):
-        return rgb[..., 0]
-    if image.mode == "P" and raw.max() <= 2:  # labels, with colours for viewing only
-        return raw
+    if (greys := _greys(image, path)) is not None:
+        return greys[..., 0]
+    if image.mode == "P" and (labels := np.asarray(image)).max() <= 2:  # its colours are for viewing only
+        return labels
     raise UserError(f"{path} is in colour, so it is not a trimap or a mask. {_REMEDY} It comes after its image.")
 
 
-def _rgb(image: Image.Image, path: ImageFile) -> Array:
-    """The usual kinds of file are not decoded a second time. Grey keeps its one channel."""
-    return np.atleast_3d(np.asarray(image)) if image.mode in ("L", "RGB") else read_rgb(path, 16, is_strict=False)
+def _greys(image: Image.Image, path: ImageFile) -> Array | None:
+    """Return an open image as 8-bit grey levels, [H, W, 1] or [H, W, 3], or None if it is in colour."""
+    raw = np.asarray(image)
+    if image.mode == "L" or (is_16_bit(image) and raw.max() < 256):
+        return np.atleast_3d(raw.astype(np.uint8))
+    rgb = raw if image.mode == "RGB" else read_rgb(path, 16, is_strict=False)  # which decodes the file again
+    is_in_colour = (np.ptp(rgb[::2, ::2], axis=2) > _NOISE).mean() >= 0.01
+    return None if is_in_colour else rgb
