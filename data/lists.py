@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from itertools import filterfalse
-from operator import countOf
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -59,16 +58,15 @@ def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = No
         samples, listed, folds = below[scope], dict[str, str](), dict[str, str]()
         train, named_by = [row for row in samples if row["split"] == "train"], _index(samples, is_new)
         for file in own:
-            held_before = len(listed) - countOf(listed.values(), "train")
+            holds_out_more = False
             with suppress(UserError):  # it is no text, and is reported with the other files that nothing uses
                 for split, named in _splits_in(tree, file, named_by, len(train), is_new and bool(train)):
-                    if split == "train" or all(row["split"] != split for row in named):  # else folders say the same
-                        listed |= {
-                            row["group"]: split
-                            for row in named
-                            if listed.get(row["group"], "train") == "train" == row["split"]
-                        }
-            holds_out_more = len(listed) - countOf(listed.values(), "train") > held_before
+                    if split != "train" and any(row["split"] == split for row in named):
+                        continue  # the folders say the same
+                    for row in named:
+                        if row["split"] == "train" and listed.get(row["group"], "train") == "train":
+                            listed[row["group"]] = split
+                            holds_out_more |= split != "train"
             if holds_out_more and (first := folds.setdefault(re.sub(r"\d+", "", file), file)) != file:
                 tree.doubt(file, f"another fold than {first}, it seems, and a run takes one. Ignore its lists")
         for row in train:

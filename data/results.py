@@ -21,7 +21,7 @@ MANIFEST = ".onecard-results.json"
 
 def distinct(names: Sequence[str]) -> list[str]:
     """Return the names, with a number before any two that would be one file on a disk that ignores letter case."""
-    while (uses := Counter(map(str.lower, names))) and max(uses.values()) > 1:
+    while len(uses := Counter(map(str.lower, names))) < len(names):
         names = [name if uses[name.lower()] == 1 else f"{number}_{name}" for number, name in enumerate(names, 1)]
     return list(names)
 

@@ -1,6 +1,7 @@
 """Layouts in which files are matched by name: a user's own folders, stored composites, and alphamatting.com."""
 
-from collections import Counter
+from collections.abc import Iterator
+from itertools import cycle, islice
 from typing import Any
 
 from onecard.data import pairing
@@ -35,7 +36,7 @@ def find_own(tree: Tree, data: Any = None) -> list[Row]:
         for place, folder in places
         if place.role == "bg" and images[folder]
     }
-    rows, turns, shared = [], Counter[str](), []
+    rows, turns, shared = [], dict[str, Iterator[str]](), []
     for row in found:
         row["group"] = name_of(row.get("alpha") or picture_of(row), ROLES["alpha"])
         if "image" in row:
@@ -48,11 +49,9 @@ def find_own(tree: Tree, data: Any = None) -> list[Row]:
                 f"Foregrounds such as {row['fg']} need backgrounds. Put any photographs in {tree.root / 'bg'}."
             )
         else:
-            for _ in range(
-                min(MOST_BACKGROUNDS if row["split"] == "train" else MOST_SCORED_BACKGROUNDS, len(backgrounds))
-            ):
-                rows.append(row | {"bg": backgrounds[turns[row["key"]] % len(backgrounds)]})
-                turns[row["key"]] += 1
+            most = MOST_BACKGROUNDS if row["split"] == "train" else MOST_SCORED_BACKGROUNDS
+            turn = turns.setdefault(row["key"], cycle(backgrounds))  # it goes on where the last foreground stopped
+            rows += [row | {"bg": each} for each in islice(turn, min(most, len(backgrounds)))]
     if shared:
         notice(
             f"{len(shared):,} image(s) are taken for composites, which share the matte of their name "

@@ -55,17 +55,15 @@ class Search:
 
 def search_of(people: People, protocol: Protocol | Literal["auto"], camera_filter: bool) -> Search:
     """A data set's test. `auto` is `official` wherever the data says which images are the queries."""
-    if not people.marks_queries:
-        if protocol == "official":
-            raise UserError(
-                "eval.protocol=official needs the official queries, which this layout does not mark. "
-                "Use the data set as downloaded, or eval.protocol=open_reid."
-            )
-        return Search("open_reid", people.query, people.gallery, camera_filter)
-    if protocol != "open_reid":
-        return Search("official", people.query, people.gallery, camera_filter)
-    everyone, sought = list(dict.fromkeys(people.gallery + people.query)), set(identities_of(people.query))
-    return Search("open_reid", [shot for shot in everyone if shot.identity in sought], everyone, camera_filter)
+    if protocol == "official" and not people.marks_queries:
+        raise UserError(
+            "eval.protocol=official needs the official queries, which this layout does not mark. "
+            "Use the data set as downloaded, or eval.protocol=open_reid."
+        )
+    if protocol == "open_reid" and people.marks_queries:  # every image of a sought identity becomes a query
+        everyone, sought = list(dict.fromkeys(people.gallery + people.query)), set(identities_of(people.query))
+        return Search("open_reid", [shot for shot in everyone if shot.identity in sought], everyone, camera_filter)
+    return Search("official" if people.marks_queries else "open_reid", people.query, people.gallery, camera_filter)
 
 
 def with_a_test(people: People) -> People:

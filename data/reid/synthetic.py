@@ -13,7 +13,6 @@ from onecard.data.seeds import Seeds
 
 _SEEDS = Seeds(0).at("drawn people")
 _HEIGHT, _WIDTH = 128, 64  # Market-1501's
-_CAMERAS = 4
 _TEAM = np.array([[220, 30, 30], [20, 30, 170], [220, 30, 30]])  # shirt, trousers and stripes
 _TRAIN, _VAL, _TEST = range(192), range(192, 232), range(232, 272)  # identities
 
@@ -46,16 +45,14 @@ class Player(Drawn):
 
 
 def drawn_people(kind: type[Drawn] = Drawn) -> People:
-    def shots(identities: range) -> list[Shot]:
+    def shots(identities: range, cameras: tuple[int, ...] = (1, 2, 3, 4)) -> list[Shot]:
         return [
             kind(Path(f"{identity:04d}_c{camera}"), str(identity), str(camera))
             for identity in identities
-            for camera in range(1, _CAMERAS + 1)
+            for camera in cameras
         ]
 
-    test = shots(_TEST)
-    query, gallery = [shot for shot in test if shot.camera == "1"], [shot for shot in test if shot.camera != "1"]
-    return People(shots(_TRAIN), query, gallery, shots(_VAL))
+    return People(shots(_TRAIN), shots(_TEST, (1,)), shots(_TEST, (2, 3, 4)), shots(_VAL))
 
 
 def _scene(rng: np.random.Generator) -> Array:

@@ -29,7 +29,7 @@ def find_own(tree: Tree, data: Any) -> list[Row]:
         return paired(tree, {"image": _IMAGES, "labels": labels}, "labels", given)
 
     masks = labelled(_LABELS)
-    if not any("labels" in row for row in masks):
-        shapes = find_coco(tree) or labelled(replace(_LABELS, suffixes={".json"}))
-        return shapes if any("labels" in row for row in shapes) else masks
-    return masks
+    if any("labels" in row for row in masks):
+        return masks
+    shapes = find_coco(tree) or labelled(replace(_LABELS, suffixes={".json"}))
+    return shapes if any("labels" in row for row in shapes) else masks

@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 from PIL import Image
+from skimage.morphology import disk
 
 from onecard.data.images import Array, Size
 from onecard.data.segmentation.classes import IGNORE, MOST_CLASSES
@@ -14,11 +15,10 @@ PADDING = IGNORE - 1  # in a crop's labels, until its edges are drawn
 
 def random_corner(size: Size, crop: Size, rng: np.random.Generator) -> Size:
     """A crop's (top, left). A side that is too short is first padded at both ends, so these can be negative."""
-    corner = []
-    for side, wanted in zip(size, crop, strict=True):
-        padding = (wanted - side) // 2 + 1 if wanted > side else 0
-        corner.append(int(rng.integers(-padding, side + padding - wanted, endpoint=True)))
-    return corner[0], corner[1]
+    excess = np.subtract(size, crop)
+    padding = np.where(excess < 0, -excess // 2 + 1, 0)
+    top, left = rng.integers(-padding, excess + padding, endpoint=True).tolist()
+    return top, left
 
 
 def scaled_crop(rgb: Array, labels: Array, size: Size, corner: Size, crop: Size) -> tuple[Array, Array]:
@@ -55,7 +55,6 @@ def edge_target(labels: Array, skip_first_class: bool, at_padding: bool = True) 
     merged = np.where(labels == 0, IGNORE, labels) if skip_first_class else labels
     outside = IGNORE if at_padding else PADDING
     framed = np.pad(merged.clip(outside), EDGE_RADIUS, constant_values=outside)
-    squares = np.arange(-EDGE_RADIUS, EDGE_RADIUS + 1) ** 2
-    disc = (squares[:, None] + squares <= EDGE_RADIUS**2).astype(np.uint8)
+    disc = disk(EDGE_RADIUS)
     highest, lowest = cv2.dilate(framed, disc), cv2.erode(np.where(framed == PADDING, MOST_CLASSES, framed), disc)
     return ((highest > lowest) & (framed != PADDING))[EDGE_RADIUS:-EDGE_RADIUS, EDGE_RADIUS:-EDGE_RADIUS]
