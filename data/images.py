@@ -46,6 +46,17 @@ class Reading:
         """Read a data set's image. One dark frame among many does not stop a run: the set is judged as a whole."""
         return read_rgb(path, self.bits, is_strict=False)
 
+    def aligned(self, image: "ImageFile", pixels: Array, file: "ImageFile", labels: Array) -> Array:
+        """Return `labels` the same way up as their image's `pixels`. Raise a UserError if their sizes then differ.
+
+        Args:
+            image: The file that `pixels` were read from.
+            file: The file that `labels` were read from.
+        """
+        labels = turned_like(image, labels, file, self.label_orientation)
+        require_same_size({image: pixels, file: labels})
+        return labels
+
 
 ImageFile = Path | Given
 

@@ -108,9 +108,8 @@ class Files:
     def given_trimap(self) -> Array | None:
         if self.trimap is None:
             return None
-        trimap = turned_like(self._picture, read_trimap(self.trimap), self.trimap, self.reading.label_orientation)
-        require_same_size({self._picture: np.broadcast_to(0, self.size()), self.trimap: trimap})
-        return trimap
+        trimap = read_trimap(self.trimap)
+        return self.reading.aligned(self._picture, np.broadcast_to(0, self.size()), self.trimap, trimap)
 
 
 def fit_background(background: Array, size: tuple[int, ...], rng: np.random.Generator | None) -> Array:

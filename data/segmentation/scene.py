@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onecard.data.images import Array, Reading, is_16_bit, opened, require_same_size, turned_like
+from onecard.data.images import Array, Reading, is_16_bit, opened
 from onecard.data.labels import read_numbers, require_hard_edges
 from onecard.data.segmentation.classes import IGNORE
 from onecard.data.segmentation.polygons import painted
@@ -77,8 +77,4 @@ class SceneFiles:
         rgb = self.reading.rgb(self.image)
         if self.labels is None:
             return rgb, np.full(rgb.shape[:2], IGNORE, np.int16)
-        labels = turned_like(
-            self.image, self.coding.decode(self.labels, self.image), self.labels, self.reading.label_orientation
-        )
-        require_same_size({self.image: rgb, self.labels: labels})
-        return rgb, labels
+        return rgb, self.reading.aligned(self.image, rgb, self.labels, self.coding.decode(self.labels, self.image))

@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from onecard.data.files import holding, read_text
-from onecard.data.images import Array, Reading, is_16_bit, open_image, opened, require_same_size, turned_like
+from onecard.data.images import Array, Reading, is_16_bit, open_image, opened, require_same_size
 from onecard.messages import UserError, notice_once
 
 PNG_STEPS = 256  # a 16-bit PNG holds disparity in 1/256 px, and 0 for unknown
@@ -46,11 +47,7 @@ def read_pair(pair: Pair) -> tuple[Array, Array, Truth]:
     left, right = (pair.reading.rgb(each) for each in (pair.left, pair.right))
     require_same_size({pair.left: left, pair.right: right})
 
-    def checked(path: Path, values: Array) -> Array:
-        values = turned_like(pair.left, values, path, pair.reading.label_orientation)
-        require_same_size({pair.left: left, path: values})
-        return values
-
+    checked = partial(pair.reading.aligned, pair.left, left)
     scale = pair.reading.disparity_scale
     disparity = checked(pair.disparity, read_disparity(pair.disparity, pair.zero_is_unknown, scale))
     noc = foreground = None
