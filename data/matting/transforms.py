@@ -54,7 +54,7 @@ def mmagic_crop(scene: Scene, crop: Size, rng: np.random.Generator) -> tuple[Sce
 
 
 def _window_size(crop: Size, rng: np.random.Generator) -> Size:
-    scale = WINDOW_SCALES[rng.integers(len(WINDOW_SCALES))]
+    scale = rng.choice(WINDOW_SCALES)
     return round(scale * crop[0]), round(scale * crop[1])
 
 

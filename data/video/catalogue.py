@@ -16,11 +16,11 @@ _EXTRAS = (
 
 
 def authors_videos(names: list[str]) -> dict[str, str]:
-    """YouTube-VOS's validation, and the videos after it, which the authors leave out."""
-    later = dict.fromkeys(names[_PUBLISHED_TRAIN:], UNUSED) | dict.fromkeys(
-        names[_PUBLISHED_TRAIN:_PUBLISHED_END], "val"
-    )
-    return later if len(names) >= _PUBLISHED_END else {}
+    """Return the splits of YouTube-VOS's later training videos: the authors validate on some and leave out the rest."""
+    if len(names) < _PUBLISHED_END:
+        return {}
+    held = dict.fromkeys(names[_PUBLISHED_TRAIN:_PUBLISHED_END], "val")
+    return held | dict.fromkeys(names[_PUBLISHED_END:], UNUSED)
 
 
 DATA_SETS = {

@@ -18,6 +18,7 @@ from onecard.messages import UserError, notice_once
 
 IMPORTED = "one of the authors' files"
 _reading = partial(holding, remedy="Remove it, and fetch or prepare it again.")
+_pickled = lru_cache(maxsize=2)(load_inertly)  # a clip's frames come one after another
 _PARTS = [field.name for field in fields(Detections)]
 
 
@@ -125,11 +126,6 @@ def from_box_list(record: Mapping[str, Any]) -> Detections:
         raise ValueError("its boxes are not corners within the frame")
     masks = extra["mask"].numpy().reshape(len(boxes), MASK_SIDE, MASK_SIDE)
     return Detections(boxes, scores, masks, np.array(record["size"]))
-
-
-@lru_cache(maxsize=2)  # a clip's frames come one after another
-def _pickled(path: Path) -> Any:
-    return load_inertly(path)
 
 
 @lru_cache(maxsize=2)

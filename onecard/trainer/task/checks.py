@@ -46,14 +46,15 @@ def depth_faults(files: Sequence[Path], bits: int | None) -> Iterator[str]:
 
 def orientation_faults(files: Sequence[Labelled], reading: Reading) -> Iterator[str]:
     """Yield a fault if images have an EXIF turn that their labels lack, and the labels fit the other way up."""
-    labels, turned, fits = dict(files), [], np.zeros(2)
-    for image in spread([image for image in labels if labels[image]], 500):
+    labels = {image: file for image, file in dict(files).items() if file}
+    turned, fits = [], np.zeros(2)  # how well the labels fit the upright image, and the stored one
+    for image in spread(list(labels), 500):
         with suppress(UserError):
-            if images.is_ambiguous(image) and images.orientation_of(labels[image] or image) == 1:
+            if images.is_ambiguous(image) and images.orientation_of(labels[image]) == 1:
                 turned.append(image)
     for image in spread(turned, 8):
         with suppress(UserError):
-            drawn = np.asarray(images.open_image(file := labels[image] or image).convert("F"))
+            drawn = np.asarray(images.open_image(file := labels[image]).convert("F"))
             slopes = _slopes(_small(reading.rgb(image).mean(2)))
             ways = (_small(each, exact=True) for each in (drawn, images.turned_like(image, drawn, file, "stored")))
             fits += [np.mean(slopes * (_slopes(each) > 0)) / max(slopes.mean(), 1e-9) for each in ways]
@@ -115,18 +116,10 @@ def report_copies(root: Path, train: Sequence[Path], held: Sequence[Path]) -> No
     named = {source: named[source] for source in named.keys() - map(stems.get, train)}
     pairs = [(named[source], file) for file in train if (source := sources[stems[file]]) in named]
     if held and not pairs:
-        thumbnails = remembered(_thumbnail, root, [*spread(held), *spread(train, 200)])
-        ours, theirs = (
-            {
-                file: np.frombuffer(thumbnails[file], np.float32).reshape(_THUMBNAIL - 2 * _RIM, -1)
-                for file in files
-                if thumbnails.get(file)
-            }
-            for files in (spread(held), spread(train, 200))
-        )
-        for file, each in ours.items() if theirs else ():
-            turns = np.array([np.rot90(side, turn).ravel() for side in (each, each.T) for turn in range(4)])
-            pairs += [(file, other) for other in theirs if (turns @ theirs[other].ravel()).max() > _ALIKE]
+        ours, theirs = _thumbnails(root, spread(held)), _thumbnails(root, spread(train, 200))
+        for file, each in ours.items():
+            turns = np.array([np.rot90(side, turn) for side in (each, each.T) for turn in range(4)])
+            pairs += [(file, other) for other in theirs if np.tensordot(turns, theirs[other]).max() > _ALIKE]
     if pairs:
         notice(
             f"Held-out images have copies or near copies among the training images, such as {pairs[0][0]} and "
@@ -134,11 +127,20 @@ def report_copies(root: Path, train: Sequence[Path], held: Sequence[Path]) -> No
         )
 
 
-def _thumbnail(file: Path) -> bytes:
-    """The detail in its middle, at length 1. A frame that all images share, as retinas do, must not decide."""
+def _thumbnails(root: Path, files: Sequence[Path]) -> dict[Path, Array]:
+    """Return the thumbnail of each file that has one."""
+    return {file: np.array(each, np.float32) for file, each in remembered(_thumbnail, root, files).items() if each}
+
+
+def _thumbnail(file: Path) -> list[list[float]] | None:
+    """Return the detail in an image's middle, scaled to a norm of 1. None if the image is flat or cannot be read.
+
+    The rim is cut off because a frame that all images share, as those of retinas do, would make them all alike.
+    """
     with suppress(UserError):
         grey = cv2.resize(Reading(16).rgb(file), (_THUMBNAIL, _THUMBNAIL), interpolation=cv2.INTER_AREA).mean(2)
         detail = (grey - cv2.GaussianBlur(grey, (0, 0), 1.5))[_RIM:-_RIM, _RIM:-_RIM]
-        squashed = np.tanh(detail / max(np.median(np.abs(detail)), 0.5))
-        return (squashed / np.linalg.norm(squashed)).astype(np.float32).tobytes() if detail.std() > 0.5 else b""
-    return b""
+        if detail.std() > 0.5:
+            squashed = np.tanh(detail / max(np.median(np.abs(detail)), 0.5))
+            return (squashed / np.linalg.norm(squashed)).tolist()
+    return None
