@@ -43,7 +43,7 @@ class DataSet:
 
     @property
     def help(self) -> str:
-        """How to get it."""
+        """The instructions for getting the data set."""
         sites = groupby((each for each in self.downloads if each.mark), lambda each: each.site)
         steps = "".join(f"Get {', '.join(each.name for each in own)} from {site}. " for site, own in sites)
         return (steps + self.note).strip() or (self.layout and f"Arrange your files as {self.layout}.")

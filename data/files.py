@@ -24,7 +24,7 @@ LARGEST_FILE = 2**31  # for what is read whole: lists and JSON
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What is in `folder`, sorted by name, without hidden entries and archive litter. Nothing, if it is absent."""
+    """Return a folder's entries by name, without hidden ones and `__MACOSX`. A missing folder has none."""
     try:
         with os.scandir(folder) as entries:
             kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
@@ -36,9 +36,9 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def walk(root: Path, folder: str = "", above: tuple[Path, ...] = ()) -> Iterator[tuple[str, list[str]]]:
-    """Each folder's path below `root`, with a slash at its end, and its files' names.
+    """Yield each folder's path below `root`, with a slash at its end, and its files' names.
 
-    Links are followed, but not round in a circle.
+    Links are followed, except those that lead back to a folder above.
     """
     if (real := (root / folder).resolve()) not in above:
         entries = _entries(root / folder)
@@ -48,13 +48,13 @@ def walk(root: Path, folder: str = "", above: tuple[Path, ...] = ()) -> Iterator
 
 
 def describe(folder: Path) -> str:
-    """What is in a folder, for error messages."""
+    """Return a short list of what is in a folder, for error messages."""
     return some([entry.name + "/" * entry.is_dir() for entry in _entries(folder)], 8) or "nothing"
 
 
 @contextmanager
 def holding(path: Path, what: str, remedy: str) -> Iterator[None]:
-    """Report any error inside as a fault of the file, since a damaged one can make its reader fail in any way."""
+    """Report any error in the block as "`path` does not hold `what`", since a damaged file can cause any error."""
     try:
         yield
     except UserError:
@@ -64,7 +64,7 @@ def holding(path: Path, what: str, remedy: str) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, and any line endings."""
+    """Read a file in UTF-8 or UTF-16, with or without a byte-order mark, and with any line endings."""
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise UserError(f"{path} is larger than the {LARGEST_FILE >> 30} GiB that such a file may have. Check it.")
@@ -77,9 +77,10 @@ def read_text(path: Path) -> str:
 
 
 def read_rows(path: Path, text: str | None = None) -> list[list[str]]:
-    """The cells of a list or a table, without comments, empty rows and empty columns.
+    """Return the cells of a list or a table, without comments, empty rows and empty columns.
 
-    In JSON or YAML, each value or record is a row, after the keys that lead to it. A `text` is taken as it is.
+    In JSON or YAML, each value or record is a row, after the keys that lead to it. If `text` is given, it is parsed as
+    it is, and the file is not read.
     """
     text = text or unicodedata.normalize("NFC", read_text(path))  # macOS writes accents apart from their letters
     if (is_yaml := path.suffix.lower() in (".yaml", ".yml")) or re.match(r'\s*(\{|\[\s*[][{"\d])', text):
@@ -99,6 +100,7 @@ def read_rows(path: Path, text: str | None = None) -> list[list[str]]:
 
 
 def _records(node: Any, keys: tuple[str, ...] = (), is_listed: bool = False) -> Iterator[list[str]]:
+    """Yield a row for each value or record in a JSON tree: the keys that lead to it, and then its values."""
     if isinstance(node, list):
         for each in node:
             yield from _records(each, keys, is_listed=True)
@@ -111,7 +113,7 @@ def _records(node: Any, keys: tuple[str, ...] = (), is_listed: bool = False) -> 
 
 
 def spread(items: Sequence[Any], most: int = 24) -> Sequence[Any]:
-    """So many, from all over."""
+    """Return at most `most` evenly spaced items."""
     return items[:: -(-len(items) // most) or 1]
 
 
@@ -124,7 +126,10 @@ def read_json(path: Path) -> Any:
 
 @contextmanager
 def written_atomically(path: Path, keep_as: str | None = None, durable: bool = True) -> Iterator[BinaryIO]:
-    """After a kill, a power cut or a full disk, no file is half written. The old one can be kept under another name."""
+    """Yield a file that replaces `path` once it is complete, so that a kill or a full disk leaves no half of one.
+
+    With `keep_as`, the old file is kept under that name. With `durable`, the new one also survives a power cut.
+    """
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -149,7 +154,7 @@ def written_atomically(path: Path, keep_as: str | None = None, durable: bool = T
 
 
 def write_file(path: Path, content: bytes, durable: bool = True) -> None:
-    """Write a whole file or nothing, in a folder that is made if need be."""
+    """Write a whole file or nothing. Missing folders are created."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with written_atomically(path, durable=durable) as file:
         file.write(content)

@@ -36,7 +36,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Reading:
-    """What a data set's files cannot say of themselves. Each field is a `data` key, and None if that is not set."""
+    """How to read a data set's files. Each field is a `data` key, and None if that is not set."""
 
     bits: int | None = None
     label_orientation: str | None = None
@@ -71,6 +71,7 @@ DARK_BITS = 4  # with so many of its bits unused, an image is nearly black
 
 @contextmanager
 def opened(path: ImageFile) -> Iterator[Image.Image]:
+    """Open an image without decoding it. Reading errors in the block become a UserError that names the file."""
     try:
         with nullcontext(path.image) if isinstance(path, Given) else Image.open(path) as image:
             if image.height * image.width > MOST_PIXELS:
@@ -86,7 +87,7 @@ def opened(path: ImageFile) -> Iterator[Image.Image]:
 
 
 def unread_bands(path: ImageFile) -> str | None:
-    """What to say of an animated GIF, or of a TIFF whose bands or pages Pillow refuses, scrambles or drops."""
+    """Return a message for an animated GIF, or a TIFF whose bands or pages Pillow would misread. Otherwise None."""
     with suppress(Exception), Image.open(str(path)) as image:
         if image.format == "GIF" and getattr(image, "is_animated", False):
             return f"{path} has several pages, of which only the first would be read. Save each as a file."
@@ -104,7 +105,7 @@ def unread_bands(path: ImageFile) -> str | None:
 
 
 def open_image(path: ImageFile) -> Image.Image:
-    """The decoded image in its own mode, turned upright as its EXIF data ask."""
+    """Return the decoded image in its own mode, turned upright by its EXIF orientation."""
     with opened(path) as image:
         image.load()  # which turns a TIFF, and removes its tag
         if image.format == "GIF" and not np.ptp(np.asarray(image.convert("RGB")), axis=2).any():
@@ -113,13 +114,13 @@ def open_image(path: ImageFile) -> Image.Image:
 
 
 def image_size(path: ImageFile) -> Size:
-    """The upright (height, width), from the header alone."""
+    """Return the upright (height, width), from the header alone."""
     with opened(path) as image:
         return image.size if _orientation(image) in _SWAPPING and image.format != "TIFF" else image.size[::-1]
 
 
 def orientation_of(path: ImageFile) -> int:
-    """The EXIF orientation: 1 for upright, and 2 to 8 for a turn or a mirror image."""
+    """Return the EXIF orientation: 1 for upright, and 2 to 8 for a turn or a mirror image."""
     if isinstance(path, Path) and path.suffix.lower() not in IMAGE_SUFFIXES:
         return 1
     with opened(path) as image:
@@ -143,9 +144,10 @@ def _turned(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def turned_like(image: ImageFile, labels: Array, file: ImageFile, label_orientation: str | None = None) -> Array:
-    """`labels`, read from `file`, turned upright with `image` if they were drawn on its pixels as stored.
+    """Return `labels`, read from `file`, turned upright with `image` if they were drawn on its pixels as stored.
 
-    Their size shows that after a quarter turn. For a square image or any other turn, `label_orientation` says so.
+    After a quarter turn, their size shows whether they were. For a square image or any other turn, `label_orientation`
+    decides.
     """
     if (orientation := orientation_of(image)) == 1 or orientation_of(file) != 1:
         return labels
@@ -154,7 +156,7 @@ def turned_like(image: ImageFile, labels: Array, file: ImageFile, label_orientat
 
 
 def is_ambiguous(image: ImageFile) -> bool:
-    """Whether it has an EXIF turn that leaves its size as it is."""
+    """Return whether an image has an EXIF turn that does not change its size."""
     return (turn := orientation_of(image)) != 1 and (turn not in _SWAPPING or len(set(image_size(image))) == 1)
 
 
@@ -163,7 +165,7 @@ def is_16_bit(image: Image.Image) -> bool:
 
 
 def read_deep(path: ImageFile) -> Array | None:
-    """The upright values of a 16-bit image, [H, W] or [H, W, 3]. None for any other."""
+    """Return the upright values of a 16-bit image, [H, W] or [H, W, 3]. None for any other image."""
     with opened(path) as image:
         if is_16_bit(image):
             return np.asarray(open_image(path))
@@ -175,9 +177,10 @@ def read_deep(path: ImageFile) -> Array | None:
 
 
 def read_rgb(path: ImageFile, bits: int | None = None, is_strict: bool = True) -> Array:
-    """Any grey, palette, RGB(A), CMYK or 16-bit image as 8-bit RGB, [H, W, 3]. Of 16 bits, the low `bits` are used.
+    """Read a grey, palette, RGB(A), CMYK or 16-bit image as 8-bit RGB, [H, W, 3].
 
-    With `is_strict`, a file is refused if it would come out black, or if some of its pages would be dropped.
+    Of 16 bits, the low `bits` are used. With `is_strict`, a file is refused if it would come out black, or if some of
+    its pages would be dropped.
     """
     image = open_image(path)
     if is_strict and (fault := unread_bands(path)):
@@ -200,6 +203,7 @@ def read_rgb(path: ImageFile, bits: int | None = None, is_strict: bool = True) -
 
 
 def require_same_size(arrays: Mapping[Any, Array]) -> None:
+    """Raise a UserError unless all arrays have the same height and width. The keys are their files."""
     (first_path, first), *others = arrays.items()
     for path, array in others:
         if array.shape[:2] != first.shape[:2]:
@@ -212,6 +216,7 @@ def require_same_size(arrays: Mapping[Any, Array]) -> None:
 
 
 def encoded(picture: Array | Image.Image, suffix: str) -> bytes:
+    """Return the bytes of an image file or a .npy file, in the format that `suffix` names."""
     buffer = io.BytesIO()
     if suffix == ".npy":
         np.save(buffer, np.asarray(picture))
@@ -226,7 +231,7 @@ def write_image(path: Path, picture: Array | Image.Image) -> None:
 
 
 def jitter_colours(rgb: Array, strength: float, rng: np.random.Generator, hue: bool = True) -> Array:
-    """torchvision's ColorJitter, drawn from `rng` instead of torch's own generator."""
+    """Apply torchvision's ColorJitter, with random numbers from `rng` instead of torch's generator."""
     from torchvision.transforms import functional as F  # slow to import
 
     changes, image = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue), Image.fromarray(rgb)
@@ -236,17 +241,17 @@ def jitter_colours(rgb: Array, strength: float, rng: np.random.Generator, hue: b
 
 
 def normalise(rgb: Array) -> Array:
-    """8-bit [H, W, 3] -> float32 [3, H, W], with ImageNet's mean and deviation."""
+    """Convert 8-bit [H, W, 3] to float32 [3, H, W], with ImageNet's mean and standard deviation."""
     return np.ascontiguousarray(((rgb / np.float32(255) - IMAGENET_MEAN) / IMAGENET_STD).transpose(2, 0, 1))
 
 
 def denormalise(image: Array) -> Array:
-    """The inverse of `normalise`."""
+    """Convert the result of `normalise` back to 8-bit [H, W, 3]."""
     return np.rint((image.transpose(1, 2, 0) * IMAGENET_STD + IMAGENET_MEAN) * 255).clip(0, 255).astype(np.uint8)
 
 
 def resize(image: Array, size: Size, how: Image.Resampling = Image.Resampling.BILINEAR) -> Array:
-    """To (height, width) by one of Pillow's filters, which unlike OpenCV's average when they shrink."""
+    """Resize to (height, width) with one of Pillow's filters, which unlike OpenCV's average when they shrink."""
     return np.array(Image.fromarray(image).resize(size[::-1], how))
 
 
@@ -261,7 +266,7 @@ def random_window(size: Sequence[int], crop: Sequence[int], rng: np.random.Gener
 
 
 def resized_size(size: Size, setting: Resize) -> Size:
-    """What `data.resize`, a factor or a [height, width], makes of an image's (height, width)."""
+    """Return an image's (height, width) after `data.resize`, which is a factor or a [height, width]."""
     if setting is None:
         return size
     if isinstance(setting, list):

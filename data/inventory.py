@@ -44,6 +44,7 @@ def describe_strays(tree: Tree, strays: Sequence[str], used: Collection[str]) ->
 
 
 def _looks_like(tree: Tree, file: str, suffix: str) -> str:
+    """Return a guess at what an unused file is, for the message."""
     if suffix in IMAGE_SUFFIXES:
         if is_a_mask(tree.root / file):
             return "labels, it seems, without an image or of a second kind (data.labels=FOLDER chooses the labels)"

@@ -13,7 +13,10 @@ _LEAST_RAMPS = 0.25  # of the steps between neighbours. With one grey pixel on e
 
 
 def read_numbers(path: ImageFile) -> Array | None:
-    """The values in a grey, 16-bit or palette image, or in an RGB one whose channels agree. None if it is in colour."""
+    """Return the values of a grey, 16-bit or palette image, or of an RGB one whose channels are equal.
+
+    None means that the image is in colour.
+    """
     with opened(path) as image:
         if image.format in ("JPEG", "MPO"):
             raise UserError(f"{path} is a JPEG, which invents labels along every edge. Export the masks as PNG.")
@@ -30,11 +33,12 @@ def read_numbers(path: ImageFile) -> Array | None:
 
 
 def values_in(numbers: Array) -> list[int]:
+    """Return the distinct values of a label map, in rising order."""
     return np.flatnonzero(np.bincount(numbers.ravel())).tolist()
 
 
 def require_hard_edges(path: ImageFile, numbers: Array) -> None:
-    """Labels step from one value to another. A mask that was blurred, resized or compressed ramps between them."""
+    """Raise a UserError if a mask was blurred, resized or compressed: its edges are then ramps, and not steps."""
     values = values_in(numbers)
     if len(values) < 3 or values[-1] < 128 or values[-2] < 16:
         return
@@ -51,7 +55,7 @@ def require_hard_edges(path: ImageFile, numbers: Array) -> None:
 
 
 def is_a_mask(path: Path) -> bool:
-    """Whether it has a few flat colours, or is nearly all black and white, as no photograph is."""
+    """Return whether an image has a few flat colours, or is nearly all black and white, unlike a photograph."""
     with suppress(UserError):  # a faulty file is reported when its sample is read
         values = np.atleast_3d(np.asarray(open_image(path), np.float32))[..., :3]
         is_flat = np.mean(values[:, 1:] == values[:, :-1]) > 0.5 and len(np.unique(values)) <= 32
@@ -61,7 +65,10 @@ def is_a_mask(path: Path) -> bool:
 
 
 def require_one_palette(files: Iterable[Path]) -> None:
-    """A program that picks a palette for each file gives one colour another number in each."""
+    """Raise a UserError if a number has different colours in the files' palettes.
+
+    That happens when a program picks a new palette for each file.
+    """
     seen: dict[int, tuple[list[int], Path]] = {}
     for file in files:
         palette, used = [], []

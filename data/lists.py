@@ -79,7 +79,10 @@ def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = No
 
 
 def _index(rows: list[Row], is_new: bool) -> NamedBy:
-    """A sample goes by the ends of its files' paths, or by the name of its video, person or folder."""
+    """Return a function that finds the samples that a list's entry names.
+
+    An entry may be the end of a file's path, or the name of a video, person or folder.
+    """
     by_file, by_group = (defaultdict[tuple[str, ...], list[Row]](list) for _ in range(2))
     known: dict[tuple[str, ...], list[Row]] = {}
     for row in rows:
@@ -96,7 +99,7 @@ def _index(rows: list[Row], is_new: bool) -> NamedBy:
 
     @cache
     def named_by(entry: str) -> list[Row]:
-        """The longest end of the path that is known counts, unless one of the data's folders comes before it."""
+        """Look up the longest known end of the path. It does not count if another of the data's folders precedes it."""
         *path, name = key_of(entry)[-7 if is_new else -2 :]
         for at in range(len(path) + 1):
             if named := known.get((*path[at:], name)) or known.get((*path[at:], name.lower() if is_new else name)):
@@ -156,6 +159,7 @@ def _splits_in(tree: Tree, file: str, named_by: NamedBy, training: int, is_stric
 
 
 def _lines_in(cells: list[list[str]], named_by: NamedBy, is_strict: bool) -> list[_Line]:
+    """Split each row of cells into the entry that may name samples, the split that it names, and its words."""
     words = [line[0].split() if is_strict and len(line) == 1 else line for line in cells]
     splits = (next(filter(None, map(split_named, filter(str.isalpha, line))), "") for line in words)
     return list(map(_Line, _column_of_names(cells, named_by, is_strict), splits, words))
@@ -168,7 +172,7 @@ def _remarks_in(lines: list[_Line], named_by: NamedBy) -> list[str]:
 
 
 def _column_of_names(rows: list[list[str]], named_by: NamedBy, is_strict: bool) -> list[str]:
-    """Of whole lines, cells and words, those that name the most samples. Of equals, the most exact are taken."""
+    """Return the column of cells, words or whole lines that names the most samples. The most exact one wins a tie."""
 
     def merit(entries: list[str]) -> tuple[int, ...]:
         are_row_numbers = entries[-2:] in ([str(len(rows) - back - 1), str(len(rows) - back)] for back in range(3))

@@ -26,6 +26,8 @@ from onecard.data.video.layouts import find_videos, first_of_each_name, move_uns
 
 
 class _ByName(HoldOut):
+    """The second release's draw, in which copies of a photograph could land on both sides."""
+
     sources = staticmethod(lambda names: {name: name for name in names})
 
 
@@ -54,7 +56,11 @@ def as_released(known: DataSet, release: str) -> DataSet:
 
 
 def _find(find: Any, release: str, tree: Tree, data: Any) -> list[Row]:
-    """None read GIF, nor the first .jfif. Foregrounds in fgr/ were taken for photographs, if there were no others."""
+    """Return the samples that a release found.
+
+    No release read .gif, and the first did not read .jfif or .jpe either. Foregrounds in fgr/ were taken for
+    photographs, if there were no others.
+    """
     if tree.first("fgr(/.*)?/.*") and not tree.first(r"(im(age|g)s?|merged|original\w*)(/.*)?/.*"):
         data = replace(data, images=data.images or "fgr")
     later = (".gif", ".jfif", ".jpe") if release == "position" else ".gif"
@@ -70,7 +76,7 @@ def _find(find: Any, release: str, tree: Tree, data: Any) -> list[Row]:
 
 
 class _Folders:
-    """People as the first two releases read them: by the first folder that holds splits, or else identities."""
+    """Finds people as the first two releases did: in the first folder that holds splits, or else identities."""
 
     def __init__(self, tree: Tree, is_first: bool) -> None:
         self.files = tree.images()
@@ -95,10 +101,12 @@ class _Folders:
         return [row | {"split": "train"} for row in next(filter(None, found), [])]
 
     def _part(self, name: str) -> str | None:
+        """Return the split that a folder's name stands for, if any."""
         is_exact = re.fullmatch("(?i)train(_all)?|val|test|query|gallery", name)
         return name.lower() if is_exact else None if self.is_first else split_named(name)
 
     def _in(self, folder: str, has_splits: bool = False) -> list[Row]:
+        """Return the rows of the identities in a folder, or in its cameras' folders."""
         people = self.inside[folder]
         if not self.is_first:
             if len(people) == 1 and min(people.values()).lower() in IMAGES.folders:
@@ -109,6 +117,7 @@ class _Folders:
         return [row | {"group": name} for at, name in people.items() for row in self._of(at)]
 
     def _of(self, person: str) -> Iterator[Row]:
+        """Yield the rows of one identity's folder."""
         for folder, name in ({person: ""} | self.inside[person]).items():
             stems = {stem_of(file) for file in self.files[folder]}
             is_used = NOT_PHOTOS.isdisjoint(re.findall("[a-z]+", name.lower())) and split_named(name) in (None, "train")
@@ -120,7 +129,10 @@ class _Folders:
 
 
 def _by_exact_names(kind: str, tree: Tree, rows: list[Row]) -> None:
-    """The first release knew few names for what is held out, and read no folder inside that of the images."""
+    """Set the splits as the first release did.
+
+    It knew few names for held-out folders, and read no folder inside that of the images.
+    """
     for row in rows:
         held = (
             "val|valid|validation|test|testing|test_set"
@@ -137,9 +149,9 @@ def _by_exact_names(kind: str, tree: Tree, rows: list[Row]) -> None:
 
 
 def _base_of(row: Row) -> str:
-    """The folder that holds the images' own, or that itself if its name says nothing.
+    """Return the parent of the images' folder; or the images' folder itself, if its name gives no role.
 
-    It is the root for files that only the words in their paths could pair.
+    For files that were paired by the words in their paths, this is the root.
     """
     base = folder_of(picture_of(row))
     if base.lower() != row["key"].lower() or row["below"]:
@@ -148,16 +160,18 @@ def _base_of(row: Row) -> str:
 
 
 def _without_links(tree: Tree, rows: list[Row]) -> None:
-    """A file that links lead to twice was not trained on if it is also held out."""
+    """Take a file out of training if links lead to it from a held-out split too."""
     real = [(row, (tree.root / picture_of(row)).resolve()) for row in rows if "below" in row]
     held = {path for row, path in real if row["split"] != "train"}
     move((row for row, path in real if row["split"] == "train" and path in held), UNUSED)
 
 
 def _by_lists(release: str, kind: str, tree: Tree, rows: list[Row]) -> None:
-    """Pascal VOC's lists were always read. Others were known by their names and places, and folders overruled them.
+    """Apply the lists that a release read.
 
-    The second release held out a line's first word, or all of it. The third kept people and videos that none named.
+    Pascal VOC's lists were always read. Others were known by their names and places, and folders overruled them. The
+    second release held out a line's first word, or the whole line. The third kept the people and videos that no list
+    named.
     """
     given, folders = {row["split"] for row in rows} - {"train", UNUSED}, {folder_of(picture_of(row)) for row in rows}
     home = "" if kind == "videos" else common_folder(folders)

@@ -48,7 +48,7 @@ Roles = Mapping[str, FileRole]  # by column, the images' first
 
 
 def names(text: str) -> tuple[str, ...]:
-    """Each word, in the plural and the singular."""
+    """Return each word of `text` in the plural and the singular."""
     return tuple(name for word in text.split() for name in (f"{word}s", word))
 
 
@@ -61,7 +61,7 @@ LABELS = FileRole(
 
 
 class Place(NamedTuple):
-    """A folder, as the innermost name that gives a role divides its path."""
+    """A folder's role, which the innermost role name in its path decides, and the rest of that path."""
 
     role: str | None
     rank: int  # among that role's names
@@ -70,7 +70,7 @@ class Place(NamedTuple):
 
 
 def place_of(folder: str, roles: Roles) -> Place:
-    """Return where a folder stands."""
+    """Return a folder's role, and the key that it shares with the folders that belong to it."""
     found, key, rest = Place(None, 2**16, "", ""), "", folder
     while rest:
         options = (
@@ -92,7 +92,7 @@ def place_of(folder: str, roles: Roles) -> Place:
 
 @lru_cache
 def _role_folder(name: str) -> re.Pattern[str]:
-    """A role's name, by itself or beside a word that may be a split's, as in `train_images`."""
+    """Return the pattern for a role's name, alone or beside a word that may be a split's, as in `train_images`."""
     return re.compile(r"(?i)(?:{0}(?:[-_ ]?([a-z]+\d*))?|([a-z]+?\d*)[-_ ]?{0})/".format(re.escape(name)))
 
 
@@ -148,7 +148,10 @@ def paired(
 
 
 def _by_folders(tree: Tree, roles: Roles, places: Mapping[str, Place]) -> list[Row]:
-    """Images in a folder of no known name count only if they have a partner, or are for testing."""
+    """Return the rows of the folders that belong together.
+
+    Images in a folder of no known name count only if they have a partner, or are for testing.
+    """
     first, groups, rows = next(iter(roles)), dict[str, dict[str, str]](), []
     for folder, place in sorted(places.items(), key=lambda item: item[1].rank):
         if any(suffix_of(name) in roles[place.role or first].suffixes for name in tree.folders[folder]):
@@ -163,7 +166,11 @@ def _by_folders(tree: Tree, roles: Roles, places: Mapping[str, Place]) -> list[R
 
 
 def _joined(tree: Tree, roles: Roles, folders: Mapping[str, str], lead: str, home: str) -> list[Row]:
-    """A role without a folder may lie among the images, as NAME_mask.png; the first also as NAME.png by NAME.jpg."""
+    """Return a row for each file of the `lead` role in the folder `home`, with its partners from `folders`.
+
+    A role without a folder may lie among the images, as NAME_mask.png. The first such role may also be NAME.png beside
+    NAME.jpg.
+    """
 
     def listed(role: str) -> dict[str, str]:
         files = (folders.get(role, home) + name for name in tree.folders[folders.get(role, home)])
@@ -195,7 +202,7 @@ def _joined(tree: Tree, roles: Roles, folders: Mapping[str, str], lead: str, hom
 
 
 def leave_out_beside_train(tree: Tree, rows: list[Row]) -> None:
-    """Where a folder is named for training, those beside it are often benchmarks."""
+    """Leave out the folders beside one that is named for training, since they are often benchmarks."""
     keys = {row["key"] for row in rows if row["split"] == "train"}
     above = {
         key: key[: part.start()]

@@ -79,7 +79,7 @@ class _StorageReference(_StandIn):
 
 
 class _Unpickler(pickle._Unpickler):
-    """The Python one: given one wrong byte in a memo index, the C one fills gigabytes."""
+    """Unpickles to stand-ins. It is Python's version, since one wrong byte can make the C version fill gigabytes."""
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin1")  # which takes any bytes that Python 2 kept in a str
@@ -140,7 +140,7 @@ class _Reader:
 
 
 def _state_dict(module: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """From a module's attributes, among which its children are already state dicts."""
+    """Yield a module's state dict from its attributes, among which its children are already state dicts."""
     own = module["_parameters"] | module.get("_buffers", {})
     transient = module.get("_non_persistent_buffers_set") or ()
     yield from ((key, value) for key, value in own.items() if value is not None and key not in transient)
@@ -158,7 +158,7 @@ def _integers(file: IO[bytes], count: int) -> tuple[int, ...]:
 
 
 def _next_storage(file: IO[bytes], storage_type: type[_StandIn]) -> Tensor:
-    """An element count, then the elements."""
+    """Read a storage: the number of its elements, and then the elements."""
     size = _integers(file, 1)[0] * _DTYPES[storage_type.name].itemsize
     if len(raw := file.read(size)) != size:
         raise EOFError("it ends too soon")
@@ -166,7 +166,7 @@ def _next_storage(file: IO[bytes], storage_type: type[_StandIn]) -> Tensor:
 
 
 def _read_zip(file: IO[bytes]) -> Any:
-    """The format since torch 1.6: `data.pkl`, and a member for each storage."""
+    """Read the format of torch 1.6 and later: `data.pkl`, and a member for each storage."""
     with zipfile.ZipFile(file) as archive:
         folder = archive.namelist()[0].partition("/")[0]
         unpickler = _Unpickler(io.BytesIO(archive.read(f"{folder}/data.pkl")))
@@ -178,7 +178,7 @@ def _read_zip(file: IO[bytes]) -> Any:
 
 
 def _read_stream(file: IO[bytes]) -> Any:
-    """The format before that: a magic number, a version, a platform, the content, the storages' keys, their data."""
+    """Read the format before 1.6: a magic number, a version, a platform, the content, storage keys, and data."""
     if _Unpickler(file).load() != _MAGIC:
         raise ValueError("it does not start as torch.save's files do")
     for _ in ("version", "platform"):
@@ -195,7 +195,7 @@ def _read_stream(file: IO[bytes]) -> Any:
 
 
 def _read_tar(file: IO[bytes]) -> Any:
-    """The first format, in which torchvision's early ImageNet weights come. Nothing is unpacked to disk."""
+    """Read torch's first format, in which torchvision's early ImageNet weights come. Nothing is unpacked to disk."""
     with tarfile.open(fileobj=file, mode="r:") as archive:
 
         def member(name: str) -> IO[bytes]:

@@ -17,7 +17,7 @@ class Seeds:
     value: int
 
     def at(self, *place: int | str) -> "Seeds":
-        """An independent seed below this one. It fits a signed 64-bit integer."""
+        """Return an independent seed below this one. It fits a signed 64-bit integer."""
         text = "/".join(map(str, (self.value, *place)))
         return Seeds(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1)
 
@@ -27,7 +27,7 @@ class Seeds:
 
 @contextmanager
 def kept_generators() -> Iterator[None]:
-    """Python's and NumPy's generators are put back afterwards."""
+    """Restore Python's and NumPy's global generators after the block."""
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002 (the global one is what is meant)
     try:
         yield

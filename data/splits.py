@@ -32,7 +32,10 @@ _SEEDS = Seeds(0).at("split")  # not the run's, so that runs with different seed
 
 @lru_cache(1024)
 def split_named(folder: str) -> str | None:
-    """`val2017`, `Test_Set`, `val_from_train` and `DUTS-TE` name splits. `train_and_test` and `contest` do not."""
+    """Return the split that a folder's name stands for, or None.
+
+    `val2017`, `Test_Set`, `val_from_train` and `DUTS-TE` name splits. `train_and_test` and `contest` do not.
+    """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder).lower()
     spaced = re.sub(r"[-_ ](from|of)[-_ ]train.*", "", re.sub(r"(h[oe]ld)[-_ ]out", r"\1out", spaced))
     words = re.findall(r"[^\W\d_]+", spaced) + ["test"] * bool(re.search(r"[-_]TE\d*$", folder))
@@ -43,12 +46,15 @@ def split_named(folder: str) -> str | None:
 
 
 def split_below(folders: Iterable[str]) -> str:
-    """Of the files at the end of a path. No name that follows can bring them back into training."""
+    """Return the split of the files below these nested folders. `test` overrules `val`, and both overrule `train`."""
     return min({"test", "val"}.intersection(map(split_named, folders)), default="train")
 
 
 def sources_of(names: Collection[str]) -> dict[str, str]:
-    """The photograph that each was made from: `a_jpg.rf.9f3c` and `a_flip` are of `a`, as is `a_sepia` beside `a`."""
+    """Return the name of the photograph that each name is a copy of.
+
+    `a_jpg.rf.9f3c` and `a_flip` are copies of `a`. So is `a_sepia`, if `a` is among the names.
+    """
     plain = {name: _COPY.sub("", name.rstrip("/")) + "/" * name.endswith("/") for name in names}
     known = set(plain.values())
 
@@ -85,6 +91,7 @@ class HoldOut:
         return self.keep(groups, self._draw(groups, self.fraction or USUAL_FRACTION, least))
 
     def _draw(self, groups: Mapping[str, Hashable], fraction: float, least: int) -> Iterable[str]:
+        """Return the groups whose names hash to less than `fraction`, with at least `least` on each side."""
         # Folders round all of the data do not count, so that a root one level higher gives the same split.
         wrapper = len(common_folder(each.rstrip("/") for each in groups))
         keys, firsts = {each: each[wrapper:] for each in groups}, dict[Hashable, str]()

@@ -93,7 +93,7 @@ class Tree:
 
 
 def folders_round(file: str) -> list[str]:
-    """`a/b/c.png` lies in ``, `a/` and `a/b/`."""
+    """Return the folders that contain a file: "", `a/` and `a/b/` for `a/b/c.png`."""
     return [file[: slash.end()] for slash in re.finditer("^|/", file)]
 
 
@@ -103,7 +103,7 @@ def as_listed(path: str) -> str:
 
 
 def parts_of(file: str) -> tuple[str, str, str]:
-    """`a/b.c.PNG` has the folder `a/`, the stem `b.c` and the suffix `.png`. A Path would be much slower."""
+    """Return the folder, stem and suffix: `a/`, `b.c` and `.png` for `a/b.c.PNG`. A Path would be much slower."""
     folder, slash, name = file.rpartition("/")
     stem, dot, suffix = name.rpartition(".")
     return (folder + slash, stem, dot + suffix.lower()) if dot else (folder + slash, name, "")

@@ -15,7 +15,7 @@ Words = tuple[str, ...]
 
 
 def words_in(name: str) -> Words:
-    """`CameraSeg_007b` has camera, seg, 7 and b."""
+    """Return a name's words and numbers: camera, seg, 7 and b for `CameraSeg_007b`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     return tuple(word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", spaced))
 
@@ -67,7 +67,7 @@ def paired_by_words(paths: Iterable[str], roles: Mapping[str, Marks], truth: str
 def _keyed(
     files: Mapping[str, list[str]], words_of: Callable[[str], Words], marks: set[str]
 ) -> dict[str, dict[Words, str]]:
-    """Each role's files by the words that tell samples apart."""
+    """Return each role's files, by the words that tell samples apart."""
     lists = [list(map(words_of, own)) for own in files.values() if own]
     dropped = {word for own in lists for word in _shared(own) if not word.isdigit()}
     dropped = dropped - _shared([[word for each in own for word in each] for own in lists]) | marks
@@ -83,4 +83,5 @@ def _keyed(
 
 
 def _shared(lists: Sequence[Sequence[str]]) -> set[str]:
+    """Return the words that are in every list, if there are at least two lists."""
     return set(lists[0]).intersection(*lists) if len(lists) > 1 else set()

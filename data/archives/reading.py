@@ -103,7 +103,10 @@ class ArchiveFile:
             yield from self._members_of_tar(file, "r:*")
 
     def _converted_members(self) -> Iterator[Member]:
-        """Python reads neither 7z nor RAR. bsdtar turns them into a tar stream, which is checked like any other."""
+        """Yield the files of a 7z or RAR archive, which Python cannot read.
+
+        bsdtar turns it into a tar stream, which is checked like any other.
+        """
         if len(self.parts) > 1 or not (program := shutil.which("bsdtar")):
             raise UserError(
                 f"{self.path} can be read only in one piece, and only with the program bsdtar (libarchive-tools in "
@@ -176,7 +179,7 @@ def archive_stem(name: str) -> str | None:
 
 
 def _parts_of(folder: Path, whole: str) -> tuple[Path, ...]:
-    """Parts are numbered from 0 or 1, as by 7-Zip, or from `aa`, as by `split`."""
+    """Return an archive's parts in order. They are numbered from 0 or 1, as by 7-Zip, or from `aa`, as by `split`."""
     numbered = []
     for path in folder.iterdir():
         if (found := _NAME.fullmatch(path.name)) and found["whole"] == whole and (part := found["part"]):
@@ -189,7 +192,10 @@ def _parts_of(folder: Path, whole: str) -> tuple[Path, ...]:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """`tarfile` takes a missing or damaged header for the end of the archive, which would hide the later files."""
+    """A tar header that raises an error if it is missing or damaged.
+
+    `tarfile` would take that for the end of the archive, which would hide the later files.
+    """
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:

@@ -23,7 +23,10 @@ _FOLDER, _LIST = "{}(?:ing_set|_set)?", "{0}(?:ing)?_{1}_names.txt|{1}_{0}.txt"
 
 
 def find_composed(tree: Tree, data: Any) -> list[Row]:
-    """A fault in one part spares the other, since many people have only the test set."""
+    """Return the training and test composites.
+
+    A fault in one split does not stop the other from being read, since many people have only the test set.
+    """
     rows = []
     for split in _BACKGROUNDS:
         try:
@@ -38,6 +41,7 @@ def find_composed(tree: Tree, data: Any) -> list[Row]:
 
 
 def _find(tree: Tree, split: str) -> list[Row]:
+    """Return one split's composites: from mmagic's records, from the lists of names, or as stored images."""
     if records := tree.first(f"{split}(ing)?_list.json"):  # mmagic's
         return _from_records(tree, records)
     if listing := tree.first(_LIST.format(split, "bg")):
@@ -49,6 +53,8 @@ def _find(tree: Tree, split: str) -> list[Row]:
 
 
 def _from_lists(tree: Tree, split: str, listing: Path) -> Iterator[Row]:
+    """Yield a row for each background in `listing`. Each foreground takes an equal run of them, in order."""
+
     def images(folders: str) -> dict[str, str]:
         return {found["stem"]: file for file, found in tree.find(f"(?:{folders})/(?P<stem>.+){IMAGE}")}
 
@@ -96,7 +102,7 @@ def _from_lists(tree: Tree, split: str, listing: Path) -> Iterator[Row]:
 
 
 def _stems(listing: Path) -> list[str]:
-    """Names hold spaces and brackets, so only line ends separate them."""
+    """Return the stems of the files in a list. Names hold spaces and brackets, so only line ends separate them."""
     return [stem_of(line.strip()) for line in read_text(listing).split("\n") if line.strip()]
 
 

@@ -15,7 +15,7 @@ _LEAST_DISTANCE = 0.15  # a smaller fall in alpha does not count as disconnected
 
 
 def errors(prediction: Array, truth: Array, trimap: Array) -> dict[str, float]:
-    """One image's errors over its unknown pixels. Without any there is no `mse`."""
+    """Return one image's errors over its unknown pixels. If it has none, there is no `mse`."""
     unknown = trimap == UNKNOWN
     prediction = with_known(prediction, trimap)
     difference = (prediction[unknown].astype(np.float64) - truth[unknown]) / 255
@@ -31,13 +31,13 @@ def errors(prediction: Array, truth: Array, trimap: Array) -> dict[str, float]:
 
 
 def mean_errors(images: Sequence[dict[str, float]]) -> dict[str, float]:
-    """Each image counts once, whatever its size."""
+    """Return each error's mean over the images, whatever their sizes."""
     columns = {name: [image[name] for image in images if name in image] for name in ("sad", "mse", "grad", "conn")}
     return {name: float(np.mean(values)) for name, values in columns.items() if values}
 
 
 def _gradient_magnitude(matte: Array) -> Array:
-    """By Gaussian derivatives, of the matte stretched to the range 0 to 1."""
+    """Return the magnitude of the Gaussian derivatives of a matte, after it is stretched to the range 0 to 1."""
     low, high = int(matte.min()), int(matte.max())
     stretched = (matte.astype(np.float64) - low) / max(1, high - low)
     x = np.arange(-_RADIUS, _RADIUS + 1)
@@ -51,7 +51,7 @@ def _gradient_magnitude(matte: Array) -> Array:
 
 
 def _connected_level(lower: Array) -> Array:
-    """The last threshold, from 0 to 1, up to which each pixel has always been in the largest opaque region."""
+    """Return the last threshold, from 0 to 1, up to which each pixel stays in the largest opaque region."""
     # Transposed, so that regions are numbered in MATLAB's order, which decides ties.
     tenfold = np.ascontiguousarray(lower.T).astype(np.int16) * _LEVELS  # in integers, 153 is exactly at 0.6
     connected, passed = np.ones(tenfold.shape, bool), np.zeros(tenfold.shape, np.uint8)

@@ -27,7 +27,7 @@ MOST_SCORED_BACKGROUNDS = 20
 
 
 def find_own(tree: Tree, data: Any = None) -> list[Row]:
-    """Images with their mattes; or foregrounds, each on many of the nearest backgrounds."""
+    """Return a row for each image with its matte, or for each foreground on many of the nearest backgrounds."""
     found = paired(tree, ROLES, "alpha", {"image": data.images, "alpha": data.labels} if data else {})
     places = ((place_of(folder, ROLES), folder) for folder in tree.folders)
     images = tree.images()
@@ -61,7 +61,7 @@ def find_own(tree: Tree, data: Any = None) -> list[Row]:
 
 
 def find_alphamatting(tree: Tree, data: Any) -> list[Row]:
-    """Each image with truth, once for each set of trimaps. Low resolution, unless only the other is there."""
+    """Return a row for each image and each set of trimaps. High resolution is used only if there is no other."""
     size, name = "lowres" if tree.first("input_training_lowres/.*") else "highres", f"(?P<group>.+){IMAGE}"
     sets = sorted({each["set"] for _, each in tree.find(f"trimap_training_{size}/(?P<set>trimap.)/.*")})
     rows = [

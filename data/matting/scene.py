@@ -24,7 +24,7 @@ from onecard.messages import UserError
 
 
 def composite(foreground: Array, background: Array, alpha: Array) -> Array:
-    """The matting equation, truncated to 8 bits as in Adobe's script."""
+    """Apply the matting equation, and truncate to 8 bits as Adobe's script does."""
     opacity = alpha[..., None] / np.float32(255)
     return (opacity * foreground + (1 - opacity) * background).astype(np.uint8)
 
@@ -39,12 +39,15 @@ class Scene:
     image: Array | None = None  # None until it is needed, so that only a crop has to be composited
 
     def picture(self) -> Array:
+        """Return the image, which is composited if there is none yet."""
         return composite(self.foreground, self.background, self.alpha) if self.image is None else self.image
 
     def composited(self) -> "Scene":
+        """Return the scene with its image filled in."""
         return replace(self, image=self.picture())
 
     def map(self, change: Callable[[Array], Array]) -> "Scene":
+        """Apply `change` to each layer. A photograph, which serves as three layers, is changed only once."""
         image = None if self.image is None else change(self.image)
         foreground, background = (
             image if image is not None and layer is self.image else change(layer)
@@ -86,7 +89,7 @@ class Files:
         return image_size(self._picture)
 
     def read(self, rng: np.random.Generator | None = None) -> Scene:
-        """With `rng`, a random part of the background is used; without, the official one."""
+        """Read the layers. With `rng`, a random part of the background is used; without, the official part."""
         alpha = transparency(open_image(self.alpha)) if self.alpha == self.foreground else read_matte(self.alpha)
         if alpha is None:
             raise UserError(f"{self.alpha} has no transparency. Save it as RGBA, or put its matte in alpha/.")
@@ -106,6 +109,7 @@ class Files:
         return Scene(alpha, image, image, image)
 
     def given_trimap(self) -> Array | None:
+        """Read the trimap that comes with the data, if there is one."""
         if self.trimap is None:
             return None
         trimap = read_trimap(self.trimap)

@@ -14,7 +14,7 @@ JITTER = 0.125
 
 
 def default_crop(scene: Scene, crop: Size, rng: np.random.Generator, passes: int) -> tuple[Scene, Array]:
-    """A window round an unknown pixel, padded with zeros where it overhangs, and resized without blending."""
+    """Cut a window around an unknown pixel, pad it with zeros where it overhangs, and resize it without blending."""
     height, width = _window_size(crop, rng)
     row, column = _any_pixel(default_trimap(scene.alpha, rng, passes) == UNKNOWN, rng) or (0, 0)
     top, left = max(0, row - height // 2), max(0, column - width // 2)
@@ -31,7 +31,7 @@ def default_crop(scene: Scene, crop: Size, rng: np.random.Generator, passes: int
 
 
 def mmagic_crop(scene: Scene, crop: Size, rng: np.random.Generator) -> tuple[Scene, Array]:
-    """A window that lies inside the image, round a partly transparent pixel, and resized bilinearly."""
+    """Cut a window inside the image, around a partly transparent pixel, and resize it bilinearly."""
     height, width = _window_size(crop, rng)
     rows, columns = scene.alpha.shape
     if (scale := max(height / rows, width / columns)) > 1:
@@ -59,6 +59,7 @@ def _window_size(crop: Size, rng: np.random.Generator) -> Size:
 
 
 def _any_pixel(wanted: Array, rng: np.random.Generator) -> tuple[int, int] | None:
+    """Return the (row, column) of a random true pixel, or None if there is none."""
     places = np.flatnonzero(wanted)
     return divmod(int(rng.choice(places)), wanted.shape[1]) if len(places) else None
 

@@ -17,7 +17,10 @@ _REMEDY = "A trimap is black for background, white for foreground and mid-grey w
 
 
 def make_trimap(alpha: Array, erosion: int, dilation: int, passes: int = 1) -> Array:
-    """Known where alpha is still 255 after erosion, or still 0 after dilation, by ellipses of these sizes."""
+    """Return a trimap that is known where alpha is still 255 after erosion, or still 0 after dilation.
+
+    `erosion` and `dilation` are the sizes of the ellipses, and each is applied `passes` times.
+    """
     eroded = cv2.erode(alpha, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (erosion, erosion)), iterations=passes)
     dilated = cv2.dilate(alpha, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (dilation, dilation)), iterations=passes)
     trimap = np.full_like(alpha, UNKNOWN)
@@ -27,22 +30,24 @@ def make_trimap(alpha: Array, erosion: int, dilation: int, passes: int = 1) -> A
 
 
 def default_trimap(alpha: Array, rng: np.random.Generator, most_passes: int) -> Array:
+    """Return a random trimap, as in the default network's training."""
     size = int(rng.integers(1, 5))
     return make_trimap(alpha, size, size, int(rng.integers(1, most_passes + 1)))
 
 
 def mmagic_trimap(alpha: Array, rng: np.random.Generator) -> Array:
+    """Return a random trimap, as in mmagic's training."""
     erosion, dilation = rng.integers(1, 30, 2).tolist()
     return make_trimap(alpha, erosion, dilation)
 
 
 def with_known(alpha: Array, trimap: Array) -> Array:
-    """`alpha`, except where the trimap already gives the answer."""
+    """Return `alpha`, with the trimap's values wherever those are known."""
     return np.where(trimap == UNKNOWN, alpha, trimap)
 
 
 def read_matte(path: ImageFile) -> Array:
-    """An image's transparency if it has any, and otherwise its grey levels. A mask of 0 and 1 is a hard matte."""
+    """Read an image's transparency if it has any, and otherwise its grey levels. 0 and 1 alone are a hard matte."""
     image = open_image(path)
     if (opacity := transparency(image)) is not None:
         return opacity
@@ -63,6 +68,7 @@ def read_matte(path: ImageFile) -> Array:
 
 
 def transparency(image: Image.Image) -> Array | None:
+    """Return an image's alpha channel, or None if the image is wholly opaque."""
     if is_16_bit(image) or not image.has_transparency_data:
         return None
     opacity = np.array(image.convert("RGBA").getchannel("A"))
@@ -70,7 +76,7 @@ def transparency(image: Image.Image) -> Array | None:
 
 
 def read_trimap(path: ImageFile) -> Array:
-    """Any usual trimap as 0, 128 and 255."""
+    """Read a trimap in any usual encoding, as 0, 128 and 255."""
     grey = _levels(path)
     counts = np.bincount(grey.ravel(), minlength=256)
     levels = np.flatnonzero(counts).tolist()
@@ -97,7 +103,10 @@ def read_trimap(path: ImageFile) -> Array:
 
 
 def trimap_from_mask(path: ImageFile, band: int) -> Array:
-    """Unknown within `band` pixels of the outline of a mask: black and white, labels above 0, or a transparency."""
+    """Return a trimap that is unknown within `band` pixels of a mask's outline.
+
+    The mask may be black and white, labels above 0, or a transparency.
+    """
     mask = transparency(open_image(path))
     if mask is None:
         mask = _levels(path)
@@ -112,7 +121,7 @@ def trimap_from_mask(path: ImageFile, band: int) -> Array:
 
 
 def _levels(path: ImageFile) -> Array:
-    """Grey levels, or labels where the file holds those."""
+    """Read the grey levels of a trimap or a mask, or its labels if it has a palette."""
     image = open_image(path)
     if (greys := _greys(image, path)) is not None:
         return greys[..., 0]

@@ -21,19 +21,26 @@ NOT_PHOTOS = {*LABELS.folders, *names("pose parsing silhouette thumbnail seg")}
 
 
 def market_name(name: str) -> Row:
-    """`0002_c1s1_000451_03` is identity 2 on camera 1. Duke's and CUHK03-NP's names start in the same way."""
+    """Return the identity and the camera in a name such as `0002_c1s1_000451_03`, here 2 and 1, or an empty row.
+
+    Market-1501's, Duke's and CUHK03-NP's names all start in this way.
+    """
     found = _MARKET_NAME.match(name)
     return {"group": str(int(found[1].lstrip("0") or 0)), "camera": str(int(found[2]))} if found else {}
 
 
 @cache
 def _part_named(folder: str) -> str | None:
-    """`image_query` and `probe` are the queries. `bbox_train` is a split as in any family."""
+    """Return the split that a folder's name stands for, such as `query` for `image_query` and `probe`."""
     return next((_SOUGHT[word] for word in words_in(folder) if word in _SOUGHT), None) or split_named(folder)
 
 
 def find_people(tree: Tree, data: Any) -> list[Row]:
-    """Only `data.name=folder` takes identities' folders without splits, which almost any tree of pictures resembles."""
+    """Return a row for each picture of a person.
+
+    Only `data.name=folder` accepts identities' folders without splits, since almost any tree of pictures looks like
+    those.
+    """
     if rows := find_listed(tree, data.boxes):
         return rows
     folders = {folder: own for folder, own in tree.images().items() if folder and own}
@@ -57,7 +64,10 @@ def find_people(tree: Tree, data: Any) -> list[Row]:
 
 
 def _in_splits(base: str, folders: dict[str, list[str]]) -> list[Row]:
-    """Where `train_all` exists, `train` and `val` are parts of it, as in layumi's baseline."""
+    """Return the rows of the splits' folders in `base`.
+
+    Where `train_all` exists, `train` and `val` are parts of it, as in layumi's baseline, and are not used.
+    """
     names = {folder: folder[len(base) :].partition("/")[0] for folder in folders}
     present, rows = {*map(_part_named, names.values()), *map(str.lower, names.values())}, []
     for folder, name in names.items():

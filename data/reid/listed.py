@@ -31,7 +31,7 @@ def _row(split: str, image: str, identity: int, camera: int) -> Row:
 
 
 def _open_reid(tree: Tree, base: str) -> list[Row]:
-    """The first split, as the authors use. It lists identities, so all images of a test identity are queries."""
+    """Return the first split, which the authors use. It lists identities, so every test image is a query."""
     images = _images(tree, base, "images")
     meta, splits = (read_json(tree.root / base / f"{each}.json") for each in ("meta", "splits"))
     with holding(
@@ -61,7 +61,7 @@ def _msmt(tree: Tree, file: str, split: str) -> Iterator[Row]:
 
 
 def _cuhk(tree: Tree, file: str, images: str) -> list[Row]:
-    """CUHK03-NP as Torchreid leaves it: the protocol's MATLAB file beside `images_detected` or `images_labeled`."""
+    """Read CUHK03-NP in Torchreid's layout: the protocol's MATLAB file beside `images_detected` or `images_labeled`."""
     with holding(path := tree.root / file, "CUHK03-NP's lists", "Download it again."):
         lists = scipy.io.loadmat(path, squeeze_me=True)
         return [
@@ -72,6 +72,7 @@ def _cuhk(tree: Tree, file: str, images: str) -> list[Row]:
 
 
 def _images(tree: Tree, beside: str, *names: str) -> str:
+    """Return the first of the folders `names` that lies beside a file, in any letter case."""
     root = tree.root / (base := folder_of(beside))
     for folder in (each for name in names for each in tree.folders if each.lower() == f"{base}{name}/".lower()):
         return folder

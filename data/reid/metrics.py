@@ -23,14 +23,17 @@ class Labels:
 
 
 def match_ranks(order: Array, identity: int, camera: int, gallery: Labels) -> Array:
-    """Where a query's matches come, counted from 1, once its identity's images from its own camera are removed."""
+    """Return the ranks of a query's matches, from 1, after the matches from its own camera are removed."""
     places = np.flatnonzero((gallery.identities == identity)[order])
     removed = gallery.cameras[order[places]] == camera
     return (places + 1 - np.cumsum(removed))[~removed]
 
 
 def query_scores(ranks: Array) -> dict[str, float]:
-    """`map` takes the precision at each match. `map_trapezoid` averages that with the precision just before it."""
+    """Return one query's scores.
+
+    `map` takes the precision at each match. `map_trapezoid` averages that with the precision just before it.
+    """
     found = np.arange(1, len(ranks) + 1)
     at, before = found / ranks, np.where(ranks > 1, (found - 1) / np.maximum(ranks - 1, 1), 1)
     precisions = {"map": float(at.mean()), "map_trapezoid": float((at + before).mean() / 2)}
@@ -40,7 +43,7 @@ def query_scores(ranks: Array) -> dict[str, float]:
 def single_shot_scores(
     order: Array, identity: int, camera: int, gallery: Labels, rng: np.random.Generator
 ) -> dict[str, float]:
-    """CMC over galleries of one random image for each identity, none of them from the query's camera."""
+    """Return the CMC over galleries of one random image for each identity, none of them from the query's camera."""
     ranked = gallery.identities[order[gallery.cameras[order] != camera]]
     places = np.argsort(ranked, kind="stable")
     people, starts, counts = np.unique(ranked[places], return_index=True, return_counts=True)
@@ -52,7 +55,7 @@ def single_shot_scores(
 def evaluate(
     rankings: Iterable[Ranking], query: Labels, gallery: Labels, cascade: bool, single_shot: bool = False
 ) -> dict[str, float]:
-    """Means over the queries that have a match. The second stage's names start with `cascade_`."""
+    """Return the mean scores of the queries that have a match. The second stage's names start with `cascade_`."""
     sums, valid = defaultdict[str, float](float), 0
     for ranking, identity, camera in zip(rankings, query.identities, query.cameras, strict=True):
         if not (gallery.cameras[gallery.identities == identity] != camera).any():

@@ -65,5 +65,5 @@ def people_in(table: Table, reading: Reading, twins: Mapping[str, str]) -> Peopl
 
 
 def identities_of(shots: Iterable[Shot]) -> list[str]:
-    """Without repeats, and in numerical order where they are numbers."""
+    """Return the distinct identities, in numerical order where they are numbers."""
     return sorted({shot.identity for shot in shots}, key=lambda identity: (len(identity), identity))

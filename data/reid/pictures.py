@@ -16,6 +16,7 @@ _TILE = 128, 64
 
 
 def ranked_row(query: Array, found: Sequence[tuple[Array, Verdict]]) -> Array:
+    """Return a picture of a query and its best matches, each in a frame whose colour shows its verdict."""
     tiles = [_tile(query, "query", "unknown")]
     tiles += [
         _tile(rgb, f"{place} {_CAPTIONS.get(verdict, verdict)}", verdict)

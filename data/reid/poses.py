@@ -31,7 +31,7 @@ class Pose:
     points: Array | None = None  # None for a text file, which is read when it is needed
 
     def landmarks(self, size: Sequence[int], wanted: Sequence[int]) -> Array:
-        """For an image of `size` that is stretched to `wanted`."""
+        """Return the landmarks of an image of `size` after it is stretched to `wanted`."""
         points = _read_lines(self.source) if self.points is None else self.points
         missing, outside = (points < 0).max(1), (points >= size).max(1)
         if (seen := points[~missing]).size and seen.max() <= 1 and (seen % 1).any():
@@ -46,7 +46,7 @@ class Pose:
 
 
 def profiles(landmarks: Array, size: Sequence[int], sigma: float) -> list[Array]:
-    """[18, H] and [18, W], whose outer product is the pose map. So it can be drawn on the card, when it is needed."""
+    """Return arrays of [18, H] and [18, W] whose outer product is the pose map, so the card can draw that later."""
     blurred = (
         gaussian_filter1d((landmarks[:, axis, None] == np.arange(side)).astype(np.float64), sigma, axis=1)
         for axis, side in enumerate(size)
@@ -55,7 +55,7 @@ def profiles(landmarks: Array, size: Sequence[int], sigma: float) -> list[Array]
 
 
 def _read_lines(path: Path) -> Array:
-    """A header may put the columns in another order. Commas that are left inside cells are decimal ones."""
+    """Read a text file of 18 points. A header may reorder the columns. Commas inside cells are decimal points."""
     points, columns = list[list[float]](), None
     for words in (" ".join(row).lower().replace("\N{MINUS SIGN}", "-").split() for row in read_rows(path)):
         if not (points or columns) and any(word[0].isalpha() and word not in ("nan", "inf") for word in words):
@@ -73,8 +73,10 @@ def _read_lines(path: Path) -> Array:
 
 
 def read_keypoints(path: Path) -> dict[str, Pose]:
-    """By the name of each image, its surest person. The file is COCO's annotations, a list of results in COCO's
-    format, or what OpenPose or MMPose writes for the one image that it is named after.
+    """Return the pose of each image's most confident person, by the image's name.
+
+    The file is COCO's annotations, a list of results in COCO's format, or what OpenPose or MMPose writes for the one
+    image that it is named after.
     """
     content, best = read_json(path), dict[str, tuple[float, Pose]]()
     with holding(path, "COCO's or OpenPose's keypoints", _KEYPOINTS):
@@ -89,12 +91,14 @@ def read_keypoints(path: Path) -> dict[str, Pose]:
 
 
 def _triples_of(entry: dict[str, Any]) -> Array:
+    """Return a person's keypoints as rows of (x, y, confidence)."""
     key = next((each for each in ("pose_keypoints_2d", "pose_keypoints") if each in entry), "keypoints")
     points = np.array(entry[key], np.float64)
     return np.column_stack([points, entry["keypoint_scores"]]) if points.shape[1:] == (2,) else points.reshape(-1, 3)
 
 
 def _from_triples(triples: Array) -> Array:
+    """Convert any known set of keypoints to OpenPose's 18 landmarks."""
     if len(triples) == 25:  # BODY_25 has the middle of the hips ninth, and the feet last
         triples = np.delete(triples, 8, 0)[:POINTS]
     elif len(triples) in _BEGIN_WITH_COCO:
@@ -107,7 +111,7 @@ def _from_triples(triples: Array) -> Array:
 
 
 def find_poses(shots: Sequence[Shot], tree: Tree, source: Path | None) -> dict[Shot, Pose]:
-    """By default `source` is poses/ or poses.json, anywhere in `tree`. Images without a pose are left out."""
+    """Return the pose of each image that has one. By default `source` is poses/ or poses.json, anywhere in `tree`."""
     source = source or _default_source(tree)
     if source.is_dir():
         files = Tree.of(source)
@@ -143,7 +147,7 @@ def find_poses(shots: Sequence[Shot], tree: Tree, source: Path | None) -> dict[S
 
 
 def _parts(name: str) -> tuple[str, ...]:
-    """Without extensions, of which a few of Market's names have two."""
+    """Return the parts of a path without its suffixes. A few of Market-1501's names have two."""
     return tuple(re.sub(rf"(?i)({IMAGE}|\.txt)+$", "", name).replace("\\", "/").split("/"))
 
 

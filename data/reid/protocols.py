@@ -22,11 +22,11 @@ class Search:
     camera_filter: bool = True
 
     def view(self, shot: Shot) -> Hashable:
-        """A match from the query's own view does not count. Without a camera, that rules out the query's copies."""
+        """Return a shot's camera or, without one, its file. Matches from the query's own view do not count."""
         return shot.camera if self.camera_filter and shot.camera is not None else shot.original or shot.path
 
     def answerable(self) -> list[Shot]:
-        """The queries that have a match from another view. The others are skipped."""
+        """Return the queries that have a match from another view. The others are not scored."""
         views = defaultdict(set)
         for shot in self.gallery:
             views[shot.identity].add(self.view(shot))
@@ -40,7 +40,7 @@ class Search:
         )
 
     def problem(self) -> str | None:
-        """Why nothing can be scored, if that is so."""
+        """Return why nothing can be scored, or None."""
         if not self.query:
             return "it has no images. Check data.root, data.split and data.val_fraction."
         if self.answerable():
@@ -54,7 +54,7 @@ class Search:
 
 
 def search_of(people: People, protocol: Protocol | Literal["auto"], camera_filter: bool) -> Search:
-    """A data set's test. `auto` is `official` wherever the data says which images are the queries."""
+    """Return a data set's test. `auto` means `official` if the data says which images are the queries."""
     if protocol == "official" and not people.marks_queries:
         raise UserError(
             "eval.protocol=official needs the official queries, which this layout does not mark. "
@@ -67,7 +67,7 @@ def search_of(people: People, protocol: Protocol | Literal["auto"], camera_filte
 
 
 def with_a_test(people: People) -> People:
-    """Where there is no test, validation stands in for it."""
+    """Return the people, with validation as their test if they have none."""
     if people.query or people.gallery:
         return people
     test = people.val or published_validation(people.train)
@@ -75,6 +75,6 @@ def with_a_test(people: People) -> People:
 
 
 def published_validation(train: list[Shot]) -> list[Shot]:
-    """The authors validate on the highest training identities, which they also train on."""
+    """Return the images that the authors validate on: those of the highest identities, which they also train on."""
     chosen = set(identities_of(train)[-PUBLISHED_VAL_IDENTITIES:])
     return [shot for shot in train if shot.identity in chosen]

@@ -38,7 +38,7 @@ class PairSampler:
         return PAIRS_PER_ANCHOR * len(self.anchors)
 
     def order(self, rng: np.random.Generator) -> list[int]:
-        """Anchors are shuffled and their pairs stay together, so the labels run 1, 0, 0, 0."""
+        """Return an epoch's pair numbers. Each anchor's pairs stay together, so the labels run 1, 0, 0, 0."""
         anchors = rng.permutation(len(self.anchors))
         return (PAIRS_PER_ANCHOR * anchors[:, None] + np.arange(PAIRS_PER_ANCHOR)).ravel().tolist()
 
@@ -46,7 +46,7 @@ class PairSampler:
         return self.shots[self.anchors[index // PAIRS_PER_ANCHOR]]
 
     def pair(self, index: int, seeds: Seeds) -> tuple[Shot, Shot]:
-        """The anchor and its partner. An anchor's pairs share one draw, so that its negatives differ."""
+        """Return the anchor and its partner. An anchor's pairs share one draw, so that its negatives differ."""
         number, turn = divmod(index, PAIRS_PER_ANCHOR)
         anchor, rng = self.anchor(index), seeds.at("partners", number).rng()
         run = self.runs[anchor.identity]

@@ -19,7 +19,7 @@ _TRAIN, _VAL, _TEST = range(192), range(192, 232), range(232, 272)  # identities
 
 @dataclass(frozen=True, slots=True)
 class Drawn(Shot):
-    """Its path is only a name."""
+    """A picture that is drawn from its name. No file exists at its path."""
 
     uniform: ClassVar[float] = 0  # how far its clothes are drawn towards the team's colours
 
@@ -27,7 +27,7 @@ class Drawn(Shot):
         return self._drawn()[0]
 
     def landmarks(self) -> Array:
-        """[18, 2] rows and columns, in OpenPose's order."""
+        """Return [18, 2] rows and columns, in OpenPose's order."""
         return self._drawn()[1]
 
     def _drawn(self) -> tuple[Array, Array]:
@@ -39,7 +39,7 @@ class Drawn(Shot):
 
 
 class Player(Drawn):
-    """Dressed much like the others, so that a generator learns to draw one in a few dozen steps."""
+    """A figure that is dressed much like the others, so that a generator learns to draw it in a few dozen steps."""
 
     uniform = 0.75
 
@@ -56,12 +56,13 @@ def drawn_people(kind: type[Drawn] = Drawn) -> People:
 
 
 def _scene(rng: np.random.Generator) -> Array:
-    """A blur of muted colours, unrelated to who stands in front of it."""
+    """Return a background of blurred, muted colours, unrelated to who stands in front of it."""
     patches = rng.uniform(80, 175) + rng.normal(0, 12, 3) + rng.normal(0, 30, (6, 3, 1)) + rng.normal(0, 8, (6, 3, 3))
     return cv2.resize(patches.clip(0, 255).astype(np.uint8), (_WIDTH, _HEIGHT), interpolation=cv2.INTER_CUBIC)
 
 
 def _draw_figure(picture: Array, looks: np.random.Generator, pose: np.random.Generator, uniform: float) -> Array:
+    """Draw a person into `picture`, and return the landmarks."""
     shirt, trousers, stripes = ((1 - uniform) * looks.integers(256, size=(3, 3)) + uniform * _TEAM).tolist()
     skin = (np.array([235, 190, 160]) * looks.uniform(0.35, 1)).tolist()
     half, striped = int(looks.integers(13, 18)), looks.random() < 0.3

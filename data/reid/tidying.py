@@ -21,7 +21,10 @@ _REMEDY = "Give each person a folder, or state each image's person as its group 
 
 
 def leave_out_nobody(tree: Tree, rows: list[Row]) -> None:
-    """Where -1 is junk, as in Market-1501 and MARS, 0 is many different people. They serve in a gallery only."""
+    """Mark junk, and keep distractors in the gallery only.
+
+    Where identity -1 is junk, as in Market-1501 and MARS, identity 0 is many different people.
+    """
     identities = {row["group"] for row in rows}
     junk = set(filter(_JUNK.fullmatch, identities))
     nobody = {each for each in identities if _NOBODY.fullmatch(each) or (junk and not each.strip("0"))}
@@ -33,7 +36,10 @@ def leave_out_nobody(tree: Tree, rows: list[Row]) -> None:
 
 
 def leave_out_masks(tree: Tree, rows: list[Row]) -> None:
-    """Files are of one kind if their inner folder, words and format agree. A few of each kind are looked at."""
+    """Leave out the files that look like masks.
+
+    Files are of one kind if their inner folder, last word and format agree. A few of each kind are opened.
+    """
     kinds = defaultdict(list)
     for row in rows:
         if row["split"] != UNUSED:
@@ -49,7 +55,7 @@ def leave_out_masks(tree: Tree, rows: list[Row]) -> None:
 
 
 def question_identities(tree: Tree, rows: list[Row]) -> None:
-    """A folder that is taken for a person may be a camera, a split or a day."""
+    """Report a problem if the folders that are taken for people seem to be cameras, splits or days."""
     rows = [row for row in rows if row["split"] in ("train", "val") and f"/{row['group']}/" in f"/{row['image']}"]
     people, inner = sorted({row["group"] for row in rows}), sorted({row.get("camera", "") for row in rows})
     named = Counter((row["group"], _person_in(stem_of(row["image"]))) for row in rows)

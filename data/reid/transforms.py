@@ -14,12 +14,13 @@ _PATCH_TRIES = 100  # at 256x128 nearly every patch fits; in a very long image n
 
 
 def augment(rgb: Array, size: Size, erasing: Erasing, rng: np.random.Generator) -> Array:
+    """Apply a random crop, resizing, random erasing and a random flip."""
     rgb = erase(resize(random_crop(rgb, rng), size), erasing, rng)
     return rgb[:, ::-1] if rng.random() < 0.5 else rgb
 
 
 def random_crop(rgb: Array, rng: np.random.Generator) -> Array:
-    """At least 64% of the area, 2 to 3 times as high as wide; or the whole image, if no such box is found."""
+    """Cut out at least 64% of the area, 2 to 3 times as high as wide. If no such box is found, keep the image."""
     rows, columns = rgb.shape[:2]
     for _ in range(_CROP_TRIES):
         area, ratio = rng.uniform(0.64, 1) * rows * columns, rng.uniform(2, 3)

@@ -28,6 +28,7 @@ class ClassList(NamedTuple):
 
 
 def read_class_list(path: Path) -> ClassList:
+    """Read a list of classes, and sort them by their numbers if they have any."""
     lines = [", ".join(filter(None, row)) for row in _below_the_header(path, read_rows(path)) if row != ["__ignore__"]]
     if len(lines) > MOST_CLASSES:
         raise UserError(f"{path} has {len(lines):,} lines, and the limit is {MOST_CLASSES:,} classes. Check it.")
@@ -48,7 +49,7 @@ def read_class_list(path: Path) -> ClassList:
 
 
 def told_apart(names: list[str]) -> list[str]:
-    """A tool's own `background` beside the user's `Background` becomes `background 2`."""
+    """Return the names, with repeats numbered: `background` after `Background` becomes `background 2`."""
     uses, apart = Counter[str](), []
     for name in names:
         uses[key := metric_name(name)] += 1
@@ -57,7 +58,10 @@ def told_apart(names: list[str]) -> list[str]:
 
 
 def _below_the_header(path: Path, rows: list[list[str]]) -> list[list[str]]:
-    """With the columns that it names as a name, a number or a colour; the colour last, and in the order R, G, B."""
+    """Return the rows below a header, if there is one.
+
+    Only the columns that it calls a name, a number or a colour are kept. The colour comes last, as R, G, B.
+    """
     if len(named := [row for row in rows if row[0] == "names" and len(row) > 1]) > 1:  # as in YOLO's data.yaml
         rows = named
     if len(rows) > 1 and len({row[0] for row in rows}) == 1 < min(map(len, rows)):  # the key that JSON has them under
@@ -76,6 +80,7 @@ def _below_the_header(path: Path, rows: list[list[str]]) -> list[list[str]]:
 
 
 def _without_colour(path: Path, line: str) -> tuple[str, int | None]:
+    """Return a line without its colour, and that colour as 0xRRGGBB if it has one."""
     if match := re.search(r"#([\da-fA-F]{6})\b", line):
         colour = int(match[1], 16)
     elif match := _COLOUR_LAST.search(line) or _COLOUR_FIRST.search(line):
@@ -88,7 +93,10 @@ def _without_colour(path: Path, line: str) -> tuple[str, int | None]:
 
 
 def _without_numbers(path: Path, lines: list[str]) -> tuple[list[str], list[int]]:
-    """They count if every line begins with one, or ends with one. In `zone 1` and `zone 2` it is part of the name."""
+    """Split the lines into names and numbers, if every line begins with a number or every line ends with one.
+
+    In `zone 1` and `zone 2`, the number is part of the name.
+    """
     for form in (rf"(?P<number>\d+)[.)]?{_GAP}(?P<name>.+)", rf"(?P<name>.*?[^\d\s,:;=]){_GAP}(?P<number>\d+)"):
         found = [match for line in lines if (match := re.fullmatch(form, line))]
         names = [each["name"] for each in found]

@@ -24,7 +24,7 @@ class Classes:
         return len(self.names)
 
     def paint(self, labels: Array) -> Array:
-        """A label map as an RGB picture, black where it is ignored."""
+        """Return a label map as an RGB picture, black where it is ignored."""
         colours = np.array([*self.colours, 0])  # IGNORE indexes the last
         return (colours[:, None] >> np.array([16, 8, 0]) & 255).astype(np.uint8)[labels]
 
@@ -72,7 +72,7 @@ CAMVID = Classes(tuple(CAMVID_GROUPS), tuple(colours[0] for colours in CAMVID_GR
 
 
 def classes_of(described: int | Sequence[str]) -> Classes:
-    """From a count or from names. A benchmark's own names bring its colours and ids."""
+    """Return the classes for a count or for names. A benchmark's own names bring its colours and ids."""
     names = tuple(map(str, range(described) if isinstance(described, int) else described))
     for known in (CITYSCAPES, CAMVID):
         if names == known.names:
@@ -83,4 +83,5 @@ def classes_of(described: int | Sequence[str]) -> Classes:
 
 
 def metric_name(name: str) -> str:
+    """Return a class's name as metrics spell it, such as `traffic_light`."""
     return re.sub(r"\W+", "_", name.lower())

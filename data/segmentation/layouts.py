@@ -12,7 +12,7 @@ _LABELS = replace(LABELS, folders=(*LABELS.folders, "labeledapproved_full"))
 
 
 def find_cityscapes(tree: Tree, data: Any) -> list[Row]:
-    """The test split has label files too, but they only mark what is ignored."""
+    """Return a row for each image. The test split's label files are not read: they only mark what is ignored."""
     labels = f"gtFine/(?P<split>train|val)(?:/[^/]+)?/(?P<frame>.+)_gtFine_label{{}}Ids{IMAGE}"
     rows = tree.joined(
         image=f"leftImg8bit/(?P<split>train|val|test)(?:/[^/]+)?/(?P<frame>.+?)(?:_leftImg8bit)?{IMAGE}",
@@ -22,7 +22,7 @@ def find_cityscapes(tree: Tree, data: Any) -> list[Row]:
 
 
 def find_own(tree: Tree, data: Any) -> list[Row]:
-    """Images with masks. Where there are none, with the polygons of a COCO file, or of labelme's file for each."""
+    """Return a row for each image with its mask or, if there are no masks, with its COCO or labelme file."""
     given = {"image": data.images, "labels": data.labels}
 
     def labelled(labels: Any) -> list[Row]:

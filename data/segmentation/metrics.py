@@ -26,6 +26,7 @@ class Tally:
 
 
 def tally(prediction: Array, truth: Array, classes: Classes, tolerances: Sequence[float]) -> Tally:
+    """Return what one image adds to the scores."""
     valid = truth != IGNORE
     guessed, true = prediction[valid], truth[valid]
     groups = _categories(classes)
@@ -39,9 +40,10 @@ def tally(prediction: Array, truth: Array, classes: Classes, tolerances: Sequenc
 
 
 def combine(tallies: Sequence[Tally], classes: Classes, tolerances: Sequence[float]) -> dict[str, float]:
-    """IoU pools the pixels of all images, and leaves out a class that is neither true nor predicted anywhere.
+    """Return a split's scores from its images' tallies.
 
-    The F-score is a mean over images and classes.
+    IoU pools the pixels of all images, and leaves out a class that is neither true nor predicted anywhere. The F-score
+    is a mean over images and classes.
     """
     overlap = np.sum([each.classes for each in tallies], axis=0)
     ious = _ious(overlap, classes.names)
@@ -59,12 +61,12 @@ def combine(tallies: Sequence[Tally], classes: Classes, tolerances: Sequence[flo
 
 
 def boundary_radius(tolerance: float, size: Sequence[int]) -> float:
-    """A tolerance below 1 is a share of the image's diagonal; any other is in pixels."""
+    """Return a tolerance in pixels. One below 1 is a share of the image's diagonal."""
     return tolerance if tolerance >= 1 else math.ceil(tolerance * math.hypot(*size))
 
 
 def boundary_f(prediction: Array, truth: Array, classes: int, radii: Sequence[float]) -> Array:
-    """[radii, classes], from 0 to 1. A class that has a boundary in neither map scores 1."""
+    """Return F-scores from 0 to 1, as [radii, classes]. A class that has a boundary in neither map scores 1."""
     scores = np.zeros((len(radii), classes))
     if not radii:
         return scores
@@ -79,7 +81,7 @@ def boundary_f(prediction: Array, truth: Array, classes: int, radii: Sequence[fl
 
 
 def _boundaries(labels: Array, classes: int) -> Iterator[Array]:
-    """For each class, the [n, 2] places where its mask differs from the right, lower or lower-right neighbour."""
+    """Yield each class's [n, 2] places where its mask differs from the right, lower or lower-right neighbour."""
     padded = np.pad(labels, (0, 1), mode="edge")
     squares = np.stack([labels, padded[:-1, 1:], padded[1:, :-1], padded[1:, 1:]])
     mixed = (squares != labels).any(0)
@@ -88,12 +90,13 @@ def _boundaries(labels: Array, classes: int) -> Iterator[Array]:
 
 
 def _share_within(points: Array, targets: Array, radii: Sequence[float]) -> Array:
-    """One search serves all radii."""
+    """Return, for each radius, the share of the points that lie within it of some target."""
     distances, _ = KDTree(targets, balanced_tree=False).query(points, distance_upper_bound=max(radii) + 1)
     return np.array([np.mean(distances <= radius) for radius in radii])
 
 
 def _overlap(guessed: Array, true: Array, count: int) -> Array:
+    """Return each class's pixels in the intersection and in the union, as [2, count]."""
     both = np.bincount(true[guessed == true], minlength=count)
     return np.stack([both, np.bincount(guessed, minlength=count) + np.bincount(true, minlength=count) - both])
 

@@ -61,12 +61,12 @@ class OwnLabels:
 
     @cached_property
     def held(self) -> Mapping[Path, list[Any]]:
-        """What each file holds."""
+        """The numbers, or the shapes' names, in each label file."""
         return self.survey(self.files)
 
     @cached_property
     def values(self) -> set[Any]:
-        """What any file holds."""
+        """The numbers, or the shapes' names, in all label files together."""
         return set().union(*self.held.values()) - {_LABELME_VOID, None}
 
     @property
@@ -94,6 +94,7 @@ class OwnLabels:
         return next(iter(lists.values()), None)
 
     def _fits(self, listed: ClassList) -> bool:
+        """Return whether a file that may be a class list agrees with the labels."""
         if any(name.endswith(".") for name in listed.names):  # sentences
             return False
         if self.are_shapes:
@@ -106,7 +107,7 @@ class OwnLabels:
 
     @cached_property
     def _is_white_an_object(self) -> bool:
-        """It is in black and white masks, also where others have 1 for it. Beside 1 in one mask, it is void."""
+        """Whether 255 is the object, even if other masks use 1 for that. Beside 1 in one mask, it is void."""
         is_mixed = self.questions and not any({1, 255} <= set(each) for each in self.held.values())
         return 255 in self.values and self.values <= {0, 255, *[1] * is_mixed}
 
@@ -140,7 +141,10 @@ class OwnLabels:
         return count
 
     def _count_objects(self) -> bool:
-        """Each mask has all numbers up to its own largest, which varies, and each number is one region."""
+        """Return whether the masks number instances instead of classes.
+
+        Each mask then has all numbers up to its own largest, which varies, and each number is one region.
+        """
         own = {file: set(each) - {0, self.ignore_label} for file, each in self.held.items()}
         if len(set(map(len, own.values())) - {0}) < 3 or any(
             max(each, default=0) != len(each) for each in own.values()
@@ -178,7 +182,7 @@ class OwnLabels:
         return ClassList(names, colours, numbers or list(range(len(names))), path)
 
     def coding(self, names: Sequence[str]) -> Coding:
-        """The class list says what a label means, and the network's `names` which of its outputs that is."""
+        """Return how to decode the label files for a network whose classes are `names`."""
         if self.are_shapes:
             own: Any = self.classes()
             shapes = {own[at]: index for index, at in enumerate(_order_of(names, own, self.files[0]))}
@@ -206,7 +210,7 @@ class OwnLabels:
 
 
 def _order_of(names: Sequence[str], listed: list[str], path: Path) -> Sequence[int]:
-    """Where each of the network's classes is in the list."""
+    """Return the position in the list of each of the network's classes."""
     if len(listed) != len(names):
         raise UserError(
             f"{path} lists {len(listed)} classes, but the network has {len(names)} (model.classes). "

@@ -30,7 +30,10 @@ _LINE_WIDTH, _POINT_RADIUS = 10, 5  # as labelme draws them
 
 @lru_cache(maxsize=4)
 def _images_in(path: Path, changed: int) -> dict[str, tuple[Size, list[Shape]]]:
-    """Each image's size and shapes, by its path as the file gives it. labelme's one image has an empty path."""
+    """Return each image's size and shapes, by its path as the file gives it. labelme's one image has an empty path.
+
+    `changed`, the file's time, is only a part of the cache's key.
+    """
     content, shapes = read_json(path), defaultdict(list)
     if "shapes" in content:
         return {"": ((content["imageHeight"], content["imageWidth"]), content["shapes"])}
@@ -49,7 +52,7 @@ def _images_in(path: Path, changed: int) -> dict[str, tuple[Size, list[Shape]]]:
 
 
 def _spelt(path: str) -> str:
-    """One form for what Windows and macOS take for the same path."""
+    """Return one spelling for all that Windows and macOS take for the same path."""
     return normalize("NFC", path).replace("\\", "/").lower()
 
 

@@ -29,6 +29,7 @@ class Coding:
     unscored: int | None = None  # the output of an ignored number, which is there so that the others keep theirs
 
     def decode(self, path: Path, photo: Path) -> Array:
+        """Read the label file `path` of the image `photo`, and return its label map."""
         if self.shapes:
             return painted(path, photo, self.shapes, background=self.values[0])
         numbers = read_numbers(path)
@@ -74,6 +75,7 @@ class SceneFiles:
         return str(self.image)
 
     def read(self) -> tuple[Array, Array]:
+        """Return the 8-bit RGB image and its label map. Without a label file, every pixel is ignored."""
         rgb = self.reading.rgb(self.image)
         if self.labels is None:
             return rgb, np.full(rgb.shape[:2], IGNORE, np.int16)

@@ -14,7 +14,7 @@ PADDING = IGNORE - 1  # in a crop's labels, until its edges are drawn
 
 
 def random_corner(size: Size, crop: Size, rng: np.random.Generator) -> Size:
-    """A crop's (top, left). A side that is too short is first padded at both ends, so these can be negative."""
+    """Return a crop's (top, left). A side that is too short is first padded at both ends, so these can be negative."""
     excess = np.subtract(size, crop)
     padding = np.where(excess < 0, -excess // 2 + 1, 0)
     top, left = rng.integers(-padding, excess + padding, endpoint=True).tolist()
@@ -47,7 +47,7 @@ def random_blur(rgb: Array, rng: np.random.Generator) -> Array:
 
 
 def edge_target(labels: Array, skip_first_class: bool, at_padding: bool = True) -> Array:
-    """True where another label lies within `EDGE_RADIUS`.
+    """Return a mask of the pixels that have another label within `EDGE_RADIUS`.
 
     As in the authors' code, class 0 counts as ignored with `skip_first_class`; and with `at_padding`, so do the padding
     and all beyond the crop, which draws an edge along them.

@@ -23,17 +23,17 @@ class StereoSet(DataSet):
 
 
 def authors_pairs(names: list[str]) -> dict[str, str]:
-    """KITTI 2015's validation."""
+    """Return the pairs that KITTI 2015 validates on, each with the split `val`."""
     return dict.fromkeys(AUTHORS_PAIRS if len(names) > KITTI_TRAINING_PAIRS else (), "val")
 
 
 def last_pairs(names: list[str]) -> dict[str, str]:
-    """KITTI 2012's validation."""
+    """Return the pairs that KITTI 2012 validates on, each with the split `val`."""
     return {name: "val" for name in names if len(names) > KITTI_TRAINING_PAIRS and name >= f"{KITTI_TRAINING_PAIRS:06}"}
 
 
 def sceneflow_downloads(render_pass: str) -> tuple[Download, ...]:
-    """Each subset gets a folder of its own, since all unpack into folders of the same names."""
+    """Return Scene Flow's archives. Each subset gets its own folder, since all use the same names inside."""
     downloads = [
         Download(f"{subset.lower()}__{ending}", _FREIBURG, f"{folder}/(train/)?{scene}/.*/.*", subset)
         for subset, scene in (("FlyingThings3D", "t\\w+/a"), ("Monkaa", "\\w+_x2"), ("Driving", "..mm_focallength"))

@@ -24,7 +24,7 @@ _ROLES = {
 
 
 def find_sceneflow(tree: Tree, data: Any) -> list[Row]:
-    """Every pair of one render pass, however the archives were unpacked, in an order that does not depend on that."""
+    """Return every pair of one render pass, in an order that does not depend on how the archives were unpacked."""
     # GwcNet's layout has Monkaa and Driving under train/. The sampler pack has no scenes, and no `left` for its truth.
     scene, frame, images = (
         r"(?:train/(?![abc]/))?(?P<scene>.+)",
@@ -51,14 +51,14 @@ def find_sceneflow(tree: Tree, data: Any) -> list[Row]:
 
 
 def find_kitti(folders: tuple[str, ...], tree: Tree, data: Any = None) -> list[Row]:
-    """The _11 frames are there for optical flow, and have no truth. Nor has `testing/`."""
+    """Return a row for each _10 frame. The _11 frames are for optical flow. Neither they nor `testing/` have truth."""
     patterns = (rf"(?P<part>[^/]*)/{folder}/(?P<group>.+_10){IMAGE}" for folder in folders)
     rows = tree.joined(**dict(zip((*_ROLES, "noc_disparity", "objects"), patterns, strict=False)))
     return [row | {"split": "test" if row["part"].lower() == "testing" else "train"} for row in rows]
 
 
 def find_scenes(tree: Tree, data: Any = None) -> list[Row]:
-    """Middlebury and ETH3D: a folder for each scene, with the truth inside it or in a parallel tree.
+    """Return the scenes of Middlebury or ETH3D. Each is a folder, with the truth inside it or in a parallel tree.
 
     Of a scene's several resolutions, the smallest that has truth is used.
     """
@@ -78,7 +78,7 @@ def find_scenes(tree: Tree, data: Any = None) -> list[Row]:
 
 
 def find_own(tree: Tree, data: Any) -> list[Row]:
-    """Folders of left views, right views and disparities, by their usual names or the given ones."""
+    """Return the pairs in folders of left views, right views and disparities, by the usual names or the given ones."""
     rows = paired(
         tree, _ROLES, "disparity", {"left": data.images, "right": data.right_images, "disparity": data.labels}
     )
@@ -86,7 +86,7 @@ def find_own(tree: Tree, data: Any) -> list[Row]:
 
 
 def sample_pair() -> Pair:
-    """Middlebury 2014's motorcycle at a quarter of its size, which scikit-image ships."""
+    """Return Middlebury 2014's motorcycle at a quarter of its size, which scikit-image ships."""
     folder = Path(str(resources.files("skimage"))) / "data"
     left, right = folder / "motorcycle_left.png", folder / "motorcycle_right.png"
     return Pair("motorcycle", left, right, folder / "motorcycle_disp.npz")

@@ -19,6 +19,7 @@ SCENEFLOW_LIMIT = 192  # part of the protocol, whatever the network's range
 
 
 def combine(tallies: Iterable[Tally]) -> dict[str, float]:
+    """Return each metric's total sum over its total count."""
     totals = defaultdict[str, Array](lambda: np.zeros(2))
     for name, pair in (item for tally in tallies for item in tally.items()):
         totals[name] += pair
@@ -26,18 +27,19 @@ def combine(tallies: Iterable[Tally]) -> dict[str, float]:
 
 
 def general(prediction: Array, truth: Truth) -> Tally:
-    """Every known pixel; means over images."""
+    """Score every known pixel, for means over images."""
     error, disparity = _errors(prediction, truth.disparity)
     tally = {"epe": _per_image(error), "d1_all": _per_image(100 * _is_d1(error, disparity))}
     return tally | {f"bad_{limit}": _per_image(100 * (error > limit)) for limit in (1, 2, 3)}
 
 
 def sceneflow(prediction: Array, truth: Truth) -> Tally:
+    """Score the pixels whose true disparity is below `SCENEFLOW_LIMIT`, for means over images."""
     return general(prediction, Truth(np.where(truth.disparity < SCENEFLOW_LIMIT, truth.disparity, np.inf)))
 
 
 def kitti2015(prediction: Array, truth: Truth) -> Tally:
-    """D1 with the pixels of all images pooled."""
+    """Score D1, with the pixels of all images pooled."""
     tally = {"epe": _per_image(_errors(prediction, truth.disparity)[0])}
     for region, disparity in _regions(truth):
         suffix = "" if region == "all" else f"_{region}"
@@ -51,12 +53,12 @@ def kitti2015(prediction: Array, truth: Truth) -> Tally:
 
 
 def kitti2012(prediction: Array, truth: Truth) -> Tally:
-    """Out-N, which has no relative test, and Avg; means over images."""
+    """Score Out-N, which has no relative test, and Avg, for means over images."""
     return _by_regions(prediction, prediction, truth, "out", (1, 2, 3, 4, 5), "avg")
 
 
 def middlebury(prediction: Array, truth: Truth) -> Tally:
-    """bad-N and avgerr after clipping to the scene's range, at the files' own resolution; means over images."""
+    """Score bad-N and avgerr after clipping to the scene's range, at the files' resolution, for means over images."""
     return _by_regions(prediction, prediction.clip(0, truth.ndisp), truth, "bad", (0.5, 1, 2, 4), "avgerr")
 
 
@@ -76,7 +78,7 @@ def _regions(truth: Truth) -> Iterator[tuple[str, Array]]:
 
 
 def _errors(prediction: Array, disparity: Array) -> tuple[Array, Array]:
-    """The absolute error and the truth, at the known pixels. A NaN is as wrong as can be."""
+    """Return the absolute error and the truth at the known pixels. A NaN counts as an infinite error."""
     known = np.isfinite(disparity)
     true = disparity[known].astype(np.float64)
     error = np.abs(prediction[known] - true)
@@ -84,7 +86,10 @@ def _errors(prediction: Array, disparity: Array) -> tuple[Array, Array]:
 
 
 def _is_d1(error: Array, disparity: Array) -> Array:
-    """Over 3 px and over 5%. KITTI's kit divides in float32, which rounds exactly 5% up, so that counts too."""
+    """Return where the error is over 3 px and over 5%.
+
+    KITTI's kit divides in float32, which rounds exactly 5% up, so that counts too.
+    """
     with np.errstate(divide="ignore", invalid="ignore"):
         relative = error.astype(np.float32) / np.abs(disparity).astype(np.float32)
     return (error > 3) & (relative.astype(np.float64) > 0.05)
@@ -95,5 +100,5 @@ def _pooled(values: Array) -> tuple[float, int]:
 
 
 def _per_image(values: Array) -> tuple[float, int]:
-    """An image without a scored pixel is skipped."""
+    """Return the mean with a count of 1. An image without a scored pixel has a count of 0."""
     return (float(values.mean()), 1) if values.size else (0.0, 0)

@@ -41,7 +41,7 @@ class Truth:
 
 
 def read_pair(pair: Pair) -> tuple[Array, Array, Truth]:
-    """The two views as 8-bit RGB, and the truth."""
+    """Return the two views as 8-bit RGB, and the truth."""
     if pair.disparity is None:
         raise UserError(f"{pair.left} has no true disparity, so it serves `onecard predict` only.")
     left, right = (pair.reading.rgb(each) for each in (pair.left, pair.right))
@@ -70,7 +70,7 @@ def _read_ndisp(calibration: Path) -> int | None:
 
 
 def read_steps(path: Path) -> tuple[Array, float | None]:
-    """A map's values as stored, [H, W], and how many steps make a pixel if its format has a convention."""
+    """Return a map's values as stored, [H, W], and how many steps make a pixel if its format has a convention."""
     if (suffix := path.suffix.lower()) in _ARRAYS:
         values, usual = read_pfm(path) if suffix == ".pfm" else _read_array(path), 1
     else:
@@ -83,7 +83,7 @@ def read_steps(path: Path) -> tuple[Array, float | None]:
 
 
 def read_disparity(path: Path, zero_is_unknown: bool = False, scale: float | None = None) -> Array:
-    """A PFM, a .npy or .npz array, or a grey image, as float32 pixels. `scale` is the stored steps to a pixel."""
+    """Read a PFM, .npy, .npz or grey image as float32 pixels. `scale` is the number of stored steps in a pixel."""
     values, usual = read_steps(path)
     if not (steps := scale or usual):
         raise UserError(f"{path} is an 8-bit image, so its scale is unknown. {_SET_THE_SCALE}")
@@ -101,7 +101,7 @@ def read_disparity(path: Path, zero_is_unknown: bool = False, scale: float | Non
 
 
 def read_pfm(path: Path) -> Array:
-    """[H, W], float32. Only the sign of the header's scale counts: Middlebury writes -0.003922 over pixels."""
+    """Read float32 [H, W]. Only the sign of the header's scale counts: Middlebury writes -0.003922 yet holds pixels."""
     with opened(path) as image, path.open("rb") as file:
         header = b"".join(file.readline(256) for _ in range(3))
         values = np.array(image)

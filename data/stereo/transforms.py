@@ -11,7 +11,10 @@ def resize_view(rgb: Array, size: Size) -> Array:
 
 
 def resize_disparity(disparity: Array, size: Size, dense: bool) -> Array:
-    """Disparity scales with the width. Truth has holes, which must not spread, so only `dense` maps are blended."""
+    """Resize a map, and scale its values with the width.
+
+    Truth has holes, which must not spread, so only `dense` maps are blended.
+    """
     resized = cv2.resize(disparity, size[::-1], interpolation=cv2.INTER_LINEAR if dense else cv2.INTER_NEAREST_EXACT)
     return resized * np.float32(size[1] / disparity.shape[1])
 

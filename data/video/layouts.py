@@ -19,7 +19,7 @@ _ROLES = {
 
 
 def find_videos(tree: Tree, data: Any) -> list[Row]:
-    """Of DAVIS's several resolutions the smallest is used, and of its years' lists the later."""
+    """Return a row for each frame. Of DAVIS's resolutions the smallest is used, and of its years' lists the later."""
     rows = paired(tree, _ROLES, "labels", {"image": data.images, "labels": data.labels}, are_videos=True)
     top = tree.root.resolve().name
     for folder, own in _videos(rows).items():
@@ -43,7 +43,7 @@ def find_videos(tree: Tree, data: Any) -> list[Row]:
 
 
 def _videos(rows: list[Row]) -> dict[str, list[Row]]:
-    """By their frames' folder."""
+    """Return the rows that are in use, by their frames' folder."""
     videos = defaultdict(list)
     for row in rows:
         if row["split"] != UNUSED:
@@ -52,7 +52,7 @@ def _videos(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def first_of_each_name(tree: Tree, rows: list[Row]) -> None:
-    """A benchmark may hold a video twice, as in train/ and train_480p/. The videos end up sorted by name."""
+    """Keep the first video of each name in a split, as of train/ and train_480p/. Sort the rows by video."""
     firsts: dict[tuple[str, str], str] = {}
     for folder, own in _videos(rows).items():
         if firsts.setdefault((own[0]["split"], own[0]["group"]), folder) != folder:
@@ -61,7 +61,7 @@ def first_of_each_name(tree: Tree, rows: list[Row]) -> None:
 
 
 def name_apart(tree: Tree, rows: list[Row]) -> None:
-    """A user's videos of one name get their folders in front. Each is held out by its whole path."""
+    """Prefix videos of the same name with their folders, and sort the rows. Each is held out by its whole path."""
     videos = _videos(rows)
     uses = Counter(own[0]["group"] for own in videos.values())
     for folder, own in videos.items():
@@ -72,7 +72,7 @@ def name_apart(tree: Tree, rows: list[Row]) -> None:
 
 
 def move_unscored_to_test(tree: Tree, rows: list[Row]) -> None:
-    """Videos that have only their first masks are there to be predicted."""
+    """Move validation videos that have only their first masks to the test split, where they can be predicted."""
     held = videos_in(tree.root, (row for row in rows if row["split"] == "val"))
     if bare := {each.name for each in held if len(each.frames) > 2 and not each.can_be_scored()}:
         notice(

@@ -23,7 +23,10 @@ PALETTE = np.array(
 
 
 def read_ids(path: ImageFile) -> Array:
-    """Beside small numbers, 255 is void, which counts as background. Among greys it is white, and object 1."""
+    """Read a map of object ids.
+
+    In a colour palette or beside small numbers, 255 is void, which counts as background. Otherwise it is object 1.
+    """
     if (ids := read_numbers(path)) is None:
         raise UserError(f"{path} is a colour picture, not a map of numbers. {_REMEDY}")
     ids = ids // 257 if ids.max() > VOID and not (ids % 257).any() else ids
@@ -43,26 +46,30 @@ def read_ids(path: ImageFile) -> Array:
 
 
 def with_palette(ids: Array) -> Image.Image:
+    """Return a map of ids as a palette image in DAVIS's colours."""
     image = Image.fromarray(ids.astype(np.uint8))
     image.putpalette(PALETTE.tobytes())
     return image
 
 
 def objects_in(ids: Array) -> list[int]:
+    """Return the ids in a map, without the background's."""
     return [id_ for id_ in values_in(ids) if id_]
 
 
 def objects_of(mask: ImageFile) -> list[int]:
+    """Return the ids in a mask's file, without the background's."""
     return objects_in(read_ids(mask))
 
 
 def overlay(photo: Array, ids: Array) -> Array:
+    """Return the photograph with each object tinted in its colour."""
     tinted = np.minimum(255, 0.4 * photo + 1.2 * PALETTE[ids])
     return np.where(ids[..., None] > 0, tinted, photo).astype(np.uint8)
 
 
 def tight_boxes(masks: Array, if_empty: Array | tuple[int, ...]) -> Array:
-    """Boolean [P, H, W] -> [P, 4] as (x0, y0, x1, y1), with both ends inside."""
+    """Return the boxes of boolean masks [P, H, W], as [P, 4] of (x0, y0, x1, y1) with both ends inside."""
     columns, rows = masks.max(1), masks.max(2)
     ends = [each.shape[1] - 1 - each[:, ::-1].argmax(1) for each in (columns, rows)]
     boxes = np.stack([columns.argmax(1), rows.argmax(1), *ends], 1)

@@ -15,7 +15,7 @@ ScoredObject = tuple[str | None, Scores]  # with its category, where that is kno
 
 
 def frame_scores(prediction: Array, truth: Array) -> tuple[float, float]:
-    """Of two boolean masks. Both are 1 if both masks are empty."""
+    """Return J and F of two boolean masks. Both are 1 if both masks are empty."""
     radius = boundary_radius(_TOLERANCE, truth.shape)
     f = boundary_f(prediction.astype(np.int8), truth.astype(np.int8), 2, [radius])[0, 1]
     return region_similarity(prediction, truth), float(f)
@@ -28,7 +28,7 @@ def region_similarity(prediction: Array, truth: Array) -> float:
 
 
 def combine(objects: Sequence[Scores]) -> dict[str, float]:
-    """Means over objects, not videos. An object with no scored frame is left out."""
+    """Return the means over objects, not videos. An object with no scored frame is left out."""
     tables = [np.array(scores) for scores in objects if scores]
     if not tables:
         return {"j_and_f": math.nan}
@@ -42,7 +42,7 @@ def combine(objects: Sequence[Scores]) -> dict[str, float]:
 
 
 def by_category(objects: Sequence[ScoredObject], seen: Collection[str]) -> dict[str, float]:
-    """YouTube-VOS's scores: J and F over the categories that training has, and over the others; and their mean."""
+    """Return YouTube-VOS's scores: J and F over the categories seen in training and over the others, and their mean."""
     metrics: dict[str, float] = {}
     for group, is_seen in (("seen", True), ("unseen", False)) if seen else ():
         if own := [scores for category, scores in objects if scores and category and (category in seen) == is_seen]:
@@ -51,6 +51,6 @@ def by_category(objects: Sequence[ScoredObject], seen: Collection[str]) -> dict[
 
 
 def _decay(table: Array) -> Array:
-    """The first quarter's mean less the last's. The official bins include both their edges."""
+    """Return the first quarter's mean minus the last quarter's. The official bins include both their edges."""
     edges = (np.round(np.linspace(1, len(table), 5) + 1e-10) - 1).astype(int)
     return table[: edges[1] + 1].mean(0) - table[edges[3] :].mean(0)

@@ -30,23 +30,27 @@ class Proposals:
     masks: Array  # [P, H, W], soft
 
     def survivors(self) -> list[int]:
-        """Class-blind non-maximum suppression, with boxes that include both ends. They keep their order."""
+        """Return the indices that class-blind non-maximum suppression keeps, in order. Boxes include both ends."""
         from torchvision.ops import nms  # slow to import
 
         kept = nms(torch.tensor(self.boxes + _BOTH_ENDS), torch.tensor(self.scores).double(), _MOST_OVERLAP)
         return sorted(kept.tolist())[:MOST_PROPOSALS]
 
     def suppressed(self) -> "Proposals":
+        """Return the proposals that non-maximum suppression keeps."""
         kept = self.survivors()
         return Proposals(self.boxes[kept], self.scores[kept], self.masks[kept])
 
     def with_masks(self, masks: Array) -> "Proposals":
-        """After a warp. A mask that has left the frame keeps its box."""
+        """Return the proposals with warped masks and their new boxes. A mask that has left the frame keeps its box."""
         return replace(self, masks=masks, boxes=tight_boxes(masks > 0.5, self.boxes))
 
 
 def pasted(found: Detections, size: Size) -> Proposals:
-    """As maskrcnn-benchmark pastes: each mask gets a border of zeros, and its box grows to match."""
+    """Paste each small mask into a frame of `size`, as maskrcnn-benchmark does.
+
+    Each mask gets a border of zeros, and its box grows to match.
+    """
     height, width = size
     boxes = found.boxes * np.tile(np.divide((width, height), found.size), 2).astype(found.boxes.dtype)
     centres, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2 * (1 + 2 / MASK_SIDE)
@@ -65,6 +69,6 @@ def pasted(found: Detections, size: Size) -> Proposals:
 
 
 def from_truth(masks: Array) -> Proposals:
-    """Boolean [S, H, W] as proposals of equal score, before suppression."""
+    """Return boolean masks [S, H, W] as proposals of equal score, before suppression."""
     height, width = masks.shape[1:]
     return Proposals(tight_boxes(masks, (0, 0, width - 1, height - 1)), np.ones(len(masks)), masks.astype(np.float32))

@@ -35,12 +35,13 @@ class Store:
 
     @staticmethod
     def below(tree: Tree) -> Path:
-        """proposals/ in the root, or in the data set's own folder if the root is too high."""
+        """Return the outermost proposals/ folder in the tree, or else one in its root."""
         return tree.root / min(
             (each for each in tree.folders if f"/{each}".endswith("/proposals/")), key=len, default="proposals"
         )
 
     def file_of(self, video: Video) -> Path | None:
+        """Return a video's file, or None if it has none."""
         places = (video.name, ".safetensors"), (video.name, ".pth"), (f"videos/{video.name}", ".pth")
         names = (stem + each for stem, suffix in places for each in (suffix, suffix.upper()))
         path = next((self.folder / name for name in names if (self.folder / name).is_file()), None)
@@ -119,7 +120,7 @@ class ProposalArchive:
 
 
 def from_box_list(record: Mapping[str, Any]) -> Detections:
-    """From the attributes of maskrcnn-benchmark's BoxList."""
+    """Return the detections in the attributes of maskrcnn-benchmark's BoxList."""
     extra, boxes = record["extra_fields"], record["bbox"].numpy().reshape(-1, 4)
     scores = extra["scores" if "scores" in extra else "objectness"].numpy().reshape(len(boxes))
     if record["mode"] != "xyxy" or not (np.abs(boxes) <= 4 * max(record["size"])).all():

@@ -20,7 +20,7 @@ _DECOYS = 4
 
 @dataclass(frozen=True)
 class DrawnVideo(Video):
-    """Its paths are only names."""
+    """A video that is drawn from its name. No files exist at its paths."""
 
     def image(self, frame: str) -> Array:
         rng, ids = _SEEDS.at(self.name, "looks").rng(), self.ids(frame)

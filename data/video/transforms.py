@@ -6,7 +6,7 @@ from onecard.data.images import Array, Size
 
 
 def random_warp(size: Size, rng: np.random.Generator) -> Array:
-    """[H, W]: for each pixel of the result, the flat index of the pixel that it is taken from."""
+    """Return a random warp, [H, W]: for each pixel of the result, the flat index of the pixel that it is taken from."""
     turn, slant = np.radians(rng.uniform(-10, 10)), np.radians(rng.uniform(-0.1, 0.1))
     shift, zoom = rng.uniform(-0.1, 0.1, 2) * size, rng.uniform(0.7, 1.4, 2)
     rotation = np.array([[np.cos(turn), -np.sin(turn)], [np.sin(turn), np.cos(turn)]])
@@ -18,5 +18,5 @@ def random_warp(size: Size, rng: np.random.Generator) -> Array:
 
 
 def warped(maps: Array, warp: Array) -> Array:
-    """[..., H, W]."""
+    """Apply a warp to maps of [..., H, W]."""
     return maps.reshape(*maps.shape[:-2], warp.size).take(warp, axis=-1)

@@ -32,7 +32,7 @@ RESOLUTIONS = "480p", "Full-Resolution", "1080p"  # DAVIS's folders, the preferr
 
 @dataclass(frozen=True)
 class Video:
-    """A frame goes by its file's name without the extension."""
+    """A video's frames and masks, each by its file's name without the suffix."""
 
     name: str
     frames: Mapping[str, ImageFile]  # in order
@@ -47,6 +47,7 @@ class Video:
         return read_rgb(self.frames[frame], self.reading.bits, self.is_given)
 
     def ids(self, frame: str) -> Array | None:
+        """Read a frame's map of object ids. None if the frame has no mask."""
         if frame not in self.annotations:
             return None
         image, path = self.frames[frame], self.annotations[frame]
@@ -59,7 +60,7 @@ class Video:
         return ids
 
     def appearances(self, known: Mapping[Any, list[int]] | None = None) -> Mapping[int, frozenset[str]]:
-        """The frames that show each object. Without metadata, this reads each mask whose objects are not `known`."""
+        """Return the frames that show each object. Without metadata or the `known` objects, this reads every mask."""
         if self.listed is not None:
             return self.listed
         seen = {
@@ -70,7 +71,7 @@ class Video:
         return {id_: frozenset(frame for frame in seen if id_ in seen[frame]) for id_ in objects}
 
     def can_be_scored(self) -> bool:
-        """Whether some object has a mask after the one that it starts from, and before the last frame."""
+        """Return whether some object has a mask after its first one, and before the last frame."""
         known = [frame for frame in list(self.frames)[:-1] if frame in self.annotations]
         if len(known) in (0, 1, len(self.frames) - 1):  # no need to read them
             return len(known) > 1
@@ -78,7 +79,7 @@ class Video:
         return any(earlier and not later - earlier for earlier, later in pairwise(seen))
 
     def first_masks_only(self) -> "Video":
-        """With just the annotations in which an object starts, as a benchmark gives them."""
+        """Return the video with only the masks in which an object starts, as a benchmark gives them."""
         known = [frame for frame in self.frames if frame in self.annotations]
         starts = {next((frame for frame in known if frame in shown), "") for shown in self.appearances().values()}
         return replace(self, annotations={frame: self.annotations[frame] for frame in known if frame in starts})
@@ -105,7 +106,7 @@ def videos_in(root: Path, rows: Iterable[Row], **options: Any) -> list[Video]:
 
 
 def _metadata(path: Path) -> dict[str, dict[str, Any]]:
-    """The fields that YouTube-VOS's meta.json gives each video."""
+    """Return the fields of `Video` that YouTube-VOS's meta.json gives each video."""
     with holding(path, "videos with their objects and frames", "Remove it."):
         return {
             name: {
@@ -124,5 +125,5 @@ def in_order(frames: Mapping[str, T]) -> dict[str, T]:
 
 
 def _natural_order(stem: str) -> list[tuple[str, int]]:
-    """frame2 before frame10."""
+    """Return a sort key that puts frame2 before frame10."""
     return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", stem)]

@@ -68,12 +68,14 @@ def orientation_faults(files: Sequence[Labelled], reading: Reading) -> Iterator[
 
 
 def _small(values: Array, exact: bool = False) -> Array:
+    """Resize to 128 x 128, with `exact` by nearest neighbour."""
     return cv2.resize(
         values.astype(np.float32), (128, 128), interpolation=cv2.INTER_NEAREST_EXACT if exact else cv2.INTER_AREA
     )
 
 
 def _slopes(values: Array) -> Array:
+    """Return the range of the values in each pixel's 3 x 3 neighbourhood."""
     return cv2.morphologyEx(values, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
 
 

@@ -47,6 +47,7 @@ def _digest(file: Path) -> bytes:
 
 
 def _stamps(files: Iterable[Path]) -> dict[Path, tuple[int, int, int]]:
+    """Return each existing file's size and times, which show whether it has changed."""
     stamps = {}
     for file in files:
         with suppress(OSError):  # it is reported when its sample is read

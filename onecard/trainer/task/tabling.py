@@ -222,7 +222,7 @@ class TableHooks(DataHooks):
 
     @cached_property
     def _kept(self) -> Table | None:
-        """The run's own table, without the samples whose files have gone. If most have, its root is another."""
+        """The run's own table, without the samples whose files have gone. None if most have, as under another root."""
         if not self.kept_table:
             return None
         missing = (table := self._stated(*self.kept_table)).missing(self.tree)
@@ -236,6 +236,7 @@ class TableHooks(DataHooks):
         return table
 
     def _stated(self, path: Path, text: str) -> Table:
+        """Return the table in a CSV file's text."""
         table = Table(self.tree.root, self.file_columns, self.name_columns, [])
         table.read(path, text, self.tree, self.table_splits)
         # The table overrules any list, so the lists are only made known, on rows that they cannot change.
@@ -267,6 +268,7 @@ class TableHooks(DataHooks):
         return []
 
     def _not_found(self) -> UserError:
+        """Return the error for a root without samples. It names any other data set that is there."""
         tree, data = self.tree, self.config.data
 
         def is_there(name: str, other: DataSet) -> bool:
