@@ -14,6 +14,7 @@ from onecard.data.images import (
     Size,
     image_size,
     open_image,
+    random_window,
     require_same_size,
     resize_image,
     turned_like,
@@ -23,7 +24,7 @@ from onecard.messages import UserError
 
 
 def composite(foreground: Array, background: Array, alpha: Array) -> Array:
-    """The matting equation, truncated to 8 bits as in Adobe's script."""
+    """Apply the matting equation, and truncate to 8 bits as Adobe's script does."""
     opacity = alpha[..., None] / np.float32(255)
     return (opacity * foreground + (1 - opacity) * background).astype(np.uint8)
 
@@ -38,12 +39,15 @@ class Scene:
     image: Array | None = None  # None until it is needed, so that only a crop has to be composited
 
     def picture(self) -> Array:
+        """Return the image, which is composited if there is none yet."""
         return composite(self.foreground, self.background, self.alpha) if self.image is None else self.image
 
     def composited(self) -> "Scene":
+        """Return the scene with its image filled in."""
         return replace(self, image=self.picture())
 
     def map(self, change: Callable[[Array], Array]) -> "Scene":
+        """Apply `change` to each layer. A photograph, which serves as three layers, is changed only once."""
         image = None if self.image is None else change(self.image)
         foreground, background = (
             image if image is not None and layer is self.image else change(layer)
@@ -85,7 +89,7 @@ class Files:
         return image_size(self._picture)
 
     def read(self, rng: np.random.Generator | None = None) -> Scene:
-        """With `rng`, a random part of the background is used; without, the official one."""
+        """Read the layers. With `rng`, a random part of the background is used; without, the official part."""
         alpha = transparency(open_image(self.alpha)) if self.alpha == self.foreground else read_matte(self.alpha)
         if alpha is None:
             raise UserError(f"{self.alpha} has no transparency. Save it as RGBA, or put its matte in alpha/.")
@@ -105,11 +109,11 @@ class Files:
         return Scene(alpha, image, image, image)
 
     def given_trimap(self) -> Array | None:
+        """Read the trimap that comes with the data, if there is one."""
         if self.trimap is None:
             return None
-        trimap = turned_like(self._picture, read_trimap(self.trimap), self.trimap, self.reading.label_orientation)
-        require_same_size({self._picture: np.broadcast_to(0, self.size()), self.trimap: trimap})
-        return trimap
+        trimap = read_trimap(self.trimap)
+        return self.reading.aligned(self._picture, np.broadcast_to(0, self.size()), self.trimap, trimap)
 
 
 def fit_background(background: Array, size: tuple[int, ...], rng: np.random.Generator | None) -> Array:
@@ -125,5 +129,6 @@ def fit_background(background: Array, size: tuple[int, ...], rng: np.random.Gene
             background = resize_image(background, (height, width))
         else:
             background = cv2.resize(background, (width, height), interpolation=cv2.INTER_CUBIC)
-    top, left = (0, 0) if rng is None else rng.integers(np.subtract(background.shape[:2], size) + 1).tolist()
-    return background[top : top + size[0], left : left + size[1]]
+    if rng is None:
+        return background[: size[0], : size[1]]
+    return background[random_window(background.shape[:2], size, rng)]

@@ -17,7 +17,10 @@ _REMEDY = "A trimap is black for background, white for foreground and mid-grey w
 
 
 def make_trimap(alpha: Array, erosion: int, dilation: int, passes: int = 1) -> Array:
-    """Known where alpha is still 255 after erosion, or still 0 after dilation, by ellipses of these sizes."""
+    """Return a trimap that is known where alpha is still 255 after erosion, or still 0 after dilation.
+
+    `erosion` and `dilation` are the sizes of the ellipses, and each is applied `passes` times.
+    """
     eroded = cv2.erode(alpha, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (erosion, erosion)), iterations=passes)
     dilated = cv2.dilate(alpha, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (dilation, dilation)), iterations=passes)
     trimap = np.full_like(alpha, UNKNOWN)
@@ -27,22 +30,24 @@ def make_trimap(alpha: Array, erosion: int, dilation: int, passes: int = 1) -> A
 
 
 def default_trimap(alpha: Array, rng: np.random.Generator, most_passes: int) -> Array:
+    """Return a random trimap, as in the default network's training."""
     size = int(rng.integers(1, 5))
     return make_trimap(alpha, size, size, int(rng.integers(1, most_passes + 1)))
 
 
 def mmagic_trimap(alpha: Array, rng: np.random.Generator) -> Array:
+    """Return a random trimap, as in mmagic's training."""
     erosion, dilation = rng.integers(1, 30, 2).tolist()
     return make_trimap(alpha, erosion, dilation)
 
 
 def with_known(alpha: Array, trimap: Array) -> Array:
-    """`alpha`, except where the trimap already gives the answer."""
+    """Return `alpha`, with the trimap's values wherever those are known."""
     return np.where(trimap == UNKNOWN, alpha, trimap)
 
 
 def read_matte(path: ImageFile) -> Array:
-    """An image's transparency if it has any, and otherwise its grey levels. A mask of 0 and 1 is a hard matte."""
+    """Read an image's transparency if it has any, and otherwise its grey levels. 0 and 1 alone are a hard matte."""
     image = open_image(path)
     if (opacity := transparency(image)) is not None:
         return opacity
@@ -54,20 +59,16 @@ def read_matte(path: ImageFile) -> Array:
         and (image.mode != "P" or (image.getpalette() or [])[:3] == [0, 0, 0])
     ):
         return np.rint(np.atleast_3d(raw)[..., 0] * np.float32(255)).astype(np.uint8)
-    rgb = np.atleast_3d(raw.astype(np.uint8)) if is_16_bit(image) and raw.max() < 256 else _rgb(image, path)
-    if _is_in_colour(rgb):
+    if (greys := _greys(image, path)) is None:
         raise UserError(f"{path} is a colour picture, not a matte. {_MATTE}")
-    matte, top = rgb[..., 0].copy(), int(rgb.max())
+    matte, top = greys[..., 0].copy(), int(greys.max())
     if 0 < top <= _PERCENT and matte.min() == 0 and 4 * np.count_nonzero(matte == top) > np.count_nonzero(matte):
         raise UserError(f"{path} is opaque at {raw.max()}, so it is on another scale, or holds labels. {_MATTE}")
     return matte
 
 
-def _is_in_colour(rgb: Array) -> bool:
-    return rgb.shape[2] > 1 and bool((np.ptp(rgb[::2, ::2], axis=2) > _NOISE).mean() >= 0.01)
-
-
 def transparency(image: Image.Image) -> Array | None:
+    """Return an image's alpha channel, or None if the image is wholly opaque."""
     if is_16_bit(image) or not image.has_transparency_data:
         return None
     opacity = np.array(image.convert("RGBA").getchannel("A"))
@@ -75,7 +76,7 @@ def transparency(image: Image.Image) -> Array | None:
 
 
 def read_trimap(path: ImageFile) -> Array:
-    """Any usual trimap as 0, 128 and 255."""
+    """Read a trimap in any usual encoding, as 0, 128 and 255."""
     grey = _levels(path)
     counts = np.bincount(grey.ravel(), minlength=256)
     levels = np.flatnonzero(counts).tolist()
@@ -102,7 +103,10 @@ def read_trimap(path: ImageFile) -> Array:
 
 
 def trimap_from_mask(path: ImageFile, band: int) -> Array:
-    """Unknown within `band` pixels of the outline of a mask: black and white, labels above 0, or a transparency."""
+    """Return a trimap that is unknown within `band` pixels of a mask's outline.
+
+    The mask may be black and white, labels above 0, or a transparency.
+    """
     mask = transparency(open_image(path))
     if mask is None:
         mask = _levels(path)
@@ -117,19 +121,20 @@ def trimap_from_mask(path: ImageFile, band: int) -> Array:
 
 
 def _levels(path: ImageFile) -> Array:
-    """Grey levels, or labels where the file holds those."""
+    """Read the grey levels of a trimap or a mask, or its labels if it has a palette."""
     image = open_image(path)
-    raw = np.asarray(image)
-    if is_16_bit(image) and raw.max() < 256:
-        return raw.astype(np.uint8)
-    rgb = _rgb(image, path)
-    if not _is_in_colour(rgb):
-        return rgb[..., 0]
-    if image.mode == "P" and raw.max() <= 2:  # labels, with colours for viewing only
-        return raw
+    if (greys := _greys(image, path)) is not None:
+        return greys[..., 0]
+    if image.mode == "P" and (labels := np.asarray(image)).max() <= 2:  # its colours are for viewing only
+        return labels
     raise UserError(f"{path} is in colour, so it is not a trimap or a mask. {_REMEDY} It comes after its image.")
 
 
-def _rgb(image: Image.Image, path: ImageFile) -> Array:
-    """The usual kinds of file are not decoded a second time. Grey keeps its one channel."""
-    return np.atleast_3d(np.asarray(image)) if image.mode in ("L", "RGB") else read_rgb(path, 16, is_strict=False)
+def _greys(image: Image.Image, path: ImageFile) -> Array | None:
+    """Return an open image as 8-bit grey levels, [H, W, 1] or [H, W, 3], or None if it is in colour."""
+    raw = np.asarray(image)
+    if image.mode == "L" or (is_16_bit(image) and raw.max() < 256):
+        return np.atleast_3d(raw.astype(np.uint8))
+    rgb = raw if image.mode == "RGB" else read_rgb(path, 16, is_strict=False)  # which decodes the file again
+    is_in_colour = (np.ptp(rgb[::2, ::2], axis=2) > _NOISE).mean() >= 0.01
+    return None if is_in_colour else rgb

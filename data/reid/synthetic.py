@@ -13,14 +13,13 @@ from onecard.data.seeds import Seeds
 
 _SEEDS = Seeds(0).at("drawn people")
 _HEIGHT, _WIDTH = 128, 64  # Market-1501's
-_CAMERAS = 4
 _TEAM = np.array([[220, 30, 30], [20, 30, 170], [220, 30, 30]])  # shirt, trousers and stripes
 _TRAIN, _VAL, _TEST = range(192), range(192, 232), range(232, 272)  # identities
 
 
 @dataclass(frozen=True, slots=True)
 class Drawn(Shot):
-    """Its path is only a name."""
+    """A picture that is drawn from its name. No file exists at its path."""
 
     uniform: ClassVar[float] = 0  # how far its clothes are drawn towards the team's colours
 
@@ -28,7 +27,7 @@ class Drawn(Shot):
         return self._drawn()[0]
 
     def landmarks(self) -> Array:
-        """[18, 2] rows and columns, in OpenPose's order."""
+        """Return [18, 2] rows and columns, in OpenPose's order."""
         return self._drawn()[1]
 
     def _drawn(self) -> tuple[Array, Array]:
@@ -40,31 +39,30 @@ class Drawn(Shot):
 
 
 class Player(Drawn):
-    """Dressed much like the others, so that a generator learns to draw one in a few dozen steps."""
+    """A figure that is dressed much like the others, so that a generator learns to draw it in a few dozen steps."""
 
     uniform = 0.75
 
 
 def drawn_people(kind: type[Drawn] = Drawn) -> People:
-    def shots(identities: range) -> list[Shot]:
+    def shots(identities: range, cameras: tuple[int, ...] = (1, 2, 3, 4)) -> list[Shot]:
         return [
             kind(Path(f"{identity:04d}_c{camera}"), str(identity), str(camera))
             for identity in identities
-            for camera in range(1, _CAMERAS + 1)
+            for camera in cameras
         ]
 
-    test = shots(_TEST)
-    query, gallery = [shot for shot in test if shot.camera == "1"], [shot for shot in test if shot.camera != "1"]
-    return People(shots(_TRAIN), query, gallery, shots(_VAL))
+    return People(shots(_TRAIN), shots(_TEST, (1,)), shots(_TEST, (2, 3, 4)), shots(_VAL))
 
 
 def _scene(rng: np.random.Generator) -> Array:
-    """A blur of muted colours, unrelated to who stands in front of it."""
+    """Return a background of blurred, muted colours, unrelated to who stands in front of it."""
     patches = rng.uniform(80, 175) + rng.normal(0, 12, 3) + rng.normal(0, 30, (6, 3, 1)) + rng.normal(0, 8, (6, 3, 3))
     return cv2.resize(patches.clip(0, 255).astype(np.uint8), (_WIDTH, _HEIGHT), interpolation=cv2.INTER_CUBIC)
 
 
 def _draw_figure(picture: Array, looks: np.random.Generator, pose: np.random.Generator, uniform: float) -> Array:
+    """Draw a person into `picture`, and return the landmarks."""
     shirt, trousers, stripes = ((1 - uniform) * looks.integers(256, size=(3, 3)) + uniform * _TEAM).tolist()
     skin = (np.array([235, 190, 160]) * looks.uniform(0.35, 1)).tolist()
     half, striped = int(looks.integers(13, 18)), looks.random() < 0.3

@@ -18,6 +18,7 @@ from onecard.messages import UserError, notice_once
 
 IMPORTED = "one of the authors' files"
 _reading = partial(holding, remedy="Remove it, and fetch or prepare it again.")
+_pickled = lru_cache(maxsize=2)(load_inertly)  # a clip's frames come one after another
 _PARTS = [field.name for field in fields(Detections)]
 
 
@@ -34,12 +35,13 @@ class Store:
 
     @staticmethod
     def below(tree: Tree) -> Path:
-        """proposals/ in the root, or in the data set's own folder if the root is too high."""
+        """Return the outermost proposals/ folder in the tree, or else one in its root."""
         return tree.root / min(
             (each for each in tree.folders if f"/{each}".endswith("/proposals/")), key=len, default="proposals"
         )
 
     def file_of(self, video: Video) -> Path | None:
+        """Return a video's file, or None if it has none."""
         places = (video.name, ".safetensors"), (video.name, ".pth"), (f"videos/{video.name}", ".pth")
         names = (stem + each for stem, suffix in places for each in (suffix, suffix.upper()))
         path = next((self.folder / name for name in names if (self.folder / name).is_file()), None)
@@ -118,18 +120,13 @@ class ProposalArchive:
 
 
 def from_box_list(record: Mapping[str, Any]) -> Detections:
-    """From the attributes of maskrcnn-benchmark's BoxList."""
+    """Return the detections in the attributes of maskrcnn-benchmark's BoxList."""
     extra, boxes = record["extra_fields"], record["bbox"].numpy().reshape(-1, 4)
     scores = extra["scores" if "scores" in extra else "objectness"].numpy().reshape(len(boxes))
     if record["mode"] != "xyxy" or not (np.abs(boxes) <= 4 * max(record["size"])).all():
         raise ValueError("its boxes are not corners within the frame")
     masks = extra["mask"].numpy().reshape(len(boxes), MASK_SIDE, MASK_SIDE)
     return Detections(boxes, scores, masks, np.array(record["size"]))
-
-
-@lru_cache(maxsize=2)  # a clip's frames come one after another
-def _pickled(path: Path) -> Any:
-    return load_inertly(path)
 
 
 @lru_cache(maxsize=2)
