@@ -66,6 +66,7 @@ MOST_PIXELS = 160_000_000
 # Pillow warns from half of that, though cameras go beyond it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 _SWAPPING = 5, 6, 7, 8  # the EXIF orientations that exchange height and width
+_PNG_TAIL = 2**17  # bytes. EXIF tags take at most half of that.
 DARK_BITS = 4  # with so many of its bits unused, an image is nearly black
 
 
@@ -128,7 +129,11 @@ def orientation_of(path: ImageFile) -> int:
 
 
 def _orientation(image: Image.Image) -> int:
-    if "exif" in image.info or image.format == "TIFF":  # asking a PNG for more would decode the whole file
+    if image.format == "PNG" and (file := getattr(image, "fp", None)):  # its tags may also follow its pixels
+        file.seek(max(0, file.seek(0, io.SEEK_END) - _PNG_TAIL))
+        if b"eXIf" in file.read():
+            image.load()
+    if "exif" in image.info or image.format == "TIFF":  # asking any other PNG would decode it for nothing
         with warnings.catch_warnings(action="ignore"), suppress(Exception):  # as viewers do, with a tag that is broken
             return tag if 1 < (tag := int(image.getexif()[ExifTags.Base.Orientation])) <= 8 else 1
     return 1

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
 from onecard.data.files import read_text
-from onecard.data.images import denormalise, image_size, normalise, read_rgb, write_image
+from onecard.data.images import denormalise, image_size, normalise, read_rgb, turned_like, write_image
 from onecard.data.matting.scene import Files
 from onecard.data.reid.listed import find_listed
 from onecard.data.segmentation.class_list import read_class_list
@@ -69,6 +69,17 @@ def test_every_mode_reads_as_the_same_rgb(mode):
     path = Path("image.tif" if mode == "CMYK" else "image.png")
     image.save(path)
     np.testing.assert_array_equal(read_rgb(path), np.dstack([GREY] * 3))
+
+
+def test_a_png_s_exif_turn_counts_although_it_follows_the_pixels():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(GREY).save("before.png", exif=exif)
+    data = Path("before.png").read_bytes()
+    start, stop = data.index(b"eXIf") - 4, data.index(b"IDAT") - 4
+    Path("after.png").write_bytes(data[:start] + data[stop:-12] + data[start:stop] + data[-12:])
+    assert image_size(after := Path("after.png")) == read_rgb(after).shape[:2] == GREY.shape[::-1]
+    assert np.array_equal(turned_like(after, GREY, Path("labels.npy")), read_rgb(after)[..., 0])
 
 
 def test_exif_rotation_is_applied():
