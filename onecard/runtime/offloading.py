@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onecard.capture.specs import dense, spec_of
 from onecard.device.measuring import wait_for
 from onecard.messages import notice_once
 from onecard.planner.allocator import allocated
@@ -89,12 +90,12 @@ class OffloadBufferPool:
         """Return a place for a tensor, in the same layout. The pool grows if no gap holds it."""
         size = allocated(tensor.nbytes)
         self._merge_gaps()
-        if not any(stop - start >= size for _, start, stop in self._gaps):
+        place = next((place for place, (_, start, stop) in enumerate(self._gaps) if stop - start >= size), -1)
+        if place < 0:  # so it goes into the new gap, which comes last
             self._grow(max(size, allocated(min(self.size // _GROWTH, (self.limit - self.size) // 2))))
-        place = next(place for place, (_, start, stop) in enumerate(self._gaps) if stop - start >= size)
         buffer, start, stop = self._gaps[place]
         self._gaps[place] = buffer, start + size, stop
-        strides = torch.empty_like(tensor, device="meta").stride()  # the same order, so one plain copy does it
+        strides = dense(spec_of(tensor)).stride  # the same order, so one plain copy does it
         result = self.buffers[buffer][start : start + size].view(tensor.dtype).as_strided(tensor.shape, strides)
         weakref.finalize(result, self._returned.append, (buffer, start, start + size)).atexit = False
         return result

@@ -35,6 +35,7 @@ from onecard.planner.eager import Offloading
 from onecard.runtime.offloading import Offloader, Transfer
 
 _BETWEEN_LOOKS = 1 / 128  # of the room, in saved bytes. Asking the allocator takes as long as launching a kernel.
+_OF_WHAT_IS_LEFT = 1 / 8  # below the limit. So much may be saved between looks, while no copy waits to be started.
 _GAPS = 2  # for the largest tensor, that must be free: for an operation's result, and for its workspace or a sum
 
 
@@ -157,9 +158,15 @@ class SavedTensors:
         with LOCK:
             while self._excess > 0 and self._start_to_leave():
                 pass
-            self.free(self._level() - self._limit)
-            self._until_a_look = self._between_looks
+            self._keep_within_limit(is_copying=self._excess > 0)
             self._gaps()
+
+    def _keep_within_limit(self, is_copying: bool) -> int:
+        """Make room if the card is beyond its limit, and choose when to look again. Return the bytes left below it."""
+        if (left := self._limit - self._level()) < 0:
+            self.free(-left)
+        self._until_a_look = max(self._between_looks, 0 if is_copying else int(_OF_WHAT_IS_LEFT * left))
+        return left
 
     def _gaps(self) -> list[Tensor]:
         """Take the gaps that the next operations may need, and free saved tensors until the allocator has them.
@@ -207,21 +214,22 @@ class SavedTensors:
                     self._waiting[memory] = None
             self._until_a_look -= tensor.numel() * tensor.itemsize
             if self._until_a_look < 0:
-                self.free(self._level() - self._limit)  # the weights' gradients may outgrow what backward frees
-                self._fetch_ahead()
+                # The weights' gradients may outgrow what backward frees.
+                self._fetch_ahead(self._keep_within_limit(is_copying=bool(self._away)) - self._slack)
         return tensor if original is None or original.data is None else original.data
 
-    def _fetch_ahead(self) -> None:
-        """Start the copies back that there is room for. What left last is needed first."""
-        gaps, self._until_a_look = self._gaps(), self._between_looks
-        room = self._limit - self._slack - self._level() + sum(map(len, gaps))
+    def _fetch_ahead(self, room: int) -> None:
+        """Start the copies back that fit so many bytes. What left last is needed first."""
+        limit, gaps = self._limit, self._gaps()  # which are held meanwhile, so that no copy lands in them
+        room -= limit - self._limit
         with suppress(torch.OutOfMemoryError):  # no other gap holds it yet
             while self._away:
                 latest, _ = self._away.popitem()
                 self._away[latest] = None
                 if (room := room - latest.size) < 0:
-                    return
+                    break
                 self._fetch(latest)
+        del gaps
 
     def free(self, size: int) -> None:
         """Give the card back so many bytes, as far as there are saved tensors that can go."""
