@@ -34,7 +34,6 @@ from onecard.trainer.logbook import Logbook
 from onecard.trainer.plan import RunPlan
 from onecard.trainer.planning import plan_run, require_room
 from onecard.trainer.progress import Progress, metrics_in_words
-from onecard.trainer.report import describe
 from onecard.trainer.run_folder import BEST, LAST, claimed, kept_table, write_config, write_table
 from onecard.trainer.run_state import RunState
 from onecard.trainer.setup import Setup, read_config, set_up
@@ -130,7 +129,7 @@ def fit_in_memory(
     precision = choose_precision(config.memory.precision, device, world)
     plan = plan_run(setup, precision, device, world)
     require_room(plan, config.memory.card, device, world)
-    log.info(describe(plan))
+    log.info(plan.describe())
     cap_allocator(device, plan.budget.reserved)
     savings = world.together(checked, plan.savings, setup, precision, device)
 

@@ -15,7 +15,6 @@ from onecard.messages import gib
 from onecard.step.optimizers import weight_bytes
 from onecard.trainer.device import peak_memory
 from onecard.trainer.planning import plan_run, require_room
-from onecard.trainer.report import describe
 from onecard.trainer.setup import prepare
 from onecard.trainer.step import Step
 from onecard.trainer.world import World
@@ -26,7 +25,7 @@ def main(config: str, *overrides: str) -> None:
     model, batch = setup.build_model(initialise=False), random_batch(setup.task)
     plan = plan_run(setup, precision, CPU, World())
     require_room(plan, setup.config.memory.card, CPU, World())
-    print(describe(plan), flush=True)
+    print(plan.describe(), flush=True)
 
     before = psutil.Process().memory_info().rss - weight_bytes(model)  # the count includes the weights
     began = time.perf_counter()

@@ -21,8 +21,8 @@ from onecard.models.numerics import at_least_fp32
 from onecard.step.guest import FOR_THE_OPTIMISER
 from onecard.step.rehearsal import end_forward_pass
 from onecard.step.replicas import by_replica
-from onecard.trainer.plan import RunPlan, make_plan
-from onecard.trainer.planning import budget_for
+from onecard.trainer.plan import RunPlan
+from onecard.trainer.planning import RunPlanner, budget_for
 from onecard.trainer.setup import Setup, prepare
 from onecard.trainer.task.base import Sample, Task
 from onecard.trainer.task.types import Inputs, Totals
@@ -136,7 +136,7 @@ def plan_call(
     )
     card, budget = card_for(memory.card, device), budget_for(memory, device, World())
     try:
-        return make_plan(workload, memory, precision, budget, card, device, is_elsewhere, explain)
+        return RunPlanner(workload, memory, precision, budget, card, device, is_elsewhere).plan(explain)
     except (RuntimeError, ValueError, TypeError, AssertionError, IndexError) as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         raise UserError(

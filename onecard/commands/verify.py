@@ -20,9 +20,7 @@ from onecard.step.wrapping import attach
 from onecard.trainer.batches import cutter_for
 from onecard.trainer.device import open_device, planned_precision
 from onecard.trainer.planning import plan_run
-from onecard.trainer.report import as_json, describe
 from onecard.trainer.setup import Setup
-from onecard.trainer.world import World
 
 _SAMPLES = 5  # in a replica of a network's check, so that its chunks differ in size
 Outcome = tuple[dict[str, Any], Result, Result, Result]  # the plan; the plain step, ours, and accumulation
@@ -38,7 +36,7 @@ def run(args: Namespace) -> dict[str, Any]:
     The result has the key `problems` if the planned step differs or the loss is wrongly normalised.
     """
     setup = setup_for(source_of(args), args.overrides)
-    device = open_device(setup.config.device, World())
+    device = open_device(setup.config.device)
     precision = planned_precision(setup.config.memory, device)
     compare = _of_a_network if isinstance(setup.task, NetworkTask) else _of_a_run
     plan, plain, ours, accumulated = compare(setup, precision, device)
@@ -63,14 +61,14 @@ def run(args: Namespace) -> dict[str, Any]:
 
 def _of_a_run(setup: Setup, precision: Precision, device: torch.device) -> Outcome:
     """Plan a config's run, and take the three steps that are compared."""
-    plan = plan_run(setup, precision, device, World())
-    log.info(describe(plan))
+    plan = plan_run(setup, precision, device)
+    log.info(plan.describe())
     comparison = Comparison(small := small_in_float64(setup), device)
     sizes = cutter_for(small.task).replica_sizes(small.config.batch.size)
     log.info(f"Checking in float64 on small inputs, as replicas of {sizes}.")
     savings = comparison.scaled_down(plan.savings, precision)
     plain, ours, accumulated = map(comparison.result, (KeyedPlain(), Planned(savings), _KeyedAccumulation(2)))
-    return as_json(plan), plain, ours, accumulated
+    return plan.as_json(), plain, ours, accumulated
 
 
 def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> Outcome:
@@ -80,7 +78,7 @@ def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> O
     """
     assert isinstance(setup.task, NetworkTask)
     config, network, plan = setup.config, setup.task.network, plan_call(setup, precision, device)
-    log.info(describe(plan, for_a_task=False))
+    log.info(plan.describe(for_a_task=False))
     replicas = min(config.batch.replicas, 2)
     samples = min(-(-config.batch.size // config.batch.replicas), _SAMPLES)
     inputs = network.inputs(replicas * samples, torch.float64, device)
@@ -91,7 +89,7 @@ def _of_a_network(setup: Setup, precision: Precision, device: torch.device) -> O
     guest = Guest(config.memory, replicas, forced=strategy or EVERY_SAVING)
     plain, ours, accumulating = (perturb_weights(network.build()).to(device) for _ in range(3))
     return (
-        as_json(plan),
+        plan.as_json(),
         step_of(plain, inputs, replicas, as_replicas=True),
         step_of(attach(ours, guest), inputs),
         step_of(accumulating, inputs, 2 * replicas if samples > 3 else replicas),

@@ -16,10 +16,10 @@ from onecard.device.reserving import start_cublas, use_expandable_segments
 from onecard.messages import UserError, require
 from onecard.step.settings import MemoryConfig
 from onecard.trainer.wheels import notice_idle_amd_card, require_kernels_for, require_no_idle_card
-from onecard.trainer.world import World
+from onecard.trainer.world import SINGLE_PROCESS, World
 
 
-def open_device(setting: str, world: World, cudnn_benchmark: bool = False) -> torch.device:
+def open_device(setting: str, world: World = SINGLE_PROCESS, cudnn_benchmark: bool = False) -> torch.device:
     """Return the device that `device=` means for this process: checked, made current, and capped at what is free."""
     require(re.fullmatch(r"auto|cpu|cuda(:\d+)?", setting) is not None, "device", setting, "auto, cpu, cuda or cuda:N")
     if setting == "cpu":
@@ -59,7 +59,7 @@ def planned_precision(memory: MemoryConfig, device: torch.device) -> Precision:
     """Resolve `memory.precision` for a command that only plans. A named card has its own."""
     if card := named_card(memory.card):
         return card.precision if memory.precision == "auto" else Precision(memory.precision)
-    return choose_precision(memory.precision, device, World())
+    return choose_precision(memory.precision, device, SINGLE_PROCESS)
 
 
 @contextmanager

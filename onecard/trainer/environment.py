@@ -15,7 +15,6 @@ import torch
 from onecard import __version__
 from onecard.trainer.device import device_name
 from onecard.trainer.plan import RunPlan
-from onecard.trainer.report import as_json
 from onecard.trainer.world import World
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "opencv-python-headless", "scipy")
@@ -41,6 +40,6 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 def record_environment(folder: Path, step: int, device: torch.device, world: World, plan: RunPlan) -> None:
     """Add a line to the run's environment.jsonl, with its plan and the step that it starts from."""
-    entry = environment(device) | {"step": step, "processes": world.size, "plan": as_json(plan)}
+    entry = environment(device) | {"step": step, "processes": world.size, "plan": plan.as_json()}
     with (folder / "environment.jsonl").open("a", encoding="utf-8") as file:
         file.write(json.dumps(entry) + "\n")

@@ -11,7 +11,6 @@ from onecard.device.measuring import wait_for
 from onecard.messages import gib, log, notice
 from onecard.trainer.device import device_name, peak_memory
 from onecard.trainer.plan import RunPlan
-from onecard.trainer.report import card_in_words
 
 NAMES = ("step_seconds", "data_seconds", "peak_memory_bytes")
 _COMPARED_AFTER = 5  # steps
@@ -53,7 +52,7 @@ class Gauges:
         if self.device.type == "cuda":
             reserved = gib(torch.cuda.max_memory_reserved(self.device))
             memory = f"{peak} allocated (planned: {gib(counted)}), {reserved} reserved (planned: {gib(plan.reserved)})"
-        planned = f"{plan.seconds / self.processes:.2g} s on {card_in_words(plan)}"
+        planned = f"{plan.seconds / self.processes:.2g} s on {plan.card_in_words()}"
         log.info(f"Measured on {device_name(self.device)}: {step:.3g} s a step (planned: {planned}), {memory}.")
         if len(readings) > 1 and wait > max(_LONG_WAIT * step, 0.1):
             notice(f"Each step also waits {wait:.2g} s for its data. Raise data.workers.")

@@ -1,36 +1,26 @@
-"""Planning a whole run: the driver chooses each update's way, and this adds the optimisers and validation to that."""
+"""A run's plan: its figures, and those in words and as JSON."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
 
-import torch
-
-from onecard.capture.specs import CPU
-from onecard.device.cards import TYPICAL, Card
+from onecard.device.cards import CARDS, Card
 from onecard.device.precision import Precision
-from onecard.messages import UserError, gib
-from onecard.planner.allocator import allocated, most_of
-from onecard.planner.budget import Budget, Idle
-from onecard.planner.counter import Count
-from onecard.planner.work import Work, total
-from onecard.step.blocks import named_blocks
-from onecard.step.driver import Driver
+from onecard.messages import gib, some
+from onecard.planner.budget import Budget
+from onecard.planner.report import layers_in_words, row, savings_of
+from onecard.planner.work import Work
 from onecard.step.estimates import Estimate
-from onecard.step.explanations import Trace, tiled_layers
-from onecard.step.fusing import Fusing
-from onecard.step.layout import lay_out, wants_channels_last
-from onecard.step.listing import listing_of
-from onecard.step.optimizers import count_optimizers, state_of, weight_bytes
-from onecard.step.rehearsal import Rehearsal
-from onecard.step.settings import MemoryConfig
-from onecard.trainer.inference import Inference
 from onecard.trainer.savings import Savings
-from onecard.trainer.workload import Workload
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    """Sizes are in bytes. Work, seconds and `moved` are those of a whole step on one device."""
+    """How a run fits. Sizes are in bytes. Work, seconds and `moved` are those of a whole step on one device."""
 
     precision: Precision
     card: Card
@@ -56,188 +46,143 @@ class RunPlan:
 
     @property
     def fits(self) -> bool:
-        """Whether training and validation are both within the budget."""
+        """Return whether training and validation are both within the budget."""
         return self.budget.holds(max(self.train_peak, self.validation.peak), self.reserved)
 
     @property
     def flops_ratio(self) -> float:
-        """The arithmetic, over the plain step's."""
+        """Return the arithmetic, divided by the plain step's."""
         return self.work.flops / self.baseline.flops if self.baseline.flops else 1.0
 
     @property
     def baseline_seconds(self) -> float:
-        """The plain step's estimated time, with unlimited memory."""
+        """Return the plain step's estimated time, with unlimited memory."""
         return self.card.rates.seconds(self.baseline)
 
     @property
     def time_ratio(self) -> float:
-        """The estimated time, over the plain step's."""
+        """Return the estimated time, divided by the plain step's."""
         return self.seconds / self.baseline_seconds
 
+    def as_json(self) -> dict[str, Any]:
+        """Return the keys of `plan --json`."""
+        return {
+            "fits": self.fits,
+            "precision": self.precision.name,
+            "budget_bytes": self.budget.card,
+            "reserved_budget_bytes": self.budget.reserved,
+            "train_peak_bytes": self.train_peak,
+            "val_peak_bytes": self.validation.peak,
+            "reserved_bytes": self.reserved,
+            "host_bytes": self.host,
+            "moved_bytes": self.moved,
+            "parameters": self.parameters,
+            "flops": round(self.work.flops),
+            "flops_ratio": self.flops_ratio,
+            "traffic_bytes": round(self.work.traffic),
+            "launches": round(self.work.launches),
+            "baseline_launches": round(self.baseline.launches),
+            "card": self.card.name,
+            "recording_seconds": self.card.rates.recording,
+            "estimated_step_seconds": self.seconds,
+            "baseline_step_seconds": self.baseline_seconds,
+            "time_ratio": self.time_ratio,
+            "step": "scheduled" if self.savings.schedules else "eager",
+            "refusal": None if self.fits else self.remedy(),
+            "channels_last": self.savings.channels_last,
+            "fused": any(each and each.fused for each in self.savings.schedules),
+            "tiles": max((math.prod(each.grid) for each in self.savings.schedules if each), default=1),
+            "tiled_layers": list(self.tiled),
+        }
 
-def make_plan(
-    workload: Workload,
-    memory: MemoryConfig,
-    precision: Precision,
-    budget: Budget,
-    card: Card = TYPICAL,
-    device: torch.device = CPU,
-    is_elsewhere: bool = False,
-    explain: bool = False,
-) -> RunPlan:
-    """Return the quickest plan that fits, or else the one that comes nearest.
+    def describe(self, for_a_task: bool = True) -> str:
+        """Return the plan as a table. Without `for_a_task` it is that of a wrapped network."""
+        if self.budget.card is None:
+            verdict = "the least memory"
+        else:
+            verdict = f"{'fits' if self.fits else 'does NOT fit'} a tensor budget of {gib(self.budget.card)}"
+        checked = self.validation
+        cuts = ""
+        if strategy := checked.strategy:
+            cuts += f", in {math.prod(strategy.grid)} tiles" if strategy.grid else ""
+            cuts += f", {strategy.chunk} at a time" if strategy.chunk else ""
+            cuts += f", with {gib(checked.pool)} offloaded" if checked.pool else ""
+        allowed = f" of {gib(self.budget.reserved)}" if self.budget.reserved is not None else ""
+        pace = f"{self.seconds:.2g} s a step on {self.card_in_words()}"
+        rest = self.train_peak - self.weights - self.state - self.gradients
+        rows = {
+            "training peak": gib(self.train_peak),
+            "  weights": f"{gib(self.weights)}, for {self.parameters:,} parameters",
+            "  gradients": gib(self.gradients),
+            "  optimiser state" if for_a_task else "  left free": gib(self.state)
+            + ", for inputs, outputs, the loss and the optimiser" * (not for_a_task),
+            "  activations": f"{gib(rest)}, with inputs and temporaries",
+            "validation peak": gib(checked.peak) + cuts,
+            "reserved": f"{gib(self.reserved)}{allowed}, with workspace and the allocator's waste (simulated)",
+            "offloaded in RAM": f"{gib(self.host)}, with {gib(self.moved)} copied in a step",
+            "arithmetic": f"{self.work.flops / 1e12:.2f} TFLOP a step, {self.flops_ratio:.2f} times the plain step",
+            "estimated time": f"{pace}, {self.time_ratio:.2f} times the plain step",
+            "savings": "; ".join(_savings(self.savings, for_a_task)) or "none are needed",
+        }
+        if self.tiled:
+            rows["in tiles"] = layers_in_words(self.tiled)
+        if not for_a_task:
+            del rows["validation peak"]
+        if not self.host:
+            del rows["offloaded in RAM"]
+        if self.savings.schedules:
+            rows["  activations"] = "the rest"
+        lines = [f"Plan in {self.precision.name}: {verdict} (counted, not measured)"]
+        lines += [row(name, text) for name, text in rows.items()]
+        return "\n".join(lines if self.fits else [*lines, f"  {self.remedy(for_a_task)}"])
 
-    Args:
-        is_elsewhere: The run will be on `card`, and not on this machine.
-        explain: Fill in the plan's `listing`.
-    """
-    model = workload.model.to(device, precision.dtype)
-    channels_last = wants_channels_last(memory.channels_last, model, precision, card.precision.is_half)
-    if channels_last:
-        lay_out(model, channels_last=True)
-    arguments = workload, memory, precision, budget, card, device, is_elsewhere
-    try:
-        return _RunPlanner(*arguments).plan(channels_last, explain)
-    except (RuntimeError, ValueError):  # a `view` may need channels first. Any other fault recurs.
-        if not channels_last or memory.channels_last != "auto":
-            raise
-    lay_out(model, channels_last=False)
-    return _RunPlanner(*arguments).plan(False, explain)
+    def card_in_words(self) -> str:
+        """Return the name of the card that the times are for."""
+        if self.card.is_assumed:
+            return "a card like the rtx3060"
+        return f"the {self.card.name}" if self.card.name in CARDS else f"this {self.card.name}"
+
+    def breakdown(self) -> list[str]:
+        """Return lines that say which blocks hold the activations."""
+        groups: dict[str, int] = defaultdict(int)
+        for name, size in self.by_block.items():
+            groups[re.sub(r"\.(block)?\d+$", "", name)] += size  # layer2.0 to layer2.15 go together as layer2
+        heading = ["  one sample's activations by block, before any saving:"] if groups else []
+        return heading + [f"    {name:<34}{size / 2**20:7.1f} MiB" for name, size in groups.items()]
+
+    def remedy(self, for_a_task: bool = True) -> str:
+        """Return advice for a plan that does not fit."""
+        exact = ["a larger memory.card"]
+        if not self.precision.is_half:
+            exact.append("memory.precision=bf16 or fp16" if for_a_task else "torch.autocast")
+        if not self.budget.holds(self.train_peak, self.train_reserved):
+            part, departure = "Training", "a smaller data.crop or batch.size" if for_a_task else "a smaller batch"
+            tensors, reserved = self.train_peak, self.train_reserved
+            exact.append(f"more RAM for offloading than the {gib(self.budget.host)} that memory.host allows")
+            exact.append("leaving the other memory.* keys at their defaults")
+        else:
+            part, departure = "Validation", "data.resize"
+            tensors, reserved = self.validation.peak, self.validation.reserved.total
+        needed = f"{gib(tensors)}, and {gib(reserved)} with workspace and waste"
+        why = f" {self.bottleneck}" if self.bottleneck and part == "Training" else ""
+        return f"{part} needs {needed}.{why} Try {', or '.join(exact)}; or {departure}, which changes the result."
 
 
-@dataclass
-class _RunPlanner:
-    workload: Workload
-    memory: MemoryConfig
-    precision: Precision
-    budget: Budget
-    card: Card
-    device: torch.device
-    is_elsewhere: bool
-
-    def __post_init__(self) -> None:
-        workload, model = self.workload, self.workload.model
-        model.zero_grad()
-        self.fusing = Fusing.allowed_by(self.memory, self.device, self.card if self.is_elsewhere else None)
-        blocks, self.updates = named_blocks(model, self.memory.recompute), workload.updates(model)
-        self.blocks = () if self.memory.step == "eager" else tuple(blocks)
-        optimizers = [each.optimizer for each in self.updates]
-        self.weights, (self.state, self.stepping) = weight_bytes(model), count_optimizers(optimizers)
-        if workload.reserve is not None:  # the optimiser is not ours to count or to move
-            self.state, self.stepping, optimizers = workload.reserve, Count(work=self.stepping.work), []
-        states, device = list(map(state_of, optimizers)), next(model.parameters()).device
-        movable = sum(each.movable(device) for each in states)
-        # What a step needs if the state is offloaded. Otherwise a plan has room for state and gradients anyway.
-        self.in_pieces = self.stepping.peak - movable + max((each.in_flight(device) for each in states), default=0)
-        self.budget = self.budget._replace(
-            fixed=self.weights + self.state,
-            floor=self.weights + self.in_pieces,
-            idle=Idle(movable, 2 * movable / self.card.rates.link / workload.groups),
-        )
-
-    def plan(self, channels_last: bool, explain: bool) -> RunPlan:
-        workload, memory, budget, rates, stepping = (
-            self.workload,
-            self.memory,
-            self.budget,
-            self.card.rates,
-            self.stepping,
-        )
-        rehearsals = self._rehearse(memory.rewrites)
-        was_fused, step_seconds = self.fusing.is_on, sum(rates.seconds(each.eager.work) for each in rehearsals)
-        here = None if self.is_elsewhere else self.device
-        self.fusing.grant(
-            (each.pending.graph for each in rehearsals), step_seconds * workload.groups * workload.steps, here
-        )
-        if was_fused != self.fusing.is_on and any(each.earlier_plans for each in rehearsals):
-            rehearsals = self._rehearse(memory.rewrites)
-        chosen = self._choose(rehearsals)
-        host = max(each.pool for each in chosen) + (offloaded := max(each.idle for each in chosen))
-        if offloaded:
-            stepping = Count(self.in_pieces, stepping.work, [("step", self.in_pieces)])
-        if host > budget.host and memory.offload == "all":
-            raise UserError(
-                f"memory.offload=all needs more than the {gib(budget.host)} that memory.host allows. Change one."
-            )
-
-        is_rewritten = workload.task.apply_rewrites(workload.model, memory.rewrites)
-        plain = self._rehearse(rewrites=False) if is_rewritten else rehearsals
-        baseline, validation = total([each.eager.work for each in plain]) * workload.groups, self._validation(offloaded)
-        peak = max(self.weights + stepping.peak, *(each.peak for each in chosen))
-        needs = [stepping.reserved(self.weights), *(each.reserved for each in chosen)]
-        reserved, schedules = max(each.total for each in needs), tuple(each.strategy for each in chosen)
-        budget = budget._replace(fixed=self.weights, floor=0, idle=Idle())  # a run counts the state as it is
-        savings = Savings(
-            is_rewritten,
-            channels_last,
-            self.blocks,
-            schedules if any(schedules) else (),
-            self.fusing.granted,
-            budget._replace(
-                card=max(peak, budget.card or 0),
-                reserved=budget.reserved and max(reserved, budget.reserved),
-                floor=peak,
-            ),
-            most_of([*needs, validation.reserved]),
-            rates,
-            tuple(each.offloading for each in chosen),
-        )
-        traces = [trace for each in chosen for trace in each.traces]
-        return RunPlan(
-            self.precision,
-            self.card,
-            savings,
-            budget,
-            weights=self.weights,
-            state=self.state,
-            gradients=max(sum(allocated(p.nbytes) for p in u.parameters if p.requires_grad) for u in self.updates),
-            train_peak=peak,
-            train_reserved=reserved,
-            reserved=max(reserved, validation.reserved.total),
-            validation=validation,
-            host=host,
-            moved=round(sum(each.moved for each in chosen)),
-            parameters=sum(parameter.numel() for parameter in workload.model.parameters()),
-            work=total([stepping.work, *(each.work for each in chosen)]),
-            seconds=sum(each.seconds for each in chosen)
-            + rates.seconds(baseline + stepping.work)
-            - rates.seconds(baseline),
-            baseline=baseline + stepping.work,
-            by_block={
-                name: sum(each.by_block.get(name, 0) for each in plain) // sum(workload.group)
-                for each in plain
-                for name in each.by_block
-            },
-            bottleneck=max(chosen, key=lambda each: each.peak).bottleneck,
-            tiled=tuple(tiled_layers(*traces)),
-            listing=listing_of(traces or [Trace.of(each.pending, None) for each in rehearsals]) if explain else "",
-        )
-
-    def _driver(self, budget: Budget | None = None) -> Driver:
-        workload, budget = self.workload, budget or self.budget
-        kind = {"spans_replicas": workload.span is not None, "is_guest": workload.reserve is not None}
-        return Driver(self.device, self.memory, budget, self.card.rates, self.fusing, **kind)  # type: ignore[arg-type]
-
-    def _rehearse(self, rewrites: bool) -> list[Rehearsal]:
-        self.workload.task.apply_rewrites(self.workload.model, rewrites)
-        return [self.workload.rehearse(each, self._driver(), self.precision, self.blocks) for each in self.updates]
-
-    def _choose(self, rehearsals: Sequence[Rehearsal]) -> list[Estimate]:
-        chosen = list(map(self._driver().choose, rehearsals))
-        if self.budget.card is not None or len(chosen) == 1:
-            return chosen
-        # When the least memory is asked for, no update gains by needing less than another.
-        floor = max(self.budget.floor, *(each.peak for each in chosen))
-        roomier = map(self._driver(self.budget._replace(card=floor, floor=floor)).choose, rehearsals)
-        return [
-            min(pair, key=lambda each: (each.peak > floor, each.seconds)) for pair in zip(chosen, roomier, strict=True)
-        ]
-
-    def _validation(self, offloaded: int) -> Estimate:
-        workload, budget = self.workload, self.budget
-        budget = Budget(budget.card, budget.host - offloaded, budget.reserved, budget.fixed - offloaded)
-        if workload.eval_inputs is None:
-            return Estimate(None, budget.fixed, Count().reserved(budget.fixed), Work(), 0)
-        workload.task.apply_rewrites(workload.model, self.memory.rewrites)
-        inference = Inference(workload.model, workload.task.infer, self.precision, self.memory, budget, self.card.rates)
-        return inference.estimate(workload.eval_inputs)
+def _savings(savings: Savings, for_a_task: bool) -> Iterator[str]:
+    if savings.rewrites and for_a_task:
+        yield "the model's exact rewrites"
+    if savings.channels_last:
+        yield "channels last"
+    if for_a_task and not savings.schedules:
+        yield "replicas in turn"
+    if savings.recompute:
+        yield f"recomputing {some(list(savings.recompute))}"
+    schedules = [
+        ", ".join(savings_of(strategy)) if strategy else "eager" + ", offloading saved tensors" * bool(offloading)
+        for strategy, offloading in zip_longest(savings.schedules, savings.offloading)
+        if savings.schedules or any(savings.offloading)
+    ]
+    if len(set(schedules)) > 1:
+        yield from (f"update {number} {each}" for number, each in enumerate(schedules, start=1))
+    else:
+        yield from schedules[:1]

@@ -4,7 +4,9 @@ It has a task and a network of its own, so the run's objects see nothing of the 
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,3 +90,22 @@ def workload_of(setup: Setup, processes: int = 1) -> Workload:
         span=span,
         eval_inputs=task.eval_inputs() if task.config.train.validate else None,
     )
+
+
+def length_of(task: Task[Any]) -> tuple[int | None, float | None]:
+    """Return the most steps that a run takes, and the images in all its validations. Either is None if unknown.
+
+    They are for the data at hand, or else for the benchmark's.
+    """
+    config, train = task.config, task.config.train
+    samples, images = task.published_counts() or (0, None)
+    if config.data.is_sample or task.has_a_dataset() or config.data.folder.is_dir():
+        with suppress(UserError):  # which training will report. A plan needs no data.
+            samples, images = len(task.train_set()), task.validated_images()
+    if not samples:
+        return train.max_steps, None
+    per_epoch = len(cutter_for(task).batch_sizes(int(min(samples, config.data.limit or samples))))
+    images = min(images, config.data.val_limit or images) if images and train.validate else None
+    steps = min(train.epochs * per_epoch, train.max_steps or sys.maxsize)
+    validations = -(-steps // (train.val_every_steps or train.val_every * per_epoch))
+    return steps, images and validations * images

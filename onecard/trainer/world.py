@@ -109,3 +109,6 @@ class World:
         """Overwrite each tensor with the main process's."""
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.detach(), src=0)
+
+
+SINGLE_PROCESS = World()

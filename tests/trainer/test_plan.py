@@ -14,7 +14,7 @@ from onecard.planner.budget import Budget
 from onecard.planner.counter import Counter
 from onecard.runtime.state import device_state
 from onecard.step.optimizers import state_of, weight_bytes
-from onecard.trainer.plan import make_plan
+from onecard.trainer.planning import RunPlanner
 from onecard.trainer.setup import prepare
 from onecard.trainer.step import Step
 from onecard.trainer.task.types import map_tensors
@@ -29,7 +29,7 @@ LARGER = ("model.width=32", "data.crop=[32,32]", "memory.precision=fp32")
 
 def plan_for(budget, *overrides, precision="fp32"):
     setup = prepare(str(CONFIG), [*LARGER, *overrides], "plan")
-    return make_plan(workload_of(setup), setup.config.memory, Precision(precision), Budget(budget, GIB))
+    return RunPlanner(workload_of(setup), setup.config.memory, Precision(precision), Budget(budget, GIB)).plan()
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ SCHEDULES = {
 
 def scheduled_plan(card, host, *overrides):
     setup = prepare(str(CONFIG), [*LARGER, "batch.size=12", *overrides], "plan")
-    return setup.task, make_plan(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(card, host))
+    return setup.task, RunPlanner(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(card, host)).plan()
 
 
 @pytest.mark.parametrize("card", [GIB, None])
@@ -150,7 +150,9 @@ def test_a_run_fits_a_card_that_has_no_room_for_its_optimiser_s_state(monkeypatc
     workload = workload_of(setup)
     workload.model.spare = torch.nn.ParameterList(torch.zeros(2**14) for _ in range(64))
     card = int(2.5 * weight_bytes(workload.model))
-    plans = [make_plan(workload, setup.config.memory, Precision("fp32"), Budget(card, host)) for host in (GIB, 0)]
+    plans = [
+        RunPlanner(workload, setup.config.memory, Precision("fp32"), Budget(card, host)).plan() for host in (GIB, 0)
+    ]
     assert [(each.fits, each.host) for each in plans] == [(True, plans[0].state), (False, 0)]
     assert plans[0].weights < plans[0].validation.peak < plans[0].state
 
@@ -194,7 +196,8 @@ def test_a_ragged_input_and_two_updates_are_scheduled_too():
     Path("ragged.yaml").write_text(f"base: {CONFIG.as_posix()}\ntask: tests.standin:Adversarial\n")
     setup = prepare("ragged.yaml", LARGER, "plan")
     eager, least = (
-        make_plan(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(card, GIB)) for card in (GIB, None)
+        RunPlanner(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(card, GIB)).plan()
+        for card in (GIB, None)
     )
     assert len(least.savings.schedules) == 2
     assert least.train_peak < 0.7 * eager.train_peak
@@ -206,7 +209,7 @@ def test_where_the_host_is_the_limit_more_chunks_take_as_much_longer_as_their_la
     def plan(chunk):
         setup = prepare(str(CONFIG), [*LARGER, "batch.size=12", f"memory.chunk={chunk}"], "plan")
         card = replace(TYPICAL, rates=rates)
-        return make_plan(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(GIB, GIB), card)
+        return RunPlanner(workload_of(setup), setup.config.memory, Precision("fp32"), Budget(GIB, GIB), card).plan()
 
     few, many = plan(2), plan(1)
     assert many.work.launches > 1.2 * few.work.launches
