@@ -13,7 +13,6 @@ from onecard.messages import UserError, user_path
 from onecard.trainer.device import open_device
 from onecard.trainer.evaluation import evaluator_for
 from onecard.trainer.setup import prepare
-from onecard.trainer.world import World
 
 
 class Predictor:
@@ -34,7 +33,7 @@ class Predictor:
     ) -> None:
         name = None if config is None else os.fspath(config)
         setup = prepare(name, [*overrides, f"weights={os.fspath(weights)}"], "predict")
-        self._evaluator = evaluator_for(setup, open_device(setup.config.device, World()), World())
+        self._evaluator = evaluator_for(setup, open_device(setup.config.device))
 
     def __call__(self, *images: Any) -> Array:
         """Return the prediction for one sample's images.

@@ -7,7 +7,6 @@ from onecard.trainer.device import open_device
 from onecard.trainer.evaluation import evaluator_for
 from onecard.trainer.run_folder import output_folder
 from onecard.trainer.setup import prepare
-from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, list[str]]:
@@ -19,8 +18,8 @@ def run(args: Namespace) -> dict[str, list[str]]:
         if not file.exists():
             raise UserError(f"There is no file or folder {file}. Check the path.")
     setup = prepare(args.config, args.overrides, "predict")
-    device = open_device(setup.config.device, World(), setup.config.memory.cudnn_benchmark)
-    evaluator = evaluator_for(setup, device, World())
+    device = open_device(setup.config.device, cudnn_benchmark=setup.config.memory.cudnn_benchmark)
+    evaluator = evaluator_for(setup, device)
     out = output_folder(setup.config.out or "predictions")
     written = setup.task.predict(evaluator.model, evaluator.infer, files, out)
     log.info(f"Wrote {len(written)} file(s) to {out}.")

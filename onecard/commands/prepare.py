@@ -17,15 +17,14 @@ from onecard.data.tree import Tree
 from onecard.messages import UserError, log, notice, user_path
 from onecard.trainer.device import open_device
 from onecard.trainer.progress import counted
-from onecard.trainer.setup import Setup, prepare
+from onecard.trainer.setup import Setup, prepare, schema_of
 from onecard.trainer.task.finding import find_task
-from onecard.trainer.world import World
 
 
 def run(args: Namespace) -> dict[str, Any]:
     """Unpack the archives, and do what the task needs before training."""
     # The folder need not exist yet, which setting the task up would refuse.
-    config = load_layers(args.config, args.overrides, lambda task: find_task(task).schema).config()
+    config = load_layers(args.config, args.overrides, schema_of).config()
     config.check()
     task_type = find_task(config.task)
     downloads = task_type.data_set_of(config).downloads
@@ -86,7 +85,7 @@ def _report(missing: Sequence[Download], problems: Sequence[str], root: Path) ->
 
 
 def _run_jobs(setup: Setup) -> int:
-    jobs = setup.task.preparation(open_device(setup.config.device, World()))
+    jobs = setup.task.preparation(open_device(setup.config.device))
     for job in counted(jobs, len(jobs), "Preparing"):
         job()
     log.info("Done." if jobs else "There is nothing more to prepare.")

@@ -17,7 +17,7 @@ from onecard.config.files import (
 from onecard.config.migration import migrate, refuse_stored_keys, with_todays_keys
 from onecard.config.schema import Config, Kind, kinds_of
 from onecard.config.trust import not_named_by_the_user, require_own_run
-from onecard.config.typed import build, checked, key_types, parse_overrides, settings_of
+from onecard.config.typed import build, checked, key_types, parse_overrides, settings_of, split_overrides
 from onecard.messages import UserError, user_path
 
 
@@ -91,7 +91,7 @@ def stored_settings(schema: type[Config], stored: Settings) -> Settings:
 
 def _typed_task(overrides: Sequence[str]) -> str | None:
     """Return the task of the user's own that the command line names."""
-    task = next((word.removeprefix("task=") for word in reversed(overrides) if word.startswith("task=")), None)
+    task = split_overrides(overrides).get("task")
     if task is not None and ":" not in task:
         raise UserError(f"task={task} cannot be set on the command line. Choose another --config, or FILE.py:CLASS.")
     return task and _located(task, Path.cwd())

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
+from onecard.config.files import flatten
 from onecard.data.images import Size, resized_size
 from onecard.messages import require, user_path
 from onecard.step.settings import MemoryConfig
@@ -36,15 +37,14 @@ def key_of(kind: Kind, default: Any = None) -> Any:
     return field(metadata={"kind": kind}, **made)
 
 
-def kinds_of(schema: type, prefix: str = "", inherited: Kind = Kind.RESULT) -> dict[str, Kind]:
+def kinds_of(schema: Any, inherited: Kind = Kind.RESULT) -> dict[str, Kind]:
     """Return the kind of every key of `schema`."""
-    kinds: dict[str, Kind] = {}
+    kinds = {}
     for name, hint in get_type_hints(schema).items():
         declared = (vars(each).get("__dataclass_fields__", {}).get(name) for each in schema.__mro__)
         kind = next((each.metadata["kind"] for each in declared if each and "kind" in each.metadata), inherited)
-        is_section = isinstance(hint, type) and is_dataclass(hint)
-        kinds |= kinds_of(hint, f"{prefix}{name}.", kind) if is_section else {prefix + name: kind}
-    return kinds
+        kinds[name] = kinds_of(hint, kind) if is_dataclass(hint) else kind
+    return flatten(kinds)
 
 
 @dataclass(frozen=True)
@@ -79,12 +79,8 @@ def check_rules(section: Any, prefix: str = "") -> None:
         for name, hint in get_type_hints(schema, include_extras=True).items():
             if (value := getattr(section, name, None)) is not None:
                 for rule in _rules_in(hint):
-                    require(
-                        rule.holds(value),
-                        prefix + name,
-                        value,
-                        rule.wanted + ", or null" * (NoneType in get_args(hint)),
-                    )
+                    wanted = rule.wanted + ", or null" * (NoneType in get_args(hint))
+                    require(rule.holds(value), prefix + name, value, wanted)
     for name, value in vars(section).items():
         if is_dataclass(value):
             check_rules(value, f"{prefix}{name}.")

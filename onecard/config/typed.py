@@ -22,18 +22,10 @@ from onecard.step.settings import describe_type
 C = TypeVar("C", bound=Config)
 
 
-def key_types(schema: type) -> dict[str, Any]:
+def key_types(schema: Any) -> dict[str, Any]:
     """Return the type of every key of `schema`."""
-    return _key_types(schema, "")
-
-
-@cache
-def _key_types(schema: type, prefix: str) -> dict[str, Any]:
-    types: dict[str, Any] = {}
-    for name, hint in typing.get_type_hints(schema).items():
-        is_section = isinstance(hint, type) and dataclasses.is_dataclass(hint)
-        types |= _key_types(hint, f"{prefix}{name}.") if is_section else {prefix + name: hint}
-    return types
+    hints = typing.get_type_hints(schema).items()
+    return flatten({name: key_types(hint) if dataclasses.is_dataclass(hint) else hint for name, hint in hints})
 
 
 def _tree_of(schema: type) -> Any:
@@ -50,12 +42,16 @@ def settings_of(config: Config) -> Settings:
     return flatten(dataclasses.asdict(config))
 
 
+def split_overrides(overrides: Sequence[str]) -> Settings:
+    """Return the text of each `key=value` word by its key. The last one counts."""
+    return dict(word.split("=", 1) for word in overrides if "=" in word)
+
+
 def parse_overrides(schema: type[Config], overrides: Sequence[str]) -> Settings:
     """Read `key=value` words. A value is YAML, except that paths and names stay as typed (`out=007`)."""
     if wrong := [each for each in overrides if "=" not in each]:
         raise UserError(f"'{wrong[0]}' is not a setting. Write key=value without spaces, as in batch.size=12.")
-    types = key_types(schema)
-    settings: Settings = {key: text for key, _, text in (word.partition("=") for word in overrides)}
+    types, settings = key_types(schema), split_overrides(overrides)
     refuse_stored_keys(settings, "the command line")
     for key, text in settings.items():
         if types.get(key) in (str, str | None):

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import time
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,7 +20,7 @@ from onecard.trainer.run_folder import BEST, LAST, PREVIOUS
 from onecard.trainer.task.base import Samples, Task
 from onecard.trainer.task.types import State, map_tensors
 
-DATA_FACTS = ("train_samples", "val_samples", "names_digest")
+_DATA_FACTS = ("train_samples", "val_samples", "names_digest")
 _MOST_NAMES = 50_000  # in a digest
 
 
@@ -70,9 +71,14 @@ def read_facts(path: Path) -> State:
     """Return a checkpoint's step and what it says of its data, without reading its tensors. Empty if it is damaged."""
     try:
         content = torch.load(path, "cpu", weights_only=True, mmap=True)
-        return {key: content[key] for key in ("step", *DATA_FACTS) if key in content}
+        return {key: content[key] for key in ("step", *_DATA_FACTS) if key in content}
     except Exception:  # a damaged file can make the reader fail in any way
         return {}
+
+
+def differing_facts(records: Sequence[State]) -> list[str]:
+    """Return the facts about the data on which checkpoints disagree. One that lacks a fact has no say in it."""
+    return [key for key in _DATA_FACTS if len({str(each[key]) for each in records if key in each}) > 1]
 
 
 def record_of_data(task: Task[Any], train: Samples, val: Samples | None) -> State:
@@ -113,16 +119,12 @@ def require_like_data(checkpoint: State, record: State, folder: Path) -> None:
         raise _refusal(change, folder)
     if now != then:
         notice(f"{change}. The run goes on, in another order than it would have.")
-    if len(counts := {each["val_samples"] for each in (checkpoint, record) if "val_samples" in each}) > 1:
+    if "val_samples" in (differing := differing_facts([checkpoint, record])):
         was, has = checkpoint["val_samples"], record["val_samples"]
         notice(
             f"Validation had {was:,} samples and now has {has:,}, so its scores differ a little from the earlier ones."
         )
-    elif (
-        now == then
-        and counts
-        and len({each["names_digest"] for each in (checkpoint, record) if "names_digest" in each}) > 1
-    ):
+    elif differing == ["names_digest"]:
         notice("The data have as many samples as before, but some have other names.")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from onecard.data.images import Array
 from onecard.data.seeds import Seeds, seeded_generators
 from onecard.device.budgets import cap_allocator, card_budget, host_budget
 from onecard.device.cards import native_precision
-from onecard.device.precision import Precision
 from onecard.messages import UserError, notice
 from onecard.models.numerics import at_least_fp32
 from onecard.planner.budget import Budget
@@ -27,7 +27,7 @@ from onecard.trainer.step import Step
 from onecard.trainer.task.base import Samples, Task
 from onecard.trainer.task.review import Review
 from onecard.trainer.task.types import Inputs, map_tensors
-from onecard.trainer.world import World
+from onecard.trainer.world import SINGLE_PROCESS, World
 
 EVALUATION_SEEDS = Seeds(0).at("evaluation")  # the same in every run, so that scores compare
 
@@ -38,23 +38,18 @@ class Evaluator:
 
     task: Task[Any]
     model: nn.Module
-    precision: Precision
     world: World
     inference: Inference
     layout_is_untried: bool = False  # channels last, which a network with a `view` may not take
-
-    @property
-    def device(self) -> torch.device:
-        """Where the network is."""
-        return next(self.model.parameters()).device
 
     @torch.no_grad()
     def infer(self, inputs: Inputs) -> Any:
         """Return `Task.infer`'s result on the host. If memory runs out, the batch is taken again in smaller parts."""
         is_untried, self.layout_is_untried = self.layout_is_untried, False
-        lift_cap = partial(cap_allocator, self.device, choose=max)  # a result matters more than a named size
+        driver = self.inference.driver
+        lift_cap = partial(cap_allocator, driver.device, choose=max)  # a result matters more than a named size
         try:
-            outputs = self.inference.driver.retried(partial(self.inference, inputs), lambda: None, lift_cap)
+            outputs = driver.retried(partial(self.inference, inputs), lambda: None, lift_cap)
             return map_tensors(_on_the_host, outputs)
         except (RuntimeError, ValueError):  # any other fault recurs
             if not is_untried:
@@ -80,27 +75,25 @@ class Evaluator:
         starts = range(0, len(indices), size)[self.world.rank :: self.world.size]
         jobs = [(indices[start : start + size], EVALUATION_SEEDS) for start in starts]
         workers = self.task.config.data.workers if len(jobs) > 2 else 0
-        groups = load_groups(samples, self.task.collate, jobs, workers, pin=self.device.type == "cuda")
+        groups = load_groups(samples, self.task.collate, jobs, workers, pin=self.inference.driver.device.type == "cuda")
 
-        records: dict[int, list[Any]] = {}
-        notes: dict[int, list[Any]] = {}
+        batches = []  # of each: the place of its first sample, its records and its notes
         pictures: dict[str, Array] = {}
 
         def score_own() -> None:
             for start, inputs in zip(starts, counted(groups, len(jobs), "Scoring"), strict=True):
                 with seeded_generators(EVALUATION_SEEDS.at("batch", start).value):
                     outputs = self.task.outputs(self.infer, inputs)
-                    records[start] = self.task.score(inputs, outputs)
-                if review:
-                    notes[start] = review.observe(inputs, outputs, records[start])
+                    records = self.task.score(inputs, outputs)
+                batches.append((start, records, review.observe(inputs, outputs, records) if review else []))
                 if start == 0:
                     pictures.update(self.task.pictures(inputs, outputs))
 
         self.world.together(score_own)
-        parts = self.world.gather_on_main((records, notes))  # together, since the notes may be the records
-        ordered = _in_order([own for own, _ in parts])
+        gathered = sorted(chain(*self.world.gather_on_main(batches)))
+        ordered = [record for _, records, _ in gathered for record in records]
         if review:
-            review.notes = _in_order([own for _, own in parts])
+            review.notes = [note for _, _, notes in gathered for note in notes]
 
         def summarise() -> dict[str, float]:
             pictures.update(self.task.split_pictures(samples, ordered))
@@ -116,12 +109,6 @@ class Evaluator:
             return inputs, self.task.outputs(self.infer, inputs)
 
 
-def _in_order(parts: Sequence[dict[int, list[Any]]]) -> list[Any]:
-    """Join the processes' batches, each of which goes by the place of its first sample."""
-    merged = {start: batch for part in parts for start, batch in part.items()}
-    return [item for start in sorted(merged) for item in merged[start]]
-
-
 def _on_the_host(output: Tensor) -> Tensor:
     moved = output.cpu().contiguous()
     return at_least_fp32(moved) if moved.is_floating_point() else moved
@@ -133,10 +120,10 @@ def validator_for(step: Step, budget: Budget) -> Evaluator:
         step.model, step.task.infer, step.precision, step.task.config.memory, budget, step.savings.rates
     )
     inference.driver.backend.optimizers = step.driver.backend.optimizers
-    return Evaluator(step.task, step.model, step.precision, step.world, inference)
+    return Evaluator(step.task, step.model, step.world, inference)
 
 
-def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator:
+def evaluator_for(setup: Setup, device: torch.device, world: World = SINGLE_PROCESS) -> Evaluator:
     """Return the evaluator of a command that uses trained weights."""
     if setup.weights is None:
         raise UserError(f"{setup.purpose} needs weights=FILE: a run's folder, a checkpoint, or the authors' file.")
@@ -150,4 +137,4 @@ def evaluator_for(setup: Setup, device: torch.device, world: World) -> Evaluator
         lay_out(model, channels_last=True)
     budget = Budget(budget.card or 0, host_budget(memory.host), budget.reserved, weight_bytes(model))
     inference = Inference(model.to(device), task.infer, precision, memory, budget, reserves=True)
-    return Evaluator(task, model, precision, world, inference, channels_last and memory.channels_last == "auto")
+    return Evaluator(task, model, world, inference, channels_last and memory.channels_last == "auto")

@@ -29,11 +29,9 @@ class Gauges:
     def timing(self, name: str) -> Iterator[None]:
         """Time the code in this context, until the device has finished it, as the metric `name`."""
         began = time.perf_counter()
-        try:
-            yield
-            wait_for(self.device)
-        finally:
-            self._seconds[name] = time.perf_counter() - began
+        yield
+        wait_for(self.device)
+        self._seconds[name] = time.perf_counter() - began
 
     def read(self, is_last: bool) -> dict[str, float]:
         """Return the latest step's times and the peak memory. `is_last` says that the run ends with this step."""

@@ -67,10 +67,8 @@ class Inference:
     def estimate(self, inputs: Inputs) -> Estimate:
         """Return how a batch would be run, without computing it."""
         rehearsal, session = self.driver.rehearsal()
-        session.fixed, given = (
-            sum(each.nbytes for each in tensors_in(inputs)),
-            self.precision.send(inputs, session.device),
-        )
+        session.fixed = sum(each.nbytes for each in tensors_in(inputs))
+        given = self.precision.send(inputs, session.device)
         with recording(session), rehearsal.watching(self.model):
             outputs = self._infer(given)
         rehearsal.end(session, outputs)

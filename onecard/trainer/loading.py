@@ -50,7 +50,6 @@ def load_groups(
         batch_size=None,
         sampler=jobs,
         num_workers=min(workers, os.cpu_count() or 1),
-        collate_fn=_unchanged,
         pin_memory=pin,
         worker_init_fn=_start_worker,
     )
@@ -69,10 +68,6 @@ def load_groups(
             f"A loader worker has died ({str(error).strip() or type(error).__name__}). RAM or /dev/shm may be short: "
             "lower data.workers, or give a container a larger --shm-size. Then go on with --resume."
         ) from error
-
-
-def _unchanged(group: Any) -> Any:
-    return group
 
 
 def _start_worker(worker: int) -> None:

@@ -35,11 +35,10 @@ class Logbook:
         with written_atomically(self.path) as file:
             file.writelines(line for line in lines if _place_of(line) <= last)
         # TensorBoard can only drop whole steps, so one whose validation is repeated has its training metrics put back.
-        repeated = [json.loads(line) for line in lines if owes_validation and _place_of(line) == last]
+        repeated = read_log(folder)["train"].get(start, {}) if owes_validation else {}
         self.board = SummaryWriter(str(folder), purge_step=start if repeated or not start else start + 1)
-        for name, value in (item for entry in repeated for item in entry.items()):
-            if name not in ("step", "split", "epoch"):
-                self.board.add_scalar(f"train/{name}", math.nan if value is None else value, start)
+        for name, value in repeated.items():
+            self.board.add_scalar(f"train/{name}", value, start)
 
     def write(self, step: int, split: str, epoch: int, metrics: Mapping[str, float]) -> None:
         """Add the metrics of a step or a validation to metrics.jsonl and to TensorBoard."""

@@ -93,13 +93,12 @@ def write_config(folder: Path, config: Config, is_resumed: bool) -> None:
     write_file(path, text.encode())
 
 
-def write_table(folder: Path, table: Table) -> Path:
+def write_table(folder: Path, table: Table) -> None:
     """Write a table of samples to a folder. One that differs is kept under another name, since it may be the user's."""
     path, content = folder / TABLE, table.as_csv()
     if path.is_file() and path.read_bytes() != content:
         set_aside(path)
     write_file(path, content)
-    return path
 
 
 def kept_table(folder: Path) -> tuple[Path, str] | None:

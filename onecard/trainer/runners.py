@@ -108,13 +108,14 @@ class Runner:
             session.samples, session.shared_norm = sum(len(each.seeds) for each in calls[0]), norm
             session.model, session.fixed = model, self._gradient_bytes()
             inputs = [_on_the_card(session, [replica.inputs for replica in each]) for each in calls]
-        with ExitStack() as stack:
-            stack.enter_context(seeded(group[0].seeds[0], device))
-            if not self.span and group[0].index > 0:  # DataParallel and DDP both keep the first GPU's buffers alone
-                stack.enter_context(preserve_buffers(model))
-            stack.enter_context(labelled(session, model, self.recompute))
-            stack.enter_context(recording(session, norm.overrides if norm else None))
-            stack.enter_context(watcher or nullcontext())
+        drops_buffers = not self.span and group[0].index > 0  # DataParallel and DDP keep the first GPU's alone
+        with (
+            seeded(group[0].seeds[0], device),
+            preserve_buffers(model) if drops_buffers else nullcontext(),
+            labelled(session, model, self.recompute),
+            recording(session, norm.overrides if norm else None),
+            watcher or nullcontext(),
+        ):
             for index, replicas in enumerate(calls):
                 seeds = [seed for replica in replicas for seed in replica.seeds]
                 with ExitStack() as own:
@@ -140,7 +141,7 @@ class Runner:
 
 
 def _summed(shares: Sequence[dict[str, Tensor]]) -> dict[str, Any]:
-    return {name: sum((each[name] for each in shares[1:]), shares[0][name]) for name in shares[0]} if shares else {}
+    return {name: sum((each[name] for each in shares[1:]), shares[0][name]) for name in shares[0]}
 
 
 def _on_the_card(session: Session, parts: list[Inputs]) -> Inputs:

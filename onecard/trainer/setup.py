@@ -12,7 +12,7 @@ from onecard.config.files import Settings, flatten
 from onecard.config.layers import Layers, load_layers, stored_layers, stored_settings
 from onecard.config.migration import EARLIER_BEHAVIOUR, migrate, with_todays_keys
 from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
-from onecard.config.typed import key_types, settings_of
+from onecard.config.typed import key_types, settings_of, split_overrides
 from onecard.messages import UserError, log, notice, user_path
 from onecard.models.loading import load_into, unwrapped
 from onecard.models.weights import Weights, read_weights
@@ -99,9 +99,9 @@ def prepare(config_name: str | None, overrides: Sequence[str], purpose: Purpose)
 def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpose) -> tuple[Layers, str]:
     """The layers, and why the built-in sample stands in if it does."""
     if isinstance(source, Weights):
-        layers = stored_layers(source.path, source.settings or {}, overrides, _schema_of)
+        layers = stored_layers(source.path, source.settings or {}, overrides, schema_of)
     else:
-        layers = load_layers(source, overrides, _schema_of)
+        layers = load_layers(source, overrides, schema_of)
     if layers.run:
         layers = _for_its_run(layers, layers.run, purpose)
     config, missing_data = layers.config(), ""
@@ -183,23 +183,27 @@ def _build_task(task_type: type[Task[Any]], config: Config) -> Task[Any]:
         return task_type(config)
 
 
-def _schema_of(task: str) -> type[Config]:
+def schema_of(task: str) -> type[Config]:
+    """Import a task, and return its schema."""
     return find_task(task).schema
 
 
+def built_in_schema(task: Any) -> type[Config]:
+    """Return a family's schema, and the general one for any other task. A stored file may not name code to import."""
+    return schema_of(task) if task in families() else Config
+
+
 def _weights_with_a_config(overrides: Sequence[str]) -> Weights:
-    named = [word.removeprefix("weights=") for word in overrides if word.startswith("weights=")]
-    if not named or not named[-1]:
+    if not (named := split_overrides(overrides).get("weights")):
         raise UserError("Give weights=FILE: a run's folder, a checkpoint or an export. Any other needs --config too.")
-    weights = read_weights(named[-1])
+    weights = read_weights(named)
     if weights.settings is None:
         raise UserError(f"{weights.path} is not onecard's, so it carries no config. Add --config and a preset's name.")
     root, last = weights.settings.get("data.root"), weights.path.with_name("last.pt")
     if root and not user_path(root).is_dir() and weights.path.name == "best.pt" and last.is_file():
         # The run may have been told where its data moved after its best score.
-        task = weights.settings.get("task")
         latest = read_weights(str(last)).settings or {}
-        kinds = kinds_of(_schema_of(task) if task in families() else Config)  # a file may not name code to import
+        kinds = kinds_of(built_in_schema(weights.settings.get("task")))
         moved = {key: value for key, value in latest.items() if key == "data.root" or kinds.get(key) is Kind.PATH}
         return replace(weights, settings=weights.settings | moved)
     return weights

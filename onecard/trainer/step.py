@@ -20,7 +20,7 @@ from onecard.step.buffers import norm_layers
 from onecard.step.layout import lay_out
 from onecard.step.optimizers import pack, state_of, state_tensors
 from onecard.trainer.recipe import Average, updates_of
-from onecard.trainer.replicas import global_norm_of, spans_replicas
+from onecard.trainer.replicas import global_norm_of
 from onecard.trainer.runners import Runner
 from onecard.trainer.savings import Savings
 from onecard.trainer.signals import abandonable
@@ -79,6 +79,7 @@ class Step:
         optimizers = [update.optimizer for update in self.updates]
         self.savings, self.runner = savings, runner_for(task, model, precision, savings, optimizers, world.size)
         self.driver = self.runner.driver
+        self._is_coupled = world.size > 1 and self.runner.span is not None  # processes meet at each BatchNorm layer
         self._retries: int | None = None  # the allocator's, when memory was last reserved
         self._unsettled = 0  # steps in a row in which it had to retry
         self._keep_allocator_settled(may_replan=False)
@@ -152,7 +153,7 @@ class Step:
         totals = {name: self._scalar(value) for name, value in batch.totals.items()}
         before = [buffer.clone() for buffer in self.model.buffers()]
         # An NCCL sync point that a process has left would block the others' cards, and with them the save.
-        syncs_on_cards = self.device.type == "cuda" and self.world.size > 1 and spans_replicas(self.task)
+        syncs_on_cards = self.device.type == "cuda" and self._is_coupled
         while True:
             with nullcontext() if syncs_on_cards else abandonable():
                 shares = self._shares(update, batch, totals, scaler.scale(self._scalar(1)), before)
@@ -173,7 +174,7 @@ class Step:
         """Run this process's replicas; if the card runs out of memory, start them again with more savings."""
         index = self.updates.index(update)
         # The other processes may be waiting at a BatchNorm layer that this one would not come to.
-        may_retry = self.world.size == 1 or not spans_replicas(self.task)
+        may_retry = not self._is_coupled
 
         def attempt() -> dict[str, Tensor]:
             update.optimizer.zero_grad()
@@ -229,11 +230,10 @@ class Step:
             for own, stored in zip(shapes, states, strict=True)
             for index, state in stored.items()
         )
-        keys = ("optim.name", "optim.decay_norms_and_biases")  # which decide what the states are, and their order
-        if not fits or [(weights.settings or {}).get(key, True) for key in keys] != [
-            self.task.config.optim.name,
-            self.task.config.optim.decay_norms_and_biases,
-        ]:
+        # These two keys decide what the states are, and their order.
+        then, now = weights.settings or {}, self.task.config.optim
+        made_with = then.get("optim.name"), then.get("optim.decay_norms_and_biases", True)
+        if not fits or made_with != (now.name, now.decay_norms_and_biases):
             notice(f"{weights.path} has no state for this optimiser, so optim.restore starts it afresh.")
             return
         for update, state in zip(self.updates, states, strict=True):

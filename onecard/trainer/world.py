@@ -74,17 +74,9 @@ class World:
 
     def from_main(self, function: Callable[[], T]) -> T:
         """Call `function` in the main process, and hand its result or its UserError to all."""
-        if self.size == 1:
-            return function()
-        box: list[Any] = [None]
-        if self.is_main:
-            try:
-                box[0] = function()
-            except UserError as error:
-                box[0] = UserError(str(error))  # a subclass might not survive pickling
-        dist.broadcast_object_list(box, src=0)
-        if isinstance(box[0], UserError):
-            raise box[0]
+        box: list[Any] = [self.together(function if self.is_main else lambda: None)]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0)
         return box[0]
 
     def together(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -95,7 +87,7 @@ class World:
         try:
             result = function(*arguments)
         except UserError as error:
-            message = str(error)
+            message = str(error)  # a subclass might not survive pickling
         if message := next(filter(None, self.gather(message)), None):
             raise UserError(message)
         return result

@@ -7,6 +7,7 @@ from typing import Any
 
 from onecard.commands.compare.records import Run
 from onecard.messages import some
+from onecard.trainer.checkpoint import differing_facts
 
 Group = list[Run]
 # These change no score, time or memory of a run, apart from the seed.
@@ -19,9 +20,10 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
     """Put the runs that differ only in their seeds together."""
     groups: list[Group] = []
     for run in runs:
-        same = (group for group in groups if not differing_keys([group[0], run]) and not _data_differ([*group, run]))
-        if group := next(same, None):
-            group.append(run)
+        for group in groups:
+            if not differing_keys([group[0], run]) and not differing_facts([each.facts for each in (*group, run)]):
+                group.append(run)
+                break
         else:
             groups.append([run])
     return groups
@@ -77,16 +79,10 @@ def _finite(values: Iterable[float]) -> list[float]:
     return [value for value in values if math.isfinite(value)]
 
 
-def _data_differ(runs: Sequence[Run]) -> list[str]:
-    """Return the facts on which the runs' checkpoints disagree."""
-    keys = dict.fromkeys(key for run in runs for key in run.data)
-    return [key for key in keys if len({str(run.data[key]) for run in runs if key in run.data}) > 1]
-
-
 def _warnings_between(runs: Sequence[Run]) -> Iterator[str]:
     if keys := [key for key in differing_keys(runs) if key == "model.classes" or not key.startswith(_METHOD)]:
         yield f"The task, the data or the protocol differ ({some(keys, 8)}), so the scores may not compare."
-    if facts := _data_differ(runs):
+    if facts := differing_facts([run.facts for run in runs]):
         how = "numbers" if set(facts) - {"names_digest"} else "names"
         yield f"The runs' data differ in the {how} of their samples, so the scores may not compare."
     if len(devices := {device for run in runs for device in run.devices}) > 1:

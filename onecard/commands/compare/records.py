@@ -10,14 +10,13 @@ from typing import Literal
 
 from onecard.config.files import Settings, plain, read_settings, stored_config
 from onecard.config.layers import stored_settings
-from onecard.config.schema import Config
 from onecard.data.files import describe
 from onecard.data.results import MANIFEST
 from onecard.messages import UserError, notice, user_path
-from onecard.trainer.checkpoint import DATA_FACTS, read_facts
+from onecard.trainer.checkpoint import read_facts
 from onecard.trainer.logbook import LOG_NAME, Log, read_log
 from onecard.trainer.run_folder import BEST, LAST
-from onecard.trainer.task.finding import families, find_task
+from onecard.trainer.setup import built_in_schema
 
 At = Literal["last", "best"]
 
@@ -30,7 +29,7 @@ class Run:
     settings: Settings
     log: Log
     scored_step: int | None  # of the validation that is compared
-    data: dict[str, object]  # what its checkpoint says of the samples; empty without one
+    facts: dict[str, object]  # from `read_facts`; empty without a checkpoint
     devices: tuple[str, ...]
 
     @property
@@ -73,8 +72,7 @@ def read_run(folder: Path, at: At) -> Run:
     step = max(log["val"], default=None)
     if at == "best" and (step := read_facts(folder / BEST).get("step")) not in log["val"]:
         raise UserError(f"{folder} has no readable {BEST} whose validation is in its log. Leave out --at best.")
-    data = {key: facts[key] for key in DATA_FACTS if key in facts}
-    return Run(folder, _settings_in(folder), log, step, data, _devices_of(folder))
+    return Run(folder, _settings_in(folder), log, step, facts, _devices_of(folder))
 
 
 def _is_a_run(folder: Path) -> bool:
@@ -88,8 +86,7 @@ def _settings_in(folder: Path) -> Settings:
     stored = {key: plain(value) for key, value in read_settings(path).items()}
     if not stored.get("task"):
         raise UserError(f"{path} names no task, so it is not the config that the run wrote. Copy that one again.")
-    schema = find_task(stored["task"]).schema if stored["task"] in families() else Config
-    settings = stored_settings(schema, stored)
+    settings = stored_settings(built_in_schema(stored["task"]), stored)
     if isinstance(root := settings["data.root"], str):
         settings["data.root"] = str(user_path(root))  # without a closing slash
     return settings
