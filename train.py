@@ -244,6 +244,7 @@ def saved_when_stopped(state: RunState) -> Iterator[None]:
 
 
 def resume(state: RunState, checkpoint: State) -> None:
+    """Continue from a checkpoint, with the `weights` setting that the run started with."""
     state.restore(checkpoint)
     started_from = checkpoint["config"]["weights"]
     if state.config.weights not in (None, started_from):

@@ -65,7 +65,7 @@ def run(args: Namespace) -> dict[str, Any]:
 
 
 def _contact_sheet(task: Task[Any]) -> Array | None:
-    """A small data set is gone through several times, which shows how its augmentation varies."""
+    """Draw some training samples. A small data set is repeated, which shows how its augmentation varies."""
     try:
         samples = task.train_set()
     except UserError as error:

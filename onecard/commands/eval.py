@@ -55,7 +55,7 @@ def run(args: Namespace) -> dict[str, Any]:
 
 
 def _write(setup: Setup, evaluator: Evaluator, review: Review[Any], metrics: Mapping[str, float]) -> None:
-    """Scoring may have taken hours, so its result is still returned if the files cannot be written."""
+    """Write the findings. A failure is only a notice, since scoring may have taken hours."""
     assert setup.weights
     path = setup.weights.path.absolute()
     name = {BEST: path.parent.name, LAST: f"{path.parent.name}_last"}.get(path.name, path.stem)

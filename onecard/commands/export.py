@@ -68,7 +68,7 @@ def _shareable(config: Config) -> dict[str, Any]:
 
 
 def _names_a_local_path(value: object, config: Config) -> bool:
-    """A path below data.root says only how the data set is laid out."""
+    """Return whether `value` is a path on this machine. One below data.root is only the data set's layout."""
     if not isinstance(value, str):
         return isinstance(value, PurePath)
     is_relative = len(Path(value).parts) > 1 and os.path.exists(value)  # noqa: PTH110 (text may be too long for a path)

@@ -144,7 +144,7 @@ def _layers_of(
 
 
 def _with_bases(path: Path) -> dict[Path, Settings]:
-    """The settings of `path` and of its bases, the deepest base first."""
+    """Return the settings of `path` and of its bases, the deepest base first."""
     files = {path.resolve(): read_settings(path)}
     while base := next(iter(files.values())).get("base"):
         child = next(iter(files))

@@ -104,7 +104,7 @@ def _as_meant(given: Typed, hint: Any) -> Any:
 
 
 def _as_decimal(value: Any, text: Any, wants_whole: bool) -> Any:
-    """YAML takes 010 for 8 and 1:30 for 90, which nobody means, and 1e4 for no whole number."""
+    """Return a number as it was meant. YAML takes 010 for 8, 1:30 for 90, and 1e4 for a float."""
     if type(value) not in (int, float) or not isinstance(text, str):
         return value
     if ":" in text:

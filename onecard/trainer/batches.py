@@ -91,7 +91,7 @@ class TrainingBatches:
         self.per_epoch = len(self._starts) - 1
 
     def between(self, start: int, stop: int) -> Generator[Batch, None, None]:
-        """Each process reads only its own replicas: every `world.size`-th one."""
+        """Yield the batches from step `start` up to `stop`. Each process reads only its own replicas."""
         jobs = (
             (layout.replicas[index], layout.epoch_seeds)
             for layout in self._layouts(start, stop)

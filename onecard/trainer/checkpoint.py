@@ -44,7 +44,7 @@ class Checkpoints:
             self.saved_at, self._retired = time.monotonic(), PREVIOUS
 
     def latest(self) -> State | None:
-        """The newest checkpoint that is whole, or None if the run has not saved yet."""
+        """Return the newest checkpoint that is whole, or None if the run has not saved yet."""
         present = [name for name in (LAST, PREVIOUS) if (self.folder / name).exists()]
         for name in present:
             try:
@@ -82,7 +82,7 @@ def differing_facts(records: Sequence[State]) -> list[str]:
 
 
 def record_of_data(task: Task[Any], train: Samples, val: Samples | None) -> State:
-    """What a checkpoint says of the data. Names are without their folders, which may move."""
+    """Return what a checkpoint says of the data. Names are without their folders, which may move."""
     both = [each for each in (train, val) if each is not None]
     names = (each.name(index) for each in both for index in range(0, len(each), 1 + len(each) // _MOST_NAMES))
     digest = hashlib.sha256("\n".join(PurePath(name).name for name in names).encode(errors="replace")).hexdigest()
@@ -92,7 +92,7 @@ def record_of_data(task: Task[Any], train: Samples, val: Samples | None) -> Stat
 
 
 def require_same_run(checkpoint: State, config: Config, folder: Path) -> None:
-    """Refuse if the config would compute, or score, something else."""
+    """Raise a UserError if the config would compute, or score, something other than the checkpoint's did."""
     then = stored_settings(type(config), flatten(checkpoint["config"]))
     changes, kinds = [], kinds_of(type(config))
     for key, value in settings_of(config).items():
@@ -111,7 +111,7 @@ def require_same_run(checkpoint: State, config: Config, folder: Path) -> None:
 
 
 def require_like_data(checkpoint: State, record: State, folder: Path) -> None:
-    """A run goes on after a few files have come or gone, and says so."""
+    """Raise a UserError if the data have changed much. If a few files have come or gone, print a notice."""
     then, now = checkpoint["train_samples"], record["train_samples"]
     change = f"data.root had {then:,} training samples and now has {now:,}"
     # Without the names that were held out, a draw from other files would validate on samples that were trained on.

@@ -22,7 +22,7 @@ def require_unpacked(task: Task[Any]) -> None:
 
 
 def problems_in(task: Task[Any], name: str, samples: Samples, pixels: Counter[str]) -> Iterator[str]:
-    """Each sample's pixels are added to their classes in `pixels`."""
+    """Read every sample, and yield each fault. The samples' pixels are added to their classes in `pixels`."""
     pool = ThreadPoolExecutor(max(1, task.config.data.workers))
     try:
         results = pool.map(lambda index: _read(task, samples, index), range(len(samples)))
@@ -36,7 +36,7 @@ def problems_in(task: Task[Any], name: str, samples: Samples, pixels: Counter[st
 
 
 def faults_in(task: Task[Any], splits: Mapping[str, Samples]) -> Iterator[str]:
-    """Those of the data set as a whole. A run that began before these checks is told of them, and goes on."""
+    """Yield the faults of the data set as a whole. A run that began before these checks only gets notices."""
     if not task.has_a_table():
         return
     used = ["train", *["val"] * task.config.train.validate]
@@ -54,7 +54,7 @@ def faults_in(task: Task[Any], splits: Mapping[str, Samples]) -> Iterator[str]:
 
 
 def check_some(task: Task[Any]) -> None:
-    """A fault that a whole data set has shows in a few of its files."""
+    """Raise a UserError for a fault in the data. Only a few files are read, which shows any fault that all have."""
     require_unpacked(task)
     splits = task.splits() if task.has_a_table() else {}
     if faults := list(faults_in(task, splits)):
@@ -66,7 +66,7 @@ def check_some(task: Task[Any]) -> None:
 
 
 def question_data(task: Task[Any]) -> None:
-    """Before scoring. Faults are notices, so that stored weights give the numbers that they always gave."""
+    """Print the data's faults before scoring. They are only notices, so that stored weights can still be scored."""
     with suppress(UserError):  # the training split need not be there
         for fault in chain(unfinished(task.config.data.folder), faults_in(task, {})):
             notice(fault)

@@ -75,7 +75,7 @@ def old_objects_frozen() -> Iterator[None]:
 
 
 def device_name(device: torch.device) -> str:
-    """Name a device for people."""
+    """Return a device's name for messages."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
 
 

@@ -36,8 +36,7 @@ def score_warnings(review: Review[Any], metrics: Mapping[str, float], rare_class
 
 
 def loss_warning(losses: Sequence[float], is_fine_tuning: bool) -> str | None:
-    """Return a warning if the loss has clearly risen or clearly not fallen. If the noise leaves that open, return
-    None.
+    """Return a warning if the loss has clearly risen or clearly not fallen, and None if the noise leaves that open.
 
     Trained weights may have little left to gain, so for them only a clear rise counts.
     """

@@ -23,7 +23,7 @@ class _Group:
     inputs: Inputs
 
     def pin_memory(self) -> "_Group":
-        """The DataLoader calls this in place of its own pinning, whose failure would end the run."""
+        """Pin the inputs if possible. The DataLoader calls this in place of its own pinning, which may raise."""
         return _Group(map_tensors(pinned_if_possible, self.inputs))
 
 

@@ -65,8 +65,7 @@ def _norms_and_biases(model: nn.Module) -> set[nn.Parameter]:
 
 
 class Average:
-    """An exponential moving average of a model's state. It is kept on the host, so that it needs no room on the
-    card.
+    """An exponential moving average of a model's state. It is kept on the host, to leave room on the card.
 
     Args:
         warm_up: Limit the decay of update t to (1 + t) / (10 + t), so that the starting weights are soon forgotten.

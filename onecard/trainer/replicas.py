@@ -26,7 +26,7 @@ class Cutter:
             )
 
     def replica_sizes(self, samples: int) -> list[int]:
-        """As DataParallel scatters: runs of ceil(n / replicas). One that is too small joins its neighbour."""
+        """Return the sizes into which DataParallel cuts a batch. A replica that is too small joins its neighbour."""
         sizes = self._scattered(samples)
         if self.batch.norm == "global":
             return sizes
@@ -45,13 +45,13 @@ class Cutter:
         return [min(run, samples - start) for start in range(0, samples, run)]
 
     def largest_replica(self) -> int:
-        """In any batch that can occur. Joining can make a short batch's replica the largest."""
+        """Return the most samples that a replica can have. Joining can make a short batch's replica the largest."""
         sizes = range(self.smallest, self.batch.size + 1)
         few = 1 if self.smallest == 1 else self.smallest * self.batch.replicas  # between those, runs only grow
         return max(max(self.replica_sizes(samples)) for samples in {*sizes[:few], *sizes[-few:]})
 
     def batch_sizes(self, samples: int) -> list[int]:
-        """The batches of an epoch, with a notice of whatever is not as configured."""
+        """Return the sizes of an epoch's batches, with a notice of whatever is not as configured."""
         if samples < self.smallest:
             raise UserError(
                 f"The training split has {samples} sample(s), and this setup needs {self.smallest} or more. "

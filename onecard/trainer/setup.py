@@ -52,22 +52,22 @@ class Setup:
 
     @property
     def config(self) -> Config:
-        """The task's config."""
+        """Return the task's config."""
         return self.task.config
 
     @property
     def uses_built_in_sample(self) -> bool:
-        """Whether the data is a family's built-in sample."""
+        """Return whether the data is a family's built-in sample."""
         return self.config.data.is_sample and SAMPLE in type(self.task).data_sets
 
     def changed(self, settings: Settings) -> "Setup":
-        """With these settings on top of all others."""
+        """Return a new set-up with these settings on top of all others."""
         found = {key: settings_of(self.config)[key] for key in self.task.found_keys}  # so the data are not read again
         layers = replace(self.layers, explicit=self.layers.explicit | found | settings)
         return replace(self, task=_build_task(type(self.task), layers.config()), layers=layers)
 
     def build_model(self, initialise: bool = True) -> nn.Module:
-        """The network on the CPU, with its starting weights unless the caller has others."""
+        """Return the network on the CPU. With `initialise`, it has its starting weights."""
         with torch.random.fork_rng(devices=[]), seeded_setup(self.config, self.config.seed):
             torch.default_generator.manual_seed(self.config.seed)
             model = self.task.build_model()
@@ -90,14 +90,14 @@ class Setup:
 
 
 def prepare(config_name: str | None, overrides: Sequence[str], purpose: Purpose) -> Setup:
-    """Without `config_name`, the config is the one stored with `weights=`."""
+    """Read a config and set its task up. Without `config_name`, the config is the one stored with `weights=`."""
     weights = _weights_with_a_config(overrides) if config_name is None else None
     layers, missing_data = read_config(config_name or weights or "", overrides, purpose)
     return set_up(layers, purpose, missing_data, weights)
 
 
 def read_config(source: str | Weights, overrides: Sequence[str], purpose: Purpose) -> tuple[Layers, str]:
-    """The layers, and why the built-in sample stands in if it does."""
+    """Return the config's layers and, if the built-in sample stands in for missing data, a message that says so."""
     if isinstance(source, Weights):
         layers = stored_layers(source.path, source.settings or {}, overrides, schema_of)
     else:
@@ -144,7 +144,10 @@ def set_up(
     checkpoint: State | None = None,
     table: tuple[Path, str] | None = None,
 ) -> Setup:
-    """A run that resumes from `checkpoint` and `table` no longer needs the weights that it started from."""
+    """Build the task, with the settings that its weights or its checkpoint imply.
+
+    A run that resumes from `checkpoint` and `table` no longer needs the weights that it started from.
+    """
     config, held_out, trained = layers.config(), None, None
     task_type, training = find_task(config.task), purpose in ("train", "plan")
     if checkpoint:
@@ -210,7 +213,7 @@ def _weights_with_a_config(overrides: Sequence[str]) -> Weights:
 
 
 def _for_its_run(layers: Layers, run: Path, purpose: Purpose) -> Layers:
-    """A run's config records where that run started and was written. It is now to be continued, or used."""
+    """Point `out` and `weights` in a run's own config at that run, so that it is continued or used."""
     wanted: Settings = {"out": str(run)} if purpose == "train" else {"out": None, "weights": None}
     if purpose in ("eval", "predict") and any((run / file).exists() for file in ("best.pt", "last.pt")):
         wanted["weights"] = str(run)
@@ -218,7 +221,7 @@ def _for_its_run(layers: Layers, run: Path, purpose: Purpose) -> Layers:
 
 
 def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any]], training: bool) -> Layers:
-    """A network is scored as it was trained. Fine-tuning keeps only what the weights depend on."""
+    """Add the settings that the weights were trained with. Fine-tuning takes only those that they depend on."""
     present = settings_of(layers.config())
     settings: Settings
     if weights.settings is None:

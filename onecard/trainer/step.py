@@ -114,7 +114,7 @@ class Step:
         return metrics
 
     def _pack_state(self) -> None:
-        """The optimisers' state arises in the gaps between the gradients, where it would split the free memory."""
+        """Pack the optimisers' new state. It is made in the gaps between the gradients, and would split free memory."""
         state = [each for update in self.updates for each in state_tensors(update.optimizer) if each.is_cuda]
         if len(state) > self._packed:
             pack(state, self.device)
@@ -134,7 +134,7 @@ class Step:
         self._retries = allocator_retries(self.device)
 
     def _apply(self, update: Update, rate_factor: float, norm: float) -> float:
-        """Return the first group's learning rate."""
+        """Clip the gradients and take the optimiser's step. Return the first group's learning rate."""
         for group in update.optimizer.param_groups:
             group["lr"] = group["initial_lr"] * rate_factor
         if (limit := self.task.config.optim.clip_norm) is not None:
@@ -240,7 +240,7 @@ class Step:
             update.optimizer.load_state_dict(update.optimizer.state_dict() | {"state": state})
 
     def load_state_dict(self, state: State) -> None:
-        """Go on from what `state_dict` returned."""
+        """Load what `state_dict` returned."""
         self.model.load_state_dict(state["model"])
         if self.average:
             self.average.state = map_tensors(torch.clone, state["ema"])
@@ -259,7 +259,7 @@ def _load_scaler(scaler: torch.amp.GradScaler, state: State) -> None:
 
 
 def _undo_for(update: Update) -> Callable[[], None]:
-    """A function that takes back the update which is about to be applied."""
+    """Return a function that takes back the update which is about to be applied."""
     copied = partial(map_tensors, lambda tensor: pinned_if_possible(tensor) if tensor.is_cuda else tensor.clone())
     values, state = copied([parameter.detach() for parameter in update.parameters]), update.optimizer.state_dict()
     if not state_of(update.optimizer).in_ram:  # or it is a copy already

@@ -87,7 +87,7 @@ def _differences(task: Task[Any], benchmark: Benchmark, samples: Samples) -> Ite
 
 
 def report_run(task: Task[Any], val_set: Samples, weights: Path) -> None:
-    """At the end of a run, show the validation of the weights that it recommends."""
+    """Print the validation scores of the weights that a finished run recommends."""
     facts = read_facts(weights)
     if metrics := read_log(weights.parent)["val"].get(facts.get("step", -1)):
         verdict = verdict_on(task, "val", val_set)

@@ -52,9 +52,7 @@ def notice_idle_amd_card() -> None:
 
 
 def require_kernels_for(device: torch.device) -> None:
-    """Raise a UserError if torch sees the card but has no code for it, as with the default build on Pascal and
-    Volta.
-    """
+    """Raise a UserError if torch has no code for the card, as with the default build on Pascal and Volta."""
     if torch.version.cuda is None:  # a ROCm build, whose architectures have other names
         return
     capability = torch.cuda.get_device_capability(device)

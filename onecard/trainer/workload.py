@@ -49,7 +49,7 @@ class Workload:
 
     @property
     def groups(self) -> float:
-        """How many one device would run in a step."""
+        """Return how many groups of replicas one device would run in a step."""
         return self.task.config.batch.size / sum(self.group)
 
     def rehearse(self, update: Update, driver: Driver, precision: Precision, blocks: Sequence[str]) -> Rehearsal:
@@ -70,7 +70,7 @@ class Workload:
 
 
 def workload_of(setup: Setup, processes: int = 1) -> Workload:
-    """Describe the part of the busiest process."""
+    """Return the workload of the busiest process."""
     task, twin = setup.task, setup.changed({})
     cutter, example, span = cutter_for(task), task.example(), global_norm_of(twin.task)
     if (size := task.config.batch.size * sum(each.nbytes for each in tensors_in(example))) > _LARGEST_BATCH:

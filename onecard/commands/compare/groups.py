@@ -65,7 +65,7 @@ def _row(group: Group, keys: Sequence[str]) -> dict[str, Any]:
 
 
 def _over_seeds(values: Iterable[float]) -> dict[str, Any]:
-    """One run has no deviation. If any run lacks a finite value there is no mean, since the others would flatter."""
+    """Return the mean and the deviation. If a value is not finite there is no mean, since the rest would flatter."""
     listed = list(values)
     is_whole = len(_finite(listed)) == len(listed)
     return {

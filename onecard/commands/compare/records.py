@@ -34,12 +34,12 @@ class Run:
 
     @property
     def steps(self) -> int:
-        """How many steps it has taken."""
+        """Return the number of steps that it has taken."""
         return max(self.log["train"], default=0)
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Those of the validation that is compared."""
+        """Return the metrics of the validation that is compared."""
         return {} if self.scored_step is None else self.log["val"][self.scored_step]
 
     def column(self, name: str) -> list[float]:
@@ -48,7 +48,7 @@ class Run:
 
 
 def find_runs(names: Sequence[str]) -> list[Path]:
-    """Each name is a run's folder, or a folder of such. Other commands' results among them are passed over."""
+    """Return the runs that are named, or that lie in a named folder. Other commands' results are passed over."""
     found: dict[Path, Path] = {}
     for path in map(user_path, names):
         if not path.is_dir():
