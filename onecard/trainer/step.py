@@ -20,7 +20,7 @@ from onecard.step.buffers import norm_layers
 from onecard.step.layout import lay_out
 from onecard.step.optimizers import pack, state_of, state_tensors
 from onecard.trainer.recipe import Average, updates_of
-from onecard.trainer.replicas import global_norm_of, spans_replicas
+from onecard.trainer.replicas import global_norm_of
 from onecard.trainer.runners import Runner
 from onecard.trainer.savings import Savings
 from onecard.trainer.signals import abandonable
@@ -79,6 +79,7 @@ class Step:
         optimizers = [update.optimizer for update in self.updates]
         self.savings, self.runner = savings, runner_for(task, model, precision, savings, optimizers, world.size)
         self.driver = self.runner.driver
+        self._is_coupled = world.size > 1 and self.runner.span is not None  # processes meet at each BatchNorm layer
         self._retries: int | None = None  # the allocator's, when memory was last reserved
         self._unsettled = 0  # steps in a row in which it had to retry
         self._keep_allocator_settled(may_replan=False)
@@ -113,7 +114,7 @@ class Step:
         return metrics
 
     def _pack_state(self) -> None:
-        """The optimisers' state arises in the gaps between the gradients, where it would split the free memory."""
+        """Pack the optimisers' new state. It is made in the gaps between the gradients, and would split free memory."""
         state = [each for update in self.updates for each in state_tensors(update.optimizer) if each.is_cuda]
         if len(state) > self._packed:
             pack(state, self.device)
@@ -133,7 +134,7 @@ class Step:
         self._retries = allocator_retries(self.device)
 
     def _apply(self, update: Update, rate_factor: float, norm: float) -> float:
-        """Return the first group's learning rate."""
+        """Clip the gradients and take the optimiser's step. Return the first group's learning rate."""
         for group in update.optimizer.param_groups:
             group["lr"] = group["initial_lr"] * rate_factor
         if (limit := self.task.config.optim.clip_norm) is not None:
@@ -152,7 +153,7 @@ class Step:
         totals = {name: self._scalar(value) for name, value in batch.totals.items()}
         before = [buffer.clone() for buffer in self.model.buffers()]
         # An NCCL sync point that a process has left would block the others' cards, and with them the save.
-        syncs_on_cards = self.device.type == "cuda" and self.world.size > 1 and spans_replicas(self.task)
+        syncs_on_cards = self.device.type == "cuda" and self._is_coupled
         while True:
             with nullcontext() if syncs_on_cards else abandonable():
                 shares = self._shares(update, batch, totals, scaler.scale(self._scalar(1)), before)
@@ -173,7 +174,7 @@ class Step:
         """Run this process's replicas; if the card runs out of memory, start them again with more savings."""
         index = self.updates.index(update)
         # The other processes may be waiting at a BatchNorm layer that this one would not come to.
-        may_retry = self.world.size == 1 or not spans_replicas(self.task)
+        may_retry = not self._is_coupled
 
         def attempt() -> dict[str, Tensor]:
             update.optimizer.zero_grad()
@@ -229,18 +230,17 @@ class Step:
             for own, stored in zip(shapes, states, strict=True)
             for index, state in stored.items()
         )
-        keys = ("optim.name", "optim.decay_norms_and_biases")  # which decide what the states are, and their order
-        if not fits or [(weights.settings or {}).get(key, True) for key in keys] != [
-            self.task.config.optim.name,
-            self.task.config.optim.decay_norms_and_biases,
-        ]:
+        # These two keys decide what the states are, and their order.
+        then, now = weights.settings or {}, self.task.config.optim
+        made_with = then.get("optim.name"), then.get("optim.decay_norms_and_biases", True)
+        if not fits or made_with != (now.name, now.decay_norms_and_biases):
             notice(f"{weights.path} has no state for this optimiser, so optim.restore starts it afresh.")
             return
         for update, state in zip(self.updates, states, strict=True):
             update.optimizer.load_state_dict(update.optimizer.state_dict() | {"state": state})
 
     def load_state_dict(self, state: State) -> None:
-        """Go on from what `state_dict` returned."""
+        """Load what `state_dict` returned."""
         self.model.load_state_dict(state["model"])
         if self.average:
             self.average.state = map_tensors(torch.clone, state["ema"])
@@ -259,7 +259,7 @@ def _load_scaler(scaler: torch.amp.GradScaler, state: State) -> None:
 
 
 def _undo_for(update: Update) -> Callable[[], None]:
-    """A function that takes back the update which is about to be applied."""
+    """Return a function that takes back the update which is about to be applied."""
     copied = partial(map_tensors, lambda tensor: pinned_if_possible(tensor) if tensor.is_cuda else tensor.clone())
     values, state = copied([parameter.detach() for parameter in update.parameters]), update.optimizer.state_dict()
     if not state_of(update.optimizer).in_ram:  # or it is a copy already
