@@ -216,7 +216,8 @@ def validate(state: RunState, validation: Validation) -> None:
     score = validation.lower_is_better(metrics, done) if state.skips < done else math.nan  # nothing is trained yet
     if done % state.val_every and schedule.follows_validation:
         # The extra validation at a stop must not steer a run that is continued later.
-        is_best, roll_back = history.best is None and math.isfinite(score), False
+        is_best = history.best is None and math.isfinite(score)
+        roll_back = False
     else:
         is_best, roll_back = history.improves(score), schedule.observe(score)
     state.owes_validation = False

@@ -239,7 +239,8 @@ def jitter_colours(rgb: Array, strength: float, rng: np.random.Generator, hue: b
     """Apply torchvision's ColorJitter, with random numbers from `rng` instead of torch's generator."""
     from torchvision.transforms import functional as F  # slow to import
 
-    changes, image = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue), Image.fromarray(rgb)
+    changes = (F.adjust_brightness, F.adjust_contrast, F.adjust_saturation, F.adjust_hue)
+    image = Image.fromarray(rgb)
     for index in rng.permutation(3 + hue) if strength else ():
         image = changes[index](image, (index < 3) + rng.uniform(-strength, strength))
     return np.array(image)

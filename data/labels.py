@@ -59,7 +59,8 @@ def is_a_mask(path: Path) -> bool:
     with suppress(UserError):  # a faulty file is reported when its sample is read
         values = np.atleast_3d(np.asarray(open_image(path), np.float32))[..., :3]
         is_flat = np.mean(values[:, 1:] == values[:, :-1]) > 0.5 and len(np.unique(values)) <= 32
-        dark, bright = np.mean(values.max(2) < values.max() / 8), np.mean(values.min(2) > values.max() * 7 / 8)
+        dark = np.mean(values.max(2) < values.max() / 8)
+        bright = np.mean(values.min(2) > values.max() * 7 / 8)
         return bool(is_flat or (dark > 0 and dark + bright > 0.95))
     return False
 
@@ -74,7 +75,8 @@ def require_one_palette(files: Iterable[Path]) -> None:
         palette, used = [], []
         with suppress(UserError):  # a faulty file is reported when its sample is read
             if (image := open_image(file)).mode == "P":
-                palette, used = image.getpalette() or [], values_in(np.asarray(image))
+                palette = image.getpalette() or []
+                used = values_in(np.asarray(image))
         for index in used:
             colour = palette[3 * index : 3 * index + 3]
             if (first := seen.setdefault(index, (colour, file)))[0] != colour:

@@ -56,7 +56,8 @@ def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = No
         scopes[max(below.keys() & folders_round(file), default="")].append(file)
     for scope, own in scopes.items():
         samples, listed, folds = below[scope], dict[str, str](), dict[str, str]()
-        train, named_by = [row for row in samples if row["split"] == "train"], _index(samples, is_new)
+        train = [row for row in samples if row["split"] == "train"]
+        named_by = _index(samples, is_new)
         for file in own:
             holds_out_more = False
             with suppress(UserError):  # it is no text, and is reported with the other files that nothing uses
@@ -72,7 +73,8 @@ def split_by_lists(tree: Tree, rows: list[Row], files: Iterable[str] | None = No
         for row in train:
             row["split"] = listed.get(row["group"], "train")
         if leaves_out and listed:
-            sources, is_whole = sources_of({row["group"] for row in train}), "train" in listed.values()
+            sources = sources_of({row["group"] for row in train})
+            is_whole = "train" in listed.values()
             held = {sources[group] for group in listed}
             left = [row for row in train if row["group"] not in listed and (is_whole or sources[row["group"]] in held)]
             leave_out(left, "no list names them" if is_whole else "they are copies of held-out ones")
@@ -138,9 +140,11 @@ def _splits_in(tree: Tree, file: str, named_by: NamedBy, training: int, is_stric
     remarks = _remarks_in(found, named_by) if is_strict and not is_coco else []
 
     if not own and 2 * len(listed) <= len(found):
-        doubt, listed = f"it names {len(found):,} sample(s) and no split, like an annotation. Call a split val.txt", []
+        doubt = f"it names {len(found):,} sample(s) and no split, like an annotation. Call a split val.txt"
+        listed = []
     elif remarks and all(line.entry.isdigit() for line in found):
-        doubt, listed = "its numbers may be samples, or epochs or classes. In a list, name the files", []
+        doubt = "its numbers may be samples, or epochs or classes. In a list, name the files"
+        listed = []
     elif own == "train" and {"val", "test"} & {*splits, *(split_named(each) for each in header if "." not in each)}:
         doubt = "a list for training with a column for other splits, so call it splits.csv"
     elif remarks and (len(listed) < training / 2 if own == "train" else not own and len(splits) < 3):

@@ -139,7 +139,8 @@ def _by_exact_names(kind: str, tree: Tree, rows: list[Row]) -> None:
             if "labels" in row or "alpha" in row or kind == "videos"
             else "val|test"
         )
-        below, place = row.get("below", ""), _base_of(row) if kind == "videos" else picture_of(row)
+        below = row.get("below", "")
+        place = _base_of(row) if kind == "videos" else picture_of(row)
         if re.sub(rf"(?i)\b(train(ing)?|{held}|\d+p|full-resolution)/", "", below).count("/") > (kind == "videos"):
             row["split"] = UNUSED
         elif row["split"] in ("val", "test") and not re.search(
@@ -173,7 +174,8 @@ def _by_lists(release: str, kind: str, tree: Tree, rows: list[Row]) -> None:
     second release held out a line's first word, or the whole line. The third kept the people and videos that no list
     named.
     """
-    given, folders = {row["split"] for row in rows} - {"train", UNUSED}, {folder_of(picture_of(row)) for row in rows}
+    given = {row["split"] for row in rows} - {"train", UNUSED}
+    folders = {folder_of(picture_of(row)) for row in rows}
     home = "" if kind == "videos" else common_folder(folders)
     if kind == "people" and (given or split_named(home)):  # which then lie in folders for their splits
         return

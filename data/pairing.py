@@ -131,7 +131,8 @@ def paired(
     rows = _by_folders(tree, roles, places)
     marks = {name: ((*role.folders, *role.words), role.suffixes) for name, role in roles.items()}
     if not any(truth in row or first not in row for row in rows) and (by_words := paired_by_words(tree, marks, truth)):
-        rows, places = by_words, {each: Place(first, 0, each, each) for each in places}
+        rows = by_words
+        places = {each: Place(first, 0, each, each) for each in places}
 
     folders = {folder_of(picture_of(row)) for row in rows}
     keys = {each: places[each].key.split("/")[: -2 if are_videos and places[each].below else -1] for each in folders}
@@ -176,8 +177,10 @@ def _joined(tree: Tree, roles: Roles, folders: Mapping[str, str], lead: str, hom
         files = (folders.get(role, home) + name for name in tree.folders[folders.get(role, home)])
         return {file: parts[1] for file in files if (parts := parts_of(file))[2] in roles[role].suffixes}
 
-    images, files = listed(lead), {role: listed(role) for role in roles if role in folders and role != lead}
-    stems, photos = set(images.values()), {stem for file, stem in images.items() if re.search(r"(?i)\.jpe?g$", file)}
+    images = listed(lead)
+    files = {role: listed(role) for role in roles if role in folders and role != lead}
+    stems = set(images.values())
+    photos = {stem for file, stem in images.items() if re.search(r"(?i)\.jpe?g$", file)}
     for role in (role for role in roles if roles[role].endings):
         if role not in folders:
             files[role] = {

@@ -80,7 +80,8 @@ class Results:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
-        replaced, others = set() if failure else {self.command, *(of for _, of in self._own.values())}, {}
+        replaced = set() if failure else {self.command, *(of for _, of in self._own.values())}
+        others = {}
         for name, (digest, of) in self._earlier.items():
             if name not in self._own and (path := self.folder / name).is_file():
                 if of in replaced and _digest(path.read_bytes()) == digest:

@@ -94,7 +94,8 @@ class HoldOut:
         """Return the groups whose names hash to less than `fraction`, with at least `least` on each side."""
         # Folders round all of the data do not count, so that a root one level higher gives the same split.
         wrapper = len(common_folder(each.rstrip("/") for each in groups))
-        keys, firsts = {each: each[wrapper:] for each in groups}, dict[Hashable, str]()
+        keys = {each: each[wrapper:] for each in groups}
+        firsts = dict[Hashable, str]()
         sources = self.sources(keys.values())
         by_name = {each: sources[key] for each, key in keys.items()}
         by_content = {each: firsts.setdefault(groups[each], key) for each, key in by_name.items()}

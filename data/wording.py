@@ -27,13 +27,16 @@ def paired_by_words(paths: Iterable[str], roles: Mapping[str, Marks], truth: str
     files of one role have and another role lacks. Failing that, only their split and their own names are compared.
     A file that names no other role has the first.
     """
-    first, suffixes = next(iter(roles)), {suffix for _, own in roles.values() for suffix in own}
+    first = next(iter(roles))
+    suffixes = {suffix for _, own in roles.values() for suffix in own}
     names = {role: [set(words_in(name)) for name in own] for role, (own, _) in roles.items()}
-    marks, of_folder = {word for own in names.values() for name in own for word in name}, cache(words_in)
+    marks = {word for own in names.values() for name in own for word in name}
+    of_folder = cache(words_in)
     parts = {path: own for path in paths if (own := parts_of(path))[2] in suffixes}
     words = {path: of_folder(folder) + words_in(stem) for path, (folder, stem, _) in parts.items()}
     # A folder such as segmentation_data/ round it all gives no role.
-    everywhere, files = Counter(_shared(list(words.values()))), {role: list[str]() for role in roles}
+    everywhere = Counter(_shared(list(words.values())))
+    files = {role: list[str]() for role in roles}
 
     @cache
     def roles_of(own: Words) -> list[str]:

@@ -33,7 +33,8 @@ class Predictor:
     ) -> None:
         name = None if config is None else os.fspath(config)
         setup = prepare(name, [*overrides, f"weights={os.fspath(weights)}"], "predict")
-        self._evaluator = evaluator_for(setup, open_device(setup.config.device))
+        device = open_device(setup.config.device, cudnn_benchmark=setup.config.memory.cudnn_benchmark)
+        self._evaluator = evaluator_for(setup, device)
 
     def __call__(self, *images: Any) -> Array:
         """Return the prediction for one sample's images.

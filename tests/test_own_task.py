@@ -65,6 +65,7 @@ def test_two_processes_compute_what_one_does_in_chunks(cli):
 def test_it_is_planned_from_its_data_and_verified(cli):
     plan = cli("plan", *EXAMPLE, "memory.card=rtx3060", "--json").json
     assert (plan["fits"], plan["steps"]) == (True, 64)
+    assert cli("plan", *EXAMPLE, "train.overfit=true", "--json").json["steps"] == 100
     errors = cli("verify", *EXAMPLE, "memory.chunk=3", "--json").json
     assert errors["gradient_error"] < 1e-9 < errors["accumulation_error"]
     assert cli("data", *EXAMPLE, "--json").json["splits"] == {"train": 256, "val": 64}

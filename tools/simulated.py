@@ -22,6 +22,7 @@ ABOUT = {
     "cards": ["4GB", "8GB"],
     "precisions": ["bf16", "fp16", "fp32"],
 }
+_UNLIMITED = 400_000  # MiB, for the rivals
 _LEAST_ESTIMATE = 0.85  # of the simulated time
 
 
@@ -69,7 +70,7 @@ def _without_values(check: Check) -> dict[str, Any]:
     from tests.card import timeline
     from tests.card.driver import counters
 
-    counters.total = MIB[check.card or "12GB"] * 2**20
+    counters.total = (MIB[check.card] if check.card else _UNLIMITED) * 2**20
     rates = timeline.CARDS.get(f"{check.rates}-{check.card}") or timeline.CARDS[check.rates]
 
     def simulated(step: Callable[[], object], device: torch.device) -> dict[str, float]:

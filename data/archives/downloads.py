@@ -45,7 +45,8 @@ def place_archives(
     Args:
         others: The downloads of the family's other data sets, by the setting that chooses each.
     """
-    placed, usual = dict[Path, ArchiveFile](), ", ".join(each.name for each in downloads) or "zip or tar files"
+    placed = dict[Path, ArchiveFile]()
+    usual = ", ".join(each.name for each in downloads) or "zip or tar files"
     for path in given:
         if not path.exists():
             raise UserError(f"There is no file or folder {path}. Check the path; a setting is written key=value.")

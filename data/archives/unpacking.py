@@ -45,7 +45,8 @@ def unpack(archives: Sequence[ArchiveFile], root: Path, counted: ShowProgress) -
     _require_room(sum(map(sum, sizes)), root)
     seconds = sum(each.size / (_BZIP2_RATE if "bz" in each.kind else _DISK_RATE) for each in waiting)
     log.info(f"Unpacking the others into {root} takes roughly {seconds / 60:,.0f} minute(s).")
-    is_new, marks = not root.exists(), [_record_of(each, root, _UNFINISHED) for each in waiting]
+    is_new = not root.exists()
+    marks = [_record_of(each, root, _UNFINISHED) for each in waiting]
     _require_inside(root / RECORDS, root)
     try:
         with FileLock(root / RECORDS / "lock", blocking=False):

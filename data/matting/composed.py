@@ -69,8 +69,10 @@ def _from_lists(tree: Tree, split: str, listing: Path) -> Iterator[Row]:
     merged, trimaps = files("merged", "merged"), files("trimaps?", "trimaps")
     if not foregrounds and not mattes:
         return  # the lists are often copied without the pictures
-    photos, order = images("train201[47]|jpegimages") | files("bg", "bg"), tree.first(_LIST.format(split, "fg"))
-    stems, backgrounds = _stems(tree.root / order) if order else sorted(foregrounds), _stems(listing)
+    photos = images("train201[47]|jpegimages") | files("bg", "bg")
+    order = tree.first(_LIST.format(split, "fg"))
+    stems = _stems(tree.root / order) if order else sorted(foregrounds)
+    backgrounds = _stems(listing)
     if not stems or not backgrounds or len(backgrounds) % len(stems):
         raise UserError(
             f"{listing} names {len(backgrounds):,} backgrounds, which {len(stems):,} foregrounds cannot share "

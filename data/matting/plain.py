@@ -62,7 +62,8 @@ def find_own(tree: Tree, data: Any = None) -> list[Row]:
 
 def find_alphamatting(tree: Tree, data: Any) -> list[Row]:
     """Return a row for each image and each set of trimaps. High resolution is used only if there is no other."""
-    size, name = "lowres" if tree.first("input_training_lowres/.*") else "highres", f"(?P<group>.+){IMAGE}"
+    size = "lowres" if tree.first("input_training_lowres/.*") else "highres"
+    name = f"(?P<group>.+){IMAGE}"
     sets = sorted({each["set"] for _, each in tree.find(f"trimap_training_{size}/(?P<set>trimap.)/.*")})
     rows = [
         row | {"split": "train", "group": name_of(row.get("alpha", ""), ROLES["alpha"])}

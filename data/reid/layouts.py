@@ -87,7 +87,8 @@ def _filed(base: str, folder: str, files: list[str], split: str) -> list[Row]:
     """
     places = [each for each in folder[len(base) :].split("/")[:-1] if each.lower() not in IMAGES.folders]
     places = places[::-1] if len(places) == 2 and A_CAMERA.fullmatch(places[0]) else places
-    stems, rows = {folder + each: stem_of(each) for each in files}, []
+    stems = {folder + each: stem_of(each) for each in files}
+    rows = []
     present, words = set(stems.values()), re.findall("[a-z]+", " ".join(places[1:]).lower())
     are_masks = not NOT_PHOTOS.isdisjoint([*words, *map(str.lower, places)])
     for file, stem in stems.items():

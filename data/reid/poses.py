@@ -84,7 +84,8 @@ def read_keypoints(path: Path) -> dict[str, Pose]:
         names = {each["id"]: each["file_name"] for each in content.get("images", ())}
         for entry in content["people" if "people" in content else "annotations"]:
             own = entry.get("image_id", path.stem.removesuffix("_keypoints"))
-            name, triples = str(entry.get("file_name") or names.get(own, own)), _triples_of(entry)
+            name = str(entry.get("file_name") or names.get(own, own))
+            triples = _triples_of(entry)
             if (sureness := triples[:, 2].sum() * entry.get("score", 1)) > best.get(name, (0,))[0]:
                 best[name] = sureness, Pose(path, _from_triples(triples))
     return {name: pose for name, (_, pose) in best.items()}

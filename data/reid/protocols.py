@@ -61,7 +61,8 @@ def search_of(people: People, protocol: Protocol | Literal["auto"], camera_filte
             "Use the data set as downloaded, or eval.protocol=open_reid."
         )
     if protocol == "open_reid" and people.marks_queries:  # every image of a sought identity becomes a query
-        everyone, sought = list(dict.fromkeys(people.gallery + people.query)), set(identities_of(people.query))
+        everyone = list(dict.fromkeys(people.gallery + people.query))
+        sought = set(identities_of(people.query))
         return Search("open_reid", [shot for shot in everyone if shot.identity in sought], everyone, camera_filter)
     return Search("official" if people.marks_queries else "open_reid", people.query, people.gallery, camera_filter)
 

@@ -57,7 +57,8 @@ def leave_out_masks(tree: Tree, rows: list[Row]) -> None:
 def question_identities(tree: Tree, rows: list[Row]) -> None:
     """Report a problem if the folders that are taken for people seem to be cameras, splits or days."""
     rows = [row for row in rows if row["split"] in ("train", "val") and f"/{row['group']}/" in f"/{row['image']}"]
-    people, inner = sorted({row["group"] for row in rows}), sorted({row.get("camera", "") for row in rows})
+    people = sorted({row["group"] for row in rows})
+    inner = sorted({row.get("camera", "") for row in rows})
     named = Counter((row["group"], _person_in(stem_of(row["image"]))) for row in rows)
     within = Counter(group for (group, person), count in named.items() if person and count > 1)
     if 2 * len(cameras := list(filter(A_CAMERA.fullmatch, people))) > len(people):

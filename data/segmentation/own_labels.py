@@ -77,7 +77,8 @@ class OwnLabels:
     @cached_property
     def class_list(self) -> ClassList | None:
         """The list that names the classes. All such files must agree."""
-        root, named = self.tree.root, sorted(dict(self.tree.find(self.usual_names)), key=lambda file: file.count("/"))
+        root = self.tree.root
+        named = sorted(dict(self.tree.find(self.usual_names)), key=lambda file: file.count("/"))
         lists = {file: read_class_list(root / file) for file in named[: None if self.questions else 1]}
         for file in texts_in(self.tree) if self.questions and not lists else ():
             with suppress(UserError):
@@ -176,7 +177,9 @@ class OwnLabels:
                     "each line its label's number, with a line for 0."
                 )
             names = told_apart([*names, "unlabelled" if ignore_label == 0 else "background"])
-            names, colours, numbers = [names[-1], *names[:-1]], colours and [-1, *colours], [0, *numbers]
+            names = [names[-1], *names[:-1]]
+            colours = colours and [-1, *colours]
+            numbers = [0, *numbers]
         if numbers and numbers[-1] >= len(numbers):
             notice(f"The numbers in {path} have gaps, so predictions number its classes 0, 1, 2 and so on instead.")
         return ClassList(names, colours, numbers or list(range(len(names))), path)
@@ -187,7 +190,9 @@ class OwnLabels:
             own: Any = self.classes()
             shapes = {own[at]: index for index, at in enumerate(_order_of(names, own, self.files[0]))}
             return Coding({0: shapes[own[0]]}, "", shapes=shapes | {_LABELME_VOID: IGNORE})
-        values, colours, ignored = dict(enumerate(range(len(names)))), dict[int, int](), self.ignore_label
+        values = dict(enumerate(range(len(names))))
+        colours = dict[int, int]()
+        ignored = self.ignore_label
         remedy = f"Classes are 0 to {len(names) - 1}: check model.classes, or name it as data.ignore_label."
         if listed := self.class_list:
             listed = self._numbered(listed, shift=len(listed.names) == len(names) - 1)

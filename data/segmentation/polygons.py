@@ -67,7 +67,10 @@ def find_coco(tree: Tree) -> list[Row]:
 
     Of several files of its name, it means the one on its path, in its split, or nearest to itself.
     """
-    by_name, rows, drawn, clashes = defaultdict(list), dict[str, Row](), dict[str, object](), dict[str, str]()
+    by_name = defaultdict(list)
+    rows = dict[str, Row]()
+    drawn = dict[str, object]()
+    clashes = dict[str, str]()
     for file in tree:
         by_name[_spelt(file).rpartition("/")[2]].append(file)
     for file in (each for each in texts_in(tree) if each.lower().endswith(".json")):
@@ -129,7 +132,8 @@ def _coco_mask(outline: Any, size: Size) -> Array:
 
 def _labelme_mask(shape: Shape, size: Size) -> Array:
     canvas, points = Image.new("1", size[::-1]), list(map(tuple, shape["points"]))
-    draw, kind = ImageDraw.Draw(canvas), shape.get("shape_type") or "polygon"
+    draw = ImageDraw.Draw(canvas)
+    kind = shape.get("shape_type") or "polygon"
     if kind == "mask":  # a patch of pixels, from one of its assistants
         patch = (
             Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L").point(lambda grey: 255 * (grey > 0))

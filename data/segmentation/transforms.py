@@ -56,5 +56,6 @@ def edge_target(labels: Array, skip_first_class: bool, at_padding: bool = True) 
     outside = IGNORE if at_padding else PADDING
     framed = np.pad(merged.clip(outside), EDGE_RADIUS, constant_values=outside)
     disc = disk(EDGE_RADIUS)
-    highest, lowest = cv2.dilate(framed, disc), cv2.erode(np.where(framed == PADDING, MOST_CLASSES, framed), disc)
+    highest = cv2.dilate(framed, disc)
+    lowest = cv2.erode(np.where(framed == PADDING, MOST_CLASSES, framed), disc)
     return ((highest > lowest) & (framed != PADDING))[EDGE_RADIUS:-EDGE_RADIUS, EDGE_RADIUS:-EDGE_RADIUS]

@@ -26,11 +26,9 @@ _ROLES = {
 def find_sceneflow(tree: Tree, data: Any) -> list[Row]:
     """Return every pair of one render pass, in an order that does not depend on how the archives were unpacked."""
     # GwcNet's layout has Monkaa and Driving under train/. The sampler pack has no scenes, and no `left` for its truth.
-    scene, frame, images = (
-        r"(?:train/(?![abc]/))?(?P<scene>.+)",
-        r"(?P<frame>.+)",
-        f"(?:frames|rgb)_{data.render_pass}pass",
-    )
+    scene = r"(?:train/(?![abc]/))?(?P<scene>.+)"
+    frame = r"(?P<frame>.+)"
+    images = f"(?:frames|rgb)_{data.render_pass}pass"
     views = {
         view: (
             f".*{images}(?:_webp)?/{scene}/{view}/{frame}{IMAGE}",

@@ -72,7 +72,8 @@ def _read_ndisp(calibration: Path) -> int | None:
 def read_steps(path: Path) -> tuple[Array, float | None]:
     """Return a map's values as stored, [H, W], and how many steps make a pixel if its format has a convention."""
     if (suffix := path.suffix.lower()) in _ARRAYS:
-        values, usual = read_pfm(path) if suffix == ".pfm" else _read_array(path), 1
+        values = read_pfm(path) if suffix == ".pfm" else _read_array(path)
+        usual = 1
     else:
         values = np.asarray(image := open_image(path))
         usual = 1 if image.mode == "F" else PNG_STEPS * is_16_bit(image)
@@ -87,7 +88,8 @@ def read_disparity(path: Path, zero_is_unknown: bool = False, scale: float | Non
     values, usual = read_steps(path)
     if not (steps := scale or usual):
         raise UserError(f"{path} is an 8-bit image, so its scale is unknown. {_SET_THE_SCALE}")
-    values, zero_is_unknown = values / steps, zero_is_unknown or path.suffix.lower() not in _ARRAYS
+    values = values / steps
+    zero_is_unknown = zero_is_unknown or path.suffix.lower() not in _ARRAYS
     finite = values[np.isfinite(values)]
     negative, positive = finite[finite < 0], finite[finite > 0]
     if negative.size and (not positive.size or (negative.size > positive.size and np.ptp(negative))):  # not a marker

@@ -53,7 +53,8 @@ def pasted(found: Detections, size: Size) -> Proposals:
     """
     height, width = size
     boxes = found.boxes * np.tile(np.divide((width, height), found.size), 2).astype(found.boxes.dtype)
-    centres, halves = (boxes[:, 2:] + boxes[:, :2]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2 * (1 + 2 / MASK_SIDE)
+    centres = (boxes[:, 2:] + boxes[:, :2]) / 2
+    halves = (boxes[:, 2:] - boxes[:, :2]) / 2 * (1 + 2 / MASK_SIDE)
     corners = np.concatenate([centres - halves, centres + halves], 1).astype(int).tolist()
     small = F.pad(
         torch.tensor(found.masks, dtype=torch.float64 if found.masks.itemsize == 8 else torch.float32), [1] * 4

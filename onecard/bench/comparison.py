@@ -202,5 +202,6 @@ class Planned(Trick):
             self.runner = runner_for(batch.task, batch.model, batch.precision, self.savings, self.optimizers)
             if self.savings.budget:
                 reserve(batch.device, self.savings.reserved, batch.model.parameters())
-        update, one = self.losses.setdefault(batch.function, len(self.losses)), torch.ones_like(batch.totals["samples"])
+        update = self.losses.setdefault(batch.function, len(self.losses))
+        one = torch.ones_like(batch.totals["samples"])
         batch.losses.append(self.runner(batch.function, batch.replicas, batch.totals, one, update)["loss"])

@@ -79,7 +79,8 @@ def count_trick(setup: Setup, trick: Trick, precision: Precision, card: Card) ->
         counter.restart()
         step(batch)
     work = counter.work
-    computing, copying = card.rates.seconds(work._replace(copied=0)), work.copied / card.rates.link
+    computing = card.rates.seconds(work._replace(copied=0))
+    copying = work.copied / card.rates.link
     hidden = min(computing, trick.overlap * (1 - COPY_DRAG) * copying)
     reserved = reserved_for(counter.events).total
     savings = Savings(rewrites=False, channels_last=channels_last)

@@ -77,7 +77,7 @@ class Bench:
         self.setup = setup_for(job.source, job.overrides)
         self.small = setup_for(job.source, [*job.overrides, *job.timed_with]) if job.timed_with else self.setup
         self.memory = self.setup.config.memory
-        self.device = open_device(self.setup.config.device, World(), self.memory.cudnn_benchmark)
+        self.device = open_device(self.setup.config.device, cudnn_benchmark=self.memory.cudnn_benchmark)
         self.card = card_for(self.memory.card, self.device)
         self.host = host_budget(self.memory.host)
         self._counts: dict[Row, Counted] = {}
@@ -111,7 +111,10 @@ class Bench:
 
     def count(self, row: Row) -> Metrics:
         """Return a row's counted memory and estimated time as metrics, with the flags that follow from them."""
-        count, amp, card, flags = self.counted(row), self.counted(AMP), row.card or row.trick().card, {}
+        count = self.counted(row)
+        amp = self.counted(AMP)
+        card = row.card or row.trick().card
+        flags = {}
         needs = count.peak, count.reserved
         if card and not card_budget(card, CPU).holds(*needs):
             flags["over_budget"] = f"does not fit {card}"
@@ -159,7 +162,8 @@ class Bench:
             savings = savings.scaled_down(samples_at_once(self.small.task), scale, width)
             # `auto` chose the layout for the tensor cores, which a step in another precision does not use.
             savings = savings if width == 1 else replace(savings, channels_last=False)
-        trick, model = Planned(savings) if row.card else row.trick(), random_model(self.small)
+        trick = Planned(savings) if row.card else row.trick()
+        model = random_model(self.small)
         lay_out(model, savings.channels_last)
         if device.type == "cuda":
             torch.cuda.empty_cache()

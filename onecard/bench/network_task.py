@@ -112,10 +112,8 @@ def plan_call(
 ) -> RunPlan:
     """Plan what `wrap` would do with this batch under that autocast: a call, and then a backward pass."""
     config, workload = setup.config, workload_of(setup)
-    memory, network = (
-        replace(config.memory, channels_last=config.memory.channels_last is True),
-        cast(NetworkTask, setup.task).network,
-    )
+    memory = replace(config.memory, channels_last=config.memory.channels_last is True)
+    network = cast(NetworkTask, setup.task).network
     batch = [torch.zeros(shape, dtype=precision.dtype, device=device) for shape in network.shapes]
 
     def loss(model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:

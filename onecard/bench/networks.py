@@ -109,7 +109,8 @@ def step_of(model: nn.Module, inputs: Sequence[Tensor], parts: int = 1, as_repli
         as_replicas: Let only the first call change the buffers, as DataParallel does.
     """
     before = {name: each.clone() for name, each in model.named_buffers()}
-    leaves, outputs = [each.clone().requires_grad_() for each in inputs], list[Tensor]()
+    leaves = [each.clone().requires_grad_() for each in inputs]
+    outputs = list[Tensor]()
     with seeded(1, leaves[0].device):
         for index, part in enumerate(zip(*(each.chunk(parts) for each in leaves), strict=True)):
             is_a_copy = index and as_replicas

@@ -41,7 +41,9 @@ from onecard.trainer.world import World
 _PRECISIONS = {"bf16": ["bf16", "fp16", "fp32"], "fp16": ["fp16", "fp32"], "fp32": ["fp32"]}  # by the card's own
 _TIMED_STEPS = 5
 RIVALS: dict[str, Callable[[], Trick]] = {"plain": Trick, "torch.compile": partial(Compile, 1.0)}
-UNFUSED, FUSED = "unfused", "fused"
+UNFUSED, FUSED, DEFAULT = "unfused", "fused", "default"
+# Our ways, by their `memory` keys. Left to itself, the driver might find offloading quicker than fusing.
+_WAYS: dict[str, dict[str, object]] = {UNFUSED: {"compile": False}, FUSED: {"compile": True, "step": "scheduled"}}
 Clock = Callable[[Callable[[], object], torch.device], dict[str, float]]  # takes a few steps, and gives their metrics
 RESNET, _RESNET = "resnet50", Network("timm:resnet50", ((256, 3, 224, 224),))
 
@@ -54,7 +56,7 @@ class Check:
     precision: str
     card: str | None  # None compares gradients only, under every saving at once
     device: str
-    way: str = UNFUSED  # or one of the rivals, which have no card
+    way: str = UNFUSED  # or FUSED, DEFAULT, or one of the rivals, which have no card
     rates: str = ""  # the name of a card whose rates are planned for. By default they are measured.
     expandable: bool = True  # whether the allocator uses expandable segments, where the system has them
 
@@ -65,8 +67,9 @@ def about_the_card(setting: str) -> Metrics:
     The key `precisions` lists those that the card supports, and `cards` the sizes to plan for. A card with less than 4
     GB free gets a plan for what it has.
     """
-    device = open_device(setting, World())
-    rates, free = card_for("auto", device).rates, card_budget("auto", device).card or 0
+    device = open_device(setting)
+    rates = card_for("auto", device).rates
+    free = card_budget("auto", device).card or 0
     cards = [size for size in ("4GB", "8GB") if (card_budget(size, device).card or 0) <= free] or ["auto"]
     about = {"card": device_name(device), "RAM": f"{gib(host_memory().available)} free"}
     if device.type == "cuda":
@@ -110,12 +113,11 @@ def run_check(check: Check, clock: Clock = wall_clock, has_values: bool = True) 
         os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:False"
     try:
         card = "-".join(filter(None, [check.rates, check.card])) or "auto"
-        settings = {"precision": check.precision, "card": card, "compile": check.way == FUSED, "self_check": has_values}
-        settings |= {"step": "scheduled"} if check.way == FUSED else {}  # or offloading may be quicker
+        settings = {"precision": check.precision, "card": card, "self_check": has_values, **_WAYS.get(check.way, {})}
         settings |= {"channels_last": check.precision != "fp32"} if check.preset == RESNET else {}
         source = _RESNET if check.preset == RESNET else check.preset
         setup = setup_for(source, [f"memory.{key}={value}" for key, value in settings.items()])
-        precision, device = Precision(check.precision), open_device(check.device, World())
+        precision, device = Precision(check.precision), open_device(check.device)
         if check.way in RIVALS:
             _rival(setup, RIVALS[check.way](), precision, device, clock, metrics)
         elif check.card:
@@ -161,7 +163,7 @@ def _ours(setup: Setup, precision: Precision, device: torch.device, clock: Clock
     A preset runs as in `train`, followed by its largest validation batch. ResNet-50 runs under `wrap`.
     """
     memory, is_wrapped = setup.config.memory, isinstance(setup.task, NetworkTask)
-    plan = plan_call(setup, precision, device) if is_wrapped else plan_run(setup, precision, device, World())
+    plan = plan_call(setup, precision, device) if is_wrapped else plan_run(setup, precision, device)
     try:
         require_room(plan, memory.card, device, World())
     except UserError as error:

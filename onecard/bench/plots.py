@@ -60,7 +60,8 @@ def _draw(axes: "Axes", title: str, rows: Sequence[Metrics], styles: dict[str, A
     # A CPU has no bus to cross, so its times would flatter offloading.
     measured = [row for row in rows if row["allocated_bytes"]]
     key = "step_seconds" if measured else "estimated_step_seconds"
-    drawn, exact = [row for row in rows if row[key]], defaultdict(list)
+    drawn = [row for row in rows if row[key]]
+    exact = defaultdict(list)
     for row in drawn:
         point = row["peak_bytes"] / GIB, row[key]
         spread = [[row[key] - row["fastest_seconds"]], [row["slowest_seconds"] - row[key]]] if measured else None

@@ -152,7 +152,8 @@ def index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | No
     # Pieces of the indices can add to one element in any order, but they cannot assign to it.
     own = [None if is_little or (is_write and not arguments["accumulate"]) else ~axis for axis in range(len(picked))]
     labels: list[Any] = [axis for axis in range(source.ndim) if axis not in given]
-    shape, place = [source.shape[axis] for axis in labels], given[0] * (given[-1] - given[0] < len(given))
+    shape = [source.shape[axis] for axis in labels]
+    place = given[0] * (given[-1] - given[0] < len(given))
     labels[place:place], shape[place:place] = own, picked
     read: list[Labels] = [[axis if is_little or axis not in given else None for axis in range(source.ndim)]]
     read += [_aligned(each, picked, own) for each in indices]

@@ -100,7 +100,10 @@ class GraphBuilder:
     """
 
     def __init__(self, backend: Backend, samples: int | None, fixed: int) -> None:
-        self.backend, self.device, self.samples, self.fixed = backend, backend.device, samples, fixed
+        self.backend = backend
+        self.device = backend.device
+        self.samples = samples
+        self.fixed = fixed
         self.live = self.peak = 0  # the bytes that the same code would hold if it ran eagerly
         self.writes: dict[int, PendingWrite] = {}  # by the address of a real tensor's storage
         self.learning: dict[int, weakref.ref[Tensor]] = {}  # the real tensors that will get gradients, by id

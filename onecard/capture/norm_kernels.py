@@ -61,7 +61,8 @@ def statistics(
 
 def normalise(x: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     """Return (x - mean) * invstd * weight + bias."""
-    gain, shift = invstd if weight is None else invstd * weight, _like(invstd, bias)
+    gain = invstd if weight is None else invstd * weight
+    shift = _like(invstd, bias)
     return torch.native_batch_norm(x, gain, shift, mean.to(invstd.dtype), torch.ones_like(invstd), False, 0.0, 0.0)[0]
 
 

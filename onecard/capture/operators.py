@@ -84,7 +84,11 @@ class Fill(Operator):
     """A new tensor that holds one number. With `is_seed`, it is probably the gradient that backward starts from."""
 
     def __init__(self, like: TensorSpec, is_seed: bool) -> None:
-        self.name, self.inputs, self.outputs, self.like, self.is_seed = "fill", (), (like,), like, is_seed
+        self.name = "fill"
+        self.inputs = ()
+        self.outputs = (like,)
+        self.like = like
+        self.is_seed = is_seed
 
     def split(self, position: int, cut: Cut, samples: int) -> Split | None:
         return Split((), (cut,)) if self.like.is_dense else None
@@ -185,8 +189,13 @@ class Dispatched(Operator):
     def __init__(
         self, op: Any, arguments: dict[str, Any], positional: int, inputs: Sequence[TensorSpec], outputs: Sequence[Any]
     ) -> None:
-        self.op, self.name, self.arguments, self.positional = op, op.overloadpacket.__name__, arguments, positional
-        self.inputs, self.outputs, self.is_in_place = tuple(inputs), tuple(outputs), schema_of(op).is_mutable
+        self.op = op
+        self.name = op.overloadpacket.__name__
+        self.arguments = arguments
+        self.positional = positional
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.is_in_place = schema_of(op).is_mutable
         self._splits: dict[tuple[int, Cut, int], Split | None] = {}
 
     def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
@@ -244,11 +253,9 @@ class Dispatched(Operator):
         return changed
 
     def function(self, chunk: Chunk | None, kernels: Kernels) -> Function:
-        arguments, op, count = (
-            self.arguments | self.arguments_for(chunk),
-            kernels.get(self.op, self.op),
-            self.positional,
-        )
+        arguments = self.arguments | self.arguments_for(chunk)
+        op = kernels.get(self.op, self.op)
+        count = self.positional
         template, names = list(arguments.values()), list(arguments)[count:]
         single = [(place, each) for place, each in enumerate(template) if isinstance(each, Slot)]
         lists = [(place, each) for place, each in enumerate(template) if _has_slots(each)]

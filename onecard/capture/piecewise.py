@@ -100,7 +100,8 @@ class ByStencil(Piecewise):
         self.operator = stencil.operator
         directions, axes, _ = zip(*grid, strict=True)
         parts = {axis: [Part(each, count) for each in range(count)] for _, axis, count in grid}
-        self.stencil, self.tiles = stencil, [dict(zip(axes, each, strict=True)) for each in product(*parts.values())]
+        self.stencil = stencil
+        self.tiles = [dict(zip(axes, each, strict=True)) for each in product(*parts.values())]
 
         def form(rows: Any) -> Form:
             spans = tuple(tuple(rows(axis, part) for part in own) for axis, own in parts.items())

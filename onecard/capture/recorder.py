@@ -81,7 +81,8 @@ class Session(GraphBuilder):
         numbers: list[Any] = []
         decomposition = DECOMPOSITIONS.get(id(op))
         if decomposition and type(args[0]) is Placeholder and _ORDINARY.issuperset(map(type, args)):
-            signature, tensors = _DECOMPOSED, [each for each in args if type(each) in _TENSORS]
+            signature = _DECOMPOSED
+            tensors = [each for each in args if type(each) in _TENSORS]
         else:
             signature = signature_of(op, args, kwargs, tensors, numbers)
             decomposition = decomposition if decomposition and all(map(is_strided, tensors)) else None
@@ -96,7 +97,8 @@ class Session(GraphBuilder):
             elif not is_lazy and self.writes:
                 is_lazy = self._is_stale(tensor)
             learns = learns or tensor.requires_grad
-        learns, is_backward = learns and torch.is_grad_enabled(), backward_pass_id() != -1
+        learns = learns and torch.is_grad_enabled()
+        is_backward = backward_pass_id() != -1
         may_wait = is_inside or is_backward or learns
         stays_lazy = may_wait or self._gains_from_waiting(tensors)
 
@@ -208,7 +210,8 @@ class Session(GraphBuilder):
         self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], may_wait: bool, shares_memory: bool = False
     ) -> Any:
         """Run an op on whole, real tensors, because Python needs its result or it cannot be recorded."""
-        info, leaves = info_of(op), [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        info = info_of(op)
+        leaves = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         shares_memory |= op.is_view or op.namespace not in ("aten", "torchvision")
         shares_memory |= info.name == "set_" or "batch_norm" in info.name
         named = dict(zip(info.names, args, strict=False)) | kwargs

@@ -23,7 +23,9 @@ from onecard.capture.values import Value
 def pool_rows(rows: list[Tensor], are_moments: bool) -> Tensor:
     """Combine rows of [3, C] in float64. One whose count is 0 is of a process that has no samples."""
     counts, first, second = torch.stack(rows).unbind(1)
-    first, second, count = first.where(counts > 0, 0), second.where(counts > 0, 0), counts.sum(0)
+    first = first.where(counts > 0, 0)
+    second = second.where(counts > 0, 0)
+    count = counts.sum(0)
     pooled = (
         pooled_moments(counts / count.clamp(min=1), first, second) if are_moments else (first.sum(0), second.sum(0))
     )
@@ -91,7 +93,8 @@ class SharedNorm:
 
     def meet(self, session: Any, row: Tensor, layer: int, are_moments: bool) -> Value:
         """Return the pooled row, which gets its node when the last replica brings its own."""
-        key, like = (layer, are_moments), spec(tuple(row.shape), row.stride(), 0, row.dtype, row.device)
+        key = (layer, are_moments)
+        like = spec(tuple(row.shape), row.stride(), 0, row.dtype, row.device)
         (rows := self._rows[key]).append(session.value_of(row))
         pooled = self._pooled.setdefault(key, Value(like))
         if len(rows) == self.replicas:

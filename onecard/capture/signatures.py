@@ -103,7 +103,8 @@ def signature_of(
     key: list[Any] = [info, _default_dtype(), *kwargs]
     given, is_operand = args, info.is_operand
     if kwargs:
-        given, is_operand = (*args, *kwargs.values()), is_operand[: len(args)] + [n in info.operands for n in kwargs]
+        given = (*args, *kwargs.values())
+        is_operand = is_operand[: len(args)] + [n in info.operands for n in kwargs]
     for each, may_change in zip(given, is_operand):  # noqa: B905 (this loop is most of the recording's time)
         kind = type(each)
         if kind is Placeholder:
@@ -176,7 +177,9 @@ _PLAIN_KEYS = _plain_keys()
 def _classify(
     info: _OpInfo, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[Any], numbers: list[Any]
 ) -> Signature:
-    op, name, specs = info.op, info.name, [_spec_if_plain(each) for each in tensors]
+    op = info.op
+    name = info.name
+    specs = [_spec_if_plain(each) for each in tensors]
     inputs = [each for each in specs if isinstance(each, TensorSpec)]
     if info.is_composite:
         return Signature(OpKind.COMPOSITE)
@@ -215,7 +218,8 @@ def _classify(
     if not info.written and (op.is_view or any(is_alias(a, b) for a in made for b in fakes)):
         is_simple = all(is_alias(each, fakes[0]) and each.dtype == fakes[0].dtype for each in made)
         return Signature(OpKind.VIEW, None, outputs, is_single) if is_simple else Signature(OpKind.NOW)
-    is_large, device = sum(each.nbytes for each in made) > SMALL, made[0].device
+    is_large = sum(each.nbytes for each in made) > SMALL
+    device = made[0].device
     if info.facts.is_fill:
         number = None if "full" in name else int("ones" in name)
         return Signature(OpKind.FILL, fill(outputs[0], name == "ones_like"), outputs, True, is_large, device, number)

@@ -48,7 +48,11 @@ class Value:
         node: "Node | None" = None,
         origin: Origin | None = None,
     ) -> None:
-        self.spec, self.pieces, self.stored, self.node, self.origin = spec, pieces, stored, node, origin
+        self.spec = spec
+        self.pieces = pieces
+        self.stored = stored
+        self.node = node
+        self.origin = origin
         self.holders = self.readers = 0  # the storages that have it, and the nodes that read it
         self.weight: bool | None = None  # for a parameter, whether it is trainable
 

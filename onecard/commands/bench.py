@@ -19,7 +19,6 @@ from onecard.messages import UserError, log
 from onecard.trainer.device import open_device
 from onecard.trainer.environment import environment
 from onecard.trainer.run_folder import output_folder
-from onecard.trainer.world import World
 
 # Every row has these keys. What could not be counted or measured is None, and `note` says why.
 _KEYS = (
@@ -48,7 +47,7 @@ def run(args: Namespace) -> list[Metrics]:
             _judge(result)
         _time_in_alternation(worker, results, args.steps)
 
-    about = environment(open_device(setup.config.device, World())) | {"command": ["onecard", *sys.argv[1:]]}
+    about = environment(open_device(setup.config.device)) | {"command": ["onecard", *sys.argv[1:]]}
     _write(list(results.values()), about, setup.layers.name, out)
     return list(results.values())
 

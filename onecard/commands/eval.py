@@ -79,7 +79,8 @@ def _write_findings(evaluator: Evaluator, review: Review[Any], metrics: Mapping[
         for name, content in review.files(metrics).items():
             results.write(name, content)
         if (ranked := review.by_sample()) and ranked.values:
-            sign, values = 1 if ranked.direction == "max" else -1, ranked.values
+            sign = 1 if ranked.direction == "max" else -1
+            values = ranked.values
             order = sorted(values, key=lambda index: -math.inf if math.isnan(values[index]) else sign * values[index])
             rows = ((samples.name(index), values[index]) for index in order)
             results.write("samples.csv", csv_bytes([("sample", ranked.metric), *rows]))

@@ -61,7 +61,7 @@ def _report(setup: Setup, precision: Precision, device: torch.device, explain: b
     is_elsewhere = named_card(setup.config.memory.card) is not None or (device.type == "cpu" and precision.is_half)
     if isinstance(setup.task, NetworkTask):
         plan, forecast = plan_call(setup, precision, device, is_elsewhere, explain), {}
-        lines = [plan.describe(for_a_task=False)]
+        lines = [plan.describe()]
     else:
         plan = plan_run(setup, precision, device, is_elsewhere=is_elsewhere, explain=explain)
         forecast = _forecast(setup.task, plan)
@@ -78,7 +78,8 @@ def _forecast(task: Task[Any], plan: RunPlan) -> dict[str, Any]:
     config, (steps, validated) = task.config, length_of(task)
     per_image = plan.card.rates.seconds(plan.validation.work) / task.eval_batch_size()
     val_hours = validated * per_image / 3600 if validated else None
-    sample, workers = sum(each.nbytes for each in tensors_in(task.example())), config.data.workers
+    sample = sum(each.nbytes for each in tensors_in(task.example()))
+    workers = config.data.workers
     # A batch is pinned, and the next is loading. Saving takes a copy of the training state.
     waiting = 2 * config.batch.size + workers * _GROUPS_A_WORKER * cutter_for(task).largest_replica()
     average = plan.weights * (config.train.ema is not None)

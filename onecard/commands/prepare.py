@@ -36,7 +36,8 @@ def run(args: Namespace) -> dict[str, Any]:
         _unpack([user_path(name) for name in args.files], config, task_type.data_sets, downloads) if args.files else {}
     )
     setup, problems = _try_the_data(args, root)
-    tree, needed = Tree.of(root), [each for each in downloads if each.mark]
+    tree = Tree.of(root)
+    needed = [each for each in downloads if each.mark]
     missing = [each for each in needed if not tree.first(each.mark)]
     if missing == needed and not problems:
         missing = []  # the data are there, in the layout of some other toolkit
@@ -85,7 +86,8 @@ def _report(missing: Sequence[Download], problems: Sequence[str], root: Path) ->
 
 
 def _run_jobs(setup: Setup) -> int:
-    jobs = setup.task.preparation(open_device(setup.config.device))
+    device = open_device(setup.config.device, cudnn_benchmark=setup.config.memory.cudnn_benchmark)
+    jobs = setup.task.preparation(device)
     for job in counted(jobs, len(jobs), "Preparing"):
         job()
     log.info("Done." if jobs else "There is nothing more to prepare.")

@@ -40,11 +40,12 @@ def run(args: Namespace) -> dict[str, Any]:
     precision = planned_precision(setup.config.memory, device)
     is_a_task = not isinstance(setup.task, NetworkTask)
     plan = plan_run(setup, precision, device) if is_a_task else plan_call(setup, precision, device)
-    log.info(plan.describe(is_a_task))
+    log.info(plan.describe())
     plain, ours, accumulated = (_of_a_run if is_a_task else _of_a_network)(setup, plan, device)
 
     errors: dict[str, Any] = errors_of(ours, plain)
-    agrees, others = all(error <= TOLERANCE for error in errors.values()), errors_of(accumulated, plain)
+    agrees = all(error <= TOLERANCE for error in errors.values())
+    others = errors_of(accumulated, plain)
     errors |= {"accumulation_error": others["gradient_error"], "accumulation_buffer_error": others["buffer_error"]}
     log.info(
         f"{'Relative L2 error':<22}{'gradients':>12}{'buffers':>12}\n"

@@ -237,6 +237,15 @@ class TrainConfig(Section):
     smoke: bool = False
     overfit: bool = False
 
+    def steps(self, per_epoch: int) -> int:
+        """Return the most steps that a run takes. One that overfits a batch has no epochs to end it."""
+        by_epochs = self.epochs * per_epoch
+        return self.max_steps if self.max_steps and (self.overfit or self.max_steps < by_epochs) else by_epochs
+
+    def steps_between_validations(self, per_epoch: int) -> int:
+        """Return how often a run validates."""
+        return self.val_every_steps or self.val_every * per_epoch
+
 
 @dataclass
 class Config:

@@ -83,7 +83,9 @@ def _cgroup_limits() -> Iterator[HostMemory]:
         if not controllers:
             root, files, prefix = _CGROUPS, ("memory.max", "memory.current"), ""
         elif "memory" in controllers.split(","):
-            root, files, prefix = _CGROUPS / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"
+            root = _CGROUPS / "memory"
+            files = ("memory.limit_in_bytes", "memory.usage_in_bytes")
+            prefix = "total_"
         else:
             continue
         group = PurePosixPath(path.lstrip("/"))

@@ -54,7 +54,8 @@ def _of_an_op(operator: Dispatched, inputs: Any, outputs: Any, changed: dict[str
 
 def _of_a_tile(operator: Operator, how: ByStencil) -> Cost:
     """Return the cost of the largest tile. A stencil of several calls is run without data, and those are counted."""
-    stencil, window = how.stencil, how.reads[-1 if operator.is_in_place else 0][1].chunks
+    stencil = how.stencil
+    window = how.reads[-1 if operator.is_in_place else 0][1].chunks
     assert window is not None
     piece = max(range(len(window)), key=lambda each: (how.chunks.shares[each], window.shares[each]))
 

@@ -122,13 +122,12 @@ class Footprint:
                 return None
         headroom, own = int(max(1, scale) * headroom), int(scale * (self.peak - self.rise))
         excess = max(0, own + others + headroom - room) if scale * self.peak + others > room else 0
-        passes, copying = (
-            [rates.seconds(work * scale) for work in (needs.forward, needs.backward)],
-            min(own, excess) / rates.link,
-        )
+        passes = [rates.seconds(work * scale) for work in (needs.forward, needs.backward)]
+        copying = min(own, excess) / rates.link
         waits = sum(max(0, copying - each) + COPY_DRAG * copying for each in passes)
         # Each copy costs the host time, so small tensors stay if the larger ones are more than enough.
-        share, sizes = (1 + min(1, max(0, most + headroom - room) / max(1, most))) / 2, sorted(needs.by_size)
+        share = (1 + min(1, max(0, most + headroom - room) / max(1, most))) / 2
+        sizes = sorted(needs.by_size)
         below = accumulate(needs.by_size[size] for size in sizes)
         smallest = next(
             (size for size, part in zip(sizes, below, strict=True) if part > (1 - share) * needs.by_size.total()), 0

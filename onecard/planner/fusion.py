@@ -166,10 +166,8 @@ def fuse(instructions: Sequence[Instruction], departures: Sequence[Var]) -> list
     for instruction in reversed(instructions):
         if instruction.is_inlined:
             continue
-        parts, users = (
-            _inlined_instructions(instruction)[::-1],
-            read_by.get(instruction.makes[0]) if _is_pointwise(instruction) else None,
-        )
+        parts = _inlined_instructions(instruction)[::-1]
+        users = read_by.get(instruction.makes[0]) if _is_pointwise(instruction) else None
         place = max(users) if users else -1
         if place >= barrier and _may_join(
             instruction, groups[place], len(set(users or ())) > 1 or instruction.makes[0] in leaving
@@ -203,7 +201,8 @@ def _may_join(instruction: Instruction, group: list[Instruction], is_stored: boo
 
 
 def _fused(parts: tuple[Instruction, ...], stored: tuple[Var, ...]) -> Instruction:
-    made, last = {var for part in parts for var in part.makes}, parts[-1]
+    made = {var for part in parts for var in part.makes}
+    last = parts[-1]
     reads = tuple(dict.fromkeys(var for part in parts for var in part.reads if var not in made))
     work = Work(traffic=sum(map(_bytes, reads + stored)), launches=1 + _further_kernels(last))
     return Instruction(

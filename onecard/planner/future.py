@@ -28,7 +28,8 @@ def predict(instructions: Sequence[Instruction], held: Sequence[Var], wanted: Se
     """Return instructions that read every held value, in about the order and groups in which the real ones will."""
     backward = [instruction.role for instruction in instructions if instruction.role.is_backward]
     is_expected = bool(held) and (not backward or any(role.learns for role in backward))
-    future, unread = _Future({var.base for var in held}), dict.fromkeys(held)
+    future = _Future({var.base for var in held})
+    unread = dict.fromkeys(held)
     for instruction in reversed(instructions):
         if (
             is_expected

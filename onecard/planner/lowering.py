@@ -130,7 +130,8 @@ class _Lowering:
         if (number, form) in self.forms:
             return self.forms[number, form]
         made = Var(dense(var.spec), _bytes(var.spec, form), chunks, cuts, None if cuts else number)
-        stored, work = var.stored if number in self.loaded else None, Work(traffic=2 * made.size, launches=1)
+        stored = var.stored if number in self.loaded else None
+        work = Work(traffic=2 * made.size, launches=1)
         if stored and in_common(var.spec, stored.form, form):
             copied = made.size * sum(stored.on_host) / len(stored.on_host)
             instruction = Instruction(Action.LOAD, (var,), (made,), chunks, Work(launches=1, copied=copied), role)
@@ -171,13 +172,17 @@ class _Lowering:
 
     def _add_call(self, index: int, call: Call) -> None:
         operator, role, how = call.operator, call.role, self.piecewise.get(index)
-        chunks, numbers, makes, parts = how.chunks if how else None, self.flow.outputs(index), [], []
+        chunks = how.chunks if how else None
+        numbers = self.flow.outputs(index)
+        makes = []
+        parts = []
         forms = how.reads if how else [(place, WHOLE) for place in range(len(call.inputs))]
         reads = tuple(self._read(call.inputs[place], form, role) for place, form in forms)
         for place, (number, like) in enumerate(zip(numbers, operator.outputs, strict=True)):
             if like is None:
                 continue
-            form, like = how.makes[place] if how else WHOLE, dense(like) if isinstance(how, ByStencil) else like
+            form = how.makes[place] if how else WHOLE
+            like = dense(like) if isinstance(how, ByStencil) else like
             var = Var(like, allocated(like.nbytes), chunks, number=number)
             if isinstance(form, Merge):
                 var.number = None

@@ -16,7 +16,8 @@ def ordered(flow: Flow) -> list[int]:
     ready: dict[int, int] = {}  # after which forward call, or -1 if it needs no differentiable one
     keys = []
     for index, call in calls.items():
-        makers, role = [maker for each in call.inputs if (maker := flow.makers[each]) in calls], call.role
+        makers = [maker for each in call.inputs if (maker := flow.makers[each]) in calls]
+        role = call.role
         is_seed = isinstance(call.operator, Fill) and call.operator.is_seed
         is_gradient[index] = is_seed or (role.is_backward and any(is_gradient[each] for each in makers))
         ready[index] = max((ready[each] for each in makers), default=-1)

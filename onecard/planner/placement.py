@@ -112,12 +112,11 @@ def _choose(
         length = interval.end - interval.start
         return -length if strategy.longest_first else length * interval.size / (interval.size + per_launch)
 
-    offloaded, most = defaultdict(list), float("inf") if limit is None else limit * (1 - strategy.for_copies)
+    offloaded = defaultdict(list)
+    most = float("inf") if limit is None else limit * (1 - strategy.for_copies)
     for interval in sorted(intervals, key=price):
-        span, is_away = (
-            usage[interval.start + 1 : interval.end],
-            interval.start == 0 and _starts_on_host(*interval.piece),
-        )
+        span = usage[interval.start + 1 : interval.end]
+        is_away = interval.start == 0 and _starts_on_host(*interval.piece)
         if not is_away and (limit is None or span.max() + interval.size <= most):
             span += interval.size
         else:

@@ -218,7 +218,8 @@ class Planner:
             if plan.peak > limit or not plan.excess()[1]:
                 break
             # Waste does not shrink smoothly with the tensors, so the steps grow.
-            too_much, limit = plan.peak, plan.peak - max(plan.excess()[1], int(_LEAST_STEP * attempt * limit))
+            too_much = plan.peak
+            limit = plan.peak - max(plan.excess()[1], int(_LEAST_STEP * attempt * limit))
             found.append(plan := self._descended(plan.strategy, budget, limit, rounds=1))
         if plan.predicted.moved and too_much - limit > 3 * _LEAST_STEP * limit:  # the last step was long
             found += [self._within(plan.strategy, budget, limit + (too_much - limit) * each // 4) for each in (1, 2, 3)]

@@ -186,7 +186,8 @@ def _recipes(program: Program, rule: RecomputeRule) -> dict[Instruction, _Recipe
         is_asked = role.is_replayed or (role.block and leave_their_block.isdisjoint(instruction.makes))
         if not (is_trivial or is_asked or instruction.is_constant or rule.max_read_ratio):
             continue
-        sources, instructions = frozenset[Var](), frozenset([instruction]) if instruction.new_bytes else nothing
+        sources = frozenset[Var]()
+        instructions = frozenset([instruction]) if instruction.new_bytes else nothing
         for var in instruction.reads:
             if part := recipes.get(var.maker):  # type: ignore[arg-type]
                 sources, instructions = sources | part.sources, instructions | part.instructions
@@ -200,10 +201,8 @@ def _recipes(program: Program, rule: RecomputeRule) -> dict[Instruction, _Recipe
         elif is_asked and instruction.name != "statistics":
             recipes[instruction] = _Recipe(sources, instructions, False)
         elif is_short and rule.max_read_ratio and min(instruction.segment, layers - 1) < rule.depth * layers:
-            size, reach = (
-                instruction.new_bytes,
-                min(rule.max_read_ratio, 1) if role.is_backward else rule.max_read_ratio,
-            )
+            size = instruction.new_bytes
+            reach = min(rule.max_read_ratio, 1) if role.is_backward else rule.max_read_ratio
             arithmetic = (
                 sum(each.work.half_flops + each.work.full_flops for each in instructions)
                 if instruction.work.flops
@@ -225,7 +224,8 @@ def _uses_in(program: Program) -> tuple[set[Var], set[Var], set[Var], int]:
     """Find the values that backward reads, that leave their block, and that it compares. Count the forward segments."""
     anchors, leaving, compared, last = set[Var](), set[Var](), set[Var](), 0
     for instruction in program.instructions:
-        role, reads = instruction.role, [var.base for var in instruction.reads]
+        role = instruction.role
+        reads = [var.base for var in instruction.reads]
         if compares(instruction):
             compared.update(reads)
         if role.is_backward:

@@ -29,7 +29,8 @@ class Tiling:
     """A graph's spatial axes, each followed from layer to layer."""
 
     def __init__(self, flow: Flow) -> None:
-        self.flow, self.axes = flow, {direction: Axis(flow, partial(_follow, flow)) for direction in DIRECTIONS}
+        self.flow = flow
+        self.axes = {direction: Axis(flow, partial(_follow, flow)) for direction in DIRECTIONS}
         for direction, axis in self.axes.items():
             for number, (cuts, chunks) in stored_tiles(flow):
                 if (

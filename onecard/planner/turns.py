@@ -27,7 +27,8 @@ class Turns:
         self.last: dict[int, int] = {}
         is_reversed = False
         for (chunks, first), members in groupby(range(len(program.slots)), program.slots.__getitem__):
-            segments, shares = list(members), list(enumerate(chunks.shares if chunks else (1,)))
+            segments = list(members)
+            shares = list(enumerate(chunks.shares if chunks else (1,)))
             self.first[first] = len(self.order)
             for index in segments:
                 self.when[index] = [0] * len(shares)
@@ -74,7 +75,8 @@ def queued(
     for turn, (length, room) in enumerate(zip([*seconds, 0], [*slack, 0], strict=True)):
         for rank, index in starting.get(turn, ()):
             size = copies[index].size
-            done, surely_done = max(done, clock) + size / rate, max(surely_done, clock) + _LEEWAY * size / rate
+            done = max(done, clock) + size / rate
+            surely_done = max(surely_done, clock) + _LEEWAY * size / rate
             queue.append((rank, index, done, surely_done))
             pending += size
         before = clock

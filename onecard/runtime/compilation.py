@@ -77,7 +77,8 @@ class Compilation:
 
         This thread writes the code, since Inductor is not made for several, while others wait for the compilers.
         """
-        began, new = time.monotonic(), [key for key in self._missing if not stored.get(key)]
+        began = time.monotonic()
+        new = [key for key in self._missing if not stored.get(key)]
         if new:
             log.info(f"Compiling {len(new)} fused kernel(s), which are then kept in {cache.folder()}.")
         is_shown = bool(new) and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)

@@ -206,7 +206,10 @@ class Execution:
 
     def _take_turns(self, start: int, stop: int) -> None:
         plan = self.plan
-        turns, transfers, schedule, overlap = plan.turns, plan.transfers, plan.schedule, plan.strategy.overlap
+        turns = plan.turns
+        transfers = plan.transfers
+        schedule = plan.schedule
+        overlap = plan.strategy.overlap
         if start == 0:
             self.offloader.pool.reserve(plan.now.host - sum(piece[0].size for piece in self.on_host))
         for turn, (chunk, index) in enumerate(turns.order[start:stop], start):
@@ -235,7 +238,8 @@ class Execution:
                 self._take(piece)
 
     def _take_turn(self, chunk: int, index: int) -> None:
-        segment, function = self.plan.schedule.segments[index], self.executable.function(index, chunk)
+        segment = self.plan.schedule.segments[index]
+        function = self.executable.function(index, chunk)
         inputs = [self._take((var, chunk)) for var in segment.arrivals]
         for place in function.passing:  # so that an error does not lose them
             self.on_card[function.inputs[place], chunk] = inputs[place]

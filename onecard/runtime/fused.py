@@ -31,7 +31,9 @@ class FusedFunction:
     def __init__(
         self, instruction: Instruction, piece: int, kernels: Kernels, unfused: Callable[[Kernels], Unfused]
     ) -> None:
-        self.instruction, self.device, self._make_unfused = instruction, instruction.makes[0].spec.device, unfused
+        self.instruction = instruction
+        self.device = instruction.makes[0].spec.device
+        self._make_unfused = unfused
         self.inputs, self.outputs = (
             [_spec_of(var, piece) for var in side] for side in (instruction.reads, instruction.makes)
         )
@@ -68,7 +70,8 @@ class FusedFunction:
     def key(self, numbers: Numbers) -> str:
         """Describe what it computes, without its place in the graph."""
         self.numbers = [numbers[entry] for entry in self.entries]
-        places, lines = {var: place for place, var in enumerate(self.instruction.reads)}, []
+        places = {var: place for place, var in enumerate(self.instruction.reads)}
+        lines = []
         for part, own in zip(self.instruction.parts, self.numbers, strict=True):
             assert isinstance(part.operator, Dispatched)
             lines.append((part.operator.op.name(), part.operator.arguments, [places[var] for var in part.reads], own))

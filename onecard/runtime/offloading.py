@@ -103,7 +103,8 @@ class OffloadBufferPool:
     def _merge_gaps(self) -> None:
         if not self._returned:
             return
-        gaps, self._gaps = sorted([*self._gaps, *(self._returned.pop() for _ in range(len(self._returned)))]), []
+        gaps = sorted([*self._gaps, *(self._returned.pop() for _ in range(len(self._returned)))])
+        self._gaps = []
         for buffer, start, stop in gaps:
             if self._gaps and self._gaps[-1][::2] == (buffer, start):
                 start = self._gaps.pop()[1]

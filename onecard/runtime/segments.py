@@ -34,10 +34,8 @@ class SegmentFunction:
         )
         slots = {var: slot for slot, var in enumerate([*self.inputs, *made])}
         self._blank, self._output_slots = [None] * len(made), [slots[var] for var in self.outputs]
-        freed, ends = (
-            defaultdict(list),
-            last_uses(segment) | {var: instruction for instruction in instructions for var in instruction.reads},
-        )
+        freed = defaultdict(list)
+        ends = last_uses(segment) | {var: instruction for instruction in instructions for var in instruction.reads}
         for var in slots.keys() & ends.keys() - set(self.outputs):
             freed[ends[var]].append(slots[var])
         self.fused = {

@@ -48,7 +48,8 @@ class DeviceState:
     def idle(self, busy: Collection[Value | None] = ()) -> tuple[list[Value], int, int]:
         """Return the values with data that are not among `busy`, and their bytes on the card and on the host."""
         with LOCK:
-            values, sizes = [value for value in self.values if value.pieces and value not in busy], [0, 0]
+            values = [value for value in self.values if value.pieces and value not in busy]
+            sizes = [0, 0]
             for value in values:
                 for piece, on_host in zip(value.pieces or (), value.stored.on_host, strict=True):
                     sizes[on_host] += allocated(piece.nbytes)

@@ -127,7 +127,8 @@ class ScheduledBackend(Backend):
         self, session: Session, wanted: Sequence[Value], writes: Sequence[PendingWrite], everything: bool
     ) -> tuple[Recording | None, list[torch.Tensor]]:
         """Describe the work, if there is any. Also return the real tensors that it may add to in place."""
-        wanted, roots = [*wanted, *(each.storage.value for each in writes if each.storage.value)], []
+        wanted = [*wanted, *(each.storage.value for each in writes if each.storage.value)]
+        roots = []
         if everything:
             nodes = [node for each in self.pending if (node := each()) and not node.role.is_replayed]
             self.pending.clear()
@@ -148,7 +149,8 @@ class ScheduledBackend(Backend):
         graphs = self.plans.made
         executable = self.latest = self._planned(session, recording)
         ahead, self._ahead = self._ahead, None
-        plan, run = executable.plan, ahead and ahead.confirmed(executable, recording)
+        plan = executable.plan
+        run = ahead and ahead.confirmed(executable, recording)
         if ahead and not run:
             self.state.offloader.drain()  # before the memory of its copies is freed
         del ahead
@@ -209,7 +211,8 @@ class ScheduledBackend(Backend):
         What other passes keep on the card goes to the host, if the plan gains enough by that.
         """
         idle, on_card, on_host = self.state.idle(set(recording.values))
-        budget, plans = self.budget_for(session).less(on_card, on_host), self.plans.of(recording.graph)
+        budget = self.budget_for(session).less(on_card, on_host)
+        plans = self.plans.of(recording.graph)
         hint = self.hints.get(in_backward())
         find = partial(plans.find, self.options, hint, lambda plan: self.on_new_plan(Trace.of(recording, plan)))
         is_fused = self.fusing.pays_for(plans, lambda fused: find(fused, budget), recording)

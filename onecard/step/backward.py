@@ -31,7 +31,9 @@ class _BothPasses(nn.Module):
         self.model, self.loss, self.precision, self.blocks = model, loss, precision, blocks
 
     def forward(self, batch: Sequence[Any], scale: float | Tensor) -> Tensor:
-        session, device, precision = running_session(), next(self.parameters()).device, self.precision
+        session = running_session()
+        device = next(self.parameters()).device
+        precision = self.precision
         if session:
             session.fixed += sum(each.nbytes for each in self.parameters() if each.grad is not None)
             batch = map_tensors(lambda each: deferred_copy(session, [each]), batch)

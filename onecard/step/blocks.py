@@ -54,7 +54,8 @@ def enter_module(session: Session | None, name: str, is_block: bool) -> None:
     if session is not None:
         session.labels.append((session.module, session.block))
         session.blocks += is_block
-        session.module, session.block = name, session.blocks if is_block else session.block
+        session.module = name
+        session.block = session.blocks if is_block else session.block
 
 
 def leave_module(session: Session | None) -> None:

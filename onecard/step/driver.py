@@ -185,8 +185,11 @@ class Driver:
         backend, rates = self.backend, self.backend.options.rates
         if not sizes.sizes or backend.budget.card is None:
             return None
-        budget, room, likely = backend.budget_for(None), self._room(fixed), sizes.by_likeness(shapes)
-        taken, may_hook = budget.card - room, may_hook and self._allows_offloading
+        budget = backend.budget_for(None)
+        room = self._room(fixed)
+        likely = sizes.by_likeness(shapes)
+        taken = budget.card - room
+        may_hook = may_hook and self._allows_offloading
         for size, scale, bound in likely:
             # A guess at a larger size is left to the hooks where they can serve, since they see how much is saved.
             is_for_the_hooks = bound > 1 and may_hook and size.may_offload and size.held

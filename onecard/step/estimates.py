@@ -40,7 +40,9 @@ class Estimate(NamedTuple):
 
 def eager_estimate(rehearsal: Rehearsal, rates: Rates) -> Estimate:
     """Price ordinary autograd."""
-    count, fixed, work = rehearsal.eager, rehearsal.fixed, rehearsal.eager.work * rehearsal.repeats
+    count = rehearsal.eager
+    fixed = rehearsal.fixed
+    work = rehearsal.eager.work * rehearsal.repeats
     return Estimate(None, fixed + count.peak, count.reserved(fixed), work, rates.seconds(work))
 
 
@@ -48,7 +50,8 @@ def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> E
     """Price ordinary autograd with the earliest saved tensors in RAM. Return None if that may not fit."""
     if budget.card is None or not rehearsal.may_offload:
         return None
-    footprint, plain = Footprint(rehearsal.eager.peak, rehearsal.kept, can_retry=True), eager_estimate(rehearsal, rates)
+    footprint = Footprint(rehearsal.eager.peak, rehearsal.kept, can_retry=True)
+    plain = eager_estimate(rehearsal, rates)
     for graph in (*(trace.graph for trace in rehearsal.earlier_traces), rehearsal.pending.graph):
         footprint.add(graph_needs(graph))
     waste = max(plain.reserved.total - plain.peak, int(_LOST_IN_GAPS * footprint.needs.tensor))
@@ -70,12 +73,15 @@ def offloading_estimate(rehearsal: Rehearsal, rates: Rates, budget: Budget) -> E
 
 def scheduled_estimate(rehearsal: Rehearsal, options: Options, budget: Budget, is_guest: bool) -> Estimate:
     """Search for the quickest plan within `budget`, and add the host's time for recording and launching to it."""
-    plan_within, repeats = partial(planned, Planner(rehearsal.pending.graph, options)), rehearsal.repeats
+    plan_within = partial(planned, Planner(rehearsal.pending.graph, options))
+    repeats = rehearsal.repeats
     last = Trace.of(rehearsal.pending, plan := plan_within(budget._replace(fixed=rehearsal.fixed)))
     plans = [*rehearsal.earlier_plans, plan]
     usages = [each.now for each in plans]
-    work, computing = total([each.work for each in usages]), sum(each.seconds for each in usages)
-    recording, launching = rehearsal.operations * options.rates.recording, work.launches * options.rates.launch
+    work = total([each.work for each in usages])
+    computing = sum(each.seconds for each in usages)
+    recording = rehearsal.operations * options.rates.recording
+    launching = work.launches * options.rates.launch
     if is_guest:  # the user's loop need not wait for the card
         seconds = max(computing, recording + launching) * repeats
     elif rehearsal.earlier_plans:  # the code has waited for a value

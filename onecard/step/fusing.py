@@ -58,7 +58,8 @@ class Fusing:
         if self.is_on and self.granted == 0:  # under `auto`
             operators = {entry.operator for graph in graphs for entry in graph.entries if isinstance(entry, Call)}
             needed = COMPILE_SECONDS * sum(1 for each in operators if fused_shape(each))
-            self.is_on, self.granted = needed > 0 and USUAL_GAIN * run_seconds > needed, 2 * needed
+            self.is_on = needed > 0 and USUAL_GAIN * run_seconds > needed
+            self.granted = 2 * needed
 
     def pays_for(self, plans: GraphPlans, find: Callable[[bool], Executable], recording: Recording) -> bool:
         """Return whether a graph is fused this time. `find(fused)` returns its fused or its unfused plan.

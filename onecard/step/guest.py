@@ -69,7 +69,11 @@ class Guest:
         calls: int = 1,
         forced: Strategy | None = None,
     ) -> None:
-        self.memory, self.replicas, self.reserve, self.calls, self.forced = memory, replicas, reserve, calls, forced
+        self.memory = memory
+        self.replicas = replicas
+        self.reserve = reserve
+        self.calls = calls
+        self.forced = forced
         self.drivers: dict[torch.device, Driver] = {}
         self.traces: list[Trace] = []
         self.reports: dict[Hashable, CallReport] = {}
@@ -168,7 +172,8 @@ class Guest:
         """Count this pass until its backward pass has run, and tell those before it how much has followed them."""
         if result is None and (error := sys.exception()) and is_out_of_memory(error):  # so that the loop may try again
             driver.backend.plan_for_less("The card ran out of memory in an eager call, so later calls run")
-        nodes, passes = {each.grad_fn for each in _tensors_of(result) if each.grad_fn}, driver.backend.state.passes
+        nodes = {each.grad_fn for each in _tensors_of(result) if each.grad_fn}
+        passes = driver.backend.state.passes
         if not nodes:
             return
         with LOCK:
@@ -231,7 +236,8 @@ class Guest:
 
     def _on_new_plan(self, module: weakref.ref[nn.Module], device: torch.device, trace: Trace) -> None:
         """Keep a plan for `explain`. Reserve for and describe only a large forward pass: a call may have many plans."""
-        self.traces, self._is_new_call = [*([] if self._is_new_call else self.traces[-_MOST_TRACES:]), trace], False
+        self.traces = [*([] if self._is_new_call else self.traces[-_MOST_TRACES:]), trace]
+        self._is_new_call = False
         learns = any(each.role.learns for each in trace.graph.entries if isinstance(each, Call))
         if not in_backward() and (peak := trace.plan.predicted.card) >= self._largest[learns] // 2:
             in_ram = trace.plan.idle.size + sum(each.in_ram for each in device_state(device).optimizers)
@@ -250,7 +256,8 @@ def _if_alive(method: weakref.WeakMethod[Any], *args: Any) -> None:
 
 
 def _in_words(module: nn.Module, is_training: bool, learns: bool, is_cast: bool) -> str:
-    mode, gradients = "training" if is_training else "eval mode", "with" if learns else "without"
+    mode = "training" if is_training else "eval mode"
+    gradients = "with" if learns else "without"
     return f"{type(module).__name__} in {mode}, {gradients} gradients{', under autocast' * is_cast}"
 
 

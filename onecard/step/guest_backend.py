@@ -99,7 +99,8 @@ class GuestBackend(ScheduledBackend):
         """Return the bytes that the allocator has handed out beyond all that we count."""
         if not self.reach or self._ahead:  # what runs ahead is in no count yet
             return self._unseen
-        beyond, step = in_use(self.device) - self.fixed(session) - self.state.idle()[1], 1 + self.reach // _STEPS
+        beyond = in_use(self.device) - self.fixed(session) - self.state.idle()[1]
+        step = 1 + self.reach // _STEPS
         self._unseen = max(0, round(beyond / step)) * step
         return self._unseen
 
@@ -158,7 +159,9 @@ class GuestBackend(ScheduledBackend):
     def run(self, session: Session, recording: Recording, targets: list[torch.Tensor]) -> None:
         self.measure_the_loop()
         self._report = report = self.reports.get(session, self._report)
-        retries, peak, unseen = allocator_retries(self.device), in_use(self.device, "peak"), self.unseen(session)
+        retries = allocator_retries(self.device)
+        peak = in_use(self.device, "peak")
+        unseen = self.unseen(session)
         while True:
             try:
                 super().run(session, recording, targets)

@@ -58,7 +58,8 @@ def add_hooks(guest: Guest, modules: Mapping[str, nn.Module], blocks: Sequence[s
     guest.count_weights(modules[""])
     for name, module in modules.items():
         if not isinstance(module, torch.jit.ScriptModule):
-            enter, stores = Hook(_enter if name else _enter_model, guest, name, name in blocks), _stores_of(module)
+            enter = Hook(_enter if name else _enter_model, guest, name, name in blocks)
+            stores = _stores_of(module)
             for store, hook in zip(stores, (enter, True, Hook(_leave), True), strict=True):
                 store[KEY] = hook
                 hide_hooks(store)

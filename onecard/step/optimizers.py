@@ -161,7 +161,8 @@ class OptimizerState:
     def _in_pieces(self, groups: Groups) -> Iterator[dict[str, Any]]:
         """Yield small groups, each while its state is on the card. That also keeps a step's temporaries small."""
         self.optimizer.param_groups = groups
-        pieces, offloader = _pieces(groups, lambda each: each.grad is not None), self._offloader
+        pieces = _pieces(groups, lambda each: each.grad is not None)
+        offloader = self._offloader
         self._send(lambda each: None if offloader and each.device == offloader.device else each.device)
         if not offloader:
             yield from pieces

@@ -55,7 +55,9 @@ class GraphPlans:
             else entry
             for place, entry in enumerate(self._planned.entries)
         )
-        self._planned, self._planner, self.executables = self._planned._replace(entries=tuple(entries)), None, []
+        self._planned = self._planned._replace(entries=tuple(entries))
+        self._planner = None
+        self.executables = []
 
     def forget_planner(self) -> None:
         """Free the planner, which holds every schedule that it has tried."""
@@ -92,10 +94,8 @@ def _suits(plan: Plan, budget: Budget) -> bool:
         return False
     if budget.card is None or plan.budget.card is None:
         return True
-    room, room_then = (
-        budget.card - budget.fixed + idle - budget.between,
-        plan.budget.card - plan.fixed - plan.budget.between,
-    )
+    room = budget.card - budget.fixed + idle - budget.between
+    room_then = plan.budget.card - plan.fixed - plan.budget.between
     fits = room >= room_then or plan.peak + room_then - room <= budget.card // 2
     return room == room_then or (fits and plan.fits and (plan.keeps_all or room <= _SIMILAR * room_then))
 

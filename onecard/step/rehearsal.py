@@ -42,7 +42,9 @@ class Rehearsal:
 
     def __init__(self, backend: ScheduledBackend, repeats: float = 1, runs_ahead: bool = False) -> None:
         self.backend, self.repeats, self.runs_ahead = backend, repeats, runs_ahead
-        self.counter, self.by_block, self.earlier_traces = Counter(), defaultdict[str, int](int), list[Trace]()
+        self.counter = Counter()
+        self.by_block = defaultdict[str, int](int)
+        self.earlier_traces = list[Trace]()
         backend.on_new_plan = self.earlier_traces.append
 
     @contextmanager

@@ -43,7 +43,8 @@ def _batch_norm(
         return torch.cat([F.batch_norm(part, own[0], own[1], weight, bias, True, momentum, eps) for part, own in parts])
 
     # From each row's own moments, so that the maps can be cut into chunks that pay no heed to the replicas.
-    x, count = input.to(torch.promote_types(input.dtype, torch.float32)), input[0, 0].numel() * rows
+    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    count = input[0, 0].numel() * rows
     is_tiled = (session := running_session()) and session.backend.may_tile(x) and not has_saved_tensors_hooks()
     var_mean = partial(spread, False, True) if is_tiled else torch.var_mean
     variances, means = var_mean(x, list(range(2, x.ndim)), correction=0, keepdim=True)

@@ -100,13 +100,17 @@ class KnownSize(Footprint):
 
     def note_return(self, session: Session, learns: bool) -> None:
         """Count the call as it returns. `learns` says whether a backward pass is to follow."""
-        self.held, self._peak_at_return, self.may_offload = session.live, session.peak, not session.refuses_hooks
+        self.held = session.live
+        self._peak_at_return = session.peak
+        self.may_offload = not session.refuses_hooks
         self.note_end(session)
         self.is_complete = not learns
 
     def note_end(self, session: Session) -> None:
         """Count the call again, after a backward pass."""
-        self.peak, self.operations, self.is_complete = max(self.peak, session.peak), session.recorded, True
+        self.peak = max(self.peak, session.peak)
+        self.operations = session.recorded
+        self.is_complete = True
         self.rise = session.peak - self.held if session.peak > self._peak_at_return else 0
         self.kept = session.live + session.gradient_bytes()
         if self.varied:

@@ -33,7 +33,8 @@ def load_buffers(model: nn.Module, changed: Mapping[str, Tensor], may_resize: bo
     Args:
         may_resize: Whether a buffer takes a value of another shape, as a cache does that has grown.
     """
-    present, modules = _copy_non_persistent(model), dict(model.named_modules(remove_duplicate=False))
+    present = _copy_non_persistent(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
     for name, value in (_as_built[model] | dict(changed)).items():
         path, _, attribute = name.rpartition(".")
         if name in present and present[name].shape == value.shape:

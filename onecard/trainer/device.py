@@ -35,7 +35,8 @@ def open_device(setting: str, world: World = SINGLE_PROCESS, cudnn_benchmark: bo
     require(
         not named or world.local_size == 1, "device", setting, "auto or cuda, since each process takes its own card"
     )
-    index, cards = int(named or world.local_rank), torch.cuda.device_count()
+    index = int(named or world.local_rank)
+    cards = torch.cuda.device_count()
     if max(index + 1, world.local_size) > cards:
         raise UserError(f"This machine has {cards} CUDA device(s). Lower device=cuda:N or torchrun's --nproc-per-node.")
     device = torch.device("cuda", index)

@@ -72,7 +72,8 @@ class Inference:
         with recording(session), rehearsal.watching(self.model):
             outputs = self._infer(given)
         rehearsal.end(session, outputs)
-        found, copied = self.driver.choose(rehearsal), session.fixed + sum(each.nbytes for each in tensors_in(outputs))
+        found = self.driver.choose(rehearsal)
+        copied = session.fixed + sum(each.nbytes for each in tensors_in(outputs))
         return found._replace(work=found.work + Work(copied=copied), traces=())
 
     def _infer(self, inputs: Inputs) -> Any:

@@ -40,6 +40,7 @@ class RunPlan:
     seconds: float
     baseline: Work  # the plain step's, in the same precision and layout
     by_block: dict[str, int]  # one sample's activations in the plain step
+    is_wrapped: bool  # a network under `wrap`, and not a task
     bottleneck: str = ""  # in words, why it does not fit
     tiled: tuple[str, ...] = ()  # modules
     listing: str = ""  # of the graphs after each stage, if that was asked for
@@ -95,8 +96,8 @@ class RunPlan:
             "tiled_layers": list(self.tiled),
         }
 
-    def describe(self, for_a_task: bool = True) -> str:
-        """Return the plan as a table. Without `for_a_task` it is that of a wrapped network."""
+    def describe(self) -> str:
+        """Return the plan as a table."""
         if self.budget.card is None:
             verdict = "the least memory"
         else:
@@ -114,19 +115,19 @@ class RunPlan:
             "training peak": gib(self.train_peak),
             "  weights": f"{gib(self.weights)}, for {self.parameters:,} parameters",
             "  gradients": gib(self.gradients),
-            "  optimiser state" if for_a_task else "  left free": gib(self.state)
-            + ", for inputs, outputs, the loss and the optimiser" * (not for_a_task),
+            "  left free" if self.is_wrapped else "  optimiser state": gib(self.state)
+            + ", for inputs, outputs, the loss and the optimiser" * self.is_wrapped,
             "  activations": f"{gib(rest)}, with inputs and temporaries",
             "validation peak": gib(checked.peak) + cuts,
             "reserved": f"{gib(self.reserved)}{allowed}, with workspace and the allocator's waste (simulated)",
             "offloaded in RAM": f"{gib(self.host)}, with {gib(self.moved)} copied in a step",
             "arithmetic": f"{self.work.flops / 1e12:.2f} TFLOP a step, {self.flops_ratio:.2f} times the plain step",
             "estimated time": f"{pace}, {self.time_ratio:.2f} times the plain step",
-            "savings": "; ".join(_savings(self.savings, for_a_task)) or "none are needed",
+            "savings": "; ".join(_savings(self.savings, not self.is_wrapped)) or "none are needed",
         }
         if self.tiled:
             rows["in tiles"] = layers_in_words(self.tiled)
-        if not for_a_task:
+        if self.is_wrapped:
             del rows["validation peak"]
         if not self.host:
             del rows["offloaded in RAM"]
@@ -134,7 +135,7 @@ class RunPlan:
             rows["  activations"] = "the rest"
         lines = [f"Plan in {self.precision.name}: {verdict} (counted, not measured)"]
         lines += [row(name, text) for name, text in rows.items()]
-        return "\n".join(lines if self.fits else [*lines, f"  {self.remedy(for_a_task)}"])
+        return "\n".join(lines if self.fits else [*lines, f"  {self.remedy()}"])
 
     def card_in_words(self) -> str:
         """Return the name of the card that the times are for."""
@@ -150,13 +151,14 @@ class RunPlan:
         heading = ["  one sample's activations by block, before any saving:"] if groups else []
         return heading + [f"    {name:<34}{size / 2**20:7.1f} MiB" for name, size in groups.items()]
 
-    def remedy(self, for_a_task: bool = True) -> str:
+    def remedy(self) -> str:
         """Return advice for a plan that does not fit."""
         exact = ["a larger memory.card"]
         if not self.precision.is_half:
-            exact.append("memory.precision=bf16 or fp16" if for_a_task else "torch.autocast")
+            exact.append("torch.autocast" if self.is_wrapped else "memory.precision=bf16 or fp16")
         if not self.budget.holds(self.train_peak, self.train_reserved):
-            part, departure = "Training", "a smaller data.crop or batch.size" if for_a_task else "a smaller batch"
+            part = "Training"
+            departure = "a smaller batch" if self.is_wrapped else "a smaller data.crop or batch.size"
             tensors, reserved = self.train_peak, self.train_reserved
             exact.append(f"more RAM for offloading than the {gib(self.budget.host)} that memory.host allows")
             exact.append("leaving the other memory.* keys at their defaults")

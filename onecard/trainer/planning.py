@@ -77,7 +77,8 @@ def require_room(plan: RunPlan, card: str, device: torch.device, world: World) -
     if not plan.fits:
         raise UserError(f"This run does not fit memory.card={card}. {plan.remedy()}")
     on_card = max(plan.train_peak, plan.validation.peak) if device.type == "cpu" else 0
-    needed, free = (max(plan.host, plan.validation.pool) + on_card) * world.local_size, host_memory().available
+    needed = (max(plan.host, plan.validation.pool) + on_card) * world.local_size
+    free = host_memory().available
     for needed_there, free_there in world.gather((needed, free)):
         if needed_there > free_there:
             raise UserError(
@@ -104,7 +105,8 @@ class RunPlanner:
 
     def plan(self, explain: bool = False) -> RunPlan:
         """Return the quickest plan that fits, or else the one that comes nearest. `explain` fills in its `listing`."""
-        model, setting = self.workload.model.to(self.device, self.precision.dtype), self.memory.channels_last
+        model = self.workload.model.to(self.device, self.precision.dtype)
+        setting = self.memory.channels_last
         if wants_channels_last(setting, model, self.precision, self.card.precision.is_half):
             lay_out(model, channels_last=True)
             try:
@@ -116,7 +118,10 @@ class RunPlanner:
         return self._plan(explain, channels_last=False)
 
     def _plan(self, explain: bool, channels_last: bool) -> RunPlan:
-        workload, memory, model, rates = self.workload, self.memory, self.workload.model, self.card.rates
+        workload = self.workload
+        memory = self.memory
+        model = self.workload.model
+        rates = self.card.rates
         model.zero_grad()
         self.fusing = Fusing.allowed_by(memory, self.device, self.card if self.is_elsewhere else None)
         blocks, self.updates = named_blocks(model, memory.recompute), workload.updates(model)
@@ -136,8 +141,10 @@ class RunPlanner:
 
         # Each update is rehearsed, and the driver chooses its way.
         rehearsals = self._rehearse(budget, memory.rewrites)
-        was_fused, step_seconds = self.fusing.is_on, sum(rates.seconds(each.eager.work) for each in rehearsals)
-        run_seconds, here = step_seconds * workload.groups * workload.steps, None if self.is_elsewhere else self.device
+        was_fused = self.fusing.is_on
+        step_seconds = sum(rates.seconds(each.eager.work) for each in rehearsals)
+        run_seconds = step_seconds * workload.groups * workload.steps
+        here = None if self.is_elsewhere else self.device
         self.fusing.grant((each.pending.graph for each in rehearsals), run_seconds, here)
         if was_fused != self.fusing.is_on and any(each.earlier_plans for each in rehearsals):
             rehearsals = self._rehearse(budget, memory.rewrites)
@@ -160,7 +167,8 @@ class RunPlanner:
 
         peak = max(weights + stepping.peak, *(each.peak for each in chosen))
         needs = [stepping.reserved(weights), *(each.reserved for each in chosen)]
-        reserved, schedules = max(each.total for each in needs), tuple(each.strategy for each in chosen)
+        reserved = max(each.total for each in needs)
+        schedules = tuple(each.strategy for each in chosen)
         budget = self.budget._replace(fixed=weights)  # a run counts the state as it is
         savings = Savings(
             is_rewritten,
@@ -203,6 +211,7 @@ class RunPlanner:
                 for each in plain
                 for name in each.by_block
             },
+            is_wrapped=workload.reserve is not None,
             bottleneck=max(chosen, key=lambda each: each.peak).bottleneck,
             tiled=tuple(tiled_layers(*traces)),
             listing=listing_of(traces or [Trace.of(each.pending, None) for each in rehearsals]) if explain else "",

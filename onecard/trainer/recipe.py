@@ -37,7 +37,9 @@ def freeze_backbone(task: Task[Any], model: nn.Module) -> None:
 
 def updates_of(task: Task[Any], model: nn.Module) -> list[Update]:
     """Return the task's updates, with the parameter groups split for `optim.backbone_lr` and for weight decay."""
-    optim, updates, slower = task.config.optim, task.updates(model), backbone_parameters(task, model)
+    optim = task.config.optim
+    updates = task.updates(model)
+    slower = backbone_parameters(task, model)
     spared = set() if optim.decay_norms_and_biases else _norms_and_biases(model)
     for update in updates if slower or spared else ():
         groups = []

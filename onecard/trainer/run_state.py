@@ -14,7 +14,6 @@
 
 import dataclasses
 import math
-import sys
 from pathlib import Path
 
 from torch import nn
@@ -41,9 +40,8 @@ class RunState:
         self.world, self.config = step.world, step.task.config
         train = self.config.train
         self.schedule = LRSchedule(self.config.optim, train.epochs, steps_per_epoch, History(), step.task.rate_factor)
-        length = train.max_steps if train.overfit and train.max_steps else train.epochs * steps_per_epoch
-        self.total_steps: int = min(length, train.max_steps or sys.maxsize)
-        self.val_every: int = train.val_every_steps or train.val_every * steps_per_epoch
+        self.total_steps: int = train.steps(steps_per_epoch)
+        self.val_every: int = train.steps_between_validations(steps_per_epoch)
         self.steps_done = self.saved_step = 0
         self.skips = self.skips_in_a_row = 0  # steps that were not finite
         self.had_a_gradient = False
@@ -116,7 +114,8 @@ class RunState:
     def restore(self, checkpoint: State) -> None:
         """Take the weights, the optimisers and the run's progress from a checkpoint."""
         self.restore_weights(checkpoint)
-        self.skips, self.skips_in_a_row = checkpoint.get("skips", 0), checkpoint.get("skips_in_a_row", 0)
+        self.skips = checkpoint.get("skips", 0)
+        self.skips_in_a_row = checkpoint.get("skips_in_a_row", 0)
         self.had_a_gradient = checkpoint.get("had_a_gradient", True)
         self.steps_done = self.saved_step = checkpoint["step"]
         self.owes_validation = checkpoint["owes_validation"] and self.config.train.validate

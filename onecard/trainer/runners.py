@@ -97,7 +97,10 @@ class Runner:
         watcher: AbstractContextManager[Any] | None = None,
     ) -> dict[str, Tensor]:
         """Run a group's Python, forward and backward, and return its terms. With a session they are only recorded."""
-        span, counts, device, model = self.span or GlobalNorm(), bool(group), self.driver.device, self.model
+        span = self.span or GlobalNorm()
+        counts = bool(group)
+        device = self.driver.device
+        model = self.model
         group = group or [Replica(0, span.filler or {}, [0])]
         calls = [group] if span.joined else [[replica] for replica in group]
         if span.joined:
@@ -105,7 +108,8 @@ class Runner:
         norm = SharedNorm(len(calls), span.processes > 1, counts) if len(calls) * span.processes > 1 else None
         inputs, shares = [group[0].inputs], []
         if session:
-            session.samples, session.shared_norm = sum(len(each.seeds) for each in calls[0]), norm
+            session.samples = sum(len(each.seeds) for each in calls[0])
+            session.shared_norm = norm
             session.model, session.fixed = model, self._gradient_bytes()
             inputs = [_on_the_card(session, [replica.inputs for replica in each]) for each in calls]
         drops_buffers = not self.span and group[0].index > 0  # DataParallel and DDP keep the first GPU's alone

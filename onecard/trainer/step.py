@@ -77,7 +77,8 @@ class Step:
         self.average = None if train.ema is None else Average(model, train.ema, train.ema_warmup)
         self._packed = 0  # tensors of the optimisers' state
         optimizers = [update.optimizer for update in self.updates]
-        self.savings, self.runner = savings, runner_for(task, model, precision, savings, optimizers, world.size)
+        self.savings = savings
+        self.runner = runner_for(task, model, precision, savings, optimizers, world.size)
         self.driver = self.runner.driver
         self._is_coupled = world.size > 1 and self.runner.span is not None  # processes meet at each BatchNorm layer
         self._retries: int | None = None  # the allocator's, when memory was last reserved
@@ -261,7 +262,8 @@ def _load_scaler(scaler: torch.amp.GradScaler, state: State) -> None:
 def _undo_for(update: Update) -> Callable[[], None]:
     """Return a function that takes back the update which is about to be applied."""
     copied = partial(map_tensors, lambda tensor: pinned_if_possible(tensor) if tensor.is_cuda else tensor.clone())
-    values, state = copied([parameter.detach() for parameter in update.parameters]), update.optimizer.state_dict()
+    values = copied([parameter.detach() for parameter in update.parameters])
+    state = update.optimizer.state_dict()
     if not state_of(update.optimizer).in_ram:  # or it is a copy already
         state = copied(state)
 

@@ -74,7 +74,8 @@ def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
 
 
 def _advice(card: InstalledCard, cause: str) -> str:
-    capability, driver = card.capability or _OLDEST_CARD, card.driver or _CU130_DRIVER
+    capability = card.capability or _OLDEST_CARD
+    driver = card.driver or _CU130_DRIVER
     # cu126 has no code for capability 10 and later, so those cards need cu130 whatever their driver.
     modern = capability >= (10, 0) or (capability >= _CU130_CARD and driver >= _CU130_DRIVER)
     remedy = f"Install the build that can:\n\n    {_INSTALL}{'cu130' if modern else 'cu126'}\n\n"

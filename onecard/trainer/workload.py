@@ -4,7 +4,6 @@ It has a task and a network of its own, so the run's objects see nothing of the 
 """
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -106,6 +105,6 @@ def length_of(task: Task[Any]) -> tuple[int | None, float | None]:
         return train.max_steps, None
     per_epoch = len(cutter_for(task).batch_sizes(int(min(samples, config.data.limit or samples))))
     images = min(images, config.data.val_limit or images) if images and train.validate else None
-    steps = min(train.epochs * per_epoch, train.max_steps or sys.maxsize)
-    validations = -(-steps // (train.val_every_steps or train.val_every * per_epoch))
+    steps = train.steps(per_epoch)
+    validations = -(-steps // train.steps_between_validations(per_epoch))
     return steps, images and validations * images

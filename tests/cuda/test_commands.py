@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+import onecard
 from tests.dim import files as dim
 from tests.helpers import (
     ROOT,
@@ -62,6 +63,8 @@ def test_a_family_s_scheduled_step_is_the_plain_one_and_its_weights_serve_as_on_
     assert relative_error(*(checkpoint(each)["model"] for each in ("ours", "plain"))) < 1e-7
 
     cli("export", "weights=ours", "out=ours.safetensors", "device=cuda")
+    onecard.Predictor("ours.safetensors", overrides=["memory.cudnn_benchmark=true"])
+    assert torch.backends.cudnn.benchmark
     scores, files = {}, {}
     for device in ("cuda", "cpu"):
         using = (*words, "weights=ours.safetensors", f"device={device}", "--json")

@@ -13,7 +13,7 @@ from onecard.device.reserving import allocator_retries, start_cublas
 from onecard.planner.allocator import MIB
 from onecard.runtime import loans
 from onecard.runtime.executor import Execution
-from tests.helpers import gradients_of, relative_error
+from tests.helpers import gradients_of, on_a_stand_in, relative_error
 from tests.wrap.steps import four_units, images
 
 pytestmark = pytest.mark.cuda
@@ -97,3 +97,22 @@ def test_unwrap_lifts_the_cap_and_takes_its_kernels_out_of_the_dispatcher(monkey
     assert (torch.cuda.get_per_process_memory_fraction() < 1, len(loans._guards)) == (True, 1)
     onecard.unwrap(model)
     assert (torch.cuda.get_per_process_memory_fraction(), loans._guards) == (1, [])
+
+
+A_STEP_OF_MANY_GRAPHS = """
+import torch, transformers, onecard
+from tests.card.driver import counters
+with torch.device("cuda"):
+    model, tokens = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)), torch.zeros(16, 1024).long()
+onecard.wrap(model.train(), card="rtx3060-8GB", host="12GB", self_check=False, compile=False)
+with torch.autocast("cuda", torch.bfloat16):
+    loss = model(input_ids=tokens, labels=tokens).loss
+loss.backward()
+print(counters.pinned / 2**30)
+"""
+
+
+@pytest.mark.full
+@pytest.mark.stand_in
+def test_a_step_that_could_fill_the_host_leaves_room_for_the_pool_s_gaps():
+    assert 9 < float(on_a_stand_in("-c", A_STEP_OF_MANY_GRAPHS, mode="dry", mib=7800).split()[-1]) <= 12

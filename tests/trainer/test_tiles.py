@@ -73,7 +73,9 @@ def test_the_plan_names_the_tiled_layers_and_has_none_unless_it_needs_them(cli):
     assert {"0.0", "1.1", "2.0"} <= set(tiled.json["tiled_layers"])
     assert "in tiles            0.0, 0.1" in tiled.err
     assert plan("memory.card=40GB").json["tiles"] == 1
-    assert not plan("memory.card=4GB", "memory.tile=none").json["fits"]
+    refused = plan("memory.card=4GB", "memory.tile=none")
+    assert not refused.json["fits"]
+    assert "data.crop" not in refused.json["refusal"] in refused.err
 
 
 @pytest.mark.full

@@ -46,17 +46,20 @@ class Convolution(Stencil):
                 self.reads, self.maps = [*self.reads, 0], [0, 1, 3]
 
     def _geometry(self, axis: int, part: Part) -> _Geometry:
-        at, own, length = axis - 2, part.of(self.result.shape[axis]), self.operator.inputs[0].shape[axis]
-        stride, padding, extent = self.stride[at], self.padding[at], self.dilation[at] * (self.kernel[at] - 1) + 1
+        at = axis - 2
+        own = part.of(self.result.shape[axis])
+        length = self.operator.inputs[0].shape[axis]
+        stride = self.stride[at]
+        padding = self.padding[at]
+        extent = self.dilation[at] * (self.kernel[at] - 1) + 1
         if self.is_backward == self.arguments["transposed"]:  # it owns coarse rows
-            window, stored = (
-                Span(length, own.start * stride - padding, (own.count - 1) * stride + extent),
-                part.of(length),
-            )
+            window = Span(length, own.start * stride - padding, (own.count - 1) * stride + extent)
+            stored = part.of(length)
             if window.start == stored.start and 0 <= stored.count - window.count < stride:  # which spares a copy
                 return _Geometry(stored, 0, stored.count - window.count)
             return _Geometry(window, 0, 0)
-        first, last = -((extent - 1 - own.start - padding) // stride), (own.stop - 1 + padding) // stride
+        first = -((extent - 1 - own.start - padding) // stride)
+        last = (own.stop - 1 + padding) // stride
         while True:  # padding is the same at both ends, so the window may have to start earlier than it needs to
             local = own.start - (first * stride - padding)
             steps, left_over = divmod(own.count + 2 * local - extent, stride)

@@ -52,7 +52,9 @@ class Pasting(Stencil):
     @cached_property
     def summed(self) -> Stencil | None:
         twin = copy.copy(self)
-        twin.is_summed, twin.summed_results, twin.background = True, (0,), lambda numbers: 0
+        twin.is_summed = True
+        twin.summed_results = (0,)
+        twin.background = lambda numbers: 0
         return twin if isinstance(self.operator, View) else None
 
     def _rows(self, axis: int, part: Part) -> Span:

@@ -15,7 +15,8 @@ class _Pool(Stencil):
     def __init__(self, operator: Dispatched) -> None:
         self.operator, self.op = operator, operator.op
         named = self.arguments = operator.named(operator.inputs)
-        self.rank, self.source = 3 if "3d" in operator.name else 2, named["self"]
+        self.rank = 3 if "3d" in operator.name else 2
+        self.source = named["self"]
         self.result = operator.outputs[0]  # type: ignore[assignment]
         self.kernel, self.stride, self.padding, self.dilation = (
             per_axis(each, self.rank)
@@ -58,7 +59,8 @@ class MaxPool(_Pool):
         starts = {axis: self.window(0, axis, part).start for axis, part in tile.items()}
         for axis, own in rows_in(self.result, tile).items():
             first = own.start - starts[axis] // self._along(axis)[0]
-            values, indices = values.narrow(axis, first, own.count), indices.narrow(axis, first, own.count)
+            values = values.narrow(axis, first, own.count)
+            indices = indices.narrow(axis, first, own.count)
         return values, self._reindexed(indices, tensors[0].shape, self.source.shape, starts)
 
 
@@ -69,7 +71,8 @@ class MaxPoolBackward(_Pool):
 
     def window(self, read: int, axis: int, part: Part) -> Span:
         (stride, padding, extent), own = self._along(axis), part.of(self.result.shape[axis])
-        first, length = -((extent - 1 - own.start - padding) // stride), self.operator.inputs[0].shape[axis]
+        first = -((extent - 1 - own.start - padding) // stride)
+        length = self.operator.inputs[0].shape[axis]
         return Span(length, first, (own.stop - 1 + padding) // stride + 1 - first).within(0, length)
 
     def run(self, tile: Tile, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:

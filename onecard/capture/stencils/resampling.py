@@ -136,10 +136,13 @@ class Resampling(Stencil):
         return None
 
     def _for_a_tile(self, axis: int, part: Part) -> _Local:
-        length, result_length, taps = self.source.shape[axis], self.result.shape[axis], self._whole_taps(axis)
+        length = self.source.shape[axis]
+        result_length = self.result.shape[axis]
+        taps = self._whole_taps(axis)
         assert taps is not None
         with no_modes():
-            window, rows = part.of(length), entire(result_length) if self.is_summed else part.of(result_length)
+            window = part.of(length)
+            rows = entire(result_length) if self.is_summed else part.of(result_length)
             places, own = (taps.sources, window) if self.is_summed else (taps.targets, rows)
             taps = _Taps(*(each[(places >= own.start) & (places < own.stop)] for each in taps))
             if not self.is_summed:
@@ -168,10 +171,8 @@ class Resampling(Stencil):
     def run(self, tile: Tile, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
         """Compute a tile. The op itself does the axes without taps, and taps are applied where the map is smaller."""
         (x,), rows = tensors, {axis: self._local(axis, part).rows for axis, part in tile.items()}
-        by_taps, shape = (
-            [axis for axis in tile if self._local(axis, tile[axis]).taps],
-            with_rows(self.result, rows).shape,
-        )
+        by_taps = [axis for axis in tile if self._local(axis, tile[axis]).taps]
+        shape = with_rows(self.result, rows).shape
         is_left, is_shrinking = len(by_taps) < self.rank, self.result.numel < self.source.numel
         if is_left and is_shrinking:
             x = self._call(x, [x.shape[axis] if axis in by_taps else side for axis, side in enumerate(shape)], by_taps)
