@@ -1,8 +1,5 @@
 """Scenes as the networks take them: augmented crops for training, whole images for the official metrics."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import cv2
 import numpy as np
 import torch
@@ -13,57 +10,42 @@ from onecard.data.matting.sample import Furball
 from onecard.data.matting.scene import Files, Scene
 from onecard.data.matting.transforms import JITTER, default_crop, mmagic_crop
 from onecard.data.matting.trimaps import UNKNOWN, mmagic_trimap
-from onecard.data.seeds import Seeds
 from onecard.models.dim.pooling import SMALLEST_SIDE
 from onecard.tasks.dim.config import MattingData
-from onecard.trainer.task.samples import Listed, Sample
+from onecard.trainer.task.samples import Sample
 
 MatteSource = Files | Furball  # where a scene comes from
 
 
-@dataclass(frozen=True)
-class WholeMattes(Listed):
-    """Whole images, composited the official way, with their truth."""
-
-    items: Sequence[MatteSource]
-    data: MattingData
-
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        scene, trimap = self.items[index].read(), self.items[index].given_trimap()
-        if trimap is None:
-            trimap = mmagic_trimap(scene.alpha, seeds.at(index).rng())
-        return whole_image(scene.picture(), trimap, self.data.resize) | {"truth": scene.alpha}
-
-    def _crop(self, index: int, rng: np.random.Generator) -> tuple[Scene, Array]:
-        data, is_default = self.data, self.data.recipe == "default"
-        scene = self.items[index].read(rng if is_default else None)
-        scene = scene.resized(resized_size(scene.alpha.shape[:2], data.resize), cv2.INTER_AREA)
-        crop = data.crop_size
-        return default_crop(scene, crop, rng, data.trimap_passes) if is_default else mmagic_crop(scene, crop, rng)
+def whole_matte(source: MatteSource, rng: np.random.Generator, data: MattingData) -> Sample:
+    """Read a whole image, composited the official way, with its truth."""
+    scene, trimap = source.read(), source.given_trimap()
+    if trimap is None:
+        trimap = mmagic_trimap(scene.alpha, rng)
+    return whole_image(scene.picture(), trimap, data.resize) | {"truth": scene.alpha}
 
 
-@dataclass(frozen=True)
-class ValidationCrops(WholeMattes):
-    """The default network's validation: training's crops without jitter, and here the same ones every time."""
-
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        scene, trimap = self._crop(index, seeds.at(index).rng())
-        return whole_image(scene.picture(), trimap, None) | {"truth": scene.alpha}
+def validation_crop(source: MatteSource, rng: np.random.Generator, data: MattingData) -> Sample:
+    """Read a crop for the default network's validation. It is like one of training's, but without jitter."""
+    scene, trimap = _crop(source, rng, data)
+    return whole_image(scene.picture(), trimap, None) | {"truth": scene.alpha}
 
 
-@dataclass(frozen=True)
-class MatteCrops(WholeMattes):
-    with_layers: bool  # for the compositional loss
+def training_crop(source: MatteSource, rng: np.random.Generator, data: MattingData, with_layers: bool) -> Sample:
+    """Read an augmented crop. `with_layers` adds what the compositional loss needs."""
+    scene, trimap = _crop(source, rng, data)
+    seen = scene.picture()
+    if data.recipe == "default":
+        seen = jitter_colours(seen, JITTER, rng, hue=False)
+    return training_sample(scene, seen, trimap, with_layers)
 
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        rng = seeds.at(index).rng()
-        scene, trimap = self._crop(index, rng)
-        seen = (
-            jitter_colours(scene.picture(), JITTER, rng, hue=False)
-            if self.data.recipe == "default"
-            else scene.picture()
-        )
-        return training_sample(scene, seen, trimap, self.with_layers)
+
+def _crop(source: MatteSource, rng: np.random.Generator, data: MattingData) -> tuple[Scene, Array]:
+    """Return a random crop of a scene, and its trimap."""
+    is_default, crop = data.recipe == "default", data.crop_size
+    scene = source.read(rng if is_default else None)
+    scene = scene.resized(resized_size(scene.alpha.shape[:2], data.resize), cv2.INTER_AREA)
+    return default_crop(scene, crop, rng, data.trimap_passes) if is_default else mmagic_crop(scene, crop, rng)
 
 
 def training_sample(scene: Scene, seen: Array, trimap: Array, with_layers: bool) -> Sample:

@@ -38,18 +38,19 @@ from onecard.tasks.dim.published import BENCHMARKS
 from onecard.tasks.dim.review import MattingReview
 from onecard.tasks.dim.rewrites import REWRITES
 from onecard.tasks.dim.samples import (
-    MatteCrops,
     MatteSource,
-    ValidationCrops,
-    WholeMattes,
     input_size,
     restore,
+    training_crop,
     training_sample,
+    validation_crop,
     whole_image,
+    whole_matte,
 )
 from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.optimizers import build_optimizer
+from onecard.trainer.task.samples import Listed
 from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
 
 HELD_OUT_PAIRS = 0.2  # of a benchmark's training pairs, in the default recipe
@@ -193,7 +194,7 @@ class DIMTask(Task[DIMConfig]):
         return {"background": (0, 0, 0), "soft": (128, 128, 128), "foreground": (245, 245, 245)}
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: WholeMattes(sources, self.config.data) for name, sources in self.data.items()}
+        return {name: Listed(sources, whole_matte, self.config.data) for name, sources in self.data.items()}
 
     def train_set(self) -> Samples:
         sources = self.sources("train")
@@ -202,7 +203,7 @@ class DIMTask(Task[DIMConfig]):
                 f"{count:,} of {len(sources):,} training image(s) come without their foreground and background, "
                 "so the compositional loss teaches nothing on them."
             )
-        return MatteCrops(sources, self.config.data, self.has_compositional_loss)
+        return Listed(sources, training_crop, self.config.data, self.has_compositional_loss)
 
     def eval_set(self, split: str) -> Samples:
         sources = self.sources(split)
@@ -211,13 +212,13 @@ class DIMTask(Task[DIMConfig]):
                 "As published, validation has the foregrounds of training on other backgrounds, so its scores show "
                 "fitting. data.val_fraction=0 validates on the test set."
             )
-            return ValidationCrops(sources, self.config.data)
+            return Listed(sources, validation_crop, self.config.data)
         if count := sum(isinstance(each, Files) and each.trimap is None for each in sources):
             notice(
                 f"{count:,} of {len(sources):,} scored sample(s) have no trimap, so theirs are made from the mattes "
                 "with a fixed seed. Scores depend heavily on the trimaps: these do not compare with published ones."
             )
-        return WholeMattes(sources, self.config.data)
+        return Listed(sources, whole_matte, self.config.data)
 
     def split_behind(self, split: str) -> str:
         return "test" if split == "val" and not self.holds_out_pairs else split

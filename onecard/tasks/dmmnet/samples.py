@@ -25,21 +25,22 @@ _SMALLEST_BOX = 3
 _MOST_TRIES = 20
 
 
-@dataclass(frozen=True)
 class Videos(Listed):
-    """A video is read frame by frame while it is tracked, so a sample is only its description."""
-
-    items: Sequence[Video]
-
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        return {"video": self.items[index]}
+    """Whole videos."""
 
     def trial(self) -> Sequence[int]:
-        """All of a tiny split, so that its curve starts before the first step."""
+        """Return all of a tiny split, so that its curve starts before the first step."""
         return range(len(self) if sum(len(video.frames) for video in self.items) <= 50 else 1)
 
 
+def whole_video(video: Video, rng: np.random.Generator) -> Sample:
+    """Return only a video's description. Its frames are read one by one while it is tracked."""
+    return {"video": video}
+
+
 class Frames(Samples):
+    """Every frame of some videos, with its mask and its proposals."""
+
     def __init__(self, videos: Sequence[Video], source: ProposalSource) -> None:
         self.frames, self.source = [(video, frame) for video in videos for frame in video.frames], source
 

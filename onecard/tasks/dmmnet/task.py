@@ -34,7 +34,7 @@ from onecard.tasks.dmmnet.predict import given_videos, predict_videos
 from onecard.tasks.dmmnet.published import BENCHMARKS
 from onecard.tasks.dmmnet.review import VideoReview
 from onecard.tasks.dmmnet.rewrites import REWRITES
-from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, ProposalSource, Videos
+from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, ProposalSource, Videos, whole_video
 from onecard.tasks.dmmnet.tracking import Scored, scored, track
 from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.optimizers import build_optimizer
@@ -156,7 +156,7 @@ class DMMNetTask(Task[DMMNetConfig]):
             raise UserError(f"The truth of {some(bare, 2)} is withheld, so it cannot be scored. Use `onecard predict`.")
         for video in videos:
             self.source.counts(video)  # so that missing proposals show now, and not after the first epoch
-        return Videos(videos)
+        return Videos(videos, whole_video)
 
     def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
         objects = sum(len(video.appearances()) for video in self.with_appearances(self.videos[split]))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from onecard.data.seeds import Seeds
 from onecard.messages import notice, some
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.tasks.fdgan.config import PosedData
-from onecard.tasks.reid.samples import PersonPairs, Photos, as_input
+from onecard.tasks.reid.samples import PersonPairs, as_input
 from onecard.trainer.task.samples import Sample
 
 SIGMA = 5
@@ -33,15 +32,12 @@ def pose_maps(inputs: Mapping[str, Tensor]) -> Tensor:
     return inputs["pose_rows"][..., :, None] * inputs["pose_columns"][..., None, :]
 
 
-@dataclass(frozen=True)
-class PosedPhotos(Photos):
-    poses: Mapping[Shot, Pose]
-
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        sample = super().sample(index, seeds)
-        if pose := self.poses.get(self.items[index]):
-            sample["landmarks"] = pose.landmarks(sample["photo"].shape[:2], SIZE)
-        return sample
+def posed_photo(shot: Shot, rng: np.random.Generator, poses: Mapping[Shot, Pose]) -> Sample:
+    """Read an image as it is on disk, with its landmarks if it has a pose."""
+    sample = {"photo": shot.read()}
+    if shot in poses:
+        sample["landmarks"] = poses[shot].landmarks(sample["photo"].shape[:2], SIZE)
+    return sample
 
 
 class PosedPairs(PersonPairs):

@@ -32,11 +32,12 @@ from onecard.tasks.fdgan.config import FDGANConfig
 from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
 from onecard.tasks.fdgan.published import BENCHMARKS
 from onecard.tasks.fdgan.rewrites import REWRITES
-from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
+from onecard.tasks.fdgan.samples import PosedPairs, pose_inputs, pose_maps, posed_photo
 from onecard.tasks.reid.task import ReIDTask
 from onecard.trainer.task.base import Sample, Samples
 from onecard.trainer.task.checks import Labelled
 from onecard.trainer.task.optimizers import build_optimizer
+from onecard.trainer.task.samples import Listed
 from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
 
 _POSED = "the prepared archives that the README of github.com/yxgeee/FD-GAN links to"
@@ -121,7 +122,7 @@ class FDGANTask(ReIDTask):
         return replace(known, note=f"{known.note} It needs poses: see {_POSED}.".strip(), downloads=downloads)
 
     def splits(self) -> Mapping[str, Samples]:
-        return {**super().splits(), "train": PosedPhotos(self.people.train, self.poses)}
+        return {**super().splits(), "train": Listed(self.people.train, posed_photo, self.poses)}
 
     def train_set(self) -> Samples:
         return PosedPairs(self.people.train, self.poses, self.config.data)

@@ -33,11 +33,12 @@ from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
 from onecard.tasks.gscnn.published import BENCHMARKS
 from onecard.tasks.gscnn.review import SegmentationReview
 from onecard.tasks.gscnn.rewrites import REWRITES
-from onecard.tasks.gscnn.samples import SceneCrops, WholeScenes, as_uniform, training_sample
+from onecard.tasks.gscnn.samples import as_uniform, training_crop, training_sample, whole_scene
 from onecard.tasks.gscnn.views import segment, whole_image
 from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.remembering import remembered
+from onecard.trainer.task.samples import Listed
 from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals
 
 PANEL_WIDTH = 480
@@ -165,10 +166,10 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return dict(zip((*self.classes.names, "(ignored)"), colours, strict=True))
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: WholeScenes(scenes, self.config) for name, scenes in self.scenes.items()}
+        return {name: Listed(scenes, whole_scene, self.config) for name, scenes in self.scenes.items()}
 
     def train_set(self) -> Samples:
-        return SceneCrops(self.scenes["train"], self.config, len(self.classes))
+        return Listed(self.scenes["train"], training_crop, self.config, len(self.classes))
 
     def eval_set(self, split: str) -> Samples:
         scenes = self.scenes.get(split, [])
@@ -176,7 +177,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
             raise UserError(
                 f"The {split} split lacks labels, so it cannot be scored here. Run `onecard predict` on it."
             )
-        return WholeScenes(scenes, self.config)
+        return Listed(scenes, whole_scene, self.config)
 
     def sample_panels(self, sample: Sample) -> Pictures:
         return {

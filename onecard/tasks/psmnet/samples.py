@@ -1,52 +1,41 @@
 """Stereo pairs as PSMNet takes them: random crops for training, whole padded views for everything else."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from onecard.data.images import Array, Resize, Size, normalise, resized_size
-from onecard.data.seeds import Seeds
 from onecard.data.stereo.pair import Pair, read_pair
 from onecard.data.stereo.transforms import pad_top_right, random_window, resize_disparity, resize_view
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
 from onecard.trainer.task.samples import Listed, Sample
 
 
-@dataclass(frozen=True)
-class WholePairs(Listed):
-    """Whole pairs with their truth."""
-
-    items: list[Pair]
-    resize: Resize
+class Pairs(Listed):
+    """Stereo pairs, which messages call by their left file."""
 
     def name(self, index: int) -> str:
         return str(self.items[index].left)
 
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        left, right, truth = read_pair(self.items[index])
-        return whole_views(left, right, self.resize) | {"truth": truth}
+
+def whole_pair(pair: Pair, rng: np.random.Generator, resize: Resize) -> Sample:
+    """Read a whole pair with its truth."""
+    left, right, truth = read_pair(pair)
+    return whole_views(left, right, resize) | {"truth": truth}
 
 
-@dataclass(frozen=True)
-class StereoCrops(WholePairs):
-    """The published augmentation: one random crop, shared by both views and the truth."""
+def training_crop(pair: Pair, rng: np.random.Generator, resize: Resize, crop: Size, limit: float) -> Sample:
+    """Read one random crop of both views and the truth, as published. Truth at or above `limit` is not valid."""
+    left, right, truth = read_pair(pair)
+    size = resized_size(left.shape[:2], resize)
+    window = random_window(size, crop, rng)
 
-    crop: Size
-    limit: float  # truth at or above it is not valid
+    def view(rgb: Array) -> Tensor:
+        return torch.from_numpy(pad_top_right(normalise(resize_view(rgb, size)[window]), crop))
 
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        left, right, truth = read_pair(self.items[index])
-        size = resized_size(left.shape[:2], self.resize)
-        window = random_window(size, self.crop, seeds.at(index).rng())
-
-        def view(rgb: Array) -> Tensor:
-            return torch.from_numpy(pad_top_right(normalise(resize_view(rgb, size)[window]), self.crop))
-
-        cropped = resize_disparity(truth.disparity, size, dense=False)[window]
-        disparity = torch.from_numpy(pad_top_right(cropped[None], self.crop, np.inf))
-        return {"left": view(left), "right": view(right), "disparity": disparity, "valid": disparity < self.limit}
+    cropped = resize_disparity(truth.disparity, size, dense=False)[window]
+    disparity = torch.from_numpy(pad_top_right(cropped[None], crop, np.inf))
+    return {"left": view(left), "right": view(right), "disparity": disparity, "valid": disparity < limit}
 
 
 def padded_size(size: Size) -> Size:

@@ -32,7 +32,14 @@ from onecard.tasks.psmnet.predict import predict_pairs
 from onecard.tasks.psmnet.published import BENCHMARKS
 from onecard.tasks.psmnet.review import StereoReview
 from onecard.tasks.psmnet.rewrites import REWRITES
-from onecard.tasks.psmnet.samples import StereoCrops, WholePairs, padded_size, restore, whole_views
+from onecard.tasks.psmnet.samples import (
+    Pairs,
+    padded_size,
+    restore,
+    training_crop,
+    whole_pair,
+    whole_views,
+)
 from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals
@@ -125,7 +132,7 @@ class PSMNetTask(Task[PSMNetConfig]):
         return bool(np.isfinite(sample["truth"].disparity).any())
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: WholePairs(pairs, None) for name, pairs in self.pairs.items() if pairs or name != "test"}
+        return {name: Pairs(pairs, whole_pair, None) for name, pairs in self.pairs.items() if pairs or name != "test"}
 
     def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
         others = sum(pair.name not in AUTHORS_PAIRS for pair in self.pairs[split])
@@ -134,14 +141,14 @@ class PSMNetTask(Task[PSMNetConfig]):
     def train_set(self) -> Samples:
         data = self.config.data
         limit = math.inf if self.data_set.beyond_range else self.config.model.max_disparity
-        return StereoCrops(self.pairs["train"], data.resize, data.crop_size, limit)
+        return Pairs(self.pairs["train"], training_crop, data.resize, data.crop_size, limit)
 
     def eval_set(self, split: str) -> Samples:
         everything = list(dict.fromkeys(self.pairs["train"] + self.pairs["val"]))
         pairs = everything if split == "all" else self.pairs.get(split, [])
         if len(pairs) < len(everything):
             log.info(f"The {split} split has {len(pairs)} of the {len(everything)} pairs.")
-        return WholePairs(pairs, self.config.data.resize)
+        return Pairs(pairs, whole_pair, self.config.data.resize)
 
     def sample_panels(self, sample: Sample) -> Pictures:
         truth = np.where(sample["valid"][0], sample["disparity"][0], np.inf)

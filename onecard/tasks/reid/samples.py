@@ -15,7 +15,7 @@ from onecard.data.reid.protocols import Search
 from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.transforms import Erasing, augment
 from onecard.data.seeds import Seeds
-from onecard.trainer.task.samples import Listed, Sample, Samples
+from onecard.trainer.task.samples import Sample, Samples
 
 PREVIEW_QUERIES, PREVIEW_MATCHES = 6, 3
 _FEW = 160  # images, all of which the trial validation ranks
@@ -25,14 +25,9 @@ def as_input(rgb: Array, size: Size) -> Tensor:
     return torch.from_numpy(normalise(resize(rgb, size)))
 
 
-@dataclass(frozen=True)
-class Photos(Listed):
-    """Images as they are on disk."""
-
-    items: list[Shot]
-
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        return {"photo": self.items[index].read()}
+def photo(shot: Shot, rng: np.random.Generator) -> Sample:
+    """Read an image as it is on disk."""
+    return {"photo": shot.read()}
 
 
 @dataclass

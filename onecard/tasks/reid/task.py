@@ -30,10 +30,11 @@ from onecard.tasks.reid.config import ReIDConfig
 from onecard.tasks.reid.predict import predict_rankings
 from onecard.tasks.reid.published import BENCHMARKS
 from onecard.tasks.reid.review import RankingReview
-from onecard.tasks.reid.samples import Candidates, PersonPairs, Photos, as_input
+from onecard.tasks.reid.samples import Candidates, PersonPairs, as_input, photo
 from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.checks import Labelled
 from onecard.trainer.task.deployment import OnnxSignature
+from onecard.trainer.task.samples import Listed
 from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals
 
 
@@ -154,7 +155,7 @@ class ReIDTask(Task[ReIDConfig]):
         parts = {"train": self.people.train, "query": test.query, "gallery": test.gallery}
         if self.people.val:
             parts["val"] = self.people.val
-        return {name: Photos(shots) for name, shots in parts.items()}
+        return {name: Listed(shots, photo) for name, shots in parts.items()}
 
     def train_set(self) -> Samples:
         return PersonPairs(PairSampler(self.people.train), self.config.data.size, self.config.data.erasing)

@@ -1,8 +1,7 @@
 """A split of a data set, as the trainer reads it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,17 +39,20 @@ class Samples(ABC):
         return range(min(2, len(self)))
 
 
-@dataclass(frozen=True)
 class Listed(Samples):
-    """Samples that each have a `name`."""
+    """A list of items that each have a `name`. An item's sample is `read(item, rng, *arguments)`."""
 
-    items: Sequence[Any]
+    def __init__(self, items: Sequence[Any], read: Callable[..., Sample], *arguments: Any) -> None:
+        self.items, self.read, self.arguments = items, read, arguments
 
     def __len__(self) -> int:
         return len(self.items)
 
     def name(self, index: int) -> str:
         return self.items[index].name
+
+    def sample(self, index: int, seeds: Seeds) -> Sample:
+        return self.read(self.items[index], seeds.at(index).rng(), *self.arguments)
 
     def trial(self) -> Sequence[int]:
         """Return all of a tiny split, so that its curve starts before the first step."""
