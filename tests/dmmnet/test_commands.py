@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 from onecard.data.video.masks import objects_in, read_ids
 from onecard.data.video.store import Store
 from onecard.data.video.video import Video
 from onecard.planner.counter import Counter
-from onecard.tasks.dmmnet.predict import predict_videos, read_video
+from onecard.tasks.dmmnet.predict import read_video
 from onecard.tasks.dmmnet.tracking import track
 from onecard.trainer.setup import prepare
 from tests.dmmnet import files
@@ -72,13 +73,11 @@ def test_predict_writes_a_youtube_vos_submission(cli, model):
     assert "would overwrite" in cli("predict", *CONFIG, "weights=trainer.pt", "root", "out=root/valid", status=2).err
 
 
-def test_a_davis_submission_has_its_videos_at_the_root():
-    frames = write_video("frames", "masks", length=2)
-
-    def follow(video):
-        return track(video, lambda *_: detections(0), lambda inputs: (inputs["previous"], None, None), (48, 64))
-
-    predict_videos(follow, [read_video("v", Path("frames"), Path("masks"))], Path(), "davis")
+def test_a_davis_submission_has_its_videos_at_the_root(monkeypatch):
+    frames = write_video("v", "masks", length=2)
+    monkeypatch.setattr("onecard.tasks.dmmnet.detection.Detecting.__call__", lambda *_: detections(0))
+    task = task_for("dmmnet_1gpu", "data.name=davis", "data.crop=[48,64]")
+    task.predict(nn.Linear(1, 1), lambda inputs: (inputs["previous"], None, None), [Path("v"), Path("masks")], Path())
     with zipfile.ZipFile("submission.zip") as archive:
         assert archive.namelist() == [f"v/{frame}.png" for frame in frames]
 

@@ -12,10 +12,9 @@ from onecard.data.images import normalise, read_rgb
 from onecard.data.stereo.pair import read_pfm
 from onecard.messages import UserError
 from onecard.models.psmnet.network import Basic, StackedHourglass
-from onecard.tasks.psmnet.predict import predict_pairs
 from onecard.trainer.setup import prepare
 from tests import fingerprint
-from tests.helpers import checkpoint, logged, relative_error, rewritten
+from tests.helpers import checkpoint, logged, relative_error, rewritten, task_for
 from tests.psmnet.files import write_folder, write_kitti, write_pair
 
 SMALL = ("--config", "psmnet_1gpu", "model.max_disparity=16")
@@ -81,14 +80,16 @@ def test_predict_pads_top_and_right_and_writes_each_format(cli):
     assert read_rgb(Path("plain/left_preview.png")).shape == (37, 301, 3)
 
 
-def constant(value):
-    return lambda left, right: np.full(read_rgb(left).shape[:2], value, np.float32)
+def predict_constant(value, *files):
+    task = task_for("psmnet_1gpu")
+    task.predict_one = lambda model, infer, left, right: np.full(read_rgb(left).shape[:2], value, np.float32)
+    return task.predict(None, None, [*map(Path, files)], Path("out"))
 
 
 @pytest.mark.parametrize(("year", "name"), [(2015, "disp_0/000000_10.png"), (2012, "000000_10.png")])
 def test_a_kitti_folder_gives_a_submission_without_zeros(year, name):
     write_kitti("root", year, 2)
-    predict_pairs(constant(0), [Path("root")], Path("out"), "auto")
+    predict_constant(0, "root")
     with zipfile.ZipFile("out/submission.zip") as archive:
         assert archive.namelist() == [name]
     result = np.asarray(Image.open(f"out/{name}"))
@@ -98,9 +99,7 @@ def test_a_kitti_folder_gives_a_submission_without_zeros(year, name):
 def test_results_never_overwrite_each_other_or_overflow():
     for folder in "ab":
         write_folder(folder, 1)
-    written = predict_pairs(
-        constant(300), [*map(Path, ("a/left", "a/right", "b/left/0.png", "b/right/0.png"))], Path("out"), "auto"
-    )
+    written = predict_constant(300, "a/left", "a/right", "b/left/0.png", "b/right/0.png")
     assert len(set(written)) == 4
     assert (read_pfm(written[0]) == 300).all()
 

@@ -9,7 +9,7 @@ from onecard.data.images import Array, Resize, Size, jitter_colours, normalise, 
 from onecard.data.matting.sample import Furball
 from onecard.data.matting.scene import Files, Scene
 from onecard.data.matting.transforms import JITTER, default_crop, mmagic_crop
-from onecard.data.matting.trimaps import UNKNOWN, mmagic_trimap
+from onecard.data.matting.trimaps import UNKNOWN, mmagic_trimap, with_known
 from onecard.models.dim.pooling import SMALLEST_SIDE
 from onecard.tasks.dim.config import MattingData
 from onecard.trainer.task.samples import Sample
@@ -85,3 +85,8 @@ def whole_image(rgb: Array, trimap: Array, resize: Resize) -> Sample:
 def restore(alpha: Tensor, trimap: Array) -> Array:
     """The network's [H, W] output -> float32 alpha at the trimap's size."""
     return cv2.resize(alpha.float().numpy(), trimap.shape[::-1], interpolation=cv2.INTER_LINEAR)
+
+
+def final_matte(outputs: Tensor, trimap: Array) -> Array:
+    """Return the 8-bit matte of a batch of one image. Sizes vary, so whole images are never batched."""
+    return with_known(np.rint(255 * np.nan_to_num(restore(outputs[0], trimap))).astype(np.uint8), trimap)

@@ -4,8 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -14,14 +13,14 @@ from torch import Tensor, nn
 
 from onecard.config.files import Settings
 from onecard.data.files import IMAGE_SUFFIXES
-from onecard.data.images import Array, ImageFile, denormalise, read_rgb, require_same_size, turned_like
+from onecard.data.images import denormalise
 from onecard.data.matting import metrics
 from onecard.data.matting.catalogue import DATA_SETS
 from onecard.data.matting.composed import find_composed
 from onecard.data.matting.plain import MOST_SCORED_BACKGROUNDS
 from onecard.data.matting.sample import furballs
 from onecard.data.matting.scene import Files, Scene
-from onecard.data.matting.trimaps import UNKNOWN, with_known
+from onecard.data.matting.trimaps import UNKNOWN
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.splits import ByPosition, HoldOut
 from onecard.data.table import UNUSED, Table
@@ -33,25 +32,25 @@ from onecard.models.dim.loss import alpha_loss, compositional_loss, default_loss
 from onecard.models.dim.mmagic import ThreeStageNetwork
 from onecard.models.weights import Weights
 from onecard.tasks.dim.config import DIMConfig
-from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes, read_guide
+from onecard.tasks.dim.predict import MattingPredictions, as_rgb, panels
 from onecard.tasks.dim.published import BENCHMARKS
 from onecard.tasks.dim.review import MattingReview
 from onecard.tasks.dim.rewrites import REWRITES
 from onecard.tasks.dim.samples import (
     MatteSource,
+    final_matte,
     input_size,
     restore,
     training_crop,
     training_sample,
     validation_crop,
-    whole_image,
     whole_matte,
 )
 from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.optimizers import build_optimizer
 from onecard.trainer.task.samples import Listed
-from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
+from onecard.trainer.task.types import Best, Inputs, Pictures, Terms, Totals, Update
 
 HELD_OUT_PAIRS = 0.2  # of a benchmark's training pairs, in the default recipe
 
@@ -62,7 +61,7 @@ class Record(NamedTuple):
     pixels: int
 
 
-class DIMTask(Task[DIMConfig]):
+class DIMTask(MattingPredictions, Task[DIMConfig]):
     schema = DIMConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
@@ -74,7 +73,6 @@ class DIMTask(Task[DIMConfig]):
     truth_column = "alpha"
     test_can_validate = True
     loss_adds_over_samples = True
-    images_in_a_prediction = 2
     weight_keys = ("model.variant",)
     verify_settings: ClassVar[Settings] = {"data.crop": [32, 48], "batch.size": 7, "batch.replicas": 2}
     sample_settings: ClassVar[Settings] = {
@@ -299,7 +297,7 @@ class DIMTask(Task[DIMConfig]):
         distance = float(np.abs(alpha[unknown] - truth[unknown] / 255).sum())
         if not math.isfinite(distance):  # rounding would hide it, and the run would get a best score
             return [Record(dict.fromkeys(("sad", "mse", "grad", "conn"), math.nan), math.nan, 1)]
-        return [Record(metrics.errors(_matte(outputs, trimap), truth, trimap), distance, int(unknown.sum()))]
+        return [Record(metrics.errors(final_matte(outputs, trimap), truth, trimap), distance, int(unknown.sum()))]
 
     def summarise(self, model: nn.Module, records: list[Record]) -> dict[str, float]:
         loss = sum(record.distance for record in records) / max(1, sum(record.pixels for record in records))
@@ -311,26 +309,7 @@ class DIMTask(Task[DIMConfig]):
 
     def pictures(self, inputs: Inputs, outputs: Tensor) -> Pictures:
         truth, trimap = inputs["truth"][0], inputs["trimap"][0]
-        alpha = _matte(outputs, trimap)
+        alpha = final_matte(outputs, trimap)
         image, guide, prediction, cutout = panels(inputs["photo"][0], trimap, alpha)
         error = captioned(heat_map(np.abs(alpha / 255 - truth / 255), 1), "error, 0 to 1")
         return {"matte": grid([image, guide, cutout, prediction, captioned(as_rgb(truth), "truth"), error], columns=3)}
-
-    def predict_one(self, model: nn.Module, infer: Infer, image: ImageFile, trimap: ImageFile) -> Array:
-        """The 8-bit matte, [H, W]."""
-        return self._solve(infer, image, trimap)[2]
-
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        return predict_mattes(partial(self._solve, infer), files, out, bool(self.config.predict.mask_band))
-
-    def _solve(self, infer: Infer, image: ImageFile, guide: ImageFile) -> tuple[Array, Array, Array]:
-        """The image, its trimap and its matte."""
-        rgb, trimap = read_rgb(image, self.reading.bits), read_guide(guide, self.config.predict.mask_band)
-        trimap = turned_like(image, trimap, guide, self.reading.label_orientation)
-        require_same_size({image: rgb, guide: trimap})
-        return rgb, trimap, _matte(infer(self.collate([whole_image(rgb, trimap, self.config.data.resize)])), trimap)
-
-
-def _matte(outputs: Tensor, trimap: Array) -> Array:
-    """The 8-bit result for a batch of one image: sizes vary, so whole images are never batched."""
-    return with_known(np.rint(255 * np.nan_to_num(restore(outputs[0], trimap))).astype(np.uint8), trimap)

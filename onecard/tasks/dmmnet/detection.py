@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
+from onecard.data.tree import Tree
 from onecard.data.video.proposals import Detections
 from onecard.data.video.store import ProposalArchive, Store
 from onecard.data.video.video import Video
@@ -54,10 +55,17 @@ class Detecting:
         return detector.to(self.device)
 
 
+def store_of(config: ProposalFiles, tree: Tree, preparing: bool = False) -> Store:
+    """Return the cache of a data set's proposals. A config that names no detector takes what was prepared."""
+    insists = not config.source and (preparing or config.maker != ProposalFiles().maker)
+    return Store(user_path(config.folder) if config.folder else Store.below(tree), config.maker, insists)
+
+
 def jobs_for(
-    videos: Sequence[Video], store: Store, config: ProposalFiles, device: torch.device
+    videos: Sequence[Video], tree: Tree, config: ProposalFiles, device: torch.device
 ) -> list[Callable[[], None]]:
     """One for each video that the store lacks. Each writes its file whole, so an interrupted command can go on."""
+    store = store_of(config, tree, preparing=True)
     waiting = [video for video in videos if not store.file_of(video)]
     log.info(f"{store.folder} has proposals for {len(videos) - len(waiting):,} of {len(videos):,} video(s).")
     archive, detect = None, Detecting(config, device)

@@ -1,25 +1,60 @@
 """`onecard predict` for videos: which ones the arguments mean, and what is written for each frame."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from torch import nn
+
 from onecard.data.files import describe
-from onecard.data.images import Reading
+from onecard.data.images import Array, ImageFile, Reading
 from onecard.data.results import Results
 from onecard.data.tree import Tree
 from onecard.data.video.layouts import find_videos, first_of_each_name, name_apart
 from onecard.data.video.masks import overlay, with_palette
 from onecard.data.video.video import Video, in_order, videos_in
 from onecard.messages import UserError, log, some
-from onecard.tasks.dmmnet.config import VideoData
-from onecard.tasks.dmmnet.tracking import Tracked
+from onecard.tasks.dmmnet.config import DMMNetConfig, VideoData
+from onecard.tasks.dmmnet.detection import Detecting, store_of
+from onecard.tasks.dmmnet.tracking import track
+from onecard.trainer.task.base import Task
 from onecard.trainer.task.prediction import files_by_stem
+from onecard.trainer.task.types import Infer
 
 _USAGE = "Give FRAMES MASK (a folder of frames, then the first mask or a folder of masks), or one data set's folder."
 
 
-def given_videos(files: Sequence[Path], data_name: str, reading: Reading) -> list[Video]:
+class VideoPredictions(Task[DMMNetConfig]):
+    """The methods of `DMMNetTask` that predict."""
+
+    images_in_a_prediction = 2
+
+    def predict_one(self, model: nn.Module, infer: Infer, frames: Sequence[ImageFile], mask: ImageFile) -> Array:
+        """Return each pixel's object in each frame, [T, H, W], given the first frame's."""
+        numbered = {str(time): each for time, each in enumerate(frames)}
+        video = Video("given", numbered, {"0": mask}, is_given=True, reading=self.reading)
+        detect = vars(self).setdefault("_detect", Detecting(self.config.proposals, next(model.parameters()).device))
+        return np.stack([each.ids for each in track(video, detect, infer, self.config.data.size)])
+
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        data, proposals, submission = self.config.data, self.config.proposals, {}
+        store, detect = store_of(proposals, Tree.of(files[0])), Detecting(proposals, next(model.parameters()).device)
+        videos = _videos_in(files, data.name, self.reading)
+        top = "" if data.name == "davis" else "Annotations/"  # DAVIS's evaluator refuses an archive with one top folder
+        with Results(out) as results:
+            for video in videos:
+                for each in track(video, store.read if store.file_of(video) else detect, infer, data.size):
+                    name = f"{video.name}/{each.frame}"
+                    mask = results.write(f"Annotations/{name}.png", with_palette(each.ids), of=video.name)
+                    submission[f"{top}{name}.png"] = mask
+                    results.write(f"overlays/{name}.jpg", overlay(each.photo, each.ids), of=video.name)
+                log.info(f"{video.name}: {len(video.frames)} frame(s) -> {out / 'Annotations' / video.name}")
+            results.submit(submission)
+        return results.written
+
+
+def _videos_in(files: Sequence[Path], data_name: str, reading: Reading) -> list[Video]:
     """Of a data set, the test split if it has one, or else the validation split, or else all."""
     if len(files) == 1:
         rows = find_videos(tree := Tree.of(files[0]), VideoData(name=data_name))
@@ -34,22 +69,6 @@ def given_videos(files: Sequence[Path], data_name: str, reading: Reading) -> lis
     if not videos:
         raise UserError(f"There is no video in {files[0]}, which holds {describe(files[0])}. {_USAGE}")
     return [replace(video, is_given=True, reading=reading) for video in videos]
-
-
-def predict_videos(
-    track: Callable[[Video], Iterator[Tracked]], videos: Sequence[Video], out: Path, data_name: str
-) -> list[Path]:
-    top = "" if data_name == "davis" else "Annotations/"  # DAVIS's evaluator refuses an archive with one top folder
-    with Results(out) as results:
-        submission = {}
-        for video in videos:
-            for each in track(video):
-                name = f"{video.name}/{each.frame}.png"
-                submission[top + name] = results.write(f"Annotations/{name}", with_palette(each.ids), of=video.name)
-                results.write(f"overlays/{video.name}/{each.frame}.jpg", overlay(each.photo, each.ids), of=video.name)
-            log.info(f"{video.name}: {len(video.frames)} frame(s) -> {out / 'Annotations' / video.name}")
-        results.submit(submission)
-    return results.written
 
 
 def read_video(name: str, images: Path, masks: Path) -> Video:

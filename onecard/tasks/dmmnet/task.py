@@ -11,26 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.data.images import Array, ImageFile, denormalise
+from onecard.data.images import denormalise
 from onecard.data.pictures import captioned, grid, heat_map, shrunk
-from onecard.data.tree import Row, Tree
+from onecard.data.tree import Row
 from onecard.data.video import metrics
 from onecard.data.video.catalogue import DATA_SETS
 from onecard.data.video.masks import objects_of, overlay
 from onecard.data.video.proposals import MOST_PROPOSALS
-from onecard.data.video.store import Store
 from onecard.data.video.synthetic import FromTruth, drawn_videos
 from onecard.data.video.video import Video, videos_in
-from onecard.messages import UserError, log, notice, some, user_path
+from onecard.messages import UserError, log, notice, some
 from onecard.models.backbones import with_normalisation
 from onecard.models.dmmnet import checkpoints
 from onecard.models.dmmnet.loss import match_loss, soft_iou_loss
 from onecard.models.dmmnet.network import Clips, DMMNet
 from onecard.models.pretrained import load_backbone
 from onecard.models.weights import Weights
-from onecard.tasks.dmmnet.config import DMMNetConfig, ProposalFiles
-from onecard.tasks.dmmnet.detection import Detecting, jobs_for
-from onecard.tasks.dmmnet.predict import given_videos, predict_videos
+from onecard.tasks.dmmnet.config import DMMNetConfig
+from onecard.tasks.dmmnet.detection import jobs_for, store_of
+from onecard.tasks.dmmnet.predict import VideoPredictions
 from onecard.tasks.dmmnet.published import BENCHMARKS
 from onecard.tasks.dmmnet.review import VideoReview
 from onecard.tasks.dmmnet.rewrites import REWRITES
@@ -44,7 +43,7 @@ from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals, U
 MOST_OBJECTS = 10  # in a video of either benchmark, for planning
 
 
-class DMMNetTask(Task[DMMNetConfig]):
+class DMMNetTask(VideoPredictions, Task[DMMNetConfig]):
     schema = DMMNetConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
@@ -53,7 +52,6 @@ class DMMNetTask(Task[DMMNetConfig]):
     data_methods = ("videos",)
     file_columns = ("image", "labels", "meta")
     best = "j_and_f", "max"
-    images_in_a_prediction = 2
     weights_in = staticmethod(checkpoints.file_in)
     weight_keys = ("model.backbone", "model.normalisation")
     verify_settings: ClassVar[Settings] = {
@@ -119,21 +117,15 @@ class DMMNetTask(Task[DMMNetConfig]):
                 "first one and their last frame. Add some, hold out other videos, or set train.validate=false."
             )
 
-    def store(self, tree: Tree, preparing: bool = False) -> Store:
-        """A config that names no detector takes what was prepared."""
-        options = self.config.proposals
-        insists = not options.source and (preparing or options.maker != ProposalFiles().maker)
-        return Store(user_path(options.folder) if options.folder else Store.below(tree), options.maker, insists)
-
     @cached_property
     def source(self) -> ProposalSource:
-        return FromTruth() if self.config.data.is_sample else self.store(self.tree)
+        return FromTruth() if self.config.data.is_sample else store_of(self.config.proposals, self.tree)
 
     def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
         if self.config.data.is_sample:
             return []
         videos = {video.name: video for split in self.videos.values() for video in split}
-        return jobs_for(list(videos.values()), self.store(self.tree, preparing=True), self.config.proposals, device)
+        return jobs_for(list(videos.values()), self.tree, self.config.proposals, device)
 
     def class_pixels(self, sample: Sample) -> dict[str, int]:
         if (ids := sample["ids"]) is None:
@@ -244,24 +236,3 @@ class DMMNetTask(Task[DMMNetConfig]):
         panels += [(each, "truth", np.zeros_like(each.ids) if each.truth is None else each.truth) for each in frames]
         cells = [captioned(shrunk(overlay(each.photo, ids), 400), text) for each, text, ids in panels]
         return {"tracking": grid(cells, len(frames))}
-
-    def predict_one(self, model: nn.Module, infer: Infer, frames: Sequence[ImageFile], mask: ImageFile) -> Array:
-        """Each pixel's object in each frame, [T, H, W], given the first frame's."""
-        video = Video(
-            "given",
-            {str(time): each for time, each in enumerate(frames)},
-            {"0": mask},
-            is_given=True,
-            reading=self.reading,
-        )
-        detect = vars(self).setdefault("_detect", Detecting(self.config.proposals, next(model.parameters()).device))
-        return np.stack([each.ids for each in track(video, detect, infer, self.config.data.size)])
-
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        store, detect = self.store(Tree.of(files[0])), Detecting(self.config.proposals, next(model.parameters()).device)
-
-        def follow(video: Video) -> Any:
-            return track(video, store.read if store.file_of(video) else detect, infer, self.config.data.size)
-
-        videos = given_videos(files, self.config.data.name, self.reading)
-        return predict_videos(follow, videos, out, self.config.data.name)

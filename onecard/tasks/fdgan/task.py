@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from onecard.config.files import Settings
 from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet
-from onecard.data.images import Array, denormalise, normalise
+from onecard.data.images import denormalise
 from onecard.data.pictures import captioned, grid
 from onecard.data.reid.people import People, Shot
 from onecard.data.reid.poses import POINTS, Pose, find_poses
 from onecard.data.reid.synthetic import Drawn, Player, drawn_people
-from onecard.data.seeds import Seeds
 from onecard.messages import notice, user_path
 from onecard.models.backbones import with_normalisation
 from onecard.models.fdgan.checkpoints import latest_of_the_authors, state_for, with_encoder
@@ -29,7 +28,7 @@ from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
 from onecard.models.weights import Weights
 from onecard.tasks.fdgan.config import FDGANConfig
-from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
+from onecard.tasks.fdgan.predict import DrawingPredictions, pose_picture
 from onecard.tasks.fdgan.published import BENCHMARKS
 from onecard.tasks.fdgan.rewrites import REWRITES
 from onecard.tasks.fdgan.samples import PosedPairs, pose_inputs, pose_maps, posed_photo
@@ -46,7 +45,7 @@ PICTURED = 4  # people that validation draws, in one standing pose
 STANDING = 2 * Drawn(Path("standing"), "anyone").landmarks()
 
 
-class FDGANTask(ReIDTask):
+class FDGANTask(DrawingPredictions, ReIDTask):
     config: FDGANConfig
     schema = FDGANConfig
     rewrites = REWRITES
@@ -228,17 +227,6 @@ class FDGANTask(ReIDTask):
         ]
         cells += [captioned(pose, "target pose"), *(captioned(denormalise(each.numpy()), "redrawn") for each in drawn)]
         return {"drawn": grid(cells, 1 + len(drawn))}
-
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        if not any(file.suffix.lower() in POSE_SUFFIXES for file in files):
-            return super().predict(model, infer, files, out)
-        noise = torch.from_numpy(Seeds(self.config.seed).at("noise").rng().standard_normal(NOISE, np.float32))
-
-        def draw(person: Array, pose: dict[str, Tensor]) -> Array:
-            _, drawn = infer(pose | {"image": torch.from_numpy(normalise(person))[None], "noise": noise})
-            return denormalise(drawn[0].numpy())
-
-        return draw_people(draw, files, out, self.reading.bits)
 
 
 def _discriminator_loss(judge: str, real: Tensor, drawn: Tensor, totals: Totals) -> Terms:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb, resize_image
+from onecard.data.images import denormalise, image_size, resize_image
 from onecard.data.migration import LABEL_OPTIONS
 from onecard.data.pictures import captioned, grid, with_legend
 from onecard.data.segmentation import metrics
@@ -29,22 +29,22 @@ from onecard.models.gscnn.network import GatedSCNN
 from onecard.models.norm import BiasedBatchNorm2d
 from onecard.models.weights import Weights
 from onecard.tasks.gscnn.config import GatedSCNNConfig
-from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
+from onecard.tasks.gscnn.predict import SegmentationPredictions, edge_picture, overlay
 from onecard.tasks.gscnn.published import BENCHMARKS
 from onecard.tasks.gscnn.review import SegmentationReview
 from onecard.tasks.gscnn.rewrites import REWRITES
 from onecard.tasks.gscnn.samples import as_uniform, training_crop, training_sample, whole_scene
-from onecard.tasks.gscnn.views import segment, whole_image
+from onecard.tasks.gscnn.views import first_maps, segment, whole_image
 from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.remembering import remembered
 from onecard.trainer.task.samples import Listed
-from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals
+from onecard.trainer.task.types import Inputs, Pictures, Terms, Totals
 
 PANEL_WIDTH = 480
 
 
-class GatedSCNNTask(Task[GatedSCNNConfig]):
+class GatedSCNNTask(SegmentationPredictions, Task[GatedSCNNConfig]):
     schema = GatedSCNNConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
@@ -53,7 +53,6 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
     data_methods = ("files", "scenes", "classes")
     found_keys = ("model.classes",)
     best = "miou", "max"
-    images_in_a_prediction = 1
     weight_keys = ("model.backbone", "model.normalisation", "model.canny")
     verify_settings: ClassVar[Settings] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}
     sample_settings: ClassVar[Settings] = {
@@ -238,7 +237,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return segment(model, inputs, self.config)
 
     def score(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> list[metrics.Tally]:
-        labels, _ = _maps(outputs)
+        labels, _ = first_maps(outputs)
         return [metrics.tally(labels, inputs["truth"][0], self.classes, self.config.eval.boundary_tolerances)]
 
     def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
@@ -249,7 +248,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return metrics.combine(records, self.classes, self.config.eval.boundary_tolerances)
 
     def pictures(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> Pictures:
-        (labels, edges), photo = _maps(outputs), inputs["photo"][0]
+        (labels, edges), photo = first_maps(outputs), inputs["photo"][0]
         panels = {
             "prediction over the image": overlay(photo, labels, self.classes),
             "edge probability": np.dstack([edge_picture(edges)] * 3),
@@ -264,19 +263,3 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
                 sheet, {name: rgb for name, rgb in self.class_colours().items() if name in shown}
             )
         }
-
-    def predict_one(self, model: nn.Module, infer: Infer, image: ImageFile) -> Array:
-        """Each pixel's class, [H, W]."""
-        return self._segment(infer, read_rgb(image, self.reading.bits))[0]
-
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        return predict_images(partial(self._segment, infer), self.classes, files, out, self.reading.bits)
-
-    def _segment(self, infer: Infer, photo: Array) -> tuple[Array, Array]:
-        return _maps(infer(self.collate([whole_image(photo, self.config)])))
-
-
-def _maps(outputs: tuple[Tensor, Tensor]) -> tuple[Array, Array]:
-    """The labels and edges of a batch of one: sizes vary, so whole images are never batched."""
-    labels, edges = outputs
-    return labels[0].numpy(), edges[0].numpy()

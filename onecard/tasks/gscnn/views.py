@@ -48,6 +48,12 @@ def segment(model: nn.Module, inputs: Inputs, config: GatedSCNNConfig) -> tuple[
     return _most_likely(total[:, :-1], photo_size), _resized(total[:, -1:], photo_size)[:, 0] / len(views)
 
 
+def first_maps(outputs: tuple[Tensor, Tensor]) -> tuple[Array, Array]:
+    """Return the labels and edges that `segment` gave, as [H, W] arrays."""
+    labels, edges = outputs
+    return labels[0].numpy(), edges[0].numpy()
+
+
 def _most_likely(scores: Tensor, size: Size) -> Tensor:
     """Resized a class at a time, so that a photo that was scaled down to fit does not fill the card here."""
     if scores.shape[-2:] == size:

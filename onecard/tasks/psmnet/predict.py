@@ -1,12 +1,13 @@
 """`onecard predict` for stereo: which pairs the arguments mean, and where each result goes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
 from onecard.data.files import describe
-from onecard.data.images import Array
+from onecard.data.images import Array, ImageFile, read_rgb, require_same_size
 from onecard.data.pictures import heat_map
 from onecard.data.results import Results, distinct
 from onecard.data.stereo.layouts import KITTI_2012, KITTI_2015, find_kitti, find_own, find_scenes
@@ -14,38 +15,48 @@ from onecard.data.stereo.pair import PNG_STEPS, Pair
 from onecard.data.table import UNUSED
 from onecard.data.tree import Tree
 from onecard.messages import UserError, log, notice, some
-from onecard.tasks.psmnet.config import StereoData
+from onecard.tasks.psmnet.config import PSMNetConfig, StereoData
+from onecard.tasks.psmnet.samples import restore, whole_views
+from onecard.trainer.task.base import Task
 from onecard.trainer.task.prediction import files_by_stem
+from onecard.trainer.task.types import Infer
 
 _USAGE = "Give LEFT RIGHT (two images or two folders, as often as you like), or one data set's folder."
 # The folder of a KITTI left view -> where that benchmark's submission holds the result.
 _SUBMISSION_FOLDERS = {"image_2": "disp_0/", "colored_0": ""}
 
 
-def predict_pairs(match: Callable[[Path, Path], Array], files: Sequence[Path], out: Path, form: str) -> list[Path]:
-    pairs, submission = _pairs_in(files), {}
-    with Results(out) as results:
-        for pair, name in zip(pairs, distinct([pair.name for pair in pairs]), strict=True):
-            disparity = match(pair.left, pair.right)
-            kitti_folder = _SUBMISSION_FOLDERS.get(pair.left.parent.name) if form != "pfm" else None
-            if kitti_folder is not None:
-                file = f"{kitti_folder}{name}.png"
-                result = submission[file] = results.write(file, _as_png(name, disparity), of=name)
-            elif _wants_pfm(form, pair, disparity):
-                result = results.write(f"{name}_disparity.pfm", disparity, of=name)
-            else:
-                result = results.write(f"{name}_disparity.png", _as_png(name, disparity), of=name)
-            preview = heat_map(disparity, top=max(1.0, float(np.percentile(disparity, 99))))
-            results.write(f"{name}_preview.png", preview, of=name)
-            log.info(f"{pair.left}: {disparity.min():.1f} to {disparity.max():.1f} px -> {result}")
-        results.submit(submission)
-    return results.written
+class StereoPredictions(Task[PSMNetConfig]):
+    """The methods of `PSMNetTask` that predict."""
 
+    images_in_a_prediction = 2
 
-def _wants_pfm(form: str, pair: Pair, disparity: Array) -> bool:
-    if form != "auto":
-        return form == "pfm"
-    return pair.left.stem == "im0" or disparity.max() >= 2**16 / PNG_STEPS  # Middlebury and ETH3D take PFM
+    def predict_one(self, model: nn.Module, infer: Infer, left: ImageFile, right: ImageFile) -> Array:
+        """Return the left view's disparity in pixels, [H, W]."""
+        require_same_size(views := {each: read_rgb(each, self.reading.bits) for each in (left, right)})
+        inputs = self.collate([whole_views(views[left], views[right], self.config.data.resize)])
+        return restore(inputs, infer(inputs))
+
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        pairs, form, submission = _pairs_in(files), self.config.predict.format, {}
+        with Results(out) as results:
+            for pair, name in zip(pairs, distinct([pair.name for pair in pairs]), strict=True):
+                disparity = self.predict_one(model, infer, pair.left, pair.right)
+                kitti_folder = _SUBMISSION_FOLDERS.get(pair.left.parent.name)
+                # Middlebury and ETH3D take PFM, and a PNG ends at 256 px.
+                needs_pfm = pair.left.stem == "im0" or disparity.max() >= 2**16 / PNG_STEPS
+                if kitti_folder is not None and form != "pfm":
+                    file = f"{kitti_folder}{name}.png"
+                    result = submission[file] = results.write(file, _as_png(name, disparity), of=name)
+                elif form == "pfm" or (form == "auto" and needs_pfm):
+                    result = results.write(f"{name}_disparity.pfm", disparity, of=name)
+                else:
+                    result = results.write(f"{name}_disparity.png", _as_png(name, disparity), of=name)
+                preview = heat_map(disparity, top=max(1.0, float(np.percentile(disparity, 99))))
+                results.write(f"{name}_preview.png", preview, of=name)
+                log.info(f"{pair.left}: {disparity.min():.1f} to {disparity.max():.1f} px -> {result}")
+            results.submit(submission)
+        return results.written
 
 
 def _as_png(name: str, disparity: Array) -> Array:

@@ -26,7 +26,7 @@ class StereoReview(Review[PairNote | None]):  # None for a pair without a scored
         )
         if not scored.any():
             return [None]
-        prediction, true = restore(outputs[0], inputs["size"][0], inputs["photo"][0])[scored], truth[scored]
+        prediction, true = restore(inputs, outputs)[scored], truth[scored]
         epe = float(np.abs(prediction - true).mean(dtype=np.float64))
         return [PairNote(epe, np.sort(true)[(_QUANTILES * len(true)).astype(int)])]
 

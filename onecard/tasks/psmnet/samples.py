@@ -9,6 +9,7 @@ from onecard.data.stereo.pair import Pair, read_pair
 from onecard.data.stereo.transforms import pad_top_right, random_window, resize_disparity, resize_view
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
 from onecard.trainer.task.samples import Listed, Sample
+from onecard.trainer.task.types import Inputs
 
 
 class Pairs(Listed):
@@ -53,7 +54,8 @@ def whole_views(left: Array, right: Array, resize: Resize) -> Sample:
     return views | {"size": size, "photo": left}
 
 
-def restore(disparity: Tensor, size: Size, photo: Array) -> Array:
-    """The network's [1, H, W] output -> disparity at the size of the original left view."""
-    unpadded = disparity[0, -size[0] :, : size[1]].float().numpy()
-    return resize_disparity(unpadded, photo.shape[:2], dense=True)
+def restore(inputs: Inputs, outputs: Tensor) -> Array:
+    """Return the disparity of a batch of one pair, at the size of its left view. Whole pairs are never batched."""
+    height, width = inputs["size"][0]
+    unpadded = outputs[0][0, -height:, :width].float().numpy()
+    return resize_disparity(unpadded, inputs["photo"][0].shape[:2], dense=True)

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from onecard.config.files import Settings
 from onecard.data.catalogue import DataSet
-from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb, require_same_size, resized_size
+from onecard.data.images import denormalise, image_size, resized_size
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.stereo import metrics
 from onecard.data.stereo.catalogue import AUTHORS_PAIRS, DATA_SETS, StereoSet, sceneflow_downloads
@@ -28,7 +27,7 @@ from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE, Basic, S
 from onecard.models.weights import Weights
 from onecard.tasks.psmnet.checks import disparity_faults
 from onecard.tasks.psmnet.config import PSMNetConfig
-from onecard.tasks.psmnet.predict import predict_pairs
+from onecard.tasks.psmnet.predict import StereoPredictions
 from onecard.tasks.psmnet.published import BENCHMARKS
 from onecard.tasks.psmnet.review import StereoReview
 from onecard.tasks.psmnet.rewrites import REWRITES
@@ -38,14 +37,13 @@ from onecard.tasks.psmnet.samples import (
     restore,
     training_crop,
     whole_pair,
-    whole_views,
 )
 from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.deployment import OnnxSignature
-from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals
+from onecard.trainer.task.types import Best, Inputs, Pictures, Terms, Totals
 
 
-class PSMNetTask(Task[PSMNetConfig]):
+class PSMNetTask(StereoPredictions, Task[PSMNetConfig]):
     schema = PSMNetConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
@@ -56,7 +54,6 @@ class PSMNetTask(Task[PSMNetConfig]):
     file_columns = ("left", "right", "disparity", "noc_disparity", "noc_mask", "objects", "calibration")
     truth_column = "disparity"
     loss_adds_over_samples = True
-    images_in_a_prediction = 2
     weight_keys = ("model.variant", "model.align_corners", "model.spp_padding")
     verify_settings: ClassVar[Settings] = {
         "model.max_disparity": 16,
@@ -192,7 +189,7 @@ class PSMNetTask(Task[PSMNetConfig]):
         return model(inputs["left"], inputs["right"])
 
     def score(self, inputs: Inputs, outputs: Tensor) -> list[metrics.Tally]:
-        return [self.data_set.score(_disparity(inputs, outputs), inputs["truth"][0])]
+        return [self.data_set.score(restore(inputs, outputs), inputs["truth"][0])]
 
     def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
         return metrics.combine(records)
@@ -202,7 +199,7 @@ class PSMNetTask(Task[PSMNetConfig]):
         return self.data_set.best, "min"
 
     def pictures(self, inputs: Inputs, outputs: Tensor) -> Pictures:
-        prediction, truth = _disparity(inputs, outputs), inputs["truth"][0].disparity
+        prediction, truth = restore(inputs, outputs), inputs["truth"][0].disparity
         reach = self.config.model.max_disparity * truth.shape[1] / inputs["size"][0][1]  # before data.resize
         top = min(float(truth.max(initial=1, where=np.isfinite(truth))), reach)
         panels = [
@@ -212,17 +209,3 @@ class PSMNetTask(Task[PSMNetConfig]):
             captioned(heat_map(truth, top), "truth (black: unknown)"),
         ]
         return {"disparity": grid(panels, columns=2)}
-
-    def predict_one(self, model: nn.Module, infer: Infer, left: ImageFile, right: ImageFile) -> Array:
-        """The left view's disparity in pixels, [H, W]."""
-        require_same_size(views := {each: read_rgb(each, self.reading.bits) for each in (left, right)})
-        inputs = self.collate([whole_views(views[left], views[right], self.config.data.resize)])
-        return _disparity(inputs, infer(inputs))
-
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        return predict_pairs(partial(self.predict_one, model, infer), files, out, self.config.predict.format)
-
-
-def _disparity(inputs: Inputs, outputs: Tensor) -> Array:
-    """The result for a batch of one pair: sizes vary, so whole images are never batched."""
-    return restore(outputs[0], inputs["size"][0], inputs["photo"][0])

@@ -6,53 +6,76 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from onecard.data.charts import csv_bytes
-from onecard.data.images import Reading
+from onecard.data.images import Array, ImageFile, Reading, read_rgb
 from onecard.data.reid.layouts import find_people, market_name
 from onecard.data.reid.people import JUNK, Shot, people_in
 from onecard.data.reid.pictures import Verdict, ranked_row
-from onecard.data.reid.ranking import Verify, rank
+from onecard.data.reid.ranking import rank
 from onecard.data.reid.tidying import leave_out_masks, leave_out_nobody
 from onecard.data.results import Results, distinct, images_in
 from onecard.data.table import Table
 from onecard.data.tree import Tree
 from onecard.messages import log
+from onecard.models.reid.network import SiameseNet
 from onecard.tasks.reid.config import PeopleData, ReIDConfig
+from onecard.tasks.reid.samples import as_input
+from onecard.tasks.reid.scoring import verifier
+from onecard.trainer.task.base import Task
+from onecard.trainer.task.types import Infer
 
 _USAGE = "Give QUERY... GALLERY_FOLDER, or images to rank against each other, or one data set's folder."
 _UNKNOWN = ""  # the identity of an image whose name does not give one
 
 
-def predict_rankings(
-    embed: Callable[[list[Path]], Tensor], verify: Verify, files: Sequence[Path], out: Path, config: ReIDConfig
-) -> list[Path]:
-    query, gallery = _search_in(files, config.data)
-    log.info(f"Ranking {len(gallery):,} image(s) for each of {len(query):,}.")
-    query_features = embed([shot.path for shot in query])
-    gallery_features = query_features if gallery == query else embed([shot.path for shot in gallery])
-    np.savez(
-        embeddings := io.BytesIO(),
-        query=query_features.numpy(),
-        query_files=[shot.name for shot in query],
-        gallery=gallery_features.numpy(),
-        gallery_files=[shot.name for shot in gallery],
-    )
+class RankingPredictions(Task[ReIDConfig]):
+    """The methods of `ReIDTask` that predict."""
 
-    top, rankings = config.predict.top, rank(query_features, gallery_features, verify, config.eval.cascade)
-    rows: list[Sequence[object]] = [("query", "rank", "gallery", "squared_distance")]
-    with Results(out) as results:
-        results.write("embeddings.npz", embeddings.getvalue())
-        for shot, name, ranking in zip(query, distinct([shot.path.stem for shot in query]), rankings, strict=True):
-            best = [index for index in ranking.by_cascade[: top + 1] if not shot.path.samefile(gallery[index].path)]
-            found = []
-            for place, index in enumerate(best[:top], 1):
-                rows.append([_cell(shot), place, _cell(gallery[index]), f"{ranking.distances[index]:.6g}"])
-                found.append((gallery[index].read(), _verdict(shot, gallery[index], config.eval.camera_filter)))
-            results.write(f"ranked/{name}.png", ranked_row(shot.read(), found))
-        results.write("ranking.csv", csv_bytes(rows))
-    return results.written
+    siamese: Callable[..., SiameseNet]
+    images_in_a_prediction = None
+
+    def predict_one(self, model: nn.Module, infer: Infer, *images: ImageFile) -> Array:
+        """Return a row of features for each image."""
+        return self._embed(infer, images).numpy()
+
+    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
+        config, verify = self.config, verifier(self.siamese(model).embed_model)
+        query, gallery = _search_in(files, config.data)
+        log.info(f"Ranking {len(gallery):,} image(s) for each of {len(query):,}.")
+        query_features = self._embed(infer, [shot.path for shot in query])
+        gallery_features = query_features if gallery == query else self._embed(infer, [shot.path for shot in gallery])
+        np.savez(
+            embeddings := io.BytesIO(),
+            query=query_features.numpy(),
+            query_files=[shot.name for shot in query],
+            gallery=gallery_features.numpy(),
+            gallery_files=[shot.name for shot in gallery],
+        )
+
+        top, rankings = config.predict.top, rank(query_features, gallery_features, verify, config.eval.cascade)
+        rows: list[Sequence[object]] = [("query", "rank", "gallery", "squared_distance")]
+        with Results(out) as results:
+            results.write("embeddings.npz", embeddings.getvalue())
+            for shot, name, ranking in zip(query, distinct([shot.path.stem for shot in query]), rankings, strict=True):
+                best = [index for index in ranking.by_cascade[: top + 1] if not shot.path.samefile(gallery[index].path)]
+                found = []
+                for place, index in enumerate(best[:top], 1):
+                    rows.append([_cell(shot), place, _cell(gallery[index]), f"{ranking.distances[index]:.6g}"])
+                    found.append((gallery[index].read(), _verdict(shot, gallery[index], config.eval.camera_filter)))
+                results.write(f"ranked/{name}.png", ranked_row(shot.read(), found))
+            results.write("ranking.csv", csv_bytes(rows))
+        return results.written
+
+    def _embed(self, infer: Infer, images: Sequence[ImageFile]) -> Tensor:
+        """Return the images' features, computed a batch at a time."""
+        size, step, features = self.config.data.size, self.eval_batch_size(), []
+        for start in range(0, len(images), step):
+            batch = [as_input(read_rgb(each, self.reading.bits), size) for each in images[start : start + step]]
+            features.append(infer({"image": torch.stack(batch)}))
+        return torch.cat(features)
 
 
 def _cell(shot: Shot) -> str:

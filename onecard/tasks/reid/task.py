@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from onecard.config.files import Settings
-from onecard.data.images import Array, ImageFile, denormalise, read_rgb, resized_size
+from onecard.data.images import denormalise, resized_size
 from onecard.data.reid.catalogue import DATA_SETS
 from onecard.data.reid.people import JUNK, People, identities_of, people_in
 from onecard.data.reid.protocols import Search, published_validation, search_of, with_a_test
@@ -27,18 +26,18 @@ from onecard.models.reid.network import SiameseNet
 from onecard.models.weights import Weights
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
-from onecard.tasks.reid.predict import predict_rankings
+from onecard.tasks.reid.predict import RankingPredictions
 from onecard.tasks.reid.published import BENCHMARKS
 from onecard.tasks.reid.review import RankingReview
-from onecard.tasks.reid.samples import Candidates, PersonPairs, as_input, photo
+from onecard.tasks.reid.samples import Candidates, PersonPairs, photo
 from onecard.trainer.task.base import Sample, Samples, Task
 from onecard.trainer.task.checks import Labelled
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.samples import Listed
-from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals
+from onecard.trainer.task.types import Best, Inputs, Pictures, Terms, Totals
 
 
-class ReIDTask(Task[ReIDConfig]):
+class ReIDTask(RankingPredictions, Task[ReIDConfig]):
     schema: ClassVar[type[ReIDConfig]] = ReIDConfig
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
@@ -52,7 +51,6 @@ class ReIDTask(Task[ReIDConfig]):
     fewest_groups = 2  # training needs two people, and a ranking of one is always right
     metric_notes: ClassVar[Mapping[str, str]] = {"cascade_map": "<- the paper's mAP, under eval.protocol=open_reid"}
     loss_adds_over_samples = True
-    images_in_a_prediction = None
     weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone", "model.normalisation")
     verify_settings: ClassVar[Settings] = {
         "data.crop": [64, 32],
@@ -233,21 +231,3 @@ class ReIDTask(Task[ReIDConfig]):
 
     def split_pictures(self, samples: Any, records: list[scoring.Record]) -> Pictures:
         return scoring.ranking_picture(samples, records)
-
-    def predict_one(self, model: nn.Module, infer: Infer, *images: ImageFile) -> Array:
-        """A row of features for each image."""
-        return self._embed(infer, images).numpy()
-
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        verify = scoring.verifier(self.siamese(model).embed_model)
-        return predict_rankings(partial(self._embed, infer), verify, files, out, self.config)
-
-    def _embed(self, infer: Infer, images: Sequence[ImageFile]) -> Tensor:
-        size, step = self.config.data.size, self.eval_batch_size()
-        batches = (images[start : start + step] for start in range(0, len(images), step))
-        return torch.cat(
-            [
-                infer({"image": torch.stack([as_input(read_rgb(x, self.reading.bits), size) for x in each])})
-                for each in batches
-            ]
-        )
