@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from onecard.messages import UserError, notice, some
-from onecard.models.weights import Weights, bare_key
+from onecard.models.weights import StateDict, Weights, bare_key
 
 
 def unwrapped(model: nn.Module, weights: Weights) -> Weights:
@@ -27,26 +27,23 @@ def unwrapped(model: nn.Module, weights: Weights) -> Weights:
     return replace(weights, tensors={own.get(key, key): value for key, value in inside.items()})
 
 
-def split_by_prefix(tensors: Mapping[str, Tensor], *prefixes: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def split_by_prefix(tensors: StateDict, *prefixes: str) -> tuple[StateDict, StateDict]:
     """Return the tensors whose keys start with one of the prefixes, and the others."""
     chosen = {key: value for key, value in tensors.items() if key.startswith(prefixes)}
     return chosen, {key: value for key, value in tensors.items() if key not in chosen}
 
 
-def with_new_parts(model: nn.Module, weights: Weights, prefixes: tuple[str, ...]) -> dict[str, Tensor]:
-    """Return the file's tensors for fine-tuning. A part in `prefixes` that is missing or of another size starts
-    anew.
-    """
-    tensors = dict(weights.tensors)
+def with_new_parts(model: nn.Module, tensors: StateDict, path: Path, *prefixes: str) -> StateDict:
+    """Return a file's tensors for fine-tuning. A part in `prefixes` that is missing or of another size starts anew."""
     for prefix in prefixes:
         own, _ = split_by_prefix(model.state_dict(), prefix)
         if any(key not in tensors or tensors[key].shape != own[key].shape for key in own if own[key].ndim):
-            notice(f"{weights.path} has no {prefix.rstrip('.')} of this network's size, so that part starts anew.")
-            tensors |= own
+            notice(f"{path} has no {prefix.rstrip('.')} of this network's size, so that part starts anew.")
+            tensors = tensors | own
     return tensors
 
 
-def unused_parts(model: nn.Module) -> dict[str, Tensor]:
+def unused_parts(model: nn.Module) -> StateDict:
     """Return the frozen parameters, such as a backbone's ImageNet classifier. They never run, so a file need not
     match.
     """

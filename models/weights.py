@@ -21,6 +21,8 @@ CHECKPOINT_FORMAT = 1  # of exports too
 _STATE_KEYS = "state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights", "module"
 _EXPORT_KEY = "onecard"  # in a safetensors file's metadata
 
+StateDict = dict[str, Tensor]
+
 
 class DamagedFile(UserError):
     """A file that was cut short or changed, or never held tensors."""
@@ -31,11 +33,11 @@ class Weights:
     """What a weight file holds."""
 
     path: Path
-    tensors: dict[str, Tensor]  # without the prefixes of DataParallel and torch.compile
+    tensors: StateDict  # without the prefixes of DataParallel and torch.compile
     settings: Settings | None  # the config that trained them, if the file is one of ours
     held_out: list[str] | None = None  # the names that its run validated on, where that was a draw
     optimizers: list[dict[str, Any]] | None = None
-    buffers: dict[str, Tensor] = field(default_factory=dict)  # the non-persistent ones that training changed
+    buffers: StateDict = field(default_factory=dict)  # the non-persistent ones that training changed
 
 
 def read_weights(name: str, find_in: Callable[[Path], Path | None] = lambda folder: None) -> Weights:

@@ -1,15 +1,14 @@
 """What a matting network starts from: VGG-16, the previous stage, or somebody's file."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from onecard.messages import UserError, log, notice
 from onecard.models.dim.vgg import from_vgg
 from onecard.models.loading import load_into, split_by_prefix, with_new_parts
 from onecard.models.pretrained import backbone_weights
-from onecard.models.weights import Weights, read_weights
+from onecard.models.weights import StateDict, Weights, read_weights
 
 BACKBONES = {"default": "vgg16_bn.tv_in1k", "mmagic": "vgg16.tv_in1k"}
 REFINER = "refiner."
@@ -43,7 +42,7 @@ def start_from_last_stage(model: nn.Module, stage: int, is_sample: bool) -> bool
     return False
 
 
-def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) -> Mapping[str, Tensor]:
+def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) -> StateDict:
     """A file's tensors, with a refiner added or left out as the stage needs."""
     refiner, backbone = split_by_prefix(weights.tensors, REFINER)
     if stage == 1:
@@ -52,4 +51,4 @@ def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) ->
         return backbone
     if not refiner and not training:
         raise UserError(f"{weights.path} has no refiner, which model.stage={stage} needs. Set model.stage=1.")
-    return with_new_parts(model, weights, (REFINER,))
+    return with_new_parts(model, weights.tensors, weights.path, REFINER)

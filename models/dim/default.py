@@ -4,10 +4,9 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+from onecard.models import at_least_fp32, block
 from onecard.models.dim.pooling import Pool, Switches, Unpool
 from onecard.models.dim.vgg import CONVOLUTIONS, VGG16
-from onecard.models.marks import block
-from onecard.models.numerics import at_least_fp32
 
 
 class Unit(nn.Module):

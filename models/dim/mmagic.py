@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from onecard.models import at_least_fp32, block
 from onecard.models.dim.pooling import SMALLEST_SIDE, Pool, Switches, Unpool
 from onecard.models.dim.vgg import VGG16
-from onecard.models.marks import block
-from onecard.models.numerics import at_least_fp32
 
 
 def _conv(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:

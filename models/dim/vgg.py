@@ -1,17 +1,18 @@
 """The layout of VGG-16, which both encoders have, and how its ImageNet weights enter them."""
 
 import re
-from collections.abc import Mapping
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
+
+from onecard.models.weights import StateDict
 
 # The channels before and after each convolution, pool by pool. The fourth input channel is the trimap.
 VGG16 = ((4, 64, 64), (64, 128, 128), (128, 256, 256, 256), (256, 512, 512, 512), (512, 512, 512, 512))
 CONVOLUTIONS = 13
 
 
-def from_vgg(model: nn.Module, vgg: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def from_vgg(model: nn.Module, vgg: StateDict) -> StateDict:
     """The encoder's part of `model`'s state dict, from torchvision's or timm's VGG-16, with or without BatchNorm.
 
     As in the paper, the trimap channel starts at zero, so that the encoder at first sees what VGG-16 sees.
@@ -25,7 +26,7 @@ def from_vgg(model: nn.Module, vgg: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if len(convolutions) != CONVOLUTIONS:
         raise ValueError(f"it has {len(convolutions)} convolutions under features.*, not {CONVOLUTIONS}")
 
-    state: dict[str, Tensor] = {}
+    state: StateDict = {}
     for kind, sources in ((nn.Conv2d, convolutions), (nn.BatchNorm2d, norms)):
         targets = [name for name, module in model.named_modules() if isinstance(module, kind)]
         if len(targets) < len(sources):

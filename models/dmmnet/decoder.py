@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from onecard.models import at_least_fp32, bilinear, block, is_channels_last
 from onecard.models.dmmnet.encoder import SKIP_WIDTHS
-from onecard.models.layout import is_channels_last
-from onecard.models.marks import block
-from onecard.models.numerics import at_least_fp32, bilinear
 
 HIDDEN_WIDTHS = (128, 64, 32, 16)
 

@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from onecard.messages import UserError, log, notice, some
 from onecard.models.loading import split_by_prefix, unused_parts
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.network import SAME
-from onecard.models.weights import Weights, read_weights
+from onecard.models.weights import StateDict, Weights, read_weights
 
 _NETWORKS = ("E", "G", "Di", "Dp")
 _THEIR_NAME = re.compile(r"(.*)net_(E|G|Di|Dp)")
@@ -22,9 +22,9 @@ def latest_of_the_authors(folder: Path) -> Path | None:
     return files.get("best_net_G") or (epochs[max(epochs)] if epochs else files.get("model_best.pth"))
 
 
-def state_for(model: nn.Module, weights: Weights, stage: int, training: bool) -> dict[str, Tensor]:
+def state_for(model: nn.Module, weights: Weights, stage: int, training: bool) -> StateDict:
     if any(key.startswith("net_G.") for key in weights.tensors):
-        tensors = dict(weights.tensors)
+        tensors = weights.tensors
     elif files := _their_files(weights.path):
         tensors = _joined(files)
     elif not training:
@@ -36,7 +36,7 @@ def state_for(model: nn.Module, weights: Weights, stage: int, training: bool) ->
     return tensors | unused_parts(model)
 
 
-def with_encoder(model: nn.Module, encoder: dict[str, Tensor]) -> dict[str, Tensor]:
+def with_encoder(model: nn.Module, encoder: StateDict) -> StateDict:
     """The start of stage II: E and D_id from one Siamese network, and the model's own G and D_pd."""
     own, _ = split_by_prefix(model.state_dict(), "net_G.", "net_Dp.")
     classifier, _ = split_by_prefix(encoder, "embed_model.classifier.")
@@ -55,9 +55,9 @@ def _their_files(path: Path) -> dict[str, Path]:
     return {} if missing else files
 
 
-def _joined(files: dict[str, Path]) -> dict[str, Tensor]:
+def _joined(files: dict[str, Path]) -> StateDict:
     log.info(f"Reading {', '.join(file.name for file in files.values())}.")
-    tensors: dict[str, Tensor] = {}
+    tensors: StateDict = {}
     for network, file in files.items():
         tensors |= _named(network, without_wrappers(read_weights(str(file)).tensors))
     for name, shape in (("weight", (1, -1)), ("bias", (1,))):  # some versions of torch saved these without that axis
@@ -66,5 +66,5 @@ def _joined(files: dict[str, Path]) -> dict[str, Tensor]:
     return tensors
 
 
-def _named(network: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _named(network: str, tensors: StateDict) -> StateDict:
     return {f"net_{network}.{key}": value for key, value in tensors.items()}

@@ -6,9 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from onecard.models.marks import block
-from onecard.models.norm import CountedBatchNorm2d
-from onecard.models.numerics import at_least_fp32
+from onecard.models import CountedBatchNorm2d, at_least_fp32, block
 
 SIZE = (256, 128)  # the only one at which G works
 LANDMARKS, POSE_CODE, NOISE = 18, 128, 256

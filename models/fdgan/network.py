@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from onecard.models import counted_as
 from onecard.models.fdgan.layers import Fusion, Generator, PoseDiscriminator
-from onecard.models.norm import counted_as
 from onecard.models.reid.network import SiameseNet
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from onecard.models import block
 from onecard.models.backbones import Features, units
 from onecard.models.gscnn.layers import Norm, conv
-from onecard.models.marks import block
 
 WIDER_RESNET = "wider_resnet38"
 SHAPE_WIDTH = 64

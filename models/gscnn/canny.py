@@ -6,8 +6,8 @@ import cv2
 import torch
 from torch import Tensor
 
+from onecard.models import at_least_fp32
 from onecard.models.backbones import IMAGENET
-from onecard.models.numerics import at_least_fp32
 
 CannyMode = Literal["released", "plain"]
 

@@ -3,21 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from torch import Tensor
-
 from onecard.messages import UserError, log, notice, some
 from onecard.models.gscnn.backbones import WIDER_RESNET
 from onecard.models.gscnn.network import CLASSIFIER, GatedSCNN
 from onecard.models.loading import load_into, split_by_prefix, with_new_parts
 from onecard.models.pretrained import backbone_weights
 from onecard.models.pretrained import load_backbone as load_from_timm
-from onecard.models.weights import Weights
+from onecard.models.weights import StateDict, Weights
 
 WIDER_RESNET_FILE = Path("datasets", "wider_resnet38.pth.tar")
-
-
-def is_wider_resnet(weights: Weights) -> bool:
-    return "mod1.conv1.weight" in weights.tensors
 
 
 def load_backbone(model: GatedSCNN, backbone: str, pretrained: bool | str) -> None:
@@ -39,7 +33,7 @@ def load_backbone(model: GatedSCNN, backbone: str, pretrained: bool | str) -> No
         log.info(f"The backbone starts from {weights.path}.")
 
 
-def state_for(model: GatedSCNN, weights: Weights, training: bool) -> dict[str, Tensor]:
+def state_for(model: GatedSCNN, weights: Weights, training: bool) -> StateDict:
     """A whole state dict from `weights=`. Training also takes a backbone alone, or another number of classes."""
     _, tensors = split_by_prefix(weights.tensors, "criterion.")
     if "gate1.weight" not in tensors and any(key.partition(".")[0] in model.stages for key in tensors):
@@ -50,7 +44,7 @@ def state_for(model: GatedSCNN, weights: Weights, training: bool) -> dict[str, T
         notice(f"{weights.path} holds only a backbone of this network, so the rest starts anew.")
         return _with_backbone(model, weights)
     if training:
-        return with_new_parts(model, replace(weights, tensors=tensors), (CLASSIFIER,))
+        return with_new_parts(model, tensors, weights.path, CLASSIFIER)
     head, classes = tensors.get(f"{CLASSIFIER}weight"), len(model.get_parameter(f"{CLASSIFIER}weight"))
     if head is not None and len(head) != classes:
         raise UserError(
@@ -60,7 +54,7 @@ def state_for(model: GatedSCNN, weights: Weights, training: bool) -> dict[str, T
     return tensors
 
 
-def _with_backbone(model: GatedSCNN, weights: Weights) -> dict[str, Tensor]:
+def _with_backbone(model: GatedSCNN, weights: Weights) -> StateDict:
     """The model's own tensors, but the file's for the backbone. Any head in the file is left out."""
     if "mod2.block1.bn1.weight" in weights.tensors:
         raise UserError(

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from onecard.models.layout import cat_channels
-from onecard.models.numerics import bilinear
+from onecard.models import bilinear, cat_channels
 
 Norm = type[nn.BatchNorm2d]
 

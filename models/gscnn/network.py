@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from onecard.models import BiasedBatchNorm2d, at_least_fp32, bilinear, block
 from onecard.models.backbones import renormaliser
 from onecard.models.gscnn.backbones import WIDER_RESNET, build_backbone
 from onecard.models.gscnn.canny import CannyMode, canny_map
 from onecard.models.gscnn.decoder import CONTEXT, FINE, Decoder
 from onecard.models.gscnn.layers import ASPP, BasicBlock, GatedConv, Norm, conv, enlarge
-from onecard.models.marks import block
-from onecard.models.norm import BiasedBatchNorm2d
-from onecard.models.numerics import at_least_fp32, bilinear
 
 CLASSIFIER = "final_seg.6."  # the only weights that depend on the number of classes
 

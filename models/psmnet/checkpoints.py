@@ -1,7 +1,6 @@
 """What the authors' checkpoints need but do not store. Their tensors load as they are."""
 
-from typing import Any
-
+from onecard.config.files import Settings
 from onecard.messages import notice
 from onecard.models.weights import Weights
 
@@ -21,13 +20,11 @@ _RELEASES = {
 }
 
 
-def settings_for(weights: Weights, is_told: bool) -> dict[str, Any]:
-    """`is_told` says whether the user has set `model.align_corners`."""
-    settings: dict[str, Any] = {
-        "model.variant": "basic" if "classify.2.weight" in weights.tensors else "stackhourglass"
-    }
+def settings_for(weights: Weights, explicit: Settings) -> Settings:
+    """Return the model.* settings for one of the authors' files. `explicit` is what the user has set."""
+    settings: Settings = {"model.variant": "basic" if "classify.2.weight" in weights.tensors else "stackhourglass"}
     name = weights.path.name
-    if is_told or "dres0.0.0.weight" not in weights.tensors:
+    if "model.align_corners" in explicit or "dres0.0.0.weight" not in weights.tensors:
         return settings
     for release, (align_corners, remark) in _RELEASES.items():
         if name.lower().startswith(release):  # a browser may have extended it, as in `name (1).tar`

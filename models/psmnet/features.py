@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from onecard.models.marks import block
-from onecard.models.numerics import bilinear
+from onecard.models import bilinear, block
 
 LARGEST_POOL = 64  # in features; four times as many pixels
 

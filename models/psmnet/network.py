@@ -4,8 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from onecard.models.marks import block
-from onecard.models.numerics import at_least_fp32
+from onecard.models import at_least_fp32, block
 from onecard.models.psmnet.aggregation import Hourglass, Residual3d, VolumeEntry, head
 from onecard.models.psmnet.features import LARGEST_POOL, FeatureExtraction
 from onecard.models.psmnet.regression import DisparityRegression

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from onecard.models.numerics import at_least_fp32
+from onecard.models import at_least_fp32
 
 
 class DisparityRegression(nn.Module):

@@ -1,14 +1,13 @@
 """The authors' checkpoints, under whatever prefix their training script or a later wrapper gave them."""
 
 import re
-from collections.abc import Mapping
 
-from torch import Tensor
+from onecard.models.weights import StateDict
 
 _OWN_KEY = re.compile(r"(?:^|\.)((?:base|embed)_model\..+)")
 
 
-def without_wrappers(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def without_wrappers(tensors: StateDict) -> StateDict:
     """`net.module.base_model.module.base.conv1.weight` becomes `base_model.base.conv1.weight`."""
     return {
         found[1].replace(".module.", ".") if (found := _OWN_KEY.search(key)) else key: tensor

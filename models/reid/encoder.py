@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onecard.models import backbones
-from onecard.models.marks import block
-from onecard.models.numerics import at_least_fp32
+from onecard.models import at_least_fp32, backbones, block
 
 
 class Encoder(nn.Module):

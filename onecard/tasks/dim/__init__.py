@@ -1,5 +1,1 @@
 """Image matting with Deep Image Matting."""
-
-from onecard.tasks.dim.task import DIMTask
-
-TASK = DIMTask

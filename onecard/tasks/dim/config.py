@@ -1,6 +1,6 @@
 """Matting's keys. The defaults are the default network's published run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from onecard.config.schema import (
@@ -18,6 +18,7 @@ from onecard.config.schema import (
 )
 from onecard.messages import require
 from onecard.models.dim.pooling import SMALLEST_SIDE
+from onecard.tasks import default
 
 
 @dataclass
@@ -37,7 +38,7 @@ class DIMModel(ModelConfig):
 @dataclass
 class MattingData(PairedData):
     name: str = "composition1k"
-    crop: list[int] = field(default_factory=lambda: [320, 320])
+    crop: list[int] = default([320, 320])
     split: str = "test"
     recipe: Literal["default", "mmagic"] = "default"
     trimap_passes: Count = 1
@@ -53,12 +54,10 @@ class MattingPredict:
 
 @dataclass
 class DIMConfig(Config):
-    model: DIMModel = field(default_factory=DIMModel)
-    data: MattingData = field(default_factory=MattingData)
-    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=32, replicas=2))
-    optim: OptimConfig = field(
-        default_factory=lambda: OptimConfig(name="sgd", lr=0.01, clip_value=5.0, schedule="rollback", gamma=0.6)
-    )
-    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=1000))
+    model: DIMModel = default(DIMModel())
+    data: MattingData = default(MattingData())
+    batch: BatchConfig = default(BatchConfig(size=32, replicas=2))
+    optim: OptimConfig = default(OptimConfig(name="sgd", lr=0.01, clip_value=5.0, schedule="rollback", gamma=0.6))
+    train: TrainConfig = default(TrainConfig(epochs=1000))
     predict: MattingPredict = key_of(Kind.FREE, MattingPredict)
     seed: int = 7

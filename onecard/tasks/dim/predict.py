@@ -16,9 +16,7 @@ from onecard.data.results import Results, distinct
 from onecard.messages import UserError, log, some
 from onecard.tasks.dim.config import DIMConfig
 from onecard.tasks.dim.samples import final_matte, whole_image
-from onecard.trainer.task.base import Task
-from onecard.trainer.task.prediction import files_by_stem, subfolder
-from onecard.trainer.task.types import Infer
+from onecard.trainer.task import Infer, Task, files_by_stem, subfolder
 
 _USAGE = "Give IMAGE TRIMAP (two files or two folders, as often as you like), or one folder with image/ and trimap/."
 _SQUARE = 16  # pixels of the chequerboard behind a cut-out

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onecard.trainer.task.published import Benchmark, Figures
+from onecard.trainer.task import Benchmark, Figures
 
 _METRICS = ("sad", "mse", "grad", "conn")
 

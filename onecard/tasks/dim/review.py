@@ -7,8 +7,7 @@ import numpy as np
 from onecard.data.images import Array
 from onecard.data.matting.trimaps import UNKNOWN
 from onecard.tasks.dim.samples import restore
-from onecard.trainer.task.review import Guess, Ranked, Review
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Guess, Inputs, Ranked, Review
 
 _LEVELS = np.arange(256)
 _UNIT = 255 * 1000  # SAD counts thousands of whole pixels

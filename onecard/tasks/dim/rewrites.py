@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from onecard.models import is_channels_last
 from onecard.models.dim.pooling import Pool, Unpool
-from onecard.models.layout import is_channels_last
-from onecard.trainer.task.rewriting import rewrite
+from onecard.trainer.task import rewrite
 
 
 class ByteSwitches(NamedTuple):

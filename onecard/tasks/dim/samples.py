@@ -12,7 +12,7 @@ from onecard.data.matting.transforms import JITTER, default_crop, mmagic_crop
 from onecard.data.matting.trimaps import UNKNOWN, mmagic_trimap, with_known
 from onecard.models.dim.pooling import SMALLEST_SIDE
 from onecard.tasks.dim.config import MattingData
-from onecard.trainer.task.samples import Sample
+from onecard.trainer.task import Sample
 
 MatteSource = Files | Furball  # where a scene comes from
 

@@ -1,7 +1,6 @@
 """Deep Image Matting as a task."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.config.files import Settings
 from onecard.data.files import IMAGE_SUFFIXES
 from onecard.data.images import denormalise
 from onecard.data.matting import metrics
@@ -30,7 +28,6 @@ from onecard.models.dim.checkpoints import for_stage, start_from_last_stage, sta
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.loss import alpha_loss, compositional_loss, default_loss
 from onecard.models.dim.mmagic import ThreeStageNetwork
-from onecard.models.weights import Weights
 from onecard.tasks.dim.config import DIMConfig
 from onecard.tasks.dim.predict import MattingPredictions, as_rgb, panels
 from onecard.tasks.dim.published import BENCHMARKS
@@ -46,11 +43,23 @@ from onecard.tasks.dim.samples import (
     validation_crop,
     whole_matte,
 )
-from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.deployment import OnnxSignature
-from onecard.trainer.task.optimizers import build_optimizer
-from onecard.trainer.task.samples import Listed
-from onecard.trainer.task.types import Best, Inputs, Pictures, Terms, Totals, Update
+from onecard.trainer.task import (
+    Best,
+    Inputs,
+    Listed,
+    OnnxSignature,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    StateDict,
+    Task,
+    Terms,
+    Totals,
+    Update,
+    Weights,
+    build_optimizer,
+)
 
 HELD_OUT_PAIRS = 0.2  # of a benchmark's training pairs, in the default recipe
 
@@ -73,6 +82,7 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
     truth_column = "alpha"
     test_can_validate = True
     loss_adds_over_samples = True
+    backbone_names = r"down\d|backbone\.encoder\.layer\d"  # VGG-16
     weight_keys = ("model.variant",)
     verify_settings: ClassVar[Settings] = {"data.crop": [32, 48], "batch.size": 7, "batch.replicas": 2}
     sample_settings: ClassVar[Settings] = {
@@ -107,7 +117,7 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
             return {"model.variant": "mmagic"}
         return {"model.variant": "default"} if any("down1." in key for key in weights.tensors) else {}
 
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> StateDict:
         return for_stage(model, weights, self.config.model.stage, training)
 
     @cached_property
@@ -253,12 +263,6 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
             terms["refine"] = options.refinement_weight * alpha_loss(mattes[1], alpha, *region)
         return {"loss": torch.stack(list(terms.values())).sum()} | terms
 
-    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
-        """VGG-16."""
-        return [
-            each for name, each in model.named_modules() if re.fullmatch(r"down\d|backbone\.encoder\.layer\d", name)
-        ]
-
     def signature(self) -> OnnxSignature:
         return OnnxSignature({"input": 4}, ("alpha",), (64, 64))
 
@@ -313,3 +317,6 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
         image, guide, prediction, cutout = panels(inputs["photo"][0], trimap, alpha)
         error = captioned(heat_map(np.abs(alpha / 255 - truth / 255), 1), "error, 0 to 1")
         return {"matte": grid([image, guide, cutout, prediction, captioned(as_rgb(truth), "truth"), error], columns=3)}
+
+
+TASK = DIMTask

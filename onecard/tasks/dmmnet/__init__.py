@@ -1,5 +1,1 @@
 """Video object segmentation with DMM-Net."""
-
-from onecard.tasks.dmmnet.task import DMMNetTask
-
-TASK = DMMNetTask

@@ -1,6 +1,6 @@
 """DMM-Net's keys. The defaults are the published ResNet-101 run on YouTube-VOS."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from onecard.config.schema import (
     BackboneModel,
@@ -18,6 +18,7 @@ from onecard.config.schema import (
 from onecard.data.video.store import IMPORTED
 from onecard.messages import require, user_path
 from onecard.models.dmmnet.encoder import BACKBONES
+from onecard.tasks import default
 
 STRIDE = 32
 
@@ -38,7 +39,7 @@ class DMMNetModel(BackboneModel):
 @dataclass
 class VideoData(PairedData, StretchedData):
     name: str = "youtubevos"
-    crop: list[int] = field(default_factory=lambda: [255, 448])
+    crop: list[int] = default([255, 448])
     workers: int = 4
     flip_proposals: bool = True
     online: bool = False
@@ -76,12 +77,12 @@ class ProposalFiles:
 
 @dataclass
 class DMMNetConfig(Config):
-    model: DMMNetModel = field(default_factory=DMMNetModel)
-    data: VideoData = field(default_factory=VideoData)
-    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=16, replicas=4, drop_last=True))
-    optim: DMMNetOptim = field(default_factory=DMMNetOptim)
-    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=2))
-    proposals: ProposalFiles = field(default_factory=ProposalFiles)
+    model: DMMNetModel = default(DMMNetModel())
+    data: VideoData = default(VideoData())
+    batch: BatchConfig = default(BatchConfig(size=16, replicas=4, drop_last=True))
+    optim: DMMNetOptim = default(DMMNetOptim())
+    train: TrainConfig = default(TrainConfig(epochs=2))
+    proposals: ProposalFiles = default(ProposalFiles())
 
     def check(self) -> None:
         super().check()

@@ -18,9 +18,7 @@ from onecard.messages import UserError, log, some
 from onecard.tasks.dmmnet.config import DMMNetConfig, VideoData
 from onecard.tasks.dmmnet.detection import Detecting, store_of
 from onecard.tasks.dmmnet.tracking import track
-from onecard.trainer.task.base import Task
-from onecard.trainer.task.prediction import files_by_stem
-from onecard.trainer.task.types import Infer
+from onecard.trainer.task import Infer, Task, files_by_stem
 
 _USAGE = "Give FRAMES MASK (a folder of frames, then the first mask or a folder of masks), or one data set's folder."
 

@@ -1,6 +1,6 @@
 """DMM-Net's published figures."""
 
-from onecard.trainer.task.published import Benchmark, Figures
+from onecard.trainer.task import Benchmark, Figures
 
 _PROTOCOL = {"data.crop": [255, 448], "data.online": False}
 _PROPOSALS = "The authors' proposals came from a detector that they fine-tuned."

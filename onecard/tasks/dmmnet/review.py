@@ -7,8 +7,7 @@ import numpy as np
 
 from onecard.data.charts import csv_bytes
 from onecard.tasks.dmmnet.tracking import Scored
-from onecard.trainer.task.review import Guess, Ranked, Review
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Guess, Inputs, Ranked, Review
 
 
 class Means(NamedTuple):

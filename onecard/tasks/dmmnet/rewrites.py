@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from onecard._torch import BatchNorm
+from onecard.models import CountedBatchNorm2d, counted_as
 from onecard.models.dmmnet.decoder import Cell
 from onecard.models.dmmnet.network import DMMNet, Maps
-from onecard.models.norm import CountedBatchNorm2d, counted_as
-from onecard.trainer.task.rewriting import is_repeatable, rewrite
+from onecard.trainer.task import is_repeatable, rewrite
 
 
 @rewrite(Cell, "gates", "94301cac1dd5", bypassed=lambda cell: [cell.Gates])

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from onecard.data.images import Array, normalise, resize, resize_ids
-from onecard.data.seeds import Seeds
 from onecard.data.video.masks import tight_boxes
 from onecard.data.video.proposals import Proposals, from_truth, pasted
 from onecard.data.video.store import Store
@@ -16,7 +15,7 @@ from onecard.data.video.transforms import random_warp, warped
 from onecard.data.video.video import Video
 from onecard.messages import UserError, notice, some
 from onecard.tasks.dmmnet.config import VideoData
-from onecard.trainer.task.samples import Listed, Sample, Samples
+from onecard.trainer.task import Listed, Sample, Samples, Seeds
 
 ProposalSource = Store | FromTruth
 CLIP_LENGTH, SLOTS = 3, 5

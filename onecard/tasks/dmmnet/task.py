@@ -8,9 +8,8 @@ from typing import Any, ClassVar, NoReturn, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from onecard.config.files import Settings
 from onecard.data.images import denormalise
 from onecard.data.pictures import captioned, grid, heat_map, shrunk
 from onecard.data.tree import Row
@@ -26,7 +25,6 @@ from onecard.models.dmmnet import checkpoints
 from onecard.models.dmmnet.loss import match_loss, soft_iou_loss
 from onecard.models.dmmnet.network import Clips, DMMNet
 from onecard.models.pretrained import load_backbone
-from onecard.models.weights import Weights
 from onecard.tasks.dmmnet.config import DMMNetConfig
 from onecard.tasks.dmmnet.detection import jobs_for, store_of
 from onecard.tasks.dmmnet.predict import VideoPredictions
@@ -35,10 +33,20 @@ from onecard.tasks.dmmnet.review import VideoReview
 from onecard.tasks.dmmnet.rewrites import REWRITES
 from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, ProposalSource, Videos, whole_video
 from onecard.tasks.dmmnet.tracking import Scored, scored, track
-from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.optimizers import build_optimizer
+from onecard.trainer.task import (
+    Infer,
+    Inputs,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    Task,
+    Terms,
+    Totals,
+    Update,
+    build_optimizer,
+)
 from onecard.trainer.task.remembering import remembered
-from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals, Update
 
 MOST_OBJECTS = 10  # in a video of either benchmark, for planning
 
@@ -53,6 +61,9 @@ class DMMNetTask(VideoPredictions, Task[DMMNetConfig]):
     file_columns = ("image", "labels", "meta")
     best = "j_and_f", "max"
     weights_in = staticmethod(checkpoints.file_in)
+    settings_for = staticmethod(checkpoints.settings_for)
+    adapt_weights = staticmethod(checkpoints.state_for)
+    backbone_names = r"encoder\.base"
     weight_keys = ("model.backbone", "model.normalisation")
     verify_settings: ClassVar[Settings] = {
         "data.crop": [48, 72],
@@ -84,13 +95,6 @@ class DMMNetTask(VideoPredictions, Task[DMMNetConfig]):
                 "their result. No weights= was given, so the decoder and the heads start from scratch."
             )
         load_backbone(cast(DMMNet, model).encoder.base, self.config.model.backbone, self.config.model.pretrained)
-
-    @staticmethod
-    def settings_for(weights: Weights, explicit: Settings) -> Settings:
-        return checkpoints.backbone_of(weights)
-
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
-        return checkpoints.state_for(model, weights, training)
 
     @cached_property
     def videos(self) -> dict[str, list[Video]]:
@@ -185,9 +189,6 @@ class DMMNetTask(VideoPredictions, Task[DMMNetConfig]):
         total = options.match_weight * matching + options.raw_weight * raw + options.refined_weight * refined
         return {"loss": total, "match_loss": matching, "raw_loss": raw, "refined_loss": refined}
 
-    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
-        return [model.get_submodule("encoder.base")]
-
     def signature(self) -> NoReturn:
         raise UserError(f"{type(self).__name__} has no ONNX export. Name a .safetensors file as out=.")
 
@@ -236,3 +237,6 @@ class DMMNetTask(VideoPredictions, Task[DMMNetConfig]):
         panels += [(each, "truth", np.zeros_like(each.ids) if each.truth is None else each.truth) for each in frames]
         cells = [captioned(shrunk(overlay(each.photo, ids), 400), text) for each, text, ids in panels]
         return {"tracking": grid(cells, len(frames))}
+
+
+TASK = DMMNetTask

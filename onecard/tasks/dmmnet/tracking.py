@@ -14,7 +14,7 @@ from onecard.data.video.metrics import Scores, frame_scores, region_similarity
 from onecard.data.video.proposals import Detections, from_truth, pasted
 from onecard.data.video.video import Video
 from onecard.messages import UserError
-from onecard.trainer.task.types import Infer, Inputs
+from onecard.trainer.task import Infer, Inputs
 
 Propose = Callable[[Video, str], Detections]
 _PICTURED = 4  # frames

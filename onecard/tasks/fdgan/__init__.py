@@ -1,5 +1,1 @@
 """Stages II and III of FD-GAN, which teach the ReID encoder to leave pose out of its features."""
-
-from onecard.tasks.fdgan.task import FDGANTask
-
-TASK = FDGANTask

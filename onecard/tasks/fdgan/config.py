@@ -1,6 +1,6 @@
 """FD-GAN's keys, beside ReID's. The defaults are the published stage II."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from onecard.config.schema import (
@@ -18,6 +18,7 @@ from onecard.config.schema import (
 )
 from onecard.messages import require
 from onecard.models.fdgan.layers import SIZE, Fusion
+from onecard.tasks import default
 from onecard.tasks.reid.config import PeopleData, ReIDConfig
 
 
@@ -53,9 +54,9 @@ class FDGANOptim(OptimConfig):
     """The shared keys describe the generator's optimiser. The discriminators have SGD, with `momentum`."""
 
     lr: float = 1e-4
-    betas: list[float] = field(default_factory=lambda: [0.5, 0.999])
+    betas: list[float] = default([0.5, 0.999])
     schedule: Schedule = "linear"
-    milestones: list[int] = field(default_factory=lambda: [50])
+    milestones: list[int] = default([50])
     identity_lr: Weight = 1e-5
     pose_lr: Weight = 1e-3
     discriminator_decay: Weight = 1e-4
@@ -68,12 +69,12 @@ class PoseFiles:
 
 @dataclass
 class FDGANConfig(ReIDConfig):
-    model: FDGANModel = field(default_factory=FDGANModel)
-    data: PosedData = field(default_factory=PosedData)
-    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=256, replicas=8))
-    optim: FDGANOptim = field(default_factory=FDGANOptim)
-    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=100, val_every=5))
-    poses: PoseFiles = field(default_factory=PoseFiles)
+    model: FDGANModel = default(FDGANModel())
+    data: PosedData = default(PosedData())
+    batch: BatchConfig = default(BatchConfig(size=256, replicas=8))
+    optim: FDGANOptim = default(FDGANOptim())
+    train: TrainConfig = default(TrainConfig(epochs=100, val_every=5))
+    poses: PoseFiles = default(PoseFiles())
 
     def check(self) -> None:
         super().check()

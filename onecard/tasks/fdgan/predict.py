@@ -11,13 +11,11 @@ from onecard.data.images import Array, denormalise, image_size, normalise, read_
 from onecard.data.pictures import grid, heat_map
 from onecard.data.reid.poses import Pose, read_keypoints
 from onecard.data.results import Results, distinct, images_in
-from onecard.data.seeds import Seeds
 from onecard.messages import UserError, notice
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.tasks.fdgan.samples import pose_inputs, pose_maps
 from onecard.tasks.reid.task import ReIDTask
-from onecard.trainer.task.prediction import files_by_stem, subfolder
-from onecard.trainer.task.types import Infer
+from onecard.trainer.task import Infer, Seeds, files_by_stem, subfolder
 
 _POSE_SUFFIXES = (".txt", ".json")
 _MOST_ON_THE_SHEET = 12  # people, and poses

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from onecard.tasks.reid import published as first_stage
-from onecard.trainer.task.published import Benchmark
+from onecard.trainer.task import Benchmark
 
 _PAPER = {"market1501": (77.7, 90.5), "dukemtmc": (64.5, 80.0), "cuhk03": (91.3, 92.6)}
 _SOURCE = "Ge et al., NeurIPS 2018, as listed by Papers with Code"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from onecard.models.fdgan.network import FDGAN, embedded
-from onecard.trainer.task.rewriting import is_repeatable, rewrite
+from onecard.trainer.task import is_repeatable, rewrite
 
 
 @rewrite(FDGAN, "judge_identity", "13ab75fd7d38", bypassed=lambda gan: [gan.net_Di, gan.net_Di.base_model])

@@ -12,12 +12,11 @@ from onecard.data.reid.people import Shot
 from onecard.data.reid.poses import POINTS, Pose, profiles
 from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.transforms import erase
-from onecard.data.seeds import Seeds
 from onecard.messages import notice, some
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.tasks.fdgan.config import PosedData
 from onecard.tasks.reid.samples import PersonPairs, as_input
-from onecard.trainer.task.samples import Sample
+from onecard.trainer.task import Sample, Seeds
 
 SIGMA = 5
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.config.files import Settings
 from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet
 from onecard.data.images import denormalise
@@ -26,18 +25,29 @@ from onecard.models.fdgan.loss import adversarial_loss, reconstruction_loss, sam
 from onecard.models.fdgan.network import FDGAN
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
-from onecard.models.weights import Weights
 from onecard.tasks.fdgan.config import FDGANConfig
 from onecard.tasks.fdgan.predict import DrawingPredictions, pose_picture
 from onecard.tasks.fdgan.published import BENCHMARKS
 from onecard.tasks.fdgan.rewrites import REWRITES
 from onecard.tasks.fdgan.samples import PosedPairs, pose_inputs, pose_maps, posed_photo
 from onecard.tasks.reid.task import ReIDTask
-from onecard.trainer.task.base import Sample, Samples
+from onecard.trainer.task import (
+    Best,
+    Infer,
+    Inputs,
+    Listed,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    StateDict,
+    Terms,
+    Totals,
+    Update,
+    Weights,
+    build_optimizer,
+)
 from onecard.trainer.task.checks import Labelled
-from onecard.trainer.task.optimizers import build_optimizer
-from onecard.trainer.task.samples import Listed
-from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
 
 _POSED = "the prepared archives that the README of github.com/yxgeee/FD-GAN links to"
 SWAP_CHANCE = 1 / 10_001  # that a discriminator's labels change places in a step
@@ -90,7 +100,7 @@ class FDGANTask(DrawingPredictions, ReIDTask):
         super().initialise(model)
         model.load_state_dict(with_encoder(model, self.siamese(model).state_dict()))
 
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> StateDict:
         return state_for(model, weights, self.config.model.stage, training)
 
     def train_mode(self, model: nn.Module) -> None:
@@ -232,3 +242,6 @@ class FDGANTask(DrawingPredictions, ReIDTask):
 def _discriminator_loss(judge: str, real: Tensor, drawn: Tensor, totals: Totals) -> Terms:
     on_real = adversarial_loss(real, totals[f"{judge}_real"], totals["samples"])
     return {"loss": (on_real + adversarial_loss(drawn, totals[f"{judge}_drawn"], totals["samples"])) / 2}
+
+
+TASK = FDGANTask

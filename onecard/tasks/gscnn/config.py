@@ -1,6 +1,6 @@
 """Gated-SCNN's keys. The defaults are those of the authors' released code, on Cityscapes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import inf
 from typing import Annotated, Literal
 
@@ -19,6 +19,7 @@ from onecard.config.schema import (
 from onecard.data.segmentation.classes import MOST_CLASSES, metric_name
 from onecard.messages import require
 from onecard.models.gscnn.backbones import WIDER_RESNET
+from onecard.tasks import default
 
 SMALLEST_CROP = 16
 
@@ -27,7 +28,7 @@ SMALLEST_CROP = 16
 class GatedSCNNModel(BackboneModel):
     backbone: str = WIDER_RESNET
     classes: int | list[str] | None = None
-    dropout: TwoFractions = field(default_factory=lambda: [0.3, 0.5])
+    dropout: TwoFractions = default([0.3, 0.5])
     canny: Literal["released", "plain"] = "released"
     running_variance: Literal["biased", "unbiased"] = "biased"
     edge_loss: Literal["released", "logits"] = "released"
@@ -49,8 +50,8 @@ class GatedSCNNModel(BackboneModel):
 @dataclass
 class SegmentationData(PairedData):
     name: str = "cityscapes"
-    crop: list[int] = field(default_factory=lambda: [720, 720])
-    scale_range: list[float] = field(default_factory=lambda: [0.5, 2.0])
+    crop: list[int] = default([720, 720])
+    scale_range: list[float] = default([0.5, 2.0])
     jitter: Annotated[float, between(0, 0.5)] = 0.25
     edge_targets: Literal["auto", "released", "all"] = "auto"
     edges_at_padding: bool = False
@@ -64,9 +65,9 @@ class SegmentationData(PairedData):
 
 @dataclass
 class SegmentationEval:
-    scales: list[float] = field(default_factory=lambda: [1.0])
+    scales: list[float] = default([1.0])
     flip: bool = False
-    boundary_tolerances: list[float] = field(default_factory=lambda: [3.0, 5.0, 9.0, 12.0])
+    boundary_tolerances: list[float] = default([3.0, 5.0, 9.0, 12.0])
 
     def check(self) -> None:
         usable = bool(self.scales) and all(0 < scale <= 8 for scale in self.scales)
@@ -77,12 +78,12 @@ class SegmentationEval:
 
 @dataclass
 class GatedSCNNConfig(Config):
-    model: GatedSCNNModel = field(default_factory=GatedSCNNModel)
-    data: SegmentationData = field(default_factory=SegmentationData)
-    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=8, replicas=8, norm="global", drop_last=True))
-    optim: OptimConfig = field(default_factory=lambda: OptimConfig("sgd", 0.01, weight_decay=1e-4, schedule="linear"))
-    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=175))
-    eval: SegmentationEval = field(default_factory=SegmentationEval)
+    model: GatedSCNNModel = default(GatedSCNNModel())
+    data: SegmentationData = default(SegmentationData())
+    batch: BatchConfig = default(BatchConfig(size=8, replicas=8, norm="global", drop_last=True))
+    optim: OptimConfig = default(OptimConfig("sgd", 0.01, weight_decay=1e-4, schedule="linear"))
+    train: TrainConfig = default(TrainConfig(epochs=175))
+    eval: SegmentationEval = default(SegmentationEval())
 
     def check(self) -> None:
         super().check()

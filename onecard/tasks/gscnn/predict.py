@@ -13,8 +13,7 @@ from onecard.data.segmentation.classes import Classes
 from onecard.messages import log
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.views import first_maps, whole_image
-from onecard.trainer.task.base import Task
-from onecard.trainer.task.types import Infer
+from onecard.trainer.task import Infer, Task
 
 _CITYSCAPES_LABELS = re.compile(r"_gt(Fine|Coarse)_")
 

@@ -1,6 +1,6 @@
 """Gated-SCNN's published figures."""
 
-from onecard.trainer.task.published import Benchmark, Figures
+from onecard.trainer.task import Benchmark, Figures
 
 BENCHMARKS: dict[str, Benchmark | str] = {
     "cityscapes": Benchmark(

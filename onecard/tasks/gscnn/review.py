@@ -8,8 +8,7 @@ import numpy as np
 from onecard.data.charts import chart, csv_bytes, label
 from onecard.data.images import Array
 from onecard.data.segmentation.classes import IGNORE, metric_name
-from onecard.trainer.task.review import Guess, Ranked, Review
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Guess, Inputs, Ranked, Review
 
 _MOST_DRAWN = 40  # classes in a chart; the tables have all
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from onecard.models import is_channels_last
 from onecard.models.gscnn.decoder import Decoder
 from onecard.models.gscnn.layers import enlarge
-from onecard.models.layout import is_channels_last
-from onecard.trainer.task.rewriting import rewrite
+from onecard.trainer.task import rewrite
 
 _MOST_ROWS = 256  # of the context. The product grows with their square, and from here on it costs more than it saves.
 

@@ -12,7 +12,7 @@ from onecard.data.segmentation.streets import Street
 from onecard.models.gscnn.canny import canny_map
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.views import whole_image
-from onecard.trainer.task.samples import Sample
+from onecard.trainer.task import Sample
 
 NOISE_LEVELS = 2**16  # there is a draw for each class at each pixel, so they travel as int16
 

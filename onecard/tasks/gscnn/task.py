@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.config.files import Settings
 from onecard.data.images import denormalise, image_size, resize_image
 from onecard.data.migration import LABEL_OPTIONS
 from onecard.data.pictures import captioned, grid, with_legend
@@ -21,13 +20,12 @@ from onecard.data.segmentation.own_labels import OwnLabels, labels_in
 from onecard.data.segmentation.scene import SceneFiles
 from onecard.data.segmentation.streets import Street, street_splits
 from onecard.messages import UserError
+from onecard.models import BiasedBatchNorm2d
 from onecard.models.backbones import with_normalisation
 from onecard.models.gscnn.backbones import WIDER_RESNET
-from onecard.models.gscnn.checkpoints import is_wider_resnet, load_backbone, state_for, with_classes
+from onecard.models.gscnn.checkpoints import load_backbone, state_for, with_classes
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.models.gscnn.network import GatedSCNN
-from onecard.models.norm import BiasedBatchNorm2d
-from onecard.models.weights import Weights
 from onecard.tasks.gscnn.config import GatedSCNNConfig
 from onecard.tasks.gscnn.predict import SegmentationPredictions, edge_picture, overlay
 from onecard.tasks.gscnn.published import BENCHMARKS
@@ -35,11 +33,21 @@ from onecard.tasks.gscnn.review import SegmentationReview
 from onecard.tasks.gscnn.rewrites import REWRITES
 from onecard.tasks.gscnn.samples import as_uniform, training_crop, training_sample, whole_scene
 from onecard.tasks.gscnn.views import first_maps, segment, whole_image
-from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.deployment import OnnxSignature
+from onecard.trainer.task import (
+    Inputs,
+    Listed,
+    OnnxSignature,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    StateDict,
+    Task,
+    Terms,
+    Totals,
+    Weights,
+)
 from onecard.trainer.task.remembering import remembered
-from onecard.trainer.task.samples import Listed
-from onecard.trainer.task.types import Inputs, Pictures, Terms, Totals
 
 PANEL_WIDTH = 480
 
@@ -98,7 +106,7 @@ class GatedSCNNTask(SegmentationPredictions, Task[GatedSCNNConfig]):
         return DATA_SETS[self.config.data.name]
 
     @cached_property
-    def classes(self) -> Classes:
+    def classes(self) -> Classes:  # type: ignore[override]
         described, own = self.config.model.classes, self.data_set.classes
         if own and described in (None, len(own)):
             return own
@@ -117,9 +125,9 @@ class GatedSCNNTask(SegmentationPredictions, Task[GatedSCNNConfig]):
 
     @staticmethod
     def settings_for(weights: Weights, explicit: Settings) -> Settings:
-        return {"model.backbone": WIDER_RESNET} if is_wider_resnet(weights) else {}
+        return {"model.backbone": WIDER_RESNET} if "mod1.conv1.weight" in weights.tensors else {}
 
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> StateDict:
         stored = weights.settings or {}
         its_data = DATA_SETS.get(stored.get("data.name", "cityscapes"))
         theirs = stored.get("model.classes") or (its_data and its_data.classes and list(its_data.classes.names))
@@ -263,3 +271,6 @@ class GatedSCNNTask(SegmentationPredictions, Task[GatedSCNNConfig]):
                 sheet, {name: rgb for name, rgb in self.class_colours().items() if name in shown}
             )
         }
+
+
+TASK = GatedSCNNTask

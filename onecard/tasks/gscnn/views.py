@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from onecard.data.images import Array, Size, normalise, resize_image, resized_size
+from onecard.models import bilinear
 from onecard.models.gscnn.canny import canny_map
-from onecard.models.numerics import bilinear
 from onecard.tasks.gscnn.config import GatedSCNNConfig
-from onecard.trainer.task.samples import Sample
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Inputs, Sample
 
 
 def _views(config: GatedSCNNConfig) -> list[tuple[float, bool]]:

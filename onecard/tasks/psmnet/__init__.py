@@ -1,5 +1,1 @@
 """Stereo matching with PSMNet."""
-
-from onecard.tasks.psmnet.task import PSMNetTask
-
-TASK = PSMNetTask

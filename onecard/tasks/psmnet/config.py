@@ -1,6 +1,6 @@
 """PSMNet's keys. The defaults are the published Scene Flow run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import inf
 from typing import Annotated, Literal
 
@@ -19,6 +19,7 @@ from onecard.config.schema import (
 from onecard.messages import require
 from onecard.models.psmnet.loss import HEAD_WEIGHTS
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
+from onecard.tasks import default
 
 
 @dataclass
@@ -28,7 +29,7 @@ class PSMNetModel(ModelConfig):
     align_corners: bool = False
     spp_padding: Annotated[int, between(0, 1)] = 0
     disparity_scale: Positive = 1.0
-    head_weights: list[float] = field(default_factory=lambda: list(HEAD_WEIGHTS))
+    head_weights: list[float] = default(list(HEAD_WEIGHTS))
 
     def check(self) -> None:
         multiple = 4 if self.variant == "basic" else 16  # an hourglass halves the quarter-size volume twice
@@ -41,7 +42,7 @@ class PSMNetModel(ModelConfig):
 @dataclass
 class StereoData(PairedData):
     name: str = "sceneflow"
-    crop: list[int] = field(default_factory=lambda: [256, 512])
+    crop: list[int] = default([256, 512])
     render_pass: Literal["clean", "final"] = "clean"
     right_images: str | None = None
     disparity_scale: Factor | None = None
@@ -58,8 +59,8 @@ class StereoPredict:
 
 @dataclass
 class PSMNetConfig(Config):
-    model: PSMNetModel = field(default_factory=PSMNetModel)
-    data: StereoData = field(default_factory=StereoData)
-    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=12, replicas=4))
-    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=10))
+    model: PSMNetModel = default(PSMNetModel())
+    data: StereoData = default(StereoData())
+    batch: BatchConfig = default(BatchConfig(size=12, replicas=4))
+    train: TrainConfig = default(TrainConfig(epochs=10))
     predict: StereoPredict = key_of(Kind.FREE, StereoPredict)

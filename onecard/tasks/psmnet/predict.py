@@ -17,9 +17,7 @@ from onecard.data.tree import Tree
 from onecard.messages import UserError, log, notice, some
 from onecard.tasks.psmnet.config import PSMNetConfig, StereoData
 from onecard.tasks.psmnet.samples import restore, whole_views
-from onecard.trainer.task.base import Task
-from onecard.trainer.task.prediction import files_by_stem
-from onecard.trainer.task.types import Infer
+from onecard.trainer.task import Infer, Task, files_by_stem
 
 _USAGE = "Give LEFT RIGHT (two images or two folders, as often as you like), or one data set's folder."
 # The folder of a KITTI left view -> where that benchmark's submission holds the result.

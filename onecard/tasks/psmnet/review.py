@@ -7,8 +7,7 @@ import numpy as np
 from onecard.data.images import Array
 from onecard.data.stereo.metrics import SCENEFLOW_LIMIT
 from onecard.tasks.psmnet.samples import restore
-from onecard.trainer.task.review import Guess, Ranked, Review
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Guess, Inputs, Ranked, Review
 
 _QUANTILES = (np.arange(128) + 0.5) / 128  # which stand for an image's true disparities
 

@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from onecard.models.layout import is_channels_last
-from onecard.models.numerics import at_least_fp32, bilinear
+from onecard.models import at_least_fp32, bilinear, is_channels_last
 from onecard.models.psmnet.aggregation import VolumeEntry
 from onecard.models.psmnet.regression import DisparityRegression, expected_index
-from onecard.trainer.task.rewriting import rewrite
+from onecard.trainer.task import rewrite
 
 STRIP_CELLS = 2**23  # 32 MiB of float32, enough to keep a GPU busy
 _DIAGONAL_CASES = 5  # x - d is -2, -1, 0, 1, or more. Further left, every tap meets zeros.

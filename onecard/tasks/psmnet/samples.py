@@ -8,8 +8,7 @@ from onecard.data.images import Array, Resize, Size, normalise, resized_size
 from onecard.data.stereo.pair import Pair, read_pair
 from onecard.data.stereo.transforms import pad_top_right, random_window, resize_disparity, resize_view
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE
-from onecard.trainer.task.samples import Listed, Sample
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Inputs, Listed, Sample
 
 
 class Pairs(Listed):

@@ -1,7 +1,7 @@
 """PSMNet as a task."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.config.files import Settings
 from onecard.data.catalogue import DataSet
 from onecard.data.images import denormalise, image_size, resized_size
 from onecard.data.pictures import captioned, grid, heat_map
@@ -24,7 +23,6 @@ from onecard.messages import UserError, log, notice
 from onecard.models.psmnet import checkpoints
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE, Basic, StackedHourglass
-from onecard.models.weights import Weights
 from onecard.tasks.psmnet.checks import disparity_faults
 from onecard.tasks.psmnet.config import PSMNetConfig
 from onecard.tasks.psmnet.predict import StereoPredictions
@@ -38,9 +36,7 @@ from onecard.tasks.psmnet.samples import (
     training_crop,
     whole_pair,
 )
-from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.deployment import OnnxSignature
-from onecard.trainer.task.types import Best, Inputs, Pictures, Terms, Totals
+from onecard.trainer.task import Best, Inputs, OnnxSignature, Pictures, Sample, Samples, Settings, Task, Terms, Totals
 
 
 class PSMNetTask(StereoPredictions, Task[PSMNetConfig]):
@@ -54,6 +50,8 @@ class PSMNetTask(StereoPredictions, Task[PSMNetConfig]):
     file_columns = ("left", "right", "disparity", "noc_disparity", "noc_mask", "objects", "calibration")
     truth_column = "disparity"
     loss_adds_over_samples = True
+    settings_for = staticmethod(checkpoints.settings_for)
+    backbone_names = "feature_extraction"
     weight_keys = ("model.variant", "model.align_corners", "model.spp_padding")
     verify_settings: ClassVar[Settings] = {
         "model.max_disparity": 16,
@@ -88,10 +86,6 @@ class PSMNetTask(StereoPredictions, Task[PSMNetConfig]):
                 "The published KITTI runs fine-tune a Scene Flow model, but no weights= was given, so this one "
                 "starts from scratch. Give weights=runs/psmnet_1gpu, or the authors' Scene Flow file."
             )
-
-    @staticmethod
-    def settings_for(weights: Weights, explicit: Settings) -> Settings:
-        return checkpoints.settings_for(weights, "model.align_corners" in explicit)
 
     @property
     def data_set(self) -> StereoSet:
@@ -166,9 +160,6 @@ class PSMNetTask(StereoPredictions, Task[PSMNetConfig]):
     def counts(self, inputs: Inputs) -> dict[str, float]:
         return {"valid_pixels": int(inputs["valid"].sum())}
 
-    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
-        return [model.get_submodule("feature_extraction")]
-
     def signature(self) -> OnnxSignature:
         return OnnxSignature({"left": 3, "right": 3}, ("disparity",), (SMALLEST_SIDE, SMALLEST_SIDE), SIZE_MULTIPLE)
 
@@ -209,3 +200,6 @@ class PSMNetTask(StereoPredictions, Task[PSMNetConfig]):
             captioned(heat_map(truth, top), "truth (black: unknown)"),
         ]
         return {"disparity": grid(panels, columns=2)}
+
+
+TASK = PSMNetTask

@@ -1,5 +1,1 @@
 """Person re-identification with the Siamese ResNet-50 of FD-GAN's first stage."""
-
-from onecard.tasks.reid.task import ReIDTask
-
-TASK = ReIDTask

@@ -1,6 +1,6 @@
 """ReID's keys. The defaults are the published Market-1501 run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from onecard.config.schema import (
@@ -16,6 +16,7 @@ from onecard.config.schema import (
     key_of,
 )
 from onecard.data.reid.transforms import Erasing
+from onecard.tasks import default
 
 SMALLEST_SIDE = 32  # the backbone's stride
 
@@ -23,7 +24,7 @@ SMALLEST_SIDE = 32  # the backbone's stride
 @dataclass
 class PeopleData(StretchedData):
     name: str = "market1501"
-    crop: list[int] = field(default_factory=lambda: [256, 128])
+    crop: list[int] = default([256, 128])
     workers: int = 4
     split: str = "test"
     erasing: Erasing = "released"
@@ -47,12 +48,10 @@ class ReIDPredict:
 
 @dataclass
 class ReIDConfig(Config):
-    model: BackboneModel = field(default_factory=BackboneModel)
-    data: PeopleData = field(default_factory=PeopleData)
-    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=256, replicas=4))
-    optim: OptimConfig = field(
-        default_factory=lambda: OptimConfig(name="sgd", lr=0.01, weight_decay=5e-4, milestones=[40, 80])
-    )
-    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=100, val_every=5))
-    eval: ReIDEval = field(default_factory=ReIDEval)
+    model: BackboneModel = default(BackboneModel())
+    data: PeopleData = default(PeopleData())
+    batch: BatchConfig = default(BatchConfig(size=256, replicas=4))
+    optim: OptimConfig = default(OptimConfig(name="sgd", lr=0.01, weight_decay=5e-4, milestones=[40, 80]))
+    train: TrainConfig = default(TrainConfig(epochs=100, val_every=5))
+    eval: ReIDEval = default(ReIDEval())
     predict: ReIDPredict = key_of(Kind.FREE, ReIDPredict)

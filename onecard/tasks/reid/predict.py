@@ -24,8 +24,7 @@ from onecard.models.reid.network import SiameseNet
 from onecard.tasks.reid.config import PeopleData, ReIDConfig
 from onecard.tasks.reid.samples import as_input
 from onecard.tasks.reid.scoring import verifier
-from onecard.trainer.task.base import Task
-from onecard.trainer.task.types import Infer
+from onecard.trainer.task import Infer, Task
 
 _USAGE = "Give QUERY... GALLERY_FOLDER, or images to rank against each other, or one data set's folder."
 _UNKNOWN = ""  # the identity of an image whose name does not give one

@@ -1,6 +1,6 @@
 """The published figures of FD-GAN's first stage, and the splits that all its stages are scored on."""
 
-from onecard.trainer.task.published import Benchmark, Figures
+from onecard.trainer.task import Benchmark, Figures
 
 # The authors' code takes every image of a test identity for a query. That is not the benchmarks' official protocol.
 _SPLITS: dict[str, dict[str, object]] = {

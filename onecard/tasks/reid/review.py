@@ -14,8 +14,7 @@ from onecard.data.reid.metrics import match_ranks, query_scores
 from onecard.data.reid.ranking import rank
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.samples import Candidates
-from onecard.trainer.task.review import Guess, Ranked, Review
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Guess, Inputs, Ranked, Review
 
 _LONGEST_CURVE = 50  # ranks
 

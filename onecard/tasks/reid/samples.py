@@ -14,8 +14,7 @@ from onecard.data.reid.people import Shot
 from onecard.data.reid.protocols import Search
 from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.transforms import Erasing, augment
-from onecard.data.seeds import Seeds
-from onecard.trainer.task.samples import Sample, Samples
+from onecard.trainer.task import Sample, Samples, Seeds
 
 PREVIEW_QUERIES, PREVIEW_MATCHES = 6, 3
 _FEW = 160  # images, all of which the trial validation ranks

@@ -1,14 +1,12 @@
 """The Siamese ReID network as a task."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from onecard.config.files import Settings
 from onecard.data.images import denormalise, resized_size
 from onecard.data.reid.catalogue import DATA_SETS
 from onecard.data.reid.people import JUNK, People, identities_of, people_in
@@ -23,18 +21,28 @@ from onecard.models.pretrained import load_backbone
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
-from onecard.models.weights import Weights
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
 from onecard.tasks.reid.predict import RankingPredictions
 from onecard.tasks.reid.published import BENCHMARKS
 from onecard.tasks.reid.review import RankingReview
 from onecard.tasks.reid.samples import Candidates, PersonPairs, photo
-from onecard.trainer.task.base import Sample, Samples, Task
+from onecard.trainer.task import (
+    Best,
+    Inputs,
+    Listed,
+    OnnxSignature,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    StateDict,
+    Task,
+    Terms,
+    Totals,
+    Weights,
+)
 from onecard.trainer.task.checks import Labelled
-from onecard.trainer.task.deployment import OnnxSignature
-from onecard.trainer.task.samples import Listed
-from onecard.trainer.task.types import Best, Inputs, Pictures, Terms, Totals
 
 
 class ReIDTask(RankingPredictions, Task[ReIDConfig]):
@@ -85,7 +93,7 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
     def initialise(self, model: nn.Module) -> None:
         load_backbone(self.siamese(model).base_model.base, self.config.model.backbone, self.config.model.pretrained)
 
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> StateDict:
         tensors = without_wrappers(weights.tensors)
         if "layer1.0.conv1.weight" in tensors:
             raise UserError(
@@ -100,7 +108,7 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
                     f"Add data.crop=[{trained[0]},{trained[1]}]."
                 )
         tensors |= unused_parts(model)
-        return with_new_parts(model, replace(weights, tensors=tensors), ("embed_model.",)) if training else tensors
+        return with_new_parts(model, tensors, weights.path, "embed_model.") if training else tensors
 
     @cached_property
     def people(self) -> People:
@@ -231,3 +239,6 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
 
     def split_pictures(self, samples: Any, records: list[scoring.Record]) -> Pictures:
         return scoring.ranking_picture(samples, records)
+
+
+TASK = ReIDTask

@@ -23,7 +23,7 @@ def find_task(name: str) -> type[Task[Any]]:
     if ":" not in name:
         if name not in families():
             raise UserError(f"task: {name} is unknown. The tasks are {', '.join(families())}.")
-        return importlib.import_module(f"{_PACKAGE}.{name}").TASK
+        return importlib.import_module(f"{_PACKAGE}.{name}.task").TASK
     task = imported(name, "task:")
     if not (isinstance(task, type) and issubclass(task, Task)):
         raise UserError(f"task: {name} must name a subclass of onecard.Task.")

@@ -1,5 +1,6 @@
 """The optional methods of `onecard.Task`, in groups by purpose. Each has a default, so read only the group you need."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -128,6 +129,7 @@ class TrainingHooks(DataHooks):
     watched_loss: str | None = "loss"
     # After a change to a layer, prove its rewrite again and enter the digest that tests/test_rewrites.py then prints.
     rewrites: ClassVar[Sequence[Rewrite]] = ()
+    backbone_names = "backbone"  # a regular expression for the names of the modules that `backbone` returns
     verify_settings: ClassVar[Settings] = {}  # a small batch and crop, of several replicas that can be halved
 
     def check_training(self) -> None:
@@ -139,7 +141,8 @@ class TrainingHooks(DataHooks):
 
     def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
         """Return the modules that `optim.backbone_lr` slows or freezes."""
-        return [each for name, each in model.named_children() if name == "backbone"]
+        modules = model.named_modules(remove_duplicate=False)
+        return [each for name, each in modules if re.fullmatch(self.backbone_names, name)]
 
     def rate_factor(self, step: int, steps: int) -> float | None:
         """Return what the rates are multiplied by in a step, counted from 0; or None to follow `optim.schedule`."""
