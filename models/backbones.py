@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from onecard.messages import UserError
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and deviation of every network's input
+RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 # What lets a network keep an eighth of the size, or a transformer take any. The first that works is taken.
 _FOR_FEATURES: tuple[dict[str, Any], ...] = (
     {"output_stride": 8},

@@ -14,7 +14,7 @@ from onecard.models.dim.pooling import Pool, Unpool
 from onecard.models.dmmnet.decoder import Cell
 from onecard.models.dmmnet.network import DMMNet
 from onecard.models.fdgan.network import FDGAN
-from onecard.models.gscnn.decoder import Decoder
+from onecard.models.gscnn.layers import Decoder
 from onecard.models.psmnet import aggregation, regression, volume
 from onecard.models.reid.network import SiameseNet
 from onecard.trainer.task.rewriting import Rewrite, matches

@@ -12,7 +12,7 @@ MOST_DETECTIONS = 50
 class Detector(nn.Module):
     """`weights` is torchvision's state dict, or None for random weights."""
 
-    def __init__(self, weights: Mapping[str, Tensor] | None, short_side: int = 800) -> None:
+    def __init__(self, weights: Mapping[str, Tensor] | None, short_side: int) -> None:
         from torchvision.models.detection import maskrcnn_resnet50_fpn  # slow to import
 
         super().__init__()

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from onecard.models import CountedBatchNorm2d, at_least_fp32, block
 from onecard.models.backbones import renormaliser
 
-BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 SKIP_WIDTHS = {2: 32, 3: 64, 4: 128, 5: 128}  # by level, whose stride is 2 ** level
 MATCHING_WIDTH = 128
 

@@ -24,9 +24,7 @@ class Generator(nn.Module):
         skips: How many decoder layers, from the innermost, also see the pose encoder's map of their size.
     """
 
-    def __init__(
-        self, features: int, width: int = 64, dropout: float = 0.2, skips: int = 0, fusion: Fusion = "cat"
-    ) -> None:
+    def __init__(self, features: int, width: int, dropout: float, skips: int, fusion: Fusion) -> None:
         super().__init__()
         self.skips, self.fusion = skips, fusion
         widths = [3, *(width * factor for factor in (1, 2, 4, 8, 8))]  # at each level
@@ -80,7 +78,7 @@ class Generator(nn.Module):
 class PoseDiscriminator(nn.Module):
     """A PatchGAN that judges whether an image is a real one of the given pose."""
 
-    def __init__(self, width: int = 64) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
 
         def middle() -> Iterator[nn.Module]:

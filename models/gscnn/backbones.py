@@ -11,12 +11,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from onecard.models import block
-from onecard.models.backbones import Features, units
+from onecard.models.backbones import RESNETS, Features, units
 from onecard.models.gscnn.layers import Norm, conv
 
 WIDER_RESNET = "wider_resnet38"
 SHAPE_WIDTH = 64
-RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
 
 # A chain of named stages, and the widths of the five whose outputs are read. These taps feed, in order: the shape

@@ -1,4 +1,4 @@
-"""The layers of the shape stream and of the fusion module."""
+"""The layers of the shape stream and of the fusion module, and the decoder."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from onecard.models import bilinear, cat_channels
 
 Norm = type[nn.BatchNorm2d]
+FINE, CONTEXT = 48, 256  # the channels of the decoder's inputs
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int = 1) -> nn.Conv2d:
@@ -79,3 +80,17 @@ class ASPP(nn.Module):
         pooled = self.img_conv(x.mean((2, 3), keepdim=True)).expand(-1, -1, *size)
         edges = self.edge_conv(bilinear(boundaries, size, align_corners=True))
         return cat_channels([pooled, edges, *(branch(x) for branch in self.features)])
+
+
+class Decoder(nn.Sequential):
+    def __init__(self, classes: int, norm: Norm) -> None:
+        super().__init__(
+            *conv_norm_relu(FINE + CONTEXT, 256, 3, norm), *conv_norm_relu(256, 256, 3, norm), conv(256, classes, 1)
+        )
+        for layer in self:
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight)
+
+    def forward(self, fine: Tensor, context: Tensor) -> Tensor:  # type: ignore[override]
+        """[N, 48, H, W] and a smaller [N, 256, h, w] -> class logits, [N, K, H, W]."""
+        return super().forward(torch.cat([fine, enlarge(context, fine.shape[-2:])], 1))

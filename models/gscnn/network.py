@@ -9,8 +9,7 @@ from onecard.models import BiasedBatchNorm2d, at_least_fp32, bilinear, block
 from onecard.models.backbones import renormaliser
 from onecard.models.gscnn.backbones import WIDER_RESNET, build_backbone
 from onecard.models.gscnn.canny import CannyMode, canny_map
-from onecard.models.gscnn.decoder import CONTEXT, FINE, Decoder
-from onecard.models.gscnn.layers import ASPP, BasicBlock, GatedConv, Norm, conv, enlarge
+from onecard.models.gscnn.layers import ASPP, CONTEXT, FINE, BasicBlock, Decoder, GatedConv, Norm, conv, enlarge
 
 CLASSIFIER = "final_seg.6."  # the only weights that depend on the number of classes
 

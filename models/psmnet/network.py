@@ -45,10 +45,6 @@ class PSMNet(nn.Module):
         """A volume of 32 channels -> each head's logits, [N, 1, D/4, H/4, W/4]."""
         raise NotImplementedError
 
-    def match(self, left: Tensor, right: Tensor) -> list[Tensor]:
-        """Both views' features -> each head's logits."""
-        return self.aggregate(self.dres1(self.dres0(left, right, self.max_disparity // 4)))
-
     def forward(self, left: Tensor, right: Tensor) -> Tensor | list[Tensor]:
         """Two normalised [N, 3, H, W] views -> the left view's disparity, [N, 1, H, W].
 
@@ -62,7 +58,7 @@ class PSMNet(nn.Module):
             )
         # Two calls, so that BatchNorm sees the left and the right views apart.
         features = self.feature_extraction(left), self.feature_extraction(right)
-        logits = self.match(*features)
+        logits = self.aggregate(self.dres1(self.dres0(*features, self.max_disparity // 4)))
         if self.training:
             return [self.regression(each, height, width) for each in logits]
         return self.regression(logits[-1], height, width) * self.disparity_scale

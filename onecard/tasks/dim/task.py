@@ -146,9 +146,11 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
         trained = table.of("train")
         super().draw_validation(table)
         uses = Counter[str]()
-        for row in (row for row in trained if row["split"] == "val"):
-            uses[row["group"]] += 1
-            row["split"] = "val" if uses[row["group"]] <= MOST_SCORED_BACKGROUNDS or self.config.data.table else UNUSED
+        for row in trained:
+            if row["split"] == "val" and not self.config.data.table:
+                uses[row["group"]] += 1
+                if uses[row["group"]] > MOST_SCORED_BACKGROUNDS:
+                    row["split"] = UNUSED
 
     def strays(self) -> list[str]:
         """A folder of backgrounds may hold more than are needed."""
@@ -252,14 +254,14 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         alpha, region = inputs["alpha"], (inputs["unknown"], totals["unknown_pixels"])
         options = self.config.model
-        if self.config.model.variant == "default":
+        if options.variant == "default":
             return {"loss": options.alpha_weight * default_loss(model(inputs["input"]), alpha, *region)}
         mattes, terms = model(inputs["input"], every_stage=True), {}
         if self.has_compositional_loss:
             layers = inputs["foreground"], inputs["background"], inputs["image"]
             terms["alpha"] = options.alpha_weight / 2 * alpha_loss(mattes[0], alpha, *region)
             terms["comp"] = options.compositional_weight / 2 * compositional_loss(mattes[0], *layers, *region)
-        if self.config.model.stage > 1:
+        if options.stage > 1:
             terms["refine"] = options.refinement_weight * alpha_loss(mattes[1], alpha, *region)
         return {"loss": torch.stack(list(terms.values())).sum()} | terms
 
@@ -281,16 +283,17 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
         return counts
 
     def validated_images(self) -> float:
-        return self._as_images(len(self.sources("val"))) if self.holds_out_pairs else len(self.sources("val"))
+        count = len(self.sources("val"))
+        return self._as_images(count) if self.holds_out_pairs else count
 
     def _as_images(self, crops: float) -> float:
         return crops * math.prod(self.config.data.crop) / math.prod(self.eval_inputs()["input"].shape[2:])
 
     def eval_inputs(self) -> Inputs:
-        data, in_crops = self.config.data, self.holds_out_pairs
-        crop = data.crop_size
-        size = self.largest_val_size(lambda: [crop] if in_crops else (each.size() for each in self.sources("val")))
-        return {"input": torch.zeros(1, 4, *max([input_size(size, data.resize), *[crop] * in_crops], key=math.prod))}
+        data = self.config.data
+        crops = [data.crop_size] if self.holds_out_pairs else []
+        size = self.largest_val_size(lambda: crops or (each.size() for each in self.sources("val")))
+        return {"input": torch.zeros(1, 4, *max([input_size(size, data.resize), *crops], key=math.prod))}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
         return model(inputs["input"])

@@ -17,7 +17,7 @@ from onecard.config.schema import (
 )
 from onecard.data.video.store import IMPORTED
 from onecard.messages import require, user_path
-from onecard.models.dmmnet.encoder import BACKBONES
+from onecard.models.backbones import RESNETS
 from onecard.tasks import default
 
 STRIDE = 32
@@ -32,8 +32,8 @@ class DMMNetModel(BackboneModel):
     feedback_epoch: Whole = 3  # counted from 0
 
     def check(self) -> None:
-        wanted = f"one of {', '.join(BACKBONES)}, with or without a tag of timm's, such as .tv_in1k"
-        require(self.backbone.partition(".")[0] in BACKBONES, "model.backbone", self.backbone, wanted)
+        wanted = f"one of {', '.join(RESNETS)}, with or without a tag of timm's, such as .tv_in1k"
+        require(self.backbone.partition(".")[0] in RESNETS, "model.backbone", self.backbone, wanted)
 
 
 @dataclass

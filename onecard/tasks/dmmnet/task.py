@@ -89,12 +89,13 @@ class DMMNetTask(VideoPredictions, Task[DMMNetConfig]):
         return with_normalisation(DMMNet(self.config.model.backbone), self.config.model.normalisation)
 
     def initialise(self, model: nn.Module) -> None:
-        if not self.config.data.is_sample and self.config.model.backbone.startswith("resnet101"):
+        options = self.config.model
+        if not self.config.data.is_sample and options.backbone.startswith("resnet101"):
             notice(
                 "The published ResNet-101 runs start from RVOS's one-shot-model-youtubevos, and the online one from "
                 "their result. No weights= was given, so the decoder and the heads start from scratch."
             )
-        load_backbone(cast(DMMNet, model).encoder.base, self.config.model.backbone, self.config.model.pretrained)
+        load_backbone(cast(DMMNet, model).encoder.base, options.backbone, options.pretrained)
 
     @cached_property
     def videos(self) -> dict[str, list[Video]]:
@@ -167,9 +168,9 @@ class DMMNetTask(VideoPredictions, Task[DMMNetConfig]):
         network, optim = cast(DMMNet, model), self.config.optim
         heads = [each for name, each in network.encoder.named_parameters() if not name.startswith("base.")]
         groups: list[dict[str, Any]] = [
-            {"params": list(network.decoder.parameters())},
+            {"params": network.decoder.parameters()},
             {"params": heads, "lr": optim.heads_lr},
-            {"params": list(network.encoder.base.parameters()), "lr": optim.resnet_lr},
+            {"params": network.encoder.base.parameters(), "lr": optim.resnet_lr},
         ]
         return [Update(build_optimizer(optim, groups), self.loss)]
 

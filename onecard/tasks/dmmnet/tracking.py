@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -37,7 +37,7 @@ def track(video: Video, propose: Propose, infer: Infer, size: Size) -> Iterator[
     state: Inputs = {"first_masks": torch.empty(0, *size), "previous": torch.empty(0, *size)}
     for frame in video.frames:
         photo, truth, followed = video.image(frame), video.ids(frame), list(objects)
-        may_start = truth is not None and (video.late_objects or not objects)
+        may_start = video.late_objects or not objects
         new = [id_ for id_ in objects_in(truth) if id_ not in objects] if truth is not None and may_start else []
         objects += new
         ids = np.zeros(photo.shape[:2], np.uint8)
@@ -46,12 +46,14 @@ def track(video: Video, propose: Propose, infer: Infer, size: Size) -> Iterator[
             starting = from_truth(small == np.array(new, int)[:, None, None])
             given, offered = torch.from_numpy(starting.masks), pasted(propose(video, frame), size).suppressed()
             state |= {key: torch.cat([state[key], given]) for key in ("first_masks", "previous")}
-            probabilities, state["templates"], state["hidden"] = infer(
-                state
-                | {"image": torch.from_numpy(normalise(resize(photo, size)))}
-                | {"boxes": torch.from_numpy(offered.boxes), "proposals": torch.from_numpy(offered.masks)}
-                | {"first_boxes": torch.from_numpy(starting.boxes)}
-            )
+            inputs = {
+                "image": normalise(resize(photo, size)),
+                "boxes": offered.boxes,
+                "proposals": offered.masks,
+                "first_boxes": starting.boxes,
+            }
+            tensors = {key: torch.from_numpy(each) for key, each in inputs.items()}
+            probabilities, state["templates"], state["hidden"] = infer(state | tensors)
             predicted = probabilities[: len(followed)]  # a starting object's only warms its states up
             state["previous"] = torch.cat([predicted, given])
             ids = _most_likely(predicted.numpy(), followed, ids.shape)
@@ -74,14 +76,16 @@ def _most_likely(probabilities: Array, objects: list[int], size: tuple[int, ...]
 
 @dataclass
 class Scored:
-    objects: dict[int, Scores] = field(default_factory=lambda: defaultdict(list))
-    pictured: list[Tracked] = field(default_factory=list)
-    unmoved: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))  # J of the given mask
+    """A tracked video's scores, by object."""
+
+    objects: dict[int, Scores]
+    unmoved: dict[int, list[float]]  # J of the given mask
+    pictured: list[Tracked]
 
 
 def scored(video: Video, frames: Iterator[Tracked]) -> Scored:
     """As DAVIS does, this leaves out the last frame, and the one in which an object is given."""
-    result, last = Scored(), len(video.frames) - 1
+    result, last = Scored(defaultdict(list), defaultdict(list), []), len(video.frames) - 1
     pictured = np.linspace(0, last, _PICTURED).round().tolist()
     given: dict[int, Array] = {}
     before = np.empty(0)

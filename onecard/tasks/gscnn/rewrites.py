@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from onecard.models import is_channels_last
-from onecard.models.gscnn.decoder import Decoder
-from onecard.models.gscnn.layers import enlarge
+from onecard.models.gscnn.layers import Decoder, enlarge
 from onecard.trainer.task import rewrite
 
 _MOST_ROWS = 256  # of the context. The product grows with their square, and from here on it costs more than it saves.

@@ -266,11 +266,8 @@ class GatedSCNNTask(SegmentationPredictions, Task[GatedSCNNConfig]):
         size = math.ceil(PANEL_WIDTH * photo.shape[0] / photo.shape[1]), PANEL_WIDTH
         sheet = grid([captioned(resize_image(each, size), text) for text, each in panels.items()], 2)
         shown = {self.classes.names[index] for index in np.union1d(labels, inputs["truth"][0]) if index != IGNORE}
-        return {
-            "segmentation": with_legend(
-                sheet, {name: rgb for name, rgb in self.class_colours().items() if name in shown}
-            )
-        }
+        legend = {name: rgb for name, rgb in self.class_colours().items() if name in shown}
+        return {"segmentation": with_legend(sheet, legend)}
 
 
 TASK = GatedSCNNTask

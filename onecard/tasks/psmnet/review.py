@@ -20,9 +20,8 @@ class PairNote(NamedTuple):
 class StereoReview(Review[PairNote | None]):  # None for a pair without a scored pixel
     def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[PairNote | None]:
         truth = inputs["truth"][0].disparity
-        scored = np.isfinite(truth) & (
-            truth < (SCENEFLOW_LIMIT if self.task.config.data.name == "sceneflow" else np.inf)
-        )
+        limit = SCENEFLOW_LIMIT if self.task.config.data.name == "sceneflow" else np.inf
+        scored = np.isfinite(truth) & (truth < limit)
         if not scored.any():
             return [None]
         prediction, true = restore(inputs, outputs)[scored], truth[scored]

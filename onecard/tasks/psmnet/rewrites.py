@@ -69,10 +69,8 @@ def convolved_volume(left: Tensor, right: Tensor, planes: int, weight: Tensor) -
     right_case = plane * 2 + (x == width - 1)
 
     for_left, for_right = weight.chunk(2, dim=1)
-    left_table, right_table = (
-        _table(left, for_left, left_taps, margin=2),
-        _table(right, for_right, right_taps, margin=3),
-    )
+    left_table = _table(left, for_left, left_taps, margin=2)
+    right_table = _table(right, for_right, right_taps, margin=3)
     cells = _look_up(left_table, left_case, torch.where(x - d < -2, 0, x + 2))
     cells += _look_up(right_table, right_case, (x - d + 3).clamp(min=0))
     layout = torch.channels_last_3d if is_channels_last(weight) else torch.contiguous_format

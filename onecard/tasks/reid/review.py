@@ -24,10 +24,8 @@ class RankingReview(Review[scoring.Record]):
 
     def constant_guess(self) -> Guess | None:
         gallery = [role for role, _ in self.notes if role.in_gallery]
-        images, views = (
-            Counter(role.identity for role in gallery),
-            Counter((role.identity, role.view) for role in gallery),
-        )
+        images = Counter(role.identity for role in gallery)
+        views = Counter((role.identity, role.view) for role in gallery)
         precisions = []
         for query in (role for role, _ in self.notes if role.is_query):
             ignored = views[query.identity, query.view]

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from onecard.data.reid.ranking import Verify, rank
 from onecard.messages import notice
 from onecard.models.reid.network import VerificationHead
 from onecard.tasks.reid.samples import PREVIEW_QUERIES, Candidates, SearchRole
+from onecard.trainer.task import Pictures
 
 Record = tuple[SearchRole, Array]  # an image's part in the search, and its features
 _PICTURED = 8
@@ -52,16 +54,16 @@ def stacked(records: Sequence[Record]) -> tuple[Tensor, Labels]:
     return torch.from_numpy(np.stack([features for _, features in records])), labels
 
 
-def ranking_picture(candidates: Candidates, records: Sequence[Record]) -> dict[str, Array]:
+def ranking_picture(samples: Any, records: Sequence[Record]) -> Pictures:
     """A few queries, each with its nearest images in the whole gallery, as the first stage's metrics see them."""
     if not are_finite(records):
         return {}
-    rows = ranked_rows(candidates, records, [record for record in records if record[0].is_query][:PREVIEW_QUERIES])
+    rows = ranked_rows(samples, records, [record for record in records if record[0].is_query][:PREVIEW_QUERIES])
     caption = f"Nearest of all {len(gallery_of(records)):,} gallery images, without matches from the query's camera"
     return {"ranking": captioned(grid(rows, columns=1), caption)}
 
 
-def ranked_rows(candidates: Candidates, records: Sequence[Record], queries: Sequence[Record]) -> list[Array]:
+def ranked_rows(samples: Candidates, records: Sequence[Record], queries: Sequence[Record]) -> list[Array]:
     """Return a picture of each query beside its nearest gallery images."""
     shots = {role.place: shot for role, shot in zip(candidates.roles, candidates.shots, strict=True)}
     gallery, rows = gallery_of(records), []

@@ -50,6 +50,7 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = RankingReview
+    split_pictures = staticmethod(scoring.ranking_picture)
     reviewed_methods = ("eval_set", "score")
     data_methods = ("people", "search")
     table_splits = ("train", "val", "test", "query", "gallery")
@@ -236,9 +237,6 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
         if has_a_choice and config.data.folder.is_dir() and not self.people.val:
             return "step", "max"
         return "cascade_map" if self.config.eval.cascade else "map", "max"
-
-    def split_pictures(self, samples: Any, records: list[scoring.Record]) -> Pictures:
-        return scoring.ranking_picture(samples, records)
 
 
 TASK = ReIDTask

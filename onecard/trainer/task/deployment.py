@@ -98,7 +98,7 @@ def write_onnx(path: Path, model: nn.Module, signature: OnnxSignature) -> None:
 def _inputs(signature: OnnxSignature, samples: int, growth: tuple[int, int]) -> list[Tensor]:
     if signature.examples:
         return [torch.cat([example[:1]] * samples) for example in signature.examples]
-    step = signature.multiple and (signature.multiple if signature.multiple > 1 else 37)
-    size = [side + times * (step or 0) for side, times in zip(signature.size, growth, strict=True)]
+    step = 37 if signature.multiple == 1 else signature.multiple or 0  # an odd one, where any size is allowed
+    size = [side + times * step for side, times in zip(signature.size, growth, strict=True)]
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(samples, each, *size, generator=generator) for each in signature.channels.values()]

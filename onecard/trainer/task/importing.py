@@ -15,7 +15,7 @@ def imported(spec: str, what: str) -> Any:
     """Import the object that `spec` names. `what` is how the user gave it, such as `--trick`, for messages."""
     module, _, name = spec.rpartition(":")
     folder = Path(os.curdir)  # as under `python -m`, which the `onecard` script does not give us
-    if module.endswith(".py"):
+    if is_file := module.endswith(".py"):
         file = user_path(module)
         if not file.is_file():
             raise UserError(f"{what} {spec} cannot be imported, since there is no file {file}. Correct the path.")
@@ -25,7 +25,7 @@ def imported(spec: str, what: str) -> Any:
         importlib.invalidate_caches()
     try:
         found = importlib.import_module(module)
-        if spec.rpartition(":")[0].endswith(".py") and Path(found.__file__ or "").resolve() != file.resolve():
+        if is_file and Path(found.__file__ or "").resolve() != file.resolve():
             raise UserError(f"{what} {spec} has the name of another module, {found.__file__}. Rename the file.")
         return getattr(found, name)
     except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:

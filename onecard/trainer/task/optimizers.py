@@ -4,30 +4,26 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from onecard.config.schema import OptimConfig
 from onecard.step.optimizers import device_for_new_state
 
+_OPTIMIZERS = {"adam": optim.Adam, "adamw": optim.AdamW, "sgd": optim.SGD}
+
 
 def build_optimizer(
     config: OptimConfig, parameters: Iterable[nn.Parameter] | Iterable[dict[str, Any]]
-) -> torch.optim.Optimizer:
+) -> optim.Optimizer:
     """Build a fused optimiser. `parameters` may be groups with rates of their own; the schedule scales all alike."""
-    shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": True}
-    optimizer: torch.optim.Optimizer
-    if config.name != "sgd":
-        optimizer = (torch.optim.Adam if config.name == "adam" else torch.optim.AdamW)(
-            parameters, betas=(config.betas[0], config.betas[1]), **shared
-        )
-    else:
-        optimizer = torch.optim.SGD(parameters, momentum=config.momentum, **shared)
+    own = {"momentum": config.momentum} if config.name == "sgd" else {"betas": tuple(config.betas)}
+    optimizer = _OPTIMIZERS[config.name](parameters, lr=config.lr, weight_decay=config.weight_decay, fused=True, **own)
     optimizer.register_step_pre_hook(_suit_the_fused_kernel)
     optimizer.register_load_state_dict_pre_hook(_stay_fused)
     return optimizer
 
 
-def _suit_the_fused_kernel(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _suit_the_fused_kernel(optimizer: optim.Optimizer, *_: Any) -> None:
     """It walks a parameter, its gradient and its state as flat memory, and a checkpoint may be in another layout."""
     for group in optimizer.param_groups:
         for parameter in (each for each in group["params"] if each.grad is not None):
@@ -45,6 +41,6 @@ def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
     return tensor if is_alike else torch.empty_like(parameter, device=tensor.device).copy_(tensor)
 
 
-def _stay_fused(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+def _stay_fused(optimizer: optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint names the kernels that it was trained with, which says nothing about what is computed."""
     return state | {"param_groups": [group | {"fused": True, "foreach": None} for group in state["param_groups"]]}

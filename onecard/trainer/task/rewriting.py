@@ -63,6 +63,7 @@ class Applied:
 
     rewrite: Rewrite
     layer: nn.Module
+    has_said: bool = False  # that the rewrite does not hold
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -71,9 +72,9 @@ class Applied:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.rewrite.holds_for(self.layer):
             return self.rewrite.lean(self.layer, *args, **kwargs)
-        if not vars(self).setdefault("has_said", False):
+        if not self.has_said:
             notice(f"{type(self.layer).__name__} is altered or hooked, so it runs as written, without its rewrite.")
-            vars(self)["has_said"] = True
+            self.has_said = True
         return self.__wrapped__(*args, **kwargs)
 
 
