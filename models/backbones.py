@@ -31,7 +31,10 @@ def timm_config(name: str) -> Any:
 
 
 def create(name: str, **options: Any) -> Any:
-    """With random weights. It remembers `options`, for which pretrained weights may need adapting."""
+    """Build a network of timm's with random weights.
+
+    It remembers `options`, for which pretrained weights may need adapting.
+    """
     import timm
 
     try:
@@ -65,7 +68,7 @@ class Renormalise(nn.Module):
 
 
 def renormaliser(name: str) -> nn.Module:
-    """What gives timm's weights for `name` the input that they were trained on."""
+    """Return the layer that gives timm's weights for `name` the input that they were trained on."""
     own = timm_config(name)  # an unknown tag is reported if its weights are asked for
     if own is None or (tuple(own.mean), tuple(own.std)) == IMAGENET:
         return nn.Identity()
@@ -73,7 +76,7 @@ def renormaliser(name: str) -> nn.Module:
 
 
 def with_normalisation(network: nn.Module, normalisation: str) -> nn.Module:
-    """`network` as `model.normalisation` asks: with `imagenet`, its backbones take the input as it is."""
+    """Apply `model.normalisation` to `network`. With `imagenet`, its backbones take the input as it is."""
     for name, layer in list(network.named_modules()):
         if isinstance(layer, Renormalise) and normalisation == "imagenet":
             network.set_submodule(name, nn.Identity())
@@ -81,6 +84,7 @@ def with_normalisation(network: nn.Module, normalisation: str) -> nn.Module:
 
 
 def timm_fixes_the_size(name: str) -> bool:
+    """Return whether a network takes only the input size that it was built for."""
     described = timm_config(name.partition(".")[0])
     return bool(described and described.fixed_input_size)
 
@@ -106,6 +110,7 @@ class Features(nn.Module):
 
 @torch.no_grad()
 def tried(network: nn.Module, images: Tensor) -> Any:
+    """Run a network once in eval mode, so that its running statistics stay as they are."""
     try:
         return network.eval()(images)
     finally:
@@ -123,7 +128,10 @@ def unsuited(name: str, wanted: str, error: Exception) -> UserError:
 
 
 def units(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost parts with several layers, looking through `Sequential`s: a ResNet's residual blocks."""
+    """Yield the outermost parts with several layers, such as a ResNet's residual blocks.
+
+    A `Sequential` is looked into.
+    """
     for child in module.children():
         if isinstance(child, nn.Sequential | nn.ModuleList):
             yield from units(child)

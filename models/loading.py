@@ -44,9 +44,7 @@ def with_new_parts(model: nn.Module, tensors: StateDict, path: Path, *prefixes: 
 
 
 def unused_parts(model: nn.Module) -> StateDict:
-    """Return the frozen parameters, such as a backbone's ImageNet classifier. They never run, so a file need not
-    match.
-    """
+    """Return the frozen parameters, such as an ImageNet classifier. They never run, so a file need not match them."""
     return {key: each.detach() for key, each in model.named_parameters() if not each.requires_grad}
 
 

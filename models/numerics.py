@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 
 def at_least_fp32(x: Tensor) -> Tensor:
-    """Half precision becomes float32; float64 stays float64."""
+    """Cast half precision to float32, and leave float64 as it is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

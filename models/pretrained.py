@@ -11,7 +11,7 @@ from onecard.models.weights import Weights, read_weights
 
 
 def backbone_weights(backbone: str, pretrained: bool | str) -> Weights | None:
-    """What `model.pretrained` asks for: nothing, the file that it names, or timm's weights for `backbone`."""
+    """Return what `model.pretrained` asks for: nothing, the file that it names, or timm's weights for `backbone`."""
     if isinstance(pretrained, str):
         if not user_path(pretrained).is_file():
             raise UserError(f"model.pretrained={pretrained} is not a file. Give a file's path, true or false.")
@@ -33,7 +33,7 @@ def backbone_weights(backbone: str, pretrained: bool | str) -> Weights | None:
 
 
 def _repository_of(backbone: str) -> str:
-    """Where the hub keeps a model's weights. A name without a tag stands for timm's default ones."""
+    """Return where the hub keeps a model's weights. A name without a tag stands for timm's default ones."""
     source = timm_config(backbone)
     if source is None or not source.has_weights:
         raise UserError(

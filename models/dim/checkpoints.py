@@ -15,6 +15,7 @@ REFINER = "refiner."
 
 
 def start_from_vgg(model: nn.Module, variant: str, pretrained: bool | str) -> None:
+    """Load the VGG-16 weights that `model.pretrained` asks for into the encoder."""
     if vgg := backbone_weights(BACKBONES[variant], pretrained):
         try:
             encoder = from_vgg(model, vgg.tensors)
@@ -27,7 +28,7 @@ def start_from_vgg(model: nn.Module, variant: str, pretrained: bool | str) -> No
 
 
 def start_from_last_stage(model: nn.Module, stage: int, is_sample: bool) -> bool:
-    """Without `weights=`, stages 2 and 3 look in the folder that the previous preset writes by default."""
+    """Load the best.pt of the previous stage's preset, from its default folder. Return whether there was one."""
     preset = f"dim_stage{stage - 1}_1gpu"
     run = Path("runs", preset + "_sample" * is_sample)
     if (run / "best.pt").is_file():
@@ -43,7 +44,7 @@ def start_from_last_stage(model: nn.Module, stage: int, is_sample: bool) -> bool
 
 
 def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) -> StateDict:
-    """A file's tensors, with a refiner added or left out as the stage needs."""
+    """Return a file's tensors, with a refiner added or left out as the stage needs."""
     refiner, backbone = split_by_prefix(weights.tensors, REFINER)
     if stage == 1:
         if refiner:

@@ -23,7 +23,7 @@ class Unit(nn.Module):
 
 
 class Down(nn.Sequential):
-    """It returns what its pool returns."""
+    """A group of VGG-16's convolutions, and its pool. The output is the pool's: the map and its switches."""
 
     def __init__(self, channels: tuple[int, ...]) -> None:
         super().__init__()

@@ -9,12 +9,12 @@ from torch import Tensor
 
 
 def charbonnier(difference: Tensor) -> Tensor:
-    """The paper's differentiable absolute value, with its epsilon of 1e-6."""
+    """Return the paper's differentiable absolute value, with its epsilon of 1e-6."""
     return (difference.square() + 1e-12).sqrt()
 
 
 def default_loss(predicted: Tensor, alpha: Tensor, unknown: Tensor, batch_pixels: Tensor) -> Tensor:
-    """The default network's alpha loss. It masks before the root, so each known pixel adds a constant 1e-6."""
+    """Return the default network's alpha loss. It masks before the root, so each known pixel adds a constant 1e-6."""
     return charbonnier(torch.where(unknown, predicted - alpha, 0)).sum() / (batch_pixels + 1e-6)
 
 
@@ -25,7 +25,7 @@ def alpha_loss(predicted: Tensor, alpha: Tensor, unknown: Tensor, batch_pixels: 
 def compositional_loss(
     predicted: Tensor, foreground: Tensor, background: Tensor, image: Tensor, unknown: Tensor, batch_pixels: Tensor
 ) -> Tensor:
-    """How far the true layers, blended by the predicted alpha, are from the image."""
+    """Return how far the true layers, blended by the predicted alpha, are from the image."""
     opacity = predicted.unsqueeze(1)
     errors = charbonnier(opacity * foreground + (1 - opacity) * background - image)
     return torch.where(unknown.unsqueeze(1), errors, 0).sum() / (3 * batch_pixels + 1e-12)

@@ -19,7 +19,7 @@ def _conv(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
 
 
 def _layer(channels: tuple[int, ...]) -> nn.Sequential:
-    """One of VGG-16's five groups. It returns what its pool returns."""
+    """Build one of VGG-16's five groups of layers. Its output is that of its pool."""
     pairs = [(_conv(inputs, outputs, 3), nn.ReLU(inplace=True)) for inputs, outputs in pairwise(channels)]
     return block(nn.Sequential(*(module for pair in pairs for module in pair), Pool()))
 
@@ -93,7 +93,7 @@ class ThreeStageNetwork(nn.Module):
         self.refiner = block(Refiner()) if refiner else None
 
     def forward(self, x: Tensor, every_stage: bool = False) -> Tensor | list[Tensor]:
-        """With `every_stage`, a list: the backbone's alpha, then the refined one if there is a refiner."""
+        """Return alpha. With `every_stage`, return a list: the backbone's alpha, then the refiner's if there is one."""
         height, width = x.shape[2:]
         if not self.training:
             x = F.pad(x, (0, -width % SMALLEST_SIDE, 0, -height % SMALLEST_SIDE), mode="reflect")

@@ -24,5 +24,5 @@ class Pool(nn.Module):
 
 class Unpool(nn.Module):
     def forward(self, x: Tensor, switches: Switches) -> Tensor:
-        """Back to the size before the pool: `x` where the maxima were, and zeros elsewhere."""
+        """Return a map of the size before the pool, with `x` where the maxima were and zeros elsewhere."""
         return F.max_unpool2d(x, switches.indices, [2, 2], output_size=[switches.height, switches.width])

@@ -13,7 +13,7 @@ CONVOLUTIONS = 13
 
 
 def from_vgg(model: nn.Module, vgg: StateDict) -> StateDict:
-    """The encoder's part of `model`'s state dict, from torchvision's or timm's VGG-16, with or without BatchNorm.
+    """Return the encoder's part of `model`'s state dict, from torchvision's or timm's VGG-16 or VGG-16-BN.
 
     As in the paper, the trimap channel starts at zero, so that the encoder at first sees what VGG-16 sees.
 

@@ -15,10 +15,12 @@ _BACKBONES = {6: "resnet50", 23: "resnet101"}  # by the number of bottleneck blo
 
 
 def file_in(folder: Path) -> Path | None:
+    """Return the weight file in a folder of the authors' or of RVOS's."""
     return next((folder / name for name in ("trainer.pt", "encoder.pt") if (folder / name).is_file()), None)
 
 
 def settings_for(weights: Weights, explicit: Settings) -> Settings:
+    """Return the `model.backbone` that the file's tensors show, if they show one."""
     keys = [key.removeprefix("encoder.") for key in weights.tensors]
     blocks = {key.split(".")[2] for key in keys if key.startswith("base.layer3.")}
     backbone = "base.layer3.0.conv3.weight" in keys and _BACKBONES.get(len(blocks))
@@ -26,6 +28,7 @@ def settings_for(weights: Weights, explicit: Settings) -> Settings:
 
 
 def state_for(model: nn.Module, weights: Weights, training: bool) -> StateDict:
+    """Return a whole state dict from `weights=`. Either of RVOS's two files stands for both."""
     tensors = weights.tensors
     if weights.path.stem in _RVOS:
         if not training:

@@ -24,7 +24,10 @@ class Cell(nn.Module):
     def forward(
         self, x: Tensor, masks: Tensor, hidden: Tensor, cell: Tensor, temporal: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`hidden` and `cell` are the object before's; `temporal` is this object's hidden state in the frame before."""
+        """Return the next hidden and cell states.
+
+        `hidden` and `cell` are the previous object's. `temporal` is this object's hidden state in the previous frame.
+        """
         gates = self.gates(x, masks.to(x.dtype), hidden, temporal)
         axis = 4 if is_channels_last(x) else 2  # a mean, and the gradient of `chunk`, keep only the order of the axes
         i, f, o, g = gates.movedim(2, axis).chunk(4, axis)  # each is [B, 3, hidden, H, W], but for that
@@ -62,7 +65,7 @@ class Decoder(nn.Module):
         return at_least_fp32(self.conv_out(doubled)), hiddens, cells
 
     def refine(self, skips: Levels, masks: Sequence[Tensor], temporal: Sequence[Levels]) -> tuple[Tensor, list[Levels]]:
-        """The three kinds of mask, each [B, K, H, W] -> probabilities, [B, K, H, W], and each object's hidden states.
+        """Return probabilities, [B, K, H, W], and each object's hidden states, from three kinds of such masks.
 
         An object beyond the end of `temporal` is new. The authors enlarge the logits differently in training.
         """

@@ -44,7 +44,7 @@ class Detector(nn.Module):
 
 
 def coco_weights() -> Mapping[str, Tensor]:
-    """Downloaded once, into torch's cache."""
+    """Return Mask R-CNN's COCO weights. They are downloaded once, into torch's cache."""
     from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 
     return MaskRCNN_ResNet50_FPN_Weights.COCO_V1.get_state_dict(progress=True, check_hash=True, weights_only=True)

@@ -47,7 +47,7 @@ class Encoder(nn.Module):
 
 
 def box_features(matching: Sequence[Tensor], boxes: Sequence[Tensor]) -> list[Tensor]:
-    """For each image, its [P, 4] boxes as (x0, y0, x1, y1) -> [P, 512]."""
+    """Return [P, 512] features for each image's [P, 4] boxes, which are (x0, y0, x1, y1)."""
     from torchvision.ops import roi_align  # as slow to import
 
     rois = torch.cat([nn.functional.pad(each, (1, 0), value=image) for image, each in enumerate(boxes)])

@@ -7,7 +7,10 @@ from onecard.models.dmmnet.matching import greedy_start, hard_iou
 
 
 def match_loss(cosine: Tensor, truth: Tensor, proposals: Tensor) -> Tensor:
-    """One clip's [N, P] cosines against the greedy assignment of its true masks. With no N or no P it is 0."""
+    """Compare one clip's [N, P] cosines with the greedy assignment of its true masks.
+
+    If N or P is 0, so is the loss.
+    """
     if not cosine.numel():
         return cosine.sum()
     cost = -hard_iou(truth[: len(cosine)], proposals)[None]
@@ -15,7 +18,7 @@ def match_loss(cosine: Tensor, truth: Tensor, proposals: Tensor) -> Tensor:
 
 
 def soft_iou_loss(masks: Tensor, truth: Tensor, listed: Tensor) -> Tensor:
-    """[B, K, H, W] against the first K slots of the truth, averaged over the objects that their videos list.
+    """Compare [B, K, H, W] masks with the truth's first K slots, and average over the objects that are listed.
 
     `listed` is [B, S]. A listed object that is not in the frame costs 1.
     """

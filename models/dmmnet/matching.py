@@ -34,7 +34,11 @@ def match(
     proposals: Sequence[Tensor],
     training: bool,
 ) -> list[Match]:
-    """For each clip: its objects' [N, F] features and [N, H, W] last masks, and the same of its P proposals."""
+    """Match each clip's objects to its proposals.
+
+    `templates` and `previous` are the objects' [N, F] features and [N, H, W] last masks. `features` and `proposals` are
+    the same of the P proposals.
+    """
     with torch.autocast(templates[0].device.type, enabled=False):
         cosines = [_unit(one) @ _unit(other).T for one, other in zip(templates, features, strict=True)]
         similarities = [
@@ -54,7 +58,7 @@ def match(
 
 
 def hard_iou(first: Tensor, second: Tensor) -> Tensor:
-    """[N, H, W] and [P, H, W], each cut at a half -> [N, P]."""
+    """Return the [N, P] IoU of [N, H, W] and [P, H, W] masks, each thresholded at a half."""
     one, other = ((each > 0.5).flatten(1).to(second.dtype) for each in (first, second))
     with torch.autocast(second.device.type, enabled=False):
         both = one @ other.T
@@ -62,7 +66,10 @@ def hard_iou(first: Tensor, second: Tensor) -> Tensor:
 
 
 def greedy_start(cost: Tensor, valid: Tensor) -> Tensor:
-    """[B, N, M]. Each column goes to its cheapest row, and each row picks the cheapest of its columns, or column 0."""
+    """Return a greedy assignment for [B, N, M] costs.
+
+    Each column goes to its cheapest row, and each row picks the cheapest of its columns, or column 0.
+    """
     cost = cost.detach()
     worst = cost.masked_fill(~valid, -torch.inf).amax((1, 2), keepdim=True)
     rows, columns = (torch.arange(side, device=cost.device) for side in cost.shape[1:])
@@ -72,7 +79,7 @@ def greedy_start(cost: Tensor, valid: Tensor) -> Tensor:
 
 
 def iterates(cost: Tensor, valid: Tensor, steps: int) -> Iterator[Tensor]:
-    """Projected gradient descent on sum(cost * x), where x >= 0, rows sum to 1 and columns to at most 1.
+    """Minimise sum(cost * x) by projected gradient descent, where x >= 0, rows sum to 1 and columns to at most 1.
 
     As in the authors' code, each iterate is given out before its projection, and the three corrections of
     Dykstra's algorithm are never reset.
@@ -104,6 +111,7 @@ def _unit(features: Tensor) -> Tensor:
 
 
 def _stacked(matrices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Pad matrices to one size and stack them. Also return which entries are their own."""
     rows, columns = (max(1, *(each.shape[axis] for each in matrices)) for axis in (0, 1))
 
     def padded(matrix: Tensor) -> Tensor:

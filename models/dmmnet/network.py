@@ -70,12 +70,14 @@ class DMMNet(nn.Module):
         return refined[0], templates, hidden
 
     def encode_first(self, images: Tensor) -> tuple[Maps, Maps]:
-        """The authors encode a clip's first frame twice: for the templates, and as a frame like the others."""
+        """Encode a clip's first frame twice, as the authors do: for the templates, and as a frame like the others."""
         return self.encoder(images), self.encoder(images)
 
     def unroll(self, clips: Clips) -> Iterator[Frame]:
-        """The training pass. As in the authors' code, a clip with N templates matches its first N slots, and K
-        templates in the replica decode the first K, even where an empty slot lies among them.
+        """Run the training pass, and yield each frame's results.
+
+        As in the authors' code, a clip with N templates matches its first N slots, and K templates in the replica
+        decode the first K, even where an empty slot lies among them.
         """
         counts = [sum(each) for each in clips.present]
         decoded = max(1, sum(map(any, zip(*clips.present, strict=True))))
@@ -102,5 +104,5 @@ class DMMNet(nn.Module):
 
 
 def _filled(masks: Tensor, slots: int) -> Tensor:
-    """[..., n, H, W] -> [..., slots, H, W], with empty masks."""
+    """Pad [..., n, H, W] to [..., slots, H, W] with empty masks."""
     return F.pad(masks, (0, 0, 0, 0, 0, slots - masks.shape[-3]))

@@ -16,13 +16,17 @@ _THEIR_NAME = re.compile(r"(.*)net_(E|G|Di|Dp)")
 
 
 def latest_of_the_authors(folder: Path) -> Path | None:
-    """Their files are `<epoch or best>_net_<network>.pth`. Stage I leaves `model_best.pth.tar`."""
+    """Return the best or the latest of the authors' files in a folder.
+
+    They are called `<epoch or best>_net_<network>.pth`. Stage I leaves `model_best.pth.tar`.
+    """
     files = {path.stem: path for path in folder.iterdir() if path.suffix.lower() in (".pth", ".tar")}
     epochs = {int(stem[:-6]): path for stem, path in files.items() if re.fullmatch(r"\d+_net_G", stem)}
     return files.get("best_net_G") or (epochs[max(epochs)] if epochs else files.get("model_best.pth"))
 
 
 def state_for(model: nn.Module, weights: Weights, stage: int, training: bool) -> StateDict:
+    """Return a whole state dict from `weights=`. Training also takes stage I's network alone."""
     if any(key.startswith("net_G.") for key in weights.tensors):
         tensors = weights.tensors
     elif files := _their_files(weights.path):
@@ -37,7 +41,7 @@ def state_for(model: nn.Module, weights: Weights, stage: int, training: bool) ->
 
 
 def with_encoder(model: nn.Module, encoder: StateDict) -> StateDict:
-    """The start of stage II: E and D_id from one Siamese network, and the model's own G and D_pd."""
+    """Return the start of stage II: E and D_id from one Siamese network, and the model's own G and D_pd."""
     own, _ = split_by_prefix(model.state_dict(), "net_G.", "net_Dp.")
     classifier, _ = split_by_prefix(encoder, "embed_model.classifier.")
     only_same = {key: value[SAME : SAME + 1] for key, value in classifier.items()}  # D_id has this one logit
@@ -45,7 +49,7 @@ def with_encoder(model: nn.Module, encoder: StateDict) -> StateDict:
 
 
 def _their_files(path: Path) -> dict[str, Path]:
-    """Any one of the four stands for them all. E's may also come alone."""
+    """Return the authors' four files, given any one of them. E's may also come alone, and then there are none."""
     if not (found := _THEIR_NAME.fullmatch(path.stem)):
         return {}
     files = {network: path.with_stem(f"{found[1]}net_{network}") for network in _NETWORKS}
@@ -56,6 +60,7 @@ def _their_files(path: Path) -> dict[str, Path]:
 
 
 def _joined(files: dict[str, Path]) -> StateDict:
+    """Read the authors' four files into one state dict."""
     log.info(f"Reading {', '.join(file.name for file in files.values())}.")
     tensors: StateDict = {}
     for network, file in files.items():

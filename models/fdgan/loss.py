@@ -6,7 +6,10 @@ from torch.nn import functional as F
 
 
 def adversarial_loss(logits: Tensor, label: Tensor | float, batch_pairs: Tensor) -> Tensor:
-    """Binary cross-entropy against one constant, from logits, which unlike the authors' sigmoid cannot saturate."""
+    """Return the binary cross-entropy against one label.
+
+    It takes logits, which unlike the authors' sigmoid cannot saturate.
+    """
     labels = torch.zeros_like(logits) + label
     return _share(F.binary_cross_entropy_with_logits(logits, labels, reduction="none"), batch_pairs)
 
@@ -16,7 +19,7 @@ def reconstruction_loss(drawn: Tensor, targets: Tensor, batch_pairs: Tensor) -> 
 
 
 def same_pose_loss(drawn: Tensor, same: Tensor, batch_positives: Tensor) -> Tensor:
-    """How far apart a positive pair's two images are. It is 0 in a batch without one."""
+    """Return how far apart a positive pair's two images are. It is 0 in a batch without one."""
     gaps = (drawn[:, 0] - drawn[:, 1]).abs().flatten(1)
     return _share(torch.where(same[:, None] == 1, gaps, 0), batch_positives.clamp(min=1))
 

@@ -32,15 +32,18 @@ class FDGAN(nn.Module):
         self.net_Dp = PoseDiscriminator(width)
 
     def embed(self, images: Tensor) -> Tensor:
-        """Normalised [N, 3, H, W] -> E's features."""
+        """Return E's features of normalised [N, 3, H, W] images."""
         return self.net_E.embed(images)
 
     def forward(self, images: Tensor, poses: Tensor, noise: Tensor) -> Tensor:
-        """The people of `images` in `poses`, [N, 18, 256, 128], given [N, 256] noise. Normalised, as `images` are."""
+        """Draw the people of `images` in `poses`, [N, 18, 256, 128], given [N, 256] noise.
+
+        All images are normalised.
+        """
         return self.net_G(poses, self.embed(images), noise)
 
     def redraw(self, origins: Tensor, poses: Tensor, noise: Tensor, counted: bool) -> tuple[Tensor, Tensor]:
-        """E's features and G's images, for pairs that share their [N, 256] noise.
+        """Return E's features and G's images, for pairs that share their [N, 256] noise.
 
         The authors draw once a step and keep the graph. Here each update draws again, and one of them is `counted`.
         """
@@ -49,15 +52,15 @@ class FDGAN(nn.Module):
         return features, self._by_branch(self.net_G, counted, poses, features, both)
 
     def judge_pose(self, poses: Tensor, images: Tensor) -> Tensor:
-        """[N, 2, 1, 30, 14] logits."""
+        """Return [N, 2, 1, 30, 14] logits that the images are real ones of those poses."""
         return self._by_branch(self.net_Dp, True, poses, images)
 
     def judge_identity(self, origins: Tensor, *candidates: Tensor) -> list[Tensor]:
-        """For each set of images, [N, 2, 1] logits that they are real ones of the origins' people."""
+        """Return, for each set of images, [N, 2, 1] logits that they are real ones of the origins' people."""
         return [self.compare(embedded(self.net_Di, origins), embedded(self.net_Di, each)) for each in candidates]
 
     def compare(self, known: Tensor, candidate: Tensor) -> Tensor:
-        """D_id's logits, from its features."""
+        """Return D_id's logits, given its features."""
         return self.net_Di.embed_model(known.flatten(0, 1), candidate.flatten(0, 1)).unflatten(0, (-1, 2))
 
     def _by_branch(self, network: nn.Module, counted: bool, *inputs: Tensor) -> Tensor:
@@ -72,5 +75,5 @@ class FDGAN(nn.Module):
 
 
 def embedded(network: SiameseNet, images: Tensor) -> Tensor:
-    """Its BatchNorm is frozen, so all of a pair's images can go in one call."""
+    """Return the features of [N, K, 3, H, W] images. BatchNorm is frozen, so they can all go in one call."""
     return network.embed(images.flatten(0, 1)).unflatten(0, images.shape[:2])

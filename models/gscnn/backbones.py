@@ -24,7 +24,7 @@ Backbone = tuple[dict[str, nn.Module], dict[str, int]]
 
 
 def build_backbone(name: str, norm: Norm, dropout: Sequence[float]) -> Backbone:
-    """`name` may end in the tag of a set of timm's weights, as in resnet50.a1_in1k."""
+    """Build the regular stream. `name` may end in the tag of a set of timm's weights, as in resnet50.a1_in1k."""
     if name == WIDER_RESNET:
         return _wider_resnet38(norm, dropout)
     if name.partition(".")[0] in RESNETS:

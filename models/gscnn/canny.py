@@ -15,12 +15,12 @@ THRESHOLDS = (10, 100)
 
 
 def wrapped_bytes(image: Tensor) -> Tensor:
-    """A cast of floats to bytes as x86 does it, on any platform: toward zero, then modulo 256."""
+    """Cast floats to bytes as x86 does it, on any platform: toward zero, then modulo 256."""
     return (image.to(torch.int16) % 256).to(torch.uint8)
 
 
 def canny_map(image: Tensor, mode: CannyMode) -> Tensor:
-    """A normalised [3, H, W] image -> bytes, [1, H, W], on the host.
+    """Return the edges of a normalised [3, H, W] image as bytes, [1, H, W], on the host.
 
     `plain` is 1 on the picture's edges. `released` is 255 where the authors' code finds them: it casts the
     normalised image to bytes, so that all that it sees is the wrap from 0 to 255 around dark regions.

@@ -15,7 +15,7 @@ WIDER_RESNET_FILE = Path("datasets", "wider_resnet38.pth.tar")
 
 
 def load_backbone(model: GatedSCNN, backbone: str, pretrained: bool | str) -> None:
-    """What `model.pretrained` asks for. WiderResNet-38 is on no hub, so `true` looks for its file."""
+    """Load what `model.pretrained` asks for. WiderResNet-38 is on no hub, so `true` looks for its file."""
     if "backbone" in model.stages:
         load_from_timm(model.get_submodule("backbone.features.base"), backbone, pretrained)
         return
@@ -34,7 +34,7 @@ def load_backbone(model: GatedSCNN, backbone: str, pretrained: bool | str) -> No
 
 
 def state_for(model: GatedSCNN, weights: Weights, training: bool) -> StateDict:
-    """A whole state dict from `weights=`. Training also takes a backbone alone, or another number of classes."""
+    """Return a whole state dict from `weights=`. Training also takes a backbone alone, or another number of classes."""
     _, tensors = split_by_prefix(weights.tensors, "criterion.")
     if "gate1.weight" not in tensors and any(key.partition(".")[0] in model.stages for key in tensors):
         if not training:
@@ -55,7 +55,7 @@ def state_for(model: GatedSCNN, weights: Weights, training: bool) -> StateDict:
 
 
 def _with_backbone(model: GatedSCNN, weights: Weights) -> StateDict:
-    """The model's own tensors, but the file's for the backbone. Any head in the file is left out."""
+    """Return the model's own tensors, but the file's for the backbone. Any head in the file is left out."""
     if "mod2.block1.bn1.weight" in weights.tensors:
         raise UserError(
             f"{weights.path} is a WiderResNet from inplace_abn, whose activation and BatchNorm scale differ from "
@@ -73,7 +73,7 @@ def _with_backbone(model: GatedSCNN, weights: Weights) -> StateDict:
 
 
 def with_classes(weights: Weights, order: list[int]) -> Weights:
-    """With the classifier's outputs in that order."""
+    """Return the weights with the classifier's outputs in that order."""
     if (key := f"{CLASSIFIER}weight") not in weights.tensors or order == sorted(order):
         return weights
     notice(f"{weights.path} has these classes in another order, so its outputs are put in this one.")

@@ -13,7 +13,7 @@ FINE, CONTEXT = 48, 256  # the channels of the decoder's inputs
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int = 1) -> nn.Conv2d:
-    """Without a bias, and padded to keep the size."""
+    """Return a convolution without a bias, padded to keep the size."""
     return nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, bias=False)
 
 

@@ -11,7 +11,7 @@ EDGE_THRESHOLD = 0.8  # above this probability, a pixel also counts in the atten
 
 
 def segmentation_losses(logits: Tensor, labels: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
-    """Cross-entropy over all pixels, and over those that `edges`, [N, 1, H, W], takes for boundaries.
+    """Return the cross-entropy over all pixels, and over those that `edges`, [N, 1, H, W], takes for boundaries.
 
     Each image weighs a class by 2 minus its share of the pixels. The images' means are summed, not averaged,
     and an image with no such pixel adds 0.
@@ -30,14 +30,17 @@ def segmentation_losses(logits: Tensor, labels: Tensor, edges: Tensor) -> tuple[
 
 
 def edge_loss(logits: Tensor, target: Tensor, weight: float = 20) -> Tensor:
-    """Binary cross-entropy in which each side is weighed by the other's share. `target` is boolean, [N, 1, H, W]."""
+    """Return the binary cross-entropy, with each side weighed by the other's share.
+
+    `target` is boolean, [N, 1, H, W].
+    """
     share = target.to(logits.dtype).mean()
     weights = torch.where(target, 1 - share, share)
     return weight * (weights * F.softplus(torch.where(target, -logits, logits))).mean()
 
 
 def dual_task_loss(logits: Tensor, labels: Tensor, uniform: Tensor, temperature: float, spatial: bool) -> Tensor:
-    """The L1 distance between the boundaries of a Gumbel-softmax sample and those of the truth.
+    """Return the L1 distance between the boundaries of a Gumbel-softmax sample and those of the truth.
 
     Args:
         uniform: Noise between 0 and 1, of the logits' shape.
@@ -52,7 +55,7 @@ def dual_task_loss(logits: Tensor, labels: Tensor, uniform: Tensor, temperature:
 
 
 def _classes(labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Indices with 0 for an ignored pixel, and which pixels are valid. Both are [N, 1, H, W]."""
+    """Return indices with 0 for an ignored pixel, and which pixels are valid. Both are [N, 1, H, W]."""
     indices = labels[:, None].long()
     valid = (indices >= 0) & (indices < count)
     return torch.where(valid, indices, 0), valid
@@ -74,7 +77,7 @@ def _magnitude(masks: Tensor, spatial: bool) -> Tensor:
 
 
 def _smoothed(x: Tensor) -> Tensor:
-    """A triangle filter of radius 4, which is two box filters, over a mirrored border."""
+    """Apply a triangle filter of radius 4, which is two box filters, over a mirrored border."""
     for axis in (2, 3):
         x = torch.cat([x.narrow(axis, 0, 4).flip(axis), x, x.narrow(axis, -4, 4).flip(axis)], axis)
     return F.avg_pool2d(F.avg_pool2d(x, 5, stride=1), 5, stride=1)

@@ -70,7 +70,7 @@ class GatedSCNN(nn.Module):
         return logits, edge_logits if as_logits else edge_logits.sigmoid()
 
     def encode(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """All that comes before the decoder, so that the streams' wide maps are freed before it runs.
+        """Run all that comes before the decoder, so that the streams' wide maps are freed before it runs.
 
         The two streams advance side by side. The shape stream makes many bytes for little arithmetic, so what it
         keeps for backward can be offloaded while the regular stream computes.
@@ -88,7 +88,7 @@ class GatedSCNN(nn.Module):
         return fine, self.bot_aspp(self.aspp(last, boundaries)), edge_logits
 
     def regular_stream(self, x: Tensor) -> Iterator[Tensor]:
-        """The backbone's five taps, each computed when it is asked for."""
+        """Yield the backbone's five taps, each computed when it is asked for."""
         x = self.renormalise(x)
         for name in self.stages:
             x = self.get_submodule(name)(x)

@@ -56,5 +56,5 @@ class Hourglass(nn.Module):
 
 
 def head() -> nn.Sequential:
-    """A volume of 32 channels -> one logit for each cell."""
+    """Build the layers that turn a volume of 32 channels into one logit for each cell."""
     return nn.Sequential(conv_bn_3d(32, 32), relu(), nn.Conv3d(32, 1, 3, padding=1, bias=False))

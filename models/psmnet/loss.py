@@ -12,7 +12,7 @@ HEAD_WEIGHTS = (0.5, 0.7, 1.0)  # a network with one head takes the last
 def disparity_loss(
     heads: Sequence[Tensor], truth: Tensor, valid: Tensor, batch_pixels: Tensor, weights: Sequence[float] = HEAD_WEIGHTS
 ) -> dict[str, Tensor]:
-    """One replica's share of the loss, and of each head's unweighted term.
+    """Return one replica's share of the loss, and of each head's unweighted term.
 
     Args:
         heads: Disparities, each [N, 1, H, W].

@@ -39,10 +39,11 @@ class PSMNet(nn.Module):
                 nn.init.normal_(module.weight, std=math.sqrt(2 / (math.prod(module.kernel_size) * module.out_channels)))
 
     def add_aggregation(self) -> None:
+        """Add the layers that `aggregate` runs."""
         raise NotImplementedError
 
     def aggregate(self, cost: Tensor) -> list[Tensor]:
-        """A volume of 32 channels -> each head's logits, [N, 1, D/4, H/4, W/4]."""
+        """Return each head's logits, [N, 1, D/4, H/4, W/4], from a volume of 32 channels."""
         raise NotImplementedError
 
     def forward(self, left: Tensor, right: Tensor) -> Tensor | list[Tensor]:

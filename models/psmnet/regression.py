@@ -25,6 +25,6 @@ class DisparityRegression(nn.Module):
 
 
 def expected_index(logits: Tensor) -> Tensor:
-    """The mean index along axis 2 under the softmax along it. That axis is removed."""
+    """Return the mean index along axis 2 under the softmax along it. That axis is removed."""
     index = torch.arange(logits.shape[2], device=logits.device, dtype=logits.dtype)
     return (logits.softmax(dim=2) * index.view(-1, *[1] * (logits.ndim - 3))).sum(dim=2)

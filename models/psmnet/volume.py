@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 
 def cost_volume(left: Tensor, right: Tensor, planes: int) -> Tensor:
-    """Two [N, C, h, w] maps -> [N, 2C, planes, h, w].
+    """Return the [N, 2C, planes, h, w] volume of two [N, C, h, w] maps.
 
     Plane d holds left(x) beside right(x - d). Where x < d, both halves are zero.
     """

@@ -8,7 +8,7 @@ _OWN_KEY = re.compile(r"(?:^|\.)((?:base|embed)_model\..+)")
 
 
 def without_wrappers(tensors: StateDict) -> StateDict:
-    """`net.module.base_model.module.base.conv1.weight` becomes `base_model.base.conv1.weight`."""
+    """Strip the keys' wrappers: `net.module.base_model.module.base.fc.bias` becomes `base_model.base.fc.bias`."""
     return {
         found[1].replace(".module.", ".") if (found := _OWN_KEY.search(key)) else key: tensor
         for key, tensor in tensors.items()

@@ -35,7 +35,10 @@ class Encoder(nn.Module):
 
 
 def _open_if_downsampling(unit: Any) -> None:
-    """timm starts every residual branch at zero, which leaves a strided shortcut blind to three pixels in four."""
+    """Give a downsampling block's BatchNorm layers PyTorch's own initial weights.
+
+    timm starts every residual branch at zero, which leaves a strided shortcut blind to three pixels in four.
+    """
     if getattr(unit, "downsample", None) is not None:
         for layer in unit.modules():
             if isinstance(layer, nn.BatchNorm2d):

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 
 def verification_loss(logits: Tensor, same: Tensor, batch_pairs: Tensor) -> dict[str, Tensor]:
-    """One replica's share of the loss, and of the percentage of pairs that are judged rightly.
+    """Return one replica's share of the loss, and of the percentage of pairs that are judged rightly.
 
     Args:
         logits: [N, 2].

@@ -23,7 +23,10 @@ class VerificationHead(nn.Module):
             return self.classifier(self.bn((first - second).square()))
 
     def dissimilarity(self, first: Tensor, second: Tensor) -> Tensor:
-        """[N] log-odds of different people. They order pairs as the softmax does, without saturating into ties."""
+        """Return the [N] log-odds of different people.
+
+        They order pairs as the softmax does, without saturating into ties.
+        """
         logits = self(first, second)
         return logits[:, DIFFERENT] - logits[:, SAME]
 
@@ -35,7 +38,7 @@ class SiameseNet(nn.Module):
         self.embed_model = VerificationHead(self.base_model.width, classes)
 
     def embed(self, images: Tensor) -> Tensor:
-        """Normalised [N, 3, H, W] -> features, [N, 2048] with a ResNet-50."""
+        """Return the features of normalised [N, 3, H, W] images. With a ResNet-50 they are [N, 2048]."""
         return self.base_model(images)
 
     def forward(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:

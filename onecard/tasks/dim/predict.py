@@ -59,6 +59,7 @@ class MattingPredictions(Task[DIMConfig]):
 
 
 def panels(rgb: Array, trimap: Array, alpha: Array) -> list[Array]:
+    """Return captioned pictures of the image, its trimap, its matte and the cut-out."""
     rows, columns = np.indices(alpha.shape) // _SQUARE
     board = np.where((rows + columns) % 2, 200, 255).astype(np.uint8)
     return [
@@ -82,6 +83,7 @@ def _read_trimap(path: ImageFile) -> Array:
 
 
 def _pairs_in(files: Sequence[Path]) -> list[tuple[Path, Path]]:
+    """Return the images and trimaps that the command's files and folders mean."""
     if len(files) == 1 and files[0].is_dir():
         images = subfolder(files[0], *ROLES["image"].folders)
         guides = subfolder(files[0], *ROLES["trimap"].folders, "mask", "masks")
@@ -94,6 +96,7 @@ def _pairs_in(files: Sequence[Path]) -> list[tuple[Path, Path]]:
 
 
 def _matched(image: Path, guide: Path) -> list[tuple[Path, Path]]:
+    """Pair an image with its trimap, or the files of two folders by their names."""
     if not image.is_dir() and not guide.is_dir():
         return [(image, guide)]
     if not (image.is_dir() and guide.is_dir()):

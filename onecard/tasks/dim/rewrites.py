@@ -22,7 +22,7 @@ class ByteSwitches(NamedTuple):
 
     @property
     def indices(self) -> Tensor:
-        """For a layer that is not rewritten."""
+        """Return PyTorch's int64 indices, for a layer that is not rewritten."""
         corners = _indices(self.places.long(), self.width).transpose(1, 2).flatten(2)
         return (corners * (corners.to(self.places.dtype) == self.places[..., None])).sum(-1)
 
@@ -35,7 +35,7 @@ def _pool(layer: Pool, x: Tensor) -> tuple[Tensor, Any]:
     return pooled, ByteSwitches(places, *x.shape[2:])
 
 
-@rewrite(Unpool, "forward", "115e32e0d3ae")
+@rewrite(Unpool, "forward", "0adf1b26744e")
 def _unpool(layer: Unpool, x: Tensor, switches: Any) -> Tensor:
     return _ByteUnpool.apply(x, *switches) if isinstance(switches, ByteSwitches) else Unpool.forward(layer, x, switches)
 
@@ -75,12 +75,13 @@ class _ByteUnpool(torch.autograd.Function):
 
 
 def _indices(places: Tensor, width: int) -> Tensor:
-    """What `places` would hold for each pixel of each window, [H // 2, 2, W // 2, 2]."""
+    """Return what `places` would hold for each pixel of each window, [H // 2, 2, W // 2, 2]."""
     rows, columns = (torch.arange(2 * side, device=places.device).view(side, 2) for side in places.shape[2:])
     return (width * rows[:, :, None, None] + columns).to(places.dtype)
 
 
 def _spread(x: Tensor, places: Tensor, height: int, width: int) -> Tensor:
+    """Unpool `x` to `height` by `width`, in the layout of `places`."""
     rows, columns = x.shape[2:]
     indices = _indices(places, width)
     if is_channels_last(places):

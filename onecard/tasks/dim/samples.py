@@ -49,7 +49,7 @@ def _crop(source: MatteSource, rng: np.random.Generator, data: MattingData) -> t
 
 
 def training_sample(scene: Scene, seen: Array, trimap: Array, with_layers: bool) -> Sample:
-    """`seen` is the image that the network is shown."""
+    """Return a crop as tensors. `seen` is the image that the network is shown."""
     sample = {
         "input": network_input(seen, trimap),
         "alpha": torch.from_numpy(scene.alpha / np.float32(255)),
@@ -62,18 +62,18 @@ def training_sample(scene: Scene, seen: Array, trimap: Array, with_layers: bool)
 
 
 def network_input(rgb: Array, trimap: Array) -> Tensor:
-    """[4, H, W]. Unknown is 128/255, not a half."""
+    """Return the network's [4, H, W] input. The trimap's unknown level is 128/255, not a half."""
     return torch.from_numpy(np.concatenate([normalise(rgb), trimap[None] / np.float32(255)]))
 
 
 def input_size(size: Size, resize: Resize) -> Size:
-    """The size at which the network sees a whole image."""
+    """Return the size at which the network sees a whole image."""
     height, width = resized_size(size, resize)
     return max(SMALLEST_SIDE, height), max(SMALLEST_SIDE, width)
 
 
 def whole_image(rgb: Array, trimap: Array, resize: Resize) -> Sample:
-    """An image and its trimap, of any size -> the network's input, and both as they were."""
+    """Return the network's input for an image and its trimap of any size, along with both as they were."""
     height, width = input_size(rgb.shape[:2], resize)
     seen = (
         cv2.resize(rgb, (width, height), interpolation=cv2.INTER_AREA),
@@ -83,7 +83,7 @@ def whole_image(rgb: Array, trimap: Array, resize: Resize) -> Sample:
 
 
 def restore(alpha: Tensor, trimap: Array) -> Array:
-    """The network's [H, W] output -> float32 alpha at the trimap's size."""
+    """Return the network's [H, W] output as float32 alpha at the trimap's size."""
     return cv2.resize(alpha.float().numpy(), trimap.shape[::-1], interpolation=cv2.INTER_LINEAR)
 
 

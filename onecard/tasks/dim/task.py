@@ -122,7 +122,11 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
 
     @cached_property
     def hold_out(self) -> HoldOut:
-        """A benchmark of composites validates on a share of its fixed list of pairs, or with none on its test set."""
+        """Return what draws a validation split.
+
+        A benchmark of composites validates on a share of its fixed list of pairs. With no share, it validates on its
+        test set.
+        """
         data = self.config.data
         if self.data_sets[data.name].find is not find_composed:
             return super().hold_out
@@ -132,10 +136,11 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
 
     @property
     def holds_out_pairs(self) -> bool:
+        """Return whether validation has the foregrounds of training, on other backgrounds."""
         return self.data_sets[self.config.data.name].find is find_composed and bool(self.hold_out.fraction)
 
     def lacks(self, row: Row) -> list[str]:
-        """A foreground's own transparency may be its matte."""
+        """Return the column that a row lacks, if any. A foreground's own transparency may be its matte."""
         return [column for column in ["alpha" if "image" in row else "bg"] if column not in row]
 
     def keep_twins_apart(self, table: Table) -> None:
@@ -143,6 +148,7 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
             super().keep_twins_apart(table)
 
     def draw_validation(self, table: Table) -> None:
+        """Draw validation, and keep only the first few backgrounds of each foreground in it."""
         trained = table.of("train")
         super().draw_validation(table)
         uses = Counter[str]()
@@ -153,7 +159,7 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
                     row["split"] = UNUSED
 
     def strays(self) -> list[str]:
-        """A folder of backgrounds may hold more than are needed."""
+        """Return the stray files, except spare backgrounds: their folder may hold more than are needed."""
         folders = {folder_of(row["bg"]) for row in self.table.rows if "bg" in row}
         return [
             file for file in super().strays() if folder_of(file) not in folders or suffix_of(file) not in IMAGE_SUFFIXES
@@ -287,6 +293,7 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
         return self._as_images(count) if self.holds_out_pairs else count
 
     def _as_images(self, crops: float) -> float:
+        """Return how many of the largest validation images have the pixels of so many crops."""
         return crops * math.prod(self.config.data.crop) / math.prod(self.eval_inputs()["input"].shape[2:])
 
     def eval_inputs(self) -> Inputs:

@@ -67,7 +67,7 @@ class ProposalFiles:
 
     @property
     def maker(self) -> str:
-        """What the cache says of where proposals came from. A file is known by its name and size."""
+        """Return what the cache says of where proposals came from. A file is known by its name and size."""
         if self.source:
             return IMPORTED
         file = user_path(self.detector)

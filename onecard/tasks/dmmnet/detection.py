@@ -64,7 +64,10 @@ def store_of(config: ProposalFiles, tree: Tree, preparing: bool = False) -> Stor
 def jobs_for(
     videos: Sequence[Video], tree: Tree, config: ProposalFiles, device: torch.device
 ) -> list[Callable[[], None]]:
-    """One for each video that the store lacks. Each writes its file whole, so an interrupted command can go on."""
+    """Return a job for each video that has no proposals yet.
+
+    Each writes its file whole, so an interrupted command can go on.
+    """
     store = store_of(config, tree, preparing=True)
     waiting = [video for video in videos if not store.file_of(video)]
     log.info(f"{store.folder} has proposals for {len(videos) - len(waiting):,} of {len(videos):,} video(s).")

@@ -53,7 +53,10 @@ class VideoPredictions(Task[DMMNetConfig]):
 
 
 def _videos_in(files: Sequence[Path], data_name: str, reading: Reading) -> list[Video]:
-    """Of a data set, the test split if it has one, or else the validation split, or else all."""
+    """Return the videos that the command's paths mean.
+
+    Of a data set, that is the test split, or else the validation split, or else all.
+    """
     if len(files) == 1:
         rows = find_videos(tree := Tree.of(files[0]), VideoData(name=data_name))
         (name_apart if data_name == "folder" else first_of_each_name)(tree, rows)
@@ -70,7 +73,10 @@ def _videos_in(files: Sequence[Path], data_name: str, reading: Reading) -> list[
 
 
 def read_video(name: str, images: Path, masks: Path) -> Video:
-    """`masks` is a folder, or one file: the mask of the frame of its name, or else of the first."""
+    """Return the video in a folder of frames.
+
+    `masks` is a folder or one file. One file is the mask of the frame of its name, or else of the first frame.
+    """
     frames, given = in_order(files_by_stem(images)), files_by_stem(masks)
     if strays := [str(path) for stem, path in given.items() if stem not in frames]:
         raise UserError(f"The video {name} has no frame for {some(strays, 2)}. Name each mask as its frame.")

@@ -13,14 +13,15 @@ from onecard.trainer.task import is_repeatable, rewrite
 
 @rewrite(Cell, "gates", "94301cac1dd5", bypassed=lambda cell: [cell.Gates])
 def _sharing_all_but_the_mask(cell: Cell, x: Tensor, masks: Tensor, hidden: Tensor, temporal: Tensor) -> Tensor:
+    """Convolve once what the three masks share, and add each mask's own part."""
     of_x, of_mask, of_states = cell.Gates.weight.tensor_split([x.shape[1], x.shape[1] + 1], 1)
     shared = F.conv2d(torch.cat([x, hidden, temporal], 1), torch.cat([of_x, of_states], 1), cell.Gates.bias, padding=1)
     return shared[:, None] + F.conv2d(masks.flatten(0, 1)[:, None], of_mask, padding=1).unflatten(0, (-1, 3))
 
 
-@rewrite(DMMNet, "encode_first", "97a6051e151b", bypassed=lambda network: [network.encoder])
+@rewrite(DMMNet, "encode_first", "02337b250fdc", bypassed=lambda network: [network.encoder])
 def _once(network: DMMNet, images: Tensor) -> tuple[Maps, Maps]:
-    """A clip's first frame is encoded once, and counted twice in the running statistics."""
+    """Encode a clip's first frame once, and count it twice in the running statistics."""
     encoder = network.encoder
     norms = {type(each) for each in encoder.modules() if isinstance(each, BatchNorm)}
     if norms != {CountedBatchNorm2d} or not is_repeatable(encoder):

@@ -107,7 +107,7 @@ class ClipSamples(Samples):
         return str(reel.video.frames[reel.frames[start]])
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        """A clip whose objects are augmented out of its first frame gives way to another."""
+        """Read a clip. If augmentation moves its objects out of the first frame, read another instead."""
         rng = seeds.at(index).rng()
         for _ in range(_MOST_TRIES):
             sample = self._clip(*self.clips[index], rng)
@@ -136,7 +136,10 @@ class ClipSamples(Samples):
 
 
 def clip_sample(images: Array, truth: Array, later: Sequence[Proposals], listed: int, coin: bool) -> Sample:
-    """[T, 3, H, W], boolean [T, S, H, W], and the proposals of all frames but the first, which has its truth instead.
+    """Return a clip as a sample.
+
+    `images` is [T, 3, H, W], and `truth` is boolean, [T, S, H, W]. `later` has the proposals of all frames but the
+    first, which takes its truth instead.
 
     All that belongs to a clip is in its sample, so that no replica or process can get another's proposals.
     """

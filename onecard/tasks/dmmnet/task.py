@@ -216,7 +216,7 @@ class DMMNetTask(VideoPredictions, Task[DMMNetConfig]):
         return offered | masks | {"image": torch.zeros(3, *size), "first_boxes": torch.zeros(MOST_OBJECTS, 4)}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
-        """One frame."""
+        """Run the network on one frame."""
         return model(**inputs)
 
     def outputs(self, infer: Infer, inputs: Inputs) -> Scored:

@@ -30,7 +30,10 @@ class Tracked:
 
 
 def track(video: Video, propose: Propose, infer: Infer, size: Size) -> Iterator[Tracked]:
-    """An object starts where an annotation first shows it. No other use is made of the annotations."""
+    """Yield each frame's objects.
+
+    An object starts where an annotation first shows it. No other use is made of the annotations.
+    """
     if not video.annotations:
         raise UserError(f"The video {video.name} has no mask to start from. Add a PNG with its first frame's name.")
     objects: list[int] = []
@@ -65,7 +68,7 @@ def track(video: Video, propose: Propose, infer: Infer, size: Size) -> Iterator[
 
 
 def _most_likely(probabilities: Array, objects: list[int], size: tuple[int, ...]) -> Array:
-    """The best object where it is above a half."""
+    """Return each pixel's most likely object, or 0 where none is above a half."""
     best, ids = np.full(size, 0.5), np.zeros(size, np.uint8)
     for probability, id_ in zip(probabilities, objects, strict=True):
         enlarged = cv2.resize(probability, size[::-1], interpolation=cv2.INTER_LINEAR)
@@ -84,7 +87,7 @@ class Scored:
 
 
 def scored(video: Video, frames: Iterator[Tracked]) -> Scored:
-    """As DAVIS does, this leaves out the last frame, and the one in which an object is given."""
+    """Score a tracked video. As in DAVIS, the last frame is left out, and the one in which an object is given."""
     result, last = Scored(defaultdict(list), defaultdict(list), []), len(video.frames) - 1
     pictured = np.linspace(0, last, _PICTURED).round().tolist()
     given: dict[int, Array] = {}

@@ -54,7 +54,10 @@ class DrawingPredictions(ReIDTask):
 
 
 def _poses_in(file: Path, person: Path) -> list[tuple[str, dict[str, Tensor]]]:
-    """Landmarks are in the pixels of their own image, which is looked for beside them and in images/."""
+    """Return the poses in a file, each with its name.
+
+    Landmarks are in the pixels of their own image, which is looked for beside them and in images/.
+    """
     folders = file.parent, subfolder(file.parent, "images"), subfolder(file.resolve().parent.parent, "images")
     images = {stem: path for folder in filter(None, folders) for stem, path in files_by_stem(folder).items()}
     found = read_keypoints(file) if file.suffix.lower() == ".json" else {file.name: Pose(file)}

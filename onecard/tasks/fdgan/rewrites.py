@@ -7,8 +7,9 @@ from onecard.models.fdgan.network import FDGAN, embedded
 from onecard.trainer.task import is_repeatable, rewrite
 
 
-@rewrite(FDGAN, "judge_identity", "13ab75fd7d38", bypassed=lambda gan: [gan.net_Di, gan.net_Di.base_model])
+@rewrite(FDGAN, "judge_identity", "e5fc1389430e", bypassed=lambda gan: [gan.net_Di, gan.net_Di.base_model])
 def _in_one_call(gan: FDGAN, origins: Tensor, *candidates: Tensor) -> list[Tensor]:
+    """Embed the origins and all the candidates in one call."""
     encoder = gan.net_Di.base_model
     if len(candidates) < 2 or encoder.training or not is_repeatable(encoder):
         return FDGAN.judge_identity(gan, origins, *candidates)

@@ -22,12 +22,16 @@ SIGMA = 5
 
 
 def pose_inputs(landmarks: Array, sigma: float = SIGMA) -> dict[str, Tensor]:
+    """Return each landmark's Gaussian as a profile along the rows and one along the columns."""
     rows, columns = (torch.from_numpy(each).float() for each in profiles(landmarks, SIZE, sigma))
     return {"pose_rows": rows, "pose_columns": columns}
 
 
 def pose_maps(inputs: Mapping[str, Tensor]) -> Tensor:
-    """[..., 18, 256, 128]. A batch's maps would take 1.1 GiB, so they are drawn for one group at a time."""
+    """Return the poses' maps, [..., 18, 256, 128].
+
+    A batch's would take 1.1 GiB, so they are drawn for one group at a time.
+    """
     return inputs["pose_rows"][..., :, None] * inputs["pose_columns"][..., None, :]
 
 
@@ -50,7 +54,7 @@ class PosedPairs(PersonPairs):
         super().__init__(PairSampler([shot for shot in shots if shot.identity in self.targets]), SIZE, data.erasing)
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        """The first axis of the images and of the pose's profiles is the branch."""
+        """Read a pair. The first axis of the images and of the pose's profiles is the branch."""
         pair, rng = self.sampler.pair(index, seeds), seeds.at(index).rng()
         same = pair[0].identity == pair[1].identity
         first = self._target(pair[0], rng)

@@ -196,7 +196,7 @@ class FDGANTask(DrawingPredictions, ReIDTask):
         return labels
 
     def replica_count(self) -> int:
-        """A pair's images lie on GPUs r and r + R/2, which the same-pose loss couples."""
+        """Return half of the GPUs. A pair's images lie on GPUs r and r + R/2, which the same-pose loss couples."""
         return max(1, self.config.batch.replicas // 2)
 
     def example(self) -> Sample:
@@ -205,7 +205,7 @@ class FDGANTask(DrawingPredictions, ReIDTask):
         return pose | {"targets": images, "origins": images, "noise": torch.zeros(NOISE), "same": torch.tensor(0)}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
-        """The features and, if there is noise and a pose, the people redrawn in it."""
+        """Return the features and, if there is noise and a pose, the people redrawn in it."""
         gan = cast(FDGAN, model)
         features = gan.embed(inputs["image"])
         if "noise" not in inputs:
@@ -216,7 +216,7 @@ class FDGANTask(DrawingPredictions, ReIDTask):
         )
 
     def outputs(self, infer: Infer, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """All features, and the first few people redrawn standing, without noise."""
+        """Return all features, and the first few people redrawn standing, without noise."""
         few = pose_inputs(STANDING) | {"image": inputs["image"][:PICTURED], "noise": torch.zeros(NOISE)}
         return infer(inputs), infer(few)[1]
 
@@ -225,7 +225,10 @@ class FDGANTask(DrawingPredictions, ReIDTask):
 
     @cached_property
     def best(self) -> Best:  # type: ignore[override]
-        """Stage II leaves E, and so every score, as it is."""
+        """Return what picks best.pt.
+
+        Stage II leaves E, and so every score, as it is, so there the latest is the best.
+        """
         return ("step", "max") if self.config.model.stage == 2 else super().best
 
     def pictures(self, inputs: Inputs, outputs: Any) -> Pictures:

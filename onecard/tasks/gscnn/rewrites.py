@@ -30,7 +30,7 @@ def _with_a_short_context(decoder: Any, fine: Tensor, context: Tensor) -> Tensor
 
 
 def convolved_join(fine: Tensor, context: Tensor, weight: Tensor) -> Tensor:
-    """`F.conv2d(torch.cat([fine, enlarge(context, fine.shape[-2:])], 1), weight, padding=1)`, for a 3x3 weight."""
+    """Return `F.conv2d(torch.cat([fine, enlarge(context, fine.shape[-2:])], 1), weight, padding=1)` for 3x3 weights."""
     (height, width), rows = fine.shape[2:], context.shape[2]
     for_fine, for_context = weight.split([fine.shape[1], context.shape[1]], 1)
     wide = enlarge(context, (rows, width))

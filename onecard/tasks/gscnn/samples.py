@@ -18,7 +18,7 @@ NOISE_LEVELS = 2**16  # there is a draw for each class at each pixel, so they tr
 
 
 def as_uniform(noise: Tensor, dtype: torch.dtype) -> Tensor:
-    """A sample's `noise` -> the middles of equal steps between 0 and 1."""
+    """Turn a sample's `noise` into the middles of equal steps between 0 and 1."""
     return (noise.to(dtype) + (NOISE_LEVELS + 1) / 2) / NOISE_LEVELS
 
 

@@ -13,12 +13,12 @@ from onecard.trainer.task import Inputs, Sample
 
 
 def _views(config: GatedSCNNConfig) -> list[tuple[float, bool]]:
-    """Each view's scale, and whether it is mirrored."""
+    """Return each view's scale, and whether it is mirrored."""
     return list(product(config.eval.scales, (False, True) if config.eval.flip else (False,)))
 
 
 def whole_image(rgb: Array, config: GatedSCNNConfig) -> Sample:
-    """An 8-bit picture -> each view with its Canny map."""
+    """Return each view of an 8-bit picture, with its Canny map."""
     sample: Sample = {"photo": rgb}
     for index, (scale, mirrored) in enumerate(_views(config)):
         size = resized_size(resized_size(rgb.shape[:2], config.data.resize), scale)
@@ -29,7 +29,7 @@ def whole_image(rgb: Array, config: GatedSCNNConfig) -> Sample:
 
 
 def segment(model: nn.Module, inputs: Inputs, config: GatedSCNNConfig) -> tuple[Tensor, Tensor]:
-    """The labels and the edge probability of one picture, both [1, H, W] at its own size.
+    """Return the labels and the edge probability of one picture, both [1, H, W] at its own size.
 
     The views' class probabilities are averaged at the size that `data.resize` gives.
     """
@@ -54,7 +54,10 @@ def first_maps(outputs: tuple[Tensor, Tensor]) -> tuple[Array, Array]:
 
 
 def _most_likely(scores: Tensor, size: Size) -> Tensor:
-    """Resized a class at a time, so that a photo that was scaled down to fit does not fill the card here."""
+    """Return each pixel's most likely class, at `size`.
+
+    Scores are resized a class at a time, so that a photo that was scaled down to fit does not fill the card here.
+    """
     if scores.shape[-2:] == size:
         return scores.argmax(1).to(torch.int16)
     best = _resized(scores[:, :1], size)

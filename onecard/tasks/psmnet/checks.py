@@ -27,7 +27,10 @@ class _Fit(NamedTuple):
 
 
 def disparity_faults(pairs: Sequence[Pair], reach: float) -> Iterator[str]:
-    """`reach` is the largest disparity that is trained on, in the files' pixels."""
+    """Try a few pairs, and yield a message if most are surely misread.
+
+    What only may be, gets a notice. `reach` is the largest disparity that is trained on, in the files' pixels.
+    """
     fits: list[_Fit] = []
     for pair in spread(pairs, 8):
         with suppress(UserError):  # it is reported when its sample is read
@@ -57,7 +60,7 @@ def disparity_faults(pairs: Sequence[Pair], reach: float) -> Iterator[str]:
 
 
 def _fit(pair: Pair) -> _Fit | None:
-    """None if the pair has too little in it to tell."""
+    """Return how a pair's views match, or None if it has too little in it to tell."""
     assert pair.disparity
     steps, usual = read_steps(pair.disparity)
     steps = turned_like(pair.left, steps.astype(np.float32), pair.disparity, pair.reading.label_orientation)
@@ -71,7 +74,7 @@ def _fit(pair: Pair) -> _Fit | None:
     shifts, (rows, columns) = zoom * steps.flat[points], (zoom * each for each in np.divmod(points, steps.shape[1]))
 
     def correlation(first: Array, second: Array, scales: Array) -> Array:
-        """For each scale, of the points in `first` and where their disparity puts them in `second`."""
+        """Correlate, for each scale, the points in `first` with where their disparity puts them in `second`."""
         x = (columns - shifts / scales[:, None]).astype(np.float32)
         y = np.broadcast_to(rows, x.shape).astype(np.float32)
         seen = cv2.remap(second, x, y, cv2.INTER_LINEAR)  # 0 outside
@@ -96,7 +99,7 @@ def _fit(pair: Pair) -> _Fit | None:
 
 
 def _texture(rgb: Array, zoom: float) -> Array:
-    """The slope along the rows, squashed so that neither exposure nor a few strong edges decide."""
+    """Return the slope along the rows, squashed so that neither exposure nor a few strong edges decide."""
     grey = cv2.resize(rgb.mean(2, dtype=np.float32), None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
     slopes = cv2.Sobel(cv2.GaussianBlur(grey, (0, 0), 1), cv2.CV_32F, 1, 0)
     return np.tanh(slopes / (np.abs(slopes).mean() + 1e-3))

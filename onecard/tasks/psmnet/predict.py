@@ -58,7 +58,7 @@ class StereoPredictions(Task[PSMNetConfig]):
 
 
 def _as_png(name: str, disparity: Array) -> Array:
-    """KITTI's format. 0 would mean missing, so the least value is 1."""
+    """Return a disparity in KITTI's format. 0 would mean missing, so the least value is 1."""
     steps = np.floor(disparity * PNG_STEPS)
     if steps.max() >= 2**16:
         notice(f"{name} is clipped: a 16-bit PNG ends at 256 px. predict.format=pfm keeps every value.")
@@ -66,6 +66,7 @@ def _as_png(name: str, disparity: Array) -> Array:
 
 
 def _pairs_in(files: Sequence[Path]) -> list[Pair]:
+    """Return the pairs that the command's files and folders mean."""
     if len(files) == 1 and files[0].is_dir():
         pairs = _data_set(files[0])
     elif len(files) % 2:
@@ -95,7 +96,7 @@ def _views(left: Path, right: Path) -> list[Pair]:
 
 
 def _data_set(root: Path) -> list[Pair]:
-    """Of KITTI, the testing pairs if they are there."""
+    """Return the pairs in a data set's folder. Of KITTI, those are the testing pairs if they are there."""
     tree = Tree.of(root)
     kitti = [row for folders in (KITTI_2015, KITTI_2012) for row in find_kitti(folders, tree)]
     rows = ([row for row in kitti if row["split"] == "test"] or kitti) + find_scenes(tree)

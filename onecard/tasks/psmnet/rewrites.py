@@ -22,10 +22,12 @@ STRIP_CELLS = 2**23  # 32 MiB of float32, enough to keep a GPU busy
 _DIAGONAL_CASES = 5  # x - d is -2, -1, 0, 1, or more. Further left, every tap meets zeros.
 
 
-@rewrite(DisparityRegression, "forward", "d2ebacecb845")
+@rewrite(DisparityRegression, "forward", "c78db55abd0d")
 def _in_strips(layer: DisparityRegression, logits: Tensor, height: int, width: int) -> Tensor:
-    """Trilinear resizing is separable. Once the height is enlarged the rows are independent, so each strip of them
-    is enlarged along the other two axes, reduced, and recomputed in backward.
+    """Regress a strip of rows at a time.
+
+    Trilinear resizing is separable. Once the height is enlarged the rows are independent, so each strip of them is
+    enlarged along the other two axes, reduced, and recomputed in backward.
     """
     tall = bilinear(at_least_fp32(logits).squeeze(1), (height, logits.shape[-1]), layer.align_corners)
     rows = tall.transpose(1, 2)  # [N, H, D/4, W/4]
@@ -39,7 +41,7 @@ def _in_strips(layer: DisparityRegression, logits: Tensor, height: int, width: i
     return torch.cat(results, dim=1).unsqueeze(1)
 
 
-@rewrite(VolumeEntry, "forward", "d7308984cbf1", bypassed=lambda entry: [entry[0], entry[0][0]])
+@rewrite(VolumeEntry, "forward", "0bd1250c1297", bypassed=lambda entry: [entry[0], entry[0][0]])
 def _without_the_volume(entry: Any, left: Tensor, right: Tensor, planes: int) -> Tensor:
     (convolution, *norm), *rest = entry
     x = convolved_volume(left, right, planes, convolution.weight)
@@ -49,7 +51,7 @@ def _without_the_volume(entry: Any, left: Tensor, right: Tensor, planes: int) ->
 
 
 def convolved_volume(left: Tensor, right: Tensor, planes: int, weight: Tensor) -> Tensor:
-    """`F.conv3d(cost_volume(left, right, planes), weight, padding=1)`, for a [O, 2C, 3, 3, 3] weight."""
+    """Return `F.conv3d(cost_volume(left, right, planes), weight, padding=1)`, for a [O, 2C, 3, 3, 3] weight."""
     width = left.shape[-1]
 
     def steps(start: int, stop: int, axes_after: int) -> Tensor:
@@ -87,7 +89,10 @@ def _table(features: Tensor, weight: Tensor, taps: Tensor, margin: int) -> Tenso
 
 
 def _look_up(table: Tensor, case: Tensor, column: Tensor) -> Tensor:
-    """Each cell's entry, [N, h, d * x, O]. In at least float32, since backward sums many cells by atomic adds."""
+    """Return each cell's entry, [N, h, d * x, O].
+
+    It is in at least float32, since backward sums many cells by atomic adds.
+    """
     return at_least_fp32(table).flatten(2, 3).index_select(2, (column * table.shape[3] + case).flatten())
 
 

@@ -44,7 +44,7 @@ def padded_size(size: Size) -> Size:
 
 
 def whole_views(left: Array, right: Array, resize: Resize) -> Sample:
-    """8-bit views of any size -> the network's inputs, and the sizes that `restore` needs."""
+    """Return the network's inputs for 8-bit views of any size, and the sizes that `restore` needs."""
     size = resized_size(left.shape[:2], resize)
     views = {
         name: torch.from_numpy(pad_top_right(normalise(resize_view(rgb, size)), padded_size(size)))

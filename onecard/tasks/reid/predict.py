@@ -78,7 +78,7 @@ class RankingPredictions(Task[ReIDConfig]):
 
 
 def _cell(shot: Shot) -> str:
-    """The same path, but never one that a spreadsheet would take for a formula."""
+    """Return a shot's path for a table, in a form that a spreadsheet does not take for a formula."""
     return f"./{shot.name}" if shot.name.lstrip().startswith(("=", "+", "-", "@")) else shot.name
 
 
@@ -91,6 +91,7 @@ def _verdict(query: Shot, found: Shot, camera_filter: bool) -> Verdict:
 
 
 def _search_in(files: Sequence[Path], data: PeopleData) -> tuple[list[Shot], list[Shot]]:
+    """Return the queries and the gallery that the command's files and folders mean."""
     reading = Reading(data.bits)
 
     def shots(given: Sequence[Path]) -> list[Shot]:

@@ -62,7 +62,7 @@ class RankingReview(Review[scoring.Record]):
 
     @cached_property
     def _ranks(self) -> dict[int, list[Array]]:
-        """For each query that has a match, where its matches come: by distance, and after the cascade if that is on."""
+        """Return the ranks of each query's matches, if it has any: by distance, and after the cascade if that is on."""
         queries = [index for index, (role, _) in enumerate(self.notes) if role.is_query]
         gallery = scoring.gallery_of(self.notes)
         if not (queries and gallery and scoring.are_finite(self.notes)):

@@ -107,6 +107,7 @@ class Candidates(Samples):
 
 
 def _preview(search: Search) -> list[Shot]:
+    """Return a few queries, and a few matches of each."""
     one_each = list({shot.identity: shot for shot in search.answerable()}.values())
     queries = one_each[:: max(1, len(one_each) // PREVIEW_QUERIES)][:PREVIEW_QUERIES]
     images = defaultdict(list)

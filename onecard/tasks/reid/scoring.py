@@ -25,7 +25,7 @@ _PICTURED = 8
 
 
 def verifier(head: VerificationHead) -> Verify:
-    """The head on the host, where the features are: ranking takes nothing from the card."""
+    """Return the head's `dissimilarity` on the host, where the features are. Ranking takes nothing from the card."""
     return copy.deepcopy(head).cpu().eval().dissimilarity
 
 
@@ -45,17 +45,18 @@ def are_finite(records: Sequence[Record]) -> bool:
 
 
 def gallery_of(records: Sequence[Record]) -> list[Record]:
-    """In the data set's order, which settles ties."""
+    """Return the gallery's records in the data set's order, which settles ties."""
     return sorted((record for record in records if record[0].in_gallery), key=lambda record: record[0].place)
 
 
 def stacked(records: Sequence[Record]) -> tuple[Tensor, Labels]:
+    """Return the records' features and their labels."""
     labels = Labels(np.array([role.identity for role, _ in records]), np.array([role.view for role, _ in records]))
     return torch.from_numpy(np.stack([features for _, features in records])), labels
 
 
 def ranking_picture(samples: Any, records: Sequence[Record]) -> Pictures:
-    """A few queries, each with its nearest images in the whole gallery, as the first stage's metrics see them."""
+    """Draw a few queries, each with its nearest images in the whole gallery, as the first stage's metrics see them."""
     if not are_finite(records):
         return {}
     rows = ranked_rows(samples, records, [record for record in records if record[0].is_query][:PREVIEW_QUERIES])
@@ -63,7 +64,7 @@ def ranking_picture(samples: Any, records: Sequence[Record]) -> Pictures:
     return {"ranking": captioned(grid(rows, columns=1), caption)}
 
 
-def ranked_rows(samples: Candidates, records: Sequence[Record], queries: Sequence[Record]) -> list[Array]:
+def ranked_rows(candidates: Candidates, records: Sequence[Record], queries: Sequence[Record]) -> list[Array]:
     """Return a picture of each query beside its nearest gallery images."""
     shots = {role.place: shot for role, shot in zip(candidates.roles, candidates.shots, strict=True)}
     gallery, rows = gallery_of(records), []

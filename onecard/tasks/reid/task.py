@@ -88,7 +88,7 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
         return with_normalisation(SiameseNet(model.backbone, size=self.config.data.size), model.normalisation)
 
     def siamese(self, model: nn.Module) -> SiameseNet:
-        """The part of the model that ranks."""
+        """Return the part of the model that ranks."""
         return cast(SiameseNet, model)
 
     def initialise(self, model: nn.Module) -> None:
@@ -231,7 +231,10 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
 
     @cached_property
     def best(self) -> Best:  # type: ignore[override]
-        """A score on identities that are trained on says little about which weights are best. Then it is the latest."""
+        """Return what picks best.pt.
+
+        A score on identities that are trained on says little about which weights are best, so then the latest are.
+        """
         config = self.config
         has_a_choice = config.data.release in ("", "source") and config.optim.schedule != "rollback"
         if has_a_choice and config.data.folder.is_dir() and not self.people.val:

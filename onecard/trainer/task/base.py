@@ -124,7 +124,7 @@ class Task(WeightHooks, TrainingHooks, ResultHooks, CatalogueHooks, ABC, Generic
         return {name: at_least_fp32(each) for name, each in terms.items()}
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A `joined_loss` restates `loss`, so a class that changes `loss` or `updates` does not inherit it."""
+        """Take `joined_loss` from a subclass that changes `loss` or `updates`, since it restates the old `loss`."""
         super().__init_subclass__(**options)
         for base in cls.__bases__:
             if issubclass(base, Task) and base.joined_loss is not Task.joined_loss:

@@ -75,5 +75,5 @@ class Items(Samples):
 
 
 def _key(path: Any) -> str:
-    """`0` for a tuple's first field, and `image` or `boxes.0` in a dict."""
+    """Return a field's name: `0` for a tuple's first, and `image` or `boxes.0` in a dict."""
     return ".".join(keystr((each,)).strip("[]'.") for each in path) or "0"

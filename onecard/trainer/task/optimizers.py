@@ -24,7 +24,10 @@ def build_optimizer(
 
 
 def _suit_the_fused_kernel(optimizer: optim.Optimizer, *_: Any) -> None:
-    """It walks a parameter, its gradient and its state as flat memory, and a checkpoint may be in another layout."""
+    """Give each gradient and state the layout of its parameter.
+
+    The fused kernel walks them all as flat memory, and a checkpoint may be in another layout.
+    """
     for group in optimizer.param_groups:
         for parameter in (each for each in group["params"] if each.grad is not None):
             state = optimizer.state[parameter]
@@ -42,5 +45,8 @@ def _laid_out_as(parameter: Tensor, tensor: Tensor) -> Tensor:
 
 
 def _stay_fused(optimizer: optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint names the kernels that it was trained with, which says nothing about what is computed."""
+    """Keep the fused kernel when loading a state that was trained with another.
+
+    The kernel does not change what is computed.
+    """
     return state | {"param_groups": [group | {"fused": True, "foreach": None} for group in state["param_groups"]]}

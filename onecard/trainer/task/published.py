@@ -67,7 +67,7 @@ class Benchmark:
 
 
 def _typed(value: object) -> str:
-    """As on the command line."""
+    """Return a value as it is typed on the command line."""
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value).replace(", ", ",")
 
 

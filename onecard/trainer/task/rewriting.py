@@ -115,7 +115,7 @@ def is_repeatable(network: nn.Module) -> bool:
 
 
 def _code_of(kind: type, method: str) -> Iterator[Any]:
-    """The source of a method and of the functions and methods that it names, and the constants; but none of torch's."""
+    """Yield the source of a method, and the functions, methods and constants that it names, except torch's."""
     waiting, seen = [getattr(kind, method)], set()
     # This runs at every call of the layer, for which `inspect.getattr_static` is too slow.
     attributes = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
@@ -132,7 +132,7 @@ def _code_of(kind: type, method: str) -> Iterator[Any]:
 
 @cache
 def _parsed(code: CodeType) -> tuple[str, list[str]]:
-    """Without comments and layout; and the names in it."""
+    """Return a function's source without comments and layout, and the names in it."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     names = {getattr(node, "id", None) or getattr(node, "attr", "") for node in ast.walk(tree)}
     return ast.unparse(tree), sorted(name for name in names if not name.startswith("__"))
