@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -55,7 +54,7 @@ def stacked(records: Sequence[Record]) -> tuple[Tensor, Labels]:
     return torch.from_numpy(np.stack([features for _, features in records])), labels
 
 
-def ranking_picture(samples: Any, records: Sequence[Record]) -> Pictures:
+def ranking_picture(samples: Candidates, records: Sequence[Record]) -> Pictures:
     """Draw a few queries, each with its nearest images in the whole gallery, as the first stage's metrics see them."""
     if not are_finite(records):
         return {}

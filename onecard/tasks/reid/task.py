@@ -50,7 +50,7 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = RankingReview
-    split_pictures = staticmethod(scoring.ranking_picture)
+    split_pictures = staticmethod(scoring.ranking_picture)  # type: ignore[assignment]
     reviewed_methods = ("eval_set", "score")
     data_methods = ("people", "search")
     table_splits = ("train", "val", "test", "query", "gallery")
