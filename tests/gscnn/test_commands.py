@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import onecard
 from onecard.data.images import normalise, read_rgb, resize_image
+from onecard.data.seeds import Seeds
 from onecard.data.segmentation.classes import CITYSCAPES
 from onecard.data.segmentation.streets import Street
 from onecard.messages import UserError
@@ -156,7 +157,7 @@ def test_scales_and_flips_average_probabilities_and_results_return_to_full_size(
                 logits, edge = small_network(torch.from_numpy(normalise(resize_image(photo, size)))[None].flip(axes))
                 probabilities += resized(logits, (32, 48)).softmax(1).flip(axes)
                 edges += resized(edge, (32, 48)).flip(axes) / 4
-        ours = task.infer(small_network, task.collate([task.eval_set("val").sample(0, None)]))
+        ours = task.infer(small_network, task.collate([task.eval_set("val").sample(0, Seeds(0))]))
     assert len(ours[0].unique()) > 1
     assert torch.equal(ours[0].long(), resized(probabilities, (64, 96)).argmax(1))
     torch.testing.assert_close(ours[1], resized(edges, (64, 96))[0])
