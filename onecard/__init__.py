@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from onecard.predictor import Predictor
     from onecard.step.backward import Backward
     from onecard.step.wrapping import explain, report, unwrap, wrap
-    from onecard.trainer.task.base import Task
+    from onecard.trainer.task import Task
 
 __all__ = ["Backward", "Predictor", "Task", "Trick", "UserError", "explain", "load_model", "report", "unwrap", "wrap"]
 __version__ = "0.1.0"

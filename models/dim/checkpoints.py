@@ -1,21 +1,21 @@
 """What a matting network starts from: VGG-16, the previous stage, or somebody's file."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from onecard.messages import UserError, log, notice
 from onecard.models.dim.vgg import from_vgg
 from onecard.models.loading import load_into, split_by_prefix, with_new_parts
 from onecard.models.pretrained import backbone_weights
-from onecard.models.weights import Weights, read_weights
+from onecard.models.weights import StateDict, Weights, read_weights
 
 BACKBONES = {"default": "vgg16_bn.tv_in1k", "mmagic": "vgg16.tv_in1k"}
 REFINER = "refiner."
 
 
 def start_from_vgg(model: nn.Module, variant: str, pretrained: bool | str) -> None:
+    """Load the VGG-16 weights that `model.pretrained` asks for into the encoder."""
     if vgg := backbone_weights(BACKBONES[variant], pretrained):
         try:
             encoder = from_vgg(model, vgg.tensors)
@@ -28,7 +28,7 @@ def start_from_vgg(model: nn.Module, variant: str, pretrained: bool | str) -> No
 
 
 def start_from_last_stage(model: nn.Module, stage: int, is_sample: bool) -> bool:
-    """Without `weights=`, stages 2 and 3 look in the folder that the previous preset writes by default."""
+    """Load the best.pt of the previous stage's preset, from its default folder. Return whether there was one."""
     preset = f"dim_stage{stage - 1}_1gpu"
     run = Path("runs", preset + "_sample" * is_sample)
     if (run / "best.pt").is_file():
@@ -43,8 +43,8 @@ def start_from_last_stage(model: nn.Module, stage: int, is_sample: bool) -> bool
     return False
 
 
-def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) -> Mapping[str, Tensor]:
-    """A file's tensors, with a refiner added or left out as the stage needs."""
+def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) -> StateDict:
+    """Return a file's tensors, with a refiner added or left out as the stage needs."""
     refiner, backbone = split_by_prefix(weights.tensors, REFINER)
     if stage == 1:
         if refiner:
@@ -52,4 +52,4 @@ def for_stage(model: nn.Module, weights: Weights, stage: int, training: bool) ->
         return backbone
     if not refiner and not training:
         raise UserError(f"{weights.path} has no refiner, which model.stage={stage} needs. Set model.stage=1.")
-    return with_new_parts(model, weights, (REFINER,))
+    return with_new_parts(model, weights.tensors, weights.path, REFINER)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from onecard.models import at_least_fp32, block
 from onecard.models.dim.pooling import SMALLEST_SIDE, Pool, Switches, Unpool
 from onecard.models.dim.vgg import VGG16
-from onecard.models.marks import block
-from onecard.models.numerics import at_least_fp32
 
 
 def _conv(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
@@ -20,7 +19,7 @@ def _conv(inputs: int, outputs: int, kernel: int) -> nn.Conv2d:
 
 
 def _layer(channels: tuple[int, ...]) -> nn.Sequential:
-    """One of VGG-16's five groups. It returns what its pool returns."""
+    """Build one of VGG-16's five groups of layers. Its output is that of its pool."""
     pairs = [(_conv(inputs, outputs, 3), nn.ReLU(inplace=True)) for inputs, outputs in pairwise(channels)]
     return block(nn.Sequential(*(module for pair in pairs for module in pair), Pool()))
 
@@ -94,7 +93,7 @@ class ThreeStageNetwork(nn.Module):
         self.refiner = block(Refiner()) if refiner else None
 
     def forward(self, x: Tensor, every_stage: bool = False) -> Tensor | list[Tensor]:
-        """With `every_stage`, a list: the backbone's alpha, then the refined one if there is a refiner."""
+        """Return alpha. With `every_stage`, return a list: the backbone's alpha, then the refiner's if there is one."""
         height, width = x.shape[2:]
         if not self.training:
             x = F.pad(x, (0, -width % SMALLEST_SIDE, 0, -height % SMALLEST_SIDE), mode="reflect")

@@ -12,7 +12,7 @@ MOST_DETECTIONS = 50
 class Detector(nn.Module):
     """`weights` is torchvision's state dict, or None for random weights."""
 
-    def __init__(self, weights: Mapping[str, Tensor] | None, short_side: int = 800) -> None:
+    def __init__(self, weights: Mapping[str, Tensor] | None, short_side: int) -> None:
         from torchvision.models.detection import maskrcnn_resnet50_fpn  # slow to import
 
         super().__init__()
@@ -44,7 +44,7 @@ class Detector(nn.Module):
 
 
 def coco_weights() -> Mapping[str, Tensor]:
-    """Downloaded once, into torch's cache."""
+    """Return Mask R-CNN's COCO weights. They are downloaded once, into torch's cache."""
     from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 
     return MaskRCNN_ResNet50_FPN_Weights.COCO_V1.get_state_dict(progress=True, check_hash=True, weights_only=True)

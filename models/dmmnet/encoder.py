@@ -6,12 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onecard.models import CountedBatchNorm2d, at_least_fp32, block
 from onecard.models.backbones import renormaliser
-from onecard.models.marks import block
-from onecard.models.norm import CountedBatchNorm2d
-from onecard.models.numerics import at_least_fp32
 
-BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 SKIP_WIDTHS = {2: 32, 3: 64, 4: 128, 5: 128}  # by level, whose stride is 2 ** level
 MATCHING_WIDTH = 128
 
@@ -50,7 +47,7 @@ class Encoder(nn.Module):
 
 
 def box_features(matching: Sequence[Tensor], boxes: Sequence[Tensor]) -> list[Tensor]:
-    """For each image, its [P, 4] boxes as (x0, y0, x1, y1) -> [P, 512]."""
+    """Return [P, 512] features for each image's [P, 4] boxes, which are (x0, y0, x1, y1)."""
     from torchvision.ops import roi_align  # as slow to import
 
     rois = torch.cat([nn.functional.pad(each, (1, 0), value=image) for image, each in enumerate(boxes)])

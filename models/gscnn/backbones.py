@@ -10,13 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from onecard.models.backbones import Features, units
+from onecard.models import block
+from onecard.models.backbones import RESNETS, Features, units
 from onecard.models.gscnn.layers import Norm, conv
-from onecard.models.marks import block
 
 WIDER_RESNET = "wider_resnet38"
 SHAPE_WIDTH = 64
-RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
 
 # A chain of named stages, and the widths of the five whose outputs are read. These taps feed, in order: the shape
@@ -25,7 +24,7 @@ Backbone = tuple[dict[str, nn.Module], dict[str, int]]
 
 
 def build_backbone(name: str, norm: Norm, dropout: Sequence[float]) -> Backbone:
-    """`name` may end in the tag of a set of timm's weights, as in resnet50.a1_in1k."""
+    """Build the regular stream. `name` may end in the tag of a set of timm's weights, as in resnet50.a1_in1k."""
     if name == WIDER_RESNET:
         return _wider_resnet38(norm, dropout)
     if name.partition(".")[0] in RESNETS:

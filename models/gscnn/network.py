@@ -5,14 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from onecard.models import BiasedBatchNorm2d, at_least_fp32, bilinear, block
 from onecard.models.backbones import renormaliser
 from onecard.models.gscnn.backbones import WIDER_RESNET, build_backbone
 from onecard.models.gscnn.canny import CannyMode, canny_map
-from onecard.models.gscnn.decoder import CONTEXT, FINE, Decoder
-from onecard.models.gscnn.layers import ASPP, BasicBlock, GatedConv, Norm, conv, enlarge
-from onecard.models.marks import block
-from onecard.models.norm import BiasedBatchNorm2d
-from onecard.models.numerics import at_least_fp32, bilinear
+from onecard.models.gscnn.layers import ASPP, CONTEXT, FINE, BasicBlock, Decoder, GatedConv, Norm, conv, enlarge
 
 CLASSIFIER = "final_seg.6."  # the only weights that depend on the number of classes
 
@@ -73,7 +70,7 @@ class GatedSCNN(nn.Module):
         return logits, edge_logits if as_logits else edge_logits.sigmoid()
 
     def encode(self, image: Tensor, canny: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """All that comes before the decoder, so that the streams' wide maps are freed before it runs.
+        """Run all that comes before the decoder, so that the streams' wide maps are freed before it runs.
 
         The two streams advance side by side. The shape stream makes many bytes for little arithmetic, so what it
         keeps for backward can be offloaded while the regular stream computes.
@@ -91,7 +88,7 @@ class GatedSCNN(nn.Module):
         return fine, self.bot_aspp(self.aspp(last, boundaries)), edge_logits
 
     def regular_stream(self, x: Tensor) -> Iterator[Tensor]:
-        """The backbone's five taps, each computed when it is asked for."""
+        """Yield the backbone's five taps, each computed when it is asked for."""
         x = self.renormalise(x)
         for name in self.stages:
             x = self.get_submodule(name)(x)

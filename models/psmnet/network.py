@@ -4,8 +4,7 @@ import math
 
 from torch import Tensor, nn
 
-from onecard.models.marks import block
-from onecard.models.numerics import at_least_fp32
+from onecard.models import at_least_fp32, block
 from onecard.models.psmnet.aggregation import Hourglass, Residual3d, VolumeEntry, head
 from onecard.models.psmnet.features import LARGEST_POOL, FeatureExtraction
 from onecard.models.psmnet.regression import DisparityRegression
@@ -40,15 +39,12 @@ class PSMNet(nn.Module):
                 nn.init.normal_(module.weight, std=math.sqrt(2 / (math.prod(module.kernel_size) * module.out_channels)))
 
     def add_aggregation(self) -> None:
+        """Add the layers that `aggregate` runs."""
         raise NotImplementedError
 
     def aggregate(self, cost: Tensor) -> list[Tensor]:
-        """A volume of 32 channels -> each head's logits, [N, 1, D/4, H/4, W/4]."""
+        """Return each head's logits, [N, 1, D/4, H/4, W/4], from a volume of 32 channels."""
         raise NotImplementedError
-
-    def match(self, left: Tensor, right: Tensor) -> list[Tensor]:
-        """Both views' features -> each head's logits."""
-        return self.aggregate(self.dres1(self.dres0(left, right, self.max_disparity // 4)))
 
     def forward(self, left: Tensor, right: Tensor) -> Tensor | list[Tensor]:
         """Two normalised [N, 3, H, W] views -> the left view's disparity, [N, 1, H, W].
@@ -63,7 +59,7 @@ class PSMNet(nn.Module):
             )
         # Two calls, so that BatchNorm sees the left and the right views apart.
         features = self.feature_extraction(left), self.feature_extraction(right)
-        logits = self.match(*features)
+        logits = self.aggregate(self.dres1(self.dres0(*features, self.max_disparity // 4)))
         if self.training:
             return [self.regression(each, height, width) for each in logits]
         return self.regression(logits[-1], height, width) * self.disparity_scale

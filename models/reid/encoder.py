@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onecard.models import backbones
-from onecard.models.marks import block
-from onecard.models.numerics import at_least_fp32
+from onecard.models import at_least_fp32, backbones, block
 
 
 class Encoder(nn.Module):
@@ -37,7 +35,10 @@ class Encoder(nn.Module):
 
 
 def _open_if_downsampling(unit: Any) -> None:
-    """timm starts every residual branch at zero, which leaves a strided shortcut blind to three pixels in four."""
+    """Give a downsampling block's BatchNorm layers PyTorch's own initial weights.
+
+    timm starts every residual branch at zero, which leaves a strided shortcut blind to three pixels in four.
+    """
     if getattr(unit, "downsample", None) is not None:
         for layer in unit.modules():
             if isinstance(layer, nn.BatchNorm2d):

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -12,7 +12,7 @@ from onecard.bench.networks import Network, outputs_in
 from onecard.capture.modes import recording
 from onecard.capture.placeholder import running_session
 from onecard.config.layers import Layers
-from onecard.config.schema import Config, ModelConfig
+from onecard.config.schema import Config, ModelConfig, default
 from onecard.config.typed import parse_overrides, settings_of
 from onecard.device.cards import card_for
 from onecard.device.precision import Precision
@@ -24,8 +24,7 @@ from onecard.step.replicas import by_replica
 from onecard.trainer.plan import RunPlan
 from onecard.trainer.planning import RunPlanner, budget_for
 from onecard.trainer.setup import Setup, prepare
-from onecard.trainer.task.base import Sample, Task
-from onecard.trainer.task.types import Inputs, Totals
+from onecard.trainer.task import Inputs, Sample, Task, Totals
 from onecard.trainer.workload import workload_of
 from onecard.trainer.world import World
 
@@ -38,14 +37,14 @@ class NetworkModel(ModelConfig):
     """The network's name, and one sample's shapes."""
 
     spec: str = ""
-    inputs: list[list[int]] = field(default_factory=list)  # one sample's shapes
+    inputs: list[list[int]] = default([])  # one sample's shapes
 
 
 @dataclass
 class NetworkConfig(Config):
     """The config that `--model` and `--input` stand for."""
 
-    model: NetworkModel = field(default_factory=NetworkModel)
+    model: NetworkModel = default(NetworkModel())
 
 
 class NetworkTask(Task[NetworkConfig]):

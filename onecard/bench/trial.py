@@ -12,7 +12,7 @@ from onecard.step.buffers import norm_layers
 from onecard.trainer.batches import cutter_for, make_batch, smallest_replica
 from onecard.trainer.replicas import spans_replicas
 from onecard.trainer.setup import Setup
-from onecard.trainer.task.base import Task
+from onecard.trainer.task import Task
 from onecard.trainer.task.types import Batch, map_tensors
 from onecard.trainer.world import World
 

@@ -18,7 +18,7 @@ from onecard.trainer.dropout import KeyedDropout, seeded
 from onecard.trainer.recipe import updates_of
 from onecard.trainer.replicas import spans_replicas
 from onecard.trainer.step import enter_training
-from onecard.trainer.task.base import Task
+from onecard.trainer.task import Task
 from onecard.trainer.task.types import Batch, Loss, Replica, Totals, freeze_other_params, merged
 
 

@@ -14,7 +14,7 @@ from onecard.messages import UserError, log, user_path
 from onecard.trainer.data_checks import faults_in, problems_in, require_unpacked
 from onecard.trainer.run_folder import LAST, TABLE, output_folder, write_table
 from onecard.trainer.setup import prepare
-from onecard.trainer.task.base import Task
+from onecard.trainer.task import Task
 
 _ON_THE_SHEET = 12
 _SHEET_WIDTH = 1800

@@ -20,8 +20,7 @@ from onecard.trainer.evaluation import Evaluator, evaluator_for
 from onecard.trainer.health import score_warnings
 from onecard.trainer.run_folder import BEST, LAST, output_folder
 from onecard.trainer.setup import Setup, prepare
-from onecard.trainer.task.base import Task
-from onecard.trainer.task.review import Review
+from onecard.trainer.task import Review, Task
 from onecard.trainer.verdict import verdict_on
 from onecard.trainer.world import World
 

@@ -16,7 +16,7 @@ from onecard.trainer.device import open_device, planned_precision
 from onecard.trainer.plan import RunPlan
 from onecard.trainer.planning import plan_run
 from onecard.trainer.setup import Setup
-from onecard.trainer.task.base import Task
+from onecard.trainer.task import Task
 from onecard.trainer.task.types import tensors_in
 from onecard.trainer.workload import length_of
 

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field, is_dataclass
 from enum import Enum
 from math import inf, prod
@@ -31,9 +32,14 @@ class Kind(Enum):
     FREE = "it changes no step and no score"
 
 
-def key_of(kind: Kind, default: Any = None) -> Any:
+def default(value: Any) -> Any:
+    """Declare the default of a list or a section. Each config gets its own copy."""
+    return field(default_factory=lambda: deepcopy(value))
+
+
+def key_of(kind: Kind, value: Any = None) -> Any:
     """Return a dataclass field of this kind. A section's kind holds for its keys, and a key's in all subclasses."""
-    made = {"default_factory" if callable(default) else "default": default}
+    made = {"default_factory" if callable(value) else "default": value}
     return field(metadata={"kind": kind}, **made)
 
 
@@ -130,7 +136,7 @@ class DataConfig(Section):
 
     name: str = SAMPLE
     root: str | None = key_of(Kind.FREE)
-    crop: Annotated[list[int], Rule(is_size, _SIZE)] = field(default_factory=lambda: [256, 256])
+    crop: Annotated[list[int], Rule(is_size, _SIZE)] = default([256, 256])
     resize: Annotated[int | float | list[int] | None, _RESIZE] = None
     workers: Whole = key_of(Kind.FREE, 2)
     val_fraction: Fraction | None = None
@@ -204,12 +210,12 @@ class OptimConfig(Section):
 
     name: Literal["adam", "adamw", "sgd"] = "adam"
     lr: Factor = 1e-3
-    betas: TwoFractions = field(default_factory=lambda: [0.9, 0.999])
+    betas: TwoFractions = default([0.9, 0.999])
     momentum: Fraction = 0.9
     weight_decay: Weight = 0.0
     clip_value: Positive | None = None
     schedule: Schedule = "step"
-    milestones: list[int] = field(default_factory=list)
+    milestones: list[int] = default([])
     gamma: Positive = 0.1
     patience: Count = 10
     warmup_steps: Whole = 0
@@ -253,11 +259,11 @@ class Config:
 
     task: str = ""
     base: str | None = key_of(Kind.FREE)
-    model: ModelConfig = field(default_factory=ModelConfig)
-    data: DataConfig = field(default_factory=DataConfig)
-    batch: BatchConfig = field(default_factory=BatchConfig)
-    optim: OptimConfig = field(default_factory=OptimConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
+    model: ModelConfig = default(ModelConfig())
+    data: DataConfig = default(DataConfig())
+    batch: BatchConfig = default(BatchConfig())
+    optim: OptimConfig = default(OptimConfig())
+    train: TrainConfig = default(TrainConfig())
     memory: MemoryConfig = key_of(Kind.FREE, MemoryConfig)
     weights: str | None = key_of(Kind.FREE)
     out: str | None = key_of(Kind.FREE)

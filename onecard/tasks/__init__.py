@@ -1,1 +1,1 @@
-"""The built-in families. `task: name` in a config means `TASK` in `onecard.tasks.name`."""
+"""The built-in families. `task: name` in a config means `TASK` in `onecard.tasks.name.task`."""

@@ -17,7 +17,7 @@ from onecard.step.driver import Driver
 from onecard.step.settings import MemoryConfig
 from onecard.trainer.loading import load_groups
 from onecard.trainer.replicas import Cutter
-from onecard.trainer.task.base import Task
+from onecard.trainer.task import Task
 from onecard.trainer.task.samples import Limited
 from onecard.trainer.task.types import Batch, Inputs, Replica
 from onecard.trainer.world import World

@@ -17,7 +17,7 @@ from onecard.data.files import written_atomically
 from onecard.messages import UserError, notice, user_path
 from onecard.models.weights import CHECKPOINT_FORMAT, DamagedFile, is_checkpoint, load_file
 from onecard.trainer.run_folder import BEST, LAST, PREVIOUS
-from onecard.trainer.task.base import Samples, Task
+from onecard.trainer.task import Samples, Task
 from onecard.trainer.task.types import State, map_tensors
 
 _DATA_FACTS = ("train_samples", "val_samples", "names_digest")

@@ -12,7 +12,7 @@ from onecard.data.files import spread
 from onecard.messages import UserError, notice
 from onecard.trainer.evaluation import EVALUATION_SEEDS
 from onecard.trainer.progress import counted
-from onecard.trainer.task.base import Samples, Task
+from onecard.trainer.task import Samples, Task
 
 
 def require_unpacked(task: Task[Any]) -> None:

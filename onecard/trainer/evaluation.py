@@ -24,8 +24,7 @@ from onecard.trainer.loading import load_groups
 from onecard.trainer.progress import counted
 from onecard.trainer.setup import Setup
 from onecard.trainer.step import Step
-from onecard.trainer.task.base import Samples, Task
-from onecard.trainer.task.review import Review
+from onecard.trainer.task import Review, Samples, Task
 from onecard.trainer.task.types import Inputs, map_tensors
 from onecard.trainer.world import SINGLE_PROCESS, World
 

@@ -9,8 +9,7 @@ import numpy as np
 from onecard.messages import notice, some
 from onecard.trainer.logbook import read_log
 from onecard.trainer.run_state import RunState
-from onecard.trainer.task.base import Task
-from onecard.trainer.task.review import Review
+from onecard.trainer.task import Review, Task
 
 FIRST_CHECK = 100  # steps after the warm-up; before that, a healthy run may show any of these signs
 _RARE_CLASSES_SHARE, _RARE_CLASSES_STEPS = 0.25, 2000  # rare classes are learnt late: after either

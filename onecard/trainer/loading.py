@@ -12,7 +12,7 @@ from onecard.data.seeds import Seeds, seeded_generators
 from onecard.device.budgets import pinned_if_possible
 from onecard.messages import UserError
 from onecard.trainer.signals import leave_quietly, leave_workers_to_the_loader
-from onecard.trainer.task.base import Sample, Samples
+from onecard.trainer.task import Sample, Samples
 from onecard.trainer.task.types import Inputs, map_tensors
 
 Job = tuple[Sequence[int], Seeds]  # the indices of a group, and the seeds of their epoch

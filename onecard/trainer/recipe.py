@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from onecard._torch import NormBase
 from onecard.messages import UserError
 from onecard.trainer.buffers import copy_to_host
-from onecard.trainer.task.base import Task
-from onecard.trainer.task.types import Update
+from onecard.trainer.task import Task, Update
 
 _NORMS = NormBase | nn.GroupNorm | nn.LayerNorm | nn.RMSNorm
 

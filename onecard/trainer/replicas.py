@@ -7,7 +7,7 @@ from typing import Any
 from onecard.config.schema import BatchConfig
 from onecard.messages import UserError, notice
 from onecard.trainer.runners import GlobalNorm
-from onecard.trainer.task.base import Task
+from onecard.trainer.task import Task
 from onecard.trainer.task.types import Joined
 
 

@@ -20,7 +20,7 @@ from onecard.step.layout import lay_out
 from onecard.trainer.buffers import load_buffers, remember_buffers
 from onecard.trainer.recipe import freeze_backbone
 from onecard.trainer.run_folder import kept_table
-from onecard.trainer.task.base import Task
+from onecard.trainer.task import Task
 from onecard.trainer.task.datasets import seeded_setup
 from onecard.trainer.task.finding import families, find_task, is_kind_of
 from onecard.trainer.task.types import State

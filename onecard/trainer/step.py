@@ -24,7 +24,7 @@ from onecard.trainer.replicas import global_norm_of
 from onecard.trainer.runners import Runner
 from onecard.trainer.savings import Savings
 from onecard.trainer.signals import abandonable
-from onecard.trainer.task.base import Task
+from onecard.trainer.task import Task
 from onecard.trainer.task.types import Batch, State, Totals, Update, freeze_other_params, map_tensors
 from onecard.trainer.world import World
 

@@ -15,8 +15,7 @@ from onecard.trainer.evaluation import Evaluator
 from onecard.trainer.logbook import Logbook
 from onecard.trainer.progress import metrics_in_words
 from onecard.trainer.recipe import Average
-from onecard.trainer.task.base import Samples, Task
-from onecard.trainer.task.review import Review
+from onecard.trainer.task import Review, Samples, Task
 
 _SEARCHED = 256  # samples, for one that spoils a mean
 _OTHER_WEIGHTS = 8  # random ones that are tried before a score is blamed on the data

@@ -11,8 +11,7 @@ from onecard.data.archives.unpacking import unfinished
 from onecard.messages import UserError, log
 from onecard.trainer.checkpoint import read_facts
 from onecard.trainer.logbook import read_log
-from onecard.trainer.task.base import Samples, Task
-from onecard.trainer.task.published import Benchmark, Figures
+from onecard.trainer.task import Benchmark, Figures, Samples, Task
 
 # A subclass that replaces one of these may no longer score as the paper does.
 _SCORING_METHODS = ("eval_set", "collate", "infer", "outputs", "score", "summarise")

@@ -23,7 +23,7 @@ from onecard.trainer.replicas import global_norm_of
 from onecard.trainer.runners import GlobalNorm, Runner, runs_ahead
 from onecard.trainer.setup import Setup
 from onecard.trainer.step import enter_training
-from onecard.trainer.task.base import Task
+from onecard.trainer.task import Task
 from onecard.trainer.task.types import Inputs, Replica, Update, freeze_other_params, tensors_in
 from onecard.trainer.world import World
 

@@ -1,27 +1,24 @@
 """Deep Image Matting as a task."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.config.files import Settings
 from onecard.data.files import IMAGE_SUFFIXES
-from onecard.data.images import Array, ImageFile, denormalise, read_rgb, require_same_size, turned_like
+from onecard.data.images import denormalise
 from onecard.data.matting import metrics
 from onecard.data.matting.catalogue import DATA_SETS
 from onecard.data.matting.composed import find_composed
 from onecard.data.matting.plain import MOST_SCORED_BACKGROUNDS
 from onecard.data.matting.sample import furballs
 from onecard.data.matting.scene import Files, Scene
-from onecard.data.matting.trimaps import UNKNOWN, with_known
+from onecard.data.matting.trimaps import UNKNOWN
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.splits import ByPosition, HoldOut
 from onecard.data.table import UNUSED, Table
@@ -31,26 +28,38 @@ from onecard.models.dim.checkpoints import for_stage, start_from_last_stage, sta
 from onecard.models.dim.default import DefaultNetwork
 from onecard.models.dim.loss import alpha_loss, compositional_loss, default_loss
 from onecard.models.dim.mmagic import ThreeStageNetwork
-from onecard.models.weights import Weights
 from onecard.tasks.dim.config import DIMConfig
-from onecard.tasks.dim.predict import as_rgb, panels, predict_mattes, read_guide
+from onecard.tasks.dim.predict import MattingPredictions, as_rgb, panels
 from onecard.tasks.dim.published import BENCHMARKS
 from onecard.tasks.dim.review import MattingReview
 from onecard.tasks.dim.rewrites import REWRITES
 from onecard.tasks.dim.samples import (
-    MatteCrops,
     MatteSource,
-    ValidationCrops,
-    WholeMattes,
+    final_matte,
     input_size,
     restore,
+    training_crop,
     training_sample,
-    whole_image,
+    validation_crop,
+    whole_matte,
 )
-from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.deployment import OnnxSignature
-from onecard.trainer.task.optimizers import build_optimizer
-from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
+from onecard.trainer.task import (
+    Best,
+    Inputs,
+    Listed,
+    OnnxSignature,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    StateDict,
+    Task,
+    Terms,
+    Totals,
+    Update,
+    Weights,
+    build_optimizer,
+)
 
 HELD_OUT_PAIRS = 0.2  # of a benchmark's training pairs, in the default recipe
 
@@ -61,7 +70,7 @@ class Record(NamedTuple):
     pixels: int
 
 
-class DIMTask(Task[DIMConfig]):
+class DIMTask(MattingPredictions, Task[DIMConfig]):
     schema = DIMConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
@@ -73,7 +82,7 @@ class DIMTask(Task[DIMConfig]):
     truth_column = "alpha"
     test_can_validate = True
     loss_adds_over_samples = True
-    images_in_a_prediction = 2
+    backbone_names = r"down\d|backbone\.encoder\.layer\d"  # VGG-16
     weight_keys = ("model.variant",)
     verify_settings: ClassVar[Settings] = {"data.crop": [32, 48], "batch.size": 7, "batch.replicas": 2}
     sample_settings: ClassVar[Settings] = {
@@ -108,12 +117,16 @@ class DIMTask(Task[DIMConfig]):
             return {"model.variant": "mmagic"}
         return {"model.variant": "default"} if any("down1." in key for key in weights.tensors) else {}
 
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> StateDict:
         return for_stage(model, weights, self.config.model.stage, training)
 
     @cached_property
     def hold_out(self) -> HoldOut:
-        """A benchmark of composites validates on a share of its fixed list of pairs, or with none on its test set."""
+        """Return what draws a validation split.
+
+        A benchmark of composites validates on a share of its fixed list of pairs. With no share, it validates on its
+        test set.
+        """
         data = self.config.data
         if self.data_sets[data.name].find is not find_composed:
             return super().hold_out
@@ -123,10 +136,11 @@ class DIMTask(Task[DIMConfig]):
 
     @property
     def holds_out_pairs(self) -> bool:
+        """Return whether validation has the foregrounds of training, on other backgrounds."""
         return self.data_sets[self.config.data.name].find is find_composed and bool(self.hold_out.fraction)
 
     def lacks(self, row: Row) -> list[str]:
-        """A foreground's own transparency may be its matte."""
+        """Return the column that a row lacks, if any. A foreground's own transparency may be its matte."""
         return [column for column in ["alpha" if "image" in row else "bg"] if column not in row]
 
     def keep_twins_apart(self, table: Table) -> None:
@@ -134,15 +148,18 @@ class DIMTask(Task[DIMConfig]):
             super().keep_twins_apart(table)
 
     def draw_validation(self, table: Table) -> None:
+        """Draw validation, and keep only the first few backgrounds of each foreground in it."""
         trained = table.of("train")
         super().draw_validation(table)
         uses = Counter[str]()
-        for row in (row for row in trained if row["split"] == "val"):
-            uses[row["group"]] += 1
-            row["split"] = "val" if uses[row["group"]] <= MOST_SCORED_BACKGROUNDS or self.config.data.table else UNUSED
+        for row in trained:
+            if row["split"] == "val" and not self.config.data.table:
+                uses[row["group"]] += 1
+                if uses[row["group"]] > MOST_SCORED_BACKGROUNDS:
+                    row["split"] = UNUSED
 
     def strays(self) -> list[str]:
-        """A folder of backgrounds may hold more than are needed."""
+        """Return the stray files, except spare backgrounds: their folder may hold more than are needed."""
         folders = {folder_of(row["bg"]) for row in self.table.rows if "bg" in row}
         return [
             file for file in super().strays() if folder_of(file) not in folders or suffix_of(file) not in IMAGE_SUFFIXES
@@ -193,7 +210,7 @@ class DIMTask(Task[DIMConfig]):
         return {"background": (0, 0, 0), "soft": (128, 128, 128), "foreground": (245, 245, 245)}
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: WholeMattes(sources, self.config.data) for name, sources in self.data.items()}
+        return {name: Listed(sources, whole_matte, self.config.data) for name, sources in self.data.items()}
 
     def train_set(self) -> Samples:
         sources = self.sources("train")
@@ -202,7 +219,7 @@ class DIMTask(Task[DIMConfig]):
                 f"{count:,} of {len(sources):,} training image(s) come without their foreground and background, "
                 "so the compositional loss teaches nothing on them."
             )
-        return MatteCrops(sources, self.config.data, self.has_compositional_loss)
+        return Listed(sources, training_crop, self.config.data, self.has_compositional_loss)
 
     def eval_set(self, split: str) -> Samples:
         sources = self.sources(split)
@@ -211,13 +228,13 @@ class DIMTask(Task[DIMConfig]):
                 "As published, validation has the foregrounds of training on other backgrounds, so its scores show "
                 "fitting. data.val_fraction=0 validates on the test set."
             )
-            return ValidationCrops(sources, self.config.data)
+            return Listed(sources, validation_crop, self.config.data)
         if count := sum(isinstance(each, Files) and each.trimap is None for each in sources):
             notice(
                 f"{count:,} of {len(sources):,} scored sample(s) have no trimap, so theirs are made from the mattes "
                 "with a fixed seed. Scores depend heavily on the trimaps: these do not compare with published ones."
             )
-        return WholeMattes(sources, self.config.data)
+        return Listed(sources, whole_matte, self.config.data)
 
     def split_behind(self, split: str) -> str:
         return "test" if split == "val" and not self.holds_out_pairs else split
@@ -243,22 +260,16 @@ class DIMTask(Task[DIMConfig]):
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
         alpha, region = inputs["alpha"], (inputs["unknown"], totals["unknown_pixels"])
         options = self.config.model
-        if self.config.model.variant == "default":
+        if options.variant == "default":
             return {"loss": options.alpha_weight * default_loss(model(inputs["input"]), alpha, *region)}
         mattes, terms = model(inputs["input"], every_stage=True), {}
         if self.has_compositional_loss:
             layers = inputs["foreground"], inputs["background"], inputs["image"]
             terms["alpha"] = options.alpha_weight / 2 * alpha_loss(mattes[0], alpha, *region)
             terms["comp"] = options.compositional_weight / 2 * compositional_loss(mattes[0], *layers, *region)
-        if self.config.model.stage > 1:
+        if options.stage > 1:
             terms["refine"] = options.refinement_weight * alpha_loss(mattes[1], alpha, *region)
         return {"loss": torch.stack(list(terms.values())).sum()} | terms
-
-    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
-        """VGG-16."""
-        return [
-            each for name, each in model.named_modules() if re.fullmatch(r"down\d|backbone\.encoder\.layer\d", name)
-        ]
 
     def signature(self) -> OnnxSignature:
         return OnnxSignature({"input": 4}, ("alpha",), (64, 64))
@@ -278,16 +289,18 @@ class DIMTask(Task[DIMConfig]):
         return counts
 
     def validated_images(self) -> float:
-        return self._as_images(len(self.sources("val"))) if self.holds_out_pairs else len(self.sources("val"))
+        count = len(self.sources("val"))
+        return self._as_images(count) if self.holds_out_pairs else count
 
     def _as_images(self, crops: float) -> float:
+        """Return how many of the largest validation images have the pixels of so many crops."""
         return crops * math.prod(self.config.data.crop) / math.prod(self.eval_inputs()["input"].shape[2:])
 
     def eval_inputs(self) -> Inputs:
-        data, in_crops = self.config.data, self.holds_out_pairs
-        crop = data.crop_size
-        size = self.largest_val_size(lambda: [crop] if in_crops else (each.size() for each in self.sources("val")))
-        return {"input": torch.zeros(1, 4, *max([input_size(size, data.resize), *[crop] * in_crops], key=math.prod))}
+        data = self.config.data
+        crops = [data.crop_size] if self.holds_out_pairs else []
+        size = self.largest_val_size(lambda: crops or (each.size() for each in self.sources("val")))
+        return {"input": torch.zeros(1, 4, *max([input_size(size, data.resize), *crops], key=math.prod))}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
         return model(inputs["input"])
@@ -298,7 +311,7 @@ class DIMTask(Task[DIMConfig]):
         distance = float(np.abs(alpha[unknown] - truth[unknown] / 255).sum())
         if not math.isfinite(distance):  # rounding would hide it, and the run would get a best score
             return [Record(dict.fromkeys(("sad", "mse", "grad", "conn"), math.nan), math.nan, 1)]
-        return [Record(metrics.errors(_matte(outputs, trimap), truth, trimap), distance, int(unknown.sum()))]
+        return [Record(metrics.errors(final_matte(outputs, trimap), truth, trimap), distance, int(unknown.sum()))]
 
     def summarise(self, model: nn.Module, records: list[Record]) -> dict[str, float]:
         loss = sum(record.distance for record in records) / max(1, sum(record.pixels for record in records))
@@ -310,26 +323,10 @@ class DIMTask(Task[DIMConfig]):
 
     def pictures(self, inputs: Inputs, outputs: Tensor) -> Pictures:
         truth, trimap = inputs["truth"][0], inputs["trimap"][0]
-        alpha = _matte(outputs, trimap)
+        alpha = final_matte(outputs, trimap)
         image, guide, prediction, cutout = panels(inputs["photo"][0], trimap, alpha)
         error = captioned(heat_map(np.abs(alpha / 255 - truth / 255), 1), "error, 0 to 1")
         return {"matte": grid([image, guide, cutout, prediction, captioned(as_rgb(truth), "truth"), error], columns=3)}
 
-    def predict_one(self, model: nn.Module, infer: Infer, image: ImageFile, trimap: ImageFile) -> Array:
-        """The 8-bit matte, [H, W]."""
-        return self._solve(infer, image, trimap)[2]
 
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        return predict_mattes(partial(self._solve, infer), files, out, bool(self.config.predict.mask_band))
-
-    def _solve(self, infer: Infer, image: ImageFile, guide: ImageFile) -> tuple[Array, Array, Array]:
-        """The image, its trimap and its matte."""
-        rgb, trimap = read_rgb(image, self.reading.bits), read_guide(guide, self.config.predict.mask_band)
-        trimap = turned_like(image, trimap, guide, self.reading.label_orientation)
-        require_same_size({image: rgb, guide: trimap})
-        return rgb, trimap, _matte(infer(self.collate([whole_image(rgb, trimap, self.config.data.resize)])), trimap)
-
-
-def _matte(outputs: Tensor, trimap: Array) -> Array:
-    """The 8-bit result for a batch of one image: sizes vary, so whole images are never batched."""
-    return with_known(np.rint(255 * np.nan_to_num(restore(outputs[0], trimap))).astype(np.uint8), trimap)
+TASK = DIMTask

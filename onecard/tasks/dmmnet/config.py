@@ -1,6 +1,6 @@
 """DMM-Net's keys. The defaults are the published ResNet-101 run on YouTube-VOS."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from onecard.config.schema import (
     BackboneModel,
@@ -13,11 +13,12 @@ from onecard.config.schema import (
     TrainConfig,
     Weight,
     Whole,
+    default,
     key_of,
 )
 from onecard.data.video.store import IMPORTED
 from onecard.messages import require, user_path
-from onecard.models.dmmnet.encoder import BACKBONES
+from onecard.models.backbones import RESNETS
 
 STRIDE = 32
 
@@ -31,14 +32,14 @@ class DMMNetModel(BackboneModel):
     feedback_epoch: Whole = 3  # counted from 0
 
     def check(self) -> None:
-        wanted = f"one of {', '.join(BACKBONES)}, with or without a tag of timm's, such as .tv_in1k"
-        require(self.backbone.partition(".")[0] in BACKBONES, "model.backbone", self.backbone, wanted)
+        wanted = f"one of {', '.join(RESNETS)}, with or without a tag of timm's, such as .tv_in1k"
+        require(self.backbone.partition(".")[0] in RESNETS, "model.backbone", self.backbone, wanted)
 
 
 @dataclass
 class VideoData(PairedData, StretchedData):
     name: str = "youtubevos"
-    crop: list[int] = field(default_factory=lambda: [255, 448])
+    crop: list[int] = default([255, 448])
     workers: int = 4
     flip_proposals: bool = True
     online: bool = False
@@ -66,7 +67,7 @@ class ProposalFiles:
 
     @property
     def maker(self) -> str:
-        """What the cache says of where proposals came from. A file is known by its name and size."""
+        """Return what the cache says of where proposals came from. A file is known by its name and size."""
         if self.source:
             return IMPORTED
         file = user_path(self.detector)
@@ -76,12 +77,12 @@ class ProposalFiles:
 
 @dataclass
 class DMMNetConfig(Config):
-    model: DMMNetModel = field(default_factory=DMMNetModel)
-    data: VideoData = field(default_factory=VideoData)
-    batch: BatchConfig = field(default_factory=lambda: BatchConfig(size=16, replicas=4, drop_last=True))
-    optim: DMMNetOptim = field(default_factory=DMMNetOptim)
-    train: TrainConfig = field(default_factory=lambda: TrainConfig(epochs=2))
-    proposals: ProposalFiles = field(default_factory=ProposalFiles)
+    model: DMMNetModel = default(DMMNetModel())
+    data: VideoData = default(VideoData())
+    batch: BatchConfig = default(BatchConfig(size=16, replicas=4, drop_last=True))
+    optim: DMMNetOptim = default(DMMNetOptim())
+    train: TrainConfig = default(TrainConfig(epochs=2))
+    proposals: ProposalFiles = default(ProposalFiles())
 
     def check(self) -> None:
         super().check()

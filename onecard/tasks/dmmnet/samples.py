@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from onecard.data.images import Array, normalise, resize, resize_ids
-from onecard.data.seeds import Seeds
 from onecard.data.video.masks import tight_boxes
 from onecard.data.video.proposals import Proposals, from_truth, pasted
 from onecard.data.video.store import Store
@@ -16,7 +15,7 @@ from onecard.data.video.transforms import random_warp, warped
 from onecard.data.video.video import Video
 from onecard.messages import UserError, notice, some
 from onecard.tasks.dmmnet.config import VideoData
-from onecard.trainer.task.samples import Listed, Sample, Samples
+from onecard.trainer.task import Listed, Sample, Samples, Seeds
 
 ProposalSource = Store | FromTruth
 CLIP_LENGTH, SLOTS = 3, 5
@@ -25,21 +24,22 @@ _SMALLEST_BOX = 3
 _MOST_TRIES = 20
 
 
-@dataclass(frozen=True)
 class Videos(Listed):
-    """A video is read frame by frame while it is tracked, so a sample is only its description."""
-
-    items: Sequence[Video]
-
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        return {"video": self.items[index]}
+    """Whole videos."""
 
     def trial(self) -> Sequence[int]:
-        """All of a tiny split, so that its curve starts before the first step."""
+        """Return all of a tiny split, so that its curve starts before the first step."""
         return range(len(self) if sum(len(video.frames) for video in self.items) <= 50 else 1)
 
 
+def whole_video(video: Video, rng: np.random.Generator) -> Sample:
+    """Return only a video's description. Its frames are read one by one while it is tracked."""
+    return {"video": video}
+
+
 class Frames(Samples):
+    """Every frame of some videos, with its mask and its proposals."""
+
     def __init__(self, videos: Sequence[Video], source: ProposalSource) -> None:
         self.frames, self.source = [(video, frame) for video in videos for frame in video.frames], source
 
@@ -107,7 +107,7 @@ class ClipSamples(Samples):
         return str(reel.video.frames[reel.frames[start]])
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        """A clip whose objects are augmented out of its first frame gives way to another."""
+        """Read a clip. If augmentation moves its objects out of the first frame, read another instead."""
         rng = seeds.at(index).rng()
         for _ in range(_MOST_TRIES):
             sample = self._clip(*self.clips[index], rng)
@@ -136,7 +136,10 @@ class ClipSamples(Samples):
 
 
 def clip_sample(images: Array, truth: Array, later: Sequence[Proposals], listed: int, coin: bool) -> Sample:
-    """[T, 3, H, W], boolean [T, S, H, W], and the proposals of all frames but the first, which has its truth instead.
+    """Return a clip as a sample.
+
+    `images` is [T, 3, H, W], and `truth` is boolean, [T, S, H, W]. `later` has the proposals of all frames but the
+    first, which takes its truth instead.
 
     All that belongs to a clip is in its sample, so that no replica or process can get another's proposals.
     """

@@ -8,43 +8,50 @@ from typing import Any, ClassVar, NoReturn, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from onecard.config.files import Settings
-from onecard.data.images import Array, ImageFile, denormalise
+from onecard.data.images import denormalise
 from onecard.data.pictures import captioned, grid, heat_map, shrunk
-from onecard.data.tree import Row, Tree
+from onecard.data.tree import Row
 from onecard.data.video import metrics
 from onecard.data.video.catalogue import DATA_SETS
 from onecard.data.video.masks import objects_of, overlay
 from onecard.data.video.proposals import MOST_PROPOSALS
-from onecard.data.video.store import Store
 from onecard.data.video.synthetic import FromTruth, drawn_videos
 from onecard.data.video.video import Video, videos_in
-from onecard.messages import UserError, log, notice, some, user_path
+from onecard.messages import UserError, log, notice, some
 from onecard.models.backbones import with_normalisation
 from onecard.models.dmmnet import checkpoints
 from onecard.models.dmmnet.loss import match_loss, soft_iou_loss
 from onecard.models.dmmnet.network import Clips, DMMNet
 from onecard.models.pretrained import load_backbone
-from onecard.models.weights import Weights
-from onecard.tasks.dmmnet.config import DMMNetConfig, ProposalFiles
-from onecard.tasks.dmmnet.detection import Detecting, jobs_for
-from onecard.tasks.dmmnet.predict import given_videos, predict_videos
+from onecard.tasks.dmmnet.config import DMMNetConfig
+from onecard.tasks.dmmnet.detection import jobs_for, store_of
+from onecard.tasks.dmmnet.predict import VideoPredictions
 from onecard.tasks.dmmnet.published import BENCHMARKS
 from onecard.tasks.dmmnet.review import VideoReview
 from onecard.tasks.dmmnet.rewrites import REWRITES
-from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, ProposalSource, Videos
+from onecard.tasks.dmmnet.samples import CLIP_LENGTH, SLOTS, ClipSamples, Frames, ProposalSource, Videos, whole_video
 from onecard.tasks.dmmnet.tracking import Scored, scored, track
-from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.optimizers import build_optimizer
+from onecard.trainer.task import (
+    Infer,
+    Inputs,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    Task,
+    Terms,
+    Totals,
+    Update,
+    build_optimizer,
+)
 from onecard.trainer.task.remembering import remembered
-from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals, Update
 
 MOST_OBJECTS = 10  # in a video of either benchmark, for planning
 
 
-class DMMNetTask(Task[DMMNetConfig]):
+class DMMNetTask(VideoPredictions, Task[DMMNetConfig]):
     schema = DMMNetConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
@@ -53,8 +60,10 @@ class DMMNetTask(Task[DMMNetConfig]):
     data_methods = ("videos",)
     file_columns = ("image", "labels", "meta")
     best = "j_and_f", "max"
-    images_in_a_prediction = 2
     weights_in = staticmethod(checkpoints.file_in)
+    settings_for = staticmethod(checkpoints.settings_for)
+    adapt_weights = staticmethod(checkpoints.state_for)
+    backbone_names = r"encoder\.base"
     weight_keys = ("model.backbone", "model.normalisation")
     verify_settings: ClassVar[Settings] = {
         "data.crop": [48, 72],
@@ -80,19 +89,13 @@ class DMMNetTask(Task[DMMNetConfig]):
         return with_normalisation(DMMNet(self.config.model.backbone), self.config.model.normalisation)
 
     def initialise(self, model: nn.Module) -> None:
-        if not self.config.data.is_sample and self.config.model.backbone.startswith("resnet101"):
+        options = self.config.model
+        if not self.config.data.is_sample and options.backbone.startswith("resnet101"):
             notice(
                 "The published ResNet-101 runs start from RVOS's one-shot-model-youtubevos, and the online one from "
                 "their result. No weights= was given, so the decoder and the heads start from scratch."
             )
-        load_backbone(cast(DMMNet, model).encoder.base, self.config.model.backbone, self.config.model.pretrained)
-
-    @staticmethod
-    def settings_for(weights: Weights, explicit: Settings) -> Settings:
-        return checkpoints.backbone_of(weights)
-
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
-        return checkpoints.state_for(model, weights, training)
+        load_backbone(cast(DMMNet, model).encoder.base, options.backbone, options.pretrained)
 
     @cached_property
     def videos(self) -> dict[str, list[Video]]:
@@ -119,21 +122,15 @@ class DMMNetTask(Task[DMMNetConfig]):
                 "first one and their last frame. Add some, hold out other videos, or set train.validate=false."
             )
 
-    def store(self, tree: Tree, preparing: bool = False) -> Store:
-        """A config that names no detector takes what was prepared."""
-        options = self.config.proposals
-        insists = not options.source and (preparing or options.maker != ProposalFiles().maker)
-        return Store(user_path(options.folder) if options.folder else Store.below(tree), options.maker, insists)
-
     @cached_property
     def source(self) -> ProposalSource:
-        return FromTruth() if self.config.data.is_sample else self.store(self.tree)
+        return FromTruth() if self.config.data.is_sample else store_of(self.config.proposals, self.tree)
 
     def preparation(self, device: torch.device) -> Sequence[Callable[[], None]]:
         if self.config.data.is_sample:
             return []
         videos = {video.name: video for split in self.videos.values() for video in split}
-        return jobs_for(list(videos.values()), self.store(self.tree, preparing=True), self.config.proposals, device)
+        return jobs_for(list(videos.values()), self.tree, self.config.proposals, device)
 
     def class_pixels(self, sample: Sample) -> dict[str, int]:
         if (ids := sample["ids"]) is None:
@@ -156,7 +153,7 @@ class DMMNetTask(Task[DMMNetConfig]):
             raise UserError(f"The truth of {some(bare, 2)} is withheld, so it cannot be scored. Use `onecard predict`.")
         for video in videos:
             self.source.counts(video)  # so that missing proposals show now, and not after the first epoch
-        return Videos(videos)
+        return Videos(videos, whole_video)
 
     def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
         objects = sum(len(video.appearances()) for video in self.with_appearances(self.videos[split]))
@@ -171,9 +168,9 @@ class DMMNetTask(Task[DMMNetConfig]):
         network, optim = cast(DMMNet, model), self.config.optim
         heads = [each for name, each in network.encoder.named_parameters() if not name.startswith("base.")]
         groups: list[dict[str, Any]] = [
-            {"params": list(network.decoder.parameters())},
+            {"params": network.decoder.parameters()},
             {"params": heads, "lr": optim.heads_lr},
-            {"params": list(network.encoder.base.parameters()), "lr": optim.resnet_lr},
+            {"params": network.encoder.base.parameters(), "lr": optim.resnet_lr},
         ]
         return [Update(build_optimizer(optim, groups), self.loss)]
 
@@ -182,7 +179,8 @@ class DMMNetTask(Task[DMMNetConfig]):
         # From that epoch on, half of the replicas see their own prediction as the previous mask.
         own_previous = inputs["coin"][0] & (totals["epoch"] >= options.feedback_epoch)
         keys = ("images", "truth", "first_boxes", "present", "boxes", "proposals")
-        clips, by_frame = Clips(**{key: inputs[key] for key in keys}, own_previous=own_previous), []
+        clips = Clips(**{key: inputs[key] for key in keys}, own_previous=own_previous)
+        by_frame = []
         for time, frame in enumerate(cast(DMMNet, model).unroll(clips)):
             truth = clips.truth[:, time]
             each_clip = zip(frame.matches, truth, clips.proposals, strict=True)
@@ -192,9 +190,6 @@ class DMMNetTask(Task[DMMNetConfig]):
         matching, raw, refined = torch.stack(by_frame).sum(0) / totals["replicas"]
         total = options.match_weight * matching + options.raw_weight * raw + options.refined_weight * refined
         return {"loss": total, "match_loss": matching, "raw_loss": raw, "refined_loss": refined}
-
-    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
-        return [model.get_submodule("encoder.base")]
 
     def signature(self) -> NoReturn:
         raise UserError(f"{type(self).__name__} has no ONNX export. Name a .safetensors file as out=.")
@@ -222,7 +217,7 @@ class DMMNetTask(Task[DMMNetConfig]):
         return offered | masks | {"image": torch.zeros(3, *size), "first_boxes": torch.zeros(MOST_OBJECTS, 4)}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
-        """One frame."""
+        """Run the network on one frame."""
         return model(**inputs)
 
     def outputs(self, infer: Infer, inputs: Inputs) -> Scored:
@@ -245,23 +240,5 @@ class DMMNetTask(Task[DMMNetConfig]):
         cells = [captioned(shrunk(overlay(each.photo, ids), 400), text) for each, text, ids in panels]
         return {"tracking": grid(cells, len(frames))}
 
-    def predict_one(self, model: nn.Module, infer: Infer, frames: Sequence[ImageFile], mask: ImageFile) -> Array:
-        """Each pixel's object in each frame, [T, H, W], given the first frame's."""
-        video = Video(
-            "given",
-            {str(time): each for time, each in enumerate(frames)},
-            {"0": mask},
-            is_given=True,
-            reading=self.reading,
-        )
-        detect = vars(self).setdefault("_detect", Detecting(self.config.proposals, next(model.parameters()).device))
-        return np.stack([each.ids for each in track(video, detect, infer, self.config.data.size)])
 
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        store, detect = self.store(Tree.of(files[0])), Detecting(self.config.proposals, next(model.parameters()).device)
-
-        def follow(video: Video) -> Any:
-            return track(video, store.read if store.file_of(video) else detect, infer, self.config.data.size)
-
-        videos = given_videos(files, self.config.data.name, self.reading)
-        return predict_videos(follow, videos, out, self.config.data.name)
+TASK = DMMNetTask

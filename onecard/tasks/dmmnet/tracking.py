@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -14,7 +14,7 @@ from onecard.data.video.metrics import Scores, frame_scores, region_similarity
 from onecard.data.video.proposals import Detections, from_truth, pasted
 from onecard.data.video.video import Video
 from onecard.messages import UserError
-from onecard.trainer.task.types import Infer, Inputs
+from onecard.trainer.task import Infer, Inputs
 
 Propose = Callable[[Video, str], Detections]
 _PICTURED = 4  # frames
@@ -30,28 +30,34 @@ class Tracked:
 
 
 def track(video: Video, propose: Propose, infer: Infer, size: Size) -> Iterator[Tracked]:
-    """An object starts where an annotation first shows it. No other use is made of the annotations."""
+    """Yield each frame's objects.
+
+    An object starts where an annotation first shows it. No other use is made of the annotations.
+    """
     if not video.annotations:
         raise UserError(f"The video {video.name} has no mask to start from. Add a PNG with its first frame's name.")
     objects: list[int] = []
     state: Inputs = {"first_masks": torch.empty(0, *size), "previous": torch.empty(0, *size)}
     for frame in video.frames:
         photo, truth, followed = video.image(frame), video.ids(frame), list(objects)
-        may_start = truth is not None and (video.late_objects or not objects)
+        may_start = video.late_objects or not objects
         new = [id_ for id_ in objects_in(truth) if id_ not in objects] if truth is not None and may_start else []
         objects += new
         ids = np.zeros(photo.shape[:2], np.uint8)
         if objects:
             small = np.zeros(size, np.uint8) if truth is None else resize_ids(truth, size)
             starting = from_truth(small == np.array(new, int)[:, None, None])
-            given, offered = torch.from_numpy(starting.masks), pasted(propose(video, frame), size).suppressed()
+            given = torch.from_numpy(starting.masks)
+            offered = pasted(propose(video, frame), size).suppressed()
             state |= {key: torch.cat([state[key], given]) for key in ("first_masks", "previous")}
-            probabilities, state["templates"], state["hidden"] = infer(
-                state
-                | {"image": torch.from_numpy(normalise(resize(photo, size)))}
-                | {"boxes": torch.from_numpy(offered.boxes), "proposals": torch.from_numpy(offered.masks)}
-                | {"first_boxes": torch.from_numpy(starting.boxes)}
-            )
+            inputs = {
+                "image": normalise(resize(photo, size)),
+                "boxes": offered.boxes,
+                "proposals": offered.masks,
+                "first_boxes": starting.boxes,
+            }
+            tensors = {key: torch.from_numpy(each) for key, each in inputs.items()}
+            probabilities, state["templates"], state["hidden"] = infer(state | tensors)
             predicted = probabilities[: len(followed)]  # a starting object's only warms its states up
             state["previous"] = torch.cat([predicted, given])
             ids = _most_likely(predicted.numpy(), followed, ids.shape)
@@ -63,7 +69,7 @@ def track(video: Video, propose: Propose, infer: Infer, size: Size) -> Iterator[
 
 
 def _most_likely(probabilities: Array, objects: list[int], size: tuple[int, ...]) -> Array:
-    """The best object where it is above a half."""
+    """Return each pixel's most likely object, or 0 where none is above a half."""
     best, ids = np.full(size, 0.5), np.zeros(size, np.uint8)
     for probability, id_ in zip(probabilities, objects, strict=True):
         enlarged = cv2.resize(probability, size[::-1], interpolation=cv2.INTER_LINEAR)
@@ -74,14 +80,16 @@ def _most_likely(probabilities: Array, objects: list[int], size: tuple[int, ...]
 
 @dataclass
 class Scored:
-    objects: dict[int, Scores] = field(default_factory=lambda: defaultdict(list))
-    pictured: list[Tracked] = field(default_factory=list)
-    unmoved: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))  # J of the given mask
+    """A tracked video's scores, by object."""
+
+    objects: dict[int, Scores]
+    unmoved: dict[int, list[float]]  # J of the given mask
+    pictured: list[Tracked]
 
 
 def scored(video: Video, frames: Iterator[Tracked]) -> Scored:
-    """As DAVIS does, this leaves out the last frame, and the one in which an object is given."""
-    result, last = Scored(), len(video.frames) - 1
+    """Score a tracked video. As in DAVIS, the last frame is left out, and the one in which an object is given."""
+    result, last = Scored(defaultdict(list), defaultdict(list), []), len(video.frames) - 1
     pictured = np.linspace(0, last, _PICTURED).round().tolist()
     given: dict[int, Array] = {}
     before = np.empty(0)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,35 +12,35 @@ from onecard.data.reid.people import Shot
 from onecard.data.reid.poses import POINTS, Pose, profiles
 from onecard.data.reid.sampler import PairSampler
 from onecard.data.reid.transforms import erase
-from onecard.data.seeds import Seeds
 from onecard.messages import notice, some
 from onecard.models.fdgan.layers import NOISE, SIZE
 from onecard.tasks.fdgan.config import PosedData
-from onecard.tasks.reid.samples import PersonPairs, Photos, as_input
-from onecard.trainer.task.samples import Sample
+from onecard.tasks.reid.samples import PersonPairs, as_input
+from onecard.trainer.task import Sample, Seeds
 
 SIGMA = 5
 
 
 def pose_inputs(landmarks: Array, sigma: float = SIGMA) -> dict[str, Tensor]:
+    """Return each landmark's Gaussian as a profile along the rows and one along the columns."""
     rows, columns = (torch.from_numpy(each).float() for each in profiles(landmarks, SIZE, sigma))
     return {"pose_rows": rows, "pose_columns": columns}
 
 
 def pose_maps(inputs: Mapping[str, Tensor]) -> Tensor:
-    """[..., 18, 256, 128]. A batch's maps would take 1.1 GiB, so they are drawn for one group at a time."""
+    """Return the poses' maps, [..., 18, 256, 128].
+
+    A batch's would take 1.1 GiB, so they are drawn for one group at a time.
+    """
     return inputs["pose_rows"][..., :, None] * inputs["pose_columns"][..., None, :]
 
 
-@dataclass(frozen=True)
-class PosedPhotos(Photos):
-    poses: Mapping[Shot, Pose]
-
-    def sample(self, index: int, seeds: Seeds) -> Sample:
-        sample = super().sample(index, seeds)
-        if pose := self.poses.get(self.items[index]):
-            sample["landmarks"] = pose.landmarks(sample["photo"].shape[:2], SIZE)
-        return sample
+def posed_photo(shot: Shot, rng: np.random.Generator, poses: Mapping[Shot, Pose]) -> Sample:
+    """Read an image as it is on disk, with its landmarks if it has a pose."""
+    sample = {"photo": shot.read()}
+    if shot in poses:
+        sample["landmarks"] = poses[shot].landmarks(sample["photo"].shape[:2], SIZE)
+    return sample
 
 
 class PosedPairs(PersonPairs):
@@ -55,7 +54,7 @@ class PosedPairs(PersonPairs):
         super().__init__(PairSampler([shot for shot in shots if shot.identity in self.targets]), SIZE, data.erasing)
 
     def sample(self, index: int, seeds: Seeds) -> Sample:
-        """The first axis of the images and of the pose's profiles is the branch."""
+        """Read a pair. The first axis of the images and of the pose's profiles is the branch."""
         pair, rng = self.sampler.pair(index, seeds), seeds.at(index).rng()
         same = pair[0].identity == pair[1].identity
         first = self._target(pair[0], rng)

@@ -10,15 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.config.files import Settings
 from onecard.data.archives.downloads import Download
 from onecard.data.catalogue import DataSet
-from onecard.data.images import Array, denormalise, normalise
+from onecard.data.images import denormalise
 from onecard.data.pictures import captioned, grid
 from onecard.data.reid.people import People, Shot
 from onecard.data.reid.poses import POINTS, Pose, find_poses
 from onecard.data.reid.synthetic import Drawn, Player, drawn_people
-from onecard.data.seeds import Seeds
 from onecard.messages import notice, user_path
 from onecard.models.backbones import with_normalisation
 from onecard.models.fdgan.checkpoints import latest_of_the_authors, state_for, with_encoder
@@ -27,17 +25,29 @@ from onecard.models.fdgan.loss import adversarial_loss, reconstruction_loss, sam
 from onecard.models.fdgan.network import FDGAN
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
-from onecard.models.weights import Weights
 from onecard.tasks.fdgan.config import FDGANConfig
-from onecard.tasks.fdgan.predict import POSE_SUFFIXES, draw_people, pose_picture
+from onecard.tasks.fdgan.predict import DrawingPredictions, pose_picture
 from onecard.tasks.fdgan.published import BENCHMARKS
 from onecard.tasks.fdgan.rewrites import REWRITES
-from onecard.tasks.fdgan.samples import PosedPairs, PosedPhotos, pose_inputs, pose_maps
+from onecard.tasks.fdgan.samples import PosedPairs, pose_inputs, pose_maps, posed_photo
 from onecard.tasks.reid.task import ReIDTask
-from onecard.trainer.task.base import Sample, Samples
+from onecard.trainer.task import (
+    Best,
+    Infer,
+    Inputs,
+    Listed,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    StateDict,
+    Terms,
+    Totals,
+    Update,
+    Weights,
+    build_optimizer,
+)
 from onecard.trainer.task.checks import Labelled
-from onecard.trainer.task.optimizers import build_optimizer
-from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals, Update
 
 _POSED = "the prepared archives that the README of github.com/yxgeee/FD-GAN links to"
 SWAP_CHANCE = 1 / 10_001  # that a discriminator's labels change places in a step
@@ -45,7 +55,7 @@ PICTURED = 4  # people that validation draws, in one standing pose
 STANDING = 2 * Drawn(Path("standing"), "anyone").landmarks()
 
 
-class FDGANTask(ReIDTask):
+class FDGANTask(DrawingPredictions, ReIDTask):
     config: FDGANConfig
     schema = FDGANConfig
     rewrites = REWRITES
@@ -90,7 +100,7 @@ class FDGANTask(ReIDTask):
         super().initialise(model)
         model.load_state_dict(with_encoder(model, self.siamese(model).state_dict()))
 
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> StateDict:
         return state_for(model, weights, self.config.model.stage, training)
 
     def train_mode(self, model: nn.Module) -> None:
@@ -121,7 +131,7 @@ class FDGANTask(ReIDTask):
         return replace(known, note=f"{known.note} It needs poses: see {_POSED}.".strip(), downloads=downloads)
 
     def splits(self) -> Mapping[str, Samples]:
-        return {**super().splits(), "train": PosedPhotos(self.people.train, self.poses)}
+        return {**super().splits(), "train": Listed(self.people.train, posed_photo, self.poses)}
 
     def train_set(self) -> Samples:
         return PosedPairs(self.people.train, self.poses, self.config.data)
@@ -153,7 +163,10 @@ class FDGANTask(ReIDTask):
         return _discriminator_loss("pd", gan.judge_pose(poses, inputs["targets"]), gan.judge_pose(poses, drawn), totals)
 
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> Terms:
-        gan, poses, pairs, weights = cast(FDGAN, model), pose_maps(inputs), totals["samples"], self.config.model
+        gan = cast(FDGAN, model)
+        poses = pose_maps(inputs)
+        pairs = totals["samples"]
+        weights = self.config.model
         features, drawn = gan.redraw(inputs["origins"], poses, inputs["noise"], counted=True)
         logits = gan.net_E.embed_model(features[:, 0], features[:, 1])
         terms = {
@@ -186,7 +199,7 @@ class FDGANTask(ReIDTask):
         return labels
 
     def replica_count(self) -> int:
-        """A pair's images lie on GPUs r and r + R/2, which the same-pose loss couples."""
+        """Return half of the GPUs. A pair's images lie on GPUs r and r + R/2, which the same-pose loss couples."""
         return max(1, self.config.batch.replicas // 2)
 
     def example(self) -> Sample:
@@ -195,7 +208,7 @@ class FDGANTask(ReIDTask):
         return pose | {"targets": images, "origins": images, "noise": torch.zeros(NOISE), "same": torch.tensor(0)}
 
     def infer(self, model: nn.Module, inputs: Inputs) -> Any:
-        """The features and, if there is noise and a pose, the people redrawn in it."""
+        """Return the features and, if there is noise and a pose, the people redrawn in it."""
         gan = cast(FDGAN, model)
         features = gan.embed(inputs["image"])
         if "noise" not in inputs:
@@ -206,7 +219,7 @@ class FDGANTask(ReIDTask):
         )
 
     def outputs(self, infer: Infer, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """All features, and the first few people redrawn standing, without noise."""
+        """Return all features, and the first few people redrawn standing, without noise."""
         few = pose_inputs(STANDING) | {"image": inputs["image"][:PICTURED], "noise": torch.zeros(NOISE)}
         return infer(inputs), infer(few)[1]
 
@@ -215,7 +228,10 @@ class FDGANTask(ReIDTask):
 
     @cached_property
     def best(self) -> Best:  # type: ignore[override]
-        """Stage II leaves E, and so every score, as it is."""
+        """Return what picks best.pt.
+
+        Stage II leaves E, and so every score, as it is, so there the latest is the best.
+        """
         return ("step", "max") if self.config.model.stage == 2 else super().best
 
     def pictures(self, inputs: Inputs, outputs: Any) -> Pictures:
@@ -228,18 +244,10 @@ class FDGANTask(ReIDTask):
         cells += [captioned(pose, "target pose"), *(captioned(denormalise(each.numpy()), "redrawn") for each in drawn)]
         return {"drawn": grid(cells, 1 + len(drawn))}
 
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        if not any(file.suffix.lower() in POSE_SUFFIXES for file in files):
-            return super().predict(model, infer, files, out)
-        noise = torch.from_numpy(Seeds(self.config.seed).at("noise").rng().standard_normal(NOISE, np.float32))
-
-        def draw(person: Array, pose: dict[str, Tensor]) -> Array:
-            _, drawn = infer(pose | {"image": torch.from_numpy(normalise(person))[None], "noise": noise})
-            return denormalise(drawn[0].numpy())
-
-        return draw_people(draw, files, out, self.reading.bits)
-
 
 def _discriminator_loss(judge: str, real: Tensor, drawn: Tensor, totals: Totals) -> Terms:
     on_real = adversarial_loss(real, totals[f"{judge}_real"], totals["samples"])
     return {"loss": (on_real + adversarial_loss(drawn, totals[f"{judge}_drawn"], totals["samples"])) / 2}
+
+
+TASK = FDGANTask

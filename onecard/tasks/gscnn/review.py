@@ -8,8 +8,7 @@ import numpy as np
 from onecard.data.charts import chart, csv_bytes, label
 from onecard.data.images import Array
 from onecard.data.segmentation.classes import IGNORE, metric_name
-from onecard.trainer.task.review import Guess, Ranked, Review
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Guess, Inputs, Ranked, Review
 
 _MOST_DRAWN = 40  # classes in a chart; the tables have all
 
@@ -79,7 +78,9 @@ def _confusion_chart(matrix: Array, names: Sequence[str], ious: Sequence[float |
     """Draw the matrix in percent of each true class, and each class's IoU beside its row."""
     drawn = np.sort(np.argsort(-matrix.sum(1), kind="stable")[:_MOST_DRAWN])
     shares = (100 * matrix / matrix.sum(1, keepdims=True).clip(min=1))[np.ix_(drawn, drawn)]
-    places, labels, side = range(len(drawn)), [label(names[index]) for index in drawn], 2.5 + 0.3 * len(drawn)
+    places = range(len(drawn))
+    labels = [label(names[index]) for index in drawn]
+    side = 2.5 + 0.3 * len(drawn)
     with chart(side + 3.5, side + 0.8) as (figure, png):
         left, right = figure.subplots(1, 2, sharey=True, width_ratios=(side, 2.5))
         left.imshow(shares, cmap="Blues", vmin=0, vmax=100, aspect="auto")

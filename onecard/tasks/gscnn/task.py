@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.config.files import Settings
-from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb, resize_image
+from onecard.data.images import denormalise, image_size, resize_image
 from onecard.data.migration import LABEL_OPTIONS
 from onecard.data.pictures import captioned, grid, with_legend
 from onecard.data.segmentation import metrics
@@ -21,29 +20,39 @@ from onecard.data.segmentation.own_labels import OwnLabels, labels_in
 from onecard.data.segmentation.scene import SceneFiles
 from onecard.data.segmentation.streets import Street, street_splits
 from onecard.messages import UserError
+from onecard.models import BiasedBatchNorm2d
 from onecard.models.backbones import with_normalisation
 from onecard.models.gscnn.backbones import WIDER_RESNET
-from onecard.models.gscnn.checkpoints import is_wider_resnet, load_backbone, state_for, with_classes
+from onecard.models.gscnn.checkpoints import load_backbone, state_for, with_classes
 from onecard.models.gscnn.loss import dual_task_loss, edge_loss, segmentation_losses
 from onecard.models.gscnn.network import GatedSCNN
-from onecard.models.norm import BiasedBatchNorm2d
-from onecard.models.weights import Weights
 from onecard.tasks.gscnn.config import GatedSCNNConfig
-from onecard.tasks.gscnn.predict import edge_picture, overlay, predict_images
+from onecard.tasks.gscnn.predict import SegmentationPredictions, edge_picture, overlay
 from onecard.tasks.gscnn.published import BENCHMARKS
 from onecard.tasks.gscnn.review import SegmentationReview
 from onecard.tasks.gscnn.rewrites import REWRITES
-from onecard.tasks.gscnn.samples import SceneCrops, WholeScenes, as_uniform, training_sample
-from onecard.tasks.gscnn.views import segment, whole_image
-from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.deployment import OnnxSignature
+from onecard.tasks.gscnn.samples import as_uniform, training_crop, training_sample, whole_scene
+from onecard.tasks.gscnn.views import first_maps, segment, whole_image
+from onecard.trainer.task import (
+    Inputs,
+    Listed,
+    OnnxSignature,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    StateDict,
+    Task,
+    Terms,
+    Totals,
+    Weights,
+)
 from onecard.trainer.task.remembering import remembered
-from onecard.trainer.task.types import Infer, Inputs, Pictures, Terms, Totals
 
 PANEL_WIDTH = 480
 
 
-class GatedSCNNTask(Task[GatedSCNNConfig]):
+class GatedSCNNTask(SegmentationPredictions, Task[GatedSCNNConfig]):
     schema = GatedSCNNConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
@@ -52,7 +61,6 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
     data_methods = ("files", "scenes", "classes")
     found_keys = ("model.classes",)
     best = "miou", "max"
-    images_in_a_prediction = 1
     weight_keys = ("model.backbone", "model.normalisation", "model.canny")
     verify_settings: ClassVar[Settings] = {"data.crop": [24, 32], "batch.size": 7, "batch.replicas": 4}
     sample_settings: ClassVar[Settings] = {
@@ -98,7 +106,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return DATA_SETS[self.config.data.name]
 
     @cached_property
-    def classes(self) -> Classes:
+    def classes(self) -> Classes:  # type: ignore[override]
         described, own = self.config.model.classes, self.data_set.classes
         if own and described in (None, len(own)):
             return own
@@ -117,9 +125,9 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
 
     @staticmethod
     def settings_for(weights: Weights, explicit: Settings) -> Settings:
-        return {"model.backbone": WIDER_RESNET} if is_wider_resnet(weights) else {}
+        return {"model.backbone": WIDER_RESNET} if "mod1.conv1.weight" in weights.tensors else {}
 
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> StateDict:
         stored = weights.settings or {}
         its_data = DATA_SETS.get(stored.get("data.name", "cityscapes"))
         theirs = stored.get("model.classes") or (its_data and its_data.classes and list(its_data.classes.names))
@@ -165,10 +173,10 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return dict(zip((*self.classes.names, "(ignored)"), colours, strict=True))
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: WholeScenes(scenes, self.config) for name, scenes in self.scenes.items()}
+        return {name: Listed(scenes, whole_scene, self.config) for name, scenes in self.scenes.items()}
 
     def train_set(self) -> Samples:
-        return SceneCrops(self.scenes["train"], self.config, len(self.classes))
+        return Listed(self.scenes["train"], training_crop, self.config, len(self.classes))
 
     def eval_set(self, split: str) -> Samples:
         scenes = self.scenes.get(split, [])
@@ -176,7 +184,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
             raise UserError(
                 f"The {split} split lacks labels, so it cannot be scored here. Run `onecard predict` on it."
             )
-        return WholeScenes(scenes, self.config)
+        return Listed(scenes, whole_scene, self.config)
 
     def sample_panels(self, sample: Sample) -> Pictures:
         return {
@@ -205,7 +213,9 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         )
         uniform = as_uniform(inputs["noise"], logits.dtype)
         dual = dual_task_loss(logits, labels, uniform, options.gumbel_temperature, options.dual_loss == "spatial")
-        seg, att, dual = options.seg_weight * seg, options.attention_weight * att, options.dual_weight * dual
+        seg = options.seg_weight * seg
+        att = options.attention_weight * att
+        dual = options.dual_weight * dual
         terms = {
             "loss": seg + edge + att + dual,
             "seg_loss": seg,
@@ -237,7 +247,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return segment(model, inputs, self.config)
 
     def score(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> list[metrics.Tally]:
-        labels, _ = _maps(outputs)
+        labels, _ = first_maps(outputs)
         return [metrics.tally(labels, inputs["truth"][0], self.classes, self.config.eval.boundary_tolerances)]
 
     def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
@@ -248,7 +258,7 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         return metrics.combine(records, self.classes, self.config.eval.boundary_tolerances)
 
     def pictures(self, inputs: Inputs, outputs: tuple[Tensor, Tensor]) -> Pictures:
-        (labels, edges), photo = _maps(outputs), inputs["photo"][0]
+        (labels, edges), photo = first_maps(outputs), inputs["photo"][0]
         panels = {
             "prediction over the image": overlay(photo, labels, self.classes),
             "edge probability": np.dstack([edge_picture(edges)] * 3),
@@ -258,24 +268,8 @@ class GatedSCNNTask(Task[GatedSCNNConfig]):
         size = math.ceil(PANEL_WIDTH * photo.shape[0] / photo.shape[1]), PANEL_WIDTH
         sheet = grid([captioned(resize_image(each, size), text) for text, each in panels.items()], 2)
         shown = {self.classes.names[index] for index in np.union1d(labels, inputs["truth"][0]) if index != IGNORE}
-        return {
-            "segmentation": with_legend(
-                sheet, {name: rgb for name, rgb in self.class_colours().items() if name in shown}
-            )
-        }
-
-    def predict_one(self, model: nn.Module, infer: Infer, image: ImageFile) -> Array:
-        """Each pixel's class, [H, W]."""
-        return self._segment(infer, read_rgb(image, self.reading.bits))[0]
-
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        return predict_images(partial(self._segment, infer), self.classes, files, out, self.reading.bits)
-
-    def _segment(self, infer: Infer, photo: Array) -> tuple[Array, Array]:
-        return _maps(infer(self.collate([whole_image(photo, self.config)])))
+        legend = {name: rgb for name, rgb in self.class_colours().items() if name in shown}
+        return {"segmentation": with_legend(sheet, legend)}
 
 
-def _maps(outputs: tuple[Tensor, Tensor]) -> tuple[Array, Array]:
-    """The labels and edges of a batch of one: sizes vary, so whole images are never batched."""
-    labels, edges = outputs
-    return labels[0].numpy(), edges[0].numpy()
+TASK = GatedSCNNTask

@@ -7,8 +7,7 @@ import numpy as np
 from onecard.data.images import Array
 from onecard.data.stereo.metrics import SCENEFLOW_LIMIT
 from onecard.tasks.psmnet.samples import restore
-from onecard.trainer.task.review import Guess, Ranked, Review
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Guess, Inputs, Ranked, Review
 
 _QUANTILES = (np.arange(128) + 0.5) / 128  # which stand for an image's true disparities
 
@@ -21,12 +20,11 @@ class PairNote(NamedTuple):
 class StereoReview(Review[PairNote | None]):  # None for a pair without a scored pixel
     def observe(self, inputs: Inputs, outputs: Any, records: list[Any]) -> list[PairNote | None]:
         truth = inputs["truth"][0].disparity
-        scored = np.isfinite(truth) & (
-            truth < (SCENEFLOW_LIMIT if self.task.config.data.name == "sceneflow" else np.inf)
-        )
+        limit = SCENEFLOW_LIMIT if self.task.config.data.name == "sceneflow" else np.inf
+        scored = np.isfinite(truth) & (truth < limit)
         if not scored.any():
             return [None]
-        prediction, true = restore(outputs[0], inputs["size"][0], inputs["photo"][0])[scored], truth[scored]
+        prediction, true = restore(inputs, outputs)[scored], truth[scored]
         epe = float(np.abs(prediction - true).mean(dtype=np.float64))
         return [PairNote(epe, np.sort(true)[(_QUANTILES * len(true)).astype(int)])]
 

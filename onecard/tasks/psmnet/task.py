@@ -1,20 +1,18 @@
 """PSMNet as a task."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from onecard.config.files import Settings
 from onecard.data.catalogue import DataSet
-from onecard.data.images import Array, ImageFile, denormalise, image_size, read_rgb, require_same_size, resized_size
+from onecard.data.images import denormalise, image_size, resized_size
 from onecard.data.pictures import captioned, grid, heat_map
 from onecard.data.stereo import metrics
 from onecard.data.stereo.catalogue import AUTHORS_PAIRS, DATA_SETS, StereoSet, sceneflow_downloads
@@ -25,20 +23,23 @@ from onecard.messages import UserError, log, notice
 from onecard.models.psmnet import checkpoints
 from onecard.models.psmnet.loss import disparity_loss
 from onecard.models.psmnet.network import SIZE_MULTIPLE, SMALLEST_SIDE, Basic, StackedHourglass
-from onecard.models.weights import Weights
 from onecard.tasks.psmnet.checks import disparity_faults
 from onecard.tasks.psmnet.config import PSMNetConfig
-from onecard.tasks.psmnet.predict import predict_pairs
+from onecard.tasks.psmnet.predict import StereoPredictions
 from onecard.tasks.psmnet.published import BENCHMARKS
 from onecard.tasks.psmnet.review import StereoReview
 from onecard.tasks.psmnet.rewrites import REWRITES
-from onecard.tasks.psmnet.samples import StereoCrops, WholePairs, padded_size, restore, whole_views
-from onecard.trainer.task.base import Sample, Samples, Task
-from onecard.trainer.task.deployment import OnnxSignature
-from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals
+from onecard.tasks.psmnet.samples import (
+    Pairs,
+    padded_size,
+    restore,
+    training_crop,
+    whole_pair,
+)
+from onecard.trainer.task import Best, Inputs, OnnxSignature, Pictures, Sample, Samples, Settings, Task, Terms, Totals
 
 
-class PSMNetTask(Task[PSMNetConfig]):
+class PSMNetTask(StereoPredictions, Task[PSMNetConfig]):
     schema = PSMNetConfig
     rewrites = REWRITES
     data_sets = DATA_SETS
@@ -49,7 +50,8 @@ class PSMNetTask(Task[PSMNetConfig]):
     file_columns = ("left", "right", "disparity", "noc_disparity", "noc_mask", "objects", "calibration")
     truth_column = "disparity"
     loss_adds_over_samples = True
-    images_in_a_prediction = 2
+    settings_for = staticmethod(checkpoints.settings_for)
+    backbone_names = "feature_extraction"
     weight_keys = ("model.variant", "model.align_corners", "model.spp_padding")
     verify_settings: ClassVar[Settings] = {
         "model.max_disparity": 16,
@@ -84,10 +86,6 @@ class PSMNetTask(Task[PSMNetConfig]):
                 "The published KITTI runs fine-tune a Scene Flow model, but no weights= was given, so this one "
                 "starts from scratch. Give weights=runs/psmnet_1gpu, or the authors' Scene Flow file."
             )
-
-    @staticmethod
-    def settings_for(weights: Weights, explicit: Settings) -> Settings:
-        return checkpoints.settings_for(weights, "model.align_corners" in explicit)
 
     @property
     def data_set(self) -> StereoSet:
@@ -125,7 +123,7 @@ class PSMNetTask(Task[PSMNetConfig]):
         return bool(np.isfinite(sample["truth"].disparity).any())
 
     def splits(self) -> Mapping[str, Samples]:
-        return {name: WholePairs(pairs, None) for name, pairs in self.pairs.items() if pairs or name != "test"}
+        return {name: Pairs(pairs, whole_pair, None) for name, pairs in self.pairs.items() if pairs or name != "test"}
 
     def split_facts(self, split: str, samples: Samples) -> dict[str, object]:
         others = sum(pair.name not in AUTHORS_PAIRS for pair in self.pairs[split])
@@ -134,14 +132,14 @@ class PSMNetTask(Task[PSMNetConfig]):
     def train_set(self) -> Samples:
         data = self.config.data
         limit = math.inf if self.data_set.beyond_range else self.config.model.max_disparity
-        return StereoCrops(self.pairs["train"], data.resize, data.crop_size, limit)
+        return Pairs(self.pairs["train"], training_crop, data.resize, data.crop_size, limit)
 
     def eval_set(self, split: str) -> Samples:
         everything = list(dict.fromkeys(self.pairs["train"] + self.pairs["val"]))
         pairs = everything if split == "all" else self.pairs.get(split, [])
         if len(pairs) < len(everything):
             log.info(f"The {split} split has {len(pairs)} of the {len(everything)} pairs.")
-        return WholePairs(pairs, self.config.data.resize)
+        return Pairs(pairs, whole_pair, self.config.data.resize)
 
     def sample_panels(self, sample: Sample) -> Pictures:
         truth = np.where(sample["valid"][0], sample["disparity"][0], np.inf)
@@ -161,9 +159,6 @@ class PSMNetTask(Task[PSMNetConfig]):
 
     def counts(self, inputs: Inputs) -> dict[str, float]:
         return {"valid_pixels": int(inputs["valid"].sum())}
-
-    def backbone(self, model: nn.Module) -> Sequence[nn.Module]:
-        return [model.get_submodule("feature_extraction")]
 
     def signature(self) -> OnnxSignature:
         return OnnxSignature({"left": 3, "right": 3}, ("disparity",), (SMALLEST_SIDE, SMALLEST_SIDE), SIZE_MULTIPLE)
@@ -185,7 +180,7 @@ class PSMNetTask(Task[PSMNetConfig]):
         return model(inputs["left"], inputs["right"])
 
     def score(self, inputs: Inputs, outputs: Tensor) -> list[metrics.Tally]:
-        return [self.data_set.score(_disparity(inputs, outputs), inputs["truth"][0])]
+        return [self.data_set.score(restore(inputs, outputs), inputs["truth"][0])]
 
     def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
         return metrics.combine(records)
@@ -195,7 +190,7 @@ class PSMNetTask(Task[PSMNetConfig]):
         return self.data_set.best, "min"
 
     def pictures(self, inputs: Inputs, outputs: Tensor) -> Pictures:
-        prediction, truth = _disparity(inputs, outputs), inputs["truth"][0].disparity
+        prediction, truth = restore(inputs, outputs), inputs["truth"][0].disparity
         reach = self.config.model.max_disparity * truth.shape[1] / inputs["size"][0][1]  # before data.resize
         top = min(float(truth.max(initial=1, where=np.isfinite(truth))), reach)
         panels = [
@@ -206,16 +201,5 @@ class PSMNetTask(Task[PSMNetConfig]):
         ]
         return {"disparity": grid(panels, columns=2)}
 
-    def predict_one(self, model: nn.Module, infer: Infer, left: ImageFile, right: ImageFile) -> Array:
-        """The left view's disparity in pixels, [H, W]."""
-        require_same_size(views := {each: read_rgb(each, self.reading.bits) for each in (left, right)})
-        inputs = self.collate([whole_views(views[left], views[right], self.config.data.resize)])
-        return _disparity(inputs, infer(inputs))
 
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        return predict_pairs(partial(self.predict_one, model, infer), files, out, self.config.predict.format)
-
-
-def _disparity(inputs: Inputs, outputs: Tensor) -> Array:
-    """The result for a batch of one pair: sizes vary, so whole images are never batched."""
-    return restore(outputs[0], inputs["size"][0], inputs["photo"][0])
+TASK = PSMNetTask

@@ -14,8 +14,7 @@ from onecard.data.reid.metrics import match_ranks, query_scores
 from onecard.data.reid.ranking import rank
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.samples import Candidates
-from onecard.trainer.task.review import Guess, Ranked, Review
-from onecard.trainer.task.types import Inputs
+from onecard.trainer.task import Guess, Inputs, Ranked, Review
 
 _LONGEST_CURVE = 50  # ranks
 
@@ -25,10 +24,8 @@ class RankingReview(Review[scoring.Record]):
 
     def constant_guess(self) -> Guess | None:
         gallery = [role for role, _ in self.notes if role.in_gallery]
-        images, views = (
-            Counter(role.identity for role in gallery),
-            Counter((role.identity, role.view) for role in gallery),
-        )
+        images = Counter(role.identity for role in gallery)
+        views = Counter((role.identity, role.view) for role in gallery)
         precisions = []
         for query in (role for role, _ in self.notes if role.is_query):
             ignored = views[query.identity, query.view]
@@ -65,7 +62,7 @@ class RankingReview(Review[scoring.Record]):
 
     @cached_property
     def _ranks(self) -> dict[int, list[Array]]:
-        """For each query that has a match, where its matches come: by distance, and after the cascade if that is on."""
+        """Return the ranks of each query's matches, if it has any: by distance, and after the cascade if that is on."""
         queries = [index for index, (role, _) in enumerate(self.notes) if role.is_query]
         gallery = scoring.gallery_of(self.notes)
         if not (queries and gallery and scoring.are_finite(self.notes)):

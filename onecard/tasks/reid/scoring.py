@@ -17,13 +17,14 @@ from onecard.data.reid.ranking import Verify, rank
 from onecard.messages import notice
 from onecard.models.reid.network import VerificationHead
 from onecard.tasks.reid.samples import PREVIEW_QUERIES, Candidates, SearchRole
+from onecard.trainer.task import Pictures
 
 Record = tuple[SearchRole, Array]  # an image's part in the search, and its features
 _PICTURED = 8
 
 
 def verifier(head: VerificationHead) -> Verify:
-    """The head on the host, where the features are: ranking takes nothing from the card."""
+    """Return the head's `dissimilarity` on the host, where the features are. Ranking takes nothing from the card."""
     return copy.deepcopy(head).cpu().eval().dissimilarity
 
 
@@ -43,20 +44,21 @@ def are_finite(records: Sequence[Record]) -> bool:
 
 
 def gallery_of(records: Sequence[Record]) -> list[Record]:
-    """In the data set's order, which settles ties."""
+    """Return the gallery's records in the data set's order, which settles ties."""
     return sorted((record for record in records if record[0].in_gallery), key=lambda record: record[0].place)
 
 
 def stacked(records: Sequence[Record]) -> tuple[Tensor, Labels]:
+    """Return the records' features and their labels."""
     labels = Labels(np.array([role.identity for role, _ in records]), np.array([role.view for role, _ in records]))
     return torch.from_numpy(np.stack([features for _, features in records])), labels
 
 
-def ranking_picture(candidates: Candidates, records: Sequence[Record]) -> dict[str, Array]:
-    """A few queries, each with its nearest images in the whole gallery, as the first stage's metrics see them."""
+def ranking_picture(samples: Candidates, records: Sequence[Record]) -> Pictures:
+    """Draw a few queries, each with its nearest images in the whole gallery, as the first stage's metrics see them."""
     if not are_finite(records):
         return {}
-    rows = ranked_rows(candidates, records, [record for record in records if record[0].is_query][:PREVIEW_QUERIES])
+    rows = ranked_rows(samples, records, [record for record in records if record[0].is_query][:PREVIEW_QUERIES])
     caption = f"Nearest of all {len(gallery_of(records)):,} gallery images, without matches from the query's camera"
     return {"ranking": captioned(grid(rows, columns=1), caption)}
 

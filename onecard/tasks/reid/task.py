@@ -1,16 +1,13 @@
 """The Siamese ReID network as a task."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any, ClassVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from onecard.config.files import Settings
-from onecard.data.images import Array, ImageFile, denormalise, read_rgb, resized_size
+from onecard.data.images import denormalise, resized_size
 from onecard.data.reid.catalogue import DATA_SETS
 from onecard.data.reid.people import JUNK, People, identities_of, people_in
 from onecard.data.reid.protocols import Search, published_validation, search_of, with_a_test
@@ -24,24 +21,36 @@ from onecard.models.pretrained import load_backbone
 from onecard.models.reid.checkpoints import without_wrappers
 from onecard.models.reid.loss import verification_loss
 from onecard.models.reid.network import SiameseNet
-from onecard.models.weights import Weights
 from onecard.tasks.reid import scoring
 from onecard.tasks.reid.config import ReIDConfig
-from onecard.tasks.reid.predict import predict_rankings
+from onecard.tasks.reid.predict import RankingPredictions
 from onecard.tasks.reid.published import BENCHMARKS
 from onecard.tasks.reid.review import RankingReview
-from onecard.tasks.reid.samples import Candidates, PersonPairs, Photos, as_input
-from onecard.trainer.task.base import Sample, Samples, Task
+from onecard.tasks.reid.samples import Candidates, PersonPairs, photo
+from onecard.trainer.task import (
+    Best,
+    Inputs,
+    Listed,
+    OnnxSignature,
+    Pictures,
+    Sample,
+    Samples,
+    Settings,
+    StateDict,
+    Task,
+    Terms,
+    Totals,
+    Weights,
+)
 from onecard.trainer.task.checks import Labelled
-from onecard.trainer.task.deployment import OnnxSignature
-from onecard.trainer.task.types import Best, Infer, Inputs, Pictures, Terms, Totals
 
 
-class ReIDTask(Task[ReIDConfig]):
+class ReIDTask(RankingPredictions, Task[ReIDConfig]):
     schema: ClassVar[type[ReIDConfig]] = ReIDConfig
     data_sets = DATA_SETS
     benchmarks = BENCHMARKS
     review_type = RankingReview
+    split_pictures = staticmethod(scoring.ranking_picture)  # type: ignore[assignment]
     reviewed_methods = ("eval_set", "score")
     data_methods = ("people", "search")
     table_splits = ("train", "val", "test", "query", "gallery")
@@ -51,7 +60,6 @@ class ReIDTask(Task[ReIDConfig]):
     fewest_groups = 2  # training needs two people, and a ranking of one is always right
     metric_notes: ClassVar[Mapping[str, str]] = {"cascade_map": "<- the paper's mAP, under eval.protocol=open_reid"}
     loss_adds_over_samples = True
-    images_in_a_prediction = None
     weight_keys: ClassVar[tuple[str, ...]] = ("model.backbone", "model.normalisation")
     verify_settings: ClassVar[Settings] = {
         "data.crop": [64, 32],
@@ -80,13 +88,13 @@ class ReIDTask(Task[ReIDConfig]):
         return with_normalisation(SiameseNet(model.backbone, size=self.config.data.size), model.normalisation)
 
     def siamese(self, model: nn.Module) -> SiameseNet:
-        """The part of the model that ranks."""
+        """Return the part of the model that ranks."""
         return cast(SiameseNet, model)
 
     def initialise(self, model: nn.Module) -> None:
         load_backbone(self.siamese(model).base_model.base, self.config.model.backbone, self.config.model.pretrained)
 
-    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> Mapping[str, Tensor]:
+    def adapt_weights(self, model: nn.Module, weights: Weights, training: bool) -> StateDict:
         tensors = without_wrappers(weights.tensors)
         if "layer1.0.conv1.weight" in tensors:
             raise UserError(
@@ -101,7 +109,7 @@ class ReIDTask(Task[ReIDConfig]):
                     f"Add data.crop=[{trained[0]},{trained[1]}]."
                 )
         tensors |= unused_parts(model)
-        return with_new_parts(model, replace(weights, tensors=tensors), ("embed_model.",)) if training else tensors
+        return with_new_parts(model, tensors, weights.path, "embed_model.") if training else tensors
 
     @cached_property
     def people(self) -> People:
@@ -154,7 +162,7 @@ class ReIDTask(Task[ReIDConfig]):
         parts = {"train": self.people.train, "query": test.query, "gallery": test.gallery}
         if self.people.val:
             parts["val"] = self.people.val
-        return {name: Photos(shots) for name, shots in parts.items()}
+        return {name: Listed(shots, photo) for name, shots in parts.items()}
 
     def train_set(self) -> Samples:
         return PersonPairs(PairSampler(self.people.train), self.config.data.size, self.config.data.erasing)
@@ -218,35 +226,21 @@ class ReIDTask(Task[ReIDConfig]):
         return list(zip(inputs["role"], outputs.numpy(), strict=True))
 
     def summarise(self, model: nn.Module, records: list[scoring.Record]) -> dict[str, float]:
-        head, single_shot = self.siamese(model).embed_model, DATA_SETS[self.config.data.name].single_shot
+        head = self.siamese(model).embed_model
+        single_shot = DATA_SETS[self.config.data.name].single_shot
         return scoring.summarise(records, head, self.config.eval.cascade, single_shot)
 
     @cached_property
     def best(self) -> Best:  # type: ignore[override]
-        """A score on identities that are trained on says little about which weights are best. Then it is the latest."""
+        """Return what picks best.pt.
+
+        A score on identities that are trained on says little about which weights are best, so then the latest are.
+        """
         config = self.config
         has_a_choice = config.data.release in ("", "source") and config.optim.schedule != "rollback"
         if has_a_choice and config.data.folder.is_dir() and not self.people.val:
             return "step", "max"
         return "cascade_map" if self.config.eval.cascade else "map", "max"
 
-    def split_pictures(self, samples: Any, records: list[scoring.Record]) -> Pictures:
-        return scoring.ranking_picture(samples, records)
 
-    def predict_one(self, model: nn.Module, infer: Infer, *images: ImageFile) -> Array:
-        """A row of features for each image."""
-        return self._embed(infer, images).numpy()
-
-    def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
-        verify = scoring.verifier(self.siamese(model).embed_model)
-        return predict_rankings(partial(self._embed, infer), verify, files, out, self.config)
-
-    def _embed(self, infer: Infer, images: Sequence[ImageFile]) -> Tensor:
-        size, step = self.config.data.size, self.eval_batch_size()
-        batches = (images[start : start + step] for start in range(0, len(images), step))
-        return torch.cat(
-            [
-                infer({"image": torch.stack([as_input(read_rgb(x, self.reading.bits), size) for x in each])})
-                for each in batches
-            ]
-        )
+TASK = ReIDTask

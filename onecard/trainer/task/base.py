@@ -115,7 +115,8 @@ class Task(WeightHooks, TrainingHooks, ResultHooks, CatalogueHooks, ABC, Generic
     def _by_sample(self, model: nn.Module, inputs: Inputs) -> Terms:
         items = self.train_set() if self.has_a_dataset() else None
         found = self.sample_losses(model, items.as_batch(inputs) if isinstance(items, Items) else inputs)
-        terms, samples = found if isinstance(found, dict) else {"loss": found}, len(next(iter(inputs.values())))
+        terms = found if isinstance(found, dict) else {"loss": found}
+        samples = len(next(iter(inputs.values())))
         if "loss" not in terms or any(getattr(each, "shape", None) != (samples,) for each in terms.values()):
             raise UserError(
                 "sample_losses must give one value for each sample, with shape [N], or a dict of such that has 'loss'. "
@@ -124,7 +125,7 @@ class Task(WeightHooks, TrainingHooks, ResultHooks, CatalogueHooks, ABC, Generic
         return {name: at_least_fp32(each) for name, each in terms.items()}
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A `joined_loss` restates `loss`, so a class that changes `loss` or `updates` does not inherit it."""
+        """Take `joined_loss` from a subclass that changes `loss` or `updates`, since it restates the old `loss`."""
         super().__init_subclass__(**options)
         for base in cls.__bases__:
             if issubclass(base, Task) and base.joined_loss is not Task.joined_loss:

@@ -44,7 +44,8 @@ class CatalogueHooks(TableHooks):
 
     def labelled(self, split: str) -> Sequence[checks.Labelled]:
         """Return the pictures of a split, each once, with the file that labels its pixels, if any."""
-        files, root = {picture_of(row): row.get(self.truth_column) for row in self.rows_of(split)}, self.table.root
+        files = {picture_of(row): row.get(self.truth_column) for row in self.rows_of(split)}
+        root = self.table.root
         return [(root / picture, root / truth if truth else None) for picture, truth in files.items()]
 
     def faults(self) -> Iterator[str]:

@@ -63,6 +63,7 @@ class Applied:
 
     rewrite: Rewrite
     layer: nn.Module
+    has_said: bool = False  # that the rewrite does not hold
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -71,9 +72,9 @@ class Applied:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.rewrite.holds_for(self.layer):
             return self.rewrite.lean(self.layer, *args, **kwargs)
-        if not vars(self).setdefault("has_said", False):
+        if not self.has_said:
             notice(f"{type(self.layer).__name__} is altered or hooked, so it runs as written, without its rewrite.")
-            vars(self)["has_said"] = True
+            self.has_said = True
         return self.__wrapped__(*args, **kwargs)
 
 
@@ -114,7 +115,7 @@ def is_repeatable(network: nn.Module) -> bool:
 
 
 def _code_of(kind: type, method: str) -> Iterator[Any]:
-    """The source of a method and of the functions and methods that it names, and the constants; but none of torch's."""
+    """Yield the source of a method, and the functions, methods and constants that it names, except torch's."""
     waiting, seen = [getattr(kind, method)], set()
     # This runs at every call of the layer, for which `inspect.getattr_static` is too slow.
     attributes = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
@@ -131,7 +132,7 @@ def _code_of(kind: type, method: str) -> Iterator[Any]:
 
 @cache
 def _parsed(code: CodeType) -> tuple[str, list[str]]:
-    """Without comments and layout; and the names in it."""
+    """Return a function's source without comments and layout, and the names in it."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     names = {getattr(node, "id", None) or getattr(node, "attr", "") for node in ast.walk(tree)}
     return ast.unparse(tree), sorted(name for name in names if not name.startswith("__"))
