@@ -31,6 +31,7 @@ _CHOICES: Mapping[str, Sequence[Any]] = {
 }
 _ROUNDS = 3
 _CLEARLY = 1.03  # a smaller chunk must be this much quicker. Its small kernels are where the estimate is least sure.
+_CRAMPED, _ABOUT = 0.85, 0.99  # below this share of its limit, a plan yields to one that is about as quick
 _CLOSE_ENOUGH = 1.03  # when the least memory is asked for, this much more is accepted for a quicker step
 _FEWEST_CHUNKS_FOR_THE_LEAST = 16  # when there is no budget to say which size is small enough
 _MOST_CHUNKS = 256  # that are tried. A long sequence has thousands of samples, and each chunk takes time to plan.
@@ -272,8 +273,17 @@ class Planner:
 
 
 def _is_clearly_better(plan: Plan, than: Plan) -> bool:
-    """Return whether a plan comes nearer to fitting, or comes as near and is clearly quicker."""
-    return (plan.excess(), _CLEARLY * plan.seconds) < (than.excess(), than.seconds)
+    """Return whether a plan in smaller pieces comes nearer to fitting, or comes as near and is clearly quicker."""
+    margin = _ABOUT if _is_cramped(than) and not _is_cramped(plan) else _CLEARLY
+    return (plan.excess(), margin * plan.seconds) < (than.excess(), than.seconds)
+
+
+def _is_cramped(plan: Plan) -> bool:
+    """Return whether a plan offloads for a backward pass that is yet to come, and loses much room to waste.
+
+    That pass then has less room for its copies than was predicted, and waits for them.
+    """
+    return plan.predicted.moved > plan.now.moved and plan.peak < _CRAMPED * plan.budget.limit
 
 
 def _best_of(plans: list[Plan]) -> Plan:
