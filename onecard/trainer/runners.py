@@ -67,7 +67,7 @@ class Runner:
         driver, shares = self.driver, list[dict[str, Tensor]]()
         for group in [list(replicas)] if self.span else [[replica] for replica in replicas]:
             # The card has nothing to do while a step's first group is recorded, unless it runs ahead.
-            session, hooks, _ = driver.start(update, fixed=self._gradient_bytes())
+            session, hooks, _ = driver.start(update, fixed=self._gradient_bytes() if shares else 0)
             is_ahead = session and not shares and runs_ahead(self.span)
             ahead = driver.backend.running_ahead(session, update, driver.backend.budget) if is_ahead else nullcontext()
             with self.precision.rules(driver.device), ahead, hooks:

@@ -158,12 +158,13 @@ class Step:
         while True:
             with nullcontext() if syncs_on_cards else abandonable():
                 shares = self._shares(update, batch, totals, scaler.scale(self._scalar(1)), before)
-            terms, scale = self._combine(update, shares), scaler.get_scale()
+            # The norm is launched before the first wait, so that the card is not left idle twice.
+            scaled_norm = nn.utils.get_total_norm(self._sum_gradients(update))
+            terms, scale = self._sum_terms(shares), scaler.get_scale()
             if math.isfinite(terms["loss"]):
                 scaler.unscale_(update.optimizer)
                 scaler.update()
-                gradients = [parameter.grad for parameter in update.parameters if parameter.grad is not None]
-                if math.isfinite(norm := nn.utils.get_total_norm(gradients).item()):
+                if math.isfinite(norm := scaled_norm.item() / scale):
                     return terms | {"gradient_norm": norm}
             if not 2**-8 <= scaler.get_scale() < scale:
                 raise NotFinite("gradient" if math.isfinite(terms["loss"]) else "loss")
@@ -200,19 +201,22 @@ class Step:
     def _scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=self.precision.dtype, device=self.device)
 
-    def _combine(self, update: Update, shares: dict[str, Tensor]) -> dict[str, float]:
-        """Sum gradients and terms over the processes. A parameter that none of them used keeps no gradient."""
-        parameters = update.parameters
+    def _sum_gradients(self, update: Update) -> list[Tensor]:
+        """Sum the gradients over the processes, and return them. A parameter that none of them used keeps None."""
+        parameters, gradients = update.parameters, []
         used = {index for index, parameter in enumerate(parameters) if parameter.grad is not None}
-        reports = self.world.gather(({name: share.item() for name, share in shares.items()}, used))
-        gradients = []
-        for index in sorted(set().union(*(indices for _, indices in reports))):
+        for index in sorted(set().union(*self.world.gather(used))):
             parameter = parameters[index]
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
         self.world.sum_(gradients)
-        return {name: sum(terms.get(name, 0.0) for terms, _ in reports) for name in reports[0][0]}
+        return gradients
+
+    def _sum_terms(self, shares: dict[str, Tensor]) -> dict[str, float]:
+        """Sum the loss's terms over the processes."""
+        reports = self.world.gather({name: share.item() for name, share in shares.items()})
+        return {name: sum(terms.get(name, 0.0) for terms in reports) for name in reports[0]}
 
     def state_dict(self) -> State:
         """Return the weights and all that the optimisers, the scalers and the average hold."""
