@@ -7,6 +7,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from onecard._torch import is_accumulating, next_sequence_number, running_node, sequence_number
@@ -32,6 +33,7 @@ class Origin(NamedTuple):
 
 _origin = lru_cache(_REMEMBERED)(Origin)  # one object for each, so that the ring takes no more RAM as it fills
 _by_autograd_node: list[Origin | None] = [None] * _REMEMBERED  # a ring, by the nodes' sequence numbers
+_numbers = np.full(_REMEMBERED, -1)  # of the node in each place. A view has a node too, and writes nothing here.
 
 
 def forward_origin(module: str, has_autograd_node: bool) -> Origin | None:
@@ -41,14 +43,22 @@ def forward_origin(module: str, has_autograd_node: bool) -> Origin | None:
         frame = frame.f_back
     origin = _origin(module, frame.f_code, frame.f_lasti) if frame else None
     if has_autograd_node:  # which autograd has just made
-        _by_autograd_node[(next_sequence_number() - 1) % _REMEMBERED] = origin
+        number = next_sequence_number() - 1
+        _by_autograd_node[number % _REMEMBERED], _numbers[number % _REMEMBERED] = origin, number
     return origin
 
 
 def backward_origin() -> Origin | None:
     """Return the origin of the forward operation whose gradient autograd is computing."""
-    node = running_node()
-    return _by_autograd_node[sequence_number(node)() % _REMEMBERED] if node and not is_accumulating() else None
+    if not (node := running_node()) or is_accumulating():
+        return None
+    number = sequence_number(node)()
+    return _by_autograd_node[number % _REMEMBERED] if _numbers[number % _REMEMBERED] == number else None
+
+
+def forget_origins() -> None:
+    """Forget those of another thread's recording. Each thread numbers its nodes from 0."""
+    _numbers.fill(-1)
 
 
 @cache

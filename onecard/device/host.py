@@ -13,6 +13,7 @@ from onecard._torch import FakeTensorMode
 from onecard.capture.builder import Backend
 from onecard.capture.graph import extract
 from onecard.capture.modes import recording
+from onecard.capture.origins import forget_origins
 from onecard.capture.recorder import Session
 from onecard.capture.specs import CPU
 from onecard.device.cache import kept
@@ -34,7 +35,9 @@ def _measured_seconds() -> float:
         pass
     # A new thread has none of the caller's modes, autocast or default device. Anomaly detection holds for all threads.
     with ThreadPoolExecutor(1) as thread, torch.autograd.set_detect_anomaly(False):
-        return float(f"{_IN_A_REAL_STEP * min(thread.map(_record_a_step, range(_ROUNDS))):.2g}")
+        seconds = min(thread.map(_record_a_step, range(_ROUNDS)))
+    forget_origins()
+    return float(f"{_IN_A_REAL_STEP * seconds:.2g}")
 
 
 def _record_a_step(_: int) -> float:

@@ -120,7 +120,7 @@ class Driver:
     # While the program runs
 
     def start(self, kind: Hashable, inputs: Sequence[Tensor] = (), fixed: int = 0) -> Way:
-        """Choose a call's way.
+        """Return a call's way: the one that `adopt` was given for its kind, or else the quickest that is known to fit.
 
         Args:
             kind: Calls of one kind run the same Python, as far as the caller knows.

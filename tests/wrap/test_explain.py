@@ -1,6 +1,7 @@
 """`onecard.explain` and `plan --explain`, and the example that docs/code.md follows."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import onecard
 from examples.explain import Net
+from onecard.device import host
 from tests.helpers import ROOT, finish, start
 from tests.standin import CONFIG
 from tests.wrap.steps import Apply, images, small
@@ -28,6 +30,19 @@ def test_each_operation_stands_under_the_user_s_line_forward_and_backward():
         r"# backward of explain.py:\d+ in conv: x = self.conv\(x\)\n(.*\n){0,2}.* = convolution_backward", text
     )
     assert len(re.findall(r"# Graph (?:1 \(forward|2 \(with backward)\), stage [1-4]", text)) == 8
+
+
+def test_a_view_s_backward_pass_gets_no_line_from_the_timing_of_the_host():
+    def listing():
+        model = onecard.wrap(small(Apply(lambda x: x[:, :, 1:].transpose(2, 3)[:, :, 1:])), chunk=2)
+        model(images()).sum().backward()
+        return onecard.explain(model, quiet=True)
+
+    host._measured_seconds()
+    with ThreadPoolExecutor(1) as thread:  # whose nodes have the same numbers as that one's
+        text = thread.submit(listing).result()
+    assert "slice_backward" in text
+    assert "backward of thread.py" not in text
 
 
 @pytest.mark.parametrize(
