@@ -115,7 +115,7 @@ def open_image(path: ImageFile) -> Image.Image:
 
 
 def image_size(path: ImageFile) -> Size:
-    """Return the upright (height, width), from the header alone."""
+    """Return the upright (height, width), without decoding the image if that can be helped."""
     with opened(path) as image:
         return image.size if _orientation(image) in _SWAPPING and image.format != "TIFF" else image.size[::-1]
 
@@ -129,8 +129,8 @@ def orientation_of(path: ImageFile) -> int:
 
 
 def _orientation(image: Image.Image) -> int:
-    if image.format == "PNG" and (file := getattr(image, "fp", None)):  # its tags may also follow its pixels
-        file.seek(max(0, file.seek(0, io.SEEK_END) - _PNG_TAIL))
+    if image.format == "PNG" and "exif" not in image.info and (file := getattr(image, "fp", None)):
+        file.seek(max(0, file.seek(0, io.SEEK_END) - _PNG_TAIL))  # its tags may also follow its pixels
         if b"eXIf" in file.read():
             image.load()
     if "exif" in image.info or image.format == "TIFF":  # asking any other PNG would decode it for nothing

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import save_on_cpu
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import flop_registry
 
@@ -107,6 +107,9 @@ class Compile(Trick):
         with (
             compiler_module("functorch.config").patch(activation_memory_budget=self.budget),
             compiler_module("dynamo.config").patch(recompile_limit=256),
+            # Unlike Inductor, aot_eager saves running statistics to recompute BatchNorm, which does not depend on them.
+            # Hooks turn off the check that they have not moved since.
+            nullcontext() if is_timed else saved_tensors_hooks(Tensor.detach, Tensor.detach),
         ):
             super().backward(replace(samples, function=function, joined=joined))
 

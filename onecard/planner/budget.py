@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# The share of RAM that a wrapped model's plans can fill. The pool grows with each graph, and each buffer ends in a gap.
+WITHOUT_GAPS = 31 / 32
+
 
 class Idle(NamedTuple):
     """The bytes of the optimisers' state that could wait in RAM, and the time that this would add to a call."""
@@ -34,6 +37,10 @@ class Budget(NamedTuple):
     def less(self, on_card: int, on_host: int) -> "Budget":
         """Return the budget that is left when so many more bytes are taken."""
         return self._replace(fixed=self.fixed + on_card, host=self.host - on_host)
+
+    def without_gaps(self) -> "Budget":
+        """Return the budget of a wrapped model's plans, which leave some RAM for the gaps between offloaded values."""
+        return self._replace(host=int(WITHOUT_GAPS * self.host))
 
     def holds(self, tensors: int, reserved: int) -> bool:
         """Return whether these peaks of tensors and of reserved memory are both within the budget."""

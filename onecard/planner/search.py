@@ -273,7 +273,10 @@ class Planner:
 
 
 def _is_clearly_better(plan: Plan, than: Plan) -> bool:
-    """Return whether a plan in smaller pieces comes nearer to fitting, or comes as near and is clearly quicker."""
+    """Return whether a plan in smaller pieces comes nearer to fitting, or comes as near and is clearly quicker.
+
+    Beside a cramped plan, it need only be about as quick.
+    """
     margin = _ABOUT if _is_cramped(than) and not _is_cramped(plan) else _CLEARLY
     return (plan.excess(), margin * plan.seconds) < (than.excess(), than.seconds)
 

@@ -75,6 +75,7 @@ def scheduled_estimate(rehearsal: Rehearsal, options: Options, budget: Budget, i
     """Search for the quickest plan within `budget`, and add the host's time for recording and launching to it."""
     plan_within = partial(planned, Planner(rehearsal.pending.graph, options))
     repeats = rehearsal.repeats
+    budget = budget.without_gaps() if is_guest else budget
     last = Trace.of(rehearsal.pending, plan := plan_within(budget._replace(fixed=rehearsal.fixed)))
     plans = [*rehearsal.earlier_plans, plan]
     usages = [each.now for each in plans]

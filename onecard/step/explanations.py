@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from onecard.capture.graph import Graph, Recording
 from onecard.capture.origins import Origin
 from onecard.messages import gib
-from onecard.planner.budget import Budget
+from onecard.planner.budget import WITHOUT_GAPS, Budget
 from onecard.planner.plan import Plan
 from onecard.planner.program import Action, Instruction
 
@@ -54,7 +54,7 @@ def why_it_does_not_fit(trace: Trace, plan_within: Callable[[Budget], Plan]) -> 
     """Name the operation that sets the floor, and say what more RAM would do."""
     roomy = plan_within(trace.plan.budget._replace(host=_ANY_RAM))
     if roomy.fits:
-        needed = math.ceil(roomy.host / 2**30 * 10) / 10
+        needed = math.ceil(roomy.host / WITHOUT_GAPS / 2**30 * 10) / 10
         return f"{_bottleneck(trace)} It would fit with {needed:g} GiB of RAM for offloading."
     floor = f"Even with {gib(roomy.host)} of RAM for offloading it needs {gib(roomy.peak)}."
     return f"{floor} {_bottleneck(trace._replace(plan=roomy))}".strip()

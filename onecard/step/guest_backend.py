@@ -29,7 +29,7 @@ from onecard.device.out_of_memory import is_out_of_memory
 from onecard.device.reserving import PeakMeter, allocator_retries, in_use, within_cap
 from onecard.messages import UserError, gib
 from onecard.planner.allocator import allocated
-from onecard.planner.budget import Budget
+from onecard.planner.budget import WITHOUT_GAPS, Budget
 from onecard.planner.plan import Plan
 from onecard.planner.report import savings_in_words
 from onecard.runtime.executor import Executable
@@ -38,7 +38,6 @@ from onecard.step.reports import CallReport
 
 _STEPS = 64  # in which other people's memory is counted, as parts of the card, so that a plan serves again
 _FINE_STEPS = 512  # likewise for the inputs and the weights, as parts of their own size
-_FOR_GAPS = 1 / 32  # of the RAM. The pool grows with each graph of a step, and each of its buffers ends in a gap.
 _MOST_UNSETTLED = 3  # runs in a row of one plan, in which the allocator had to empty its cache
 
 
@@ -105,7 +104,7 @@ class GuestBackend(ScheduledBackend):
         return self._unseen
 
     def budget_for(self, session: Session | None) -> Budget:
-        budget = super().budget_for(session)._replace(host=int((1 - _FOR_GAPS) * self.host))
+        budget = super().budget_for(session).without_gaps()
         if self.reach and budget.card is not None:
             unseen = self.unseen(session)
             card, reserved = int(USABLE * self.reach) - unseen, self.reach - unseen
@@ -232,7 +231,7 @@ class GuestBackend(ScheduledBackend):
             for value in idle:
                 pieces = zip(value.pieces or (), value.stored.on_host, strict=True)
                 size = sum(allocated(piece.nbytes) for piece, is_away in pieces if not is_away)
-                if on_host + total + size <= (1 - _FOR_GAPS) * self.host:
+                if on_host + total + size <= WITHOUT_GAPS * self.host:
                     chosen.append(value)
                     total += size
             self.state.offloader.pool.reserve(total)  # at once, or its gaps would go beyond memory.host

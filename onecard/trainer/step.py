@@ -158,16 +158,18 @@ class Step:
         while True:
             with nullcontext() if syncs_on_cards else abandonable():
                 shares = self._shares(update, batch, totals, scaler.scale(self._scalar(1)), before)
-            # The norm is launched before the first wait, so that the card is not left idle twice.
-            scaled_norm = nn.utils.get_total_norm(self._sum_gradients(update))
+            gradients = self._sum_gradients(update)
+            scaler.unscale_(update.optimizer)
+            norm = nn.utils.get_total_norm(gradients)  # before the first wait, so that the card is not left idle twice
             terms, scale = self._sum_terms(shares), scaler.get_scale()
-            if math.isfinite(terms["loss"]):
-                scaler.unscale_(update.optimizer)
-                scaler.update()
-                if math.isfinite(norm := scaled_norm.item() / scale):
-                    return terms | {"gradient_norm": norm}
+            scaler.update()
+            if not math.isfinite(terms["loss"]):
+                raise NotFinite("loss")
+            terms["gradient_norm"] = norm.item()
+            if math.isfinite(terms["gradient_norm"]):
+                return terms
             if not 2**-8 <= scaler.get_scale() < scale:
-                raise NotFinite("gradient" if math.isfinite(terms["loss"]) else "loss")
+                raise NotFinite("gradient")
             self._restore(before)
 
     def _shares(

@@ -168,6 +168,19 @@ def test_the_compilers_budget_saves_memory_exactly(bench, task, norm):
     assert rows["compile-25"]["gradient_error"] < 1e-9
 
 
+class InTwoGraphs(StandIn):
+    def loss(self, model, inputs, totals):
+        first = super().loss(model, inputs, totals)["loss"]
+        torch._dynamo.graph_break()
+        return {"loss": first + super().loss(model, inputs, totals)["loss"]}
+
+
+@pytest.mark.full
+def test_the_compilers_budget_takes_a_batch_norm_that_is_called_twice(bench):
+    row = bench("compile-25", words=("--steps", "0", "model.dropout=0"), task=InTwoGraphs)["compile-25"]
+    assert (row["flags"], row["exact"]) == ({}, True)
+
+
 def test_gradcache_does_not_replay_a_frozen_network(bench):
     rows = bench("amp,gradcache", task=FrozenTeacher)
     assert "failed" not in rows["gradcache"]["flags"]

@@ -96,6 +96,15 @@ def test_the_least_memory(verified_plan, gib):
 
 
 @pytest.mark.full
+def test_a_wrapped_plan_does_not_lose_a_fifth_of_a_small_card_to_the_allocator_s_gaps(cli, monkeypatch):
+    monkeypatch.setattr(host, "recording_seconds", lambda: 60e-6)
+    network = "--model", "timm:resnet50", "--input", "256,3,224,224"
+    settings = "card=rtx3060-4GB", "host=12GB", "compile=true", "channels_last=true"
+    plan = cli("plan", *network, *(f"memory.{each}" for each in settings), "--json").json
+    assert plan["train_peak_bytes"] > 0.9 * plan["budget_bytes"]
+
+
+@pytest.mark.full
 def test_4_gb_also_holds_without_expandable_segments_as_on_windows(cli, monkeypatch, preset):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")
     plan = cli("plan", "--config", preset, "memory.card=4GB", *BF16, "--json").json

@@ -153,6 +153,17 @@ def test_an_fp16_overflow_repeats_the_batch_and_moves_the_statistics_once():
     assert model.joint[1].num_batches_tracked == 1
 
 
+def test_a_scale_that_has_grown_huge_does_not_overflow_the_gradient_s_norm():
+    task = task_for(CONFIG)
+    model = task.build_model().requires_grad_(False)
+    model.gain = torch.nn.Parameter(torch.ones(4))  # in fp32, so that nothing lowers the scale
+    task.loss = lambda model, inputs, totals: {"loss": model.gain.sum()}
+    step = Step(task, model, Precision("fp16"), Savings(), World())
+    step.scalers[0] = torch.amp.GradScaler("cpu", init_scale=2.0**80)
+    batch = batch_of(task, whole_batch(task, 4))
+    assert step(batch)["gradient_norm"] == 2 * len(batch.replicas)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_step_that_is_not_finite_changes_nothing(precision):
     task = task_for(CONFIG)

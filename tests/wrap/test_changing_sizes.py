@@ -49,6 +49,17 @@ def no_earlier_models():
     gc.collect()
 
 
+def test_the_card_is_asked_seldom_far_below_the_limit_and_often_enough_near_it(monkeypatch):
+    saved, levels = device_state(CPU).saved, []
+    monkeypatch.setattr(saved, "_level", lambda: levels.append(saved.on_card) or saved.on_card)
+    x = torch.ones(2**10, requires_grad=True)
+    with saved.offloading(Offloading(), room=1000 * x.nbytes, host=2**30):
+        for _ in range(1200):
+            x = x.tanh()
+    assert sum(each < 800 * x.nbytes for each in levels) < 20  # of 100 at the shortest interval
+    assert 990 * x.nbytes < max(levels) < 1010 * x.nbytes
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_new_sizes_are_neither_recorded_nor_planned_and_keep_to_the_card(device):
     ours, plain = pair(deep().to(device), **CARD)
