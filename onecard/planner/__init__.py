@@ -5,5 +5,5 @@
 
 `cuts` finds the batch's axis, `ordering` sorts the calls, and `lowering` turns them into a `program` of instructions in
 segments, after which `future` predicts the backward pass. `segments` chooses what is recomputed, `placement` what is
-offloaded, and `search` tries both against the budget. `work`, `rates` and `allocator` price the result.
+offloaded, and `search` tries both against the budget. `work`, `rates` and `allocator` price the resulting `plan`.
 """

@@ -1,6 +1,6 @@
 """A model of CUDA's caching allocator, which turns a step's allocations into the bytes that it must reserve.
 
-The allocator has one pool for small requests and one for large ones. `runtime/reserving.py` gives the second a single
+The allocator has one pool for small requests and one for large ones. `device/reserving.py` gives the second a single
 block before the step begins, with or without expandable segments. Each request then takes the smallest gap in that
 block that holds it. If there is none, the allocator waits for the card, empties its cache and retries, which a plan
 must never cause. So a step needs the highest address that it reaches, and not only the sum of its live tensors.

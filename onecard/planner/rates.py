@@ -27,7 +27,7 @@ class Rates:
     half: float  # FLOPs, summed in fp32
     bandwidth: float  # bytes
     link: float  # bytes to or from pinned RAM
-    recording: float = 100e-6  # the host's seconds for each operation that it records. `host.py` measures it.
+    recording: float = 100e-6  # the host's seconds for each operation that it records. `device/host.py` times it.
 
     @property
     def launch(self) -> float:
