@@ -77,5 +77,6 @@ class Counted(Store):
 class Sparse(DMMNetTask):
     """Also trains on frames without proposals, which the published sampling leaves out."""
 
-    def store(self, tree):
-        return Counted(tree.root / "proposals")
+    @property
+    def source(self):
+        return Counted(self.tree.root / "proposals")
