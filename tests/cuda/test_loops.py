@@ -100,7 +100,7 @@ def test_unwrap_lifts_the_cap_and_takes_its_kernels_out_of_the_dispatcher(monkey
 
 
 A_STEP_OF_MANY_GRAPHS = """
-import torch, transformers, onecard
+import time, torch, transformers, onecard
 from tests.card.driver import counters
 with torch.device("cuda"):
     model, tokens = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)), torch.zeros(16, 1024).long()
@@ -109,6 +109,7 @@ with torch.autocast("cuda", torch.bfloat16):
     loss = model(input_ids=tokens, labels=tokens).loss
 loss.backward()
 print(counters.pinned / 2**30)
+time.sleep(1)  # PyTorch aborts, also without wrap, if Python ends while autograd's thread is still freeing its task
 """
 
 
