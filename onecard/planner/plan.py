@@ -24,6 +24,8 @@ from onecard.planner.turns import Turns
 from onecard.planner.work import Work
 
 Piece = tuple[Var, int]  # a value, and one of its chunks. A whole value has chunk 0 only.
+# Of the reserved limit. Below that the allocator is not simulated: the most waste seen is 1.2 times the tensors.
+_NEAR_THE_LIMIT = 0.4
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ class Plan:
         beyond, limit = self.peak - self.budget.limit, self.budget.reserved
         if beyond > 0:  # which is worse than any waste, since only this refuses a call
             beyond += limit or 0
-        elif limit is not None and self.peak > limit // 2:  # below that the waste cannot matter
+        elif limit is not None and self.peak > _NEAR_THE_LIMIT * limit:
             beyond = self.reserved.total - limit
         return max(0, self.host - self.budget.host), max(0, beyond)
 

@@ -1,6 +1,7 @@
 """The model of the caching allocator, and what a convolution and a schedule ask of it."""
 
 from collections import Counter as Tally
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,11 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+import onecard
 from onecard.bench.fakes import FakeMode
 from onecard.planner.allocator import FIXED, MIB, Reserved, allocated, most_of, reserved_for
 from onecard.planner.counter import Counter
+from onecard.planner.plan import Plan
+from onecard.step.wrapping import _guests_of
 from tests.runtime.test_scheduled import STRATEGIES, runner_for, siamese_loss, stepped
 from tests.standin import Network
+from tests.wrap.steps import images, small
 
 
 def peak_of(events):
@@ -90,3 +95,12 @@ def test_a_plan_s_allocations_peak_where_its_count_says(name):
     (plan,) = runner.plans
     events = [each for each in plan.allocations() if each[0] != "workspace"]
     assert peak_of(events) + plan.program.unmoved == pytest.approx(plan.now.card, rel=0.02)
+
+
+def test_a_plan_does_not_fit_if_its_waste_is_more_than_its_tensors(monkeypatch):
+    model = onecard.wrap(small(), chunk=2)
+    model(images())
+    ((plan,),) = ([trace.plan for trace in guest.traces] for guest in _guests_of(model))
+    plan = replace(plan, budget=plan.budget._replace(card=2 * plan.peak, reserved=int(2.1 * plan.peak)))
+    monkeypatch.setattr(Plan, "reserved", Reserved(int(2.2 * plan.peak)))
+    assert not plan.fits
