@@ -8,6 +8,7 @@ Every map has as many tiles, whatever its resolution, and a tile holds all sampl
 
 import math
 from collections import defaultdict
+from collections.abc import Container
 from functools import partial
 from itertools import product
 
@@ -76,11 +77,17 @@ class Tiling:
             or any(rows > -(-self.longest[direction - 1] // parts[direction]) for direction, rows in resolution)
         }
         least = share * self.largest
-        return {
+        found = {
             index: how
             for index, how in found.items()
             if any(each in tiled and like.nbytes > least for each, like in _maps(how))
         }
+        return {index: how for index, how in found.items() if not self._only_leads_to_joins(index, found)}
+
+    def _only_leads_to_joins(self, index: int, tiled: Container[int]) -> bool:
+        """Return whether a call is a view that no tiled call reads. Then what it views may as well join, just once."""
+        readers = self.flow.readers[self.flow.first_output[index]]
+        return self.flow.calls[index].operator.is_view and bool(readers) and not any(at in tiled for at, _ in readers)
 
     def _piecewise(self, index: int, parts: dict[int, int]) -> Piecewise | None:
         """Along those of the directions that the call can be cut in."""

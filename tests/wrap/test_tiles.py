@@ -320,3 +320,12 @@ def test_on_a_card(strategy, stand_in):
     plain, x = u_net(), torch.randn(2, 2, *((30, 26) if stand_in else (150, 130)), dtype=torch.float64)
     ours = forced(copy.deepcopy(plain).cuda(), STRATEGIES[strategy])
     assert relative_error(results_of(ours, x.cuda()), results_of(plain, x)) < 1e-9
+
+
+def test_the_strips_of_a_transposed_map_are_not_each_followed_in_tiles():
+    def tiled_views(rows):
+        strips = Apply(lambda x: torch.cat([each.softmax(1) for each in x.transpose(1, 2).split(rows, 1)], 1))
+        steps = in_tiles(around(strips), (1, 2, 41, 6), tile=11)
+        return sum(step.name == "view" and step.chunks is not None for step in steps)
+
+    assert tiled_views(2) == tiled_views(4)
