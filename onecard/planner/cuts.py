@@ -52,6 +52,15 @@ class Flow:
         """The batch's size: that of the cut with the largest tensors."""
         return max(self.largest, key=self.largest.__getitem__, default=1)
 
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a backward pass may follow: the graph has none, or has one with `create_graph=True`.
+
+        `torch.utils.checkpoint` also runs with gradients during backward, but none of those results is still held.
+        """
+        learns = {index: call.role.learns for index, call in self.calls.items() if call.role.is_backward}
+        return not learns or any(learns.get(self.makers[number]) for number in self.graph.held)
+
     @cached_property
     def largest_sample(self) -> int:
         """The bytes of the largest map that chunks of one sample would leave."""

@@ -24,10 +24,13 @@ class _Sums(Operator):
     name: str = "predicted_sums"
 
 
-def predict(instructions: Sequence[Instruction], held: Sequence[Var], wanted: Sequence[Var]) -> list[Instruction]:
-    """Return instructions that read every held value, in about the order and groups in which the real ones will."""
-    backward = [instruction.role for instruction in instructions if instruction.role.is_backward]
-    is_expected = bool(held) and (not backward or any(role.learns for role in backward))
+def predict(
+    instructions: Sequence[Instruction], held: Sequence[Var], wanted: Sequence[Var], is_expected: bool
+) -> list[Instruction]:
+    """Return instructions that read every held value, in about the order and groups in which the real ones will.
+
+    Unless a backward pass `is_expected`, they do nothing else.
+    """
     future = _Future({var.base for var in held})
     unread = dict.fromkeys(held)
     for instruction in reversed(instructions):

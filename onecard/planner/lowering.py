@@ -98,7 +98,8 @@ class _Lowering:
         slots.append(SegmentPlace(None, end))
         instructions.append(Instruction(Action.PREDICTED, tuple(wanted), (), None, Work(), Role(), segment=end))
         held = [self.vars[number] for number in self.graph.held if number not in self.graph.wanted]
-        future = predict(self.instructions, [var for var in held if var.number not in self.loaded], wanted)
+        held = [var for var in held if var.number not in self.loaded]
+        future = predict(self.instructions, held, wanted, bool(held) and self.flow.awaits_backward)
         instructions += into_segments(future, slots, largest)
         chunks = self.tiles or self.chunks.get(self.flow.samples)
         return Program(

@@ -133,8 +133,9 @@ class ScheduledBackend(Backend):
             nodes = [node for each in self.pending if (node := each()) and not node.role.is_replayed]
             self.pending.clear()
             roots = [value for node in nodes for each in node.outputs if each and (value := each())]
-            if not any(node.role.is_backward and node.role.learns for node in nodes):  # these are the gradients
-                wanted += [value for value in roots if value.holders and value.node and value.node.role.is_backward]
+            gradients = {each: each.node for each in roots if each.holders and each.node and each.node.role.is_backward}
+            if not any(node.role.learns for node in gradients.values()):  # under `create_graph` they may wait
+                wanted += gradients
         if not roots and all(each.pieces and each.stored.is_whole_on_card for each in wanted):
             return None, []
         old = {each.storage.value: (each.old(), each.storage.real) for each in writes}

@@ -6,11 +6,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import onecard
 from onecard.planner.search import Planner
+from onecard.step.wrapping import _guests_of
 from tests.helpers import CardCounter, assert_same_tensors, gradients_of
-from tests.wrap.steps import any_loss, assert_same_step, images, pair, small
+from tests.wrap.steps import Apply, any_loss, assert_same_step, images, pair, small
 
 
 class Segmenter(nn.Module):
@@ -88,3 +90,12 @@ class CudnnNorm(nn.BatchNorm2d):
 def test_cudnn_s_batchnorm_is_split_like_the_cpu_s(loss, is_training):
     ours, plain = small(CudnnNorm(4).train(is_training)), small(nn.BatchNorm2d(4).train(is_training))
     assert_same_step(onecard.wrap(ours, chunk=2), plain, images(), lambda model, x: loss(model, x) + x.sum())
+
+
+@pytest.mark.parametrize(("loss", "expected"), [(any_loss, [True, False]), (with_a_penalty, [True, True, False])])
+def test_a_plan_expects_a_second_backward_pass_under_create_graph_and_not_for_a_checkpoint(loss, expected):
+    block = Apply(lambda x, conv: checkpoint(lambda x: conv(x).sin(), x, use_reentrant=False), nn.Conv2d(4, 4, 1))
+    ours, plain = pair(small(block))
+    assert_same_step(ours, plain, images(), loss)
+    plans = [trace.plan for guest in _guests_of(ours) for trace in guest.traces]
+    assert [plan.predicted.work.flops > plan.now.work.flops for plan in plans] == expected
