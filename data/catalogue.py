@@ -10,8 +10,8 @@ from onecard.data.lists import split_by_lists
 from onecard.data.pairing import leave_out_beside_train
 from onecard.data.tree import Row, Tree
 
-Step = Callable[[Tree, list[Row]], None]  # changes the rows that were found
-OWN_SPLITS: tuple[Step, ...] = leave_out_beside_train, split_by_lists  # for folders whose layout is the user's
+TableStep = Callable[[Tree, list[Row]], None]  # changes the rows that were found
+OWN_SPLITS: tuple[TableStep, ...] = leave_out_beside_train, split_by_lists  # for folders whose layout is the user's
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class DataSet:
     layout: str = ""
     _: KW_ONLY
     find: Callable[[Tree, Any], list[Row]] | None = None
-    steps: tuple[Step, ...] = ()
+    steps: tuple[TableStep, ...] = ()
     extras: str = ""
     held: Callable[[list[str]], dict[str, str]] | None = None
     largest: tuple[int, int] | None = None

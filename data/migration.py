@@ -6,12 +6,12 @@ second and `source` for the third. Each gets today's data set with some of its s
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from onecard.data.catalogue import DataSet, Step
+from onecard.data.catalogue import DataSet, TableStep
 from onecard.data.files import read_text
 from onecard.data.lists import key_of, split_by_lists
 from onecard.data.pairing import IMAGES, leave_out_beside_train
@@ -31,20 +31,51 @@ class _ByName(HoldOut):
     sources = staticmethod(lambda names: {name: name for name in names})
 
 
-HOLD_OUTS = {"position": ByPosition, "name": _ByName}
+@dataclass(frozen=True)
+class Release:
+    """What a run keeps of the release that began it. The defaults are today's.
+
+    Args:
+        name: Its `data.split_by`.
+        hold_out: Draws the validation split.
+        label_options: For `OwnLabels`.
+        is_strict: Whether faults in the data stop a run, and identical files are kept in one split.
+        best_needs_val: Whether ReID's best.pt is the latest if no identities are held out.
+    """
+
+    name: str = ""
+    hold_out: type[HoldOut] = HoldOut
+    label_options: Mapping[str, Any] = field(default_factory=dict)
+    is_strict: bool = True
+    best_needs_val: bool = True
+
+
 _LITERAL = {"questions": False, "interprets": False, "usual_names": r"(classes|class_names|labelmap)\.txt"}
-LABEL_OPTIONS: dict[str, dict[str, Any]] = {"position": _LITERAL, "name": _LITERAL, "source": {"questions": False}}
+_RELEASES = (
+    Release("position", ByPosition, _LITERAL, is_strict=False, best_needs_val=False),
+    Release("name", _ByName, _LITERAL, is_strict=False, best_needs_val=False),
+    Release("source", HoldOut, {"questions": False}, is_strict=False),
+)
 _CAMERA, _A_CAMERA = r"(?i)(?:^|[-_. ])c(?:am|amera)?[-_]?(\d+)(?=$|[-_. ]|s\d)", r"(?i)cam(era)?([-_ ]?\d+|[-_ ][a-z])"
 _LATER_STEPS = leave_out_beside_train, leave_out_masks, leave_out_nobody, move_unscored_to_test  # than the second
 
 
-def as_released(known: DataSet, release: str) -> DataSet:
-    """Return a data set as a release read it."""
+def release_of(data: Any) -> Release:
+    """Return the release that began a run, by its `data` keys."""
+    if data.tabled and data.split_by == "source":
+        return Release()
+    return next(each for each in _RELEASES if each.name == data.split_by)
+
+
+def as_released(known: DataSet, data: Any) -> DataSet:
+    """Return a data set as the release that began a run read it."""
+    if not (release := release_of(data).name):
+        return known
     kind = "people" if known.find is find_people else "videos" if known.find is find_videos else "pairs"
-    changes: dict[Step, Step | None] = {} if release == "source" else dict.fromkeys(_LATER_STEPS)
+    changes: dict[TableStep, TableStep | None] = {} if release == "source" else dict.fromkeys(_LATER_STEPS)
     changes[question_identities] = None
     changes[split_by_lists] = partial(_by_lists, release, kind)
-    first: list[Step] = [_without_links]
+    first: list[TableStep] = [_without_links]
     if release == "position":
         changes[name_apart], first = first_of_each_name, [partial(_by_exact_names, kind)] * (kind != "people")
     return replace(

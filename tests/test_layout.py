@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import venv
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,12 @@ def test_networks_and_data_know_nothing_of_the_library(folder, others):
 def test_no_files_import_each_other():
     graph = {module: imports_of(module) & SOURCES.keys() - {module} for module in SOURCES if module != "onecard"}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 200
+
+
+def test_one_name_means_one_class():
+    pattern = re.compile(r"^class ([A-Z]\w+)|^([A-Z][a-z]\w+) = ", re.MULTILINE)
+    names = Counter("".join(found) for text in SOURCES.values() for found in pattern.findall(text))
+    assert {name for name, count in names.items() if count > 1} == {"Encoder", "Decoder"}  # as each paper calls its own
 
 
 def test_the_planner_touches_no_device():

@@ -17,7 +17,7 @@ AUTHORS_PAIRS = [
 
 @dataclass(frozen=True)
 class StereoSet(DataSet):
-    score: metrics.Protocol = metrics.general
+    score: metrics.Scorer = metrics.general
     best: str = "epe"
     beyond_range: bool = False  # whether truth above the network's range counts in the loss
 

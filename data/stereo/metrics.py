@@ -12,13 +12,13 @@ import numpy as np
 from onecard.data.images import Array
 from onecard.data.stereo.pair import Truth
 
-Tally = dict[str, tuple[float, int]]
-Protocol = Callable[[Array, Truth], Tally]
+Sums = dict[str, tuple[float, int]]
+Scorer = Callable[[Array, Truth], Sums]
 
 SCENEFLOW_LIMIT = 192  # part of the protocol, whatever the network's range
 
 
-def combine(tallies: Iterable[Tally]) -> dict[str, float]:
+def combine(tallies: Iterable[Sums]) -> dict[str, float]:
     """Return each metric's total sum over its total count."""
     totals = defaultdict[str, Array](lambda: np.zeros(2))
     for name, pair in (item for tally in tallies for item in tally.items()):
@@ -26,19 +26,19 @@ def combine(tallies: Iterable[Tally]) -> dict[str, float]:
     return {name: float(amount / count) for name, (amount, count) in totals.items() if count}
 
 
-def general(prediction: Array, truth: Truth) -> Tally:
+def general(prediction: Array, truth: Truth) -> Sums:
     """Score every known pixel, for means over images."""
     error, disparity = _errors(prediction, truth.disparity)
     tally = {"epe": _per_image(error), "d1_all": _per_image(100 * _is_d1(error, disparity))}
     return tally | {f"bad_{limit}": _per_image(100 * (error > limit)) for limit in (1, 2, 3)}
 
 
-def sceneflow(prediction: Array, truth: Truth) -> Tally:
+def sceneflow(prediction: Array, truth: Truth) -> Sums:
     """Score the pixels whose true disparity is below `SCENEFLOW_LIMIT`, for means over images."""
     return general(prediction, Truth(np.where(truth.disparity < SCENEFLOW_LIMIT, truth.disparity, np.inf)))
 
 
-def kitti2015(prediction: Array, truth: Truth) -> Tally:
+def kitti2015(prediction: Array, truth: Truth) -> Sums:
     """Score D1, with the pixels of all images pooled."""
     tally = {"epe": _per_image(_errors(prediction, truth.disparity)[0])}
     for region, disparity in _regions(truth):
@@ -52,17 +52,17 @@ def kitti2015(prediction: Array, truth: Truth) -> Tally:
     return tally
 
 
-def kitti2012(prediction: Array, truth: Truth) -> Tally:
+def kitti2012(prediction: Array, truth: Truth) -> Sums:
     """Score Out-N, which has no relative test, and Avg, for means over images."""
     return _by_regions(prediction, prediction, truth, "out", (1, 2, 3, 4, 5), "avg")
 
 
-def middlebury(prediction: Array, truth: Truth) -> Tally:
+def middlebury(prediction: Array, truth: Truth) -> Sums:
     """Score bad-N and avgerr after clipping to the scene's range, at the files' resolution, for means over images."""
     return _by_regions(prediction, prediction.clip(0, truth.ndisp), truth, "bad", (0.5, 1, 2, 4), "avgerr")
 
 
-def _by_regions(prediction: Array, scored: Array, truth: Truth, rate: str, limits: Iterable[float], mean: str) -> Tally:
+def _by_regions(prediction: Array, scored: Array, truth: Truth, rate: str, limits: Iterable[float], mean: str) -> Sums:
     tally = {"epe": _per_image(_errors(prediction, truth.disparity)[0])}
     for region, disparity in _regions(truth):
         error, _ = _errors(scored, disparity)

@@ -20,10 +20,10 @@ SHAPE_WIDTH = 64
 
 # A chain of named stages, and the widths of the five whose outputs are read. These taps feed, in order: the shape
 # stream, the decoder, and the three gates. The last one also feeds ASPP.
-Backbone = tuple[dict[str, nn.Module], dict[str, int]]
+Stages = tuple[dict[str, nn.Module], dict[str, int]]
 
 
-def build_backbone(name: str, norm: Norm, dropout: Sequence[float]) -> Backbone:
+def build_backbone(name: str, norm: Norm, dropout: Sequence[float]) -> Stages:
     """Build the regular stream. `name` may end in the tag of a set of timm's weights, as in resnet50.a1_in1k."""
     if name == WIDER_RESNET:
         return _wider_resnet38(norm, dropout)
@@ -80,7 +80,7 @@ class WiderBlock(nn.Module):
         return self.convs(active) + (x if self.proj_conv is None else self.proj_conv(active))
 
 
-def _wider_resnet38(norm: Norm, dropout: Sequence[float]) -> Backbone:
+def _wider_resnet38(norm: Norm, dropout: Sequence[float]) -> Stages:
     def module(
         blocks: int, inputs: int, widths: Sequence[int], stride: int = 1, dilation: int = 1, rate: float = 0.0
     ) -> nn.Sequential:
@@ -102,7 +102,7 @@ def _wider_resnet38(norm: Norm, dropout: Sequence[float]) -> Backbone:
     return stages, {"mod1": 64, "mod2": 128, "mod3": 256, "mod4": 512, "mod7": 4096}
 
 
-def _resnet(name: str, norm: Norm) -> Backbone:
+def _resnet(name: str, norm: Norm) -> Stages:
     import timm  # slow to import, and the paper's backbone does without it
 
     resnet = timm.create_model(name, output_stride=8, norm_layer=norm, num_classes=0)

@@ -10,8 +10,8 @@ import torch
 from onecard._torch import cpu_has_bf16
 from onecard.bench.comparison import Comparison, Planned
 from onecard.bench.counting import Counted, count_plan, count_trick
-from onecard.bench.network_task import Source, setup_for
-from onecard.bench.rows import AMP, Row
+from onecard.bench.network_task import Subject, setup_for
+from onecard.bench.rows import AMP, BenchRow
 from onecard.bench.tables import Metrics
 from onecard.bench.trial import random_batch, random_model, samples_at_once, small_in_float64
 from onecard.bench.trick import Trick, TrickStep
@@ -37,12 +37,12 @@ _SIZES = ("2GB", "4GB", "6GB", "8GB", "12GB")
 class Job:
     """What the command line asks to benchmark, in a form that can be sent to another process."""
 
-    source: Source
+    source: Subject
     overrides: tuple[str, ...]
     timed_with: tuple[str, ...]  # further overrides, for a smaller timed step
 
 
-def measure(job: Job, method: str, row: Row) -> Metrics:
+def measure(job: Job, method: str, row: BenchRow) -> Metrics:
     """Return the metrics of `Bench.count`, `check` or `time` for a row, or else a flag that says why that failed."""
     bench = _bench(job)
     gc.collect()  # what the row before has left in cycles
@@ -80,7 +80,7 @@ class Bench:
         self.device = open_device(self.setup.config.device, cudnn_benchmark=self.memory.cudnn_benchmark)
         self.card = card_for(self.memory.card, self.device)
         self.host = host_budget(self.memory.host)
-        self._counts: dict[Row, Counted] = {}
+        self._counts: dict[BenchRow, Counted] = {}
         self._errors: dict[Savings, Metrics] = {}  # plans often coincide
 
     @cached_property
@@ -88,7 +88,7 @@ class Bench:
         """Return the comparison on small inputs that checks every row."""
         return Comparison(small_in_float64(self.setup), self.device)
 
-    def precisions(self, row: Row) -> tuple[Precision, Precision]:
+    def precisions(self, row: BenchRow) -> tuple[Precision, Precision]:
         """Return the precision that a row is counted in, and the one that it is timed in.
 
         They differ without a GPU: the count is for the card, and the timing uses what a CPU runs well.
@@ -99,7 +99,7 @@ class Bench:
             return FP32, FP32
         return counted_in, counted_in if row == AMP else timed_in
 
-    def counted(self, row: Row) -> Counted:
+    def counted(self, row: BenchRow) -> Counted:
         """Return a row's count at the config's full size."""
         if row not in self._counts:
             precision = self.precisions(row)[0]
@@ -109,7 +109,7 @@ class Bench:
                 self._counts[row] = count_trick(self.setup, row.trick(), precision, self.card)
         return self._counts[row]
 
-    def count(self, row: Row) -> Metrics:
+    def count(self, row: BenchRow) -> Metrics:
         """Return a row's counted memory and estimated time as metrics, with the flags that follow from them."""
         count = self.counted(row)
         amp = self.counted(AMP)
@@ -136,7 +136,7 @@ class Bench:
             "flags": flags,
         }
 
-    def check(self, row: Row) -> Metrics:
+    def check(self, row: BenchRow) -> Metrics:
         """Return a row's errors against the plain step, on small inputs in float64."""
         if not row.card:
             trick = row.trick()
@@ -146,7 +146,7 @@ class Bench:
             self._errors[savings] = self.comparison.sizes(Planned(savings))
         return self._errors[savings]
 
-    def time(self, row: Row) -> Metrics:
+    def time(self, row: BenchRow) -> Metrics:
         """Time one step of a row, after one that warms up. On a GPU, measure its memory too.
 
         The network is built anew for each call, since the card cannot hold all rows at once.

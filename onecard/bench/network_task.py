@@ -28,7 +28,7 @@ from onecard.trainer.task import Inputs, Sample, Task, Totals
 from onecard.trainer.workload import workload_of
 from onecard.trainer.world import World
 
-Source = str | Network  # what --config or --model names
+Subject = str | Network  # what --config or --model names
 _KEYS = ("memory.", "batch.size", "batch.replicas", "device", "out")
 
 
@@ -72,26 +72,20 @@ class NetworkTask(Task[NetworkConfig]):
     def loss(self, model: nn.Module, inputs: Inputs, totals: Totals) -> dict[str, Tensor]:
         return _mean_square(model(*inputs.values()), totals)
 
-    def eval_inputs(self) -> Inputs:
-        return {}
-
-    def infer(self, model: nn.Module, inputs: Inputs) -> Any:
-        return None
-
 
 def _mean_square(result: Any, totals: Totals) -> dict[str, Tensor]:
     squares = [at_least_fp32(each).square().reshape(len(each), -1) for each in outputs_in(result) if each.requires_grad]
     return {"loss": torch.stack([each.mean(1).sum() for each in squares]).sum() / totals["samples"]}
 
 
-def source_of(args: Namespace) -> Source:
+def source_of(args: Namespace) -> Subject:
     """Return what `--config` or `--model` names."""
     if args.model is None and args.input:
         raise UserError("--input goes with --model. A config's shapes are batch.size and data.crop.")
     return args.config if args.model is None else Network.parse(args.model, args.input)
 
 
-def setup_for(source: Source, overrides: Sequence[str]) -> Setup:
+def setup_for(source: Subject, overrides: Sequence[str]) -> Setup:
     """Return the task of a config or of a network, set up for planning."""
     if isinstance(source, str):
         return prepare(source, overrides, "plan")
@@ -99,7 +93,7 @@ def setup_for(source: Source, overrides: Sequence[str]) -> Setup:
     if others := [key for key in given if not key.startswith(_KEYS)]:
         raise UserError(f"{others[0]} does not apply to --model, which takes memory.*, {', '.join(_KEYS[1:])}.")
     own = {"model.spec": source.spec, "model.inputs": [list(each[1:]) for each in source.shapes]}
-    defaults = settings_of(NetworkConfig()) | own | {"batch.size": source.shapes[0][0]}
+    defaults = settings_of(NetworkConfig()) | own | {"batch.size": source.shapes[0][0], "train.validate": False}
     layers = Layers(source.spec.rpartition(":")[2], NetworkConfig, defaults, {}, given)
     task = NetworkTask(layers.config())  # type: ignore[arg-type]
     task.config.check()
@@ -128,7 +122,6 @@ def plan_call(
         inputs=lambda size: {},
         group=[config.batch.size],
         has_gradients=False,
-        eval_inputs=None,
         reserve=FOR_THE_OPTIMISER * trainable * precision.dtype.itemsize + sum(each.nbytes for each in batch),
     )
     card, budget = card_for(memory.card, device), budget_for(memory, device, World())

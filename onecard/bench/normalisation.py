@@ -50,7 +50,7 @@ def coupling_fault(setup: Setup, device: torch.device) -> str | None:
     if not (task.has_a_dataset() and task.loss_adds_over_samples and spans_replicas(task)):
         return None
     model, batch = random_model(small).to(device).eval(), random_batch(task)
-    totals = {name: torch.tensor(value, dtype=torch.float64, device=device) for name, value in batch.totals.items()}
+    totals = batch.totals_on(device, torch.float64)
     whole, *shares = (
         task.loss(model, Precision("fp64").send(each.inputs, device), totals)["loss"]
         for each in (merged(batch.replicas), *batch.replicas)

@@ -14,7 +14,7 @@ from onecard.trainer.task.importing import imported
 
 
 @dataclass(frozen=True)
-class Row:
+class BenchRow:
     """One row of the benchmark: a trick, or our plan for a card."""
 
     name: str
@@ -33,34 +33,34 @@ class Row:
         return found() if isinstance(found, type) and issubclass(found, Trick) else Around(found)
 
 
-PLAIN, AMP = Row("plain", "plain", half=False), Row("amp", "amp")
+PLAIN, AMP = BenchRow("plain", "plain", half=False), BenchRow("amp", "amp")
 ROWS = (
     PLAIN,
     AMP,
-    Row("rewrites", "rewrites", Rewrites),
-    Row("accumulation", "accumulation", partial(Accumulation, 2)),
-    Row("gradcache", "gradcache", partial(GradCache, 4)),
-    Row("checkpoint", "checkpoint", partial(Checkpoint, holds_buffers=False)),
-    *(Row(f"checkpoint-{share}", "checkpoint", partial(Checkpoint, share / 100)) for share in (25, 50, 75, 100)),
-    Row("selective", "selective", partial(Checkpoint, selective=True)),
-    Row("save_on_cpu", "offloading", partial(Checkpoint, share=0, offload=True)),
-    Row("checkpoint+offload", "offloading", partial(Checkpoint, offload=True)),
-    Row("compile-100", "compile", partial(Compile, 1.0)),
-    Row("compile-75", "compile", partial(Compile, 0.75)),
-    Row("compile", "compile", partial(Compile, 0.5)),
-    Row("compile-25", "compile", partial(Compile, 0.25)),
-    *(Row(f"onecard-{card}", "onecard", card=card) for card in ("12GB", "8GB", "6GB", "4GB", "2GB", "min")),
+    BenchRow("rewrites", "rewrites", Rewrites),
+    BenchRow("accumulation", "accumulation", partial(Accumulation, 2)),
+    BenchRow("gradcache", "gradcache", partial(GradCache, 4)),
+    BenchRow("checkpoint", "checkpoint", partial(Checkpoint, holds_buffers=False)),
+    *(BenchRow(f"checkpoint-{share}", "checkpoint", partial(Checkpoint, share / 100)) for share in (25, 50, 75, 100)),
+    BenchRow("selective", "selective", partial(Checkpoint, selective=True)),
+    BenchRow("save_on_cpu", "offloading", partial(Checkpoint, share=0, offload=True)),
+    BenchRow("checkpoint+offload", "offloading", partial(Checkpoint, offload=True)),
+    BenchRow("compile-100", "compile", partial(Compile, 1.0)),
+    BenchRow("compile-75", "compile", partial(Compile, 0.75)),
+    BenchRow("compile", "compile", partial(Compile, 0.5)),
+    BenchRow("compile-25", "compile", partial(Compile, 0.25)),
+    *(BenchRow(f"onecard-{card}", "onecard", card=card) for card in ("12GB", "8GB", "6GB", "4GB", "2GB", "min")),
 )
 
 
-def rows_for(only: str | None, tricks: list[str]) -> list[Row]:
+def rows_for(only: str | None, tricks: list[str]) -> list[BenchRow]:
     """Return the rows to run, followed by the user's own `tricks`.
 
     Args:
         only: Names or shell-style patterns, with commas between them. A name such as onecard-3GB adds a plan for
             that size. None means all rows.
     """
-    own = [Row(trick, trick, trick) for trick in dict.fromkeys(tricks)]
+    own = [BenchRow(trick, trick, trick) for trick in dict.fromkeys(tricks)]
     for row in own:
         row.trick()  # so that a mistake shows before the other rows have run
     if only is None:
@@ -70,7 +70,7 @@ def rows_for(only: str | None, tricks: list[str]) -> list[Row]:
         found = [row for row in ROWS if fnmatchcase(row.name, name)]
         if not found and name.startswith("onecard-"):
             card_budget(card := name.removeprefix("onecard-"), CPU)  # which refuses an unknown one
-            found = [Row(name, "onecard", card=card)]
+            found = [BenchRow(name, "onecard", card=card)]
         if not found:
             raise UserError(f"--only has no row {name}. The rows are {', '.join(row.name for row in ROWS)}.")
         rows += found

@@ -162,10 +162,7 @@ class TrickStep:
             applies: Whether the optimisers step at all.
         """
         losses: list[Tensor] = []
-        totals: Mapping[str, Tensor] = {
-            name: torch.full((), value, dtype=self.precision.dtype, device=self.device)
-            for name, value in batch.totals.items()
-        }
+        totals = batch.totals_on(self.device, self.precision.dtype)
         for update, optimizer in zip(self.updates, self.optimizers, strict=True):
             samples = SubBatch(
                 self.model,

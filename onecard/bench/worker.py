@@ -4,7 +4,7 @@ import multiprocessing
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
 
 from onecard.bench.measuring import Job, measure
-from onecard.bench.rows import Row
+from onecard.bench.rows import BenchRow
 from onecard.bench.tables import Metrics
 
 
@@ -23,7 +23,7 @@ class Worker:
         self.job, self.pool = job, new_process()
         self.owner: str | None = None
 
-    def __call__(self, method: str, row: Row) -> Metrics:
+    def __call__(self, method: str, row: BenchRow) -> Metrics:
         """Return what `measure` gives for the row, or a flag if the process died."""
         if (owner := row.source if isinstance(row.source, str) else None) != self.owner:
             self._restart()

@@ -18,7 +18,7 @@ import torch
 
 from onecard.capture.specs import TensorSpec
 
-Labels = Sequence[Hashable | None]  # of a tensor's first axes
+AxisLabels = Sequence[Hashable | None]  # of a tensor's first axes
 Specs = Sequence[TensorSpec]
 GROUPS, _ROWS, _COLUMNS = "groups", "rows", "columns"
 IN_BLOCKS = GROUPS, _ROWS, _COLUMNS  # axes of unequal lengths, cut into as many blocks
@@ -43,15 +43,15 @@ class Merge(Enum):
 class Axes(NamedTuple):
     """The labels of an operation's tensors, and how a result that lacks the cut label is merged."""
 
-    inputs: Sequence[Labels]
-    outputs: Sequence[Labels]
+    inputs: Sequence[AxisLabels]
+    outputs: Sequence[AxisLabels]
     merge: Merge | None = None
     is_averaged: bool = False  # whether the results are divided by the number of samples that the kernel sees
 
 
 # Takes the arguments by name, with a spec for each tensor and the operator's own name under "<name>"; and the specs of
 # the tensors that it reads and makes. It returns None if this call cannot be cut.
-Rule = Callable[[dict[str, Any], Specs, Specs], Axes | None]
+AxisRule = Callable[[dict[str, Any], Specs, Specs], Axes | None]
 
 
 def _broadcast(tensor: TensorSpec, shape: Sequence[int], whole: Sequence[int] = ()) -> list[int | None]:
@@ -61,7 +61,7 @@ def _broadcast(tensor: TensorSpec, shape: Sequence[int], whole: Sequence[int] = 
     return [axis if axis >= 0 and axis not in whole and side == shape[axis] else None for axis, side in pairs]
 
 
-def _aligned(tensor: TensorSpec, shape: Sequence[int], labels: Labels) -> Labels:
+def _aligned(tensor: TensorSpec, shape: Sequence[int], labels: AxisLabels) -> AxisLabels:
     """Give each axis the label of its place in `shape`, unless it is broadcast."""
     return [None if place is None else labels[place] for place in _broadcast(tensor, shape)]
 
@@ -155,7 +155,7 @@ def index(arguments: dict[str, Any], inputs: Specs, outputs: Specs) -> Axes | No
     shape = [source.shape[axis] for axis in labels]
     place = given[0] * (given[-1] - given[0] < len(given))
     labels[place:place], shape[place:place] = own, picked
-    read: list[Labels] = [[axis if is_little or axis not in given else None for axis in range(source.ndim)]]
+    read: list[AxisLabels] = [[axis if is_little or axis not in given else None for axis in range(source.ndim)]]
     read += [_aligned(each, picked, own) for each in indices]
     if is_write:
         return Axes([*read, _aligned(inputs[-1], shape, labels)], read[:1], Merge.SUM)

@@ -16,7 +16,7 @@ from onecard.capture.specs import same_strides
 from onecard.capture.values import Value
 
 aten = torch.ops.aten
-Results = Sequence[Value | Tensor | None] | None
+Decomposed = Sequence[Value | Tensor | None] | None
 _MEAN, _SUM = 1, 2  # in the `reduction` argument of ATen's losses
 
 
@@ -30,7 +30,7 @@ def _batch_norm(
     training: bool,
     momentum: float,
     eps: float,
-) -> Results:
+) -> Decomposed:
     running = [each for each in (running_mean, running_var) if each is not None]
     source = session.value_of(x)
     if not (like := source.spec).numel:
@@ -61,7 +61,7 @@ def _batch_norm_backward(
     training: bool,
     eps: float,
     wanted: Sequence[bool],
-) -> Results:
+) -> Decomposed:
     source, gradient = session.value_of(x), session.value_of(dy)
     if not (like := source.spec).numel:
         return None
@@ -82,17 +82,17 @@ def _batch_norm_backward(
     return [each if want else None for each, want in zip((dx, sum_dy_x_hat, sum_dy), wanted, strict=True)]
 
 
-def _cudnn_batch_norm(session: Any, x: Tensor, *others: Any) -> Results:
+def _cudnn_batch_norm(session: Any, x: Tensor, *others: Any) -> Decomposed:
     results = _batch_norm(session, x, *others)
     return results and (*results, torch.empty(0, dtype=torch.uint8, device=x.device))
 
 
-def _cudnn_batch_norm_backward(session: Any, x: Tensor, dy: Tensor, *others: Any) -> Results:
+def _cudnn_batch_norm_backward(session: Any, x: Tensor, dy: Tensor, *others: Any) -> Decomposed:
     arguments: Any = *others[:5], True, others[5], (True, True, True)
     return _batch_norm_backward(session, dy, x, *arguments)
 
 
-def _sync_statistics(session: Any, x: Tensor, eps: float) -> Results:
+def _sync_statistics(session: Any, x: Tensor, eps: float) -> Decomposed:
     """Record SyncBatchNorm's first kernel. The next three are its others. Its Python talks to the processes."""
     mean, variance = session.apply(CHUNK_MOMENTS, x)
     return mean, *session.apply(STATISTICS, mean, variance, [], 0, 0.0, eps)
@@ -100,23 +100,23 @@ def _sync_statistics(session: Any, x: Tensor, eps: float) -> Results:
 
 def _sync_normalise(
     session: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, invstd: Tensor, eps: float
-) -> Results:
+) -> Decomposed:
     return session.apply(NORMALISE, x, mean, invstd, weight, bias)
 
 
-def _sync_sums(session: Any, dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, *_: Any) -> Results:
+def _sync_sums(session: Any, dy: Tensor, x: Tensor, mean: Tensor, invstd: Tensor, *_: Any) -> Decomposed:
     sums = session.apply(GRADIENT_SUMS, dy, x, mean, invstd)
     return *sums, *session.apply(aten.clone.default, sums[0])
 
 
-def _sync_input_gradient(session: Any, *arguments: Any) -> Results:
+def _sync_input_gradient(session: Any, *arguments: Any) -> Decomposed:
     *others, sum_dy, sum_dy_xmu, counts = arguments
     (count,) = session.apply(aten.sum.default, counts)
     means = [session.apply(aten.div.Tensor, each, count)[0] for each in (sum_dy, sum_dy_xmu)]
     return session.apply(INPUT_GRADIENT, *others, *means, 1)
 
 
-def _fused_dropout(session: Any, x: Tensor, rate: float, training: bool | None) -> Results:
+def _fused_dropout(session: Any, x: Tensor, rate: float, training: bool | None) -> Decomposed:
     """Record CUDA's dropout. Its mask is drawn now, by the same kernel, and applied when the input is there."""
     if training is False or not 0 < rate < 1:
         return None
@@ -124,8 +124,8 @@ def _fused_dropout(session: Any, x: Tensor, rate: float, training: bool | None) 
     return *session.apply(aten.native_dropout_backward.default, x, mask, 1 / (1 - rate)), mask
 
 
-def _nll_loss(op: Any) -> Callable[..., Results]:
-    def as_a_sum(session: Any, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> Results:
+def _nll_loss(op: Any) -> Callable[..., Decomposed]:
+    def as_a_sum(session: Any, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> Decomposed:
         if reduction != _MEAN:
             return None
         total, total_weight = session.apply(op, x, target, weight, _SUM, ignored)
@@ -134,7 +134,7 @@ def _nll_loss(op: Any) -> Callable[..., Results]:
     return as_a_sum
 
 
-_BY_OP: dict[Any, Callable[..., Results]] = {
+_BY_OP: dict[Any, Callable[..., Decomposed]] = {
     aten.native_batch_norm.default: _batch_norm,
     aten._native_batch_norm_legit.default: _batch_norm,
     aten.miopen_batch_norm.default: _batch_norm,

@@ -15,14 +15,14 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from onecard.capture import axes
-from onecard.capture.axes import Rule
+from onecard.capture.axes import AxisRule
 
 
 class Facts(NamedTuple):
     """One row of the table."""
 
     # Cutting it
-    axes: Rule | None = None  # along which axes it can be cut without a halo
+    axes: AxisRule | None = None  # along which axes it can be cut without a halo
     stencil: str | None = None  # how it runs on a tile with a halo, by a name in `stencils/__init__.py`
     samples_in: int | None = None  # for a layer at which the search for the batch's axis starts: the input that has it
     is_norm: bool = False  # a part of BatchNorm, so all axes of its first input after the second are spatial

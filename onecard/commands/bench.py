@@ -12,7 +12,7 @@ from onecard.bench import plots, tables
 from onecard.bench.comparison import TOLERANCES
 from onecard.bench.measuring import Job
 from onecard.bench.network_task import setup_for, source_of
-from onecard.bench.rows import Row, rows_for
+from onecard.bench.rows import BenchRow, rows_for
 from onecard.bench.tables import Metrics
 from onecard.bench.worker import Worker
 from onecard.messages import UserError, log
@@ -37,7 +37,9 @@ def run(args: Namespace) -> list[Metrics]:
     rows = rows_for(args.only, args.trick)
     out = output_folder(setup.config.out or f"runs/bench_{setup.layers.name}")
     blank = dict.fromkeys(_KEYS) | {"timed_with": args.timed_with, "note": None if args.steps else "counted only"}
-    results: dict[Row, Metrics] = {row: {"name": row.name, "series": row.series, **blank, "flags": {}} for row in rows}
+    results: dict[BenchRow, Metrics] = {
+        row: {"name": row.name, "series": row.series, **blank, "flags": {}} for row in rows
+    }
 
     with closing(Worker(Job(source, tuple(args.overrides), tuple(args.timed_with)))) as worker:
         for row, result in results.items():
@@ -65,9 +67,9 @@ def _judge(result: Metrics) -> None:
         result["flags"]["inexact"] = f"inexact: not the plain step's {' or '.join(wrong)}"
 
 
-def _time_in_alternation(worker: Worker, results: dict[Row, Metrics], steps: int) -> None:
+def _time_in_alternation(worker: Worker, results: dict[BenchRow, Metrics], steps: int) -> None:
     """Time one step of each row in turn, `steps` times, so that a machine whose speed drifts favours no row."""
-    times: dict[Row, list[float]] = defaultdict(list)
+    times: dict[BenchRow, list[float]] = defaultdict(list)
     for step in range(steps):
         log.info(f"Timing step {step + 1} of {steps} of each row.")
         for row, result in results.items():

@@ -18,7 +18,7 @@ from onecard.messages import require, user_path
 from onecard.step.settings import MemoryConfig
 
 SAMPLE = "sample"  # the data.name of each family's built-in sample
-Schedule = Literal["step", "linear", "cosine", "poly", "rollback"]
+ScheduleName = Literal["step", "linear", "cosine", "poly", "rollback"]
 MOST_SAMPLES, MOST_REPLICAS = 2**16, 2**10  # in a batch
 LONGEST_SIDE, MOST_PIXELS = 8192, 2**24  # of a crop, and of data.resize
 
@@ -155,11 +155,6 @@ class DataConfig(Section):
         return self.name == SAMPLE
 
     @property
-    def release(self) -> str:
-        """Return the `split_by` of the earlier release that began the run, or "" for a run of today's."""
-        return "" if self.tabled and self.split_by == "source" else self.split_by
-
-    @property
     def folder(self) -> Path:
         """Return the data's folder: `root`, or else datasets/NAME."""
         return Path("datasets", self.name) if self.root is None else user_path(self.root)
@@ -214,7 +209,7 @@ class OptimConfig(Section):
     momentum: Fraction = 0.9
     weight_decay: Weight = 0.0
     clip_value: Positive | None = None
-    schedule: Schedule = "step"
+    schedule: ScheduleName = "step"
     milestones: list[int] = default([])
     gamma: Positive = 0.1
     patience: Count = 10

@@ -14,7 +14,7 @@ from onecard.planner.allocator import FIXED, Event, Reserved, allocated, reserve
 from onecard.planner.work import Work, cost_of
 
 
-class Count(NamedTuple):
+class CountedRun(NamedTuple):
     """What some code needs if it runs eagerly, beside what was there before."""
 
     peak: int = 0
@@ -45,9 +45,9 @@ class Counter(TorchDispatchMode):
         """Stay on under `torch.compile`."""
         return True  # or torch.compile would step aside, and its saving would not be counted
 
-    def count(self) -> Count:
+    def count(self) -> CountedRun:
         """Return what has been counted so far."""
-        return Count(self.peak, self.work, list(self.events))
+        return CountedRun(self.peak, self.work, list(self.events))
 
     def restart(self) -> None:
         """Begin a new measurement. What is alive stays counted."""

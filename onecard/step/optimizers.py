@@ -23,7 +23,7 @@ from onecard._torch import OPTIMIZER_HOOK_STORES, FakeTensorMode, disable_dynamo
 from onecard.capture.specs import CPU, map_tensors
 from onecard.messages import notice
 from onecard.planner.allocator import MIB, allocated
-from onecard.planner.counter import Count, Counter
+from onecard.planner.counter import CountedRun, Counter
 from onecard.runtime.offloading import OffloadBufferPool, Offloader, Transfer
 from onecard.runtime.state import device_state
 
@@ -253,7 +253,7 @@ def pack(tensors: Sequence[Tensor], device: torch.device) -> None:
             tensor.data = tensor.data.to(place)
 
 
-def count_optimizers(optimizers: Sequence[Optimizer]) -> tuple[int, Count]:
+def count_optimizers(optimizers: Sequence[Optimizer]) -> tuple[int, CountedRun]:
     """Step copies of the optimisers on fake tensors.
 
     Returns:

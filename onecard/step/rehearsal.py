@@ -16,7 +16,7 @@ from onecard.capture.builder import unrecorded
 from onecard.capture.graph import Recording, extract
 from onecard.capture.placeholder import placeholders_in, running_session
 from onecard.capture.recorder import Session
-from onecard.planner.counter import Count, Counter
+from onecard.planner.counter import CountedRun, Counter
 from onecard.planner.search import Planner
 from onecard.planner.work import Work
 from onecard.runtime.executor import store
@@ -72,7 +72,7 @@ class Rehearsal:
         self.pending = _pending(session, results) or extract([], [], [], None)
         (peak, work, events), sent = self.counter.count(), sum(inputs)
         sending = [(("input", place), size) for place, size in enumerate(inputs) if size]
-        self.eager = Count(peak + sent, work + Work(copied=sent), [*sending, *events])
+        self.eager = CountedRun(peak + sent, work + Work(copied=sent), [*sending, *events])
         self.kept, self.may_offload = sent + session.gradient_bytes(), not session.refuses_hooks
         self.earlier_plans, self.operations, self.fixed = session.plans, session.recorded, self.backend.fixed(session)
 

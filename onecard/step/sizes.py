@@ -21,7 +21,7 @@ _MOST_SIZES = 64  # that are remembered
 _PLANNING = 12  # times the recording, for a graph that is new
 _ALWAYS_NEW = 3  # calls in a row on one size that each had a new graph, so that the graph must depend on the values
 _NEAR = 1.5  # times larger or smaller, within which a size starts from another's strategies
-Group = tuple[int, torch.dtype]  # the inputs with so many axes and this dtype, such as each image's boxes
+InputGroup = tuple[int, torch.dtype]  # the inputs with so many axes and this dtype, such as each image's boxes
 
 
 class InputSize(NamedTuple):
@@ -29,7 +29,7 @@ class InputSize(NamedTuple):
 
     shape: tuple[int, ...]
     nbytes: int
-    group: Group
+    group: InputGroup
 
 
 Shapes = tuple[InputSize, ...]
@@ -74,7 +74,7 @@ class KnownSize(Footprint):
     strategies: dict[bool, tuple[int, Strategy]] = field(default_factory=dict)
     operators: set[Operator] = field(default_factory=set)
     steady: set[Operator] = field(default_factory=set)
-    varied: set[Group] = field(default_factory=set)
+    varied: set[InputGroup] = field(default_factory=set)
     _varying: float = 1  # the share of its working memory that they drive, at most
     _peak_at_return: int = 0
 
@@ -129,7 +129,7 @@ class KnownSize(Footprint):
         if [each.group for each in shapes] != [each.group for each in self.shapes]:
             return scale, _MARGIN * (scale if self.can_retry else max(1, scale) ** 2)
         # Each group's bytes: as recorded, as given now, and with each axis the longer of the two.
-        recorded, given, stretched = Counter[Group](), Counter[Group](), Counter[Group]()
+        recorded, given, stretched = Counter[InputGroup](), Counter[InputGroup](), Counter[InputGroup]()
         for old, new in zip(self.shapes, shapes, strict=True):
             longer = math.prod(map(max, old.shape, new.shape)) * old.group[1].itemsize
             recorded[old.group] += old.nbytes

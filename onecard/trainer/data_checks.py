@@ -9,6 +9,7 @@ from typing import Any
 
 from onecard.data.archives.unpacking import unfinished
 from onecard.data.files import spread
+from onecard.data.migration import release_of
 from onecard.messages import UserError, notice
 from onecard.trainer.evaluation import EVALUATION_SEEDS
 from onecard.trainer.progress import counted
@@ -47,10 +48,10 @@ def faults_in(task: Task[Any], splits: Mapping[str, Samples]) -> Iterator[str]:
         if splits.get(name) and not any(_may_have_truth(task, splits[name], at) for at in range(len(splits[name])))
     )
     for fault in chain(task.file_problems(), task.faults(), empty):
-        if task.config.data.release:
-            notice(fault)
-        else:
+        if release_of(task.config.data).is_strict:
             yield fault
+        else:
+            notice(fault)
 
 
 def check_some(task: Task[Any]) -> None:

@@ -15,7 +15,7 @@ from onecard.trainer.signals import leave_quietly, leave_workers_to_the_loader
 from onecard.trainer.task import Sample, Samples
 from onecard.trainer.task.types import Inputs, map_tensors
 
-Job = tuple[Sequence[int], Seeds]  # the indices of a group, and the seeds of their epoch
+GroupToLoad = tuple[Sequence[int], Seeds]  # the indices of a group, and the seeds of their epoch
 
 
 @dataclass
@@ -32,7 +32,7 @@ class _Groups(Dataset[Any]):
     samples: Samples
     collate: Callable[[Sequence[Sample]], Inputs]
 
-    def __getitem__(self, job: Job) -> _Group | UserError:
+    def __getitem__(self, job: GroupToLoad) -> _Group | UserError:
         indices, seeds = job
         try:
             with seeded_generators(seeds.at("group", *indices).value):  # a task's own `collate` may draw from them
@@ -42,7 +42,11 @@ class _Groups(Dataset[Any]):
 
 
 def load_groups(
-    samples: Samples, collate: Callable[[Sequence[Sample]], Inputs], jobs: Iterable[Job], workers: int, pin: bool
+    samples: Samples,
+    collate: Callable[[Sequence[Sample]], Inputs],
+    jobs: Iterable[GroupToLoad],
+    workers: int,
+    pin: bool,
 ) -> Iterator[Inputs]:
     """Yield the collated samples of each job in order, from loader workers if there are any."""
     loader = DataLoader(

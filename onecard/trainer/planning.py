@@ -15,7 +15,7 @@ from onecard.device.precision import Precision
 from onecard.messages import UserError, gib
 from onecard.planner.allocator import allocated, most_of
 from onecard.planner.budget import Budget, Idle
-from onecard.planner.counter import Count
+from onecard.planner.counter import CountedRun
 from onecard.planner.work import Work, total
 from onecard.step.blocks import named_blocks
 from onecard.step.driver import Driver
@@ -131,7 +131,7 @@ class RunPlanner:
         optimizers = [each.optimizer for each in self.updates]
         weights, (state, stepping) = weight_bytes(model), count_optimizers(optimizers)
         if workload.reserve is not None:  # the optimiser is not ours to count or to move
-            state, stepping, optimizers = workload.reserve, Count(work=stepping.work), []
+            state, stepping, optimizers = workload.reserve, CountedRun(work=stepping.work), []
         states, device = list(map(state_of, optimizers)), next(model.parameters()).device
         movable = sum(each.movable(device) for each in states)
         # What a step needs if the state is offloaded. Otherwise a plan has room for state and gradients anyway.
@@ -151,7 +151,7 @@ class RunPlanner:
         chosen = self._choose(budget, rehearsals)
         host = max(each.pool for each in chosen) + (offloaded := max(each.idle for each in chosen))
         if offloaded:
-            stepping = Count(in_pieces, stepping.work, [("step", in_pieces)])
+            stepping = CountedRun(in_pieces, stepping.work, [("step", in_pieces)])
         if host > budget.host and memory.offload == "all":
             raise UserError(
                 f"memory.offload=all needs more than the {gib(budget.host)} that memory.host allows. Change one."
@@ -242,7 +242,7 @@ class RunPlanner:
     def _validation(self, budget: Budget) -> Estimate:
         workload = self.workload
         if workload.eval_inputs is None:
-            return Estimate(None, budget.fixed, Count().reserved(budget.fixed), Work(), 0)
+            return Estimate(None, budget.fixed, CountedRun().reserved(budget.fixed), Work(), 0)
         workload.task.apply_rewrites(workload.model, self.memory.rewrites)
         inference = Inference(workload.model, workload.task.infer, self.precision, self.memory, budget, self.card.rates)
         return inference.estimate(workload.eval_inputs)

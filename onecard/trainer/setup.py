@@ -10,7 +10,7 @@ from torch import nn
 
 from onecard.config.files import Settings, flatten
 from onecard.config.layers import Layers, load_layers, stored_layers, stored_settings
-from onecard.config.migration import EARLIER_BEHAVIOUR, migrate, with_todays_keys
+from onecard.config.migration import EARLIER_BEHAVIOUR, STORED_ONLY, migrate, with_todays_keys
 from onecard.config.schema import SAMPLE, Config, Kind, kinds_of
 from onecard.config.typed import key_types, settings_of, split_overrides
 from onecard.messages import UserError, log, notice, user_path
@@ -236,7 +236,7 @@ def _with_settings_of(weights: Weights, layers: Layers, task_type: type[Task[Any
         keys = task_type.weight_keys if training else seen + (_SPLIT_KEYS if is_its_data else [])
         settings = {key: weights.settings[key] for key in keys if key in weights.settings and key in present}
     taken = {key: new for key, new in settings.items() if new != present[key] and key not in layers.explicit}
-    if listed := [f"{key}={new}" for key, new in taken.items() if key != "seed_setup"]:
+    if listed := [f"{key}={new}" for key, new in taken.items() if key not in STORED_ONLY]:
         log.info(f"From {weights.path}: {', '.join(listed)}")
     return layers.implying(settings, str(weights.path))
 

@@ -151,7 +151,7 @@ class Step:
         When fp16 overflows, the batch is run again with a smaller scale instead of being skipped.
         """
         enter_training(self.task, self.model)
-        totals = {name: self._scalar(value) for name, value in batch.totals.items()}
+        totals = batch.totals_on(self.device, self.precision.dtype)
         before = [buffer.clone() for buffer in self.model.buffers()]
         # An NCCL sync point that a process has left would block the others' cards, and with them the save.
         syncs_on_cards = self.device.type == "cuda" and self._is_coupled

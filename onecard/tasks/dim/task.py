@@ -64,7 +64,7 @@ from onecard.trainer.task import (
 HELD_OUT_PAIRS = 0.2  # of a benchmark's training pairs, in the default recipe
 
 
-class Record(NamedTuple):
+class MatteErrors(NamedTuple):
     errors: dict[str, float]
     distance: float  # the sum of |prediction - truth| over the unknown pixels, before rounding
     pixels: int
@@ -305,15 +305,15 @@ class DIMTask(MattingPredictions, Task[DIMConfig]):
     def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
         return model(inputs["input"])
 
-    def score(self, inputs: Inputs, outputs: Tensor) -> list[Record]:
+    def score(self, inputs: Inputs, outputs: Tensor) -> list[MatteErrors]:
         truth, trimap = inputs["truth"][0], inputs["trimap"][0]
         alpha, unknown = restore(outputs[0], trimap), trimap == UNKNOWN
         distance = float(np.abs(alpha[unknown] - truth[unknown] / 255).sum())
         if not math.isfinite(distance):  # rounding would hide it, and the run would get a best score
-            return [Record(dict.fromkeys(("sad", "mse", "grad", "conn"), math.nan), math.nan, 1)]
-        return [Record(metrics.errors(final_matte(outputs, trimap), truth, trimap), distance, int(unknown.sum()))]
+            return [MatteErrors(dict.fromkeys(("sad", "mse", "grad", "conn"), math.nan), math.nan, 1)]
+        return [MatteErrors(metrics.errors(final_matte(outputs, trimap), truth, trimap), distance, int(unknown.sum()))]
 
-    def summarise(self, model: nn.Module, records: list[Record]) -> dict[str, float]:
+    def summarise(self, model: nn.Module, records: list[MatteErrors]) -> dict[str, float]:
         loss = sum(record.distance for record in records) / max(1, sum(record.pixels for record in records))
         return metrics.mean_errors([record.errors for record in records]) | {"loss": loss}
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from onecard.data.images import denormalise, image_size, resize_image
-from onecard.data.migration import LABEL_OPTIONS
+from onecard.data.migration import release_of
 from onecard.data.pictures import captioned, grid, with_legend
 from onecard.data.segmentation import metrics
 from onecard.data.segmentation.catalogue import DATA_SETS, SegmentationSet, benchmark_coding
@@ -95,7 +95,7 @@ class GatedSCNNTask(SegmentationPredictions, Task[GatedSCNNConfig]):
             table.root / file for file in {row["labels"]: 0 for row in table.of(*self.table_splits) if "labels" in row}
         ]
         survey = partial(remembered, labels_in, table.root)
-        return OwnLabels(self.tree, files, data.ignore_label, survey, **LABEL_OPTIONS.get(data.release, {}))
+        return OwnLabels(self.tree, files, data.ignore_label, survey, **release_of(data).label_options)
 
     def strays(self) -> list[str]:
         _ = self.files  # which reads the list of classes

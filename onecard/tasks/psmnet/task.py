@@ -179,10 +179,10 @@ class PSMNetTask(StereoPredictions, Task[PSMNetConfig]):
     def infer(self, model: nn.Module, inputs: Inputs) -> Tensor:
         return model(inputs["left"], inputs["right"])
 
-    def score(self, inputs: Inputs, outputs: Tensor) -> list[metrics.Tally]:
+    def score(self, inputs: Inputs, outputs: Tensor) -> list[metrics.Sums]:
         return [self.data_set.score(restore(inputs, outputs), inputs["truth"][0])]
 
-    def summarise(self, model: nn.Module, records: list[metrics.Tally]) -> dict[str, float]:
+    def summarise(self, model: nn.Module, records: list[metrics.Sums]) -> dict[str, float]:
         return metrics.combine(records)
 
     @cached_property

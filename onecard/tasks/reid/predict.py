@@ -13,7 +13,7 @@ from onecard.data.charts import csv_bytes
 from onecard.data.images import Array, ImageFile, Reading, read_rgb
 from onecard.data.reid.layouts import find_people, market_name
 from onecard.data.reid.people import JUNK, Shot, people_in
-from onecard.data.reid.pictures import Verdict, ranked_row
+from onecard.data.reid.pictures import MatchKind, ranked_row
 from onecard.data.reid.ranking import rank
 from onecard.data.reid.tidying import leave_out_masks, leave_out_nobody
 from onecard.data.results import Results, distinct, images_in
@@ -83,7 +83,7 @@ def _cell(shot: Shot) -> str:
     return f"./{shot.name}" if shot.name.lstrip().startswith(("=", "+", "-", "@")) else shot.name
 
 
-def _verdict(query: Shot, found: Shot, camera_filter: bool) -> Verdict:
+def _verdict(query: Shot, found: Shot, camera_filter: bool) -> MatchKind:
     if {query.identity, found.identity} & {_UNKNOWN, JUNK}:
         return "unknown"
     if query.identity != found.identity:

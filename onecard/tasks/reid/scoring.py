@@ -12,7 +12,7 @@ from torch import Tensor
 from onecard.data.images import Array
 from onecard.data.pictures import captioned, grid
 from onecard.data.reid.metrics import Labels, evaluate
-from onecard.data.reid.pictures import Verdict, ranked_row
+from onecard.data.reid.pictures import MatchKind, ranked_row
 from onecard.data.reid.ranking import Verify, rank
 from onecard.messages import notice
 from onecard.models.reid.network import VerificationHead
@@ -70,7 +70,7 @@ def ranked_rows(candidates: Candidates, records: Sequence[Record], queries: Sequ
     for (query, _), ranking in zip(queries, rank(stacked(queries)[0], stacked(gallery)[0]), strict=True):
         others = (gallery[index][0] for index in ranking.by_distance)
         scored = (other for other in others if (other.identity, other.view) != (query.identity, query.view))
-        found: list[tuple[Array, Verdict]] = [
+        found: list[tuple[Array, MatchKind]] = [
             (shots[other.place].read(), "match" if other.identity == query.identity else "wrong")
             for other in islice(scored, _PICTURED)
         ]

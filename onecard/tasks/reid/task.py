@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from onecard.data.images import denormalise, resized_size
+from onecard.data.migration import release_of
 from onecard.data.reid.catalogue import DATA_SETS
 from onecard.data.reid.people import JUNK, People, identities_of, people_in
 from onecard.data.reid.protocols import Search, published_validation, search_of, with_a_test
@@ -116,7 +117,7 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
         name, known = self.config.data.name, DATA_SETS[self.config.data.name]
         if self.config.data.is_sample:
             return drawn_people()
-        people = people_in(self.table, self.reading, {} if self.config.data.release else self.twins)
+        people = people_in(self.table, self.reading, self.twins if release_of(self.config.data).is_strict else {})
         sizes, sought = (len(people.query), len(people.gallery)), set(identities_of(people.query))
         if bool(people.query) != bool(people.gallery):
             raise UserError(
@@ -237,7 +238,7 @@ class ReIDTask(RankingPredictions, Task[ReIDConfig]):
         A score on identities that are trained on says little about which weights are best, so then the latest are.
         """
         config = self.config
-        has_a_choice = config.data.release in ("", "source") and config.optim.schedule != "rollback"
+        has_a_choice = release_of(config.data).best_needs_val and config.optim.schedule != "rollback"
         if has_a_choice and config.data.folder.is_dir() and not self.people.val:
             return "step", "max"
         return "cascade_map" if self.config.eval.cascade else "map", "max"

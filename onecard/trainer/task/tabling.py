@@ -15,13 +15,13 @@ from typing import Any, ClassVar
 
 from onecard.config.schema import Kind, kinds_of
 from onecard.config.typed import settings_of
-from onecard.data import migration
 from onecard.data.archives.reading import archive_at, archive_stem
 from onecard.data.archives.unpacking import RECORDS
 from onecard.data.catalogue import DataSet
 from onecard.data.files import IMAGE_SUFFIXES, describe, read_text
 from onecard.data.inventory import HARMLESS, describe_strays
 from onecard.data.lists import split_by_lists
+from onecard.data.migration import as_released, release_of
 from onecard.data.results import results_below
 from onecard.data.splits import HoldOut
 from onecard.data.table import UNUSED, Table, leave_out, move, picture_of, pictures_of
@@ -61,13 +61,12 @@ class TableHooks(DataHooks):
     @cached_property
     def layout(self) -> DataSet:
         """The data set, as the release that began the run read it."""
-        known, release = self.data_set_of(self.config), self.config.data.release
-        return migration.as_released(known, release) if release else known
+        return as_released(self.data_set_of(self.config), self.config.data)
 
     @cached_property
     def hold_out(self) -> HoldOut:
         """What draws a validation split. A run keeps the names that it has held out."""
-        return migration.HOLD_OUTS.get(self.config.data.release, HoldOut)(self.config.data.val_fraction)
+        return release_of(self.config.data).hold_out(self.config.data.val_fraction)
 
     def lacks(self, row: Row) -> list[str]:
         """Return the columns without which a row cannot be trained on."""
@@ -151,7 +150,7 @@ class TableHooks(DataHooks):
 
     def keep_twins_apart(self, table: Table) -> None:
         """Take each picture out of training that is also held out, and out of validation if it is tested on."""
-        if (twins := table.twins_of_later_splits(self.twins)) and self.config.data.release:
+        if (twins := table.twins_of_later_splits(self.twins)) and not release_of(self.config.data).is_strict:
             notice(f"Held-out pictures have identical copies, such as {picture_of(twins[0])}, so scores will flatter.")
         elif twins:
             had_any = bool(table.of("train"))
@@ -178,7 +177,7 @@ class TableHooks(DataHooks):
             if hold_out.fraction is None and data.name in self.benchmarks:
                 notice(f"{table.root} lacks the val split, so scores are not comparable with published ones.")
             move(table.of("val"), UNUSED)
-            twins = {} if data.release else self.twins
+            twins = self.twins if release_of(data).is_strict else {}
             contents = {
                 name: frozenset(twins.get(file, file) for file in map(picture_of, groups[name])) if twins else name
                 for name in self.in_drawing_order(list(groups))

@@ -85,3 +85,7 @@ class Batch:
 
     replicas: list[Replica]
     totals: dict[str, float]
+
+    def totals_on(self, device: torch.device, dtype: torch.dtype) -> Totals:
+        """Return the totals as tensors, as a loss is given them."""
+        return {name: torch.full((), value, dtype=dtype, device=device) for name, value in self.totals.items()}
