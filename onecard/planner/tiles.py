@@ -85,9 +85,10 @@ class Tiling:
         return {index: how for index, how in found.items() if not self._only_leads_to_joins(index, found)}
 
     def _only_leads_to_joins(self, index: int, tiled: Container[int]) -> bool:
-        """Return whether a call is a view that no tiled call reads. Then what it views may as well join, just once."""
-        readers = self.flow.readers[self.flow.first_output[index]]
-        return self.flow.calls[index].operator.is_view and bool(readers) and not any(at in tiled for at, _ in readers)
+        """Return whether a call views all of a value, and no tiled call reads it. That value then joins, just once."""
+        operator, readers = self.flow.calls[index].operator, self.flow.readers[self.flow.first_output[index]]
+        is_reshape = isinstance(operator, View) and operator.view.numel == operator.base.numel
+        return is_reshape and bool(readers) and not any(at in tiled for at, _ in readers)
 
     def _piecewise(self, index: int, parts: dict[int, int]) -> Piecewise | None:
         """Along those of the directions that the call can be cut in."""

@@ -329,3 +329,10 @@ def test_the_strips_of_a_transposed_map_are_not_each_followed_in_tiles():
         return sum(step.name == "view" and step.chunks is not None for step in steps)
 
     assert tiled_views(2) == tiled_views(4)
+
+
+def test_only_a_crop_joins_if_that_is_all_that_is_read_whole():
+    steps = in_tiles(around(Apply(lambda x: x[:, :, 9:21].roll(1, 2))), (1, 2, 41, 6), tile=11)
+    joined = [step.totals[0].spec.shape for step in steps if step.merge is Merge.GATHER and not step.role.is_backward]
+    assert (1, WIDTH, 12, 6) in joined
+    assert (1, WIDTH, 41, 6) not in joined
