@@ -91,11 +91,11 @@ def test_folders_are_matched_by_name_and_results_never_overwrite_each_other():
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["image.png"], "image.png has none"),
+        (["image.png"], "image.png has no partner"),
         (["trimap.png", "image.png"], "comes after its image"),
         (["image.png", "small.png"], "must have one size"),
         (["image.png", "mask.png"], "predict.mask_band"),
-        (["image.png", "."], "two files or two folders"),
+        (["image.png", "."], "files and folders mixed"),
         (["."], "lacks image/ or trimap/"),
     ],
 )

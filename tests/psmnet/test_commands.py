@@ -96,6 +96,14 @@ def test_a_kitti_folder_gives_a_submission_without_zeros(year, name):
     assert (result.dtype, result.shape, result.min()) == (np.uint16, (6, 12), 1)
 
 
+def test_kitti_s_frames_for_optical_flow_are_predicted_only_if_they_are_named():
+    for frame in ("0_10", "0_11"):
+        write_pair(f"image_2/{frame}.png", f"image_3/{frame}.png")
+    assert predict_constant(1, "image_2", "image_3")[0].name == "0_10.png"
+    assert not Path("out/disp_0/0_11.png").exists()
+    assert predict_constant(1, "image_2/0_11.png", "image_3/0_11.png")[0].name == "0_11.png"
+
+
 def test_results_never_overwrite_each_other_or_overflow():
     for folder in "ab":
         write_folder(folder, 1)

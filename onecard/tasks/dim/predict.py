@@ -13,10 +13,10 @@ from onecard.data.matting.scene import composite
 from onecard.data.matting.trimaps import read_trimap, trimap_from_mask
 from onecard.data.pictures import captioned, grid
 from onecard.data.results import Results, distinct
-from onecard.messages import UserError, log, some
+from onecard.messages import UserError, log
 from onecard.tasks.dim.config import DIMConfig
 from onecard.tasks.dim.samples import final_matte, whole_image
-from onecard.trainer.task import Infer, Task, files_by_stem, subfolder
+from onecard.trainer.task import Infer, Task, group_images, subfolder
 
 _USAGE = "Give IMAGE TRIMAP (two files or two folders, as often as you like), or one folder with image/ and trimap/."
 _SQUARE = 16  # pixels of the chequerboard behind a cut-out
@@ -81,7 +81,7 @@ def _read_trimap(path: ImageFile) -> Array:
     return read_trimap(path)
 
 
-def _pairs_in(files: Sequence[Path]) -> list[tuple[Path, Path]]:
+def _pairs_in(files: Sequence[Path]) -> list[tuple[Path, ...]]:
     """Return the images and trimaps that the command's files and folders mean."""
     if len(files) == 1 and files[0].is_dir():
         images = subfolder(files[0], *ROLES["image"].folders)
@@ -89,20 +89,4 @@ def _pairs_in(files: Sequence[Path]) -> list[tuple[Path, Path]]:
         if images is None or guides is None:
             raise UserError(f"{files[0]} lacks image/ or trimap/: it holds {describe(files[0])}. {_USAGE}")
         files = [images, guides]
-    if len(files) % 2:
-        raise UserError(f"Matting needs a trimap or a mask for each image, and {files[-1]} has none. {_USAGE}")
-    return [pair for image, guide in zip(files[::2], files[1::2], strict=True) for pair in _matched(image, guide)]
-
-
-def _matched(image: Path, guide: Path) -> list[tuple[Path, Path]]:
-    """Pair an image with its trimap, or the files of two folders by their names."""
-    if not image.is_dir() and not guide.is_dir():
-        return [(image, guide)]
-    if not (image.is_dir() and guide.is_dir()):
-        raise UserError(f"{image} and {guide} must be two files or two folders. {_USAGE}")
-    images, guides = files_by_stem(image), files_by_stem(guide)
-    if not images:
-        raise UserError(f"There is no image in {image}, which holds {describe(image)}. {_USAGE}")
-    if missing := [path.name for stem, path in images.items() if stem not in guides]:
-        raise UserError(f"{guide} has no trimap for {some(missing)}. Give each the name of its image.")
-    return [(path, guides[stem]) for stem, path in images.items()]
+    return group_images(files, 2, _USAGE)

@@ -17,7 +17,7 @@ from onecard.data.tree import Tree
 from onecard.messages import UserError, log, notice, some
 from onecard.tasks.psmnet.config import PSMNetConfig, StereoData
 from onecard.tasks.psmnet.samples import restore, whole_views
-from onecard.trainer.task import Infer, Task, files_by_stem
+from onecard.trainer.task import Infer, Task, group_images
 
 _USAGE = "Give LEFT RIGHT (two images or two folders, as often as you like), or one data set's folder."
 # The folder of a KITTI left view -> where that benchmark's submission holds the result.
@@ -68,31 +68,13 @@ def _as_png(name: str, disparity: Array) -> Array:
 def _pairs_in(files: Sequence[Path]) -> list[Pair]:
     """Return the pairs that the command's files and folders mean."""
     if len(files) == 1 and files[0].is_dir():
-        pairs = _data_set(files[0])
-    elif len(files) % 2:
-        raise UserError(f"Stereo needs pairs, and {files[-1]} has no partner. {_USAGE}")
-    else:
-        pairs = [pair for left, right in zip(files[::2], files[1::2], strict=True) for pair in _views(left, right)]
-    if not pairs:
-        raise UserError(f"There is no stereo pair in {files[0]}, which holds {describe(files[0])}. {_USAGE}")
-    return pairs
-
-
-def _views(left: Path, right: Path) -> list[Pair]:
-    if left.is_dir() != right.is_dir():
-        raise UserError(f"One of {left} and {right} is a folder and the other is not. {_USAGE}")
-    if left.is_dir():
-        lefts, rights = files_by_stem(left), files_by_stem(right)
-        for files, others, folder in ((lefts, rights, right), (rights, lefts, left)):
-            if alone := [path.name for name, path in files.items() if name not in others]:
-                raise UserError(
-                    f"{folder} lacks the other view of {some(alone)}. The two views of a pair share one name."
-                )
-        is_kitti = left.name in _SUBMISSION_FOLDERS
-        return [
-            Pair(name, path, rights[name]) for name, path in lefts.items() if not (is_kitti and name.endswith("_11"))
-        ]
-    return [Pair(left.resolve().parent.name if left.stem == "im0" else left.stem, left, right)]
+        return _data_set(files[0])
+    return [
+        Pair(left.resolve().parent.name if left.stem == "im0" and left in files else left.stem, left, right)
+        for left, right in group_images(files, 2, _USAGE)
+        # KITTI's _11 frames are for optical flow.
+        if left in files or not (left.parent.name in _SUBMISSION_FOLDERS and left.stem.endswith("_11"))
+    ]
 
 
 def _data_set(root: Path) -> list[Pair]:
@@ -101,6 +83,8 @@ def _data_set(root: Path) -> list[Pair]:
     kitti = [row for folders in (KITTI_2015, KITTI_2012) for row in find_kitti(folders, tree)]
     rows = ([row for row in kitti if row["split"] == "test"] or kitti) + find_scenes(tree)
     rows = [row for row in rows or find_own(tree, StereoData()) if row["split"] != UNUSED]
+    if not rows:
+        raise UserError(f"There is no stereo pair in {root}, which holds {describe(root)}. {_USAGE}")
     if alone := [row["left"] for row in rows if "right" not in row]:
         raise UserError(f"{root} lacks the right view of {some(alone)}. The two views of a pair share one name.")
     return [Pair(row.get("result", row["group"]), root / row["left"], root / row["right"]) for row in rows]

@@ -11,7 +11,7 @@ from onecard.models.weights import StateDict, Weights
 from onecard.trainer.task.base import Task
 from onecard.trainer.task.deployment import OnnxSignature
 from onecard.trainer.task.optimizers import build_optimizer
-from onecard.trainer.task.prediction import files_by_stem, subfolder
+from onecard.trainer.task.prediction import files_by_stem, group_images, subfolder
 from onecard.trainer.task.published import Benchmark, Figures
 from onecard.trainer.task.review import Guess, Ranked, Review
 from onecard.trainer.task.rewriting import is_repeatable, rewrite

@@ -14,7 +14,7 @@ from onecard._torch import tree_leaves
 from onecard.config.files import Settings
 from onecard.config.schema import Config
 from onecard.data.images import Array, read_rgb
-from onecard.data.results import Results, distinct
+from onecard.data.results import Results, distinct, images_in
 from onecard.data.seeds import Seeds
 from onecard.messages import UserError
 from onecard.models.weights import Weights
@@ -234,7 +234,9 @@ class ResultHooks:
 
     def predict(self, model: nn.Module, infer: Infer, files: Sequence[Path], out: Path) -> list[Path]:
         """Write the results for the command's files and folders, and return what was written."""
-        groups = group_images(files, self.images_per_prediction(model) or 1)
+        count = self.images_per_prediction(model) or 1
+        usage = f"This network takes {count} images. Give {count} files at a time, or a folder for each of its inputs."
+        groups = group_images(files if count > 1 else images_in(files), count, usage, is_nested=True)
         with Results(out) as results:
             for images, name in zip(groups, distinct([images[0].stem for images in groups]), strict=True):
                 results.write(f"{name}.npy", self.predict_one(model, infer, *images), of=name)

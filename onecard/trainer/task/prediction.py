@@ -3,27 +3,36 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from onecard.data.files import IMAGE_SUFFIXES, walk
+from onecard.data.files import IMAGE_SUFFIXES, describe, walk
 from onecard.data.results import images_in
-from onecard.messages import UserError, some
+from onecard.messages import UserError, notice, some
 
 
-def group_images(paths: Sequence[Path], count: int) -> list[tuple[Path, ...]]:
-    """Return the images of each prediction: `count` consecutive files, or those of one name in `count` folders."""
-    if count == 1:
-        return [(image,) for image in images_in(paths)]
-    usage = f"This network takes {count} images. Give {count} files at a time, or a folder for each of its inputs."
+def group_images(paths: Sequence[Path], count: int, usage: str, is_nested: bool = False) -> list[tuple[Path, ...]]:
+    """Return the images of each prediction: `count` consecutive files, or those of one name in `count` folders.
+
+    Args:
+        usage: How the command is to be given, for error messages.
+        is_nested: Whether the images in a folder's own folders count too.
+    """
     if len(paths) % count:
-        raise UserError(f"predict was given {len(paths)} path(s). {usage}")
-    groups = []
-    for start in range(0, len(paths), count):
-        given = tuple(paths[start : start + count])
-        if all(path.is_dir() for path in given):
-            groups += _paired_by_name(given, usage)
-        elif any(path.is_dir() for path in given):
-            raise UserError(f"{some([str(path) for path in given])} are files and folders mixed. {usage}")
-        else:
+        raise UserError(f"{paths[-1]} has no partner. {usage}")
+    groups: list[tuple[Path, ...]] = []
+    for given in zip(*(paths[start::count] for start in range(count)), strict=True):
+        if not any(map(Path.is_dir, given)):
             groups.append(given)
+            continue
+        if not all(map(Path.is_dir, given)):
+            raise UserError(f"{some(list(map(str, given)))} are files and folders mixed. {usage}")
+        columns = [files_by_stem(folder, images_in([folder], usage) if is_nested else ()) for folder in given]
+        if not (names := columns[0].keys()):
+            raise UserError(f"There is no image in {given[0]}, which holds {describe(given[0])}. {usage}")
+        for folder, column in zip(given, columns, strict=True):
+            if missing := sorted(names - column.keys()):
+                raise UserError(f"{folder} has no image called {some(missing)}. Files are paired by their names.")
+            if spare := sorted(column.keys() - names):
+                notice(f"{given[0]} has no image called {some(spare)}, so those in {folder} are left out.")
+        groups += [tuple(column[name] for column in columns) for name in names]
     return groups
 
 
@@ -41,12 +50,3 @@ def files_by_stem(folder: Path, images: Sequence[Path] = ()) -> dict[str, Path]:
         if path.suffix.lower() in IMAGE_SUFFIXES and found.setdefault(stem, path) != path:
             raise UserError(f"{found[stem]} and {path.name} differ only in their extension. Remove one of them.")
     return found
-
-
-def _paired_by_name(folders: Sequence[Path], usage: str) -> list[tuple[Path, ...]]:
-    columns = [files_by_stem(folder, images_in([folder], usage)) for folder in folders]
-    names = set[str]().union(*columns)
-    for folder, column in zip(folders, columns, strict=True):
-        if missing := sorted(names - column.keys()):
-            raise UserError(f"{folder} has no image called {some(missing)}. Folders are paired by their files' names.")
-    return [tuple(column[name] for column in columns) for name in columns[0]]
