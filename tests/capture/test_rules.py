@@ -41,8 +41,15 @@ def test_the_chunks_do_not_join(name):
     assert run_whole(LAYERS[name]) == set()
 
 
-def test_they_do_where_samples_mix():
-    assert "flip" in run_whole(lambda x: x.flip(0))
+@pytest.mark.parametrize(
+    ("operator", "layer"),
+    [
+        ("flip", lambda x: x.flip(0)),
+        ("unfold_backward", lambda x: x.view(-1, 2, 6, 6).unfold(0, 2, 2).sin().reshape(x.shape)),
+    ],
+)
+def test_they_do_where_samples_mix(operator, layer):
+    assert operator in run_whole(layer)
 
 
 def test_and_at_an_operator_that_is_not_recorded():

@@ -66,8 +66,9 @@ def step(model, x, loss=any_loss):
 
 
 def assert_same_step(ours, plain, x, loss=any_loss):
-    for actual, expected in zip(step(ours, x, loss), step(plain, x, loss), strict=True):
-        assert not expected or relative_error(actual, expected) < 1e-8
+    parts = "loss", "input's gradient", "gradients", "buffers"
+    for part, actual, expected in zip(parts, step(ours, x, loss), step(plain, x, loss), strict=True):
+        assert not expected or (error := relative_error(actual, expected)) < 1e-8, f"{part}: off by {error:.2g}"
 
 
 def assert_exact_in_chunks(model, x, loss=any_loss, **settings):
