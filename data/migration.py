@@ -36,7 +36,7 @@ class Release:
     """What a run keeps of the release that began it. The defaults are today's.
 
     Args:
-        name: Its `data.split_by`.
+        name: Its `data.split_by`, or "" for today's.
         hold_out: Draws the validation split.
         label_options: For `OwnLabels`.
         is_strict: Whether faults in the data stop a run, and identical files are kept in one split.

@@ -256,7 +256,7 @@ def test_predicting_from_two_images(cli, task):
 
     assert "takes 2 images" in cli("predict", "--config", "run", "left/a.png", status=2).err
     Path("right/b.png").rename("right/c.png")
-    assert "right has no image called b" in cli("predict", "--config", "run", "left", "right", status=2).err
+    assert "right has no partner for" in cli("predict", "--config", "run", "left", "right", status=2).err
     Path("left/b.png").unlink()
     assert "left has no image called c, so" in cli("predict", "--config", "run", "left", "right").err
 

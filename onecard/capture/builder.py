@@ -108,7 +108,6 @@ class GraphBuilder:
         self.writes: dict[int, PendingWrite] = {}  # by the address of a real tensor's storage
         self.learning: dict[int, weakref.ref[Tensor]] = {}  # the real tensors that will get gradients, by id
         self._copies = weakref.WeakValueDictionary[tuple[int, TensorSpec], Tensor]()  # the snapshots that were not free
-        self._views = weakref.WeakValueDictionary[tuple[int, Operator], Value]()  # by the id of what they view
         self._role = Role()
         self._origin: Origin | None = None
 
@@ -179,17 +178,9 @@ class GraphBuilder:
                     value.weight = learns
                 return value
             base, like = write.storage.value, spec_of(tensor, tensor.storage_offset())
-        if like is base.spec:
-            return base
-        first, last = operators.views(base.spec, like)
-        return self.emit(last, [self._shared_view(first, base) if first else base])[0]
-
-    def _shared_view(self, view: Operator, base: Value) -> Value:
-        """Return a view that all slices of it share while it is pending, so that the planner can count them."""
-        value = self._views.get(key := (id(base), view))
-        if not (value and value.node and value.node.role == self._role):
-            value = self._views[key] = self.emit(view, [base])[0]
-        return value
+        for view in () if like is base.spec else operators.views(base.spec, like):
+            (base,) = self.emit(view, [base])
+        return base
 
     def _snapshot(self, tensor: Tensor, like: TensorSpec) -> Tensor:
         """Return a copy of a real tensor. One that is not free, as of a mapped file, serves until the values change."""

@@ -153,8 +153,8 @@ fill, view, write_view = (lru_cache(2**16)(each) for each in (Fill, View, WriteV
 
 
 @lru_cache(2**16)
-def views(base: TensorSpec, like: TensorSpec) -> tuple[Operator | None, Operator]:
-    """Return the two views that lead from a tensor's memory to `like`. The first is None if one is enough.
+def views(base: TensorSpec, like: TensorSpec) -> tuple[Operator, ...]:
+    """Return the views that lead from a tensor's memory to `like`.
 
     Tiles can follow a view that only reshapes and one that only slices. So `y[:, :-1]` takes two if the memory is
     [samples x tokens, words]. A view that is one of several equal parts, such as `y[:, 0]`, is no such shift.
@@ -168,7 +168,7 @@ def views(base: TensorSpec, like: TensorSpec) -> tuple[Operator | None, Operator
         whole = spec(tuple(shape), like.stride, 0, like.dtype, like.device)
         if whole.is_dense and whole.numel == base.span and whole.shape != base.shape:
             return view(base, whole), view(whole, like)
-    return None, view(base, like)
+    return (view(base, like),)
 
 
 class Slot(int):

@@ -18,7 +18,7 @@ from onecard.messages import require, user_path
 from onecard.step.settings import MemoryConfig
 
 SAMPLE = "sample"  # the data.name of each family's built-in sample
-ScheduleName = Literal["step", "linear", "cosine", "poly", "rollback"]
+Schedule = Literal["step", "linear", "cosine", "poly", "rollback"]
 MOST_SAMPLES, MOST_REPLICAS = 2**16, 2**10  # in a batch
 LONGEST_SIDE, MOST_PIXELS = 8192, 2**24  # of a crop, and of data.resize
 
@@ -209,7 +209,7 @@ class OptimConfig(Section):
     momentum: Fraction = 0.9
     weight_decay: Weight = 0.0
     clip_value: Positive | None = None
-    schedule: ScheduleName = "step"
+    schedule: Schedule = "step"
     milestones: list[int] = default([])
     gamma: Positive = 0.1
     patience: Count = 10

@@ -54,12 +54,15 @@ class Flow:
 
     @property
     def awaits_backward(self) -> bool:
-        """Whether a backward pass may follow: the graph has none, or has one with `create_graph=True`.
+        """Whether a backward pass may follow. After one in the graph, that takes a newer result with a `grad_fn`.
 
-        `torch.utils.checkpoint` also runs with gradients during backward, but none of those results is still held.
+        `create_graph=True` leaves such results. Non-reentrant checkpointing makes some too, but holds none of them.
         """
-        learns = {index: call.role.learns for index, call in self.calls.items() if call.role.is_backward}
-        return not learns or any(learns.get(self.makers[number]) for number in self.graph.held)
+        backward = [index for index, call in self.calls.items() if call.role.is_backward]
+        held = (
+            (index, self.calls[index].role) for each in self.graph.held if (index := self.makers[each]) in self.calls
+        )
+        return not backward or any(role.learns and (role.is_backward or index > backward[-1]) for index, role in held)
 
     @cached_property
     def largest_sample(self) -> int:

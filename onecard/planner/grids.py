@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from onecard.messages import UserError
 from onecard.planner.cuts import Flow
 from onecard.planner.rates import Rates
-from onecard.planner.segments import Schedule
+from onecard.planner.segments import SegmentSchedule
 from onecard.planner.tiles import DIRECTIONS, Grid, Tiling, stored_tiles
 
 SMALLEST_TILE = 2**18  # bytes of the largest value's
@@ -32,7 +32,7 @@ def stored_grid(flow: Flow) -> Grid:
 
 
 def grids_within(
-    floor: float, tiling: Tiling, start: Grid, schedule_on: Callable[[Grid], Schedule], rates: Rates
+    floor: float, tiling: Tiling, start: Grid, schedule_on: Callable[[Grid], SegmentSchedule], rates: Rates
 ) -> Iterator[Grid]:
     """Return ever finer grids whose fullest turn needs at most so many bytes, or else the one that comes nearest.
 
@@ -54,7 +54,7 @@ def grids_within(
         yield next(grid for grid, own in tried.items() if own <= _ALIKE * least)
 
 
-def _floor_and_seconds(schedule: Schedule, rates: Rates) -> tuple[int, float]:
+def _floor_and_seconds(schedule: SegmentSchedule, rates: Rates) -> tuple[int, float]:
     shared = {first: sum(var.size for var in each) for first, each in schedule.shared.items()}
     pairs = list(zip(schedule.segments, schedule.program.slots, strict=True))
     seconds = sum(rates.seconds(segment.work) * (len(chunks) if chunks else 1) for segment, (chunks, _) in pairs)

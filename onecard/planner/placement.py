@@ -17,7 +17,7 @@ from onecard.planner.budget import Budget
 from onecard.planner.plan import Piece, Plan, Strategy, TransferSchedule, Usage
 from onecard.planner.program import Var
 from onecard.planner.rates import COPY_DRAG, Rates
-from onecard.planner.segments import Schedule
+from onecard.planner.segments import SegmentSchedule
 from onecard.planner.turns import Copy, Turns, queued
 from onecard.planner.work import Work, total
 
@@ -34,7 +34,7 @@ class LiveInterval(NamedTuple):
     end: int
 
 
-def place(schedule: Schedule, strategy: Strategy, rates: Rates, budget: Budget) -> Plan:
+def place(schedule: SegmentSchedule, strategy: Strategy, rates: Rates, budget: Budget) -> Plan:
     """Start with everything offloaded, and give the card to one interval after another while the room allows.
 
     If the room is less than the least that is possible, that least is used. What is left over carries the copies.
@@ -77,7 +77,9 @@ def place(schedule: Schedule, strategy: Strategy, rates: Rates, budget: Budget) 
     return Plan(strategy, budget, schedule, turns, transfers, kept, now, predicted, usage, seconds)
 
 
-def _without_waits(schedule: Schedule, turns: Turns) -> tuple[NDArray[np.int64], list[LiveInterval], dict[Piece, bool]]:
+def _without_waits(
+    schedule: SegmentSchedule, turns: Turns
+) -> tuple[NDArray[np.int64], list[LiveInterval], dict[Piece, bool]]:
     """Return the bytes that each turn needs in any case, the intervals that may go either way, and what is kept."""
     peaks = np.array([segment.peak for segment in schedule.segments], np.int64)
     changes, intervals, kept, end = [0] * (len(turns.order) + 1), [], {}, turns.end

@@ -19,7 +19,7 @@ from onecard.capture.graph import Call, Graph
 from onecard.planner.allocator import FIXED, Event, Reserved, reserved_for
 from onecard.planner.budget import Budget, Idle
 from onecard.planner.program import Instruction, Program, Var
-from onecard.planner.segments import RecomputeRule, Schedule, allocations_of
+from onecard.planner.segments import RecomputeRule, SegmentSchedule, allocations_of
 from onecard.planner.turns import Turns
 from onecard.planner.work import Work
 
@@ -73,7 +73,7 @@ class Plan:
 
     strategy: Strategy
     budget: Budget  # that it was made for
-    schedule: Schedule
+    schedule: SegmentSchedule
     turns: Turns
     transfers: TransferSchedule
     kept: dict[Piece, bool]  # what outlives the recorded work, and whether it is then on the host

@@ -15,7 +15,7 @@ from onecard.planner.ordering import ordered
 from onecard.planner.placement import place
 from onecard.planner.plan import Plan, Strategy
 from onecard.planner.rates import A_CARD, Rates
-from onecard.planner.segments import RecomputeRule, Schedule, schedule
+from onecard.planner.segments import RecomputeRule, SegmentSchedule, schedule
 from onecard.planner.tiles import Grid, Tiling
 
 # What is tried for each field of a rule or a strategy, in this order.
@@ -147,7 +147,7 @@ class Planner:
         if not (is_worth_it and self._may_choose_tiles) or sample < 2 * SMALLEST_TILE:
             return best
 
-        def schedule_on(grid: Grid) -> Schedule:
+        def schedule_on(grid: Grid) -> SegmentSchedule:
             return self._schedule(self._chunk_within(self._start.chunk), grid, False, self._start.rule)
 
         # A plan needs room beside the turn that is running, for the values that wait and for their copies.

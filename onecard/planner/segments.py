@@ -63,7 +63,7 @@ class Segment:
 
 
 @dataclass(frozen=True, eq=False)
-class Schedule:
+class SegmentSchedule:
     """A program, with what each segment recomputes and what waits between the segments."""
 
     program: Program
@@ -79,10 +79,10 @@ class _Recipe(NamedTuple):
     is_free: bool  # recomputed under every rule
 
 
-def schedule(program: Program, rule: RecomputeRule) -> Schedule:
+def schedule(program: Program, rule: RecomputeRule) -> SegmentSchedule:
     """Apply a rule for recomputing to a program."""
     slots, recipes = program.slots, _recipes(program, rule)
-    result = Schedule(program, [Segment() for _ in slots], [], defaultdict(list), defaultdict(list))
+    result = SegmentSchedule(program, [Segment() for _ in slots], [], defaultdict(list), defaultdict(list))
     native: list[list[Instruction]] = [[] for _ in slots]
     needed_in: dict[Var, set[int]] = defaultdict(set)
     added_in: dict[Var, set[int]] = defaultdict(set)
@@ -132,7 +132,9 @@ def schedule(program: Program, rule: RecomputeRule) -> Schedule:
     return result
 
 
-def _keep(result: Schedule, var: Var, made_in: set[int], needed_in: set[int], added_in: set[int] | None = None) -> None:
+def _keep(
+    result: SegmentSchedule, var: Var, made_in: set[int], needed_in: set[int], added_in: set[int] | None = None
+) -> None:
     """Carry a value from each of its uses to the next, unless it is made again there."""
     slots, segments = result.program.slots, result.segments
     uses, is_shared = needed_in | made_in, dict[int, bool]()

@@ -8,7 +8,6 @@ Every map has as many tiles, whatever its resolution, and a tile holds all sampl
 
 import math
 from collections import defaultdict
-from collections.abc import Container
 from functools import partial
 from itertools import product
 
@@ -70,10 +69,11 @@ class Tiling:
         for how in found.values():
             for resolution, like in _maps(how):
                 sizes[resolution] = max(sizes[resolution], min(like.nbytes, like.numel * like.dtype.itemsize))
+        largest_tile = self.largest / math.prod(grid)
         tiled = {
             resolution
             for resolution, size in sizes.items()
-            if size > self.largest / math.prod(grid)
+            if size > largest_tile
             or any(rows > -(-self.longest[direction - 1] // parts[direction]) for direction, rows in resolution)
         }
         least = share * self.largest
@@ -82,13 +82,13 @@ class Tiling:
             for index, how in found.items()
             if any(each in tiled and like.nbytes > least for each, like in _maps(how))
         }
-        return {index: how for index, how in found.items() if not self._only_leads_to_joins(index, found)}
-
-    def _only_leads_to_joins(self, index: int, tiled: Container[int]) -> bool:
-        """Return whether a call views all of a value, and no tiled call reads it. That value then joins, just once."""
-        operator, readers = self.flow.calls[index].operator, self.flow.readers[self.flow.first_output[index]]
-        is_reshape = isinstance(operator, View) and operator.view.numel == operator.base.numel
-        return is_reshape and bool(readers) and not any(at in tiled for at, _ in readers)
+        # A value that is no larger than a tile joins once, rather than each view of it that no tiled call reads.
+        for index in reversed(list(found)):
+            operator, readers = found[index].operator, self.flow.readers[self.flow.first_output[index]]
+            is_small_view = operator.is_view and operator.inputs[0].nbytes <= largest_tile
+            if is_small_view and readers and not any(at in found for at, _ in readers):
+                del found[index]
+        return found
 
     def _piecewise(self, index: int, parts: dict[int, int]) -> Piecewise | None:
         """Along those of the directions that the call can be cut in."""

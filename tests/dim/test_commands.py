@@ -91,7 +91,7 @@ def test_folders_are_matched_by_name_and_results_never_overwrite_each_other():
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["image.png"], "image.png has no partner"),
+        (["image.png"], "image.png lacks a partner"),
         (["trimap.png", "image.png"], "comes after its image"),
         (["image.png", "small.png"], "must have one size"),
         (["image.png", "mask.png"], "predict.mask_band"),

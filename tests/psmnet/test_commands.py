@@ -102,6 +102,10 @@ def test_kitti_s_frames_for_optical_flow_are_predicted_only_if_they_are_named():
     assert predict_constant(1, "image_2", "image_3")[0].name == "0_10.png"
     assert not Path("out/disp_0/0_11.png").exists()
     assert predict_constant(1, "image_2/0_11.png", "image_3/0_11.png")[0].name == "0_11.png"
+    for folder in ("image_2", "image_3"):
+        Path(folder, "0_10.png").unlink()
+    with pytest.raises(UserError, match="no stereo pair"):
+        predict_constant(1, "image_2", "image_3")
 
 
 def test_results_never_overwrite_each_other_or_overflow():
@@ -115,7 +119,7 @@ def test_results_never_overwrite_each_other_or_overflow():
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["a.png"], "has no partner"),
+        (["a.png"], "lacks a partner"),
         (["a.png", "d.png"], "must have one size"),
         (["a.png", "z.png"], "no file or folder z.png"),
         (["."], "no stereo pair"),

@@ -322,13 +322,24 @@ def test_on_a_card(strategy, stand_in):
     assert relative_error(results_of(ours, x.cuda()), results_of(plain, x)) < 1e-9
 
 
-def test_the_strips_of_a_transposed_map_are_not_each_followed_in_tiles():
+def test_the_strips_of_a_small_map_are_not_each_followed_in_tiles():
     def tiled_views(rows):
         strips = Apply(lambda x: torch.cat([each.softmax(1) for each in x.transpose(1, 2).split(rows, 1)], 1))
-        steps = in_tiles(around(strips), (1, 2, 41, 6), tile=11)
+        layers = nn.Sequential(nn.Conv2d(WIDTH, 32, 1), nn.Conv2d(32, WIDTH, 1), strips)
+        steps = in_tiles(around(layers), (1, 2, 41, 6), tile=11)
         return sum(step.name == "view" and step.chunks is not None for step in steps)
 
     assert tiled_views(2) == tiled_views(4)
+
+
+def test_a_large_map_stays_in_tiles_however_many_shifts_of_it_are_read():
+    def neighbours(x, linear):
+        y = linear(x.permute(0, 2, 3, 1).contiguous())
+        return sum(y[:, i : i + 39, j : j + 4] for i in range(3) for j in range(3)).tanh().mean(-1)
+
+    steps = in_tiles(around(Apply(neighbours, nn.Linear(WIDTH, 32))), (1, 2, 41, 6), tile=11)
+    joined = [step.totals[0] for step in steps if step.merge is Merge.GATHER and not step.totals[0].seams]
+    assert max(var.spec.numel for var in joined) < 39 * 4 * 32
 
 
 def test_only_a_crop_joins_if_that_is_all_that_is_read_whole():

@@ -99,3 +99,11 @@ def test_a_plan_expects_a_second_backward_pass_under_create_graph_and_not_for_a_
     assert_same_step(ours, plain, images(), loss)
     plans = [trace.plan for guest in _guests_of(ours) for trace in guest.traces]
     assert [plan.predicted.work.flops > plan.now.work.flops for plan in plans] == expected
+
+
+def test_a_forward_pass_that_takes_a_gradient_itself_still_expects_its_backward_pass():
+    force = Apply(lambda x: x + torch.autograd.grad(x.square().sum(), x, create_graph=True)[0])
+    ours, plain = pair(small(force))
+    assert_same_step(ours, plain, images())
+    *_, forward, _ = [trace.plan for guest in _guests_of(ours) for trace in guest.traces]
+    assert forward.predicted.work.flops > forward.now.work.flops

@@ -10,7 +10,7 @@ from onecard.config.schema import (
     Fraction,
     Kind,
     OptimConfig,
-    ScheduleName,
+    Schedule,
     TrainConfig,
     Weight,
     between,
@@ -55,7 +55,7 @@ class FDGANOptim(OptimConfig):
 
     lr: float = 1e-4
     betas: list[float] = default([0.5, 0.999])
-    schedule: ScheduleName = "linear"
+    schedule: Schedule = "linear"
     milestones: list[int] = default([50])
     identity_lr: Weight = 1e-5
     pose_lr: Weight = 1e-3

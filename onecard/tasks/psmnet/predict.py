@@ -68,13 +68,18 @@ def _as_png(name: str, disparity: Array) -> Array:
 def _pairs_in(files: Sequence[Path]) -> list[Pair]:
     """Return the pairs that the command's files and folders mean."""
     if len(files) == 1 and files[0].is_dir():
-        return _data_set(files[0])
-    return [
-        Pair(left.resolve().parent.name if left.stem == "im0" and left in files else left.stem, left, right)
-        for left, right in group_images(files, 2, _USAGE)
-        # KITTI's _11 frames are for optical flow.
-        if left in files or not (left.parent.name in _SUBMISSION_FOLDERS and left.stem.endswith("_11"))
-    ]
+        pairs = _data_set(files[0])
+    else:
+        named = set(files)
+        pairs = [
+            Pair(left.resolve().parent.name if left.stem == "im0" and left in named else left.stem, left, right)
+            for left, right in dict.fromkeys(group_images(files, 2, _USAGE))
+            # KITTI's _11 frames are for optical flow.
+            if left in named or not (left.parent.name in _SUBMISSION_FOLDERS and left.stem.endswith("_11"))
+        ]
+    if not pairs:
+        raise UserError(f"There is no stereo pair in {files[0]}, which holds {describe(files[0])}. {_USAGE}")
+    return pairs
 
 
 def _data_set(root: Path) -> list[Pair]:
@@ -83,8 +88,6 @@ def _data_set(root: Path) -> list[Pair]:
     kitti = [row for folders in (KITTI_2015, KITTI_2012) for row in find_kitti(folders, tree)]
     rows = ([row for row in kitti if row["split"] == "test"] or kitti) + find_scenes(tree)
     rows = [row for row in rows or find_own(tree, StereoData()) if row["split"] != UNUSED]
-    if not rows:
-        raise UserError(f"There is no stereo pair in {root}, which holds {describe(root)}. {_USAGE}")
     if alone := [row["left"] for row in rows if "right" not in row]:
         raise UserError(f"{root} lacks the right view of {some(alone)}. The two views of a pair share one name.")
     return [Pair(row.get("result", row["group"]), root / row["left"], root / row["right"]) for row in rows]

@@ -11,12 +11,14 @@ from onecard.messages import UserError, notice, some
 def group_images(paths: Sequence[Path], count: int, usage: str, is_nested: bool = False) -> list[tuple[Path, ...]]:
     """Return the images of each prediction: `count` consecutive files, or those of one name in `count` folders.
 
+    Each image in the first folder needs its partners. Any other file in a later folder is left out, with a notice.
+
     Args:
         usage: How the command is to be given, for error messages.
         is_nested: Whether the images in a folder's own folders count too.
     """
     if len(paths) % count:
-        raise UserError(f"{paths[-1]} has no partner. {usage}")
+        raise UserError(f"predict was given {len(paths)} path(s), so {paths[-1]} lacks a partner. {usage}")
     groups: list[tuple[Path, ...]] = []
     for given in zip(*(paths[start::count] for start in range(count)), strict=True):
         if not any(map(Path.is_dir, given)):
@@ -28,8 +30,8 @@ def group_images(paths: Sequence[Path], count: int, usage: str, is_nested: bool 
         if not (names := columns[0].keys()):
             raise UserError(f"There is no image in {given[0]}, which holds {describe(given[0])}. {usage}")
         for folder, column in zip(given, columns, strict=True):
-            if missing := sorted(names - column.keys()):
-                raise UserError(f"{folder} has no image called {some(missing)}. Files are paired by their names.")
+            if alone := [str(path) for name, path in columns[0].items() if name not in column]:
+                raise UserError(f"{folder} has no partner for {some(alone)}. Give each the name of its image.")
             if spare := sorted(column.keys() - names):
                 notice(f"{given[0]} has no image called {some(spare)}, so those in {folder} are left out.")
         groups += [tuple(column[name] for column in columns) for name in names]
