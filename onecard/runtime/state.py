@@ -1,5 +1,7 @@
 """What all users of one device share: its memory, the work that is pending, and the passes that wait for backward."""
 
+import atexit
+import time
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -44,6 +46,10 @@ class DeviceState:
         self.loans, self.saved = Loans(), SavedTensors(self.offloader)
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.backward_passes: set[int] = set()  # that will compute what is pending when they end
+        if device.type == "cuda":
+            # Autograd's thread needs the GIL to free a finished pass with our callbacks. If Python is shutting down by
+            # then, the process aborts. A busy machine may not have let that thread run since the last backward pass.
+            atexit.register(time.sleep, 0.1)
 
     def idle(self, busy: Collection[Value | None] = ()) -> tuple[list[Value], int, int]:
         """Return the values with data that are not among `busy`, and their bytes on the card and on the host."""

@@ -100,7 +100,7 @@ def test_unwrap_lifts_the_cap_and_takes_its_kernels_out_of_the_dispatcher(monkey
 
 
 A_STEP_OF_MANY_GRAPHS = """
-import time, torch, transformers, onecard
+import torch, transformers, onecard
 from tests.card.driver import counters
 with torch.device("cuda"):
     model, tokens = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)), torch.zeros(16, 1024).long()
@@ -109,7 +109,6 @@ with torch.autocast("cuda", torch.bfloat16):
     loss = model(input_ids=tokens, labels=tokens).loss
 loss.backward()
 print(counters.pinned / 2**30)
-time.sleep(1)  # PyTorch aborts, also without wrap, if Python ends while autograd's thread is still freeing its task
 """
 
 
@@ -117,3 +116,18 @@ time.sleep(1)  # PyTorch aborts, also without wrap, if Python ends while autogra
 @pytest.mark.stand_in
 def test_a_step_that_could_fill_the_host_leaves_room_for_the_pool_s_gaps():
     assert 9 < float(on_a_stand_in("-c", A_STEP_OF_MANY_GRAPHS, mode="dry", mib=7800).split()[-1]) <= 12
+
+
+ENDS_ON_ONE_CORE = """
+import os, torch, onecard
+from tests.wrap.steps import four_units
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+model = onecard.wrap(four_units().cuda(), card="rtx3060", chunk=2, self_check=False, compile=False)
+model(torch.zeros(4, 3, 32, 32, device="cuda")).sum().backward()
+print("done")
+"""
+
+
+@pytest.mark.stand_in
+def test_a_program_that_ends_with_its_backward_pass_does_not_abort():
+    assert on_a_stand_in("-c", ENDS_ON_ONE_CORE, mode="dry").endswith("done\n")
